@@ -1,0 +1,27 @@
+defaults:
+  - _self_
+  - sources: []
+
+_target_: lightning_sampling.SamplingDataModule
+# Nested targets are built at setup, once a node has had the chance to download them.
+_recursive_: false
+
+sources: {}
+batch_size: 1
+eval_batch_size: null
+seed: 0
+split_seed: 0
+shuffle: true
+epoch_size: null
+temperature: null
+schedule: null
+batching: mixed
+drop_last: false
+eval_loaders: combined
+on_mismatch: error
+lm: null
+collate_fn: null
+num_workers: 0
+pin_memory: false
+persistent_workers: null
+prefetch_factor: null

@@ -1,0 +1,19 @@
+_target_: lightning.pytorch.Trainer
+default_root_dir: ${hydra:runtime.output_dir}
+accelerator: auto
+devices: 1
+num_nodes: 1
+precision: 32-true
+max_epochs: 3
+max_steps: -1
+accumulate_grad_batches: 1
+limit_train_batches: null
+limit_val_batches: null
+log_every_n_steps: 5
+enable_progress_bar: true
+enable_model_summary: false
+logger:
+  _target_: lightning.pytorch.loggers.CSVLogger
+  save_dir: ${..default_root_dir}
+  name: logs
+  version: ""

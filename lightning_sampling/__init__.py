@@ -1,0 +1,19 @@
+"""A LightningDataModule that mixes, samples, shards and resumes several datasets."""
+
+from lightning_sampling.datamodule import SamplingDataModule
+from lightning_sampling.errors import SamplingError
+from lightning_sampling.lm.batch import LanguageModelBatch
+from lightning_sampling.lm.sample import LanguageModelSample
+from lightning_sampling.loading.origin import Origin
+from lightning_sampling.report.metric import SourceMean
+from lightning_sampling.report.preview import Preview
+
+__all__ = [
+    "LanguageModelBatch",
+    "LanguageModelSample",
+    "Origin",
+    "Preview",
+    "SamplingDataModule",
+    "SamplingError",
+    "SourceMean",
+]

@@ -1,0 +1,69 @@
+"""Fine-tune a Hugging Face causal model, on demonstrations or on preference pairs."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lightning_sampling.demo.task import LanguageModelTask
+from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.lm.batch import LanguageModelBatch
+
+
+class FineTuning(LanguageModelTask):
+    def __init__(self, name: str, lr: float) -> None:
+        super().__init__(lr)
+        try:
+            from transformers import AutoModelForCausalLM
+        except ImportError as error:
+            raise SamplingError(
+                f"model.name: {name!r} needs transformers. Run `pip install transformers`, or "
+                "install this package with its [transformers] extra."
+            ) from error
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+
+    def shards(self) -> Iterable[nn.Module]:
+        return _layers_then_whole(self.model)
+
+    def forward(self, batch: LanguageModelBatch) -> Tensor:
+        return _logits(self.model, batch)
+
+
+class DirectPreference(FineTuning):
+    """DPO (Rafailov et al., 2023), against a frozen copy of the starting model."""
+
+    def __init__(self, name: str, lr: float, beta: float) -> None:
+        super().__init__(name, lr)
+        self.beta = beta
+        # Dropout would make the two models differ by noise alone.
+        self.model.eval()
+        self.reference = copy.deepcopy(self.model).requires_grad_(False)
+
+    def shards(self) -> Iterable[nn.Module]:
+        return [*super().shards(), *_layers_then_whole(self.reference)]
+
+    def losses(self, batch: LanguageModelBatch) -> tuple[Tensor, Tensor]:
+        chosen, rejected = batch.pair_log_probs(self(batch))
+        if len(chosen) != len(self._data.origin):
+            raise SamplingError(
+                f"sources: a batch of {listing(set(self._data.origin.sources))} has rows that are "
+                "not pairs, which DPO needs. Give each row prompt, chosen and rejected."
+            )
+        with torch.no_grad():
+            chosen_before, rejected_before = batch.pair_log_probs(_logits(self.reference, batch))
+        margins = (chosen - chosen_before) - (rejected - rejected_before)
+        return -functional.logsigmoid(self.beta * margins), torch.ones_like(margins)
+
+
+def _logits(model: Any, batch: LanguageModelBatch) -> Tensor:
+    # Without labels, or the model would also compute a loss that nobody uses.
+    logits: Tensor = model(**{**batch, "labels": None}).logits
+    return logits
+
+
+def _layers_then_whole(model: Any) -> list[nn.Module]:
+    names = model._no_split_modules or ()
+    return [*(own for own in model.modules() if type(own).__name__ in names), model]

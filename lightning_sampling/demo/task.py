@@ -1,0 +1,85 @@
+"""A language-model task that logs its loss by source."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from lightning_sampling.errors import printable
+from lightning_sampling.lm.batch import LanguageModelBatch
+from lightning_sampling.report.metric import SourceMean
+
+
+class LanguageModelTask(LightningModule):
+    """A subclass's `forward` gives a batch's logits."""
+
+    def __init__(self, lr: float) -> None:
+        super().__init__()
+        self.lr = lr
+        self.means = nn.ModuleDict()
+
+    def shards(self) -> Iterable[nn.Module]:
+        """What FSDP shards as one unit, inner modules first."""
+        raise NotImplementedError
+
+    def losses(self, batch: LanguageModelBatch) -> tuple[Tensor, Tensor]:
+        """A loss and a weight for each entry of the batch's origin."""
+        return batch.document_losses(self(batch))
+
+    def setup(self, stage: str) -> None:
+        for name in ("train_loss", "val_loss"):
+            self.means[name] = SourceMean(self._data.source_names, prefix=f"{name}/")
+
+    def configure_model(self) -> None:
+        if self.device_mesh is not None:
+            from torch.distributed.fsdp import FSDPModule, fully_shard
+
+            for module in self.shards():
+                if not isinstance(module, FSDPModule):
+                    fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW([own for own in self.parameters() if own.requires_grad], self.lr)
+
+    def training_step(self, batch: LanguageModelBatch) -> Tensor:
+        loss = self._step(batch, "train_loss")
+        self.log("loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(
+        self, batch: LanguageModelBatch, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._step(batch, "val_loss")
+
+    def on_train_epoch_end(self) -> None:
+        self._report("train_loss")
+
+    def on_validation_epoch_end(self) -> None:
+        self._report("val_loss")
+
+    @property
+    def _data(self) -> Any:
+        return self.trainer.datamodule  # type: ignore[attr-defined]
+
+    def _step(self, batch: LanguageModelBatch, name: str) -> Tensor:
+        losses, weights = self.losses(batch)
+        self._mean(name).update(losses, self._data.origin, weights)
+        return (losses * weights).sum() / weights.sum().clamp(min=1)
+
+    def _mean(self, name: str) -> SourceMean:
+        metric = self.means[name]
+        assert isinstance(metric, SourceMean)
+        return metric
+
+    def _report(self, name: str) -> None:
+        means = self._mean(name).compute()
+        self._mean(name).reset()
+        if not self.trainer.sanity_checking:
+            # The means are over all ranks already; syncing only tells Lightning so.
+            self.log_dict(means, sync_dist=True)
+            shown = "  ".join(f"{key.partition('/')[2]} {own:.3f}" for key, own in means.items())
+            if self.trainer.is_global_zero:
+                tqdm.write(printable(f"epoch {self.current_epoch}  {name:<10}  {shown}"))

@@ -1,0 +1,50 @@
+"""The library's one exception, and how it words things."""
+
+import difflib
+import unicodedata
+import warnings
+from collections.abc import Iterable
+
+_BIDI_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+class SamplingError(ValueError):
+    """A config, a source or a checkpoint cannot be used. The message says where, and a fix."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("\n".join(printable(line) for line in message.split("\n")))
+
+
+def warn(message: str) -> None:
+    warnings.warn(printable(message), stacklevel=3)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that users' text cannot steer a terminal."""
+    return "".join(
+        repr(char)[1:-1]
+        if char in _BIDI_CONTROLS or unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp")
+        else char
+        for char in text
+    )
+
+
+def brief(value: object, width: int = 80) -> str:
+    text = repr(value)
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    items = [str(name) for name in names]
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest if items else "none"
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    known = list(known)
+    close = difflib.get_close_matches(str(word), known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {listing(known, 30)}."
+
+
+def cause(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,147 @@
+"""A batch that a Hugging Face causal model takes as `model(**batch)`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_sampling.lm.sample import LanguageModelSample
+from lightning_sampling.plan.integers import ints
+
+IGNORED = -100
+
+
+# A dataclass, because Lightning rebuilds any other mapping from its keys and so drops attributes.
+@dataclass(eq=False)
+class LanguageModelBatch(Mapping[str, Any]):
+    """The keys are `input_ids`, `labels`, `position_ids`, `use_cache` and maybe `attention_mask`.
+
+    transformers keeps packed documents apart by their restarting `position_ids`, but only when
+    there is no `attention_mask` and `use_cache` is false. So a batch has a mask only where every
+    row is one document.
+
+    Attributes:
+        labels: Not shifted. -100 on padding, untrained spans and each document's first token.
+        cu_seqlens: Where each document or padding begins in the flattened batch, and its end.
+        chosen_spans: `[pairs, 3]`: row, begin, end. Pair i is line i here and in `rejected_spans`.
+        origin_index: For each token, its entry in `data.origin`; -1 on padding.
+    """
+
+    input_ids: Tensor
+    labels: Tensor
+    position_ids: Tensor
+    attention_mask: Tensor | None
+    cu_seqlens: Tensor
+    max_seqlen: int
+    chosen_spans: Tensor
+    rejected_spans: Tensor
+    origin_index: Tensor
+
+    @classmethod
+    def from_samples(
+        cls,
+        samples: Sequence[LanguageModelSample],
+        *,
+        pad_id: int = 0,
+        pad_side: str = "right",
+        pad_to_multiple_of: int = 1,
+        length: int | None = None,
+    ) -> "LanguageModelBatch":
+        """Pad to the longest sample, or to a `length`, in which case there is never a mask."""
+        width = -(-(length or max(map(len, samples))) // pad_to_multiple_of) * pad_to_multiple_of
+        is_single = length is None and all(
+            len(s.lengths) - len(s.padding_spans) == 1 for s in samples
+        )
+        flat = LanguageModelSample.join([sample.pad(width, pad_id, pad_side) for sample in samples])
+        tokens, lengths = flat.tokens.cpu().numpy(), ints(flat.lengths)
+        ends = np.cumsum(lengths)
+        starts = ends - lengths
+
+        labels = np.full(len(tokens), IGNORED)
+        for begin, end in flat.loss_spans:
+            labels[begin:end] = tokens[begin:end]
+        labels[starts] = IGNORED
+
+        def documents_of(spans: Sequence[tuple[int, int]]) -> Any:
+            return np.searchsorted(ends, ints([begin for begin, _ in spans]), side="right")
+
+        # A pair's two documents came from one row, and so share an entry.
+        has_entry = np.ones(len(lengths), np.int64)
+        padding = documents_of(flat.padding_spans)
+        has_entry[padding] = has_entry[documents_of(flat.rejected_spans)] = 0
+        entries = np.cumsum(has_entry) - 1
+        entries[padding] = -1
+
+        def grid(values: Any) -> Tensor:
+            return torch.from_numpy(values.reshape(len(samples), width))
+
+        def by_row(spans: Sequence[tuple[int, int]]) -> Tensor:
+            lines = [(a // width, a % width, a % width + b - a) for a, b in spans]
+            return torch.from_numpy(ints(lines).reshape(-1, 3))
+
+        origin_index = np.repeat(entries, lengths)
+        return cls(
+            input_ids=grid(tokens),
+            labels=grid(labels),
+            position_ids=grid(np.arange(len(tokens)) - np.repeat(starts, lengths)),
+            attention_mask=grid(ints(origin_index >= 0)) if is_single else None,
+            cu_seqlens=torch.from_numpy(np.append(0, ends).astype(np.int32)),
+            max_seqlen=int(lengths.max()),
+            chosen_spans=by_row(flat.chosen_spans),
+            rejected_spans=by_row(flat.rejected_spans),
+            origin_index=grid(origin_index),
+        )
+
+    def __getitem__(self, key: str) -> Any:
+        return self._inputs()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._inputs())
+
+    def __len__(self) -> int:
+        return len(self._inputs())
+
+    def to(self, device: Any, non_blocking: bool = False) -> "LanguageModelBatch":
+        return self._with_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "LanguageModelBatch":
+        return self._with_tensors(Tensor.pin_memory)
+
+    def document_losses(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """For each entry of `data.origin`, its mean cross-entropy and its trained tokens."""
+        trained = self.labels != IGNORED
+        entries, size = self.origin_index[trained], int(self.origin_index.max()) + 1
+        losses = -self._log_probs(logits, trained)
+        counts = torch.bincount(entries, minlength=size)
+        return losses.new_zeros(size).index_add(0, entries, losses) / counts.clamp(min=1), counts
+
+    def pair_log_probs(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """For each pair, the summed log-probability of its chosen and of its rejected answer."""
+        spans = torch.cat([self.chosen_spans, self.rejected_spans])
+        answer = torch.full_like(self.input_ids, -1)
+        for number, (row, begin, end) in enumerate(spans.tolist()):
+            answer[row, begin:end] = number
+        scored = (answer >= 0) & (self.position_ids > 0)
+        log_probs = self._log_probs(logits, scored)
+        sums = log_probs.new_zeros(len(spans)).index_add(0, answer[scored], log_probs)
+        return sums[: len(self.chosen_spans)], sums[len(self.chosen_spans) :]
+
+    def _log_probs(self, logits: Tensor, wanted: Tensor) -> Tensor:
+        """Of the wanted tokens, each from the logits one place before it."""
+        predictions = logits[:, :-1][wanted[:, 1:]]
+        predictions = predictions.to(torch.promote_types(logits.dtype, torch.float32))
+        targets = self.input_ids[wanted]
+        return -torch.nn.functional.cross_entropy(predictions, targets, reduction="none")
+
+    def _inputs(self) -> dict[str, Any]:
+        names = "input_ids", "labels", "position_ids", "attention_mask"
+        tensors = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        return {**tensors, "use_cache": False}
+
+    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> "LanguageModelBatch":
+        tensors = {name: own for name, own in vars(self).items() if isinstance(own, Tensor)}
+        changed: dict[str, Any] = {name: change(tensor) for name, tensor in tensors.items()}
+        return replace(self, **changed)

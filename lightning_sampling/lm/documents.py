@@ -1,0 +1,200 @@
+"""Encoded rows, by number: read in place where they are token ids already, else from the cache."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_sampling.lm.forms import Encoder
+from lightning_sampling.lm.sample import LanguageModelSample
+from lightning_sampling.plan.integers import Ints, ints
+from lightning_sampling.sources.cache import cached, progress
+from lightning_sampling.sources.fingerprint import fingerprint
+from lightning_sampling.sources.formats.tokens import TokenRows
+from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.rows import Selection
+from lightning_sampling.sources.store import StoredRows, write_rows
+
+_CHUNK_ROWS = 1024
+
+
+class Kind(IntEnum):
+    PLAIN = 0
+    MASKED = 1
+    PAIR = 2
+    UNTRAINED = 3
+
+
+def kind_of(sample: LanguageModelSample) -> Kind:
+    if sample.chosen_spans:
+        return Kind.PAIR
+    if sample.loss_spans == ((0, len(sample)),):
+        return Kind.PLAIN
+    # Nothing predicts a document's first token.
+    return Kind.MASKED if any(end > 1 for _, end in sample.loss_spans) else Kind.UNTRAINED
+
+
+class Documents(Protocol):
+    def measure(self) -> tuple[Ints, Ints]:
+        """Every document's length and kind."""
+
+    def read(self, numbers: Ints) -> list[LanguageModelSample]: ...
+
+
+class ListedDocuments:
+    def __init__(self, samples: list[LanguageModelSample]) -> None:
+        self._samples = samples
+
+    def measure(self) -> tuple[Ints, Ints]:
+        return ints(list(map(len, self._samples))), ints(list(map(kind_of, self._samples)))
+
+    def read(self, numbers: Ints) -> list[LanguageModelSample]:
+        return [self._samples[number] for number in numbers.tolist()]
+
+
+class _Lists:
+    """An Arrow column of integer lists, as views of its buffers."""
+
+    def __init__(self, column: pa.ChunkedArray) -> None:
+        self._column = column
+        self._starts = np.cumsum([0, *map(len, column.chunks)])
+        self._views: dict[int, tuple[Any, Any]] = {}
+
+    def lengths(self) -> Ints:
+        return ints(pc.list_value_length(self._column).to_numpy())
+
+    def get(self, indices: Ints) -> Iterator[Ints]:
+        chunks = np.searchsorted(self._starts, indices, side="right") - 1
+        for chunk, at in zip(
+            chunks.tolist(), (indices - self._starts[chunks]).tolist(), strict=True
+        ):
+            if chunk not in self._views:
+                array = self._column.chunk(chunk)
+                self._views[chunk] = array.offsets.to_numpy(), array.values.to_numpy()
+            offsets, values = self._views[chunk]
+            yield values[offsets[at] : offsets[at + 1]].astype(np.int64)
+
+
+class _ViewedDocuments:
+    def __getstate__(self) -> dict[str, Any]:
+        """Views are made again in each process, so that no worker is sent the tokens."""
+        return {key: value for key, value in vars(self).items() if key != "_lists"}
+
+
+class _ArrowIds(_ViewedDocuments):
+    def __init__(self, rows: Selection, column: str) -> None:
+        self._rows, self._name = rows, column
+
+    @cached_property
+    def _lists(self) -> tuple[_Lists, Ints | None]:
+        view = self._rows.rows.arrow
+        assert view is not None
+        return _Lists(view.table.column(self._name)), view.indices
+
+    def measure(self) -> tuple[Ints, Ints]:
+        lengths = self._lists[0].lengths()[self._in_table(np.arange(len(self._rows)))]
+        return lengths, np.full_like(lengths, Kind.PLAIN)
+
+    def read(self, numbers: Ints) -> list[LanguageModelSample]:
+        return list(map(LanguageModelSample, self._lists[0].get(self._in_table(numbers))))
+
+    def _in_table(self, numbers: Ints) -> Ints:
+        addresses, indices = self._rows.locate(numbers), self._lists[1]
+        return addresses if indices is None else indices[addresses]
+
+
+class TokenFileIds:
+    def __init__(self, rows: Selection, length: int) -> None:
+        self._rows, self.length = rows, length
+
+    def measure(self) -> tuple[Ints, Ints]:
+        return np.full(len(self._rows), self.length), np.full(len(self._rows), Kind.PLAIN)
+
+    def read(self, numbers: Ints) -> list[LanguageModelSample]:
+        rows = self._rows.read(self._rows.locate(numbers))
+        return [LanguageModelSample(row["input_ids"]) for row in rows]
+
+
+class _Encoded(_ViewedDocuments):
+    """`layout` holds a kind, the first document's length, and the edges of the spans."""
+
+    def __init__(self, rows: Selection, encoder: Encoder, key: str) -> None:
+        def batches() -> Iterator[pa.RecordBatch]:
+            with progress(f"{rows.where}: tokenizing", len(rows)) as bar:
+                for addresses in rows.chunks(_CHUNK_ROWS):
+                    with borrowed(0):
+                        values = rows.read(addresses)
+                    samples = encoder(values, rows.origin_rows(addresses).tolist())
+                    bar.update(len(samples))
+                    tokens = _list_array([sample.tokens.numpy() for sample in samples])
+                    layouts = _list_array(list(map(_layout, samples)))
+                    yield pa.record_batch([tokens, layouts], names=["tokens", "layout"])
+
+        def build(folder: Path) -> None:
+            write_rows(folder, batches())
+
+        self._stored = StoredRows(cached("encoded", key, build))
+
+    @cached_property
+    def _lists(self) -> tuple[_Lists, _Lists]:
+        return _Lists(self._stored.table["tokens"]), _Lists(self._stored.table["layout"])
+
+    def measure(self) -> tuple[Ints, Ints]:
+        kinds = pc.list_element(self._stored.table["layout"], 0)
+        return self._lists[0].lengths(), ints(kinds.to_numpy())
+
+    def read(self, numbers: Ints) -> list[LanguageModelSample]:
+        samples = []
+        for tokens, layout in zip(*(own.get(numbers) for own in self._lists), strict=True):
+            kind, first, *edges = layout.tolist()
+            spans = list(zip(edges[::2], edges[1::2], strict=True))
+            own = (spans[:1], spans[:1], spans[1:]) if kind == Kind.PAIR else (spans,)
+            samples.append(LanguageModelSample(tokens, (first, len(tokens) - first), *own))
+        return samples
+
+
+def _layout(sample: LanguageModelSample) -> Ints:
+    edges = [edge for span in sample.loss_spans + sample.rejected_spans for edge in span]
+    return ints([kind_of(sample), sum(sample.lengths[:1]), *edges])
+
+
+def _list_array(arrays: list[Ints]) -> pa.Array:
+    values = pa.array(np.concatenate(arrays)).cast(pa.uint32())
+    return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, arrays)]), values)
+
+
+def open_documents(rows: Selection, encoder: Encoder) -> tuple[Documents, str]:
+    """The documents of some rows, and a key that changes when they do."""
+    tokenizer = encoder.tokenizer and encoder.tokenizer.identity
+    key = fingerprint(rows.identity, encoder.fields, tokenizer)
+    if isinstance(rows.rows, TokenRows) and encoder.fields in (None, {"input_ids": "input_ids"}):
+        return TokenFileIds(rows, rows.rows.length), key
+    column = _plain_ids_column(rows, encoder)
+    return _Encoded(rows, encoder, key) if column is None else _ArrowIds(rows, column), key
+
+
+def _plain_ids_column(rows: Selection, encoder: Encoder) -> str | None:
+    """The column of token ids, if every row is that and nothing masks any of them."""
+    view = rows.rows.arrow
+    if view is None:
+        return None
+    names = encoder.fields or {name: name for name in view.all_columns}
+    if names.keys() & {"labels", "loss_spans"}:
+        return None
+    for key in {"input_ids"} | (names.keys() & {"attention_mask"}):
+        if names.get(key) not in view.table.column_names:
+            return None
+        column = view.table.column(names[key])
+        is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+        if not (is_list and pa.types.is_integer(column.type.value_type)) or column.null_count:
+            return None
+        if any(chunk.values.null_count for chunk in column.chunks):
+            return None
+        if key == "attention_mask" and not all(c.values.to_numpy().all() for c in column.chunks):
+            return None
+    return str(names["input_ids"])

@@ -1,0 +1,191 @@
+"""A source of documents as a source of rows of tokens."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_sampling.config import LanguageModelConfig
+from lightning_sampling.errors import SamplingError
+from lightning_sampling.lm.documents import Documents, ListedDocuments, TokenFileIds, open_documents
+from lightning_sampling.lm.forms import Encoder
+from lightning_sampling.lm.overflow import SHORTENED, cut, shorten
+from lightning_sampling.lm.packing import PACKINGS, Plan
+from lightning_sampling.lm.sample import LanguageModelSample
+from lightning_sampling.plan.integers import Ints, ints, make_key
+from lightning_sampling.plan.permutation import shuffled
+from lightning_sampling.sources.cache import SavedInts, cached
+from lightning_sampling.sources.fingerprint import fingerprint
+from lightning_sampling.sources.rows import Samples, Selection
+
+
+class _Rows:
+    """Documents, and a plan for them."""
+
+    def __init__(
+        self, documents: Documents, lm: LanguageModelConfig, plan: Plan, tally: Mapping[str, int]
+    ) -> None:
+        self._documents, self._lm, self._pieces = documents, lm, plan["pieces"]
+        self.packing = _packing(lm, tally)(plan, lm.max_length)
+
+    def documents_in(self, numbers: Ints, deal: int) -> list[list[int]]:
+        rows = self.packing.rows(numbers, deal)
+        return [self._pieces[0, [piece for piece, *_ in row]].tolist() for row in rows]
+
+    def read(self, numbers: Ints, deal: int) -> list[LanguageModelSample]:
+        rows = self.packing.rows(numbers, deal)
+        documents, firsts, _ = self._pieces[:, [piece for row in rows for piece, *_ in row]]
+        read = zip(self._documents.read(documents), firsts.tolist(), strict=True)
+
+        def part(begin: int, end: int) -> LanguageModelSample:
+            sample, first = next(read)
+            if first == SHORTENED:
+                sample, first = shorten(sample, self._lm), 0
+            return sample if end - begin == len(sample) else sample.crop(first + begin, first + end)
+
+        return [LanguageModelSample.join([part(a, b) for _, a, b in row]) for row in rows]
+
+
+def _packing(lm: LanguageModelConfig, tally: Mapping[str, int]) -> Any:
+    """`concat` would cut through pairs, so a source that has any is packed whole."""
+    return PACKINGS["best_fit" if lm.packing == "concat" and tally["pairs"] else lm.packing]
+
+
+def _plan(
+    documents: Documents, lm: LanguageModelConfig, key: int | None, name_of: Callable[[int], str]
+) -> tuple[Plan | None, Counter[str]]:
+    pieces, tally = cut(documents, lm, name_of)
+    tally["kept_tokens"] = int(pieces[2].sum())
+    return _packing(lm, tally).plan(pieces, lm.max_length, key) if pieces.size else None, tally
+
+
+class PackedRows:
+    def __init__(
+        self,
+        rows: Selection,
+        documents: Documents,
+        lm: LanguageModelConfig,
+        folder: Path,
+        keeps_tail: bool,
+    ) -> None:
+        self._source, self._documents, self._folder = rows, documents, folder
+        # The tokenizer's work is done, and a worker need not be sent it.
+        self._lm = replace(lm, tokenizer=None)
+        self.tally = Counter(json.loads((folder / "tally.json").read_text()))
+        self._size = self._rows.packing.count(keeps_tail) if self.tally["kept_tokens"] else 0
+        self.tally["tail_tokens"] = max(self.tally["kept_tokens"] - self._size * lm.max_length, 0)
+        self.tally["kept_tokens"] -= self.tally["tail_tokens"]
+        self.tally["rows"] = self._size
+
+    @cached_property
+    def _rows(self) -> _Rows:
+        plan = {path.stem: SavedInts(path).values for path in self._folder.glob("*.npy")}
+        return _Rows(self._documents, self._lm, plan, self.tally)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_rows"}
+
+    def __len__(self) -> int:
+        return int(self._size)
+
+    def locate(self, indices: Ints) -> Ints:
+        return indices
+
+    def read(self, addresses: Ints, deal: int = 0) -> list[Any]:
+        return self._rows.read(addresses, deal)
+
+    def origins(self, addresses: Ints, deal: int = 0) -> list[list[int]]:
+        held = self._rows.documents_in(addresses, deal)
+        flat = self._source.locate(ints([document for own in held for document in own]))
+        numbers = iter(self._source.origin_rows(flat).tolist())
+        return [[next(numbers) for _ in own] for own in held]
+
+
+class WholeRows:
+    """Rows of a token file that are samples as they stand. They need no plan, however many."""
+
+    def __init__(self, rows: Selection, length: int) -> None:
+        self._rows = rows
+        tokens = len(rows) * length
+        self.tally = Counter(documents=len(rows), rows=len(rows), tokens=tokens, kept_tokens=tokens)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def locate(self, indices: Ints) -> Ints:
+        return self._rows.locate(indices)
+
+    def read(self, addresses: Ints, deal: int = 0) -> list[Any]:
+        return [LanguageModelSample(row["input_ids"]) for row in self._rows.read(addresses)]
+
+    def origins(self, addresses: Ints, deal: int = 0) -> list[list[int]]:
+        return self._rows.origins(addresses)
+
+
+def pack(
+    rows: Samples, encoder: Encoder, lm: LanguageModelConfig, key: int | None, *, keeps_tail: bool
+) -> PackedRows | WholeRows:
+    """`key` shuffles the documents before they are packed."""
+    assert isinstance(rows, Selection)
+    documents, identity = open_documents(rows, encoder)
+    if isinstance(documents, TokenFileIds) and 1 < documents.length <= lm.max_length:
+        if lm.packing == "none" or documents.length == lm.max_length:
+            return WholeRows(rows, documents.length)
+
+    def name_of(document: int) -> str:
+        return f"{rows.where}, row {rows.origin_rows(rows.locate(ints([document])))[0]}"
+
+    def build(folder: Path) -> None:
+        plan, tally = _plan(documents, lm, key, name_of)
+        (folder / "tally.json").write_text(json.dumps(tally))
+        for name, array in (plan or {}).items():
+            np.save(folder / f"{name}.npy", np.ascontiguousarray(array))
+
+    key = None if lm.packing == "none" else key
+    settings = fingerprint(identity, lm.max_length, lm.packing, lm.overflow, key)
+    return PackedRows(rows, documents, lm, cached("packed", settings, build), keeps_tail)
+
+
+def nothing_to_train(
+    where: str, tally: Mapping[str, int], lm: LanguageModelConfig
+) -> SamplingError:
+    reasons = {
+        "empty_documents": "are empty",
+        "untrainable_documents": "have no trained token (within lm.max_length)",
+        "dropped_documents": "are too long, and lm.overflow drops them",
+    }
+    found = [f"{tally[key]:,} {reason}" for key, reason in reasons.items() if tally[key]]
+    if tally["tail_tokens"]:
+        found.append(
+            f"the rest have {tally['tail_tokens']:,} tokens, too few for one row of concat"
+        )
+    return SamplingError(
+        f"{where}: has nothing to train on. Of its {tally['documents']:,} rows, from row 0 on, "
+        f"{'; '.join(found)}. Check its columns and masks, and lm.max_length ({lm.max_length:,})."
+    )
+
+
+@dataclass(frozen=True)
+class WindowPacker:
+    """Packs a stream one window at a time. A short last row is kept, so no tail is lost."""
+
+    encoder: Encoder
+    lm: LanguageModelConfig
+
+    def __call__(
+        self, values: list[Any], places: list[str], key: int | None
+    ) -> tuple[list[tuple[Any, list[int]]], Mapping[str, int]]:
+        documents = ListedDocuments(self.encoder(values, places))
+        where = self.encoder.where
+        plan, tally = _plan(documents, self.lm, None, lambda at: f"{where}, row {places[at]}")
+        if plan is None:
+            return [], tally
+        rows = _Rows(documents, self.lm, plan, tally)
+        count = tally["rows"] = rows.packing.count(keeps_tail=True)
+        order = np.arange(count) if key is None else shuffled(count, make_key(key, "rows"))
+        return list(zip(rows.read(order, 0), rows.documents_in(order, 0), strict=True)), tally

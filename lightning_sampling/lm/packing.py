@@ -1,0 +1,161 @@
+"""Which pieces of which documents make up each row, planned from their lengths alone.
+
+A plan is made once. Other deals of it, which give documents new neighbours and keep the number of
+rows, are computed for just the rows that are asked for.
+"""
+
+from collections.abc import Mapping
+from itertools import pairwise
+
+import numpy as np
+
+from lightning_sampling.lm.best_fit import fill_rows
+from lightning_sampling.plan.integers import Ints, hashed, ints
+from lightning_sampling.plan.layout import spread
+from lightning_sampling.plan.permutation import permute, shuffled
+
+Plan = Mapping[str, Ints]
+Row = list[tuple[int, int, int]]
+"""Pieces, each with the range of its tokens that this row holds."""
+
+_GROUP = 256
+"""`concat` deals pieces anew inside groups of this many, whose total length cannot change."""
+
+
+class Unpacked:
+    def __init__(self, plan: Plan, size: int) -> None:
+        self._lengths = plan["pieces"][2]
+
+    @staticmethod
+    def plan(pieces: Ints, size: int, key: int | None) -> Plan:
+        return {"pieces": pieces}
+
+    def count(self, keeps_tail: bool) -> int:
+        return len(self._lengths)
+
+    def rows(self, numbers: Ints, deal: int) -> list[Row]:
+        return [[(piece, 0, int(self._lengths[piece]))] for piece in numbers.tolist()]
+
+
+class Concat:
+    def __init__(self, plan: Plan, size: int) -> None:
+        self._lengths, self._starts, self._size = plan["pieces"][2], plan["starts"], size
+
+    @staticmethod
+    def plan(pieces: Ints, size: int, key: int | None) -> Plan:
+        pieces = _in_random_order(pieces, key)
+        totals = np.add.reduceat(pieces[2], np.arange(0, pieces.shape[1], _GROUP))
+        return {"pieces": pieces, "starts": np.cumsum(np.append(0, totals))}
+
+    def count(self, keeps_tail: bool) -> int:
+        return (int(self._starts[-1]) + keeps_tail * (self._size - 1)) // self._size
+
+    def rows(self, numbers: Ints, deal: int) -> list[Row]:
+        return [self._row(number * self._size, deal) for number in numbers.tolist()]
+
+    def _row(self, begin: int, deal: int) -> Row:
+        row, end = [], min(begin + self._size, int(self._starts[-1]))
+        for group in range(*_overlapping(self._starts, begin, end)):
+            members = np.arange(group * _GROUP, min((group + 1) * _GROUP, len(self._lengths)))
+            if deal:
+                members = members[np.argsort(hashed(deal, members))]
+            edges = np.cumsum(np.append(self._starts[group], self._lengths[members]))
+            first, last = _overlapping(edges, begin, end)
+            ranges = pairwise(edges[first : last + 1].tolist())
+            for piece, (a, b) in zip(members[first:last].tolist(), ranges, strict=True):
+                row.append((piece, max(begin, a) - a, min(end, b) - a))
+        return row
+
+
+class BestFit:
+    """Pieces are sorted by length, and `slots` lists them row by row."""
+
+    def __init__(self, plan: Plan, size: int) -> None:
+        self._lengths, self._size = plan["pieces"][2], size
+        self._slots, self._starts, self._classes = plan["slots"], plan["starts"], plan["classes"]
+
+    @staticmethod
+    def plan(pieces: Ints, size: int, key: int | None) -> Plan:
+        pieces = _in_random_order(pieces, key)
+        pieces = pieces[:, np.argsort(pieces[2], kind="stable")]
+        patterns = fill_rows(pieces[2], size)
+        wanted = np.concatenate([np.tile(pattern, times) for pattern, times in patterns])
+        widths = np.repeat([len(pattern) for pattern, _ in patterns], [n for _, n in patterns])
+        slots = np.empty_like(wanted)
+        slots[np.argsort(wanted, kind="stable")] = np.arange(len(wanted))
+        # Patterns come longest first; rows go by their first document, as near its order as can be.
+        starts = np.cumsum(widths) - widths
+        order = np.argsort(np.minimum.reduceat(pieces[0, slots], starts), kind="stable")
+        return {
+            "pieces": pieces,
+            "slots": slots[spread(starts[order], widths[order])],
+            "starts": np.cumsum(np.append(0, widths[order])),
+            "classes": np.searchsorted(pieces[2], np.arange(size + 2)),
+        }
+
+    def count(self, keeps_tail: bool) -> int:
+        return len(self._starts) - 1
+
+    def rows(self, numbers: Ints, deal: int) -> list[Row]:
+        if not deal:
+            return self._planned(numbers, deal)
+        # Rows pair up across a random point of a circle, which needs no inverse permutation.
+        partners = (deal % self.count(False) - numbers) % self.count(False)
+        planned = self._planned(np.concatenate([numbers, partners]), deal)
+        rows = []
+        for index, (own, other) in enumerate(zip(numbers.tolist(), partners.tolist(), strict=True)):
+            mine, theirs = planned[index], planned[len(numbers) + index]
+            if own < other:
+                mine = _divide(mine + theirs, self._size, deal + own)[0]
+            elif other < own:
+                mine = _divide(theirs + mine, self._size, deal + other)[1]
+            rows.append(mine)
+        return rows
+
+    def _planned(self, numbers: Ints, deal: int) -> list[Row]:
+        widths = self._starts[numbers + 1] - self._starts[numbers]
+        pieces = self._slots[spread(self._starts[numbers], widths)]
+        lengths = self._lengths[pieces]
+        if deal:
+            # Pieces of one length can take each other's places.
+            first, end = self._classes[lengths], self._classes[lengths + 1]
+            pieces = first + permute(pieces - first, end - first, hashed(deal, lengths))
+        flat = [(piece, 0, n) for piece, n in zip(pieces.tolist(), lengths.tolist(), strict=True)]
+        return [flat[a:b] for a, b in pairwise([0, *np.cumsum(widths).tolist()])]
+
+
+def _divide(pool: Row, size: int, key: int) -> tuple[Row, Row]:
+    """Two rows' pieces, divided afresh so that both still fit. Bit n of a sum: n is reachable."""
+    words = hashed(key % 2**64, np.arange(len(pool))).tolist()
+    pool = [piece for _, piece in sorted(zip(words, pool, strict=True))]
+    sums = [1]
+    for *_, length in pool:
+        sums.append(sums[-1] | sums[-1] << length)
+    total = sum(length for *_, length in pool)
+    # The sums that the first row may have; each choice below keeps one of them reachable.
+    goals = (1 << min(size, total - 1) + 1) - (1 << max(total - size, 1))
+    halves: tuple[Row, Row] = [], []
+    for index in reversed(range(len(pool))):
+        length = pool[index][2]
+        can_take, can_leave = goals >> length & sums[index], goals & sums[index]
+        takes = bool(can_take) and (not can_leave or words[index] & 1 == 1)
+        goals >>= length * takes
+        halves[not takes].append(pool[index])
+    return halves
+
+
+def _in_random_order(pieces: Ints, key: int | None) -> Ints:
+    return pieces if key is None else pieces[:, shuffled(pieces.shape[1], key)]
+
+
+def _overlapping(edges: Ints, begin: int, end: int) -> tuple[int, int]:
+    """Which of the ranges between the edges reach into [begin, end)."""
+    first, last = edges.searchsorted(ints([begin + 1, end])).tolist()
+    return max(first - 1, 0), min(last, len(edges) - 1)
+
+
+PACKINGS: Mapping[str, type[Unpacked | Concat | BestFit]] = {
+    "none": Unpacked,
+    "concat": Concat,
+    "best_fit": BestFit,
+}

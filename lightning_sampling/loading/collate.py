@@ -1,0 +1,133 @@
+"""The default collate: PyTorch's results, except that a list column becomes one tensor."""
+
+import copy
+import dataclasses
+import sys
+from collections.abc import MutableMapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from lightning_sampling.errors import SamplingError
+from lightning_sampling.sources.fields import as_mapping
+
+
+def collate(rows: list[Any], columns: Sequence[str] | None = None) -> Any:
+    """`columns` keeps only those of rows with named columns."""
+    if columns is not None:
+        return _mapping([as_mapping(row) or {} for row in rows], columns, "")
+    if all(isinstance(row, list) and not _is_numbers(row) for row in rows):
+        return _tuples(rows, "")
+    return _column(rows, "")
+
+
+def _column(values: list[Any], path: str) -> Any:
+    """Values that make no tensor (text, nulls, mixed kinds) stay a list with one entry a row."""
+    kinds = set(map(type, values))
+    if kinds <= {int, float, bool}:
+        dtype = torch.float64 if float in kinds else torch.int64 if int in kinds else torch.bool
+        fits = float in kinds or -(2**63) <= min(values) <= max(values) < 2**63
+        return torch.tensor(values, dtype=dtype) if fits else values
+    if kinds == {str} or type(None) in kinds:
+        return values
+    if all(issubclass(kind, tuple) for kind in kinds) and len(kinds) == 1:
+        return _tuples(values, path)
+    named = [as_mapping(value) for value in values]
+    if all(own is not None for own in named):
+        batch = _mapping(named, list(dict.fromkeys(chain.from_iterable(named))), path)  # type: ignore[arg-type]
+        return _like(values[0], batch) if len(kinds) == 1 else batch
+    tensors = _tensors(values, kinds)
+    if tensors is None:
+        return values
+    if isinstance(tensors, torch.Tensor):
+        return tensors
+    if len(shapes := {tuple(tensor.shape) for tensor in tensors}) > 1:
+        first, second = sorted(shapes)[:2]
+        raise SamplingError(
+            f"{f'the column {path!r}' if path else 'a row'} has the shapes {first} and {second}, "
+            "which do not stack. Leave it out with fields, pad it in a collate_fn or through lm, "
+            "or set batching: per_source."
+        )
+    same_type = len({tensor.dtype for tensor in tensors}) == 1
+    # PyTorch's own stacks straight into shared memory when in a worker.
+    return default_collate(tensors) if same_type else torch.stack(tensors)
+
+
+def _mapping(rows: list[Any], keys: Sequence[Any], path: str) -> dict[Any, Any]:
+    prefix = f"{path}." if path else ""
+    return {key: _column([row.get(key) for row in rows], f"{prefix}{key}") for key in keys}
+
+
+def _like(example: Any, batch: dict[Any, Any]) -> Any:
+    if dataclasses.is_dataclass(example):
+        # Not through the constructor, whose checks are about one row.
+        result: Any = copy.copy(example)
+        for name, value in batch.items():
+            object.__setattr__(result, name, value)
+        return result
+    if type(example) is not dict and isinstance(example, MutableMapping):
+        result = copy.copy(example)
+        result.update(batch)
+        return result
+    return batch
+
+
+def _tuples(rows: list[Any], path: str) -> Any:
+    if len(lengths := set(map(len, rows))) > 1:
+        raise SamplingError(
+            f"rows of {min(lengths)} and {max(lengths)} values do not line up. Name the positions "
+            "that the model needs in each source's fields."
+        )
+    parts = list(
+        _mapping([dict(enumerate(row)) for row in rows], range(len(rows[0])), path).values()
+    )
+    return type(rows[0])(*parts) if hasattr(rows[0], "_fields") else parts
+
+
+def _is_numbers(values: list[Any]) -> bool:
+    return set(map(type, values)) <= {int, float, bool}
+
+
+def _tensors(values: list[Any], kinds: set[type]) -> torch.Tensor | list[torch.Tensor] | None:
+    if kinds == {torch.Tensor}:
+        return values
+    if kinds == {list} and (whole := _from_list(values)) is not None:
+        return whole
+    tensors = list(map(_tensor, values))
+    return None if any(tensor is None for tensor in tensors) else tensors  # type: ignore[return-value]
+
+
+def _tensor(value: Any) -> torch.Tensor | None:
+    if isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, list | tuple):
+        return _from_list(list(value))
+    if isinstance(value, np.ndarray | np.generic | int | float):
+        array = np.array(value, order="C")
+        return torch.from_numpy(array) if array.dtype.kind in "biufc" else None
+    if (images := sys.modules.get("PIL.Image")) and isinstance(value, images.Image):
+        return torch.from_numpy(np.atleast_3d(np.array(value))).permute(2, 0, 1)
+    return None
+
+
+def _from_list(values: list[Any]) -> torch.Tensor | None:
+    """Python floats become float32, as in `torch.tensor`."""
+    leaf: Any = values
+    while isinstance(leaf, list) and leaf:
+        leaf = leaf[0]
+    if not isinstance(leaf, int | float | list):
+        if not isinstance(leaf, torch.Tensor | np.ndarray | np.generic):
+            return None
+        parts = list(map(_tensor, values))
+        stacks = len({None if part is None else part.shape for part in parts} - {None}) == 1
+        return torch.stack(parts) if stacks and all(p is not None for p in parts) else None  # type: ignore[arg-type]
+    try:
+        array = np.array(values)
+    except ValueError:
+        return None
+    if array.dtype.kind not in "bif":
+        return None
+    return torch.from_numpy(array.astype(np.float32) if array.dtype.kind == "f" else array)

@@ -1,0 +1,70 @@
+"""The `DataLoader`: tasks go to the workers, and batches come back with their receipts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_sampling.config import Config
+from lightning_sampling.loading.origin import LatestOrigin
+from lightning_sampling.loading.reader import BatchReader
+from lightning_sampling.loading.samplers import StepSampler
+from lightning_sampling.loading.training import TrainingSampler
+from lightning_sampling.plan.integers import make_key
+
+
+class SamplingLoader(DataLoader[Any]):
+    """Lightning rebuilds a loader from its arguments to swap the sampler, in `predict` and under
+    `overfit_batches`. The order must stay ours, so what it passes in `swapped` is not used."""
+
+    dataset: BatchReader
+
+    def __init__(
+        self,
+        dataset: BatchReader,
+        steps: StepSampler,
+        config: Config,
+        latest: LatestOrigin,
+        **swapped: Any,
+    ) -> None:
+        self.steps, self.config, self.latest = steps, config, latest
+        has_streams = isinstance(steps, TrainingSampler) and bool(steps.streams)
+        # A worker that lives on keeps its streams open for the next epoch.
+        persists = has_streams if config.persistent_workers is None else config.persistent_workers
+        super().__init__(
+            dataset,
+            batch_size=None,
+            sampler=steps,
+            collate_fn=_unchanged,
+            num_workers=config.num_workers,
+            pin_memory=config.pin_memory,
+            persistent_workers=persists and config.num_workers > 0,
+            prefetch_factor=config.prefetch_factor,
+            # Without one, each iteration would draw the workers' seed from the global generator.
+            generator=torch.Generator(),
+        )
+        if isinstance(steps, TrainingSampler):
+            # Attributes and not methods, because Fabric's wrapper takes over only attributes.
+            self.state_dict, self.load_state_dict = steps.state_dict, steps.load_state_dict
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # A generator: Lightning calls `iter` before `set_epoch`, and workers must start after it.
+        steps, feeds = self.steps, self.dataset.feeds
+        steps.begin()
+        assert self.generator is not None
+        self.generator.manual_seed(make_key(self.config.seed, "workers", steps.epoch, steps.rank))
+        if self.num_workers and self.config.batching == "mixed":
+            # Before the fork, so that workers share it and do not each build one.
+            self.dataset.gather_for(None)
+        is_direct = not (self.num_workers or self.pin_memory)
+        for result in map(self.dataset.__getitem__, steps) if is_direct else super().__iter__():
+            if result is not None:
+                batch, receipt = result
+                steps.hand_out(receipt)
+                self.latest.set(receipt, feeds)
+                yield batch
+
+
+def _unchanged(result: Any) -> Any:
+    return result

@@ -1,0 +1,143 @@
+"""Turn a task into a batch: read, transform, pick fields, collate. This runs in the workers."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from lightning_sampling.errors import SamplingError, cause, listing
+from lightning_sampling.lm.batch import LanguageModelBatch
+from lightning_sampling.loading.collate import collate
+from lightning_sampling.loading.feeds import Feed, Feeds
+from lightning_sampling.loading.gather import Gather
+from lightning_sampling.loading.tasks import Receipt, Task, by_source
+from lightning_sampling.plan.integers import make_key
+from lightning_sampling.sources.lane_reader import Drawn, LaneReader
+from lightning_sampling.sources.randomness import borrowed, reseed
+from lightning_sampling.sources.rows import Selection, row_error
+from lightning_sampling.sources.stream import Stream
+
+
+class BatchReader(Dataset[Any]):
+    def __init__(self, all_feeds: Feeds, part: str, feeds: Mapping[int, Feed], size: int) -> None:
+        mixture = all_feeds.mixture
+        config, lm = mixture.config, mixture.config.lm
+        self.feeds, self._size = feeds, size
+        self._columns = all_feeds.shared_columns(part)
+        self._seed = config.seed if part == "train" else make_key(config.split_seed, part)
+        self._per_source = config.batching == "per_source"
+        self._padding: dict[str, Any] | None = None
+        if lm:
+            default_pad = mixture.tokenizer.pad_id if mixture.tokenizer else 0
+            self._padding = {
+                "pad_id": default_pad if lm.pad_id is None else lm.pad_id,
+                "pad_side": lm.pad_side,
+                "pad_to_multiple_of": lm.pad_to_multiple_of,
+                "length": None if lm.packing == "none" else lm.max_length,
+            }
+        self._gathers: dict[int | None, Gather | None] = {}
+        self._lanes: dict[tuple[int, int], tuple[int, LaneReader]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Addresses and open files mean nothing in another process."""
+        return {**vars(self), "_gathers": {}, "_lanes": {}}
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, task: Task | None) -> tuple[Any, Receipt] | None:
+        if task is None:
+            return None
+        receipt = Receipt(task)
+        gather = self.gather_for(int(task.sources[0]) if self._per_source else None)
+        batch = gather(task.sources, task.addresses) if gather else None
+        return (self._collate(self.rows(receipt), task) if batch is None else batch), receipt
+
+    def rows(self, receipt: Receipt) -> list[Any]:
+        task = receipt.task
+        rows: list[Any] = [None] * len(task.sources)
+        for source, places in by_source(task.sources).items():
+            feed = self.feeds[source]
+            draws: list[Any]
+            if isinstance(feed.samples, Stream):
+                drawn = self._take(source, feed.samples, places, receipt)
+                # By the row itself, since which draw it is depends on the layout.
+                values, draws = (
+                    [own.value for own in drawn],
+                    [(d.lap, *d.origins[0]) for d in drawn],
+                )
+            else:
+                values = feed.samples.read(task.addresses[places], task.deals.get(source, 0))
+                draws = [(task.epoch, draw) for draw in task.draws[places].tolist()]
+            if not (feed.transform or feed.fields):
+                for place, value in zip(places, values, strict=True):
+                    rows[place] = value
+                continue
+            with borrowed() if feed.transform else nullcontext():
+                for place, value, draw in zip(places, values, draws, strict=True):
+                    if feed.transform:
+                        reseed(make_key(self._seed, "transform", feed.name, *draw))
+                    try:
+                        rows[place] = feed.finish(value)
+                    except Exception as error:
+                        row = self._name_row(receipt, place)
+                        raise row_error(feed.where, row, "transform", error) from error
+        return rows
+
+    def gather_for(self, source: int | None) -> Gather | None:
+        """The fast path for one source's batches, or for mixed ones, if they have one."""
+        if source not in self._gathers:
+            feeds = self.feeds if source is None else {source: self.feeds[source]}
+            self._gathers[source] = self._make_gather(feeds)
+        return self._gathers[source]
+
+    def _make_gather(self, feeds: Mapping[int, Feed]) -> Gather | None:
+        views, columns = {}, {}
+        for source, feed in feeds.items():
+            is_plain = not (feed.transform or feed.collate_fn)
+            view = feed.samples.rows.arrow if isinstance(feed.samples, Selection) else None
+            if view is None or not is_plain:
+                return None
+            named = feed.fields or {name: name for name in view.all_columns}
+            own = {key: named.get(key) for key in self._columns or named}
+            if not own or not set(own.values()) <= set(view.table.column_names):
+                return None
+            views[source], columns[source] = view, {key: str(name) for key, name in own.items()}
+        return (
+            Gather(views, columns) if len({tuple(own) for own in columns.values()}) == 1 else None
+        )
+
+    def _take(
+        self, source: int, stream: Stream, places: list[int], receipt: Receipt
+    ) -> list[Drawn]:
+        ticket, serials = receipt.task.tickets[source], receipt.task.addresses[places].tolist()
+        history, lane = self._lanes.pop((source, ticket.lane), (None, None))
+        if lane is None or history != ticket.history or lane.state.serial > serials[0]:
+            lane = LaneReader(stream, ticket.lane, ticket.lanes, ticket.state)
+        drawn = list(map(lane.take, serials))
+        # Put back only now, so that a lane which failed half-way is not used again.
+        self._lanes[source, ticket.lane] = ticket.history, lane
+        receipt.lanes[source] = lane.state
+        for place, own in zip(places, drawn, strict=True):
+            receipt.streamed[place] = [(stream.name_of(part), row) for part, row in own.origins]
+        return drawn
+
+    def _name_row(self, receipt: Receipt, place: int) -> str:
+        task, source = receipt.task, int(receipt.task.sources[place])
+        samples = self.feeds[source].samples
+        if isinstance(samples, Stream):
+            return listing(f"{row} of {file}" for file, row in receipt.streamed[place])
+        return listing(samples.origins(task.addresses[[place]], task.deals.get(source, 0))[0])
+
+    def _collate(self, rows: list[Any], task: Task) -> Any:
+        if own := self.feeds[int(task.sources[0])].collate_fn:
+            return own(rows)
+        try:
+            if self._padding is None:
+                return collate(rows, self._columns)
+            return LanguageModelBatch.from_samples(rows, **self._padding)
+        except Exception as error:
+            names = listing(self.feeds[source].where for source in by_source(task.sources))
+            reason = error if isinstance(error, SamplingError) else cause(error)
+            raise SamplingError(f"{names}: a batch cannot be collated: {reason}") from error

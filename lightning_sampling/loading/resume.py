@@ -1,0 +1,161 @@
+"""The callback that keeps the Trainer's counters and the sampler's position in step."""
+
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any
+
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
+from lightning_sampling.errors import warn
+from lightning_sampling.loading import lightning_internals as internals
+from lightning_sampling.loading.loader import SamplingLoader
+from lightning_sampling.loading.position import Position
+from lightning_sampling.loading.state import PATIENCE, StateCodec, find_state, of_all_ranks
+from lightning_sampling.loading.training import TrainingSampler
+from lightning_sampling.plan.steps import Cursor
+
+_PATIENCE_AFTER_ERROR = timedelta(seconds=30)
+"""An exception may have reached only this rank, and the others will then never come."""
+
+
+class ExactResume(Callback):
+    """Lives as long as its Trainer, so a second `fit` goes on and a new Trainer starts afresh.
+
+    The position that counts is the one at the last optimizer step, because gradients that are
+    still being accumulated are not in a checkpoint.
+    """
+
+    def __init__(
+        self,
+        data: LightningDataModule,
+        codec: StateCodec,
+        new_sampler: Callable[[], TrainingSampler],
+    ) -> None:
+        self.data, self._codec, self._new_sampler = data, codec, new_sampler
+        self.loaded: Mapping[str, Any] | None = None
+        self.latest_sampler: TrainingSampler | None = None
+        self.position: Position | None = None
+        self._counters: internals.Counters | None = None
+        self._sampler: TrainingSampler | None = None
+        self._global_step = 0
+        self._first_batch: int | None = None
+
+    def saved_state(self, trainer: Trainer) -> dict[str, Any]:
+        # Under manual optimization, a checkpoint may be saved inside the step that has just run.
+        if self._sampler and trainer.global_step != self._global_step:
+            self._commit(trainer, inside_step=True)
+        position = self.position or Position(Cursor(trainer.current_epoch))
+        position = of_all_ranks(
+            position, _PATIENCE_AFTER_ERROR if trainer.interrupted else PATIENCE
+        )
+        state = self._codec.save(position, (self._sampler or self._new_sampler()).layout)
+        counters = self._counters or internals.read_counters(trainer, inside_step=False)
+        return {**state, "trainer": counters._asdict()}
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.datamodule is not self.data or trainer.state.fn != "fit":  # type: ignore[attr-defined]
+            return
+        state, self.loaded = self.loaded or find_state(checkpoint), None
+        self.position = self._counters = self._sampler = self._first_batch = None
+        if state is None:
+            warn(
+                "The checkpoint has no lightning_sampling state, so the data cannot resume "
+                "exactly: the current epoch's order and every stream start from their beginning."
+            )
+            return
+        self._load(state)
+        loop = checkpoint.get("loops", {}).get("fit_loop")
+        internals.rewrite_loop(loop, *self._settle(trainer), self._counters)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.datamodule is not self.data:  # type: ignore[attr-defined]
+            self.position = self._counters = self._first_batch = None
+            return
+        state, self.loaded = self.loaded, None
+        if state is not None:
+            self._load(state)
+        stopped_midway = self.position is not None and self.position.cursor.position > 0
+        if state is not None or (stopped_midway and self._first_batch is None):
+            internals.rewrite_live_loop(trainer, *self._settle(trainer), self._counters)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._sampler = None
+        if trainer.datamodule is not self.data:  # type: ignore[attr-defined]
+            return
+        self._global_step = trainer.global_step
+        self._follow(trainer)
+        first_batch, self._first_batch = self._first_batch, None
+        if first_batch is not None:
+            internals.start_at_batch(trainer, first_batch)
+            # Lightning does not start a resumed epoch again, but this callback keeps no state.
+            for callback in trainer.callbacks:  # type: ignore[attr-defined]
+                if isinstance(callback, GradientAccumulationScheduler):
+                    callback.on_train_epoch_start(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._sampler:
+            self._follow(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._sampler and (trainer.global_step != self._global_step or trainer.is_last_batch):
+            self._commit(trainer, inside_step=True)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._sampler:
+            return
+        out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
+        if trainer.is_last_batch or not (trainer.should_stop or out_of_steps):
+            self._commit(trainer, inside_step=False)
+            self._reload_if_length_changes(trainer, self._sampler, self._sampler.epoch + 1)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._sampler = None
+
+    def _commit(self, trainer: Trainer, *, inside_step: bool) -> None:
+        assert self._sampler is not None
+        self.position, self._global_step = self._sampler.position, trainer.global_step
+        if trainer.is_last_batch or not inside_step:
+            self.position = self.position.at_epoch(self._sampler.epoch + 1)
+        self._counters = internals.read_counters(trainer, inside_step=inside_step)
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        sampler = self._new_sampler()
+        self.position = self._codec.load(state, sampler.num_replicas * sampler.workers)
+        self._counters = internals.Counters(**state["trainer"]) if "trainer" in state else None
+
+    def _settle(self, trainer: Trainer) -> tuple[int, bool]:
+        """Find the position's batch under this layout. Gives its epoch, and if that is begun."""
+        assert self.position is not None
+        sampler, cursor = self._new_sampler(), self.position.cursor
+        whole, limit = sampler.steps(Cursor(cursor.epoch)).count, trainer.limit_train_batches
+        runs = min(whole, limit) if isinstance(limit, int) else int(whole * limit)
+        self._first_batch = whole - sampler.steps(cursor).count
+        if cursor.position and self._first_batch >= runs:
+            self.position, self._first_batch = self.position.at_epoch(cursor.epoch + 1), 0
+        cursor = self.position.cursor
+        for loader in internals.train_loaders(trainer):
+            if isinstance(loader, SamplingLoader):
+                self._reload_if_length_changes(trainer, loader.steps, cursor.epoch)
+        return cursor.epoch, cursor.position > 0
+
+    def _follow(self, trainer: Trainer) -> None:
+        """Give the position to the loader that the Trainer really uses, which may be a new one."""
+        used = [getattr(loader, "steps", None) for loader in internals.train_loaders(trainer)]
+        ours = (own for own in used if isinstance(own, TrainingSampler))
+        # A subclass may have wrapped the loader, and then the last one made is the best guess.
+        sampler, epoch = next(ours, self.latest_sampler), trainer.current_epoch
+        if self.position is None or self.position.cursor.epoch != epoch:
+            self.position = (self.position or Position()).at_epoch(epoch)
+        if sampler is not None and sampler is not self._sampler:
+            sampler.resume(self.position)
+            self.position, self._sampler = sampler.position, sampler
+            if trainer.num_training_batches < len(sampler):
+                sampler.step_limit = int(trainer.num_training_batches)
+
+    def _reload_if_length_changes(self, trainer: Trainer, sampler: Any, epoch: int) -> None:
+        """Under `batching: per_source`, a schedule can change the number of short batches."""
+        if sampler.steps(Cursor(epoch)).count != len(sampler):
+            internals.reload_train_loader(trainer)

@@ -1,0 +1,200 @@
+"""The training sampler: it follows `set_epoch`, and knows its position to the batch."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lightning_sampling.errors import SamplingError, listing, printable
+from lightning_sampling.loading.feeds import Feed
+from lightning_sampling.loading.lightning_internals import is_called_by_fabric
+from lightning_sampling.loading.position import Position, StreamPosition
+from lightning_sampling.loading.samplers import StepSampler, locate, split, step_blocks
+from lightning_sampling.loading.state import StateCodec, of_all_ranks
+from lightning_sampling.loading.tasks import Receipt, Task, Ticket
+from lightning_sampling.mixture import Mixture
+from lightning_sampling.plan.integers import Ints, ints
+from lightning_sampling.plan.layout import Layout
+from lightning_sampling.plan.steps import Cursor, Steps
+from lightning_sampling.sources.lanes import LaneState, count_lanes
+from lightning_sampling.sources.stream import Stream
+
+log = logging.getLogger(__name__)
+
+
+class TrainingSampler(StepSampler):
+    """`repeats_first_epoch` serves `overfit_batches`, which wants the same batches every time."""
+
+    def __init__(
+        self,
+        mixture: Mixture,
+        codec: StateCodec,
+        feeds: Mapping[int, Feed],
+        layout: Layout,
+        rank: int,
+        repeats_first_epoch: bool = False,
+    ) -> None:
+        super().__init__(feeds, layout, rank)
+        self.mixture, self._codec = mixture, codec
+        self.workers = max(mixture.config.num_workers, 1)
+        self.streams = {s: f.samples for s, f in feeds.items() if isinstance(f.samples, Stream)}
+        self.step_limit: int | None = None
+        """Where the Trainer ends an epoch early. Workers would otherwise read streams past it."""
+        self.history = 0
+        self._repeats_first_epoch = repeats_first_epoch
+        self._ended: set[int] = set()
+        self.resume(Position())
+        self._is_resuming = False
+
+    def set_epoch(self, epoch: int) -> None:
+        if is_called_by_fabric():
+            # Fabric counts iterations from 0 and knows of no resume, so we keep our own count.
+            epoch = self.epoch + (self._run is not None and self._run.epoch == self.epoch)
+        self.epoch = int(epoch)
+
+    def steps(self, cursor: Cursor) -> Steps:
+        return self.mixture.steps(self.layout, cursor, 0 if self._repeats_first_epoch else None)
+
+    def __len__(self) -> int:
+        """Always the whole epoch's, since Lightning counts a resumed epoch's batches against it."""
+        steps = self.steps(Cursor(self.epoch))
+        if not steps.count:
+            layout = self.layout
+            need = f"world size {layout.world_size}" + " and drop_last" * layout.drop_last
+            raise SamplingError(
+                f"sources: an epoch of {listing(feed.name for feed in self.feeds.values())} has no "
+                f"batch. With {need}, a batch needs {layout.smallest_batch} samples, and there are "
+                f"{steps.order.size:,} in all. Use fewer ranks or a smaller batch_size, or raise "
+                "epoch_size."
+            )
+        return steps.count
+
+    def __iter__(self) -> Iterator[Task | None]:
+        is_current = self._run is not None and self._run.epoch == self.epoch and not self._run.done
+        return (self._run if self._run and is_current else self._next_run()).tasks()
+
+    @property
+    def position(self) -> Position:
+        """Just after the last batch that was handed out."""
+        return self._run.position() if self._run else self._start
+
+    def resume(self, position: Position) -> None:
+        streams = {}
+        for source, stream in self.streams.items():
+            name = self.feeds[source].name
+            lanes = count_lanes(stream, self.num_replicas, self.workers)
+            each = max(lanes // self.num_replicas, 1)
+            own = range(self.rank * each, (self.rank + 1) * each) if lanes > 1 else range(1)
+            fresh = StreamPosition(lanes, dict.fromkeys(own, (LaneState(), 0)))
+            streams[name] = position.streams.get(name, fresh).for_lanes(stream, lanes, own)
+        self._start, self._is_resuming = replace(position, streams=streams), True
+        self._run: _Run | None = None
+        self.epoch, self.history = position.cursor.epoch, self.history + 1
+
+    def state_dict(self) -> dict[str, Any]:
+        position = self.position
+        if position.cursor.epoch < self.epoch:
+            position = position.at_epoch(self.epoch)
+        return self._codec.save(of_all_ranks(position), self.layout)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.resume(self._codec.load(state, self.num_replicas * self.workers))
+
+    def begin(self) -> None:
+        if self._repeats_first_epoch and self._run:
+            self.resume(Position(Cursor(self.epoch)))
+        self._run = self._next_run()
+        self._is_resuming = self._is_resuming and self._run.start.cursor.epoch > self.epoch
+
+    def hand_out(self, receipt: Receipt) -> None:
+        assert self._run is not None
+        self._run.advance(receipt)
+        for source, state in receipt.lanes.items():
+            if state.current and state.current.lap and source not in self._ended:
+                self._ended.add(source)
+                if self.rank == 0:
+                    where = self.feeds[source].where
+                    log.warning(printable(f"{where}: the stream ended, and starts again."))
+
+    def _next_run(self) -> "_Run":
+        position = self.position
+        # A loop that saved after its epoch's last batch comes back asking for that epoch.
+        is_over = position.cursor == Cursor(self.epoch + 1)
+        if not (self._is_resuming and (position.cursor.epoch == self.epoch or is_over)):
+            position = position.at_epoch(self.epoch)
+        steps = self.steps(position.cursor)
+        count = steps.count if position.cursor.epoch == self.epoch else 0
+        if self.step_limit is not None:
+            count = min(count, self.step_limit - (len(self) - steps.count))
+        return _Run(self, steps, position, count)
+
+
+class _Run:
+    """One iteration over the loader. Its tasks depend on `start` alone."""
+
+    def __init__(self, sampler: TrainingSampler, steps: Steps, start: Position, count: int) -> None:
+        self.epoch, self.start, self.done = sampler.epoch, start, 0
+        self._steps, self._count = steps, count
+        self._feeds, self._rank, self._workers = sampler.feeds, sampler.rank, sampler.workers
+        self._history, self._deals = sampler.history, sampler.mixture.deals(steps.order)
+        self._streams = {
+            source: start.streams[self._feeds[source].name] for source in sampler.streams
+        }
+        self._latest = {source: dict(own.known) for source, own in self._streams.items()}
+        self._first_draws = steps.drawn(0) if self._streams else ints([])
+
+    def tasks(self) -> Iterator[Task | None]:
+        steps, turn = self._steps, self.start.turn
+        # The loader starts with worker 0. Blanks keep each lane with the worker that has it open.
+        yield from [None] * (turn % self._workers if self._streams and self._count else 0)
+        serials = {
+            s: {k: at for k, (_, at) in own.known.items()} for s, own in self._streams.items()
+        }
+        for numbers in step_blocks(self._count, steps.layout):
+            block = steps.block(numbers, self._rank)
+            rows = steps.order.rows(block.sources, block.draws)
+            for sources, addresses, draws in split(block, locate(block.sources, rows, self._feeds)):
+                present = set(sources.tolist()) if self._streams or self._deals else set()
+                tickets = {}
+                for source in present & self._streams.keys():
+                    own, chosen = self._streams[source], sources == source
+                    lane = list(own.known)[turn % len(own.known)]
+                    tickets[source] = Ticket(lane, own.lanes, own.known[lane][0], self._history)
+                    if self._is_shared_by_ranks(source):
+                        addresses[chosen] = self._serials(source, draws[chosen])
+                    else:
+                        addresses[chosen] = serials[source][lane] + np.arange(chosen.sum())
+                        serials[source][lane] += int(chosen.sum())
+                deals = {source: self._deals[source] for source in present & self._deals.keys()}
+                yield Task(sources, addresses, draws, steps.order.epoch, deals, tickets)
+                turn += 1
+
+    def advance(self, receipt: Receipt) -> None:
+        self.done += 1
+        task = receipt.task
+        for source, state in receipt.lanes.items():
+            serial = int(task.addresses[task.sources == source][-1]) + 1
+            self._latest[source][task.tickets[source].lane] = state, serial
+
+    def position(self) -> Position:
+        if not self.done:
+            return self.start
+        shared = list(filter(self._is_shared_by_ranks, self._streams))
+        drawn = self._steps.drawn(self.done) if shared else ints([])
+        streams = {}
+        for source, own in self._streams.items():
+            known = dict(self._latest[source])
+            if source in shared:
+                known[0] = known[0][0], int(self._serials(source, drawn[[source]])[0])
+            streams[self._feeds[source].name] = replace(own, known=known)
+        return Position(self._steps.cursor_after(self.done), self.start.turn + self.done, streams)
+
+    def _is_shared_by_ranks(self, source: int) -> bool:
+        return self._streams[source].lanes < self._steps.layout.world_size
+
+    def _serials(self, source: int, draws: Ints) -> Ints:
+        """In a lane that all ranks read, the plan itself says which sample is whose."""
+        first = self._steps.without_gaps(source, self._first_draws[[source]])
+        return self._streams[source].known[0][1] + self._steps.without_gaps(source, draws) - first

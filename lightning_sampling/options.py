@@ -1,0 +1,116 @@
+"""Read one level of a config: each value checked, each complaint naming its path."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import Any, NoReturn
+
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lightning_sampling.errors import SamplingError, brief, suggestion
+
+
+def plain(value: Any, path: str) -> Any:
+    """Turn an OmegaConf container into dicts and lists, and leave anything else alone."""
+    if not isinstance(value, DictConfig | ListConfig):
+        return value
+    try:
+        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        reason = str(error).splitlines()[0]
+        raise SamplingError(f"{error.full_key or path}: {reason}. Give it a value.") from error
+
+
+def is_target(value: object) -> bool:
+    return isinstance(value, Mapping) and "_target_" in value
+
+
+class Options:
+    """The options under one config path. `null` stands for an option's default."""
+
+    def __init__(
+        self, values: Any, path: str, known: Iterable[str], hints: Mapping[str, str] | None = None
+    ) -> None:
+        values, known = plain(values, path), list(known)
+        if not isinstance(values, Mapping):
+            raise SamplingError(
+                f"{path}: {brief(values)} is not a mapping. Write key: value pairs."
+            )
+        self._prefix = f"{path}." if path else ""
+        self._values = {key: plain(value, self.where(key)) for key, value in values.items()}
+        for key in self._values:
+            if key not in known:
+                fix = (hints or {}).get(key) or suggestion(key, known)
+                self.fail(key, f"is set on an unknown option. {fix}")
+
+    def __contains__(self, key: str) -> bool:
+        return self._values.get(key) is not None
+
+    def where(self, key: str) -> str:
+        return f"{self._prefix}{key}"
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._values[key] if key in self else default
+
+    def is_null(self, key: str) -> bool:
+        return key in self._values and self._values[key] is None
+
+    def fail(self, key: str, problem: str) -> NoReturn:
+        raise SamplingError(f"{self.where(key)}: {brief(self._values.get(key))} {problem}")
+
+    def refuse(self, keys: Iterable[str], reason: str) -> None:
+        for key in keys:
+            if key in self:
+                self.fail(key, reason)
+
+    def flag(self, key: str) -> bool | None:
+        if not isinstance(self.get(key), bool | None):
+            self.fail(key, "is not a boolean. Use true or false.")
+        return self.get(key)  # type: ignore[no-any-return]
+
+    def text(self, key: str) -> str | None:
+        if not isinstance(self.get(key), str | None) or self.get(key) == "":
+            self.fail(key, "is not a name. Give a non-empty string.")
+        return self.get(key)  # type: ignore[no-any-return]
+
+    def choice(self, key: str, *choices: str) -> str:
+        """The first choice is the default."""
+        value = self.get(key, choices[0])
+        if value not in choices:
+            self.fail(key, f"is not a choice. Use one of: {', '.join(choices)}.")
+        return str(value)
+
+    def number(self, key: str, least: Fraction | int | None = 0) -> Fraction | None:
+        """A number exactly as it was written: 0.29 is 29/100, not the float next to that."""
+        value = self.get(key)
+        if value is None:
+            return None
+        if isinstance(value, bool) or not isinstance(value, numbers.Real | str):
+            self.fail(key, "is not a number. Give one, or null.")
+        try:
+            # PyYAML reads 1e3 as a string.
+            number = Fraction(str(value))
+        except (ValueError, ZeroDivisionError):
+            self.fail(key, "is not a finite number. Give one, or null.")
+        if least is not None and number < least:
+            self.fail(key, f"is too small. Use {float(least):g} or more.")
+        return number
+
+    def whole(self, key: str, least: int | None = 0, fix: str = "") -> int | None:
+        number = self.number(key, least=None)
+        if number is not None and number.denominator != 1:
+            self.fail(key, f"is not a whole number{fix or f'. Use {math.ceil(number)}.'}")
+        number = self.number(key, least)
+        return None if number is None else int(number)
+
+    def cap(self, key: str, fix: str = "") -> int | None:
+        """A number of rows, where -1 means no cap."""
+        return None if self.number(key, least=None) == -1 else self.whole(key, fix=fix)
+
+    def function(self, key: str) -> Any:
+        value = self.get(key)
+        if not (value is None or callable(value) or isinstance(value, str) or is_target(value)):
+            self.fail(key, "is not callable. Give a function, an import path or a _target_ config.")
+        return value

@@ -1,0 +1,44 @@
+"""Share a number of samples out by weight, exactly.
+
+>>> apportion(10, [Fraction(1)] * 3, ceilings=[None, None, 1])
+[5, 4, 1]
+"""
+
+import math
+from collections.abc import Sequence
+from decimal import MAX_EMAX, Context, Decimal
+from fractions import Fraction
+
+
+def quotas(
+    total: int, weights: Sequence[Fraction], ceilings: Sequence[int | None]
+) -> list[Fraction]:
+    """Shares in proportion to the weights, with what a ceiling cuts off going to the others."""
+    limited = [(c / w, i) for i, (w, c) in enumerate(zip(weights, ceilings, strict=True))
+               if w and c is not None]  # fmt: skip
+    left, weight = Fraction(total), sum(weights, Fraction(0))
+    full: dict[int, Fraction] = {}
+    for room, index in sorted(limited):
+        if room * weight > left:
+            break
+        full[index] = room * weights[index]
+        left, weight = left - full[index], weight - weights[index]
+    rate = left / weight if weight else Fraction(0)
+    return [full.get(index, rate * own) for index, own in enumerate(weights)]
+
+
+def apportion(total: int, weights: Sequence[Fraction], ceilings: Sequence[int | None]) -> list[int]:
+    """Round the quotas by largest remainder. A tie goes to the earlier source."""
+    exact = quotas(total, weights, ceilings)
+    counts = [math.floor(quota) for quota in exact]
+    by_remainder = sorted(range(len(exact)), key=lambda index: counts[index] - exact[index])
+    for index in by_remainder[: total - sum(counts)]:
+        counts[index] += 1
+    return counts
+
+
+def tempered(budget: int, temperature: Fraction) -> Fraction:
+    """`budget ** (1 / temperature)` in decimals, since float powers differ between platforms."""
+    working, rounded = Context(prec=40, Emax=MAX_EMAX), Context(prec=30, Emax=MAX_EMAX)
+    exponent = working.divide(Decimal(temperature.denominator), Decimal(temperature.numerator))
+    return Fraction(rounded.plus(working.power(Decimal(budget), exponent)))

@@ -1,0 +1,87 @@
+"""Show what a config would train on: `python -m lightning_sampling.preview [overrides]`."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.utils import instantiate
+from omegaconf import DictConfig
+
+from lightning_sampling.command import command
+from lightning_sampling.errors import SamplingError, cause
+from lightning_sampling.loading.lookup import first_batch
+from lightning_sampling.loading.state import find_state
+from lightning_sampling.options import Options
+from lightning_sampling.plan.steps import Cursor
+from lightning_sampling.report.excerpts import rows_as_html, rows_as_text, step_rows
+
+_KEYS = ("epoch", "world_size", "step", "format", "plot", "ckpt_path")
+
+
+@command("preview")
+def main(config: DictConfig) -> None:
+    options = Options({key: config[key] for key in _KEYS}, "", _KEYS)
+    form, data = options.choice("format", "table", "json", "html"), instantiate(config.data)
+    epoch, step = options.whole("epoch"), options.whole("step")
+    world_size = options.whole("world_size", least=1)
+    state = _saved_state(Path(config.ckpt_path)) if config.ckpt_path else None
+    layout = data._layout(
+        world_size or (state["layout"]["world_size"] if state else _ranks(config))
+    )
+
+    cursor = Cursor(epoch or 0)
+    if state:
+        readers = layout.world_size * max(data._config.num_workers, 1)
+        saved = data._loaders.codec.load(state, readers).cursor
+        if epoch in (None, saved.epoch):
+            cursor = saved
+            step = first_batch(data._loaders.mixture, layout, cursor) if step is None else step
+
+    preview = data.preview(cursor.epoch, layout.world_size)
+    if plot := options.text("plot"):
+        figure = preview.plot()
+        try:
+            figure.savefig(plot, dpi=130)
+        except (OSError, ValueError) as error:
+            options.fail(
+                "plot", f"cannot be written ({cause(error)}). Name a file such as mix.png."
+            )
+    if step is None:
+        forms = {"table": str(preview), "html": preview._repr_html_()}
+        print(forms.get(form) or json.dumps(preview.to_dict(), indent=2))
+        return
+    rows = step_rows(data._loaders.feeds, layout, cursor, step)
+    title = f"Epoch {cursor.epoch}, step {step}, world size {layout.world_size}"
+    figures = {"epoch": cursor.epoch, "step": step, "world_size": layout.world_size, "rows": rows}
+    forms = {"table": rows_as_text(title, rows), "html": rows_as_html(title, rows)}
+    print(forms.get(form) or json.dumps(figures, indent=2))
+
+
+def _ranks(config: DictConfig) -> int:
+    trainer = config.get("trainer") or {}
+    devices = trainer.get("devices", 1)
+    if isinstance(devices, str) or devices == -1:
+        devices = max(torch.cuda.device_count(), 1)
+    return (devices if isinstance(devices, int) else len(devices)) * int(
+        trainer.get("num_nodes", 1)
+    )
+
+
+def _saved_state(path: Path) -> Mapping[str, Any]:
+    # A sharded checkpoint is a folder, with all but the tensors in one small file.
+    file = path / "meta.pt" if path.is_dir() else path
+    try:
+        state = find_state(torch.load(file, map_location="cpu", weights_only=True, mmap=True))
+    except Exception as error:
+        raise SamplingError(
+            f"ckpt_path: {path} cannot be read ({cause(error)}). Name a Trainer's checkpoint."
+        ) from error
+    if state is None:
+        raise SamplingError(f"ckpt_path: {path} has no data state. Give epoch and step instead.")
+    return state
+
+
+if __name__ == "__main__":
+    main()

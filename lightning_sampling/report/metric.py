@@ -1,0 +1,81 @@
+"""A mean for each source, exact over ranks."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.loading.origin import Origin
+
+OVERALL = "overall"
+
+
+class SourceMean(Metric):
+    """The mean of per-sample values for each source and `overall`, with fillers ignored.
+
+    >>> metric = SourceMean(["code", "prose"])
+    >>> origin = Origin(["code", "prose", "prose"], [7, 0, 0], [False, False, True])
+    >>> metric.update(torch.tensor([1.0, 4.0, 4.0]), origin, weights=torch.tensor([2, 1, 1]))
+    >>> {name: mean.item() for name, mean in metric.compute().items()}
+    {'code': 1.0, 'prose': 4.0, 'overall': 2.0}
+
+    A source with no samples since the last reset is left out of the result.
+
+    Args:
+        sources: The names, such as `data.source_names`.
+        prefix: Put before every key of the result, such as `val_loss/`.
+    """
+
+    full_state_update = False
+    is_differentiable = False
+    sums: Tensor
+    weights: Tensor
+
+    def __init__(self, sources: Iterable[str], prefix: str = "", **options: Any) -> None:
+        super().__init__(**options)
+        self._numbers = {name: number for number, name in enumerate(sorted(set(sources)))}
+        self._prefix = prefix
+        if OVERALL in self._numbers:
+            raise SamplingError(
+                f"SourceMean: {OVERALL!r} is its key for all sources. Rename that one."
+            )
+        # Single precision would stop counting tokens at 2**24, but Apple's GPUs have no other.
+        dtype = torch.float32 if torch.backends.mps.is_available() else torch.float64
+        for name in ("sums", "weights"):
+            self.add_state(name, torch.zeros(len(self._numbers), dtype=dtype), dist_reduce_fx="sum")
+
+    def update(self, values: Tensor, origin: Origin, weights: Tensor | None = None) -> None:
+        """`values` has one number for each entry of `origin`, and `weights` such as its tokens."""
+        weights = torch.ones_like(values) if weights is None else weights
+        if values.shape != (len(origin),) or weights.shape != values.shape:
+            raise SamplingError(
+                f"SourceMean: values of shape {tuple(values.shape)} and weights of shape "
+                f"{tuple(weights.shape)} do not match an origin of {len(origin)}. Give one number "
+                "for each entry, such as a loss with reduction='none'."
+            )
+        if unknown := set(origin.sources) - self._numbers.keys():
+            raise SamplingError(
+                f"SourceMean: was not told of {listing(sorted(unknown))}. Pass data.source_names."
+            )
+        device = self.sums.device
+        numbers = torch.tensor([self._numbers[name] for name in origin.sources], device=device)
+        weights = (
+            weights.detach()
+            .to(self.sums)
+            .masked_fill(torch.tensor(origin.is_filler, device=device), 0)
+        )
+        # What has no weight may well be NaN, as the mean loss over no tokens is.
+        weighted = torch.where(weights != 0, values.detach().to(self.sums) * weights, 0)
+        self.sums = self.sums.index_add(0, numbers, weighted)
+        self.weights = self.weights.index_add(0, numbers, weights)
+
+    def compute(self) -> dict[str, Tensor]:
+        sums = torch.cat([self.sums, self.sums.sum()[None]])
+        weights = torch.cat([self.weights, self.weights.sum()[None]])
+        columns = zip(
+            [*self._numbers, OVERALL], (sums / weights).float(), weights.tolist(), strict=True
+        )
+        return {self._prefix + name: mean for name, mean, weight in columns if weight}

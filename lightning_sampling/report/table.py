@@ -1,0 +1,161 @@
+"""A preview's figures as text for 80 columns, and as HTML."""
+
+import html
+import textwrap
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_sampling.errors import listing, printable
+
+WIDTH = 80
+
+Figures = Mapping[str, Any]
+Table = list[list[str]]
+
+
+def as_text(figures: Figures, most: int | None = None) -> str:
+    """`most` keeps to the sources with the largest shares."""
+    sources = figures["sources"]
+    if most is not None and len(sources) > most:
+        largest = set(sorted(sources, key=lambda name: -sources[name]["samples"])[:most])
+        rest = (
+            f"{len(sources) - most:,} smaller sources are not shown; data.preview() has them all."
+        )
+        sources = {name: own for name, own in sources.items() if name in largest}
+        figures = {**figures, "sources": sources, "notes": [*figures["notes"][:most], rest]}
+    blocks = [_wrapped(_headline(figures)), *map(_aligned, _tables(figures))]
+    if notes := _notes(figures):
+        blocks.append("\n".join(_wrapped(note, "- ") for note in notes))
+    return "\n\n".join(blocks)
+
+
+def as_html(figures: Figures) -> str:
+    return html_page(_headline(figures), _tables(figures), _notes(figures))
+
+
+def html_page(headline: str, tables: list[Table], notes: list[str]) -> str:
+    def element(tag: str, text: str) -> str:
+        # In a notebook, MathJax would typeset whatever stands between two dollar signs.
+        return f"<{tag}>{html.escape(printable(text)).replace('$', '<span>$</span>')}</{tag}>"
+
+    parts = [element("p", headline)]
+    for header, *rows in tables:
+        lines = ["".join(element("th", cell) for cell in header)]
+        lines += ["".join(element("td", cell) for cell in row) for row in rows]
+        parts.append("<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>")
+    if notes:
+        parts.append("<ul>" + "".join(element("li", note) for note in notes) + "</ul>")
+    return "<div>" + "\n".join(parts) + "</div>"
+
+
+def losses(tally: Mapping[str, Any]) -> list[str]:
+    wordings = {
+        "truncated_documents": "documents truncated: {truncated_documents:,}",
+        "truncated_tokens": "tokens truncated: {truncated_tokens:,}",
+        "dropped_documents": "documents too long: {dropped_documents:,}",
+        "untrainable_documents": "documents with nothing to train on: {untrainable_documents:,}",
+        "dropped_tokens": "tokens dropped: {dropped_tokens:,}",
+        "empty_documents": "empty rows: {empty_documents:,}",
+        "tail_tokens": "tokens in the short last row: {tail_tokens:,}",
+    }
+    return [wording.format_map(tally) for key, wording in wordings.items() if tally[key]]
+
+
+def sentence(items: list[str]) -> str:
+    text = "; ".join(items)
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def _headline(figures: Figures) -> str:
+    ranks = f"{figures['world_size']:,} rank{'s' * (figures['world_size'] > 1)}"
+    return (
+        f"Epoch {figures['epoch']}: {figures['epoch_size']:,} samples in {figures['steps']:,} "
+        f"steps on {ranks}, batch size {figures['batch_size']:,}"
+    )
+
+
+def _tables(figures: Figures) -> list[Table]:
+    mix = [["source", "rows", "held out", "samples", "share", "repeats", "all seen"]]
+    packed = [["source", "documents", "tokens", "rows", "fill", "truncated", "dropped"]]
+    for name, own in figures["sources"].items():
+        epochs = own["epochs_to_see_all"]
+        unseen = "never" if own["resample"] == "never" and own["samples"] else "-"
+        mix.append([
+            name,
+            "stream" if own["is_stream"] and own["rows"] is None else _number(own["rows"]),
+            _number(own["val_rows"] + own["test_rows"]),
+            _number(own["samples"]),
+            f"{own['share']:.1%}",
+            "-" if own["repeats"] is None else f"{own['repeats']:.3g}x",
+            f"{_number(epochs)} epoch{'s' * (epochs > 1)}" if epochs else unseen,
+        ])  # fmt: skip
+        if (tally := own.get("lm", {}).get("train")) and tally["documents"]:
+            packed.append([
+                name,
+                *(_number(tally[key]) for key in ("documents", "tokens", "rows")),
+                "-" if tally["fill"] is None else f"{tally['fill']:.2%}",
+                _number(tally["truncated_tokens"]),
+                _number(tally["dropped_tokens"] + tally["tail_tokens"]),
+            ])  # fmt: skip
+    return [mix, packed] if len(packed) > 1 else [mix]
+
+
+def _notes(figures: Figures) -> list[str]:
+    notes = list(figures["notes"])
+    for stage in figures["stages"][1:]:
+        epoch, offset = divmod(stage["from_sample"], figures["epoch_size"])
+        shares = (f"{name} {n / figures['epoch_size']:.0%}" for name, n in stage["counts"].items())
+        start = f"epoch {epoch}" + (f", sample {offset:,}" if offset else "")
+        notes.append(f"From {start}: {listing(shares, 8)}.")
+    if figures["left_out_samples"]:
+        notes.append(
+            f"Samples left out, in a last batch that is too short: {figures['left_out_samples']:,}."
+        )
+    for name, own in figures["sources"].items():
+        items = [f"{reason}: {count:,}" for reason, count in own["unused"].items()]
+        if own["unshared_columns"]:
+            items.append(f"columns that other sources lack: {listing(own['unshared_columns'])}")
+        lists = {name: items}
+        for part, tally in own.get("lm", {}).items():
+            label = " so far" * own["is_stream"] if part == "train" else f"'s {part} rows"
+            lists.setdefault(name + label, []).extend(losses(tally))
+        notes += [f"Left out of {key}. {sentence(own)}" for key, own in lists.items() if own]
+    return notes
+
+
+def _number(value: int | None) -> str:
+    """Exact while that fits ten columns."""
+    if value is None:
+        return "-"
+    for unit, size in (("P", 10**15), ("T", 10**12), ("B", 10**9), ("M", 10**6)):
+        if value >= max(size, 10**8):
+            return f"{value / size:.4g}{unit}"
+    return f"{value:,}"
+
+
+def _cells(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+
+
+def _aligned(table: Table) -> str:
+    widths = [max(map(len, column)) for column in list(zip(*table, strict=True))[1:]]
+    rests = ["".join(f"  {c:>{w}}" for c, w in zip(row[1:], widths, strict=True)) for row in table]
+    names = [_shortened(printable(row[0]), WIDTH - len(rests[0])) for row in table]
+    width = max(map(_cells, names))
+    return "\n".join(n + " " * (width - _cells(n)) + r for n, r in zip(names, rests, strict=True))
+
+
+def _shortened(name: str, room: int) -> str:
+    """Cut from the middle, since names in a family tend to differ at one end."""
+    keep, short = min(len(name), room), name
+    while _cells(short) > room and keep:
+        keep -= 1
+        short = f"{name[: keep - keep // 2]}~{name[len(name) - keep // 2 :]}"
+    return short
+
+
+def _wrapped(text: str, bullet: str = "") -> str:
+    text = printable(text)
+    width = WIDTH if _cells(text) == len(text) else WIDTH // 2
+    return textwrap.fill(text, width, initial_indent=bullet, subsequent_indent=" " * len(bullet))

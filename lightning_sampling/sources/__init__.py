@@ -1,0 +1,1 @@
+"""A source's config becomes rows: load -> limit -> filter -> map -> hold out."""

@@ -1,0 +1,22 @@
+"""What every reader yields."""
+
+from typing import NamedTuple
+
+from lightning_sampling.sources.store import Batch
+
+CHUNK_BYTES = 1 << 20
+
+
+class Bookmark(NamedTuple):
+    """A point from which a reader can go on without parsing what is before it."""
+
+    row: int = 0
+    offset: int = 0
+    """A byte of the decompressed text, or a Parquet row group."""
+    line: int = 0
+
+
+class Chunk(NamedTuple):
+    rows: Batch
+    bookmark: Bookmark | None = None
+    """Of the first row, where there can be one."""

@@ -1,0 +1,187 @@
+"""CSV and TSV as spreadsheets save them: look at the start, then let `csv` read."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from lightning_sampling.errors import brief
+from lightning_sampling.sources.files import DataFile
+from lightning_sampling.sources.formats.cells import ColumnTypes
+from lightning_sampling.sources.formats.chunks import Bookmark, Chunk
+from lightning_sampling.sources.formats.text import read_lines
+
+_DELIMITERS = ",;\t|"
+_LOOKED_AT = 200
+_CHUNK_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class _Shape:
+    dialect: dict[str, Any]
+    names: list[str]
+    body: int
+    """How many lines come before the first row."""
+
+
+def read_delimited(file: DataFile, *, prefer_tabs: bool, whole: bool) -> Iterator[Chunk]:
+    # The default refuses a cell of 128 KiB, which is an ordinary document.
+    csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
+    lines = _lines(file)
+    head = list(islice(lines, 5000))
+    shape = _find_shape(file, head, prefer_tabs)
+    if shape is None:
+        return
+    chunks = _cells(file, chain(head, lines), shape)
+    first = list(islice(chunks, 1))
+    types = ColumnTypes(file, shape.names, shape.dialect["delimiter"])
+    for _, columns in chain(first, _cells(file, _lines(file), shape) if whole else ()):
+        types.observe(columns)
+    for numbers, columns in chain(first, chunks):
+        yield Chunk(types.convert(columns, numbers))
+
+
+def _lines(file: DataFile) -> Iterator[str]:
+    return (line for block in read_lines(file, Bookmark()) for line in block.lines)
+
+
+def _find_shape(file: DataFile, head: list[str], prefer_tabs: bool) -> _Shape | None:
+    load = file.load
+    skipped = load.get("skiprows") or 0
+    delimiter = load.get("delimiter") or load.get("sep")
+    if head and (declared := re.fullmatch(r'"?sep=(.)"?[,;\t|]*\s*', head[0], re.I)):
+        delimiter, skipped = delimiter or declared[1], max(skipped, 1)
+    delimiter = "\t" if delimiter == "\\t" else delimiter
+    if not (delimiter is None or (isinstance(delimiter, str) and len(delimiter) == 1)):
+        raise file.error(f"load.delimiter {delimiter!r} is not one character. Give one.")
+    head = head[skipped:]
+    dialect = _dialect(file, head, delimiter or _find_delimiter(file, head, prefer_tabs))
+    records = _records(head, dialect)
+    if not records:
+        return None
+    if names := load.get("column_names"):
+        return _Shape(dialect, [str(name) for name in names], skipped)
+
+    end, cells = records[0 if "skiprows" in load else _header_index(records)]
+    names = [cell.strip() for cell in _trimmed(cells)]
+    if (
+        all(re.fullmatch(r"-?\d+[.,]\d+|-?\d{1,3}", name) for name in names)
+        and "skiprows" not in load
+    ):
+        raise file.error(
+            f"{brief(names)} looks like a row, not a header. Set load.column_names, or "
+            "load.skiprows to the number of lines above the header.",
+            skipped + end,
+        )
+    names = [name or f"column_{index}" for index, name in enumerate(names)]
+    for name, times in Counter(names).items():
+        if times > 1:
+            raise file.error(
+                f"has {times} columns named {name!r}. Rename one, or set load.column_names and "
+                "load.skiprows.",
+                skipped + end,
+            )
+    return _Shape(dialect, names, skipped + end)
+
+
+def _dialect(file: DataFile, head: list[str], delimiter: str) -> dict[str, Any]:
+    quote = file.load.get("quotechar", '"')
+    if not quote:
+        return {"delimiter": delimiter, "quoting": csv.QUOTE_NONE}
+    # Only where the header has a space after every delimiter are such spaces not the user's text.
+    header = next((line for line in head if delimiter in line), "")
+    spaced = bool(header) and header.count(delimiter) == header.count(f"{delimiter} ")
+    rows = [line for line in head[:_LOOKED_AT] if delimiter in line]
+    spaced = spaced and all(f"{delimiter} " in line for line in rows)
+    return {"delimiter": delimiter, "quotechar": quote, "skipinitialspace": spaced}
+
+
+def _records(head: list[str], dialect: dict[str, Any]) -> list[tuple[int, list[str]]]:
+    """The first records that are not empty, each with the line on which it ends."""
+    reader = csv.reader(head, **dialect)
+    filled = ((reader.line_num, cells) for cells in reader if _trimmed(cells))
+    return list(islice(filled, _LOOKED_AT))
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    end = len(cells)
+    while end and not cells[end - 1].strip():
+        end -= 1
+    return cells[:end]
+
+
+def _header_index(records: list[tuple[int, list[str]]]) -> int:
+    """Step over titles: leading records with one filled cell, or fewer than half the usual."""
+    width = _usual([len(_trimmed(cells)) for _, cells in records])
+    for index, (_, cells) in enumerate(records[:20]):
+        filled = sum(bool(cell.strip()) for cell in cells)
+        is_index_header = len(_trimmed(cells)) == width and filled == width - 1
+        if (filled > 1 and 2 * filled > width) or is_index_header or width == 1:
+            return index
+    return 0
+
+
+def _usual(widths: list[int]) -> int:
+    return max(Counter(widths).items(), key=lambda item: (item[1], item[0]))[0]
+
+
+def _find_delimiter(file: DataFile, head: list[str], prefer_tabs: bool) -> str:
+    """The one that gives the header and the rows below it the same number of cells."""
+    scores = {}
+    for delimiter in _DELIMITERS:
+        records = _records(head, _dialect(file, head, delimiter))
+        if not records:
+            continue
+        start = _header_index(records)
+        header = records[start][1]
+        width, rows = len(_trimmed(header)), [cells for _, cells in records[start + 1 :]]
+        fitting = sum(len(_trimmed(cells)) <= width <= len(cells) for cells in rows)
+        if width > 1 and not (start and _is_prose(header)):
+            scores[delimiter] = fitting / len(rows) if rows else 1.0, -start
+    usual = "\t" if prefer_tabs else ","
+    best = [key for key, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1 and not (prefer_tabs and usual in best):
+        raise file.error(
+            f"could be separated by {' or '.join(map(repr, best))}. Set load.delimiter."
+        )
+    return usual if usual in best or not best else best[0]
+
+
+def _is_prose(cells: list[str]) -> bool:
+    """In a file of one column, a sentence with a comma must not pass for a header under a title."""
+    return any(cell.startswith(" ") and cell.count(" ") > 1 or len(cell) > 64 for cell in cells)
+
+
+def _cells(
+    file: DataFile, lines: Iterable[str], shape: _Shape
+) -> Iterator[tuple[list[int], list[tuple[str, ...]]]]:
+    """Chunks of columns, with the line on which each row starts."""
+    reader = csv.reader(islice(lines, shape.body, None), strict=True, **shape.dialect)
+    width, line = len(shape.names), shape.body + 1
+    numbers, rows = [], []
+    try:
+        for cells in reader:
+            if "".join(cells).strip(" \t\x1a"):
+                if len(cells) != width and not len(_trimmed(cells)) <= width < len(cells):
+                    raise file.error(
+                        f"has {len(cells)} cells for the {width} columns {brief(shape.names)}. "
+                        "Mend the line, or set load.delimiter, load.skiprows or load.quotechar.",
+                        line,
+                    )
+                numbers.append(line)
+                rows.append(cells[:width])
+            line = shape.body + reader.line_num + 1
+            if len(rows) == _CHUNK_ROWS:
+                yield numbers, list(zip(*rows, strict=True))
+                numbers, rows = [], []
+    except csv.Error as error:
+        raise file.error(
+            f"has a quote that does not close its cell ({error}). Mend the line, or set "
+            "load.quotechar: '' if quotes are part of the text.",
+            line,
+        ) from error
+    if rows:
+        yield numbers, list(zip(*rows, strict=True))

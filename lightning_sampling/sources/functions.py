@@ -1,0 +1,66 @@
+"""Turn import paths and `_target_` configs into the objects that they name."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hydra.utils import instantiate
+
+from lightning_sampling.errors import SamplingError, brief, cause
+from lightning_sampling.options import is_target
+
+Function = Callable[[Any], Any]
+
+
+def build(value: Any, where: str, **overrides: Any) -> Any:
+    """Instantiate a `_target_` config, unless Hydra has done so already."""
+    if not is_target(value):
+        return value
+    if isinstance(value["_target_"], str):
+        _import(value["_target_"], f"{where}._target_")
+    try:
+        return instantiate(dict(value), **{"_convert_": value.get("_convert_", "all"), **overrides})
+    except Exception as error:
+        raise SamplingError(
+            f"{where}: calling {value['_target_']} failed with {cause(error.__cause__ or error)}. "
+            "Check its arguments."
+        ) from error
+
+
+def resolve(value: Any, where: str) -> Function | None:
+    if value is None:
+        return None
+    if isinstance(value, str):
+        function = _import(value, where)
+    elif is_target(value) and _awaits_row(value, where):
+        function = build(value, where, _partial_=True)
+    else:
+        function = build(value, where)
+    if not callable(function):
+        raise SamplingError(f"{where}: {brief(value)} is not callable. Name a function.")
+    return function  # type: ignore[no-any-return]
+
+
+def _awaits_row(config: Mapping[str, Any], where: str) -> bool:
+    """Whether the target is the function itself, not a class or factory that makes one."""
+    target = config["_target_"]
+    target = _import(target, f"{where}._target_") if isinstance(target, str) else target
+    if not inspect.isfunction(target):
+        return False
+    arguments = {key: value for key, value in config.items() if not key.startswith("_")}
+    try:
+        inspect.signature(target).bind(*config.get("_args_", ()), **arguments)
+    except TypeError:
+        return True
+    return False
+
+
+def _import(path: str, where: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except Exception as error:
+        raise SamplingError(
+            f"{where}: {path!r} cannot be imported ({cause(error.__cause__ or error)}). Write it "
+            "as package.module.name, and install that package or put it on PYTHONPATH."
+        ) from error

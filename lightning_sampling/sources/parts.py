@@ -1,0 +1,155 @@
+"""The pieces of a stream that can be read on their own: files, shards, or a whole iterable."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any, Protocol
+
+import datasets
+from torch.utils.data._utils import worker
+
+from lightning_sampling.errors import SamplingError, cause
+from lightning_sampling.plan.integers import make_key
+from lightning_sampling.sources.files import DataFile
+from lightning_sampling.sources.formats import read_chunks
+from lightning_sampling.sources.formats.chunks import Bookmark, Chunk
+from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.store import row_maker
+
+_CHUNK_ROWS = 64
+_ROW_BY_ROW = {
+    "ExamplesIterable", "ArrowExamplesIterable", "RebatchedArrowExamplesIterable",
+    "MappedExamplesIterable", "FilteredExamplesIterable", "FormattedExamplesIterable",
+    "SelectColumnsIterable",
+}  # fmt: skip
+
+
+class Part(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int | None:
+        """In bytes, where known."""
+
+    def chunks(self, start: Bookmark, lap: int) -> Iterator[Chunk]: ...
+
+
+@dataclass(frozen=True)
+class FilePart:
+    file: DataFile
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    @property
+    def size(self) -> int | None:
+        return self.file.size
+
+    def chunks(self, start: Bookmark, lap: int) -> Iterator[Chunk]:
+        return read_chunks(self.file, start, whole=False)
+
+
+@dataclass(frozen=True)
+class IterablePart:
+    """Every reader of this part must see the same rows in the same order, unless it shards itself.
+
+    So it runs with seeded generators, and is not told that it is in a worker. The seed is the same
+    in every pass, or other rows would come first and the held-out ones would be trained on.
+    """
+
+    where: str
+    name: str
+    dataset: Any
+    seed: int
+    self_sharding: bool = False
+    shard: int | None = None
+    size: int | None = None
+
+    def chunks(self, start: Bookmark, lap: int) -> Iterator[Chunk]:
+        rows, done = self._rows(lap), 0
+        for number in count():
+            chunk: list[Any] = []
+            try:
+                with borrowed(make_key(self.seed, number)), self._worker_hidden():
+                    chunk.extend(islice(rows, _CHUNK_ROWS))
+            except Exception as error:
+                raise SamplingError(
+                    f"{self.where}: {self.name}, row {done + len(chunk)}: reading it failed with "
+                    f"{cause(error)}"
+                ) from error
+            if not chunk:
+                return
+            done += len(chunk)
+            yield Chunk(chunk)
+
+    def _rows(self, lap: int) -> Iterator[Any]:
+        dataset = self.dataset
+        if self.shard is not None:
+            dataset = dataset.shard(dataset.num_shards, self.shard)
+        elif self.self_sharding and hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(lap)
+        yield from dataset
+
+    @contextmanager
+    def _worker_hidden(self) -> Iterator[None]:
+        info = worker._worker_info
+        worker._worker_info = info if self.self_sharding else None
+        try:
+            yield
+        finally:
+            worker._worker_info = info
+
+
+def iterable_parts(where: str, dataset: Any, seed: int, self_sharding: bool) -> list[Part]:
+    if isinstance(dataset, datasets.IterableDataset) and not self_sharding:
+        if getattr(dataset, "_distributed", None):
+            raise SamplingError(
+                f"{where}.dataset: is already split by node, and would be split again. Pass the "
+                "whole dataset, or set self_sharding: true."
+            )
+        if _shards_stand_alone(dataset):
+            return [
+                IterablePart(where, f"shard {shard}", dataset, make_key(seed, shard), shard=shard)
+                for shard in range(dataset.num_shards)
+            ]
+    return [IterablePart(where, type(dataset).__name__, dataset, seed, self_sharding)]
+
+
+def _shards_stand_alone(dataset: datasets.IterableDataset) -> bool:
+    """After `skip`, `take` or numbering, a dataset's shards no longer add up to its rows."""
+    link = getattr(dataset, "_ex_iterable", None)
+    while type(link).__name__ in _ROW_BY_ROW and not getattr(link, "with_indices", False):
+        if (link := getattr(link, "ex_iterable", None)) is None:
+            return True
+    return False
+
+
+class PartReader:
+    """Reads one part row by row, and always knows the last bookmark before its next row."""
+
+    def __init__(self, part: Part, lap: int, row: int, bookmark: Bookmark, end: int | None) -> None:
+        self.row, self.bookmark = row, bookmark
+        self._chunks = part.chunks(bookmark, lap)
+        self._end = end
+        self._chunk: Any = []
+        self._chunk_row = bookmark.row
+
+    def take(self, wanted: int) -> list[Any]:
+        """The next rows. There are fewer than wanted only at the part's end."""
+        rows: list[Any] = []
+        wanted = wanted if self._end is None else min(wanted, self._end - self.row)
+        while len(rows) < wanted:
+            begin = self.row - self._chunk_row
+            if begin >= len(self._chunk):
+                if (chunk := next(self._chunks, None)) is None:
+                    break
+                self._chunk_row += len(self._chunk)
+                self._chunk, self.bookmark = chunk.rows, chunk.bookmark or self.bookmark
+                continue
+            taken = self._chunk[begin : begin + wanted - len(rows)]
+            rows += taken if isinstance(taken, list) else row_maker(taken.schema)(taken)
+            self.row += len(taken)
+        return rows

@@ -1,0 +1,142 @@
+"""`filter` and `map`: on one row, and once over a whole source with the result cached."""
+
+import multiprocessing
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_sampling.config import SourceConfig
+from lightning_sampling.errors import SamplingError
+from lightning_sampling.plan.integers import Ints, ints, make_key
+from lightning_sampling.sources.cache import SavedInts, cached, progress
+from lightning_sampling.sources.fingerprint import fingerprint
+from lightning_sampling.sources.functions import Function, resolve
+from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.rows import Selection, row_error
+from lightning_sampling.sources.store import StoredRows, write_rows
+
+_CHUNK_ROWS = 256
+
+Result = tuple[Ints, list[Any]]
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    where: str
+    filter: Function | None
+    map: Function | None
+    identity: str
+    """Taken before any call, since a function may change its own globals as it runs."""
+    num_proc: int = 1
+
+    @classmethod
+    def of(cls, source: SourceConfig, split_seed: int) -> "Preprocessor":
+        keep = resolve(source.filter, f"{source.where}.filter")
+        change = resolve(source.map, f"{source.where}.map")
+        identity = fingerprint(keep, change, split_seed) if keep or change else ""
+        return cls(source.where, keep, change, identity, source.num_proc or 1)
+
+    def keeps(self, row: Any, number: object) -> bool:
+        try:
+            return self.filter is None or bool(self.filter(row))
+        except Exception as error:
+            raise row_error(self.where, str(number), "filter", error) from error
+
+    def changed(self, row: Any, number: object) -> Any:
+        """As in `datasets`, columns that `map` returns are added to the row's own."""
+        if self.map is None:
+            return row
+        try:
+            # A function that edits its argument must not edit the user's own dataset.
+            row = dict(row) if type(row) is dict else row
+            result = self.map(row)
+            if result is None:
+                raise SamplingError("map returned None. Return the row; to drop it, use filter.")
+        except Exception as error:
+            raise row_error(self.where, str(number), "map", error) from error
+        both_named = isinstance(row, Mapping) and isinstance(result, Mapping)
+        return {**row, **result} if both_named else result
+
+    def apply(self, rows: Selection) -> Selection:
+        if not self.identity or not len(rows):
+            return rows
+
+        def build(folder: Path) -> None:
+            kept = []
+
+            def batches() -> Iterator[list[Any]]:
+                for addresses, changed in self._results(rows):
+                    kept.append(addresses)
+                    yield changed
+
+            write_rows(folder, batches())
+            addresses = np.concatenate(kept)
+            np.save(folder / "kept.npy", rows.origin_rows(addresses) if self.map else addresses)
+
+        folder = cached("prepared", fingerprint(rows.identity, self.identity), build)
+        kept = SavedInts(folder / "kept.npy")
+        if self.map:
+            return Selection(self.where, StoredRows(folder), len(kept.values), to_origin=kept)
+        return Selection(self.where, rows.rows, len(kept.values), (kept,), rows.to_origin)
+
+    def run(self, rows: Selection, addresses: Ints) -> Result:
+        kept, changed = [], []
+        # Seeded, so that nodes which each prepare a source agree even if a function is random.
+        with borrowed(make_key("preprocess", self.where, int(addresses[0]))):
+            numbers = rows.origin_rows(addresses).tolist()
+            for address, number, row in zip(addresses, numbers, rows.read(addresses), strict=True):
+                if self.keeps(row, number):
+                    kept.append(address)
+                    changed += [self.changed(row, number)] if self.map else []
+        return ints(kept), changed
+
+    def _results(self, rows: Selection) -> Iterator[Result]:
+        with progress(f"{self.where}: filter and map", len(rows)) as bar:
+            chunks = rows.chunks(_CHUNK_ROWS)
+            serial = (self.run(rows, addresses) for addresses in chunks)
+            for result in self._in_parallel(rows, chunks) if self.num_proc > 1 else serial:
+                bar.update(min(_CHUNK_ROWS, len(rows) - bar.n))
+                yield result
+
+    def _in_parallel(self, rows: Selection, chunks: Iterator[Ints]) -> Iterator[Result]:
+        # Forking, where it is safe, lets lambdas and closures through without pickling.
+        context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+        with ProcessPoolExecutor(self.num_proc, context, _adopt, (self, rows)) as pool:
+            running: deque[Future[Result]] = deque()
+            for addresses in chunks:
+                running.append(pool.submit(_run_adopted, addresses))
+                if len(running) > 2 * self.num_proc:
+                    yield running.popleft().result()
+            yield from (future.result() for future in running)
+
+
+_adopted: tuple[Preprocessor, Selection]
+
+
+def _adopt(preprocessor: Preprocessor, rows: Selection) -> None:
+    global _adopted
+    _adopted = preprocessor, rows
+    torch.set_num_threads(1)
+    # An orphan would wait for work for ever, holding the cache's lock that it inherited.
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+
+
+def _exit_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _run_adopted(addresses: Ints) -> Result:
+    preprocessor, rows = _adopted
+    return preprocessor.run(rows, addresses)

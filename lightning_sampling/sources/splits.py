@@ -1,0 +1,227 @@
+"""Open a source's named splits, as rows or as the parts of a stream."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from lightning_sampling.config import (
+    Config,
+    SourceConfig,
+    check_dataset,
+    is_split_mapping,
+    is_stream,
+)
+from lightning_sampling.errors import SamplingError, cause, listing
+from lightning_sampling.options import Options
+from lightning_sampling.plan.integers import make_key
+from lightning_sampling.sources import paths
+from lightning_sampling.sources.cache import cached, progress, remembered
+from lightning_sampling.sources.files import DataFile, files_identity
+from lightning_sampling.sources.formats import check_load, format_of, read_chunks
+from lightning_sampling.sources.formats.chunks import Bookmark
+from lightning_sampling.sources.formats.columnar import count_parquet
+from lightning_sampling.sources.formats.tokens import TokenRows
+from lightning_sampling.sources.functions import build
+from lightning_sampling.sources.parts import FilePart, Part, iterable_parts
+from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.rows import DatasetRows, HuggingFaceRows, Rows
+from lightning_sampling.sources.store import Batch, StoredRows, write_rows
+
+_MEDIA = ".jpg .jpeg .png .bmp .gif .webp .tif .tiff .wav .flac .mp3 .ogg .mp4".split()
+
+
+@dataclass(frozen=True)
+class Streamed:
+    parts: list[Part]
+    count: Callable[[], int | None]
+    """Its rows according to its metadata, which may be slow to ask."""
+    identity: str | None = None
+    """Changes when the rows do. An arbitrary iterable has none."""
+
+
+class Splits:
+    """A split is read only when it is asked for."""
+
+    def __init__(self, source: SourceConfig, config: Config) -> None:
+        self._source, self._config = source, config
+        self._opened: dict[str, Rows | Streamed] = {}
+        self._files: dict[str, list[DataFile]] = {}
+        self._loaded_by_name: str | None = None
+        if source.path is None:
+            self._openers = self._of_dataset(source.dataset, f"{source.where}.dataset")
+        elif isinstance(source.path, Mapping):
+            self._openers = {
+                name: partial(self._named, name, own) for name, own in source.path.items()
+            }
+        else:
+            self._openers = self._of_paths(source.path)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._openers)
+
+    def open(self, name: str, option: str) -> Rows | Streamed:
+        if name not in self._opened:
+            if name in self._openers:
+                self._opened[name] = self._openers[name]()
+            elif self._loaded_by_name and ("[" in name or "+" in name):
+                self._opened[name] = self._wrap(
+                    self._load_dataset(self._loaded_by_name, split=name)
+                )
+            else:
+                raise SamplingError(
+                    f"{self._source.where}.{option}: there is no split {name!r}, only "
+                    f"{listing(self.names)}. Name one of them, or map split names to the data."
+                )
+        return self._opened[name]
+
+    def _of_dataset(self, dataset: Any, where: str) -> dict[str, Callable[[], Rows | Streamed]]:
+        def opened(own: Any, where: str) -> Rows | Streamed:
+            own = self._built(own, where)
+            check_dataset(own, where)
+            return self._wrap(own)
+
+        dataset = self._built(dataset, where)
+        if not is_split_mapping(dataset):
+            return {"train": partial(opened, dataset, where)}
+        return {str(name): partial(opened, own, f"{where}.{name}") for name, own in dataset.items()}
+
+    def _built(self, value: Any, where: str) -> Any:
+        # A constructor that shuffles or generates must give every rank the same rows.
+        if not isinstance(value, Mapping):
+            return value
+        with borrowed(make_key(self._config.split_seed, "build", self._source.name)):
+            return build(value, where)
+
+    def _wrap(self, dataset: Any) -> Rows | Streamed:
+        source = self._source
+        if isinstance(dataset, datasets.Dataset):
+            return HuggingFaceRows(dataset)
+        if not is_stream(dataset):
+            return DatasetRows(dataset)
+        seed = make_key(self._config.split_seed, "iterable", source.name)
+        parts = iterable_parts(source.where, dataset, seed, bool(source.self_sharding))
+        known = hasattr(dataset, "__len__") and not source.self_sharding
+        size = len(dataset) if known else None
+        if self._loaded_by_name and (split := (dataset.info.splits or {}).get(str(dataset.split))):
+            size = split.num_examples or None
+        return Streamed(parts, lambda: size)
+
+    def _of_paths(self, given: list[str]) -> dict[str, Callable[[], Rows | Streamed]]:
+        source, path = self._source, given[0]
+        if len(given) == 1 and paths.is_saved_dataset(source, path):
+            return self._of_dataset(self._load_saved(path), f"{source.where}.path")
+        if len(given) > 1 or not paths.is_hub_name(path):
+            found = paths.find(source, given)
+            has_media = any(inner and file.suffix in _MEDIA for inner, file in found)
+            if (
+                len(given) > 1
+                or not os.path.isdir(path)
+                or not (has_media or "name" in source.load)
+            ):
+                by_split = paths.by_split(source, found).items()
+                return {name: partial(self._of_files, name, files) for name, files in by_split}
+        self._loaded_by_name = path
+        return self._of_dataset(self._load_dataset(path), f"{source.where}.path")
+
+    def _named(self, name: str, given: list[str]) -> Rows | Streamed:
+        source, path = self._source, given[0]
+        if len(given) > 1 or not (paths.is_hub_name(path) or paths.is_saved_dataset(source, path)):
+            found = paths.find(source, given)
+            if not any(inner and file.suffix in _MEDIA for inner, file in found):
+                return self._of_files(name, paths.data_files(source, found))
+        openers = self._of_paths(given)
+        if name not in openers and len(openers) > 1:
+            raise SamplingError(
+                f"{source.where}.path.{name}: {path} has the splits {listing(openers)}. Give it "
+                "as the whole path, and pick with split and val_split."
+            )
+        return openers.get(name, next(iter(openers.values())))()
+
+    def _load_saved(self, path: str) -> Any:
+        source = self._source
+        Options(source.load, f"{source.where}.load", ["storage_options"])
+        try:
+            saved = datasets.load_from_disk(os.path.expanduser(path), **source.load)
+        except Exception as error:
+            raise SamplingError(
+                f"{source.where}.path: the saved dataset {path} cannot be opened ({cause(error)}). "
+                "Save it again."
+            ) from error
+        if not source.streaming:
+            return saved
+
+        def streamed(own: datasets.Dataset) -> datasets.IterableDataset:
+            return own.to_iterable_dataset(max(min(len(own.cache_files), len(own)), 1))
+
+        if isinstance(saved, Mapping):
+            return {name: streamed(own) for name, own in saved.items()}
+        return streamed(saved)
+
+    def _load_dataset(self, path: str, **options: Any) -> Any:
+        source = self._source
+        if "split" in source.load or "streaming" in source.load:
+            raise SamplingError(
+                f"{source.where}.load: {dict(source.load)} sets split or streaming. Put those on "
+                "the source itself."
+            )
+        try:
+            return datasets.load_dataset(
+                path, streaming=bool(source.streaming), **source.load, **options
+            )
+        except Exception as error:
+            what = "" if os.path.exists(path) else "does not exist as a file or folder, and "
+            raise SamplingError(
+                f"{source.where}.path: {path} {what}could not be loaded as a Hugging Face dataset "
+                f"({cause(error)}). Check the spelling and load; write a local path as ./{path}."
+            ) from error
+
+    def _of_files(self, name: str, files: list[DataFile]) -> Rows | Streamed:
+        self._check_apart(name, files)
+        check_load(files)
+        formats = set(map(format_of, files))
+        if formats == {"tokens"}:
+            if self._source.streaming:
+                raise files[0].error("is memory-mapped, not streamed. Remove streaming: true.")
+            return TokenRows(files, self._config.lm.max_length if self._config.lm else None)
+        if self._source.streaming:
+            count = partial(_count_rows, files) if formats == {"parquet"} else lambda: None
+            return Streamed([FilePart(file) for file in files], count, files_identity(files))
+        return read_files(files)
+
+    def _check_apart(self, name: str, files: list[DataFile]) -> None:
+        own = {file.path for file in files}
+        for other, theirs in self._files.items():
+            if shared := [file.name for file in theirs if file.path in own]:
+                raise SamplingError(
+                    f"{self._source.where}.path: {listing(shared)} is in both {other} and {name}, "
+                    "so held-out rows would leak. Give each file to one split."
+                )
+        self._files[name] = files
+
+
+def read_files(files: list[DataFile]) -> Rows:
+    def batches() -> Iterator[Batch]:
+        with progress(f"{files[0].where}: reading") as bar:
+            for file in files:
+                rows = 0
+                for chunk in read_chunks(file, Bookmark(), whole=True):
+                    rows += len(chunk.rows)
+                    bar.update(len(chunk.rows))
+                    yield chunk.rows
+                if not rows and format_of(file) not in ("parquet", "arrow"):
+                    raise file.error("is empty. Write it again, or leave it out of path.")
+
+    def convert(folder: Path) -> None:
+        write_rows(folder, batches())
+
+    return StoredRows(cached("files", files_identity(files), convert))
+
+
+def _count_rows(files: list[DataFile]) -> int:
+    return remembered("count", files_identity(files), lambda: sum(map(count_parquet, files)))

@@ -1,0 +1,206 @@
+"""Rows of any shape in one memory-mapped Arrow file.
+
+A column's type is settled only after its last row, so a late key, a long run of nulls and a float
+among integers all do no harm. Values that Arrow would refuse or alter (tensors, tuples, mixed
+types) are pickled into their column; those pickles are only ever ones that this module wrote.
+"""
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from lightning_sampling.plan.integers import Ints
+from lightning_sampling.sources.rows import ArrowView, Rows, undecoded
+
+Batch: TypeAlias = list[Any] | pa.RecordBatch
+
+_FILE = "rows.arrow"
+_PICKLED = {b"lightning_sampling": b"pickled"}
+_WHOLE_ROW = "\0row"
+_MOST_KEYS = 256
+"""Beyond this the keys of a nested mapping are data, and a column for each would not scale."""
+_ARROW_ERRORS = (pa.ArrowException, OverflowError, UnicodeError)
+
+
+class StoredRows(Rows):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.table = _open(folder / _FILE)
+        self._batches = self.table.to_batches()
+        self._starts = np.cumsum([0, *map(len, self._batches)])
+        self._pickled = [field.name for field in self.table.schema if _is_pickled(field)]
+        self._to_rows = row_maker(self.table.schema)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredRows, (self._folder,)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    @property
+    def identity(self) -> str:
+        return self._folder.name
+
+    @property
+    def arrow(self) -> ArrowView | None:
+        if _WHOLE_ROW in self._pickled:
+            return None
+        features = _features(self.table.schema)
+        names = self.table.column_names if features is None else undecoded(features)
+        names = [name for name in names if name not in self._pickled]
+        return ArrowView(self.table.select(names), self.table.column_names)
+
+    def read(self, indices: Ints) -> list[Any]:
+        if not len(indices):
+            return []
+        chunks = np.searchsorted(self._starts, indices, side="right") - 1
+        # Slices, since `Table.take` would first join all chunks in memory.
+        breaks = np.flatnonzero((np.diff(indices) != 1) | (np.diff(chunks) != 0)) + 1
+        firsts = np.concatenate([[0], breaks])
+        sizes = np.diff(firsts, append=len(indices))
+        runs = chunks[firsts], (indices - self._starts[chunks])[firsts], sizes
+        slices = [self._batches[c].slice(at, size) for c, at, size in np.stack(runs, 1).tolist()]
+        rows = self._to_rows(pa.Table.from_batches(slices))
+        for name in self._pickled:
+            for row in rows:
+                row[name] = row[name] and pickle.loads(row[name])
+        if _WHOLE_ROW in self._pickled:
+            return [row if (own := row.pop(_WHOLE_ROW)) is None else own[0] for row in rows]
+        return rows
+
+
+def row_maker(schema: pa.Schema) -> Callable[[Any], list[Any]]:
+    """Arrow to Python rows, with images and audio decoded as `datasets` would."""
+    features = _features(schema)
+    if features is None or len(undecoded(features)) == len(features):
+        return lambda table: table.to_pylist()
+    return lambda table: [features.decode_example(row) for row in table.to_pylist()]
+
+
+def write_rows(folder: Path, batches: Iterable[Batch]) -> None:
+    segments: list[Path] = []
+    with ExitStack() as open_writer:
+        schema = None
+        for batch in filter(len, batches):
+            arrow = _to_arrow(batch) if isinstance(batch, list) else _disarmed(batch)
+            if schema is None or not arrow.schema.equals(schema, check_metadata=True):
+                open_writer.close()
+                schema = arrow.schema
+                segments.append(folder / f"segment-{len(segments)}")
+                writer = open_writer.enter_context(pa.ipc.new_stream(str(segments[-1]), schema))
+            writer.write_batch(arrow)
+    if len(segments) == 1:
+        segments[0].rename(folder / _FILE)
+        return
+    _merge([_open(segment) for segment in segments], folder / _FILE)
+    for segment in segments:
+        segment.unlink()
+
+
+def _open(path: Path) -> pa.Table:
+    return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
+
+
+def _features(schema: pa.Schema) -> datasets.Features | None:
+    has_features = b"huggingface" in (schema.metadata or {})
+    return datasets.Features.from_arrow_schema(schema) if has_features else None
+
+
+def _is_pickled(field: pa.Field) -> bool:
+    return bool(field.metadata == _PICKLED)
+
+
+def _disarmed(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """A data file must not be able to mark its own bytes as ours to unpickle."""
+    fields = [field.remove_metadata() if _is_pickled(field) else field for field in batch.schema]
+    return pa.record_batch(batch.columns, schema=pa.schema(fields, batch.schema.metadata))
+
+
+def _to_arrow(rows: list[Any]) -> pa.RecordBatch:
+    names = _shared_names(rows, most=None) if set(map(type, rows)) == {dict} else None
+    if not names:
+        columns = {_WHOLE_ROW: [(row,) for row in rows]}
+    else:
+        columns = {name: [row.get(name) for row in rows] for name in names}
+    fields, arrays = zip(*(_column(name, own) for name, own in columns.items()), strict=True)
+    return pa.record_batch(list(arrays), schema=pa.schema(fields))
+
+
+def _column(name: str, values: list[Any]) -> tuple[pa.Field, pa.Array]:
+    if _is_plain(values):
+        try:
+            array = pa.array(values)
+            return pa.field(name, array.type), array
+        except _ARROW_ERRORS:
+            pass
+    return _pickled_field(name), _pickles(values)
+
+
+def _pickled_field(name: str) -> pa.Field:
+    return pa.field(name, pa.large_binary(), metadata=_PICKLED)
+
+
+def _pickles(values: list[Any]) -> pa.Array:
+    return pa.array([None if v is None else pickle.dumps(v) for v in values], pa.large_binary())
+
+
+def _shared_names(mappings: list[Any], most: int | None) -> list[str] | None:
+    names = list(dict.fromkeys(chain.from_iterable(mappings)))
+    return names if set(map(type, names)) <= {str} and len(names) <= (most or len(names)) else None
+
+
+def _is_plain(values: list[Any]) -> bool:
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds == {list}:
+        return _is_plain(list(chain.from_iterable(filter(None, values))))
+    if kinds == {dict}:
+        mappings = list(filter(None, values))
+        names = _shared_names(mappings, _MOST_KEYS)
+        return bool(names) and all(_is_plain([m.get(n) for m in mappings]) for n in names or ())
+    return kinds <= {int, float} or kinds in ({str}, {bool}, {bytes})
+
+
+def _merge(tables: list[pa.Table], path: Path) -> None:
+    names = dict.fromkeys(name for table in tables for name in table.column_names)
+    fields = [_common_field(name, [t for t in tables if name in t.column_names]) for name in names]
+    schema = pa.schema(fields, tables[0].schema.metadata if tables else None)
+    with pa.ipc.new_stream(str(path), schema) as writer:
+        for batch in _batches(tables):
+            writer.write_batch(pa.record_batch([_conform(batch, f) for f in fields], schema=schema))
+
+
+def _batches(tables: list[pa.Table]) -> Iterator[pa.RecordBatch]:
+    return chain.from_iterable(table.to_batches() for table in tables)
+
+
+def _common_field(name: str, tables: list[pa.Table]) -> pa.Field:
+    own = [table.schema.field(name) for table in tables]
+    # Arrow would join text and bytes by turning the text into bytes.
+    is_text = {"string" in str(f.type) for f in own if "null" not in str(f.type)}
+    is_bytes = any("binary" in str(field.type) for field in own)
+    if any(map(_is_pickled, own)) or (is_bytes and len(is_text) > 1):
+        return _pickled_field(name)
+    try:
+        schemas = [pa.schema([pa.field(name, field.type)]) for field in own]
+        field = pa.unify_schemas(schemas, promote_options="permissive").field(0)
+        for batch in _batches(tables):
+            _conform(batch, field)
+    except _ARROW_ERRORS:
+        return _pickled_field(name)
+    return field
+
+
+def _conform(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
+    if field.name not in batch.schema.names:
+        return pa.nulls(len(batch), field.type)
+    column = batch.column(field.name)
+    if _is_pickled(field) and not _is_pickled(batch.schema.field(field.name)):
+        return _pickles(column.to_pylist())
+    return column.cast(field.type)

@@ -1,0 +1,157 @@
+"""A stream as training sees it, and the first rows that `limit` and the hold-outs take from it."""
+
+import heapq
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
+
+from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.plan.integers import make_key
+from lightning_sampling.plan.permutation import shuffled
+from lightning_sampling.sources.cache import progress, remembered
+from lightning_sampling.sources.fingerprint import fingerprint
+from lightning_sampling.sources.formats.chunks import Bookmark
+from lightning_sampling.sources.parts import IterablePart, Part, PartReader
+from lightning_sampling.sources.preprocess import Preprocessor
+from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.splits import Streamed
+
+MOST_IN_VAIN = 1_000_000
+"""An endless stream cannot be told from a long one, so a search through it stops here."""
+
+
+class Item(NamedTuple):
+    """A row, and where it is from."""
+
+    value: Any
+    part: int
+    row: int
+
+
+class Packer(Protocol):
+    def __call__(
+        self, values: list[Any], places: list[str], key: int | None
+    ) -> tuple[list[tuple[Any, list[int]]], Mapping[str, int]]:
+        """Samples, each with the indices of the values in it, and counts of what was lost."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    where: str
+    parts: list[Part]
+    preprocessor: Preprocessor
+    seed: int | None
+    """None reads the parts and their rows in order."""
+    window: int
+    self_sharding: bool
+    first_row: int = 0
+    """Of the first part."""
+    last_row: int | None = None
+    """Where the last part ends early."""
+    packer: Packer | None = None
+
+    def deal(self, lap: int, lane: int, lanes: int) -> list[int]:
+        """A lane's parts in one pass. Each part goes to the lane with the fewest bytes so far."""
+        if self.self_sharding:
+            return [lane]
+        order = range(len(self.parts))
+        if self.seed is not None:
+            return self.share(shuffled(len(order), make_key(self.seed, lap)).tolist(), lanes)[lane]
+        return self.share(list(order), lanes)[lane]
+
+    def share(self, parts: list[int], lanes: int) -> list[list[int]]:
+        shares: list[list[int]] = [[] for _ in range(lanes)]
+        loads = [(0, lane) for lane in range(lanes)]
+        for part in parts:
+            load, lane = loads[0]
+            shares[lane].append(part)
+            heapq.heapreplace(loads, (load + (self.parts[part].size or 1), lane))
+        return shares
+
+    def start_of(self, part: int) -> int:
+        return self.first_row if part == 0 else 0
+
+    def reader(self, part: int, lap: int, row: int, bookmark: Bookmark) -> PartReader:
+        if self.self_sharding:
+            whole = self.parts[0]
+            assert isinstance(whole, IterablePart)
+            own = replace(whole, seed=make_key(whole.seed, lap, part))
+            return PartReader(own, lap, row, bookmark, None)
+        end = self.last_row if part == len(self.parts) - 1 else None
+        return PartReader(self.parts[part], lap, row, bookmark, end)
+
+    def place(self, item: Item) -> str:
+        return f"{item.row} of {self.name_of(item.part)}"
+
+    def name_of(self, part: int) -> str:
+        return f"reader {part}" if self.self_sharding else self.parts[part].name
+
+    def emptied(self) -> SamplingError:
+        return _emptied(self.where, self.parts)
+
+
+@dataclass(frozen=True)
+class Head:
+    """A stream's first rows after `filter` and `map`."""
+
+    values: list[Any]
+    numbers: list[int]
+    """Their row numbers in the stream as loaded."""
+    ends: list[tuple[int, int]]
+    """The part and row that follow each."""
+
+
+def read_head(streamed: Streamed, preprocessor: Preprocessor, size: int, limit: int | None) -> Head:
+    def read() -> Head:
+        head, misses = Head([], [], []), 0
+        rows = enumerate(islice(_in_order(streamed.parts, preprocessor.where), limit))
+        for number, item in rows if size else ():
+            misses = 0 if preprocessor.keeps(item.value, number) else misses + 1
+            if misses >= MOST_IN_VAIN:
+                raise _emptied(preprocessor.where, streamed.parts)
+            if not misses:
+                head.values.append(preprocessor.changed(item.value, number))
+                head.numbers.append(number)
+                head.ends.append((item.part, item.row + 1))
+                if len(head.values) == size:
+                    break
+        return head
+
+    with borrowed(0):
+        if streamed.identity is None or not size:
+            return read()
+        key = fingerprint(streamed.identity, preprocessor.identity, size, limit)
+        return remembered("head", key, read)
+
+
+def find_end(streamed: Streamed, where: str, limit: int) -> tuple[int, int, int]:
+    """The part and row at which the first `limit` rows end, and how many there really are."""
+
+    def find() -> tuple[int, int, int]:
+        found = 0, 0, 0
+        for number, item in enumerate(islice(_in_order(streamed.parts, where), limit), start=1):
+            found = item.part, item.row + 1, number
+        return found
+
+    if streamed.identity is None:
+        return find()
+    return remembered("limit", fingerprint(streamed.identity, limit), find)
+
+
+def _in_order(parts: list[Part], where: str) -> Iterator[Item]:
+    with progress(f"{where}: reading the stream's start") as bar:
+        for index, part in enumerate(parts):
+            reader = PartReader(part, 0, 0, Bookmark(), None)
+            while values := reader.take(64):
+                bar.update(len(values))
+                first = reader.row - len(values)
+                yield from (Item(value, index, first + at) for at, value in enumerate(values))
+
+
+def _emptied(where: str, parts: list[Part]) -> SamplingError:
+    return SamplingError(
+        f"{where}: the stream ({listing((part.name for part in parts), 3)}) gives nothing to train "
+        f"on, in a whole pass or in {MOST_IN_VAIN:,} rows on end. It is empty, or its filter, "
+        "limit or hold-out leaves no rows: check those."
+    )
