@@ -1,7 +1,7 @@
 """Fill rows with whole pieces, working from how many there are of each length.
 
 >>> fill_rows(np.array([4, 3, 3, 2, 6, 2]), size=10)
-[([6, 4], 1), ([3, 2, 3, 2], 1)]
+[([6, 4], 1), ([3, 3, 2, 2], 1)]
 
 A row starts with the longest piece left and is closed exactly, by one piece or two, whenever the
 remaining lengths allow. Each such pattern is used as often as it can be, so the work grows with the

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import lightning
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lightning_sampling.errors import SamplingError
 
@@ -81,6 +82,10 @@ def start_at_batch(trainer: Trainer, batch_idx: int) -> None:
         loop.reset_restart_stage()
         loop.reset()
         loop.batch_progress.current.increment_by(batch_idx)
+        # A resumed epoch's start hooks do not run again, but this callback saves no state.
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, GradientAccumulationScheduler):
+                callback.on_train_epoch_start(trainer)
 
     loop.reset = reset_once  # type: ignore[method-assign]
 

@@ -1,15 +1,13 @@
 """The callback that keeps the Trainer's counters and the sampler's position in step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lightning_sampling.errors import warn
 from lightning_sampling.loading import lightning_internals as internals
-from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.position import Position
 from lightning_sampling.loading.state import PATIENCE, StateCodec, find_state, of_all_ranks
 from lightning_sampling.loading.training import TrainingSampler
@@ -80,6 +78,7 @@ class ExactResume(Callback):
         stopped_midway = self.position is not None and self.position.cursor.position > 0
         if state is not None or (stopped_midway and self._first_batch is None):
             internals.rewrite_live_loop(trainer, *self._settle(trainer), self._counters)
+        self._reload_if_length_changes(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._sampler = None
@@ -90,10 +89,6 @@ class ExactResume(Callback):
         first_batch, self._first_batch = self._first_batch, None
         if first_batch is not None:
             internals.start_at_batch(trainer, first_batch)
-            # Lightning does not start a resumed epoch again, but this callback keeps no state.
-            for callback in trainer.callbacks:  # type: ignore[attr-defined]
-                if isinstance(callback, GradientAccumulationScheduler):
-                    callback.on_train_epoch_start(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._sampler:
@@ -109,7 +104,7 @@ class ExactResume(Callback):
         out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
         if trainer.is_last_batch or not (trainer.should_stop or out_of_steps):
             self._commit(trainer, inside_step=False)
-            self._reload_if_length_changes(trainer, self._sampler, self._sampler.epoch + 1)
+            self._reload_if_length_changes(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._sampler = None
@@ -136,17 +131,13 @@ class ExactResume(Callback):
         if cursor.position and self._first_batch >= runs:
             self.position, self._first_batch = self.position.at_epoch(cursor.epoch + 1), 0
         cursor = self.position.cursor
-        for loader in internals.train_loaders(trainer):
-            if isinstance(loader, SamplingLoader):
-                self._reload_if_length_changes(trainer, loader.steps, cursor.epoch)
+        self._reload_if_length_changes(trainer)
         return cursor.epoch, cursor.position > 0
 
     def _follow(self, trainer: Trainer) -> None:
         """Give the position to the loader that the Trainer really uses, which may be a new one."""
-        used = [getattr(loader, "steps", None) for loader in internals.train_loaders(trainer)]
-        ours = (own for own in used if isinstance(own, TrainingSampler))
         # A subclass may have wrapped the loader, and then the last one made is the best guess.
-        sampler, epoch = next(ours, self.latest_sampler), trainer.current_epoch
+        sampler, epoch = next(_samplers_in_use(trainer), self.latest_sampler), trainer.current_epoch
         if self.position is None or self.position.cursor.epoch != epoch:
             self.position = (self.position or Position()).at_epoch(epoch)
         if sampler is not None and sampler is not self._sampler:
@@ -155,7 +146,14 @@ class ExactResume(Callback):
             if trainer.num_training_batches < len(sampler):
                 sampler.step_limit = int(trainer.num_training_batches)
 
-    def _reload_if_length_changes(self, trainer: Trainer, sampler: Any, epoch: int) -> None:
+    def _reload_if_length_changes(self, trainer: Trainer) -> None:
         """Under `batching: per_source`, a schedule can change the number of short batches."""
-        if sampler.steps(Cursor(epoch)).count != len(sampler):
-            internals.reload_train_loader(trainer)
+        for sampler in _samplers_in_use(trainer) if self.position else ():
+            assert self.position is not None
+            if sampler.steps(Cursor(self.position.cursor.epoch)).count != len(sampler):
+                internals.reload_train_loader(trainer)
+
+
+def _samplers_in_use(trainer: Trainer) -> Iterator[TrainingSampler]:
+    used = (getattr(loader, "sampler", None) for loader in internals.train_loaders(trainer))
+    return (sampler for sampler in used if isinstance(sampler, TrainingSampler))

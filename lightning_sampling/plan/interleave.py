@@ -2,7 +2,7 @@
 
 >>> source, draw = Interleave([4, 2], key=3).locate(np.arange(6))
 >>> source.tolist(), draw.tolist()
-([0, 1, 0, 0, 1, 0], [0, 0, 1, 2, 1, 3])
+([0, 1, 1, 0, 0, 0], [0, 0, 1, 1, 2, 3])
 
 Sources are the leaves of a binary tree, and each node deals its positions to its two children in
 blocks of 16. The rarer child's k-th draw falls at a random point of its k-th stratum, which fixes

@@ -1,7 +1,7 @@
 """Keyed permutations that are evaluated at any index and never stored.
 
 >>> permute(np.arange(5), 5, key=7).tolist()
-[0, 2, 1, 4, 3]
+[1, 2, 0, 4, 3]
 """
 
 import numpy as np

@@ -1,8 +1,8 @@
 """A random subset and its complement, each in ascending order and neither stored.
 
 >>> held_out = Subset(total=10, size=3, key=1)
->>> held_out(np.arange(3)).tolist(), held_out.rest()(np.arange(7)).tolist()
-([0, 4, 8], [1, 2, 3, 5, 6, 7, 9])
+>>> held_out(ints(range(3))).tolist(), held_out.rest()(ints(range(7))).tolist()
+([1, 5, 9], [0, 2, 3, 4, 6, 7, 8])
 
 The range is cut into as many strata as the smaller side has members, and each stratum gives one.
 That spreads a hold-out over the whole source, and keeps the rest readable in its own order.

@@ -90,14 +90,16 @@ def count_lanes(stream: Stream, ranks: int, workers: int) -> int:
     Readers that share a lane each parse all of it and keep their own rows. That costs speed, but a
     reader with a few small files to itself would come round to them again long before the others.
     """
-    parts = len(stream.parts)
+    sizes = [part.size or 1 for part in stream.parts]
+    # More lanes than this could not be even, since one part alone would outweigh the others.
+    most = sum(sizes) // max(sizes)
     if stream.self_sharding:
         return ranks * workers
     if stream.seed is None:
         return 1
-    if parts >= _PARTS_PER_READER * ranks * workers:
+    if ranks * workers <= min(len(sizes) // _PARTS_PER_READER, most):
         return ranks * workers
-    return ranks if parts >= max(_MANY_PARTS, ranks) else 1
+    return ranks if len(sizes) >= _MANY_PARTS and ranks <= most else 1
 
 
 def redeal(stream: Stream, old: list[tuple[LaneState, int]], lanes: int) -> list[LaneState]:
@@ -121,7 +123,7 @@ def redeal(stream: Stream, old: list[tuple[LaneState, int]], lanes: int) -> list
     for lap in sorted({own.lap for own in windows} | {own.lap for own in places}):
         by_part = {place.part: place for place in places if place.lap == lap}
         cuts = _cut_evenly([window for window in windows if window.lap == lap], lanes)
-        for lane, parts in enumerate(stream.share(list(by_part), lanes)):
+        for lane, parts in enumerate(stream.share(list(by_part), lanes, lap)):
             new_windows[lane] += cuts[lane]
             new_places[lane] += [by_part[part] for part in parts]
     done = LaneState(lap=last_lap, opened=len(stream.parts))

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from lightning_sampling.errors import SamplingError, listing
-from lightning_sampling.plan.integers import make_key
+from lightning_sampling.plan.integers import below, ints, make_key
 from lightning_sampling.plan.permutation import shuffled
 from lightning_sampling.sources.cache import progress, remembered
 from lightning_sampling.sources.fingerprint import fingerprint
@@ -52,21 +52,29 @@ class Stream:
     packer: Packer | None = None
 
     def deal(self, lap: int, lane: int, lanes: int) -> list[int]:
-        """A lane's parts in one pass. Each part goes to the lane with the fewest bytes so far."""
+        """A lane's parts in one pass, in the order that it reads them."""
         if self.self_sharding:
             return [lane]
-        order = range(len(self.parts))
-        if self.seed is not None:
-            return self.share(shuffled(len(order), make_key(self.seed, lap)).tolist(), lanes)[lane]
-        return self.share(list(order), lanes)[lane]
+        if self.seed is None:
+            return list(range(len(self.parts)))
+        order = shuffled(len(self.parts), make_key(self.seed, lap)).tolist()
+        return self.share(order, lanes, lap)[lane]
 
-    def share(self, parts: list[int], lanes: int) -> list[list[int]]:
+    def share(self, parts: list[int], lanes: int, lap: int) -> list[list[int]]:
+        """Even shares by bytes, since a lane that runs out early goes on to the next pass.
+
+        Large parts are placed first, with enough noise in that for each pass to have a new deal.
+        """
+        noise = below(1 << 16, make_key(self.seed or 0, "share", lap), ints(parts)) + (1 << 16)
+        sizes = {part: self.parts[part].size or 1 for part in parts}
+        ranked = sorted(zip(parts, noise.tolist(), strict=True), key=lambda p: -sizes[p[0]] * p[1])
+        loads, lane_of = [(0, lane) for lane in range(lanes)], {}
+        for part, _ in ranked:
+            load, lane_of[part] = loads[0]
+            heapq.heapreplace(loads, (load + sizes[part], lane_of[part]))
         shares: list[list[int]] = [[] for _ in range(lanes)]
-        loads = [(0, lane) for lane in range(lanes)]
         for part in parts:
-            load, lane = loads[0]
-            shares[lane].append(part)
-            heapq.heapreplace(loads, (load + (self.parts[part].size or 1), lane))
+            shares[lane_of[part]].append(part)
         return shares
 
     def start_of(self, part: int) -> int:

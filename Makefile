@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PINS := requirements-dev.txt
+OLDEST_LIGHTNING := $(shell sed -n 's/.*"lightning>=\([0-9.]*\),.*/\1/p' pyproject.toml)
+
+.PHONY: demo test lint test-oldest bench notebooks
+
+demo: .venv/installed
+	$(BIN)/python -m lightning_sampling.train $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Exact resume leans on Lightning's private layout.
+test-oldest: .venv/installed-dev
+	$(BIN)/pip install -q --no-deps --upgrade --target .venv-oldest lightning==$(OLDEST_LIGHTNING)
+	PYTHONPATH=$(CURDIR)/.venv-oldest $(BIN)/python -m pytest -n 2 \
+		tests/test_resume.py tests/test_ranks.py tests/test_streams.py
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks.speed $(ARGS)
+	.venv-bench/bin/python -m benchmarks.resume_matrix
+
+notebooks: .venv/installed-dev
+	PATH=$(CURDIR)/$(BIN):$$PATH jupyter execute --inplace notebooks/*.ipynb
+
+.venv/installed: pyproject.toml $(PINS)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c $(PINS) -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install -q -r $(PINS)
+	touch $@
+
+# litdata asks for torchvision, which no benchmark uses and which does not load beside every
+# build of torch.
+.venv-bench/installed: pyproject.toml $(PINS)
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install -q -c $(PINS) -e ".[bench]"
+	.venv-bench/bin/pip uninstall -q -y torchvision
+	touch $@

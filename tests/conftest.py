@@ -1,0 +1,35 @@
+import os
+import tempfile
+
+# Before `datasets` and boto read them.
+os.environ.update(
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    HF_DATASETS_DISABLE_PROGRESS_BARS="1",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    CUDA_VISIBLE_DEVICES="",
+    OMP_NUM_THREADS="1",
+    TOKENIZERS_PARALLELISM="false",
+)
+_datasets_cache = tempfile.TemporaryDirectory()
+os.environ["HF_DATASETS_CACHE"] = _datasets_cache.name
+
+import pytest  # noqa: E402
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("LIGHTNING_SAMPLING_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def server(tmp_path):
+    from support.server import serve
+
+    with serve(tmp_path) as running:
+        yield running

@@ -1,0 +1,92 @@
+"""Run a function on real ranks, each a process of its own."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import torch.distributed as dist
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+from support.data import ROOT
+
+# Importing Lightning takes seconds, so ranks are forked from a server that has done it once.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["lightning_sampling", "torch.distributed.fsdp", "pytest"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def fsdp2(data_parallel=2, tensor_parallel=1):
+    return ModelParallelStrategy(data_parallel, tensor_parallel)
+
+
+def on_ranks(size, function, *arguments, timeout=200):
+    """Each rank's result."""
+    shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with tempfile.TemporaryDirectory() as folder:
+        processes = []
+        for rank in range(size):
+            own = {**shared, "WORLD_SIZE": str(size), "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            job = own, f"{folder}/{rank}", function, arguments
+            processes.append(_CONTEXT.Process(target=_rank, args=job))
+            processes[-1].start()
+        deadline = time.monotonic() + timeout
+        try:
+            while any(p.is_alive() for p in processes) and not any(p.exitcode for p in processes):
+                assert time.monotonic() < deadline, f"the ranks hung for {timeout} s"
+                time.sleep(0.05)
+        finally:
+            for process in processes:
+                process.kill()
+        errors = [path.read_text() for path in sorted(Path(folder).glob("*.error"))]
+        assert not errors, "\n".join(errors)
+        return [pickle.loads(Path(f"{folder}/{rank}").read_bytes()) for rank in range(size)]
+
+
+def _rank(environment, path, function, arguments):
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)
+    try:
+        Path(path).write_bytes(pickle.dumps(function(*arguments)))
+    except BaseException:
+        Path(f"{path}.error").write_text(traceback.format_exc())
+        raise
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def start(*arguments, program=sys.executable, **environment):
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    own = {**os.environ, "PYTHONPATH": path, **environment}
+    command = [program, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=own, text=True, start_new_session=True, **pipes)
+
+
+def finish(process, timeout=200, fails=False):
+    """Its output, or its errors if it is meant to fail."""
+    try:
+        output, errors = process.communicate(timeout=timeout)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    assert bool(process.returncode) == fails, output + errors
+    return errors if fails else output
+
+
+def run(*arguments, fails=False, **options):
+    return finish(start(*arguments, **options), fails=fails)

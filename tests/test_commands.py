@@ -1,0 +1,164 @@
+"""The two commands and the Hydra configs, as a user runs them."""
+
+import csv
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from hydra import compose, initialize_config_dir
+from hydra.utils import instantiate
+
+from lightning_sampling import SamplingDataModule, preview, train
+from lightning_sampling.command import CONF
+
+from support.data import write_jsonl
+from support.ranks import run
+
+SHORT = "trainer.max_epochs=1", "trainer.limit_train_batches=3", "trainer.enable_progress_bar=false"
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run a command in this process, which saves importing Lightning again."""
+
+    def call(module, *arguments):
+        monkeypatch.setattr(sys, "argv", ["command", *arguments])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        module.main()
+        return capsys.readouterr().out
+
+    return call
+
+
+def counts(command, *overrides):
+    return json.loads(command(preview, "format=json", *overrides))["counts"]
+
+
+def test_overrides(command):
+    write_jsonl("rows.jsonl", [{"text": "x" * 127}] * 5)
+    figures = json.loads(command(preview, "format=json", "data.sources.code.fraction=0.1"))
+    assert figures["counts"]["code"] == figures["sources"]["code"]["available_samples"] // 10
+    assert counts(command, "+data.sources.mine.path=rows.jsonl")["mine"] == 5
+    assert list(counts(command, "~data.sources.code")) == ["prose"]
+    assert counts(command, "data/sources=[code,digits]") == {"code": 600, "digits": 200}
+    assert counts(command, "experiment=anneal", "epoch=2") == {
+        "code": 600,
+        "digits": 240,
+        "prose": 360,
+    }
+    assert "on 2 ranks" in command(preview, "trainer=ddp", "plot=mix.png")
+    assert {path.name for path in Path().iterdir()} == {".cache", "mix.png", "rows.jsonl"}
+
+
+def test_bad_input_is_one_message(command):
+    with pytest.raises(
+        SystemExit, match="^error: sources.code.fracton: 0.5 .*Did you mean fraction"
+    ):
+        command(train, "+data.sources.code.fracton=0.5")
+
+
+@pytest.mark.parametrize("path", sorted(CONF.glob("*/**/*.yaml")), ids=lambda path: path.stem)
+def test_every_config_composes_into_a_module(path):
+    group = path.parent.relative_to(CONF).as_posix()
+    choice = f"[{path.stem}]" if group == "data/sources" else path.stem
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        config = compose(
+            "config", [f"{group}={choice}", "+data.sources.mine={path:x.txt,weight:0}"]
+        )
+    assert isinstance(instantiate(config.data), SamplingDataModule)
+
+
+def test_the_demo_shows_its_mixture_and_a_falling_loss_by_source():
+    output = run(
+        "trainer.max_epochs=2",
+        program=str(Path(sys.executable).with_name("lightning-sampling-train")),
+    )
+    losses = [
+        float(own) for own in re.findall(r"val_loss +code \S+ +prose \S+ +overall (\S+)", output)
+    ]
+    assert output.count("all seen") == 1 and len(losses) == 2 and losses[1] < losses[0] < 3.5
+    columns = next(csv.reader(next(Path().rglob("metrics.csv")).open()))
+    assert {"train_loss/code", "val_loss/prose"} <= set(columns)
+
+
+def test_a_sweep_gives_each_job_its_own_ranks():
+    sweep = "trainer=ddp,fsdp", "data.sources.code.max_samples=96", *SHORT, "--multirun"
+    output = run("-m", "lightning_sampling.train", *sweep)
+    assert output.count("on 2 ranks") == output.count("val_loss") == 2
+    whole, sharded = sorted(Path("multirun").rglob("*.ckpt"))
+    assert (
+        whole.is_file()
+        and len(list(sharded.glob("*.distcp"))) == 2
+        and not Path("outputs").exists()
+    )
+
+
+def test_a_step_is_traced_from_the_command_line_or_a_checkpoint(command):
+    write_jsonl("rows.jsonl", [{"text": f"row {n} <b>\x1b[2J"} for n in range(90)])
+    overrides = "data/sources=[]", "+data.sources.mine.path=rows.jsonl", "data.batch_size=2"
+    text = command(preview, *overrides, "step=1", "epoch=2", "world_size=2")
+    found = re.findall(r"rank (\d)  mine  row (\d+)\n    row (\d+) <b>\\x1b\[2J<eos>", text)
+    assert {rank for rank, *_ in found} == {"0", "1"} and all(row == own for _, row, own in found)
+    assert "<b>" not in command(preview, *overrides, "step=1", "format=html")
+
+    command(train, *overrides, "trainer.max_steps=2")
+    path = next(Path().rglob("*.ckpt")).rename("stop.ckpt")
+    saved = command(preview, *overrides, f"ckpt_path={path}", "format=json")
+    assert saved == command(preview, *overrides, "step=2", "format=json")
+    assert "epoch 0  train_loss" in command(train, *overrides, f"ckpt_path={path}")
+
+
+@pytest.mark.parametrize("experiment", ["sft", "dpo"])
+def test_the_fine_tuning_experiments(command, experiment):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    sizes = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)
+    ).save_pretrained("small")
+    tokenizer.save_pretrained("small")
+    question, answer = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
+    rows = {
+        "sft": {"messages": [question, answer]},
+        "dpo": {"prompt": [question], "chosen": "Hello", "rejected": "No"},
+    }
+    write_jsonl("rows.jsonl", [rows[experiment]] * 4)
+    overrides = "+data.sources.mine.path=rows.jsonl", "model.name=small", "model.lr=0.01"
+    output = command(train, f"experiment={experiment}", *overrides, "trainer.max_epochs=2")
+    first, second = map(float, re.findall(r"train_loss +mine (\S+)", output))
+    assert second < first
+
+
+APP = """
+import hydra, sys
+from omegaconf import OmegaConf
+
+@hydra.main("conf", "config", version_base="1.3")
+def main(config):
+    print(OmegaConf.to_yaml(config), "torch" in sys.modules)
+
+main()
+"""
+
+
+def test_a_users_own_app_gets_the_data_group_and_nothing_else():
+    Path("app.py").write_text(APP), Path("conf").mkdir()
+    Path("conf/config.yaml").write_text(
+        "defaults: [{data: sampling}, _self_]\ndata: {batch_size: 32}"
+    )
+    output = run("app.py", "data/sources=[c4]", "+data.sources.mine.path=x.txt")
+    assert all(
+        own in output for own in ("SamplingDataModule", "allenai/c4", "x.txt", "batch_size: 32")
+    )
+    assert output.endswith("False\n")
+    assert "\ntrainer: ddp\n" in run("app.py", "+trainer=ddp"), "a plain value, not our group"
+    assert "trainer" not in run("app.py", "--help")

@@ -1,0 +1,361 @@
+import copy
+import json
+import random
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.tuner import Tuner
+
+from benchmarks import resume_matrix
+from lightning_sampling import SamplingDataModule, SamplingError
+
+from support.data import ROOT, Numbers, batches, drawn, flat, numbered, write_jsonl, write_shards
+from support.training import Recorder, check_every_resume, fit, trainer, weights
+
+SCHEDULE = {
+    "epoch_size": 18,
+    "schedule": [{"from_sample": 23, "weights": {"a": 1, "b": 4}}],
+}
+
+
+def mixture(**module):
+    options = {"a": {"val_split": 3}, "b": {}}
+    return numbered({"a": 16, "b": 9}, options, **{"batch_size": 4} | module)
+
+
+def stop_after(steps, data=None, **options):
+    model = fit(data or mixture(), max_steps=steps, **options)
+    model.trainer.save_checkpoint("stop.ckpt")
+    return model
+
+
+def origins(model):
+    return [step["origin"] for step in model.steps]
+
+
+@pytest.mark.parametrize("scenario", resume_matrix.SCENARIOS[::5], ids=str)
+def test_every_kind_of_checkpoint_resumes_exactly(scenario):
+    assert resume_matrix.is_exact(scenario, resume_matrix.ours)
+
+
+@pytest.mark.parametrize(
+    ("module", "options"),
+    [
+        ({}, {}),
+        ({"num_workers": 2, "persistent_workers": True}, {"limit_val_batches": 0}),
+        ({}, {"accumulate_grad_batches": 4, "val_check_interval": 3}),
+        ({}, {"limit_train_batches": 3, "accumulate_grad_batches": 2, "max_epochs": 3}),
+        ({}, {"limit_train_batches": 0.7, "val_check_interval": 0.5}),
+        (
+            {},
+            {
+                "max_epochs": None,
+                "max_steps": 9,
+                "check_val_every_n_epoch": None,
+                "val_check_interval": 4,
+            },
+        ),
+        ({"drop_last": True}, {"reload_dataloaders_every_n_epochs": 1}),
+        (SCHEDULE, {"max_epochs": 3}),
+        ({"batching": "per_source"}, {}),
+        ({"batching": "per_source", **SCHEDULE}, {"max_epochs": 3}),
+    ],
+    ids=str,
+)
+def test_a_resume_is_exact_at_every_step(module, options):
+    steps = check_every_resume(
+        lambda: mixture(**module), lambda: Recorder(scheduled=True), **options
+    )
+    if not {"limit_train_batches", "max_steps"} & set(options):
+        epochs = range(options.get("max_epochs", 2))
+        assert [step["origin"] for step in steps] == flat(
+            batches(mixture(**module), e) for e in epochs
+        )
+
+
+def test_a_resume_follows_an_accumulation_schedule():
+    def run(**options):
+        return fit(mixture(), callbacks=[GradientAccumulationScheduler({0: 3})], **options)
+
+    run(max_steps=1).trainer.save_checkpoint("stop.ckpt")
+    assert weights(run(max_epochs=2, ckpt_path="stop.ckpt")) == weights(run(max_epochs=2))
+
+
+def test_epoch_schedulers_step_as_in_an_unbroken_run():
+    class Decaying(Recorder):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    check_every_resume(mixture, Decaying)
+
+
+def test_manual_optimization_resumes_from_its_last_step():
+    class Manual(Recorder):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(super().training_step(batch, batch_idx))
+            if batch_idx % 2:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+    check_every_resume(mixture, Manual)
+
+
+def test_chained_resumes_with_changing_batch_sizes_lose_nothing():
+    for batching in ("mixed", "per_source"):
+        seen, path = [], None
+        for steps, size in ((1, 4), (3, 3), (4, 3), (5, 5), (99, 2)):
+            data = mixture(batch_size=size, batching=batching)
+            model = fit(data, ckpt_path=path, max_steps=steps, max_epochs=1)
+            model.trainer.save_checkpoint(path := "stop.ckpt")
+            seen += flat(origins(model))
+        assert sorted(seen) == sorted(flat(batches(mixture())))
+
+
+def test_a_second_fit_goes_on_with_the_rest_of_the_epoch():
+    data, model, own = mixture(), Recorder(), trainer(max_steps=4, max_epochs=2)
+    own.fit(model, datamodule=data)
+    own.fit_loop.epoch_loop.max_steps = 8
+    own.fit(model, datamodule=data)
+    own.fit_loop.epoch_loop.max_steps = -1
+    own.fit(model, datamodule=data)
+    whole = fit(mixture(), max_epochs=2)
+    assert model.steps == whole.steps and own.logger.logged == whole.trainer.logger.logged
+
+
+def test_a_new_trainer_starts_afresh_even_after_validating_a_checkpoint():
+    data = mixture()
+    first = stop_after(3, data)
+    own = trainer(max_steps=3)
+    own.validate(Recorder(), datamodule=data, ckpt_path="stop.ckpt", verbose=False)
+    own.fit(model := Recorder(), datamodule=data)
+    assert model.steps == first.steps
+
+
+def test_a_peek_at_the_loader_does_not_disturb_the_position():
+    class Peeking(Recorder):
+        def on_train_batch_start(self, *_):
+            next(iter(self.trainer.datamodule.train_dataloader()))
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            self.steps[-1]["origin"] = None
+            return loss
+
+    check_every_resume(mixture, Peeking, max_epochs=1)
+
+
+def test_no_consumed_row_is_read_again():
+    class Watched(Numbers):
+        reads = Counter()
+
+        def __getitem__(self, index):
+            self.reads[index] += 1
+            return super().__getitem__(index)
+
+    stop_after(3, SamplingDataModule({"a": Watched(40)}, 4))
+    fit(SamplingDataModule({"a": Watched(40)}, 4), ckpt_path="stop.ckpt", max_epochs=1)
+    assert Watched.reads == Counter(range(40))
+
+
+def noisy(row):
+    return {"id": row["id"] + random.random() + np.random.rand() + torch.rand(1).item()}
+
+
+def test_a_transform_draws_the_same_numbers_on_any_layout_and_after_a_resume():
+    def make(**module):
+        return SamplingDataModule(
+            {"a": {"dataset": Numbers(6), "fraction": 2, "transform": noisy}}, **module
+        )
+
+    steps = check_every_resume(lambda: make(batch_size=4))
+    values = flat(step["values"] for step in steps)
+    assert len(set(values)) == 24
+    halves = [make(batch_size=2, num_workers=2).train_dataloader(rank, 2) for rank in (0, 1)]
+    assert (
+        flat(a["id"].tolist() + b["id"].tolist() for a, b in zip(*halves, strict=True))
+        == values[:12]
+    )
+
+
+def test_a_transform_leaves_the_generators_alone():
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    before = states()
+    list(SamplingDataModule({"a": {"dataset": Numbers(6), "transform": noisy}}).train_dataloader())
+    assert states() == before
+
+
+def test_the_state_is_small_and_plain():
+    stop_after(2)
+    state = torch.load("stop.ckpt", weights_only=True)["SamplingDataModule"]
+    assert (state["version"], state["epoch"], state["position"]) == (1, 0, 8)
+    assert json.loads(json.dumps(state)) == state and len(json.dumps(state)) < 1500
+
+
+def version_1_mixture():
+    """Part of the fixture's format: it may not change either."""
+    write_shards("shards", [9, 4, 13, 6, 11])
+    sources = {
+        "sized": {"dataset": [{"text": "ab" * (n % 9 + 1)} for n in range(40)], "val_split": 4},
+        "stream": {
+            "path": "shards",
+            "streaming": True,
+            "max_samples": 12,
+            "fields": {"text": "text"},
+        },
+    }
+    lm = {"tokenizer": "bytes", "max_length": 32, "packing": "best_fit"}
+    return SamplingDataModule(sources, batch_size=3, seed=5, lm=lm)
+
+
+def test_a_version_1_checkpoint_still_opens():
+    """Written by `stop_after(3, version_1_mixture())`; the steps are an unbroken run's rest."""
+    expected = json.loads((ROOT / "tests/fixtures/version_1.json").read_text())
+    model = fit(version_1_mixture(), ckpt_path=ROOT / "tests/fixtures/version_1.ckpt", max_epochs=2)
+    assert json.loads(json.dumps(model.steps)) == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda: mixture(seed=1), "seed was 0, now 1"),
+        (lambda: mixture(split_seed=1), "split_seed was 0, now 1.*sources.a: other rows"),
+        (
+            lambda: numbered({"a": 17, "b": 9}, {"a": {"val_split": 3}}),
+            "sources.a.rows was 16, now 17",
+        ),
+        (
+            lambda: numbered({"a": 16}, {"a": {"val_split": 3}}),
+            "sources.b: is no longer trained on",
+        ),
+        (
+            lambda: numbered({"a": 16, "b": 9}, {"a": {"val_split": 3}, "b": {"fraction": 0.5}}),
+            "sources.b.fraction was None, now 0.5",
+        ),
+    ],
+)
+def test_a_changed_mixture_is_refused_before_training(change, message):
+    stop_after(2)
+    with pytest.raises(SamplingError, match=f"{message}.*on_mismatch: next_epoch"):
+        fit(change(), model := Recorder(), "stop.ckpt", max_epochs=2)
+    assert not model.steps
+
+
+@pytest.mark.parametrize("steps", [2, 6])
+def test_next_epoch_goes_on_under_the_new_mixture(steps):
+    stop_after(steps)
+    with pytest.warns(match="seed was 0, now 1.*epoch 1"):
+        model = fit(mixture(seed=1, on_mismatch="next_epoch"), ckpt_path="stop.ckpt", max_epochs=2)
+    assert origins(model) == batches(mixture(seed=1), epoch=1)
+    assert model.steps[0]["at"] == (1, 0, steps)
+
+
+def test_moved_files_and_a_renamed_class_are_no_change():
+    class Renamed(SamplingDataModule):
+        pass
+
+    write_jsonl("old.jsonl", [{"id": n} for n in range(10)])
+    before = stop_after(2, SamplingDataModule({"a": "old.jsonl"}, 2))
+    shutil.move("old.jsonl", "new.jsonl")
+    after = fit(Renamed({"a": "new.jsonl"}, 2), ckpt_path="stop.ckpt", max_epochs=1)
+    assert origins(before) + origins(after) == batches(Renamed({"a": "new.jsonl"}, 2))
+
+
+def edit_checkpoint(edit):
+    stop_after(2)
+    checkpoint = torch.load("stop.ckpt")
+    edit(checkpoint)
+    torch.save(checkpoint, "stop.ckpt")
+
+
+def test_a_checkpoint_without_our_state_warns():
+    edit_checkpoint(lambda own: own.pop("SamplingDataModule"))
+    with pytest.warns(match="no lightning_sampling state"):
+        model = fit(mixture(), ckpt_path="stop.ckpt", max_epochs=3)
+    assert origins(model)[-6:] == batches(mixture(), epoch=2)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda own: own["SamplingDataModule"].update(version=2), "version 2.*Upgrade"),
+        (lambda own: own["loops"]["fit_loop"].pop("epoch_progress"), "not laid out as expected"),
+    ],
+)
+def test_an_unknown_format_is_an_error(edit, message):
+    edit_checkpoint(edit)
+    with pytest.raises(SamplingError, match=message):
+        fit(mixture(), ckpt_path="stop.ckpt", max_epochs=2)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_plain_loop_resumes_at_every_step(workers):
+    def loop(first_epoch, state=None):
+        data = mixture(num_workers=workers)
+        data.setup("fit")
+        loader = data.train_dataloader()
+        if state:
+            loader.load_state_dict(state)
+        for epoch in range(first_epoch, 2):
+            loader.sampler.set_epoch(epoch)
+            for batch in loader:
+                yield epoch, batch["id"].tolist(), copy.deepcopy(loader.state_dict())
+
+    whole = list(loop(0))
+    for done, (epoch, _, state) in enumerate(whole, start=1):
+        assert list(loop(epoch, state)) == whole[done:]
+
+
+def test_fabric_reseeds_and_resumes():
+    from lightning.fabric import Fabric
+
+    def loader_of(data):
+        return Fabric(accelerator="cpu").setup_dataloaders(data.train_dataloader())
+
+    data, again = mixture(), mixture()
+    loader = loader_of(data)
+    assert [drawn(data, loader) for _ in range(2)] == [batches(mixture(), e) for e in (0, 1)]
+    next(iter(loader))
+    resumed = loader_of(again)
+    resumed.load_state_dict(loader.state_dict())
+    assert drawn(again, resumed) == batches(mixture(), 2)[1:]
+    assert drawn(again, resumed) == batches(mixture(), 3)
+    resumed.sampler.set_epoch(7)
+    assert drawn(again, resumed) == batches(mixture(), 7)
+
+
+def test_the_tuner_leaves_training_at_its_start():
+    data, model, own = mixture(), Recorder(), trainer(max_epochs=2)
+    model.lr = 0.1
+    Tuner(own).lr_find(model, datamodule=data, num_training=8, update_attr=False)
+    size = Tuner(own).scale_batch_size(model, datamodule=data, max_trials=3)
+    model.steps.clear()
+    own.fit(model, datamodule=data)
+    assert size == data.batch_size > 4
+    assert model.steps[0]["at"] == (0, 0, 0)
+    assert origins(model) == flat(batches(mixture(batch_size=size), e) for e in (0, 1))
+
+
+def test_debugging_flags():
+    assert origins(fit(mixture(), fast_dev_run=2)) == batches(mixture())[:2]
+    assert origins(fit(mixture(), overfit_batches=2, max_epochs=3)) == batches(mixture())[:2] * 3
+
+
+def test_an_early_stop_resumes_where_it_stopped():
+    class Stop(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop = trainer.global_step == 8
+
+    first = fit(mixture(), callbacks=[Stop()], max_epochs=2)
+    first.trainer.save_checkpoint("stop.ckpt")
+    rest = fit(mixture(), ckpt_path="stop.ckpt", max_epochs=2)
+    assert first.steps + rest.steps == fit(mixture(), max_epochs=2).steps
