@@ -137,6 +137,13 @@ def test_one_column_and_long_cells():
     assert [row["text"] for row in read_all(write("a.csv", lines))] == texts
 
 
+def test_a_skipped_title_is_announced_and_a_header_is_not_taken_for_one():
+    with pytest.warns(match="a.csv: line 4 is read as the header"):
+        read_all(write("a.csv", SAVED["title.csv"]))
+    with pytest.raises(SamplingError, match="b.csv, line 2: has 2 cells"):
+        read_all(write("b.csv", "text\nHello, world\nYes, indeed\n"))
+
+
 def test_what_comes_late_in_a_large_file_is_kept(monkeypatch):
     monkeypatch.setattr(text, "CHUNK_BYTES", 2000)
     early = {"id": 1, "rare": None, "mixed": 1, "meta": {"a": 1}, "tags": []}

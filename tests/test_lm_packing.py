@@ -1,5 +1,6 @@
 """From rows to batches under `lm`, with token ids and bytes."""
 
+import hashlib
 import random
 import sys
 from collections import Counter
@@ -333,3 +334,14 @@ def test_a_packed_stream_loses_nothing_unannounced(packing, caplog):
     assert len(set(tokens[:222])) == len(set(tokens)) == 231 - 9
     fit(data := SamplingDataModule({"s": {**source, "max_samples": 4}}, 2, lm=lm), max_epochs=1)
     assert "tokens truncated: 9" in caplog.text and tally(data)["truncated_tokens"] == 9
+
+
+@pytest.mark.parametrize(
+    ("packing", "expected"), [("concat", "f3ac3154e6170b02"), ("best_fit", "736101ac57492125")]
+)
+def test_golden_packings(packing, expected):
+    """Checkpoints hold positions among these rows. They must never change."""
+    rows = documents([1 + n * n % 97 for n in range(700)])
+    data = module(rows, {"max_length": 64, "packing": packing}, batch_size=32, seed=3)
+    packed = repr([epoch_pieces(data, epoch) for epoch in (0, 1)])
+    assert hashlib.sha256(packed.encode()).hexdigest()[:16] == expected

@@ -339,7 +339,7 @@ def test_the_fast_path_gives_exactly_what_the_plain_path_does(oddity):
         loader = SamplingDataModule(sources, rng.choice([1, 5])).train_dataloader()
         reader = loader.dataset
         for task in loader.sampler:
-            plain = outcome(collate, reader.rows(Receipt(task)))
+            plain = outcome(collate, reader.rows(task, Receipt()))
             assert outcome(lambda task=task, reader=reader: reader[task][0]) == plain
             gather = reader.gather_for(None)
             fast, total = fast + bool(gather and gather(task.sources, task.addresses)), total + 1

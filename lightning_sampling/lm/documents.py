@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 
 from lightning_sampling.lm.forms import Encoder
 from lightning_sampling.lm.sample import LanguageModelSample
@@ -68,7 +69,7 @@ class _Lists:
     def lengths(self) -> Ints:
         return ints(pc.list_value_length(self._column).to_numpy())
 
-    def get(self, indices: Ints) -> Iterator[Ints]:
+    def get(self, indices: Ints) -> Iterator[torch.Tensor]:
         chunks = np.searchsorted(self._starts, indices, side="right") - 1
         for chunk, at in zip(
             chunks.tolist(), (indices - self._starts[chunks]).tolist(), strict=True
@@ -77,7 +78,7 @@ class _Lists:
                 array = self._column.chunk(chunk)
                 self._views[chunk] = array.offsets.to_numpy(), array.values.to_numpy()
             offsets, values = self._views[chunk]
-            yield values[offsets[at] : offsets[at + 1]].astype(np.int64)
+            yield torch.from_numpy(values[offsets[at] : offsets[at + 1]].astype(np.int64))
 
 
 class _ViewedDocuments:
@@ -101,7 +102,7 @@ class _ArrowIds(_ViewedDocuments):
         return lengths, np.full_like(lengths, Kind.PLAIN)
 
     def read(self, numbers: Ints) -> list[LanguageModelSample]:
-        return list(map(LanguageModelSample, self._lists[0].get(self._in_table(numbers))))
+        return [LanguageModelSample(own) for own in self._lists[0].get(self._in_table(numbers))]
 
     def _in_table(self, numbers: Ints) -> Ints:
         addresses, indices = self._rows.locate(numbers), self._lists[1]

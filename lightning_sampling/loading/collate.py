@@ -3,15 +3,16 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.loading.transport import MOST_BYTES
 from lightning_sampling.sources.fields import as_mapping
 
 
@@ -31,32 +32,45 @@ def _column(values: list[Any], path: str) -> Any:
         dtype = torch.float64 if float in kinds else torch.int64 if int in kinds else torch.bool
         fits = float in kinds or -(2**63) <= min(values) <= max(values) < 2**63
         return torch.tensor(values, dtype=dtype) if fits else values
+    if kinds == {torch.Tensor}:
+        return _stack(values, path)
     if kinds == {str} or type(None) in kinds:
         return values
     if all(issubclass(kind, tuple) for kind in kinds) and len(kinds) == 1:
         return _tuples(values, path)
-    named = [as_mapping(value) for value in values]
-    if all(own is not None for own in named):
-        batch = _mapping(named, list(dict.fromkeys(chain.from_iterable(named))), path)  # type: ignore[arg-type]
+    if as_mapping(values[0]) is not None:
+        named: list[Any] = values if kinds == {dict} else list(map(as_mapping, values))
+        if any(own is None for own in named):
+            return values
+        keys = named[0].keys()
+        if any(own.keys() != keys for own in named):
+            keys = dict.fromkeys(chain.from_iterable(named))
+        batch = _mapping(named, keys, path)
         return _like(values[0], batch) if len(kinds) == 1 else batch
-    tensors = _tensors(values, kinds)
-    if tensors is None:
-        return values
-    if isinstance(tensors, torch.Tensor):
-        return tensors
-    if len(shapes := {tuple(tensor.shape) for tensor in tensors}) > 1:
-        first, second = sorted(shapes)[:2]
-        raise SamplingError(
-            f"{f'the column {path!r}' if path else 'a row'} has the shapes {first} and {second}, "
-            "which do not stack. Leave it out with fields, pad it in a collate_fn or through lm, "
-            "or set batching: per_source."
-        )
-    same_type = len({tensor.dtype for tensor in tensors}) == 1
-    # PyTorch's own stacks straight into shared memory when in a worker.
-    return default_collate(tensors) if same_type else torch.stack(tensors)
+    if kinds == {list} and (whole := _from_list(values)) is not None:
+        return whole
+    tensors = [tensor for tensor in map(_tensor, values) if tensor is not None]
+    return _stack(tensors, path) if len(tensors) == len(values) else values
 
 
-def _mapping(rows: list[Any], keys: Sequence[Any], path: str) -> dict[Any, Any]:
+def _stack(tensors: list[torch.Tensor], path: str) -> Any:
+    try:
+        # In a worker, PyTorch's collate stacks straight into shared memory, but does not promote.
+        if get_worker_info() and tensors[0].numel() * len(tensors) > MOST_BYTES // 4:
+            if len({(tensor.dtype, tensor.shape) for tensor in tensors}) == 1:
+                return default_collate(tensors)
+        return torch.stack(tensors)
+    except RuntimeError:
+        if len(shapes := sorted({tuple(tensor.shape) for tensor in tensors})) == 1:
+            raise
+    raise SamplingError(
+        f"{f'the column {path!r}' if path else 'a row'} has the shapes {shapes[0]} and "
+        f"{shapes[1]}, which do not stack. Leave it out with fields, pad it in a collate_fn or "
+        "through lm, or set batching: per_source."
+    )
+
+
+def _mapping(rows: list[Any], keys: Iterable[Any], path: str) -> dict[Any, Any]:
     prefix = f"{path}." if path else ""
     return {key: _column([row.get(key) for row in rows], f"{prefix}{key}") for key in keys}
 
@@ -81,23 +95,14 @@ def _tuples(rows: list[Any], path: str) -> Any:
             f"rows of {min(lengths)} and {max(lengths)} values do not line up. Name the positions "
             "that the model needs in each source's fields."
         )
-    parts = list(
-        _mapping([dict(enumerate(row)) for row in rows], range(len(rows[0])), path).values()
-    )
+    prefix = f"{path}." if path else ""
+    columns = enumerate(zip(*rows, strict=True))
+    parts = [_column(list(values), f"{prefix}{position}") for position, values in columns]
     return type(rows[0])(*parts) if hasattr(rows[0], "_fields") else parts
 
 
 def _is_numbers(values: list[Any]) -> bool:
     return set(map(type, values)) <= {int, float, bool}
-
-
-def _tensors(values: list[Any], kinds: set[type]) -> torch.Tensor | list[torch.Tensor] | None:
-    if kinds == {torch.Tensor}:
-        return values
-    if kinds == {list} and (whole := _from_list(values)) is not None:
-        return whole
-    tensors = list(map(_tensor, values))
-    return None if any(tensor is None for tensor in tensors) else tensors  # type: ignore[return-value]
 
 
 def _tensor(value: Any) -> torch.Tensor | None:

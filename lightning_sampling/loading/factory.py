@@ -65,7 +65,7 @@ class Loaders:
 
     def origin_at(self, layout: Layout, cursor: Cursor, batch_idx: int) -> Origin:
         feeds = self.feeds.of("train")
-        return origin_of(Receipt(task_at(self.mixture, feeds, layout, cursor, batch_idx)), feeds)
+        return origin_of(task_at(self.mixture, feeds, layout, cursor, batch_idx), Receipt(), feeds)
 
 
 def on_all_ranks(open_loaders: Callable[[], Loaders], trains: bool, batch_size: int) -> None:

@@ -41,6 +41,7 @@ class Feeds:
     def __init__(self, mixture: Mixture) -> None:
         self.mixture = mixture
         self._examples: dict[tuple[str, int], list[Any]] = {}
+        self._shared: dict[str, list[str] | None] = {}
 
     def of(self, part: str) -> dict[int, Feed]:
         mixture, feeds = self.mixture, {}
@@ -54,6 +55,12 @@ class Feeds:
 
     def shared_columns(self, part: str) -> list[str] | None:
         """The columns to keep in this part's batches, or None for all. Checks `fields` too."""
+        if part not in self._shared:
+            with borrowed(0):
+                self._shared[part] = self._find_shared(part)
+        return self._shared[part]
+
+    def _find_shared(self, part: str) -> list[str] | None:
         feeds, config = self.of(part), self.mixture.config
         for index, feed in feeds.items():
             if feed.fields:
@@ -99,16 +106,15 @@ class Feeds:
     def _example(self, part: str, index: int, feed: Feed) -> list[Any]:
         """One finished row, if the source can show one before training."""
         if (part, index) not in self._examples:
-            with borrowed(0):
-                if isinstance(feed.samples, Stream):
-                    rows, number = self.mixture.sources[index].first_row, 0
-                else:
-                    address = feed.samples.locate(ints([0]))
-                    rows, number = feed.samples.read(address), feed.samples.origins(address)[0][0]
-                try:
-                    self._examples[part, index] = list(map(feed.finish, rows))
-                except Exception as error:
-                    raise row_error(feed.where, number, "transform", error) from error
+            if isinstance(feed.samples, Stream):
+                rows, number = self.mixture.sources[index].first_row, 0
+            else:
+                address = feed.samples.locate(ints([0]))
+                rows, number = feed.samples.read(address), feed.samples.origins(address)[0][0]
+            try:
+                self._examples[part, index] = list(map(feed.finish, rows))
+            except Exception as error:
+                raise row_error(feed.where, number, "transform", error) from error
         return self._examples[part, index]
 
 

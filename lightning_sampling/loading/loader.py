@@ -11,6 +11,7 @@ from lightning_sampling.loading.origin import LatestOrigin
 from lightning_sampling.loading.reader import BatchReader
 from lightning_sampling.loading.samplers import StepSampler
 from lightning_sampling.loading.training import TrainingSampler
+from lightning_sampling.loading.transport import for_sending
 from lightning_sampling.plan.integers import make_key
 
 
@@ -32,15 +33,17 @@ class SamplingLoader(DataLoader[Any]):
         has_streams = isinstance(steps, TrainingSampler) and bool(steps.streams)
         # A worker that lives on keeps its streams open for the next epoch.
         persists = has_streams if config.persistent_workers is None else config.persistent_workers
+        # A stream gives its samples a window at a time, so its workers must be further ahead.
+        ahead = 8 if has_streams else 2
         super().__init__(
             dataset,
             batch_size=None,
             sampler=steps,
-            collate_fn=_unchanged,
+            collate_fn=for_sending,
             num_workers=config.num_workers,
             pin_memory=config.pin_memory,
             persistent_workers=persists and config.num_workers > 0,
-            prefetch_factor=config.prefetch_factor,
+            prefetch_factor=config.prefetch_factor or (ahead if config.num_workers else None),
             # Without one, each iteration would draw the workers' seed from the global generator.
             generator=torch.Generator(),
         )
@@ -58,13 +61,12 @@ class SamplingLoader(DataLoader[Any]):
             # Before the fork, so that workers share it and do not each build one.
             self.dataset.gather_for(None)
         is_direct = not (self.num_workers or self.pin_memory)
-        for result in map(self.dataset.__getitem__, steps) if is_direct else super().__iter__():
-            if result is not None:
+        # Tasks are cheaper to work out a second time than to send back from a worker.
+        fetched = None if is_direct else super().__iter__()
+        for task in steps:
+            result = self.dataset[task] if fetched is None else next(fetched)
+            if task is not None:
                 batch, receipt = result
-                steps.hand_out(receipt)
-                self.latest.set(receipt, feeds)
+                steps.hand_out(task, receipt)
+                self.latest.set(task, receipt, feeds)
                 yield batch
-
-
-def _unchanged(result: Any) -> Any:
-    return result

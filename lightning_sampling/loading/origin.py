@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lightning_sampling.loading.feeds import Feed
-from lightning_sampling.loading.tasks import Receipt, by_source
+from lightning_sampling.loading.tasks import Receipt, Task, by_source
+from lightning_sampling.sources.rows import Samples
 from lightning_sampling.sources.stream import Stream
 
 
@@ -28,16 +29,22 @@ class Origin:
         return len(self.sources)
 
 
-def origin_of(receipt: Receipt, feeds: Mapping[int, Feed]) -> Origin:
-    task = receipt.task
-    held: dict[int, list[tuple[str | None, int]]] = {
-        p: [*own] for p, own in receipt.streamed.items()
-    }
+def rows_in(
+    samples: Samples | Stream, task: Task, receipt: Receipt, source: int, places: list[int]
+) -> list[list[tuple[str | None, int]]]:
+    """For all of a source's samples in a batch, the file and number of each row in them."""
+    if isinstance(samples, Stream):
+        streamed = receipt.streamed[source]
+        return [[(samples.name_of(part), row) for part, row in own] for own in streamed]
+    rows = samples.origins(task.addresses[places], task.deals.get(source, 0))
+    return [[(None, row) for row in own] for own in rows]
+
+
+def origin_of(task: Task, receipt: Receipt, feeds: Mapping[int, Feed]) -> Origin:
+    held: dict[int, list[tuple[str | None, int]]] = {}
     for source, places in by_source(task.sources).items():
         samples = feeds[source].samples
-        if not isinstance(samples, Stream):
-            rows = samples.origins(task.addresses[places], task.deals.get(source, 0))
-            held |= {p: [(None, row) for row in own] for p, own in zip(places, rows, strict=True)}
+        held.update(zip(places, rows_in(samples, task, receipt, source, places), strict=True))
     entries = [
         (feeds[source].name, row, task.is_filler, file)
         for place, source in enumerate(task.sources.tolist())
@@ -51,10 +58,10 @@ class LatestOrigin:
 
     def __init__(self) -> None:
         self._origin = Origin()
-        self._pending: tuple[Receipt, Mapping[int, Feed]] | None = None
+        self._pending: tuple[Task, Receipt, Mapping[int, Feed]] | None = None
 
-    def set(self, receipt: Receipt, feeds: Mapping[int, Feed]) -> None:
-        self._pending = receipt, feeds
+    def set(self, task: Task, receipt: Receipt, feeds: Mapping[int, Feed]) -> None:
+        self._pending = task, receipt, feeds
 
     def get(self) -> Origin:
         if self._pending:

@@ -1,6 +1,6 @@
 """Turn a task into a batch: read, transform, pick fields, collate. This runs in the workers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,6 +11,7 @@ from lightning_sampling.lm.batch import LanguageModelBatch
 from lightning_sampling.loading.collate import collate
 from lightning_sampling.loading.feeds import Feed, Feeds
 from lightning_sampling.loading.gather import Gather
+from lightning_sampling.loading.origin import rows_in
 from lightning_sampling.loading.tasks import Receipt, Task, by_source
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.sources.lane_reader import Drawn, LaneReader
@@ -46,44 +47,48 @@ class BatchReader(Dataset[Any]):
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, task: Task | None) -> tuple[Any, Receipt] | None:
+    def __getitem__(self, task: Task | None) -> tuple[Any, Receipt]:
+        receipt = Receipt()
         if task is None:
-            return None
-        receipt = Receipt(task)
+            return None, receipt
         gather = self.gather_for(int(task.sources[0]) if self._per_source else None)
         batch = gather(task.sources, task.addresses) if gather else None
-        return (self._collate(self.rows(receipt), task) if batch is None else batch), receipt
+        return (self._collate(self.rows(task, receipt), task) if batch is None else batch), receipt
 
-    def rows(self, receipt: Receipt) -> list[Any]:
-        task = receipt.task
+    def rows(self, task: Task, receipt: Receipt) -> list[Any]:
         rows: list[Any] = [None] * len(task.sources)
         for source, places in by_source(task.sources).items():
-            feed = self.feeds[source]
-            draws: list[Any]
-            if isinstance(feed.samples, Stream):
-                drawn = self._take(source, feed.samples, places, receipt)
-                # By the row itself, since which draw it is depends on the layout.
-                values, draws = (
-                    [own.value for own in drawn],
-                    [(d.lap, *d.origins[0]) for d in drawn],
-                )
-            else:
-                values = feed.samples.read(task.addresses[places], task.deals.get(source, 0))
-                draws = [(task.epoch, draw) for draw in task.draws[places].tolist()]
-            if not (feed.transform or feed.fields):
-                for place, value in zip(places, values, strict=True):
-                    rows[place] = value
-                continue
-            with borrowed() if feed.transform else nullcontext():
-                for place, value, draw in zip(places, values, draws, strict=True):
-                    if feed.transform:
-                        reseed(make_key(self._seed, "transform", feed.name, *draw))
-                    try:
-                        rows[place] = feed.finish(value)
-                    except Exception as error:
-                        row = self._name_row(receipt, place)
-                        raise row_error(feed.where, row, "transform", error) from error
+            values = self._read(source, places, task, receipt)
+            if len(places) == len(rows):
+                return values
+            for place, value in zip(places, values, strict=True):
+                rows[place] = value
         return rows
+
+    def _read(self, source: int, places: list[int], task: Task, receipt: Receipt) -> list[Any]:
+        feed = self.feeds[source]
+        draws: Iterator[tuple[int, ...]]
+        if isinstance(feed.samples, Stream):
+            values, laps, origins = self._take(source, feed.samples, places, task, receipt)
+            # By the row itself, since which draw it is depends on the layout.
+            draws = ((lap, *own[0]) for lap, own in zip(laps, origins, strict=True))
+        else:
+            values = feed.samples.read(task.addresses[places], task.deals.get(source, 0))
+            draws = ((task.epoch, int(task.draws[place])) for place in places)
+        if not (feed.transform or feed.fields):
+            return values
+        finished: list[Any] = []
+        with borrowed() if feed.transform else nullcontext():
+            for value in values:
+                if feed.transform:
+                    reseed(make_key(self._seed, "transform", feed.name, *next(draws)))
+                try:
+                    finished.append(feed.finish(value))
+                except Exception as error:
+                    held = rows_in(feed.samples, task, receipt, source, places)[len(finished)]
+                    row = listing(f"{row} of {file}" if file else row for file, row in held)
+                    raise row_error(feed.where, row, "transform", error) from error
+        return finished
 
     def gather_for(self, source: int | None) -> Gather | None:
         """The fast path for one source's batches, or for mixed ones, if they have one."""
@@ -109,26 +114,18 @@ class BatchReader(Dataset[Any]):
         )
 
     def _take(
-        self, source: int, stream: Stream, places: list[int], receipt: Receipt
-    ) -> list[Drawn]:
-        ticket, serials = receipt.task.tickets[source], receipt.task.addresses[places].tolist()
+        self, source: int, stream: Stream, places: list[int], task: Task, receipt: Receipt
+    ) -> Drawn:
+        ticket, serials = task.tickets[source], task.addresses[places].tolist()
         history, lane = self._lanes.pop((source, ticket.lane), (None, None))
         if lane is None or history != ticket.history or lane.state.serial > serials[0]:
             lane = LaneReader(stream, ticket.lane, ticket.lanes, ticket.state)
-        drawn = list(map(lane.take, serials))
+        drawn = lane.take(serials)
         # Put back only now, so that a lane which failed half-way is not used again.
         self._lanes[source, ticket.lane] = ticket.history, lane
         receipt.lanes[source] = lane.state
-        for place, own in zip(places, drawn, strict=True):
-            receipt.streamed[place] = [(stream.name_of(part), row) for part, row in own.origins]
+        receipt.streamed[source] = drawn.origins
         return drawn
-
-    def _name_row(self, receipt: Receipt, place: int) -> str:
-        task, source = receipt.task, int(receipt.task.sources[place])
-        samples = self.feeds[source].samples
-        if isinstance(samples, Stream):
-            return listing(f"{row} of {file}" for file, row in receipt.streamed[place])
-        return listing(samples.origins(task.addresses[[place]], task.deals.get(source, 0))[0])
 
     def _collate(self, rows: list[Any], task: Task) -> Any:
         if own := self.feeds[int(task.sources[0])].collate_fn:

@@ -31,7 +31,7 @@ class StepSampler(DistributedSampler[Any]):
     def begin(self) -> None:
         """The loader is about to iterate."""
 
-    def hand_out(self, receipt: Receipt) -> None:
+    def hand_out(self, task: Task, receipt: Receipt) -> None:
         """The loader gives this batch to the training loop. Workers may be further ahead."""
 
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.sources.lanes import LaneState
@@ -30,19 +32,32 @@ class Task(NamedTuple):
     tickets: Mapping[int, Ticket] = {}
     is_filler: bool = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """One string of bytes pickles several times faster than three arrays."""
+        return _unpack, (b"".join(own.tobytes() for own in self[:3]), *self[3:])
+
+
+def _unpack(packed: bytes, *rest: Any) -> Task:
+    sources, addresses, draws = np.frombuffer(packed, np.int64).reshape(3, -1)
+    return Task(sources, addresses, draws, *rest)
+
 
 @dataclass
 class Receipt:
-    task: Task
+    """What only the worker knows of a batch: what its streams gave."""
+
     lanes: dict[int, LaneState] = field(default_factory=dict)
     """By source, after this batch."""
-    streamed: dict[int, list[tuple[str, int]]] = field(default_factory=dict)
-    """By place in the batch, the file and row of what a stream gave."""
+    streamed: dict[int, list[list[tuple[int, int]]]] = field(default_factory=dict)
+    """By source, the (part, row) of the rows in each sample that a stream gave."""
 
 
 def by_source(sources: Ints) -> dict[int, list[int]]:
     """The places in a batch that each source fills."""
-    places: dict[int, list[int]] = {}
-    for place, source in enumerate(sources.tolist()):
-        places.setdefault(source, []).append(place)
+    numbers = sources.tolist()
+    places: dict[int, list[int]] = {source: [] for source in dict.fromkeys(numbers)}
+    if len(places) == 1:
+        return {numbers[0]: list(range(len(numbers)))}
+    for place, source in enumerate(numbers):
+        places[source].append(place)
     return places

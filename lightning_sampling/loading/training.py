@@ -108,9 +108,9 @@ class TrainingSampler(StepSampler):
         self._run = self._next_run()
         self._is_resuming = self._is_resuming and self._run.start.cursor.epoch > self.epoch
 
-    def hand_out(self, receipt: Receipt) -> None:
+    def hand_out(self, task: Task, receipt: Receipt) -> None:
         assert self._run is not None
-        self._run.advance(receipt)
+        self._run.advance(task, receipt)
         for source, state in receipt.lanes.items():
             if state.current and state.current.lap and source not in self._ended:
                 self._ended.add(source)
@@ -171,9 +171,8 @@ class _Run:
                 yield Task(sources, addresses, draws, steps.order.epoch, deals, tickets)
                 turn += 1
 
-    def advance(self, receipt: Receipt) -> None:
+    def advance(self, task: Task, receipt: Receipt) -> None:
         self.done += 1
-        task = receipt.task
         for source, state in receipt.lanes.items():
             serial = int(task.addresses[task.sources == source][-1]) + 1
             self._latest[source][task.tickets[source].lane] = state, serial

@@ -35,7 +35,7 @@ def step_rows(
             assert not isinstance(feed.samples, Stream)
             value = feed.samples.read(one.addresses, task.deals.get(source, 0))[0]
             texts = _excerpts(value if feed.transform else pick(value, feed.fields), mixture)
-            for row, text in zip(origin_of(Receipt(one), feeds).rows, texts, strict=True):
+            for row, text in zip(origin_of(one, Receipt(), feeds).rows, texts, strict=True):
                 short = text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS - 3]}..."
                 entries.append({"rank": rank, "source": feed.name, "row": row, "excerpt": short})
     return entries

@@ -1,9 +1,11 @@
 """Read one lane of a stream: fill windows, shuffle them, and hand out samples by number."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import count, repeat
 from typing import Any, NamedTuple
 
 from lightning_sampling.errors import SamplingError
@@ -18,10 +20,11 @@ _OPEN_PARTS = 4
 
 
 class Drawn(NamedTuple):
-    value: Any
-    origins: list[tuple[int, int]]
-    """The part and row of each row in it."""
-    lap: int
+    """Samples, and for each its pass and the (part, row) of every row in it."""
+
+    values: list[Any]
+    laps: list[int]
+    origins: list[list[tuple[int, int]]]
 
 
 class LaneReader:
@@ -35,21 +38,27 @@ class LaneReader:
         self._vain_parts: set[int] = set()
         self._begun_in_vain: set[int] = set()
 
-    def take(self, serial: int) -> Drawn:
-        """Serials must not go back before the current window."""
-        self.reach(serial)
-        window, stream = self.state.current, self._stream
-        assert window is not None
-        if self._samples is None:
-            self._samples = self._replay(window)
-        sample = self._samples[window.begin + serial - self.state.serial]
-        if stream.packer:
-            return Drawn(sample[0], sample[1], window.lap)
-        value, part, row = sample
-        if stream.preprocessor.map:
-            # Left until now, so that readers who share a lane each map only their own rows.
-            value = stream.preprocessor.changed(value, stream.place(sample))
-        return Drawn(value, [(part, row)], window.lap)
+    def take(self, serials: list[int]) -> Drawn:
+        """Serials ascend, and must not go back before the current window."""
+        drawn, stream = Drawn([], [], []), self._stream
+        while serials:
+            self.reach(serials[0])
+            window, inside = self.state.current, bisect_left(serials, self.state.end)
+            assert window is not None
+            if self._samples is None:
+                self._samples = self._replay(window)
+            shift = window.begin - self.state.serial
+            samples = [self._samples[serial + shift] for serial in serials[:inside]]
+            if stream.preprocessor.map and not stream.packer:
+                # Left until now, so that readers who share a lane each map only their own rows.
+                changed = stream.preprocessor.changed
+                drawn.values.extend(changed(item[0], stream.place(item)) for item in samples)
+            else:
+                drawn.values.extend([sample[0] for sample in samples])
+            drawn.origins.extend([own[1] if stream.packer else [own[1:]] for own in samples])
+            drawn.laps.extend([window.lap] * inside)
+            serials = serials[inside:]
+        return drawn
 
     def reach(self, serial: int) -> None:
         """Move on to the window that holds a sample."""
@@ -136,10 +145,10 @@ class LaneReader:
         after = place._replace(row=reader.row, bookmark=reader.bookmark)
         if len(values) == wanted:
             self._readers[after[:3]] = reader
-        items = [Item(value, place.part, row) for row, value in enumerate(values, place.row)]
+        items = list(zip(values, repeat(place.part), count(place.row)))
         if stream.preprocessor.filter:
             keeps = stream.preprocessor.keeps
-            items = [item for item in items if keeps(item.value, stream.place(item))]
+            items = [item for item in items if keeps(item[0], stream.place(item))]
         return items, after
 
     def _arrange(
@@ -153,7 +162,7 @@ class LaneReader:
             return items, {}
         places = [stream.place(item) for item in items]
         with borrowed(key or 0):
-            values = list(map(stream.preprocessor.changed, (item.value for item in items), places))
+            values = list(map(stream.preprocessor.changed, (item[0] for item in items), places))
         packed, lost = stream.packer(values, places, key)
         return [(sample, [items[index][1:] for index in held]) for sample, held in packed], lost
 

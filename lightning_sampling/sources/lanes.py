@@ -6,9 +6,11 @@ A window is described by where its rows lie, so a checkpoint needs no rows, and 
 window or a part can be given to any other lane.
 """
 
+import json
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from lightning_sampling.sources.formats.chunks import Bookmark
@@ -59,7 +61,15 @@ class LaneState:
         return self.serial + (self.current.end - self.current.begin if self.current else 0)
 
     def to_plain(self) -> dict[str, Any]:
-        return {name: _lists(value) for name, value in vars(self).items()}
+        return {own.name: _lists(getattr(self, own.name)) for own in fields(self)}
+
+    @cached_property
+    def _json(self) -> str:
+        return json.dumps(self.to_plain())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A state travels with every batch but changes once a window, so both ends cache it."""
+        return _from_json, (self._json,)
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "LaneState":
@@ -78,6 +88,11 @@ class LaneState:
             opened=plain["opened"],
             tally=dict(plain["tally"]),
         )
+
+
+@lru_cache(256)
+def _from_json(text: str) -> LaneState:
+    return LaneState.from_plain(json.loads(text))
 
 
 def _lists(value: Any) -> Any:

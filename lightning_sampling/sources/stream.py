@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.plan.integers import below, ints, make_key
@@ -21,12 +21,8 @@ MOST_IN_VAIN = 1_000_000
 """An endless stream cannot be told from a long one, so a search through it stops here."""
 
 
-class Item(NamedTuple):
-    """A row, and where it is from."""
-
-    value: Any
-    part: int
-    row: int
+Item = tuple[Any, int, int]
+"""A row, its part, and its number there. A plain tuple, since one is made for every row."""
 
 
 class Packer(Protocol):
@@ -90,7 +86,7 @@ class Stream:
         return PartReader(self.parts[part], lap, row, bookmark, end)
 
     def place(self, item: Item) -> str:
-        return f"{item.row} of {self.name_of(item.part)}"
+        return f"{item[2]} of {self.name_of(item[1])}"
 
     def name_of(self, part: int) -> str:
         return f"reader {part}" if self.self_sharding else self.parts[part].name
@@ -114,14 +110,14 @@ def read_head(streamed: Streamed, preprocessor: Preprocessor, size: int, limit: 
     def read() -> Head:
         head, misses = Head([], [], []), 0
         rows = enumerate(islice(_in_order(streamed.parts, preprocessor.where), limit))
-        for number, item in rows if size else ():
-            misses = 0 if preprocessor.keeps(item.value, number) else misses + 1
+        for number, (value, part, row) in rows if size else ():
+            misses = 0 if preprocessor.keeps(value, number) else misses + 1
             if misses >= MOST_IN_VAIN:
                 raise _emptied(preprocessor.where, streamed.parts)
             if not misses:
-                head.values.append(preprocessor.changed(item.value, number))
+                head.values.append(preprocessor.changed(value, number))
                 head.numbers.append(number)
-                head.ends.append((item.part, item.row + 1))
+                head.ends.append((part, row + 1))
                 if len(head.values) == size:
                     break
         return head
@@ -138,8 +134,10 @@ def find_end(streamed: Streamed, where: str, limit: int) -> tuple[int, int, int]
 
     def find() -> tuple[int, int, int]:
         found = 0, 0, 0
-        for number, item in enumerate(islice(_in_order(streamed.parts, where), limit), start=1):
-            found = item.part, item.row + 1, number
+        for number, (_, part, row) in enumerate(
+            islice(_in_order(streamed.parts, where), limit), start=1
+        ):
+            found = part, row + 1, number
         return found
 
     if streamed.identity is None:
@@ -154,7 +152,7 @@ def _in_order(parts: list[Part], where: str) -> Iterator[Item]:
             while values := reader.take(64):
                 bar.update(len(values))
                 first = reader.row - len(values)
-                yield from (Item(value, index, first + at) for at, value in enumerate(values))
+                yield from ((value, index, first + at) for at, value in enumerate(values))
 
 
 def _emptied(where: str, parts: list[Part]) -> SamplingError:

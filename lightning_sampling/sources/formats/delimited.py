@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from lightning_sampling.errors import brief
+from lightning_sampling.errors import brief, warn
 from lightning_sampling.sources.files import DataFile
 from lightning_sampling.sources.formats.cells import ColumnTypes
 from lightning_sampling.sources.formats.chunks import Bookmark, Chunk
@@ -67,6 +67,11 @@ def _find_shape(file: DataFile, head: list[str], prefer_tabs: bool) -> _Shape | 
 
     end, cells = records[0 if "skiprows" in load else _header_index(records)]
     names = [cell.strip() for cell in _trimmed(cells)]
+    if end != records[0][0]:
+        warn(
+            f"{file.where}: {file.name}: line {skipped + end} is read as the header, and the "
+            "lines above it as a title. Set load.skiprows to confirm or change that."
+        )
     if (
         all(re.fullmatch(r"-?\d+[.,]\d+|-?\d{1,3}", name) for name in names)
         and "skiprows" not in load
@@ -132,14 +137,15 @@ def _find_delimiter(file: DataFile, head: list[str], prefer_tabs: bool) -> str:
     """The one that gives the header and the rows below it the same number of cells."""
     scores = {}
     for delimiter in _DELIMITERS:
-        records = _records(head, _dialect(file, head, delimiter))
+        dialect = _dialect(file, head, delimiter)
+        records = _records(head, dialect)
         if not records:
             continue
         start = _header_index(records)
         header = records[start][1]
         width, rows = len(_trimmed(header)), [cells for _, cells in records[start + 1 :]]
         fitting = sum(len(_trimmed(cells)) <= width <= len(cells) for cells in rows)
-        if width > 1 and not (start and _is_prose(header)):
+        if width > 1 and not (start and (dialect.get("skipinitialspace") or _is_prose(header))):
             scores[delimiter] = fitting / len(rows) if rows else 1.0, -start
     usual = "\t" if prefer_tabs else ","
     best = [key for key, score in scores.items() if score == max(scores.values())]

@@ -7,6 +7,7 @@ timestamp and cannot name a bad line.
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -16,7 +17,8 @@ from lightning_sampling.sources.formats.chunks import Bookmark, Chunk
 from lightning_sampling.sources.formats.text import Lines, read_lines
 
 _SPACE = re.compile(r"\s*")
-_decode = json.JSONDecoder().decode
+_ENDS = ("\n", "\r\n", "")
+_decode, _decode_start = json.JSONDecoder().decode, json.JSONDecoder().raw_decode
 
 
 def read_json(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
@@ -55,6 +57,12 @@ def _says_lines(file: DataFile) -> bool:
 
 
 def _line_rows(file: DataFile, block: Lines) -> list[Any]:
+    with suppress(json.JSONDecodeError):
+        # Where every line is one object and its line end, this is all that is needed.
+        parsed = zip(map(_decode_start, block.lines), block.lines, strict=True)
+        clean = [row for (row, end), line in parsed if type(row) is dict and line[end:] in _ENDS]
+        if len(clean) == len(block.lines):
+            return clean
     rows = []
     for number, line in enumerate(block.lines, start=block.before + 1):
         try:
@@ -72,13 +80,13 @@ def _line_rows(file: DataFile, block: Lines) -> list[Any]:
 
 
 def _document_rows(file: DataFile, text: str) -> list[Any]:
-    values, decoder = [], json.JSONDecoder()
+    values = []
     text, position = text.rstrip().rstrip("\x1a"), 0
     while space := _SPACE.match(text, position):
         if space.end() == len(text):
             break
         try:
-            value, position = decoder.raw_decode(text, space.end())
+            value, position = _decode_start(text, space.end())
         except json.JSONDecodeError as error:
             raise _malformed(file, error, error.lineno) from error
         values.append(value)

@@ -1,0 +1,77 @@
+"""Measure beside the peers, and print the tables of docs/benchmarks.md.
+
+python -m benchmarks.speed [order rows packing streams scaling] [--chart docs/benchmarks.png]
+"""
+
+import argparse
+import logging
+import tempfile
+import warnings
+from pathlib import Path
+
+import datasets
+import torch
+from matplotlib.figure import Figure
+
+from benchmarks import order, packing, rows, scaling, streams
+from benchmarks.measure import Result
+
+GROUPS = {
+    "order": lambda folder: order.results(),
+    "rows": rows.results,
+    "packing": packing.results,
+    "streams": streams.results,
+}
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.0f}x" if ratio >= 100 else f"{ratio:.2g}x" if ratio < 10 else f"{ratio:.0f}x"
+
+
+def chart(results: list[Result], path: str) -> None:
+    figure = Figure(figsize=(9, 1 + 0.3 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    names = [own.work for own in results]
+    axes.barh(names, [own.ratio - 1 for own in results], left=1, color="#30475e")
+    aimed = [own for own in results if own.target]
+    targets = [own.target or 0 for own in aimed], [own.work for own in aimed]
+    axes.scatter(*targets, marker="|", s=200, color="#e4572e", label="target", zorder=3)
+    for place, own in enumerate(results):
+        axes.text(1.15 * max(own.ratio, own.target or 1, 1), place, times(own.ratio), va="center")
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(results) - 0.4, -0.6))
+    axes.set_xlim(0.25, 4 * max(own.ratio for own in results))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", default=[*GROUPS, "scaling"])
+    parser.add_argument("--chart")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    datasets.disable_progress_bars()
+    # Every contender gets one thread, as a rank that shares its cores with workers does.
+    torch.set_num_threads(1)
+
+    results = []
+    with tempfile.TemporaryDirectory() as folder:
+        print("| work | ours | peers | ratio | target |\n|---|---|---|---:|---:|")
+        for group in arguments.groups:
+            for own in GROUPS[group](Path(folder)) if group != "scaling" else ():
+                target = times(own.target) if own.target else ""
+                missed = " (missed)" if own.ratio < (own.target or 0) else ""
+                cells = own.work, own.ours, own.peers, times(own.ratio), target + missed
+                print(f"| {' | '.join(cells)} |", flush=True)
+                results.append(own)
+        if "scaling" in arguments.groups:
+            print("", *scaling.table(Path(folder)), sep="\n")
+    if arguments.chart:
+        chart(results, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()
