@@ -381,6 +381,8 @@ def _schedule(options: Options, sources: Mapping[str, SourceConfig]) -> tuple[St
         named = own.get("weights")
         if not (isinstance(named, Mapping) and named):
             own.fail("weights", "does not map sources to weights. Write it as {web: 1}.")
+        removed = {name for name, source in options.get("sources").items() if source is None}
+        named = {name: weight for name, weight in named.items() if name not in removed}
         for name in named:
             if name not in sources or sources[name].split is None:
                 trained = [key for key, source in sources.items() if source.split]

@@ -71,6 +71,7 @@ class SamplingDataModule(LightningDataModule):
         self._failure: Exception | None = None
         self._latest = LatestOrigin()
         self._loaded: Mapping[str, Any] | None = None
+        self._is_moved_by_hand = False
         self._sampler: TrainingSampler | None = None
 
     @property
@@ -85,10 +86,12 @@ class SamplingDataModule(LightningDataModule):
 
     def origin_at(self, epoch: int, batch_idx: int, world_size: int = 1) -> Origin:
         """Of a whole global training batch, rank by rank. No row is read."""
-        cursor = Cursor(_whole("epoch", epoch))
-        return self._loaders.origin_at(
-            self._layout(world_size), cursor, _whole("batch_idx", batch_idx)
-        )
+        cursor, layout = Cursor(_whole("epoch", epoch)), self._layout(world_size)
+        if self._sampler and self._sampler.layout == layout:
+            # After a resume with another global batch, steps are cut from where it went on.
+            resumed = self._sampler.resumed_at
+            cursor = resumed if resumed.epoch == cursor.epoch else cursor
+        return self._loaders.origin_at(layout, cursor, _whole("batch_idx", batch_idx))
 
     def preview(self, epoch: int = 0, world_size: int = 1) -> Preview:
         """What an epoch will hold, and what is left out. It prints as a table."""
@@ -128,7 +131,7 @@ class SamplingDataModule(LightningDataModule):
     ) -> SamplingLoader:
         """The layout comes from the arguments, else the Trainer, else `torch.distributed`."""
         sampler = self._training_sampler(rank, world_size)
-        if resume := self._resume:
+        if self._running_trainer and (resume := self._resume):
             resume.latest_sampler = sampler
             sampler.set_epoch(self.trainer.current_epoch if self.trainer else 0)
         elif self._loaded is not None:
@@ -149,22 +152,29 @@ class SamplingDataModule(LightningDataModule):
         return self._evaluation("test", rank, world_size)
 
     def state_dict(self) -> dict[str, Any]:
-        if (resume := self._resume) and self.trainer:
+        if (resume := self._resume) and self.trainer and not self._is_moved_by_hand:
             return resume.saved_state(self.trainer)
-        if self._loaded is not None:
-            return dict(self._loaded)
-        return self._sampler.state_dict() if self._sampler else {}
+        return self._sampler.state_dict() if self._sampler else dict(self._loaded or {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The next `fit`, or without a Trainer the next `train_dataloader`, goes on from here."""
+        """The next `fit`, or else the latest and the next training loader, go on from here."""
         trainer = self._running_trainer
         if not state_dict or (trainer and trainer.state.fn != "fit"):
             return
         check_format(state_dict)
         if trainer and (resume := self._resume):
             resume.loaded = state_dict
-        else:
-            self._loaded = state_dict
+            return
+        self._loaded, self._is_moved_by_hand = state_dict, True
+        if self._sampler:
+            self._sampler.load_state_dict(state_dict)
+
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Any:
+        """As for a model, this does not resume: only `fit(ckpt_path=...)` does."""
+        data = super().load_from_checkpoint(*args, **kwargs)
+        data._loaded = None
+        return data
 
     @property
     def _loaders(self) -> Loaders:
@@ -183,7 +193,10 @@ class SamplingDataModule(LightningDataModule):
 
     def _add_callbacks(self, trainer: Trainer) -> None:
         resume = self._resume or ExactResume(self, self._loaders.codec, self._training_sampler)
-        resume.loaded, self._loaded = self._loaded, None
+        resume.loaded, self._loaded, self._is_moved_by_hand = self._loaded, None, False
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, ExactResume) and callback is not resume:
+                resume.take_over(callback)
         others = [c for c in trainer.callbacks if not isinstance(c, ExactResume | Announce)]  # type: ignore[attr-defined]
         announce = Announce(resume, self._loaders.feeds, lambda: self._training_sampler().layout)
         # First, so that a checkpoint saved by any other callback has the position of its step.

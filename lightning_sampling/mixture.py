@@ -95,13 +95,16 @@ class Mixture:
         if isinstance(source.train, Stream):
             window = source.train.window
             if lm.packing != "none":
-                window, source.train_rows = max(window, _SMALLEST_PACKING_WINDOW), None
+                # Enough documents for several rows, even short ones: the last row is not full.
+                window = max(window, _SMALLEST_PACKING_WINDOW, lm.max_length // 2)
+                source.train_rows = None
                 if own.fraction or own.num_rows:
                     raise SamplingError(
                         f"{own.where}.{'fraction' if own.fraction else 'num_rows'}: counts "
                         "documents, but how many packed rows a stream makes is not known. Use "
                         "max_samples, or a weight and epoch_size."
                     )
+            encoder(source.first_row, [0] * len(source.first_row))  # Fails now, not in a worker.
             packer = WindowPacker(encoder, replace(lm, tokenizer=None))
             source.train = replace(source.train, window=window, packer=packer)
         elif isinstance(source.train, Selection) and len(source.train) and not own.is_off:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from hydra.core.hydra_config import HydraConfig
 from hydra.utils import instantiate
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from lightning_sampling.command import command
 from lightning_sampling.errors import SamplingError, cause
@@ -27,6 +28,9 @@ def main(config: DictConfig) -> None:
     epoch, step = options.whole("epoch"), options.whole("step")
     world_size = options.whole("world_size", least=1)
     state = _saved_state(Path(config.ckpt_path)) if config.ckpt_path else None
+    overrides = HydraConfig.get().overrides.task
+    if state and not any(own.startswith("data.batch_size=") for own in overrides):
+        data.batch_size = state["layout"]["batch_size"]
     layout = data._layout(
         world_size or (state["layout"]["world_size"] if state else _ranks(config))
     )
@@ -54,19 +58,23 @@ def main(config: DictConfig) -> None:
         return
     rows = step_rows(data._loaders.feeds, layout, cursor, step)
     title = f"Epoch {cursor.epoch}, step {step}, world size {layout.world_size}"
+    title += f", batch size {layout.batch_size}"
     figures = {"epoch": cursor.epoch, "step": step, "world_size": layout.world_size, "rows": rows}
     forms = {"table": rows_as_text(title, rows), "html": rows_as_html(title, rows)}
     print(forms.get(form) or json.dumps(figures, indent=2))
 
 
 def _ranks(config: DictConfig) -> int:
-    trainer = config.get("trainer") or {}
-    devices = trainer.get("devices", 1)
-    if isinstance(devices, str) or devices == -1:
+    """The data-parallel ranks that the trainer's config asks for."""
+    devices = OmegaConf.select(config, "trainer.devices", default=1)
+    if str(devices) in ("auto", "-1"):
         devices = max(torch.cuda.device_count(), 1)
-    return (devices if isinstance(devices, int) else len(devices)) * int(
-        trainer.get("num_nodes", 1)
-    )
+    elif not str(devices).isdigit():
+        devices = len(devices.strip(",").split(",") if isinstance(devices, str) else devices)
+    strategy = OmegaConf.select(config, "trainer.strategy")
+    peers = strategy.get("tensor_parallel_size") if isinstance(strategy, DictConfig) else 1
+    ranks = int(devices) * int(OmegaConf.select(config, "trainer.num_nodes", default=1))
+    return ranks // peers if isinstance(peers, int) else ranks
 
 
 def _saved_state(path: Path) -> Mapping[str, Any]:

@@ -158,3 +158,16 @@ def test_per_source_batches_hold_one_source_on_all_ranks():
     run = [pair for step in steps for own in step for pair in own]
     assert [len(set(rows_of(run, name))) for name in "abc"] == [48, 21, 6]
     assert data.preview(world_size=3).to_dict()["left_out_samples"] == 3
+
+
+def test_the_default_epoch_is_no_longer_than_every_stage_can_fill():
+    options = {"a": {"weight": 1, "fraction": 1}, "b": {"weight": 0}}
+    stages = [{"from_epoch": 2, "weights": {"b": 1}}]
+    assert counts({"a": 100, "b": 50}, options, schedule=stages) == {"a": 100, "b": 0}
+
+
+def test_a_stage_may_name_a_source_that_null_removed():
+    stages = [{"from_epoch": 1, "weights": {"a": 1, "b": 1}}]
+    assert SamplingDataModule({"a": range(5), "b": None}, schedule=stages).preview(1).counts == {
+        "a": 5
+    }

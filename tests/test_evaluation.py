@@ -100,3 +100,14 @@ def test_source_mean_weights_and_checks():
         metric.update(torch.tensor(1.0), origin)
     with pytest.raises(SamplingError, match="not told of z"):
         metric.update(torch.ones(1), Origin(["z"], [0], [False]))
+
+
+def test_source_mean_stays_exact_in_a_half_precision_model():
+    data = SamplingDataModule({"a": {"dataset": [{"id": 3}] * 2000, "split": None}}, 8)
+
+    class Half(Evaluator):
+        def forward(self, batch):
+            return None
+
+    trainer(precision="bf16-true").validate(model := Half("a"), datamodule=data, verbose=False)
+    assert model.means["a"] == 3

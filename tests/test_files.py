@@ -7,6 +7,7 @@ import lzma
 import math
 import pickle
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -362,3 +363,65 @@ def test_s3():
             read_all({**source, "path": "s3://corpus/gone.csv"})
     finally:
         moto.stop()
+
+
+def test_a_folder_and_a_glob_read_each_data_file_once():
+    Path("set/.ipynb_checkpoints").mkdir(parents=True)
+    for number, name in enumerate(["_extra", "license_texts", "readme_corpus"]):
+        write_jsonl(f"set/{name}.jsonl", [{"id": number}])
+    write_jsonl("set/.ipynb_checkpoints/a.jsonl", [{"id": 0}]), write("set/_SUCCESS", "")
+    write("set/plot.png", "")
+    with pytest.warns(match="not reading plot.png,"):
+        assert read_all("set") == read_all("set/**/*.jsonl") == [{"id": n} for n in range(3)]
+
+
+def test_split_names_in_a_folder():
+    Path("set").mkdir()
+    write_jsonl("set/trainset.jsonl", [{"id": 0}]), write_jsonl("set/testset.jsonl", [{"id": 1}])
+    assert read_all("set") == [{"id": 0}]
+    write_jsonl("set/blood_test_train.jsonl", [{"id": 2}])
+    with pytest.raises(SamplingError, match="could belong to train or test"):
+        read_all("set")
+
+
+def test_overlapping_slices_and_saved_datasets_are_refused(monkeypatch):
+    rows = datasets.Dataset.from_dict({"id": range(10)})
+    rows.save_to_disk("saved"), rows.to_parquet("repository/train.parquet")
+    with pytest.raises(SamplingError, match="would leak"):
+        read_all({"path": {"train": "saved", "dev": "./saved"}, "val_split": "dev"})
+    monkeypatch.setattr(
+        datasets,
+        "load_dataset",
+        partial(lambda real, _, **own: real("repository", **own), datasets.load_dataset),
+    )
+    with pytest.raises(SamplingError, match="overlaps the training split"):
+        read_all({"path": "lab/corpus", "val_split": "train[:20%]"})
+    assert (
+        len(read_all({"path": "lab/corpus", "split": "train[20%:]", "val_split": "train[:20%]"}))
+        == 8
+    )
+
+
+def test_a_column_that_is_text_in_one_table_is_text_in_all():
+    paths = [write("a.csv", "n,text\n1,1984\n2,NA\n"), write("b.csv", "n,text\n3,word\n")]
+    assert read_all(paths) == [
+        {"n": 1, "text": "1984"},
+        {"n": 2, "text": "NA"},
+        {"n": 3, "text": "word"},
+    ]
+
+
+def test_guesses_that_could_garble_text_are_announced():
+    with pytest.warns(match="read as Windows-1252"):
+        read_all(write("a.txt", "Łąka".encode("cp1250")))
+    with pytest.warns(match="a quote on line 2 joins"):
+        read_all(write("a.tsv", 'a\tb\n1\t"I begin\n2\tI end"\n'))
+
+
+def test_tool_calls_come_back_exactly_and_a_missing_key_is_null_in_a_stream_too():
+    arguments = [{"n": 2.5, "city": 1}, {"zip": 7, "n": 3, "opt": None}]
+    rows = [{"calls": [{"arguments": own}], "w": None} for own in arguments] + [
+        {"calls": [], "w": 2}
+    ]
+    path = write_jsonl("a.jsonl", [{k: v for k, v in row.items() if v is not None} for row in rows])
+    assert json.dumps(read_all(path)) == json.dumps(streamed({"path": path}, 3)) == json.dumps(rows)

@@ -163,3 +163,16 @@ def test_the_packed_dpo_loss_equals_the_mean_of_single_pairs():
     assert len(batch.input_ids) == 2
     loss = torch.nn.functional.softplus
     torch.testing.assert_close(loss(0.1 * (rejected - chosen)), loss(-0.1 * margins[origin.rows]))
+
+
+def test_turns_that_are_not_trained_on_or_not_rendered(tokenizers):
+    unweighted = [*TURNS[:2], {**TURNS[2], "weight": 0}, *TURNS[3:]]
+    answer = [{"role": "tool", "content": "42"}, TURNS[4]]
+    batch, _ = load([{"messages": unweighted}, {"prompt": TURNS[:2], "completion": answer}], SMOL)
+    assert [trained(tokenizers[SMOL], own) for own in batch.labels] == [
+        [f"{ANSWERS[1]}<|im_end|>"]
+    ] * 2
+    assert TURNS[1]["content"] in tokenizers[SMOL].decode(batch.input_ids[1])
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+    with pytest.raises(SamplingError, match="row 0: the chat template leaves out the tool_calls"):
+        load([{"messages": [TURNS[1], call]}], SMOL)

@@ -195,6 +195,7 @@ FORMS = [
     ({"input_ids": [97, 98, 99], "labels": [-100, -100, 99]}, "abc", "c"),
     ({"input_ids": [97, 98, 99, 100], "loss_spans": [[1, 2], [3, 4]]}, "abcd", "bd"),
     ({"input_ids": [0, 97, 98], "attention_mask": [0, 1, 1]}, "ab", "b"),
+    ({"input_ids": [97, 98, 99], "completion_mask": [0, 0, 1]}, "abc", "c"),
     ({"prompt": "Q", "completion": "A"}, "QA$", "A$"),
     (
         {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]},
@@ -220,10 +221,10 @@ def test_all_forms_mix_in_one_file_and_a_real_eos_is_trained_on():
         assert decoded(batch.input_ids[line][batch.origin_index[line] >= 0]) == text
         assert decoded(batch.labels[line]) == trained
     assert (batch.chosen_spans.tolist(), batch.rejected_spans.tolist()) == (
-        [[8, 1, 5]],
-        [[8, 6, 9]],
+        [[9, 1, 5]],
+        [[9, 6, 9]],
     )
-    assert "attention_mask" not in batch and data.origin.rows == list(range(9))
+    assert "attention_mask" not in batch and data.origin.rows == list(range(10))
 
 
 @pytest.mark.parametrize("overflow", [None, "split", "truncate_left", "truncate_middle"])
@@ -345,3 +346,17 @@ def test_golden_packings(packing, expected):
     data = module(rows, {"max_length": 64, "packing": packing}, batch_size=32, seed=3)
     packed = repr([epoch_pieces(data, epoch) for epoch in (0, 1)])
     assert hashlib.sha256(packed.encode()).hexdigest()[:16] == expected
+
+
+def test_a_tail_of_one_token_gets_a_second_to_predict():
+    data = module(documents([9, 8], 1), {"max_length": 8, "packing": "concat"}, {"split": None})
+    rows = [flat(tokens for _, tokens in row) for row in pieces(data, data.val_dataloader())]
+    assert flat(rows) == list(range(1, 18)) and list(map(len, rows)) == [8, 7, 2]
+
+
+def test_a_streams_row_form_and_negative_ids_fail_at_setup():
+    source = {"path": write_jsonl("a.jsonl", [{"body": "x"}]), "streaming": True, "max_samples": 1}
+    with pytest.raises(SamplingError, match="sources.s, row 0: has the columns body"):
+        SamplingDataModule({"s": source}, lm={"max_length": 8}).setup("fit")
+    with pytest.raises(SamplingError, match="sources.s: input_ids holds -100"):
+        whole_batch(datasets.Dataset.from_dict({"input_ids": [[1, -100]]}), max_length=8)

@@ -286,3 +286,14 @@ def test_the_preview_and_origin_at_equal_what_two_ranks_consumed(case):
                 list(zip(origin.sources, origin.rows, strict=True))
                 == zero["origin"] + one["origin"]
             )
+
+
+def with_an_early_loader():
+    loader = mixture().train_dataloader()
+    with pytest.raises(SamplingError) as caught:
+        trainer(devices=2, max_epochs=1).fit(Recorder(), loader)
+    return str(caught.value)
+
+
+def test_a_loader_made_before_the_ranks_is_refused():
+    assert all("before the ranks started" in own for own in on_ranks(2, with_an_early_loader))

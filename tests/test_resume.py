@@ -359,3 +359,65 @@ def test_an_early_stop_resumes_where_it_stopped():
     first.trainer.save_checkpoint("stop.ckpt")
     rest = fit(mixture(), ckpt_path="stop.ckpt", max_epochs=2)
     assert first.steps + rest.steps == fit(mixture(), max_epochs=2).steps
+
+
+def test_a_look_at_the_trainers_own_loader_uses_nothing_up():
+    class Looking(Recorder):
+        def look(self, *_):
+            next(iter(self.trainer.train_dataloader))
+
+        on_train_start = on_train_epoch_start = on_train_epoch_end = on_before_backward = look
+
+    def make():
+        stream = {"path": "set", "streaming": True, "max_samples": 7, "fields": {"id": "id"}}
+        return SamplingDataModule({"a": Numbers(9, 1000), "s": stream}, 4)
+
+    write_shards("set", [20])
+    assert check_every_resume(make, Looking) == fit(make(), max_epochs=2).steps
+
+
+def test_taking_the_persistent_workers_of_a_loader_in_use_is_an_error():
+    loader = mixture(num_workers=1, persistent_workers=True).train_dataloader()
+    with pytest.raises(SamplingError, match="iterated again while in use"):
+        for _ in loader:
+            next(iter(loader))
+
+
+def test_the_position_outlives_another_module_on_the_same_trainer():
+    whole, model = fit(mixture(), max_epochs=2), stop_after(8)
+    own = model.trainer
+    own.validate(model, datamodule=mixture(), verbose=False)
+    own.save_checkpoint("stop.ckpt")
+    assert fit(mixture(), ckpt_path="stop.ckpt", max_epochs=2).steps == whole.steps[8:]
+    own.fit_loop.epoch_loop.max_steps = 12
+    own.fit(model, datamodule=mixture())
+    assert model.steps == whole.steps
+
+
+def test_the_modules_own_state_moves_its_loaders():
+    used, fresh = mixture(), mixture()
+    state = stop_after(2).trainer.datamodule.state_dict()
+    fit(used, max_epochs=2)
+    loader = fresh.train_dataloader()
+    used.load_state_dict(state), fresh.load_state_dict(state)
+    next(iter(loader))
+    assert drawn(used, used.train_dataloader()) == drawn(fresh, loader) == batches(mixture())[2:]
+    assert used.state_dict()["epoch"] == fresh.state_dict()["epoch"] == 1
+
+
+def test_load_from_checkpoint_does_not_resume():
+    stop_after(2, SamplingDataModule({"a": Numbers(8)}))
+    data = SamplingDataModule.load_from_checkpoint("stop.ckpt", sources={"a": Numbers(8)})
+    assert len(fit(data, max_epochs=1).steps) == 8
+
+
+@pytest.mark.parametrize("batching", ["mixed", "per_source"])
+def test_origin_at_follows_a_resume_with_another_batch_size(batching):
+    stop_after(1, mixture(batch_size=3, batching=batching))
+    for step in fit(data := mixture(batching=batching), ckpt_path="stop.ckpt", max_epochs=1).steps:
+        assert data.origin_at(0, step["at"][1]).rows == [row for _, row in step["origin"]]
+
+
+def test_uneven_epochs_warn_of_estimated_stepping_batches():
+    with pytest.warns(match="6 from epoch 1.*estimated_stepping_batches"):
+        fit(mixture(batching="per_source", **SCHEDULE), Recorder(scheduled=True), max_steps=1)

@@ -345,3 +345,45 @@ def test_the_fast_path_gives_exactly_what_the_plain_path_does(oddity):
             fast, total = fast + bool(gather and gather(task.sources, task.addresses)), total + 1
     assert fast == total if oddity is None else fast < total
     assert bool(fast) == (oddity in (None, "nulls", "ragged"))
+
+
+def test_the_cache_follows_an_import_inside_a_function_and_a_datasets_files(monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    class Files:
+        def __init__(self):
+            self.files = sorted(Path().glob("*.txt"))
+
+        def __len__(self):
+            return len(self.files)
+
+        def __getitem__(self, index):
+            return {"text": self.files[index].read_text()}
+
+    def cleaned(row):
+        from helpers import clean
+
+        return {"text": clean(row["text"])}
+
+    def second(method, text):
+        Path("helpers.py").write_text(f"clean = str.{method}")
+        importlib.invalidate_caches(), sys.modules.pop("helpers", None)
+        if not Path("1.txt").exists() or Path("1.txt").read_text() != text:
+            Path("1.txt").write_text(text)
+        return read_all({"dataset": Files(), "map": cleaned})[1]["text"]
+
+    for number in (0, 2, 3, 4, 5):
+        Path(f"{number}.txt").write_text("x")
+    assert [second("upper", "Ab"), second("lower", "Ab"), second("lower", "Abc")] == [
+        "AB",
+        "ab",
+        "abc",
+    ]
+
+
+def test_mapped_views_of_a_tensor_are_cached_without_their_storage():
+    rows = torch.utils.data.TensorDataset(torch.rand(1500, 100))
+    mapped = read_all({"dataset": rows, "map": lambda row: {"x": row[0]}, "num_proc": 2})
+    assert torch.equal(torch.stack([row["x"] for row in mapped]), rows.tensors[0])
+    assert sum(path.stat().st_size for path in Path(".cache").rglob("*")) < 2_000_000

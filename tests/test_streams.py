@@ -118,7 +118,8 @@ def test_an_iterable_is_sharded_once_and_is_not_read_again_each_epoch():
         )
 
     assert sorted(flat(steps_of(make, 2, 4))) == list(range(48))
-    assert Path("starts.log").read_text() == "." * 4
+    # Each rank checks twice that it repeats itself, and each of its workers starts it once.
+    assert Path("starts.log").read_text() == "." * 8
 
 
 def test_an_iterable_that_shards_itself_is_left_to_it():
@@ -407,3 +408,25 @@ def test_one_outsize_file_is_not_left_to_one_reader():
     write_shards("set", [2] * 31 + [138])
     rows = flat(steps_of(lambda: streaming(source={"max_samples": 200}, num_workers=2), 2))
     assert sorted(rows) == list(range(200))
+
+
+@pytest.mark.parametrize(("source", "module"), [({"val_split": 5}, {}), ({}, {"num_workers": 2})])
+def test_an_iterable_that_changes_its_order_is_refused(source, module):
+    class Drifting:
+        items = list(range(99))
+
+        def __iter__(self):
+            random.shuffle(self.items)
+            return iter(self.items)
+
+    with pytest.raises(SamplingError, match="sources.s.dataset: gives other rows each time"):
+        SamplingDataModule(
+            {"s": {"dataset": Drifting(), "max_samples": 9, **source}}, **module
+        ).train_dataloader()
+
+
+def test_a_random_map_gives_a_row_one_result():
+    write_shards("set", [12])
+    source = {"max_samples": 12, "map": lambda row: {"id": random.randrange(10**9)}}
+    first, second = epochs(streaming(source=source).train_dataloader(), 2)
+    assert len(set(first)) == 12 and set(first) == set(second)

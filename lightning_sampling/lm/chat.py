@@ -32,6 +32,7 @@ class Conversation:
             number
             for number in own
             if self.turns[number]["role"] == "assistant"
+            and self.turns[number].get("weight") != 0
             and (self.turns[number]["content"] or self.turns[number].get("tool_calls"))
         ]
 
@@ -42,7 +43,7 @@ def to_turns(value: Any, role: str) -> list[Turn]:
         return [{"role": role, "content": value}]
     turns = []
     for given in [value] if isinstance(value, Mapping) else value:
-        turn = _without_nulls(given) if isinstance(given, Mapping) else {}
+        turn = without_nulls(given) if isinstance(given, Mapping) else {}
         speaker = turn.pop("role", None) or turn.pop("from", None)
         has_content = isinstance(given, Mapping) and {"content", "value", "tool_calls"} & set(given)
         if not (isinstance(speaker, str) and has_content):
@@ -56,11 +57,11 @@ def to_turns(value: Any, role: str) -> list[Turn]:
     return turns
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Arrow gives every turn the keys of all turns, and templates test for a key's presence."""
     if isinstance(value, Mapping):
-        return {key: _without_nulls(own) for key, own in value.items() if own is not None}
-    return [_without_nulls(own) for own in value] if isinstance(value, list) else value
+        return {key: without_nulls(own) for key, own in value.items() if own is not None}
+    return [without_nulls(own) for own in value] if isinstance(value, list) else value
 
 
 def assistant_text(chat: Conversation, tokenizer: Any) -> tuple[str, list[Span]]:
@@ -77,13 +78,19 @@ def assistant_text(chat: Conversation, tokenizer: Any) -> tuple[str, list[Span]]
     for number in chat.trained_turns():
         before = render(chat.turns[:number], prompts=True) if number else None
         through = render(chat.turns[: number + 1]) if number + 1 < len(chat.turns) else text
+        if "tool_calls" in (turn := chat.turns[number]) and turn["tool_calls"]:
+            silent = {key: own for key, own in turn.items() if key != "tool_calls"}
+            if render([*chat.turns[:number], silent]) == through:
+                raise SamplingError(
+                    f"the chat template leaves out the tool_calls of turn {number}. Use a template "
+                    "with tools, or write the call into the turn's content."
+                )
         if before and len(before) < len(through) and through.startswith(before):
             if text.startswith(through):
                 spans.append((len(before), max(len(through.rstrip()), len(before) + 1)))
                 continue
         # This template renders a turn differently once others follow it. Swap the turn's content,
         # and see what changes.
-        turn = chat.turns[number]
         swapped = [*chat.turns[:number], {**turn, "content": _STAND_IN}, *chat.turns[number + 1 :]]
         head, found, tail = render(swapped).partition(_STAND_IN)
         if not (found and text.endswith(tail)) or "tool_calls" in turn:

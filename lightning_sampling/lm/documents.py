@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from lightning_sampling.lm.forms import Encoder
+from lightning_sampling.errors import SamplingError
+from lightning_sampling.lm.forms import MASKS, Encoder
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.sources.cache import cached, progress
@@ -69,6 +70,10 @@ class _Lists:
     def lengths(self) -> Ints:
         return ints(pc.list_value_length(self._column).to_numpy())
 
+    def least(self) -> int:
+        chunks = (chunk.flatten().to_numpy() for chunk in self._column.chunks)
+        return int(min((own.min(initial=0) for own in chunks), default=0))
+
     def get(self, indices: Ints) -> Iterator[torch.Tensor]:
         chunks = np.searchsorted(self._starts, indices, side="right") - 1
         for chunk, at in zip(
@@ -98,6 +103,11 @@ class _ArrowIds(_ViewedDocuments):
         return _Lists(view.table.column(self._name)), view.indices
 
     def measure(self) -> tuple[Ints, Ints]:
+        if (least := self._lists[0].least()) < 0:
+            raise SamplingError(
+                f"{self._rows.where}: input_ids holds {least}, which is no token. Take padding out "
+                "in map, and mask tokens with labels."
+            )
         lengths = self._lists[0].lengths()[self._in_table(np.arange(len(self._rows)))]
         return lengths, np.full_like(lengths, Kind.PLAIN)
 
@@ -185,7 +195,7 @@ def _plain_ids_column(rows: Selection, encoder: Encoder) -> str | None:
     if view is None:
         return None
     names = encoder.fields or {name: name for name in view.all_columns}
-    if names.keys() & {"labels", "loss_spans"}:
+    if names.keys() & {"labels", "loss_spans", *MASKS}:
         return None
     for key in {"input_ids"} | (names.keys() & {"attention_mask"}):
         if names.get(key) not in view.table.column_names:

@@ -9,11 +9,14 @@ import numpy as np
 
 from lightning_sampling.errors import SamplingError, brief, listing
 from lightning_sampling.lm.batch import IGNORED
-from lightning_sampling.lm.chat import Conversation, to_turns
+from lightning_sampling.lm.chat import Conversation, to_turns, without_nulls
 from lightning_sampling.lm.sample import LanguageModelSample, Span, checked_spans
 from lightning_sampling.lm.tokenizer import Tokenizer
 from lightning_sampling.sources.fields import Fields, as_mapping, pick
 from lightning_sampling.sources.rows import row_error
+
+MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+"""What other trainers call a mask of the trained tokens."""
 
 # The first form whose keys all have a value wins.
 _FORMS = (
@@ -110,6 +113,10 @@ def pair_of(better: LanguageModelSample, worse: LanguageModelSample) -> Language
 
 
 def _documents(given: Any) -> list[_Document]:
+    if isinstance(given, LanguageModelSample):
+        if len(given.lengths) > 1 or given.padding_spans:
+            raise SamplingError("is a sample that is joined or padded. Give single documents.")
+        return [given]
     row = as_mapping(given)
     if row is None:
         is_ids = hasattr(given, "shape") or (isinstance(given, list) and _all(given, int))
@@ -135,7 +142,10 @@ def _documents(given: Any) -> list[_Document]:
         return [_conversation(row, _turn_list(row, form[0]), 0)]
     keys = ("prompt", "messages", "conversations")
     prompt = next((row[key] for key in keys if row.get(key) is not None), None)
-    return [_answered(row, prompt, row[key]) for key in form if key != "prompt"]
+    answers = [_answered(row, prompt, row[key]) for key in form if key != "prompt"]
+    if len(set(map(type, answers))) > 1:
+        raise SamplingError("one answer of this pair is text and one is turns. Make them alike.")
+    return answers
 
 
 def _all(values: list[Any], kind: Any) -> bool:
@@ -158,12 +168,12 @@ def _turn_list(row: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
 def _answered(row: Mapping[str, Any], prompt: Any, answer: Any) -> _Document:
     if not _all([prompt, answer], str | list | tuple | Mapping | None):
         raise SamplingError(
-            f"{brief((prompt, answer))} is neither text nor turns. Convert it in map."
+            f"{brief((prompt, answer))} is not text or turns. Set load.dtype: str, or use map."
         )
     if isinstance(answer, str) and isinstance(prompt, str):
         return _Text(prompt, answer)
     turns = to_turns(answer, "assistant")
-    if turns[0]["role"] != "assistant":
+    if turns[0]["role"] in ("system", "user"):
         # The answer is written out as a whole conversation, prompt included.
         return _conversation(row, turns, len(turns) - 1)
     if prompt is None:
@@ -176,7 +186,7 @@ def _conversation(row: Mapping[str, Any], turns: list[Any], trained_from: int) -
     system, tools = row.get("system"), row.get("tools")
     opening = to_turns(system, "system") if system and turns[0]["role"] != "system" else []
     tools = json.loads(tools) if isinstance(tools, str) and tools else tools
-    return Conversation(opening + turns, trained_from + len(opening), tools or None)
+    return Conversation(opening + turns, trained_from + len(opening), without_nulls(tools) or None)
 
 
 def _from_ids(row: Mapping[str, Any]) -> LanguageModelSample:
@@ -199,6 +209,9 @@ def _from_ids(row: Mapping[str, Any]) -> LanguageModelSample:
         trained[:] = False
         for begin, end in checked_spans("loss_spans", row["loss_spans"], len(ids)):
             trained[begin:end] = True
+    for key in MASKS:
+        if row.get(key) is not None:
+            trained &= per_token(key) != 0
     if row.get("labels") is not None:
         labels = per_token("labels")
         if ((labels != ids) & (labels != IGNORED)).any():

@@ -91,9 +91,11 @@ def shorten(sample: LanguageModelSample, lm: LanguageModelConfig) -> LanguageMod
     begin, end = sample.rejected_spans[0]
     both.append(LanguageModelSample(sample.tokens[first:], None, [(begin - first, end - first)]))
     if rule in ("truncate_left", "truncate_middle"):
-        # Both answers must go on seeing the same prompt, and at least one token of it.
+        # Both answers must go on seeing the same prompt, and a fair part of it.
         prompt = min(prompt, begin - first)
-        excess = min(-(-(len(sample) - lm.max_length) // 2), max(prompt - 1, 0))
+        excess = min(
+            -(-(len(sample) - lm.max_length) // 2), max(prompt - lm.max_length // 4 - 1, 0)
+        )
         both = [_without(own, *_gap(prompt, excess, rule)) for own in both]
         first, second = map(len, both)
     first = min(first, max(lm.max_length // 2, lm.max_length - second))

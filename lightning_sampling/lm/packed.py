@@ -28,10 +28,15 @@ class _Rows:
     """Documents, and a plan for them."""
 
     def __init__(
-        self, documents: Documents, lm: LanguageModelConfig, plan: Plan, tally: Mapping[str, int]
+        self,
+        documents: Documents,
+        lm: LanguageModelConfig,
+        plan: Plan,
+        tally: Mapping[str, int],
+        keeps_tail: bool,
     ) -> None:
         self._documents, self._lm, self._pieces = documents, lm, plan["pieces"]
-        self.packing = _packing(lm, tally)(plan, lm.max_length)
+        self.packing = _packing(lm, tally)(plan, lm.max_length, keeps_tail)
 
     def documents_in(self, numbers: Ints, deal: int) -> list[list[int]]:
         rows = self.packing.rows(numbers, deal)
@@ -75,9 +80,9 @@ class PackedRows:
     ) -> None:
         self._source, self._documents, self._folder = rows, documents, folder
         # The tokenizer's work is done, and a worker need not be sent it.
-        self._lm = replace(lm, tokenizer=None)
+        self._lm, self._keeps_tail = replace(lm, tokenizer=None), keeps_tail
         self.tally = Counter(json.loads((folder / "tally.json").read_text()))
-        self._size = self._rows.packing.count(keeps_tail) if self.tally["kept_tokens"] else 0
+        self._size = self._rows.packing.count() if self.tally["kept_tokens"] else 0
         self.tally["tail_tokens"] = max(self.tally["kept_tokens"] - self._size * lm.max_length, 0)
         self.tally["kept_tokens"] -= self.tally["tail_tokens"]
         self.tally["rows"] = self._size
@@ -85,7 +90,7 @@ class PackedRows:
     @cached_property
     def _rows(self) -> _Rows:
         plan = {path.stem: SavedInts(path).values for path in self._folder.glob("*.npy")}
-        return _Rows(self._documents, self._lm, plan, self.tally)
+        return _Rows(self._documents, self._lm, plan, self.tally, self._keeps_tail)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_rows"}
@@ -185,7 +190,7 @@ class WindowPacker:
         plan, tally = _plan(documents, self.lm, None, lambda at: f"{where}, row {places[at]}")
         if plan is None:
             return [], tally
-        rows = _Rows(documents, self.lm, plan, tally)
-        count = tally["rows"] = rows.packing.count(keeps_tail=True)
+        rows = _Rows(documents, self.lm, plan, tally, keeps_tail=True)
+        count = tally["rows"] = rows.packing.count()
         order = np.arange(count) if key is None else shuffled(count, make_key(key, "rows"))
         return list(zip(rows.read(order, 0), rows.documents_in(order, 0), strict=True)), tally

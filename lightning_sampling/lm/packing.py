@@ -23,14 +23,14 @@ _GROUP = 256
 
 
 class Unpacked:
-    def __init__(self, plan: Plan, size: int) -> None:
+    def __init__(self, plan: Plan, size: int, keeps_tail: bool) -> None:
         self._lengths = plan["pieces"][2]
 
     @staticmethod
     def plan(pieces: Ints, size: int, key: int | None) -> Plan:
         return {"pieces": pieces}
 
-    def count(self, keeps_tail: bool) -> int:
+    def count(self) -> int:
         return len(self._lengths)
 
     def rows(self, numbers: Ints, deal: int) -> list[Row]:
@@ -38,8 +38,9 @@ class Unpacked:
 
 
 class Concat:
-    def __init__(self, plan: Plan, size: int) -> None:
+    def __init__(self, plan: Plan, size: int, keeps_tail: bool) -> None:
         self._lengths, self._starts, self._size = plan["pieces"][2], plan["starts"], size
+        self._keeps_tail = keeps_tail
 
     @staticmethod
     def plan(pieces: Ints, size: int, key: int | None) -> Plan:
@@ -47,14 +48,21 @@ class Concat:
         totals = np.add.reduceat(pieces[2], np.arange(0, pieces.shape[1], _GROUP))
         return {"pieces": pieces, "starts": np.cumsum(np.append(0, totals))}
 
-    def count(self, keeps_tail: bool) -> int:
-        return (int(self._starts[-1]) + keeps_tail * (self._size - 1)) // self._size
+    def count(self) -> int:
+        return (int(self._starts[-1]) + self._keeps_tail * (self._size - 1)) // self._size
 
     def rows(self, numbers: Ints, deal: int) -> list[Row]:
-        return [self._row(number * self._size, deal) for number in numbers.tolist()]
+        total, rows = int(self._starts[-1]), []
+        # A last row of one token has nothing to predict, so it takes one from the row before.
+        lone = total - 1 if self._keeps_tail and self._size > 2 and total > 1 else None
+        for number in numbers.tolist():
+            edges = (min(own * self._size, total) for own in (number, number + 1))
+            begin, end = (own - (own == lone) for own in edges)
+            rows.append(self._row(begin, end, deal))
+        return rows
 
-    def _row(self, begin: int, deal: int) -> Row:
-        row, end = [], min(begin + self._size, int(self._starts[-1]))
+    def _row(self, begin: int, end: int, deal: int) -> Row:
+        row = []
         for group in range(*_overlapping(self._starts, begin, end)):
             members = np.arange(group * _GROUP, min((group + 1) * _GROUP, len(self._lengths)))
             if deal:
@@ -70,7 +78,7 @@ class Concat:
 class BestFit:
     """Pieces are sorted by length, and `slots` lists them row by row."""
 
-    def __init__(self, plan: Plan, size: int) -> None:
+    def __init__(self, plan: Plan, size: int, keeps_tail: bool) -> None:
         self._lengths, self._size = plan["pieces"][2], size
         self._slots, self._starts, self._classes = plan["slots"], plan["starts"], plan["classes"]
 
@@ -93,14 +101,14 @@ class BestFit:
             "classes": np.searchsorted(pieces[2], np.arange(size + 2)),
         }
 
-    def count(self, keeps_tail: bool) -> int:
+    def count(self) -> int:
         return len(self._starts) - 1
 
     def rows(self, numbers: Ints, deal: int) -> list[Row]:
         if not deal:
             return self._planned(numbers, deal)
         # Rows pair up across a random point of a circle, which needs no inverse permutation.
-        partners = (deal % self.count(False) - numbers) % self.count(False)
+        partners = (deal % self.count() - numbers) % self.count()
         planned = self._planned(np.concatenate([numbers, partners]), deal)
         rows = []
         for index, (own, other) in enumerate(zip(numbers.tolist(), partners.tolist(), strict=True)):

@@ -19,7 +19,10 @@ from lightning_sampling.sources.fields import as_mapping
 def collate(rows: list[Any], columns: Sequence[str] | None = None) -> Any:
     """`columns` keeps only those of rows with named columns."""
     if columns is not None:
-        return _mapping([as_mapping(row) or {} for row in rows], columns, "")
+        named = [as_mapping(row) or {} for row in rows]
+        kinds = set(map(type, rows))
+        keeps_kind = len(kinds) == 1 and kinds != {dict} and list(named[0]) == list(columns)
+        return _column(rows, "") if keeps_kind else _mapping(named, columns, "")
     if all(isinstance(row, list) and not _is_numbers(row) for row in rows):
         return _tuples(rows, "")
     return _column(rows, "")
@@ -133,6 +136,7 @@ def _from_list(values: list[Any]) -> torch.Tensor | None:
         array = np.array(values)
     except ValueError:
         return None
-    if array.dtype.kind not in "bif":
+    is_huge_integer = type(leaf) is int and array.dtype.kind == "f" and array.max() >= 2**63
+    if array.dtype.kind not in "bif" or is_huge_integer:
         return None
     return torch.from_numpy(array.astype(np.float32) if array.dtype.kind == "f" else array)

@@ -21,6 +21,7 @@ from lightning_sampling.mixture import Mixture
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.plan.steps import Cursor
+from lightning_sampling.sources.stream import Stream
 
 _SETUP_PATIENCE = timedelta(days=1)
 """Another rank may be building its own dataset. One that dies is noticed at once."""
@@ -81,6 +82,9 @@ def on_all_ranks(open_loaders: Callable[[], Loaders], trains: bool, batch_size: 
     try:
         loaders = open_loaders()
         summary = {"batch_size": batch_size, **(loaders.codec.signature if trains else {})}
+        for feed in loaders.feeds.of("train").values() if trains else ():
+            if isinstance(feed.samples, Stream):
+                summary[f"{feed.where}'s digest of first rows"] = feed.samples.opening
         for part in ("val", "test"):
             feeds = loaders.feeds.of(part).values()
             summary[f"{part} rows"] = {feed.name: len(feed.samples) for feed in feeds}  # type: ignore[arg-type]

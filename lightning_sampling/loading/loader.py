@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_sampling.config import Config
+from lightning_sampling.errors import SamplingError
 from lightning_sampling.loading.origin import LatestOrigin
 from lightning_sampling.loading.reader import BatchReader
 from lightning_sampling.loading.samplers import StepSampler
@@ -20,6 +21,7 @@ class SamplingLoader(DataLoader[Any]):
     `overfit_batches`. The order must stay ours, so what it passes in `swapped` is not used."""
 
     dataset: BatchReader
+    _iterations = 0
 
     def __init__(
         self,
@@ -54,7 +56,9 @@ class SamplingLoader(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator: Lightning calls `iter` before `set_epoch`, and workers must start after it.
         steps, feeds = self.steps, self.dataset.feeds
-        steps.begin()
+        steps.check_ranks()
+        hand_out = steps.begin()
+        iteration = self._iterations = self._iterations + 1
         assert self.generator is not None
         self.generator.manual_seed(make_key(self.config.seed, "workers", steps.epoch, steps.rank))
         if self.num_workers and self.config.batching == "mixed":
@@ -64,9 +68,14 @@ class SamplingLoader(DataLoader[Any]):
         # Tasks are cheaper to work out a second time than to send back from a worker.
         fetched = None if is_direct else super().__iter__()
         for task in steps:
+            if self.persistent_workers and iteration != self._iterations:
+                raise SamplingError(
+                    "This loader was iterated again while in use, which took its persistent "
+                    "workers. To look at a batch, make another loader with train_dataloader()."
+                )
             result = self.dataset[task] if fetched is None else next(fetched)
             if task is not None:
                 batch, receipt = result
-                steps.hand_out(task, receipt)
+                hand_out(task, receipt)
                 self.latest.set(task, receipt, feeds)
                 yield batch

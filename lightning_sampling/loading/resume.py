@@ -6,11 +6,12 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
-from lightning_sampling.errors import warn
+from lightning_sampling.errors import listing, warn
 from lightning_sampling.loading import lightning_internals as internals
 from lightning_sampling.loading.position import Position
+from lightning_sampling.loading.signature import differences
 from lightning_sampling.loading.state import PATIENCE, StateCodec, find_state, of_all_ranks
-from lightning_sampling.loading.training import TrainingSampler
+from lightning_sampling.loading.training import Run, TrainingSampler
 from lightning_sampling.plan.steps import Cursor
 
 _PATIENCE_AFTER_ERROR = timedelta(seconds=30)
@@ -36,8 +37,14 @@ class ExactResume(Callback):
         self.position: Position | None = None
         self._counters: internals.Counters | None = None
         self._sampler: TrainingSampler | None = None
+        self._run: Run | None = None
         self._global_step = 0
         self._first_batch: int | None = None
+
+    def take_over(self, other: "ExactResume") -> None:
+        """Go on from where another module with the same mixture stopped under this Trainer."""
+        if other.position and not differences(other._codec.signature, self._codec.signature):
+            self.position, self._counters = other.position, other._counters
 
     def saved_state(self, trainer: Trainer) -> dict[str, Any]:
         # Under manual optimization, a checkpoint may be saved inside the step that has just run.
@@ -50,6 +57,13 @@ class ExactResume(Callback):
         state = self._codec.save(position, (self._sampler or self._new_sampler()).layout)
         counters = self._counters or internals.read_counters(trainer, inside_step=False)
         return {**state, "trainer": counters._asdict()}
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Lightning asks only the module that it had last, which may be one that just evaluated."""
+        if self.position and trainer.datamodule is not self.data:  # type: ignore[attr-defined]
+            checkpoint[type(self.data).__qualname__] = self.saved_state(trainer)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -86,6 +100,8 @@ class ExactResume(Callback):
             return
         self._global_step = trainer.global_step
         self._follow(trainer)
+        if self._sampler and trainer.lr_scheduler_configs:
+            _warn_of_uneven_epochs(self._sampler)
         first_batch, self._first_batch = self._first_batch, None
         if first_batch is not None:
             internals.start_at_batch(trainer, first_batch)
@@ -93,6 +109,10 @@ class ExactResume(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._sampler:
             self._follow(trainer)
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        # Noted now, since other code may iterate over the same loader during the step.
+        self._run = self._sampler.run if self._sampler else None
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self._sampler and (trainer.global_step != self._global_step or trainer.is_last_batch):
@@ -111,7 +131,9 @@ class ExactResume(Callback):
 
     def _commit(self, trainer: Trainer, *, inside_step: bool) -> None:
         assert self._sampler is not None
-        self.position, self._global_step = self._sampler.position, trainer.global_step
+        is_current = self._run is not None and self._run.epoch == self._sampler.epoch
+        self.position = self._run.position if self._run and is_current else self._sampler.position
+        self._global_step = trainer.global_step
         if trainer.is_last_batch or not inside_step:
             self.position = self.position.at_epoch(self._sampler.epoch + 1)
         self._counters = internals.read_counters(trainer, inside_step=inside_step)
@@ -140,11 +162,15 @@ class ExactResume(Callback):
         sampler, epoch = next(_samplers_in_use(trainer), self.latest_sampler), trainer.current_epoch
         if self.position is None or self.position.cursor.epoch != epoch:
             self.position = (self.position or Position()).at_epoch(epoch)
-        if sampler is not None and sampler is not self._sampler:
+        self._run = None
+        if sampler is None:
+            return
+        if sampler is not self._sampler:
             sampler.resume(self.position)
             self.position, self._sampler = sampler.position, sampler
             if trainer.num_training_batches < len(sampler):
                 sampler.step_limit = int(trainer.num_training_batches)
+        sampler.hold_at(self.position)
 
     def _reload_if_length_changes(self, trainer: Trainer) -> None:
         """Under `batching: per_source`, a schedule can change the number of short batches."""
@@ -152,6 +178,17 @@ class ExactResume(Callback):
             assert self.position is not None
             if sampler.steps(Cursor(self.position.cursor.epoch)).count != len(sampler):
                 internals.reload_train_loader(trainer)
+
+
+def _warn_of_uneven_epochs(sampler: TrainingSampler) -> None:
+    steps = {era: sampler.steps(Cursor(era)).count for era in sampler.mixture.counts.eras()}
+    if len(set(steps.values())) > 1:
+        warn(
+            "Under batching: per_source this schedule changes the steps in an epoch ("
+            f"{listing(f'{count:,} from epoch {era}' for era, count in steps.items())}), but "
+            "estimated_stepping_batches assumes the first epoch's. Size a learning-rate schedule "
+            "from max_steps."
+        )
 
 
 def _samplers_in_use(trainer: Trainer) -> Iterator[TrainingSampler]:

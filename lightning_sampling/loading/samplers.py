@@ -1,13 +1,15 @@
 """Samplers that yield one task for each step of a rank."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DistributedSampler
 
+from lightning_sampling.errors import SamplingError
 from lightning_sampling.loading.feeds import Feed
+from lightning_sampling.loading.ranks import is_distributed
 from lightning_sampling.loading.tasks import Receipt, Task
 from lightning_sampling.plan.evaluation import EvaluationSteps
 from lightning_sampling.plan.integers import Ints
@@ -27,12 +29,18 @@ class StepSampler(DistributedSampler[Any]):
         self.feeds, self.layout = feeds, layout
         self.num_replicas, self.rank, self.epoch = layout.world_size, rank, 0
         self.shuffle, self.drop_last = False, layout.drop_last
+        self._predates_ranks = layout.world_size == 1 and not is_distributed()
 
-    def begin(self) -> None:
-        """The loader is about to iterate."""
+    def check_ranks(self) -> None:
+        if self._predates_ranks and is_distributed():
+            raise SamplingError(
+                "This loader was made before the ranks started, so each would get all the rows. "
+                "Pass the module as datamodule=, or make the loader after fabric.launch()."
+            )
 
-    def hand_out(self, task: Task, receipt: Receipt) -> None:
-        """The loader gives this batch to the training loop. Workers may be further ahead."""
+    def begin(self) -> Callable[[Task, Receipt], None]:
+        """Start an iteration. The loader calls the result for each batch that it hands out."""
+        return lambda task, receipt: None
 
 
 class EvaluationSampler(StepSampler):

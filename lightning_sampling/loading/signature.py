@@ -70,7 +70,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], path: str = "") 
         elif key in _OPAQUE:
             found.append(f"{path[:-1]}: {_OPAQUE[key]}")
         else:
-            name = f"{path[:-1]}: {key}" if " " in key else f"{path}{key}"
+            name = f"{path[:-1]}: {key}" if " " in key and path else f"{path}{key}"
             found.append(f"{name} was {_shown(before)}, now {_shown(now)}")
     if found and "options" in old and path != "sources.":
         return differences(old["options"], new["options"], path) + found

@@ -1,7 +1,7 @@
 """The training sampler: it follows `set_epoch`, and knows its position to the batch."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -40,19 +40,22 @@ class TrainingSampler(StepSampler):
         self.mixture, self._codec = mixture, codec
         self.workers = max(mixture.config.num_workers, 1)
         self.streams = {s: f.samples for s, f in feeds.items() if isinstance(f.samples, Stream)}
+        for stream in self.streams.values() if self.num_replicas * self.workers > 1 else ():
+            _ = stream.opening
         self.step_limit: int | None = None
         """Where the Trainer ends an epoch early. Workers would otherwise read streams past it."""
         self.history = 0
         self._repeats_first_epoch = repeats_first_epoch
         self._ended: set[int] = set()
+        self._is_epoch_chosen = self._is_held = False
         self.resume(Position())
-        self._is_resuming = False
 
     def set_epoch(self, epoch: int) -> None:
-        if is_called_by_fabric():
+        if not is_called_by_fabric():
+            self.epoch, self._is_epoch_chosen = int(epoch), True
+        elif self.run and not self._is_epoch_chosen:
             # Fabric counts iterations from 0 and knows of no resume, so we keep our own count.
-            epoch = self.epoch + (self._run is not None and self._run.epoch == self.epoch)
-        self.epoch = int(epoch)
+            self.epoch += 1
 
     def steps(self, cursor: Cursor) -> Steps:
         return self.mixture.steps(self.layout, cursor, 0 if self._repeats_first_epoch else None)
@@ -72,13 +75,12 @@ class TrainingSampler(StepSampler):
         return steps.count
 
     def __iter__(self) -> Iterator[Task | None]:
-        is_current = self._run is not None and self._run.epoch == self.epoch and not self._run.done
-        return (self._run if self._run and is_current else self._next_run()).tasks()
+        return self._next_run().tasks()
 
     @property
     def position(self) -> Position:
         """Just after the last batch that was handed out."""
-        return self._run.position() if self._run else self._start
+        return self.run.position if self.run else self.start
 
     def resume(self, position: Position) -> None:
         streams = {}
@@ -89,8 +91,8 @@ class TrainingSampler(StepSampler):
             own = range(self.rank * each, (self.rank + 1) * each) if lanes > 1 else range(1)
             fresh = StreamPosition(lanes, dict.fromkeys(own, (LaneState(), 0)))
             streams[name] = position.streams.get(name, fresh).for_lanes(stream, lanes, own)
-        self._start, self._is_resuming = replace(position, streams=streams), True
-        self._run: _Run | None = None
+        self.start, self.resumed_at = replace(position, streams=streams), position.cursor
+        self.run: Run | None = None
         self.epoch, self.history = position.cursor.epoch, self.history + 1
 
     def state_dict(self) -> dict[str, Any]:
@@ -102,41 +104,53 @@ class TrainingSampler(StepSampler):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.resume(self._codec.load(state, self.num_replicas * self.workers))
 
-    def begin(self) -> None:
-        if self._repeats_first_epoch and self._run:
+    def begin(self) -> Callable[[Task, Receipt], None]:
+        if self._repeats_first_epoch and self.run:
             self.resume(Position(Cursor(self.epoch)))
-        self._run = self._next_run()
-        self._is_resuming = self._is_resuming and self._run.start.cursor.epoch > self.epoch
+        run, history = self._next_run(), self.history
+        self.run, self._is_epoch_chosen = run, False
 
-    def hand_out(self, task: Task, receipt: Receipt) -> None:
-        assert self._run is not None
-        self._run.advance(task, receipt)
-        for source, state in receipt.lanes.items():
-            if state.current and state.current.lap and source not in self._ended:
-                self._ended.add(source)
-                if self.rank == 0:
-                    where = self.feeds[source].where
-                    log.warning(printable(f"{where}: the stream ended, and starts again."))
+        def hand_out(task: Task, receipt: Receipt) -> None:
+            run.advance(task, receipt)
+            self.run = run if history == self.history else self.run
+            for source, state in receipt.lanes.items():
+                if state.current and state.current.lap and source not in self._ended:
+                    self._ended.add(source)
+                    if self.rank == 0:
+                        where = self.feeds[source].where
+                        log.warning(printable(f"{where}: the stream ended, and starts again."))
 
-    def _next_run(self) -> "_Run":
-        position = self.position
-        # A loop that saved after its epoch's last batch comes back asking for that epoch.
-        is_over = position.cursor == Cursor(self.epoch + 1)
-        if not (self._is_resuming and (position.cursor.epoch == self.epoch or is_over)):
+        return hand_out
+
+    def hold_at(self, position: Position) -> None:
+        """Start every iteration here, at a position of this sampler's own, until told otherwise."""
+        self.start, self.run, self._is_held = position, None, True
+
+    def _next_run(self) -> "Run":
+        run, position = (None, self.start) if self._is_held else (self.run, self.position)
+        if run and run.epoch == self.epoch and run.done < max(run.count, 1):
+            # An iteration that was given up, such as a look at one batch, uses nothing up.
+            position = run.start
+        elif run or self.epoch not in (position.cursor.epoch, _epoch_ended_at(position.cursor)):
             position = position.at_epoch(self.epoch)
         steps = self.steps(position.cursor)
         count = steps.count if position.cursor.epoch == self.epoch else 0
         if self.step_limit is not None:
             count = min(count, self.step_limit - (len(self) - steps.count))
-        return _Run(self, steps, position, count)
+        return Run(self, steps, position, count)
 
 
-class _Run:
+def _epoch_ended_at(cursor: Cursor) -> int | None:
+    """A loop that saved after an epoch's last batch comes back asking for that epoch's rest."""
+    return None if cursor.position else cursor.epoch - 1
+
+
+class Run:
     """One iteration over the loader. Its tasks depend on `start` alone."""
 
     def __init__(self, sampler: TrainingSampler, steps: Steps, start: Position, count: int) -> None:
         self.epoch, self.start, self.done = sampler.epoch, start, 0
-        self._steps, self._count = steps, count
+        self._steps, self.count = steps, count
         self._feeds, self._rank, self._workers = sampler.feeds, sampler.rank, sampler.workers
         self._history, self._deals = sampler.history, sampler.mixture.deals(steps.order)
         self._streams = {
@@ -148,11 +162,11 @@ class _Run:
     def tasks(self) -> Iterator[Task | None]:
         steps, turn = self._steps, self.start.turn
         # The loader starts with worker 0. Blanks keep each lane with the worker that has it open.
-        yield from [None] * (turn % self._workers if self._streams and self._count else 0)
+        yield from [None] * (turn % self._workers if self._streams and self.count else 0)
         serials = {
             s: {k: at for k, (_, at) in own.known.items()} for s, own in self._streams.items()
         }
-        for numbers in step_blocks(self._count, steps.layout):
+        for numbers in step_blocks(self.count, steps.layout):
             block = steps.block(numbers, self._rank)
             rows = steps.order.rows(block.sources, block.draws)
             for sources, addresses, draws in split(block, locate(block.sources, rows, self._feeds)):
@@ -177,6 +191,7 @@ class _Run:
             serial = int(task.addresses[task.sources == source][-1]) + 1
             self._latest[source][task.tickets[source].lane] = state, serial
 
+    @property
     def position(self) -> Position:
         if not self.done:
             return self.start

@@ -39,7 +39,9 @@ class Counts:
         weights = self._weights()
         drawn = [any(own) for own in zip(*(stage for _, stage in weights), strict=True)]
         self._check_sizes(drawn)
-        self.epoch_size = config.epoch_size or self._default_epoch_size(drawn)
+        self.epoch_size = config.epoch_size or self._default_epoch_size(
+            drawn, [w for _, w in weights]
+        )
         if not 0 < self.epoch_size <= MAX_SIZE:
             raise SamplingError(
                 f"sources: an epoch of {listing(self.names)} has {self.epoch_size:,} samples; it "
@@ -146,11 +148,18 @@ class Counts:
             f"trained on. Raise {fix}, or set {option}: 0 to turn it off."
         )
 
-    def _default_epoch_size(self, drawn: list[bool]) -> int:
+    def _default_epoch_size(self, drawn: list[bool], stages: list[list[Fraction]]) -> int:
         budgets = [self._known_budget(i) if drawn[i] else 0 for i in range(len(drawn))]
         if not self._config.shares_epoch:
             return sum(budgets)
-        return sum(min(b, size or b) for b, size in zip(budgets, self.sizes, strict=True))
+        total = sum(min(b, size or b) for b, size in zip(budgets, self.sizes, strict=True))
+        # A stage that draws only on sources with ceilings may not be able to fill that much.
+        fillable = [int(sum(quotas(total, own, self._ceilings))) for own in stages]
+        if 0 < (least := min(fillable)) < total:
+            self.notes.append(
+                f"An epoch has {least:,} samples: one stage's ceilings allow no more."
+            )
+        return least or total
 
     def _stage(self, where: str, start: int, weights: list[Fraction]) -> Stage:
         active = [index for index, weight in enumerate(weights) if weight]

@@ -1,6 +1,6 @@
 """A mean for each source, exact over ranks."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -71,6 +71,11 @@ class SourceMean(Metric):
         weighted = torch.where(weights != 0, values.detach().to(self.sums) * weights, 0)
         self.sums = self.sums.index_add(0, numbers, weighted)
         self.weights = self.weights.index_add(0, numbers, weights)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """Follow the model's device but not its precision, in which sums would soon stall."""
+        device = fn(torch.empty(0, device=self.sums.device)).device
+        return super()._apply(lambda tensor: tensor.to(device), *args, **kwargs)
 
     def compute(self) -> dict[str, Tensor]:
         sums = torch.cat([self.sums, self.sums.sum()[None]])

@@ -25,7 +25,9 @@ def draw(figures: Mapping[str, Any]) -> "Figure":
 
     stages = figures["stages"]
     peak = {name: max(own["counts"][name] for own in stages) for name in figures["sources"]}
-    names = sorted(filter(peak.__getitem__, peak), key=lambda name: -peak[name])
+    names = sorted(
+        filter(peak.__getitem__, peak), key=lambda name: (-figures["counts"][name], -peak[name])
+    )
     height = max(3.6, 1.4 + 0.2 * min(len(names), _MOST_BARS))
     figure = Figure(figsize=(12, height), layout="constrained")
     left, right = figure.subplots(1, 2)

@@ -5,6 +5,7 @@ functions and classes are followed into their code, closures and the globals tha
 installed ones are named with their package's version.
 """
 
+import dis
 import functools
 import hashlib
 import inspect
@@ -13,6 +14,9 @@ import pickle
 import site
 import sys
 import sysconfig
+from contextlib import suppress
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -118,7 +122,25 @@ def _describe_code(obj: FunctionType | type | ModuleType) -> list[object]:
     used = {name: obj.__globals__[name] for name in names if name in obj.__globals__}
     for module in [value for value in (*used.values(), *closure) if isinstance(value, ModuleType)]:
         used |= _used_members(module, names, set())
-    return [obj.__code__, obj.__defaults__, obj.__kwdefaults__, closure, used]
+    imported = _imported_sources(obj.__code__, obj.__globals__.get("__package__"))
+    return [obj.__code__, obj.__defaults__, obj.__kwdefaults__, closure, used, imported]
+
+
+def _imported_sources(code: CodeType, package: str | None) -> list[bytes]:
+    """The text of the user's modules that a function imports only when it runs."""
+    sources = []
+    steps = [own for own in dis.get_instructions(code) if own.opname != "EXTENDED_ARG"]
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname != "IMPORT_NAME":
+            continue
+        for suffix in ("", *(f".{name}" for name in members.argval or ())):
+            with suppress(Exception):
+                name = resolve_name("." * level.argval + step.argval, package)
+                # Finding a submodule imports its package, which an installed one is spared.
+                if not str(find_spec(name.partition(".")[0]).origin).startswith(_INSTALLED):  # type: ignore[union-attr]
+                    sources.append(Path(find_spec(name + suffix).origin).read_bytes())  # type: ignore[union-attr,arg-type]
+    nested = (own for own in code.co_consts if isinstance(own, CodeType))
+    return sources + [source for own in nested for source in _imported_sources(own, package)]
 
 
 def _used_members(module: ModuleType, names: list[str], seen: set[str]) -> dict[str, object]:

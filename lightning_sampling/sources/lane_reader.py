@@ -13,7 +13,7 @@ from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.permutation import shuffled
 from lightning_sampling.sources.lanes import LaneState, Place, Window
 from lightning_sampling.sources.parts import PartReader
-from lightning_sampling.sources.randomness import borrowed, untouched
+from lightning_sampling.sources.randomness import borrowed, reseed, untouched
 from lightning_sampling.sources.stream import MOST_IN_VAIN, Item, Stream
 
 _OPEN_PARTS = 4
@@ -49,12 +49,10 @@ class LaneReader:
                 self._samples = self._replay(window)
             shift = window.begin - self.state.serial
             samples = [self._samples[serial + shift] for serial in serials[:inside]]
-            if stream.preprocessor.map and not stream.packer:
-                # Left until now, so that readers who share a lane each map only their own rows.
-                changed = stream.preprocessor.changed
-                drawn.values.extend(changed(item[0], stream.place(item)) for item in samples)
-            else:
-                drawn.values.extend([sample[0] for sample in samples])
+            # Mapped only now, so that readers who share a lane each map their own rows alone.
+            drawn.values.extend(
+                [own[0] for own in samples] if stream.packer else self._mapped(samples)
+            )
             drawn.origins.extend([own[1] if stream.packer else [own[1:]] for own in samples])
             drawn.laps.extend([window.lap] * inside)
             serials = serials[inside:]
@@ -161,10 +159,20 @@ class LaneReader:
         if stream.packer is None:
             return items, {}
         places = [stream.place(item) for item in items]
-        with borrowed(key or 0):
-            values = list(map(stream.preprocessor.changed, (item[0] for item in items), places))
+        values = self._mapped(items)
         packed, lost = stream.packer(values, places, key)
         return [(sample, [items[index][1:] for index in held]) for sample, held in packed], lost
+
+    def _mapped(self, items: list[Item]) -> list[Any]:
+        """Seeded by the row, so that a random `map` gives it one result, as when cached."""
+        stream, values = self._stream, []
+        if not stream.preprocessor.map:
+            return [item[0] for item in items]
+        with borrowed():
+            for item in items:
+                reseed(make_key("map", stream.where, *item[1:]))
+                values.append(stream.preprocessor.changed(item[0], stream.place(item)))
+        return values
 
     def _parts(self, lap: int) -> list[int]:
         if self._dealt[0] != lap:

@@ -110,7 +110,8 @@ def count_lanes(stream: Stream, ranks: int, workers: int) -> int:
     most = sum(sizes) // max(sizes)
     if stream.self_sharding:
         return ranks * workers
-    if stream.seed is None:
+    # The bytes of a part that `limit` cuts say nothing of its rows.
+    if stream.seed is None or (stream.last_row is not None and len(sizes) < _MANY_PARTS):
         return 1
     if ranks * workers <= min(len(sizes) // _PARTS_PER_READER, most):
         return ranks * workers

@@ -21,7 +21,9 @@ _SPLIT_WORDS = {
     "validation": ("validation", "valid", "val", "dev"),
     "test": ("test", "testing", "eval", "evaluation"),
 }
-_NOT_DATA = re.compile(r"(^|/)[._]|(^|/)(readme|license|dataset_infos?\.json)[^/]*$|\.md$", re.I)
+_NOT_DATA = re.compile(
+    r"(^|/)(\.|_[^/]*/|_[^/.]*$|(readme|licen[sc]e)(\.txt)?$|dataset_infos?\.json$)|\.md$", re.I
+)
 _VERSION_KEYS = ("ETag", "etag", "Last-Modified", "LastModified", "mtime", "md5Hash", "blob_id")
 _SETUP_RETRIES = 4
 """A wrong address should fail in seconds; once training runs, patience is worth more."""
@@ -88,8 +90,14 @@ def by_split(
     splits: dict[str | None, list[DataFile]] = {}
     for file in data_files(source, found):
         words = re.split(r"[^a-z]+", (inner_names[file.path] or "").lower())
-        named = (split for word in words for split, own in _SPLIT_WORDS.items() if word in own)
-        splits.setdefault(next(named, None), []).append(file)
+        stems = {word.removesuffix("set").removesuffix("data") for word in words}
+        named = [split for split, own in _SPLIT_WORDS.items() if stems.intersection(own)]
+        if len(named) > 1:
+            raise SamplingError(
+                f"{source.where}.path: {file.name} could belong to {' or '.join(named)}. Say "
+                "which is which, as in path: {train: ..., test: ...}."
+            )
+        splits.setdefault(named[0] if named else None, []).append(file)
     if None in splits and len(splits) > 1:
         named_file = next(files[0] for split, files in splits.items() if split)
         raise SamplingError(
@@ -144,7 +152,8 @@ def _list(source: SourceConfig, path: str) -> list[tuple[str | None, DataFile]]:
     found = []
     for name, info in sorted(infos.items()):
         inner = name.removeprefix(folder) if folder else None
-        is_hidden = name != root and PurePosixPath(name).name.startswith(".")
+        # As in a shell, a pattern matches a hidden file or folder only by spelling it out.
+        is_hidden = any(own[0] == "." and own not in root for own in PurePosixPath(name).parts)
         is_folder = os.path.isdir(name) if is_local else info.get("type") == "directory"
         if is_folder or is_hidden or (inner and _NOT_DATA.search(inner)):
             continue
@@ -155,6 +164,11 @@ def _list(source: SourceConfig, path: str) -> list[tuple[str | None, DataFile]]:
             info = fs.info(name) if is_web and name != root else info
             size = info.get("size")
             version = " ".join(str(info[key]) for key in _VERSION_KEYS if key in info)
+            if not version and not source.streaming:
+                warn(
+                    f"{source.where}.path: the server gives no version of {shown(name)}, so the "
+                    "cache sees a change only in its size. Delete the cache if it changes."
+                )
         url = None if is_local else path
         found.append((inner, DataFile(source.where, source.load, name, url, size, version)))
     if not found:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import sys
 import threading
 import time
@@ -23,7 +24,7 @@ from lightning_sampling.sources.fingerprint import fingerprint
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.rows import Selection, row_error
-from lightning_sampling.sources.store import StoredRows, write_rows
+from lightning_sampling.sources.store import StoredRows, dumps, write_rows
 
 _CHUNK_ROWS = 256
 
@@ -112,12 +113,12 @@ class Preprocessor:
         # Forking, where it is safe, lets lambdas and closures through without pickling.
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
         with ProcessPoolExecutor(self.num_proc, context, _adopt, (self, rows)) as pool:
-            running: deque[Future[Result]] = deque()
+            running: deque[Future[bytes]] = deque()
             for addresses in chunks:
                 running.append(pool.submit(_run_adopted, addresses))
                 if len(running) > 2 * self.num_proc:
-                    yield running.popleft().result()
-            yield from (future.result() for future in running)
+                    yield pickle.loads(running.popleft().result())
+            yield from (pickle.loads(future.result()) for future in running)
 
 
 _adopted: tuple[Preprocessor, Selection]
@@ -137,6 +138,7 @@ def _exit_with_parent(parent: int) -> None:
     os._exit(1)
 
 
-def _run_adopted(addresses: Ints) -> Result:
+def _run_adopted(addresses: Ints) -> bytes:
+    """Pickled here, or each tensor would travel as a file descriptor of its own."""
     preprocessor, rows = _adopted
-    return preprocessor.run(rows, addresses)
+    return dumps(preprocessor.run(rows, addresses))

@@ -21,6 +21,9 @@ from lightning_sampling.sources.randomness import borrowed
 
 IndexMap = Callable[[Ints], Ints]
 
+_MOST_FILES = 10_000
+"""Of a dataset's list of files, as many as are checked for changes at each start."""
+
 
 @dataclass(frozen=True)
 class ArrowView:
@@ -73,7 +76,8 @@ class DatasetRows(Rows):
     def identity(self) -> str:
         # An object may keep its rows elsewhere, so the files that it names and a few rows count.
         named = getattr(self._dataset, "__dict__", {}).values()
-        paths = [path for path in named if isinstance(path, str | os.PathLike)]
+        listed = (own[:_MOST_FILES] if type(own) in (list, tuple) else [own] for own in named)
+        paths = [path for own in listed for path in own if isinstance(path, str | os.PathLike)]
         stats = [os.stat(path) for path in paths if os.path.isfile(path)]
         before_reading = fingerprint(self._dataset, [(s.st_size, s.st_mtime_ns) for s in stats])
         probes = []

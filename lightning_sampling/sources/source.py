@@ -130,8 +130,8 @@ class _Opener:
 
         sizes = {part: int(carved[part]) for part in ("val", "test") if part in carved}
         held = sum(sizes.values())
-        shares_columns = len(config.sources) > 1 and not (config.collate_fn or config.lm)
-        probes = bool(source.fields or shares_columns) and not source.self_sharding
+        shares_columns = len(config.sources) > 1 and not config.collate_fn
+        probes = bool(source.fields or shares_columns or config.lm) and not source.self_sharding
         head = read_head(data, self._preprocessor, held or probes, source.limit or None)
         begin = 0
         for part, size in sizes.items():
@@ -154,7 +154,10 @@ class _Opener:
             self_sharding=bool(source.self_sharding),
             first_row=first_row,
             last_row=last_row,
+            is_trusted=source.path is not None,
         )
+        if held or source.limit:
+            _ = result.train.opening
         if probes and not head.values and not source.is_off:
             raise result.train.emptied()
         result.rows, result.first_row = total, head.values[:1]

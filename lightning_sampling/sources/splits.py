@@ -1,9 +1,12 @@
 """Open a source's named splits, as rows or as the parts of a stream."""
 
+import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +24,11 @@ from lightning_sampling.options import Options
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.sources import paths
 from lightning_sampling.sources.cache import cached, progress, remembered
-from lightning_sampling.sources.files import DataFile, files_identity
-from lightning_sampling.sources.formats import check_load, format_of, read_chunks
+from lightning_sampling.sources.files import DataFile, files_identity, shown
+from lightning_sampling.sources.formats import SUFFIXES, check_load, format_of, read_chunks
 from lightning_sampling.sources.formats.chunks import Bookmark
 from lightning_sampling.sources.formats.columnar import count_parquet
+from lightning_sampling.sources.formats.delimited import text_columns
 from lightning_sampling.sources.formats.tokens import TokenRows
 from lightning_sampling.sources.functions import build
 from lightning_sampling.sources.parts import FilePart, Part, iterable_parts
@@ -50,7 +54,7 @@ class Splits:
     def __init__(self, source: SourceConfig, config: Config) -> None:
         self._source, self._config = source, config
         self._opened: dict[str, Rows | Streamed] = {}
-        self._files: dict[str, list[DataFile]] = {}
+        self._files: dict[str, list[str]] = {}
         self._loaded_by_name: str | None = None
         if source.path is None:
             self._openers = self._of_dataset(source.dataset, f"{source.where}.dataset")
@@ -67,6 +71,7 @@ class Splits:
 
     def open(self, name: str, option: str) -> Rows | Streamed:
         if name not in self._opened:
+            self._check_slices(name, option)
             if name in self._openers:
                 self._opened[name] = self._openers[name]()
             elif self._loaded_by_name and ("[" in name or "+" in name):
@@ -79,6 +84,26 @@ class Splits:
                     f"{listing(self.names)}. Name one of them, or map split names to the data."
                 )
         return self._opened[name]
+
+    def _check_slices(self, name: str, option: str) -> None:
+        """`train[:10%]` is a part of `train`, though its name is another."""
+
+        def ranges(spec: str) -> list[Any]:
+            sizes = dict.fromkeys(self.names, 0)
+            for own in sizes.keys() & set(re.findall(r"\w+", spec)):
+                sizes[own] = len(rows) if isinstance(rows := self._openers[own](), Rows) else 0
+            return list(datasets.ReadInstruction.from_spec(spec).to_absolute(sizes))
+
+        trained = self._source.split
+        if not (self._loaded_by_name and trained and name != trained and "[" in name + trained):
+            return
+        for a, b in product(ranges(trained), ranges(name)):
+            ends = [math.inf if own.to is None else own.to for own in (a, b)]
+            if a.splitname == b.splitname and max(a.from_ or 0, b.from_ or 0) < min(ends):
+                raise SamplingError(
+                    f"{self._source.where}.{option}: {name!r} overlaps the training split "
+                    f"{trained!r}, so held-out rows would leak. Give a share, such as 0.1."
+                )
 
     def _of_dataset(self, dataset: Any, where: str) -> dict[str, Callable[[], Rows | Streamed]]:
         def opened(own: Any, where: str) -> Rows | Streamed:
@@ -114,11 +139,16 @@ class Splits:
 
     def _of_paths(self, given: list[str]) -> dict[str, Callable[[], Rows | Streamed]]:
         source, path = self._source, given[0]
-        if len(given) == 1 and paths.is_saved_dataset(source, path):
+        if len(given) > 1 and paths.is_saved_dataset(source, path):
+            raise SamplingError(
+                f"{source.where}.path: lists the saved dataset {path} with other paths. Make each "
+                "saved dataset a source of its own."
+            )
+        if paths.is_saved_dataset(source, path):
             return self._of_dataset(self._load_saved(path), f"{source.where}.path")
         if len(given) > 1 or not paths.is_hub_name(path):
             found = paths.find(source, given)
-            has_media = any(inner and file.suffix in _MEDIA for inner, file in found)
+            has_media = _is_media(found)
             if (
                 len(given) > 1
                 or not os.path.isdir(path)
@@ -133,9 +163,11 @@ class Splits:
         source, path = self._source, given[0]
         if len(given) > 1 or not (paths.is_hub_name(path) or paths.is_saved_dataset(source, path)):
             found = paths.find(source, given)
-            if not any(inner and file.suffix in _MEDIA for inner, file in found):
+            if not _is_media(found):
                 return self._of_files(name, paths.data_files(source, found))
         openers = self._of_paths(given)
+        if len(openers) == 1:
+            self._check_apart(name, [os.path.abspath(path) if os.path.exists(path) else path])
         if name not in openers and len(openers) > 1:
             raise SamplingError(
                 f"{source.where}.path.{name}: {path} has the splits {listing(openers)}. Give it "
@@ -182,7 +214,7 @@ class Splits:
             ) from error
 
     def _of_files(self, name: str, files: list[DataFile]) -> Rows | Streamed:
-        self._check_apart(name, files)
+        self._check_apart(name, [file.path for file in files])
         check_load(files)
         formats = set(map(format_of, files))
         if formats == {"tokens"}:
@@ -194,21 +226,27 @@ class Splits:
             return Streamed([FilePart(file) for file in files], count, files_identity(files))
         return read_files(files)
 
-    def _check_apart(self, name: str, files: list[DataFile]) -> None:
-        own = {file.path for file in files}
+    def _check_apart(self, name: str, files: list[str]) -> None:
         for other, theirs in self._files.items():
-            if shared := [file.name for file in theirs if file.path in own]:
+            if shared := sorted(set(theirs) & set(files)):
                 raise SamplingError(
-                    f"{self._source.where}.path: {listing(shared)} is in both {other} and {name}, "
-                    "so held-out rows would leak. Give each file to one split."
+                    f"{self._source.where}.path: {listing(map(shown, shared))} is in both {other} "
+                    f"and {name}, so held-out rows would leak. Give each file to one split."
                 )
         self._files[name] = files
+
+
+def _is_media(found: list[tuple[str | None, DataFile]]) -> bool:
+    """Whether a folder is one of pictures or sounds, and not data with a picture beside it."""
+    names = [(inner.rpartition("/")[2], file.suffix) for inner, file in found if inner]
+    tables = sum(suffix in SUFFIXES and not name.startswith("metadata.") for name, suffix in names)
+    return sum(suffix in _MEDIA for _, suffix in names) > tables
 
 
 def read_files(files: list[DataFile]) -> Rows:
     def batches() -> Iterator[Batch]:
         with progress(f"{files[0].where}: reading") as bar:
-            for file in files:
+            for file in _with_shared_types(files):
                 rows = 0
                 for chunk in read_chunks(file, Bookmark(), whole=True):
                     rows += len(chunk.rows)
@@ -221,6 +259,21 @@ def read_files(files: list[DataFile]) -> Rows:
         write_rows(folder, batches())
 
     return StoredRows(cached("files", files_identity(files), convert))
+
+
+def _with_shared_types(files: list[DataFile]) -> list[DataFile]:
+    """A column that is text in one table is text in all, even where it looks like numbers."""
+    tables = [file for file in files if format_of(file) in ("csv", "tsv")]
+    if len(tables) < 2 or isinstance(tables[0].load.get("dtype"), str):
+        return files
+    found = {f.path: text_columns(f, prefer_tabs=format_of(f) == "tsv") for f in tables}
+    texts = {name for own in found.values() for name, is_text in own.items() if is_text}
+
+    def typed(file: DataFile) -> DataFile:
+        dtype = dict.fromkeys(texts & found[file.path].keys(), "str")
+        return replace(file, load={**file.load, "dtype": dtype | (file.load.get("dtype") or {})})
+
+    return [typed(file) if file.path in found else file for file in files]
 
 
 def _count_rows(files: list[DataFile]) -> int:

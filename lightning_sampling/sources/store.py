@@ -5,7 +5,9 @@ among integers all do no harm. Values that Arrow would refuse or alter (tensors,
 types) are pickled into their column; those pickles are only ever ones that this module wrote.
 """
 
+import io
 import pickle
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain
@@ -15,6 +17,7 @@ from typing import Any, TypeAlias
 import datasets
 import numpy as np
 import pyarrow as pa
+import torch
 
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.sources.rows import ArrowView, Rows, undecoded
@@ -148,7 +151,22 @@ def _pickled_field(name: str) -> pa.Field:
 
 
 def _pickles(values: list[Any]) -> pa.Array:
-    return pa.array([None if v is None else pickle.dumps(v) for v in values], pa.large_binary())
+    return pa.array([None if own is None else dumps(own) for own in values], pa.large_binary())
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        # A row that is a view would carry the whole dataset's storage with it.
+        if type(obj) is torch.Tensor and obj.layout == torch.strided:
+            own: Any = obj.detach().clone()
+            return own.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+def dumps(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()
 
 
 def _shared_names(mappings: list[Any], most: int | None) -> list[str] | None:
@@ -156,15 +174,21 @@ def _shared_names(mappings: list[Any], most: int | None) -> list[str] | None:
     return names if set(map(type, names)) <= {str} and len(names) <= (most or len(names)) else None
 
 
-def _is_plain(values: list[Any]) -> bool:
+def _is_plain(values: list[Any], in_list: bool = False, exact: bool = False) -> bool:
+    """Mappings inside lists are turns and tool calls, whose text is trained on. So they must come
+    back exactly, with no keys filled in or moved and no integer made a float."""
     kinds = set(map(type, values)) - {type(None)}
     if kinds == {list}:
-        return _is_plain(list(chain.from_iterable(filter(None, values))))
+        return _is_plain(list(chain.from_iterable(filter(None, values))), True, exact)
     if kinds == {dict}:
-        mappings = list(filter(None, values))
-        names = _shared_names(mappings, _MOST_KEYS)
-        return bool(names) and all(_is_plain([m.get(n) for m in mappings]) for n in names or ())
-    return kinds <= {int, float} or kinds in ({str}, {bool}, {bytes})
+        mappings = [own for own in values if own is not None]
+        if in_list and len(set(map(tuple, mappings))) > 1:
+            return False
+        names = _shared_names(mappings, _MOST_KEYS) or []
+        columns = ([own.get(name) for own in mappings] for name in names)
+        return bool(names) and all(_is_plain(own, in_list, in_list) for own in columns)
+    is_mixed_number = kinds == {int, float} and not exact
+    return is_mixed_number or kinds in (set(), {int}, {float}, {str}, {bool}, {bytes})
 
 
 def _merge(tables: list[pa.Table], path: Path) -> None:
@@ -185,7 +209,8 @@ def _common_field(name: str, tables: list[pa.Table]) -> pa.Field:
     # Arrow would join text and bytes by turning the text into bytes.
     is_text = {"string" in str(f.type) for f in own if "null" not in str(f.type)}
     is_bytes = any("binary" in str(field.type) for field in own)
-    if any(map(_is_pickled, own)) or (is_bytes and len(is_text) > 1):
+    listed = {str(f.type) for f in own if re.search("list<.*struct<", str(f.type))}
+    if any(map(_is_pickled, own)) or (is_bytes and len(is_text) > 1) or len(listed) > 1:
         return _pickled_field(name)
     try:
         schemas = [pa.schema([pa.field(name, field.type)]) for field in own]

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any, Protocol
 
@@ -45,6 +46,8 @@ class Stream:
     """Of the first part."""
     last_row: int | None = None
     """Where the last part ends early."""
+    is_trusted: bool = False
+    """It was opened from a path, and so is known to repeat itself."""
     packer: Packer | None = None
 
     def deal(self, lap: int, lane: int, lanes: int) -> list[int]:
@@ -91,7 +94,29 @@ class Stream:
     def name_of(self, part: int) -> str:
         return f"reader {part}" if self.self_sharding else self.parts[part].name
 
+    @cached_property
+    def opening(self) -> str:
+        """A digest of a user's iterable's first rows, which must be the same every time."""
+        part = self.parts[0]
+        if not isinstance(part, IterablePart) or self.self_sharding or self.is_trusted:
+            return ""
+        first, second = (
+            fingerprint(PartReader(part, 0, 0, Bookmark(), None).take(64)) for _ in "12"
+        )
+        if first != second:
+            raise SamplingError(
+                f"{self.where}.dataset: gives other rows each time that it is read, so readers "
+                "would repeat rows and held-out ones would leak. Leave shuffling to shuffle_buffer "
+                "and augmentation to transform, or set self_sharding: true."
+            )
+        return first
+
     def emptied(self) -> SamplingError:
+        if self.self_sharding:
+            return SamplingError(
+                f"{self.where}: the stream gives nothing to one of its readers. Under "
+                "self_sharding each rank and worker needs rows: use fewer, or check the filter."
+            )
         return _emptied(self.where, self.parts)
 
 

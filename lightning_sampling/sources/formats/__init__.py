@@ -66,4 +66,4 @@ def read_chunks(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chu
     if name in ("csv", "tsv"):
         return read_delimited(file, prefer_tabs=name == "tsv", whole=whole)
     readers = {"parquet": read_parquet, "arrow": read_arrow, "text": read_text}
-    return readers.get(name, read_json)(file, start)
+    return readers[name](file, start) if name in readers else read_json(file, start, whole=whole)

@@ -44,6 +44,9 @@ class ColumnTypes:
             if not all(re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", value) for value in marked):
                 self._may_be_thousands[index] = False
 
+    def are_text(self) -> list[bool]:
+        return [not possible for possible in self._possible]
+
     def convert(self, columns: Sequence[Sequence[str]], lines: list[int]) -> list[Any]:
         self._kinds = self._kinds or self._settle()
         typed = [self._convert(index, cells, lines) for index, cells in enumerate(columns)]

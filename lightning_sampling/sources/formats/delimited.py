@@ -15,7 +15,7 @@ from lightning_sampling.sources.formats.chunks import Bookmark, Chunk
 from lightning_sampling.sources.formats.text import read_lines
 
 _DELIMITERS = ",;\t|"
-_LOOKED_AT = 200
+_HEAD_LINES, _LOOKED_AT = 5000, 200
 _CHUNK_ROWS = 4096
 
 
@@ -28,10 +28,8 @@ class _Shape:
 
 
 def read_delimited(file: DataFile, *, prefer_tabs: bool, whole: bool) -> Iterator[Chunk]:
-    # The default refuses a cell of 128 KiB, which is an ordinary document.
-    csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
     lines = _lines(file)
-    head = list(islice(lines, 5000))
+    head = list(islice(lines, _HEAD_LINES))
     shape = _find_shape(file, head, prefer_tabs)
     if shape is None:
         return
@@ -44,7 +42,20 @@ def read_delimited(file: DataFile, *, prefer_tabs: bool, whole: bool) -> Iterato
         yield Chunk(types.convert(columns, numbers))
 
 
+def text_columns(file: DataFile, *, prefer_tabs: bool) -> dict[str, bool]:
+    """For each column, whether some cell can only be text."""
+    shape = _find_shape(file, list(islice(_lines(file), _HEAD_LINES)), prefer_tabs)
+    if shape is None:
+        return {}
+    types = ColumnTypes(file, shape.names, shape.dialect["delimiter"])
+    for _, columns in _cells(file, _lines(file), shape):
+        types.observe(columns)
+    return dict(zip(shape.names, types.are_text(), strict=True))
+
+
 def _lines(file: DataFile) -> Iterator[str]:
+    # The default refuses a cell of 128 KiB, which is an ordinary document.
+    csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
     return (line for block in read_lines(file, Bookmark()) for line in block.lines)
 
 
@@ -58,14 +69,17 @@ def _find_shape(file: DataFile, head: list[str], prefer_tabs: bool) -> _Shape | 
     if not (delimiter is None or (isinstance(delimiter, str) and len(delimiter) == 1)):
         raise file.error(f"load.delimiter {delimiter!r} is not one character. Give one.")
     head = head[skipped:]
-    dialect = _dialect(file, head, delimiter or _find_delimiter(file, head, prefer_tabs))
+    delimiter = delimiter or _find_delimiter(file, head, prefer_tabs)
+    dialect = _dialect(file, head, delimiter or ("\t" if prefer_tabs else ","))
+    if not delimiter:
+        dialect["skipinitialspace"] = False
     records = _records(head, dialect)
     if not records:
         return None
     if names := load.get("column_names"):
         return _Shape(dialect, [str(name) for name in names], skipped)
 
-    end, cells = records[0 if "skiprows" in load else _header_index(records)]
+    end, cells = records[0 if "skiprows" in load or not delimiter else _header_index(records)]
     names = [cell.strip() for cell in _trimmed(cells)]
     if end != records[0][0]:
         warn(
@@ -133,8 +147,8 @@ def _usual(widths: list[int]) -> int:
     return max(Counter(widths).items(), key=lambda item: (item[1], item[0]))[0]
 
 
-def _find_delimiter(file: DataFile, head: list[str], prefer_tabs: bool) -> str:
-    """The one that gives the header and the rows below it the same number of cells."""
+def _find_delimiter(file: DataFile, head: list[str], prefer_tabs: bool) -> str | None:
+    """The one that gives the header and the rows below it the same number of cells, if any does."""
     scores = {}
     for delimiter in _DELIMITERS:
         dialect = _dialect(file, head, delimiter)
@@ -153,7 +167,7 @@ def _find_delimiter(file: DataFile, head: list[str], prefer_tabs: bool) -> str:
         raise file.error(
             f"could be separated by {' or '.join(map(repr, best))}. Set load.delimiter."
         )
-    return usual if usual in best or not best else best[0]
+    return usual if usual in best else next(iter(best), None)
 
 
 def _is_prose(cells: list[str]) -> bool:
@@ -167,6 +181,8 @@ def _cells(
     """Chunks of columns, with the line on which each row starts."""
     reader = csv.reader(islice(lines, shape.body, None), strict=True, **shape.dialect)
     width, line = len(shape.names), shape.body + 1
+    # Many tab-separated files are not quoted at all.
+    warns_of_quotes = shape.dialect["delimiter"] == "\t" and "quotechar" not in file.load
     numbers, rows = [], []
     try:
         for cells in reader:
@@ -179,6 +195,12 @@ def _cells(
                     )
                 numbers.append(line)
                 rows.append(cells[:width])
+            if warns_of_quotes and shape.body + reader.line_num > line:
+                warns_of_quotes = False
+                warn(
+                    f"{file.where}: {file.name}: a quote on line {line} joins several lines into "
+                    "one row. Set load.quotechar to '\"' to confirm, or to '' if quotes are text."
+                )
             line = shape.body + reader.line_num + 1
             if len(rows) == _CHUNK_ROWS:
                 yield numbers, list(zip(*rows, strict=True))

@@ -21,7 +21,7 @@ _ENDS = ("\n", "\r\n", "")
 _decode, _decode_start = json.JSONDecoder().decode, json.JSONDecoder().raw_decode
 
 
-def read_json(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
+def read_json(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chunk]:
     blocks = read_lines(file, start)
     first = next(blocks, None)
     if first is None:
@@ -29,15 +29,25 @@ def read_json(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
     if not start.offset and _is_document(file, first.lines):
         text = "".join(line for block in chain([first], blocks) for line in block.lines)
         rows = _document_rows(file, text)
+        rows = rows if whole else _with_all_keys(rows)
         yield from (Chunk(rows[begin : begin + 1000]) for begin in range(0, len(rows), 1000))
         return
     row = start.row
     for block in chain([first], blocks):
         rows = _line_rows(file, block)
+        rows = rows if whole else _with_all_keys(rows)
         yield Chunk(
             rows, None if block.offset is None else Bookmark(row, block.offset, block.before)
         )
         row += len(rows)
+
+
+def _with_all_keys(rows: list[Any]) -> list[Any]:
+    """A key that a row lacks is null, as in a cached source, if any row near it has the key."""
+    if not rows or len(set().union(*rows)) == min(map(len, rows)):
+        return rows
+    nulls = dict.fromkeys(chain.from_iterable(rows))
+    return [nulls | row for row in rows]
 
 
 def _is_document(file: DataFile, lines: list[str]) -> bool:

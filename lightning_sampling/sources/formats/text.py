@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
+from lightning_sampling.errors import warn
 from lightning_sampling.sources.files import DataFile
 from lightning_sampling.sources.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
 
@@ -41,7 +42,11 @@ def read_lines(file: DataFile, start: Bookmark) -> Iterator[Lines]:
                 block, encoding = block.removeprefix(codecs.BOM_UTF8), "utf-8"
             # ASCII reads the same in every candidate, so the choice can wait for other bytes.
             if encoding is None and not block.isascii():
-                encoding = _guess(block)
+                if (encoding := _guess(block)) != "utf-8":
+                    warn(
+                        f"{file.where}: {file.name}: is not UTF-8, and is read as Windows-1252. "
+                        "Set load.encoding to cp1252 to confirm that, or to the true encoding."
+                    )
             lines = _decode(file, block.splitlines(keepends=True), encoding or "utf-8", before)
             yield Lines(lines, before, offset)
             before, offset = before + len(lines), offset + size
