@@ -34,7 +34,7 @@ def rows_in(
 ) -> list[list[tuple[str | None, int]]]:
     """For all of a source's samples in a batch, the file and number of each row in them."""
     if isinstance(samples, Stream):
-        streamed = receipt.streamed[source]
+        streamed = receipt.streamed[source].by_sample()
         return [[(samples.name_of(part), row) for part, row in own] for own in streamed]
     rows = samples.origins(task.addresses[places], task.deals.get(source, 0))
     return [[(None, row) for row in own] for own in rows]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from itertools import accumulate
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -71,7 +72,8 @@ class BatchReader(Dataset[Any]):
         if isinstance(feed.samples, Stream):
             values, laps, origins = self._take(source, feed.samples, places, task, receipt)
             # By the row itself, since which draw it is depends on the layout.
-            draws = ((lap, *own[0]) for lap, own in zip(laps, origins, strict=True))
+            firsts = zip(laps, accumulate(origins.sizes, initial=0), strict=False)
+            draws = ((lap, origins.parts[at], origins.rows[at]) for lap, at in firsts)
         else:
             values = feed.samples.read(task.addresses[places], task.deals.get(source, 0))
             draws = ((task.epoch, int(task.draws[place])) for place in places)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_sampling.plan.integers import Ints
+from lightning_sampling.sources.lane_reader import Origins
 from lightning_sampling.sources.lanes import LaneState
 
 
@@ -48,8 +49,8 @@ class Receipt:
 
     lanes: dict[int, LaneState] = field(default_factory=dict)
     """By source, after this batch."""
-    streamed: dict[int, list[list[tuple[int, int]]]] = field(default_factory=dict)
-    """By source, the (part, row) of the rows in each sample that a stream gave."""
+    streamed: dict[int, Origins] = field(default_factory=dict)
+    """By source."""
 
 
 def by_source(sources: Ints) -> dict[int, list[int]]:

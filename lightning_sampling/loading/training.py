@@ -168,7 +168,9 @@ class Run:
         }
         for numbers in step_blocks(self.count, steps.layout):
             block = steps.block(numbers, self._rank)
-            rows = steps.order.rows(block.sources, block.draws)
+            rows = block.draws.copy()
+            if len(self._streams) < len(self._feeds):
+                rows = steps.order.rows(block.sources, block.draws)
             for sources, addresses, draws in split(block, locate(block.sources, rows, self._feeds)):
                 present = set(sources.tolist()) if self._streams or self._deals else set()
                 tickets = {}
@@ -179,8 +181,9 @@ class Run:
                     if self._is_shared_by_ranks(source):
                         addresses[chosen] = self._serials(source, draws[chosen])
                     else:
-                        addresses[chosen] = serials[source][lane] + np.arange(chosen.sum())
-                        serials[source][lane] += int(chosen.sum())
+                        first = serials[source][lane]
+                        serials[source][lane] += int(np.count_nonzero(chosen))
+                        addresses[chosen] = np.arange(first, serials[source][lane])
                 deals = {source: self._deals[source] for source in present & self._deals.keys()}
                 yield Task(sources, addresses, draws, steps.order.epoch, deals, tickets)
                 turn += 1

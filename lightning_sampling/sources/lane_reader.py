@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import count, repeat
+from itertools import chain, count, islice, repeat
 from typing import Any, NamedTuple
 
 from lightning_sampling.errors import SamplingError
@@ -19,12 +19,23 @@ from lightning_sampling.sources.stream import MOST_IN_VAIN, Item, Stream
 _OPEN_PARTS = 4
 
 
-class Drawn(NamedTuple):
-    """Samples, and for each its pass and the (part, row) of every row in it."""
+class Origins(NamedTuple):
+    """The rows in some samples. Flat lists, since they leave the worker with every batch."""
 
+    parts: list[int]
+    rows: list[int]
+    sizes: list[int]
+    """How many rows each sample holds."""
+
+    def by_sample(self) -> list[list[tuple[int, int]]]:
+        pairs = zip(self.parts, self.rows, strict=True)
+        return [list(islice(pairs, size)) for size in self.sizes]
+
+
+class Drawn(NamedTuple):
     values: list[Any]
     laps: list[int]
-    origins: list[list[tuple[int, int]]]
+    origins: Origins
 
 
 class LaneReader:
@@ -40,7 +51,7 @@ class LaneReader:
 
     def take(self, serials: list[int]) -> Drawn:
         """Serials ascend, and must not go back before the current window."""
-        drawn, stream = Drawn([], [], []), self._stream
+        drawn, stream = Drawn([], [], Origins([], [], [])), self._stream
         while serials:
             self.reach(serials[0])
             window, inside = self.state.current, bisect_left(serials, self.state.end)
@@ -49,11 +60,18 @@ class LaneReader:
                 self._samples = self._replay(window)
             shift = window.begin - self.state.serial
             samples = [self._samples[serial + shift] for serial in serials[:inside]]
-            # Mapped only now, so that readers who share a lane each map their own rows alone.
-            drawn.values.extend(
-                [own[0] for own in samples] if stream.packer else self._mapped(samples)
-            )
-            drawn.origins.extend([own[1] if stream.packer else [own[1:]] for own in samples])
+            if stream.packer:
+                values, held = zip(*samples, strict=True)
+                parts, rows = zip(*chain.from_iterable(held), strict=True)
+                drawn.values.extend(values)
+                drawn.origins.sizes.extend(map(len, held))
+            else:
+                _, parts, rows = zip(*samples, strict=True)
+                # Mapped only now, so that readers who share a lane each map their own rows alone.
+                drawn.values.extend(self._mapped(samples))
+                drawn.origins.sizes.extend([1] * inside)
+            drawn.origins.parts.extend(parts)
+            drawn.origins.rows.extend(rows)
             drawn.laps.extend([window.lap] * inside)
             serials = serials[inside:]
         return drawn
