@@ -6,7 +6,6 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lightning_sampling.config import parse
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.loading.factory import Loaders, on_all_ranks
 from lightning_sampling.loading.loader import SamplingLoader
@@ -16,6 +15,7 @@ from lightning_sampling.loading.resume import ExactResume
 from lightning_sampling.loading.state import check_format
 from lightning_sampling.loading.training import TrainingSampler
 from lightning_sampling.options import Options
+from lightning_sampling.parsing import parse
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.plan.steps import Cursor
 from lightning_sampling.report.announce import Announce

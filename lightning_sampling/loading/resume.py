@@ -9,9 +9,10 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning_sampling.errors import listing, warn
 from lightning_sampling.loading import lightning_internals as internals
 from lightning_sampling.loading.position import Position
+from lightning_sampling.loading.run import Run
 from lightning_sampling.loading.signature import differences
 from lightning_sampling.loading.state import PATIENCE, StateCodec, find_state, of_all_ranks
-from lightning_sampling.loading.training import Run, TrainingSampler
+from lightning_sampling.loading.training import TrainingSampler
 from lightning_sampling.plan.steps import Cursor
 
 _PATIENCE_AFTER_ERROR = timedelta(seconds=30)

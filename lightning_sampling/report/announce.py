@@ -31,8 +31,12 @@ class Announce(Callback):
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         text = as_text(preview.to_dict(), _MOST_SOURCES).encode(encoding, "backslashreplace")
         print(text.decode(encoding), end="\n\n", flush=True)
+        # Those of epoch 0, since some loggers refuse a new value for a hyperparameter on resume.
+        counts = self._feeds.mixture.counts
+        first = zip(counts.names, counts.of_epoch(0).tolist(), strict=True)
+        logged = {f"samples_per_epoch/{name}": count for name, count in first}
         for logger in trainer.loggers:
-            logger.log_hyperparams({f"samples_per_epoch/{n}": c for n, c in preview.counts.items()})
+            logger.log_hyperparams(logged)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A stream's losses are not known in advance, so they are reported as they come."""

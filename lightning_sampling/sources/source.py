@@ -8,12 +8,13 @@ from typing import Any
 from lightning_sampling.config import Config, SourceConfig
 from lightning_sampling.errors import SamplingError, listing, warn
 from lightning_sampling.plan.integers import ints, make_key
+from lightning_sampling.sources.convert import read_files
 from lightning_sampling.sources.formats.tokens import TokenRows
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.parts import FilePart
 from lightning_sampling.sources.preprocess import Preprocessor
 from lightning_sampling.sources.rows import DatasetRows, Rows, Samples, Selection
-from lightning_sampling.sources.splits import Splits, Streamed, read_files
+from lightning_sampling.sources.splits import Splits, Streamed
 from lightning_sampling.sources.stream import MOST_IN_VAIN, Head, Stream, find_end, read_head
 
 _SHUFFLE_BUFFER = 1000

@@ -3,11 +3,10 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -23,18 +22,14 @@ from lightning_sampling.errors import SamplingError, cause, listing
 from lightning_sampling.options import Options
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.sources import paths
-from lightning_sampling.sources.cache import cached, progress, remembered
+from lightning_sampling.sources.convert import count_rows, read_files
 from lightning_sampling.sources.files import DataFile, files_identity, shown
-from lightning_sampling.sources.formats import SUFFIXES, check_load, format_of, read_chunks
-from lightning_sampling.sources.formats.chunks import Bookmark
-from lightning_sampling.sources.formats.columnar import count_parquet
-from lightning_sampling.sources.formats.delimited import text_columns
+from lightning_sampling.sources.formats import SUFFIXES, check_load, format_of
 from lightning_sampling.sources.formats.tokens import TokenRows
 from lightning_sampling.sources.functions import build
 from lightning_sampling.sources.parts import FilePart, Part, iterable_parts
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.rows import DatasetRows, HuggingFaceRows, Rows
-from lightning_sampling.sources.store import Batch, StoredRows, write_rows
 
 _MEDIA = ".jpg .jpeg .png .bmp .gif .webp .tif .tiff .wav .flac .mp3 .ogg .mp4".split()
 
@@ -222,7 +217,7 @@ class Splits:
                 raise files[0].error("is memory-mapped, not streamed. Remove streaming: true.")
             return TokenRows(files, self._config.lm.max_length if self._config.lm else None)
         if self._source.streaming:
-            count = partial(_count_rows, files) if formats == {"parquet"} else lambda: None
+            count = partial(count_rows, files) if formats == {"parquet"} else lambda: None
             return Streamed([FilePart(file) for file in files], count, files_identity(files))
         return read_files(files)
 
@@ -241,40 +236,3 @@ def _is_media(found: list[tuple[str | None, DataFile]]) -> bool:
     names = [(inner.rpartition("/")[2], file.suffix) for inner, file in found if inner]
     tables = sum(suffix in SUFFIXES and not name.startswith("metadata.") for name, suffix in names)
     return sum(suffix in _MEDIA for _, suffix in names) > tables
-
-
-def read_files(files: list[DataFile]) -> Rows:
-    def batches() -> Iterator[Batch]:
-        with progress(f"{files[0].where}: reading") as bar:
-            for file in _with_shared_types(files):
-                rows = 0
-                for chunk in read_chunks(file, Bookmark(), whole=True):
-                    rows += len(chunk.rows)
-                    bar.update(len(chunk.rows))
-                    yield chunk.rows
-                if not rows and format_of(file) not in ("parquet", "arrow"):
-                    raise file.error("is empty. Write it again, or leave it out of path.")
-
-    def convert(folder: Path) -> None:
-        write_rows(folder, batches())
-
-    return StoredRows(cached("files", files_identity(files), convert))
-
-
-def _with_shared_types(files: list[DataFile]) -> list[DataFile]:
-    """A column that is text in one table is text in all, even where it looks like numbers."""
-    tables = [file for file in files if format_of(file) in ("csv", "tsv")]
-    if len(tables) < 2 or isinstance(tables[0].load.get("dtype"), str):
-        return files
-    found = {f.path: text_columns(f, prefer_tabs=format_of(f) == "tsv") for f in tables}
-    texts = {name for own in found.values() for name, is_text in own.items() if is_text}
-
-    def typed(file: DataFile) -> DataFile:
-        dtype = dict.fromkeys(texts & found[file.path].keys(), "str")
-        return replace(file, load={**file.load, "dtype": dtype | (file.load.get("dtype") or {})})
-
-    return [typed(file) if file.path in found else file for file in files]
-
-
-def _count_rows(files: list[DataFile]) -> int:
-    return remembered("count", files_identity(files), lambda: sum(map(count_parquet, files)))
