@@ -1,6 +1,7 @@
 """Time and memory at ten times the data, and what a worker holds of its own."""
 
 import multiprocessing
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from datasets import load_from_disk
 
 from benchmarks import corpus
 from benchmarks.measure import cost, forked
@@ -43,6 +45,13 @@ def worker_memory(source: Any, **options: Any) -> float:
     return float(sum(own.private_dirty for own in maps if "/tmp" not in own.path) / 1e6)
 
 
+def second(name: str, run: Callable[[], Any]) -> Any:
+    """Mapped files are read once beforehand, so that the disk is not what is measured."""
+    if not name.startswith("First read"):
+        run()
+    return run()
+
+
 def table(folder: Path) -> Iterator[str]:
     texts = corpus.texts(2000, 0)
     lines = "".join(f'{{"text": "{text}", "label": {n}}}\n' for n, text in enumerate(texts))
@@ -53,8 +62,12 @@ def table(folder: Path) -> Iterator[str]:
         own.mkdir()
         jsonl = repeated(own / "rows.jsonl", "", lines, 100 * scale)
         csv = repeated(own / "rows.csv", "text,label\n", cells, 100 * scale)
-        tokens = corpus.on_disk(corpus.labelled("tokens", 200_000 * scale, 0), own / "tokens")
-        documents = corpus.on_disk(corpus.documents(200_000 * scale), own / "documents")
+        count = 200_000 * scale
+        # In a fork, or what is measured later would reuse this memory and seem to need none.
+        forked(lambda: len(corpus.on_disk(corpus.labelled("tokens", count, 0), own / "tokens")))
+        forked(lambda: len(corpus.on_disk(corpus.documents(count), own / "documents")))
+        tokens, documents = (load_from_disk(own / name) for name in ("tokens", "documents"))
+        os.sync()
         stream = {"path": jsonl, "streaming": True, "max_samples": 150_000 * scale}
         return {
             "First read of JSON Lines, 100 MB and 1 GB": partial(cost, partial(first_batch, jsonl)),
@@ -72,7 +85,7 @@ def table(folder: Path) -> Iterator[str]:
 
     measured = []
     for scale in (1, 10):
-        measured.append({name: run() for name, run in cases(scale).items()})
+        measured.append({name: second(name, run) for name, run in cases(scale).items()})
         shutil.rmtree(folder / f"scale{scale}")
     yield "| work | 1x | 10x |\n|---|---:|---:|"
     for name in measured[0]:

@@ -59,6 +59,9 @@ def main() -> None:
 
     results = []
     with tempfile.TemporaryDirectory() as folder:
+        # First, while this process holds no freed memory for a fork to reuse.
+        if "scaling" in arguments.groups:
+            print(*scaling.table(Path(folder)), "", sep="\n")
         print("| work | ours | peers | ratio | target |\n|---|---|---|---:|---:|")
         for group in arguments.groups:
             for own in GROUPS[group](Path(folder)) if group != "scaling" else ():
@@ -67,8 +70,6 @@ def main() -> None:
                 cells = own.work, own.ours, own.peers, times(own.ratio), target + missed
                 print(f"| {' | '.join(cells)} |", flush=True)
                 results.append(own)
-        if "scaling" in arguments.groups:
-            print("", *scaling.table(Path(folder)), sep="\n")
     if arguments.chart:
         chart(results, arguments.chart)
 

@@ -354,9 +354,9 @@ def test_a_tail_of_one_token_gets_a_second_to_predict():
     assert flat(rows) == list(range(1, 18)) and list(map(len, rows)) == [8, 7, 2]
 
 
-def test_a_streams_row_form_and_negative_ids_fail_at_setup():
+def test_a_streams_unknown_row_form_and_negative_ids_are_errors():
     source = {"path": write_jsonl("a.jsonl", [{"body": "x"}]), "streaming": True, "max_samples": 1}
     with pytest.raises(SamplingError, match="sources.s, row 0: has the columns body"):
         SamplingDataModule({"s": source}, lm={"max_length": 8}).setup("fit")
-    with pytest.raises(SamplingError, match="sources.s: input_ids holds -100"):
+    with pytest.raises(SamplingError, match="sources.s, row 0: input_ids holds -100"):
         whole_batch(datasets.Dataset.from_dict({"input_ids": [[1, -100]]}), max_length=8)

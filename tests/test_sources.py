@@ -340,7 +340,7 @@ def test_the_fast_path_gives_exactly_what_the_plain_path_does(oddity):
         reader = loader.dataset
         for task in loader.sampler:
             plain = outcome(collate, reader.rows(task, Receipt()))
-            assert outcome(lambda task=task, reader=reader: reader[task][0]) == plain
+            assert outcome(lambda task=task, reader=reader: reader.read(task)[0]) == plain
             gather = reader.gather_for(None)
             fast, total = fast + bool(gather and gather(task.sources, task.addresses)), total + 1
     assert fast == total if oddity is None else fast < total

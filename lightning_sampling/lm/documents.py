@@ -70,10 +70,6 @@ class _Lists:
     def lengths(self) -> Ints:
         return ints(pc.list_value_length(self._column).to_numpy())
 
-    def least(self) -> int:
-        chunks = (chunk.flatten().to_numpy() for chunk in self._column.chunks)
-        return int(min((own.min(initial=0) for own in chunks), default=0))
-
     def get(self, indices: Ints) -> Iterator[torch.Tensor]:
         chunks = np.searchsorted(self._starts, indices, side="right") - 1
         for chunk, at in zip(
@@ -103,16 +99,20 @@ class _ArrowIds(_ViewedDocuments):
         return _Lists(view.table.column(self._name)), view.indices
 
     def measure(self) -> tuple[Ints, Ints]:
-        if (least := self._lists[0].least()) < 0:
-            raise SamplingError(
-                f"{self._rows.where}: input_ids holds {least}, which is no token. Take padding out "
-                "in map, and mask tokens with labels."
-            )
         lengths = self._lists[0].lengths()[self._in_table(np.arange(len(self._rows)))]
         return lengths, np.full_like(lengths, Kind.PLAIN)
 
     def read(self, numbers: Ints) -> list[LanguageModelSample]:
-        return [LanguageModelSample(own) for own in self._lists[0].get(self._in_table(numbers))]
+        tokens = list(self._lists[0].get(self._in_table(numbers)))
+        # Checked here and not at setup, which would have to read every token.
+        if tokens and torch.cat(tokens).numpy().min() < 0:
+            index = next(index for index, own in enumerate(tokens) if own.min() < 0)
+            row = self._rows.origin_rows(self._rows.locate(numbers))[index]
+            raise SamplingError(
+                f"{self._rows.where}, row {row}: input_ids holds {int(tokens[index].min())}, which "
+                "is no token. Take padding out in map, and mask tokens with labels."
+            )
+        return list(map(LanguageModelSample, tokens))
 
     def _in_table(self, numbers: Ints) -> Ints:
         addresses, indices = self._rows.locate(numbers), self._lists[1]

@@ -8,9 +8,11 @@ from torch.utils.data import DataLoader
 
 from lightning_sampling.config import Config
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.loading.bundles import Bundles
 from lightning_sampling.loading.origin import LatestOrigin
 from lightning_sampling.loading.reader import BatchReader
 from lightning_sampling.loading.samplers import StepSampler
+from lightning_sampling.loading.tasks import Task
 from lightning_sampling.loading.training import TrainingSampler
 from lightning_sampling.loading.transport import for_sending
 from lightning_sampling.plan.integers import make_key
@@ -36,7 +38,8 @@ class SamplingLoader(DataLoader[Any]):
         # A worker that lives on keeps its streams open for the next epoch.
         persists = has_streams if config.persistent_workers is None else config.persistent_workers
         # A stream gives its samples a window at a time, so its workers must be further ahead.
-        ahead = 8 if has_streams else 2
+        size = 4 if has_streams and config.num_workers and not config.prefetch_factor else 1
+        self._bundles = Bundles(steps, max(config.num_workers, 1), size)
         super().__init__(
             dataset,
             batch_size=None,
@@ -45,13 +48,21 @@ class SamplingLoader(DataLoader[Any]):
             num_workers=config.num_workers,
             pin_memory=config.pin_memory,
             persistent_workers=persists and config.num_workers > 0,
-            prefetch_factor=config.prefetch_factor or (ahead if config.num_workers else None),
+            prefetch_factor=config.prefetch_factor,
             # Without one, each iteration would draw the workers' seed from the global generator.
             generator=torch.Generator(),
         )
         if isinstance(steps, TrainingSampler):
             # Attributes and not methods, because Fabric's wrapper takes over only attributes.
             self.state_dict, self.load_state_dict = steps.state_dict, steps.load_state_dict
+
+    @property
+    def _index_sampler(self) -> Bundles:
+        """What `DataLoader` draws its workers' requests from."""
+        return self._bundles
+
+    def __len__(self) -> int:
+        return len(self.steps)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator: Lightning calls `iter` before `set_epoch`, and workers must start after it.
@@ -64,18 +75,18 @@ class SamplingLoader(DataLoader[Any]):
         if self.num_workers and self.config.batching == "mixed":
             # Before the fork, so that workers share it and do not each build one.
             self.dataset.gather_for(None)
-        is_direct = not (self.num_workers or self.pin_memory)
-        # Tasks are cheaper to work out a second time than to send back from a worker.
-        fetched = None if is_direct else super().__iter__()
-        for task in steps:
+        results: Iterator[tuple[Task | None, Any]]
+        if self.num_workers or self.pin_memory:
+            results = self._bundles.unpack(super().__iter__())
+        else:
+            results = ((task, self.dataset.read(task)) for task in steps)
+        for task, (batch, receipt) in results:
+            if task is not None:
+                hand_out(task, receipt)
+                self.latest.set(task, receipt, feeds)
+                yield batch
             if self.persistent_workers and iteration != self._iterations:
                 raise SamplingError(
                     "This loader was iterated again while in use, which took its persistent "
                     "workers. To look at a batch, make another loader with train_dataloader()."
                 )
-            result = self.dataset[task] if fetched is None else next(fetched)
-            if task is not None:
-                batch, receipt = result
-                hand_out(task, receipt)
-                self.latest.set(task, receipt, feeds)
-                yield batch

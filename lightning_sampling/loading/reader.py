@@ -48,7 +48,10 @@ class BatchReader(Dataset[Any]):
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, task: Task | None) -> tuple[Any, Receipt]:
+    def __getitem__(self, bundle: list[Task | None]) -> list[tuple[Any, Receipt]]:
+        return list(map(self.read, bundle))
+
+    def read(self, task: Task | None) -> tuple[Any, Receipt]:
         receipt = Receipt()
         if task is None:
             return None, receipt
