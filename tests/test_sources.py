@@ -238,7 +238,7 @@ def test_limit_comes_before_filter_and_map_and_the_result_is_cached(kind, num_pr
 
 
 def test_the_cache_follows_the_data_and_the_function(monkeypatch):
-    monkeypatch.syspath_prepend(".")
+    monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def kept(rows, helper="x < 2", least=0):
@@ -348,7 +348,7 @@ def test_the_fast_path_gives_exactly_what_the_plain_path_does(oddity):
 
 
 def test_the_cache_follows_an_import_inside_a_function_and_a_datasets_files(monkeypatch):
-    monkeypatch.syspath_prepend(".")
+    monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     class Files:
