@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
 
 from benchmarks import resume_matrix
@@ -421,3 +421,18 @@ def test_origin_at_follows_a_resume_with_another_batch_size(batching):
 def test_uneven_epochs_warn_of_estimated_stepping_batches():
     with pytest.warns(match="6 from epoch 1.*estimated_stepping_batches"):
         fit(mixture(batching="per_source", **SCHEDULE), Recorder(scheduled=True), max_steps=1)
+
+
+def test_a_plateau_scheduler_makes_the_step_that_followed_the_checkpoint():
+    class Stalling(Recorder):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+            return [optimizer], [{"scheduler": scheduler, "monitor": "step_seen"}]
+
+    saver = ModelCheckpoint(".", "{epoch}", save_top_k=-1)
+    whole = fit(mixture(), Stalling(), max_epochs=4, callbacks=[saver], enable_checkpointing=True)
+    fit(mixture(), Stalling(), max_epochs=2).trainer.save_checkpoint("after.ckpt")
+    assert whole.trainer.optimizers[0].param_groups[0]["lr"] < 1e-4
+    for path in ("epoch=0.ckpt", "epoch=1.ckpt", "after.ckpt"):
+        assert weights(fit(mixture(), Stalling(), path, max_epochs=4)) == weights(whole)

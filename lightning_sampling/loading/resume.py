@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 
 from lightning_sampling.errors import listing, warn
 from lightning_sampling.loading import lightning_internals as internals
+from lightning_sampling.loading.plateau import monitored_values, step_plateaus
 from lightning_sampling.loading.position import Position
 from lightning_sampling.loading.run import Run
 from lightning_sampling.loading.signature import differences
@@ -40,6 +41,8 @@ class ExactResume(Callback):
         self._sampler: TrainingSampler | None = None
         self._run: Run | None = None
         self._global_step = 0
+        self._is_ending_epoch = False
+        self._plateau_values: Mapping[str, float] = {}
         self._first_batch: int | None = None
 
     def take_over(self, other: "ExactResume") -> None:
@@ -57,7 +60,8 @@ class ExactResume(Callback):
         )
         state = self._codec.save(position, (self._sampler or self._new_sampler()).layout)
         counters = self._counters or internals.read_counters(trainer, inside_step=False)
-        return {**state, "trainer": counters._asdict()}
+        due = monitored_values(trainer) if self._is_ending_epoch else dict(self._plateau_values)
+        return {**state, "trainer": counters._asdict(), "plateau": due}
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -73,6 +77,7 @@ class ExactResume(Callback):
             return
         state, self.loaded = self.loaded or find_state(checkpoint), None
         self.position = self._counters = self._sampler = self._first_batch = None
+        self._plateau_values = {}
         if state is None:
             warn(
                 "The checkpoint has no lightning_sampling state, so the data cannot resume "
@@ -103,11 +108,14 @@ class ExactResume(Callback):
         self._follow(trainer)
         if self._sampler and trainer.lr_scheduler_configs:
             _warn_of_uneven_epochs(self._sampler)
+        step_plateaus(trainer, self._plateau_values)
+        self._plateau_values, self._is_ending_epoch = {}, False
         first_batch, self._first_batch = self._first_batch, None
         if first_batch is not None:
             internals.start_at_batch(trainer, first_batch)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._is_ending_epoch = False
         if self._sampler:
             self._follow(trainer)
 
@@ -122,13 +130,14 @@ class ExactResume(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._sampler:
             return
+        self._is_ending_epoch = trainer.is_last_batch
         out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
         if trainer.is_last_batch or not (trainer.should_stop or out_of_steps):
             self._commit(trainer, inside_step=False)
             self._reload_if_length_changes(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._sampler = None
+        self._sampler, self._is_ending_epoch = None, False
 
     def _commit(self, trainer: Trainer, *, inside_step: bool) -> None:
         assert self._sampler is not None
@@ -143,6 +152,7 @@ class ExactResume(Callback):
         sampler = self._new_sampler()
         self.position = self._codec.load(state, sampler.num_replicas * sampler.workers)
         self._counters = internals.Counters(**state["trainer"]) if "trainer" in state else None
+        self._plateau_values = state.get("plateau", {})
 
     def _settle(self, trainer: Trainer) -> tuple[int, bool]:
         """Find the position's batch under this layout. Gives its epoch, and if that is begun."""
