@@ -30,6 +30,7 @@ class SourceConfig:
     num_proc: int | None
     transform: Any
     fields: Mapping[str, str | int] | None
+    as_chat: bool
     collate_fn: Any
     val_split: HoldOut
     test_split: HoldOut
@@ -110,6 +111,11 @@ class LanguageModelConfig:
     pad_id: int | None
     pad_side: str
     pad_to_multiple_of: int
+    chat_template: str | None
+    template_args: Mapping[str, Any]
+    stop_token: str | None
+    varlen: bool | None
+    """None is `auto`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +129,7 @@ class Config:
     epoch_size: int | None
     temperature: Fraction | None
     schedule: tuple[StageConfig, ...]
+    weigh_by: str
     batching: str
     drop_last: bool
     eval_loaders: str

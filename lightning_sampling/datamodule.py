@@ -1,12 +1,14 @@
 """Lightning's hooks, wired to the mixture and its loaders."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule, Trainer
 
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.loading.batch_size import BatchSize
 from lightning_sampling.loading.factory import Loaders, on_all_ranks
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.origin import LatestOrigin, Origin
@@ -14,12 +16,14 @@ from lightning_sampling.loading.ranks import is_distributed
 from lightning_sampling.loading.resume import ExactResume
 from lightning_sampling.loading.state import check_format
 from lightning_sampling.loading.training import TrainingSampler
+from lightning_sampling.loading.varlen import Varlen
 from lightning_sampling.options import Options
 from lightning_sampling.parsing import parse
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.plan.steps import Cursor
 from lightning_sampling.report.announce import Announce
 from lightning_sampling.report.preview import Preview, make_preview
+from lightning_sampling.report.samples import ShownSamples, show_samples
 
 
 class SamplingDataModule(LightningDataModule):
@@ -47,6 +51,7 @@ class SamplingDataModule(LightningDataModule):
         epoch_size: int | None = None,
         temperature: float | None = None,
         schedule: Sequence[Mapping[str, Any]] | None = None,
+        weigh_by: str = "samples",
         batching: str = "mixed",
         drop_last: bool = False,
         eval_loaders: str = "combined",
@@ -99,6 +104,10 @@ class SamplingDataModule(LightningDataModule):
         layout = self._layout(world_size)
         return make_preview(self._loaders.feeds, layout, _whole("epoch", epoch), position)
 
+    def show(self, source: str, n: int = 3) -> ShownSamples:
+        """A source's first samples, whole, with what is trained on marked. Text, or HTML."""
+        return show_samples(self._loaders.mixture, source, _whole("n", n, least=1))
+
     def prepare_data(self) -> None:
         """Download and fill the cache. Lightning calls this on one rank of each node."""
         try:
@@ -123,6 +132,9 @@ class SamplingDataModule(LightningDataModule):
             check()
             return
         on_all_ranks(check, trains, self.batch_size)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if self._config.lm and not any(isinstance(callback, BatchSize) for callback in callbacks):
+            callbacks.insert(0, BatchSize())
         if trains:
             self._add_callbacks(trainer)
 
@@ -179,7 +191,9 @@ class SamplingDataModule(LightningDataModule):
     @property
     def _loaders(self) -> Loaders:
         if self._opened is None:
-            self._opened = Loaders(self._config, self._latest)
+            lm = self._config.lm
+            varlen = Varlen(lm.varlen if lm else False, partial(getattr, self, "_running_trainer"))
+            self._opened = Loaders(self._config, self._latest, varlen)
         return self._opened
 
     @property

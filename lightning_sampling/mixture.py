@@ -2,13 +2,16 @@
 
 from collections import Counter
 from dataclasses import replace
+from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
 
 from lightning_sampling.config import Config
 from lightning_sampling.errors import SamplingError, warn
-from lightning_sampling.lm.forms import Encoder
+from lightning_sampling.lm.encoder import Encoder
+from lightning_sampling.lm.forms import Forms
+from lightning_sampling.lm.notes import NoteWarnings
 from lightning_sampling.lm.packed import WindowPacker, nothing_to_train, pack
 from lightning_sampling.lm.tokenizer import open_tokenizer
 from lightning_sampling.plan.counts import Counts
@@ -17,11 +20,14 @@ from lightning_sampling.plan.layout import Layout
 from lightning_sampling.plan.order import EpochOrder
 from lightning_sampling.plan.steps import Cursor, MixedSteps, PerSourceSteps, Steps
 from lightning_sampling.sources.functions import resolve
+from lightning_sampling.sources.lane_reader import opening_tally
 from lightning_sampling.sources.rows import Samples, Selection
 from lightning_sampling.sources.source import Source, open_source
 from lightning_sampling.sources.stream import Stream
 
 _SMALLEST_PACKING_WINDOW = 256
+_DOCUMENTS_TO_WEIGH = 20_000
+"""A mean of this many lengths is within 2%, for lengths that spread about as far as their mean."""
 
 
 class Mixture:
@@ -30,25 +36,61 @@ class Mixture:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.collate_fn = resolve(config.collate_fn, "collate_fn")
-        self.tokenizer = open_tokenizer(config.lm.tokenizer) if config.lm else None
+        self.tokenizer = open_tokenizer(config.lm) if config.lm else None
         self.names = list(config.sources)
         self.sources = [open_source(source, config) for source in config.sources.values()]
         self.selected = [source.train for source in self.sources]
         """Each source's training rows before any packing."""
         self.tallies: list[dict[str, Counter[str]]] = [{} for _ in self.sources]
         """What packing made of each source's `train`, `val` and `test` rows."""
+        self.encoders: dict[str, Encoder] = {}
+        self.note_warnings = NoteWarnings()
+        self._openings: dict[int, Counter[str]] = {}
         self._order: EpochOrder | None = None
         if config.lm:
             for source, tallies in zip(self.sources, self.tallies, strict=True):
                 self._pack(source, tallies)
+                for tally in tallies.values():
+                    self.note_warnings.give(source.config.where, tally)
 
     @cached_property
     def counts(self) -> Counts:
         """Asked for only by training, so that a module may be all evaluation."""
-        counts = Counts(self.config, {own.config.name: own.train_rows for own in self.sources})
+        counts = Counts(
+            self.config, {own.config.name: own.train_rows for own in self.sources}, self._worth
+        )
         for message in dict.fromkeys(counts.warnings):
             warn(message)
         return counts
+
+    def opening_tally(self, index: int) -> Counter[str] | None:
+        """What packing makes of a stream's start, if one reader can see that."""
+        stream = self.sources[index].train
+        if isinstance(stream, Stream) and not stream.self_sharding and index not in self._openings:
+            documents = 1 if self.config.weigh_by == "samples" else _DOCUMENTS_TO_WEIGH
+            self._openings[index] = opening_tally(stream, documents)
+            self.note_warnings.give(stream.where, self._openings[index])
+        return self._openings.get(index)
+
+    def tokens_per_sample(self, index: int) -> dict[str, Fraction] | None:
+        """The mean `tokens` and `trained_tokens` of a source's training samples, if known."""
+        tally = self.opening_tally(index) or self.tallies[index].get("train")
+        if not (tally and tally["rows"]):
+            return None
+        totals = {"tokens": tally["kept_tokens"], "trained_tokens": tally["trained_tokens"]}
+        return {unit: Fraction(total, tally["rows"]) for unit, total in totals.items()}
+
+    def _worth(self, name: str) -> Fraction:
+        if self.config.weigh_by == "samples":
+            return Fraction(1)
+        if self.config.sources[name].self_sharding:
+            raise SamplingError(
+                f"weigh_by: {self.config.weigh_by!r} needs the length of sources.{name}'s samples, "
+                "and under self_sharding no reader sees all of them. Weigh by samples."
+            )
+        means = self.tokens_per_sample(self.names.index(name))
+        # A source with no rows gets its own error from the counts.
+        return (means and means[self.config.weigh_by]) or Fraction(1)
 
     def order(self, epoch: int) -> EpochOrder:
         if self._order is None or self._order.epoch != epoch:
@@ -85,7 +127,8 @@ class Mixture:
     def _pack(self, source: Source, tallies: dict[str, Counter[str]]) -> None:
         config, lm, own = self.config, self.config.lm, source.config
         assert lm is not None
-        encoder = Encoder(own.where, own.fields, self.tokenizer)
+        forms = Forms(own.as_chat, source.is_table)
+        encoder = self.encoders[own.name] = Encoder(own.where, own.fields, forms, self.tokenizer)
         for part, rows in source.held_out.items():
             if len(rows):
                 source.held_out[part] = packed = pack(rows, encoder, lm, None, keeps_tail=True)
@@ -104,7 +147,9 @@ class Mixture:
                         "documents, but how many packed rows a stream makes is not known. Use "
                         "max_samples, or a weight and epoch_size."
                     )
-            encoder(source.first_row, [0] * len(source.first_row))  # Fails now, not in a worker.
+            # Fails now, and not in a worker.
+            _, notes = encoder(source.first_row, [0] * len(source.first_row))
+            self.note_warnings.give(own.where, notes)
             packer = WindowPacker(encoder, replace(lm, tokenizer=None))
             source.train = replace(source.train, window=window, packer=packer)
         elif isinstance(source.train, Selection) and len(source.train) and not own.is_off:

@@ -49,6 +49,7 @@ def parse(values: Mapping[str, Any]) -> Config:
         epoch_size=options.whole("epoch_size", least=1),
         temperature=options.number("temperature", least=Fraction(1, 100)),
         schedule=_schedule(options, sources),
+        weigh_by=options.choice("weigh_by", "samples", "tokens", "trained_tokens"),
         batching=options.choice("batching", "mixed", "per_source"),
         drop_last=bool(options.flag("drop_last")),
         eval_loaders=options.choice("eval_loaders", "combined", "per_source"),
@@ -65,6 +66,10 @@ def parse(values: Mapping[str, Any]) -> Config:
             options.fail(key, "needs workers. Set num_workers to 1 or more, or remove it.")
     _check_weights(config, options)
     for source in sources.values():
+        if source.as_chat and not (config.lm and config.lm.tokenizer is not None):
+            raise SamplingError(
+                f"{source.where}.as_chat: True needs a tokenizer. Set lm.tokenizer, or remove it."
+            )
         if source.collate_fn is not None and config.batching == "mixed":
             raise SamplingError(
                 f"{source.where}.collate_fn: {brief(source.collate_fn)} cannot collate a batch "
@@ -135,6 +140,7 @@ def _source(name: str, value: Any) -> SourceConfig:
         num_proc=options.whole("num_proc", least=1),
         transform=options.function("transform"),
         fields=_fields(options),
+        as_chat=bool(options.flag("as_chat")),
         collate_fn=options.function("collate_fn"),
         val_split=_hold_out(options, "val_split"),
         test_split=_hold_out(options, "test_split"),
@@ -273,6 +279,11 @@ def _check_weights(config: Config, options: Options) -> None:
             f"conflicts with the weights of {listing(positive or config.schedule[0].weights)}. "
             "Use weights or temperature, not both.",
         )
+    if config.weigh_by != "samples":
+        if config.lm is None:
+            options.fail("weigh_by", "needs lm, which makes the tokens. Set lm, or remove it.")
+        if not (positive or config.temperature or config.schedule):
+            options.fail("weigh_by", "has no weights to apply to. Give each source a weight.")
     if positive and missing:
         raise SamplingError(
             f"sources.{missing[0]}.weight: is missing. There is a weight on {listing(weighted)} "
@@ -287,6 +298,7 @@ def _check_weights(config: Config, options: Options) -> None:
 
 def _language_model(value: Any) -> LanguageModelConfig:
     hints = {"max_seq_len": "Use max_length.", "truncation": "Use overflow."}
+    hints |= {"chat_template_kwargs": "Use template_args.", "as_chat": "Set it on a source."}
     options = Options(value, "lm", _names(LanguageModelConfig), hints)
     max_length = options.whole("max_length", least=2)
     if max_length is None:
@@ -296,6 +308,17 @@ def _language_model(value: Any) -> LanguageModelConfig:
     if tokenizer != "none":
         if not (isinstance(tokenizer, str | None) or callable(tokenizer) or is_target(tokenizer)):
             options.fail("tokenizer", "is no tokenizer. Give a name, a folder, an object or bytes.")
+    if tokenizer in (None, "none", "bytes"):
+        given = [
+            key for key in ("chat_template", "template_args", "stop_token") if options.get(key)
+        ]
+        options.refuse(given, "needs a transformers tokenizer. Set lm.tokenizer to one.")
+    template = options.get("chat_template")
+    if not isinstance(options.get("template_args", {}), Mapping):
+        options.fail("template_args", "is not a mapping. Write it as {enable_thinking: false}.")
+    varlen = options.get("varlen", "auto")
+    if not (varlen == "auto" or isinstance(varlen, bool)):
+        options.fail("varlen", "is not a choice. Use auto, true or false.")
     return LanguageModelConfig(
         tokenizer=None if tokenizer == "none" else tokenizer,
         max_length=max_length,
@@ -304,4 +327,12 @@ def _language_model(value: Any) -> LanguageModelConfig:
         pad_id=options.whole("pad_id"),
         pad_side=options.choice("pad_side", "right", "left"),
         pad_to_multiple_of=options.whole("pad_to_multiple_of", least=1) or 1,
+        chat_template=(
+            os.fspath(template)
+            if isinstance(template, os.PathLike)
+            else options.text("chat_template")
+        ),
+        template_args=dict(options.get("template_args", {})),
+        stop_token=options.text("stop_token"),
+        varlen=None if varlen == "auto" else varlen,
     )

@@ -18,13 +18,20 @@ from lightning_sampling.options import Options
 from lightning_sampling.plan.steps import Cursor
 from lightning_sampling.report.excerpts import rows_as_html, rows_as_text, step_rows
 
-_KEYS = ("epoch", "world_size", "step", "format", "plot", "ckpt_path")
+_KEYS = ("epoch", "world_size", "step", "show", "format", "plot", "ckpt_path")
 
 
 @command("preview")
 def main(config: DictConfig) -> None:
     options = Options({key: config[key] for key in _KEYS}, "", _KEYS)
     form, data = options.choice("format", "table", "json", "html"), instantiate(config.data)
+    if source := options.text("show"):
+        options.refuse(["step", "plot", "ckpt_path"], "does not go with show. Give one of them.")
+        shown = data.show(source)
+        documents = [document._asdict() for document in shown.documents]
+        forms = {"table": shown, "html": shown._repr_html_()}
+        print(forms.get(form) or json.dumps(documents, indent=2))
+        return
     epoch, step = options.whole("epoch"), options.whole("step")
     world_size = options.whole("world_size", least=1)
     state = _saved_state(Path(config.ckpt_path)) if config.ckpt_path else None

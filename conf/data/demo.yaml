@@ -12,3 +12,7 @@ lm:
   pad_id: null
   pad_side: right
   pad_to_multiple_of: null
+  chat_template: null
+  template_args: null
+  stop_token: null
+  varlen: auto

@@ -5,12 +5,15 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from lightning.pytorch import Callback
 from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_sampling.demo.task import LanguageModelTask
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.lm.batch import LanguageModelBatch
+from lightning_sampling.lm.models import check_packing
+from lightning_sampling.loading.step_mean import StepMean
 
 
 class FineTuning(LanguageModelTask):
@@ -27,6 +30,15 @@ class FineTuning(LanguageModelTask):
 
     def shards(self) -> Iterable[nn.Module]:
         return _layers_then_whole(self.model)
+
+    def on_train_start(self) -> None:
+        lm = self._data._config.lm
+        if self._shares_rows(lm.packing):
+            with self.trainer.precision_plugin.forward_context():
+                check_packing(self.model, varlen="auto" if lm.varlen is None else lm.varlen)
+
+    def _shares_rows(self, packing: str) -> bool:
+        return packing != "none"
 
     def forward(self, batch: LanguageModelBatch) -> Tensor:
         return _logits(self.model, batch)
@@ -45,6 +57,13 @@ class DirectPreference(FineTuning):
     def shards(self) -> Iterable[nn.Module]:
         return [*super().shards(), *_layers_then_whole(self.reference)]
 
+    def configure_callbacks(self) -> Callback:
+        return StepMean(count=_pairs)
+
+    def _shares_rows(self, packing: str) -> bool:
+        """A pair's two answers are in one row, however the pairs are packed."""
+        return True
+
     def losses(self, batch: LanguageModelBatch) -> tuple[Tensor, Tensor]:
         chosen, rejected = batch.pair_log_probs(self(batch))
         if len(chosen) != len(self._data.origin):
@@ -56,6 +75,10 @@ class DirectPreference(FineTuning):
             chosen_before, rejected_before = batch.pair_log_probs(_logits(self.reference, batch))
         margins = (chosen - chosen_before) - (rejected - rejected_before)
         return -functional.logsigmoid(self.beta * margins), torch.ones_like(margins)
+
+
+def _pairs(batch: LanguageModelBatch) -> int:
+    return len(batch.chosen_spans)
 
 
 def _logits(model: Any, batch: LanguageModelBatch) -> Tensor:

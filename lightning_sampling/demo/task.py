@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lightning_sampling.errors import printable
 from lightning_sampling.lm.batch import LanguageModelBatch
+from lightning_sampling.loading.step_mean import StepMean
 from lightning_sampling.report.metric import SourceMean
 
 
@@ -32,6 +33,9 @@ class LanguageModelTask(LightningModule):
     def setup(self, stage: str) -> None:
         for name in ("train_loss", "val_loss"):
             self.means[name] = SourceMean(self._data.source_names, prefix=f"{name}/")
+
+    def configure_callbacks(self) -> Callback:
+        return StepMean()
 
     def configure_model(self) -> None:
         if self.device_mesh is not None:

@@ -1,7 +1,7 @@
 """A batch that a Hugging Face causal model takes as `model(**batch)`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,22 +12,31 @@ from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.plan.integers import ints
 
 IGNORED = -100
+PLAIN_KEYS = ("input_ids", "labels", "position_ids", "use_cache")
+VARLEN_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+_TENSOR_KEYS = ("input_ids", "labels", "position_ids", "attention_mask")
+_ATTRIBUTES = dict(zip(VARLEN_KEYS, ["cu_seqlens"] * 2 + ["max_seqlen"] * 2, strict=True))
+_ATTRIBUTES["seq_idx"] = "seq_idx"
 
 
 # A dataclass, because Lightning rebuilds any other mapping from its keys and so drops attributes.
+# Mutable, because torch before 2.11 pins any other mapping into a plain dict.
 @dataclass(eq=False)
-class LanguageModelBatch(Mapping[str, Any]):
+class LanguageModelBatch(MutableMapping[str, Any]):
     """The keys are `input_ids`, `labels`, `position_ids`, `use_cache` and maybe `attention_mask`.
 
     transformers keeps packed documents apart by their restarting `position_ids`, but only when
     there is no `attention_mask` and `use_cache` is false. So a batch has a mask only where every
-    row is one document.
+    row is one document. Flash attention and recurrent layers need more keys: see `with_keys`.
 
     Attributes:
         labels: Not shifted. -100 on padding, untrained spans and each document's first token.
         cu_seqlens: Where each document or padding begins in the flattened batch, and its end.
         chosen_spans: `[pairs, 3]`: row, begin, end. Pair i is line i here and in `rejected_spans`.
         origin_index: For each token, its entry in `data.origin`; -1 on padding.
+        unscored: Where an answer of several turns has tokens that are not the assistant's.
+        extras: The other keys.
     """
 
     input_ids: Tensor
@@ -39,6 +48,8 @@ class LanguageModelBatch(Mapping[str, Any]):
     chosen_spans: Tensor
     rejected_spans: Tensor
     origin_index: Tensor
+    unscored: Tensor | None = None
+    extras: dict[str, Any] = field(default_factory=lambda: {"use_cache": False})
 
     @classmethod
     def from_samples(
@@ -82,6 +93,10 @@ class LanguageModelBatch(Mapping[str, Any]):
             lines = [(a // width, a % width, a % width + b - a) for a, b in spans]
             return torch.from_numpy(ints(lines).reshape(-1, 3))
 
+        unscored = np.zeros(len(tokens), bool)
+        for begin, end in flat.unscored_spans:
+            unscored[begin:end] = True
+
         origin_index = np.repeat(entries, lengths)
         return cls(
             input_ids=grid(tokens),
@@ -93,6 +108,7 @@ class LanguageModelBatch(Mapping[str, Any]):
             chosen_spans=by_row(flat.chosen_spans),
             rejected_spans=by_row(flat.rejected_spans),
             origin_index=grid(origin_index),
+            unscored=grid(unscored) if flat.unscored_spans else None,
         )
 
     def __getitem__(self, key: str) -> Any:
@@ -104,7 +120,46 @@ class LanguageModelBatch(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._inputs())
 
-    def to(self, device: Any, non_blocking: bool = False) -> "LanguageModelBatch":
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key in _TENSOR_KEYS:
+            setattr(self, key, value)
+        else:
+            # A new dict, since a shallow copy of the batch shares the old one.
+            self.extras = {**self.extras, key: value}
+
+    def __delitem__(self, key: str) -> None:
+        if key not in self.extras:
+            raise KeyError(f"{key} cannot be removed from a batch. Make a dict of it first.")
+        self.extras = {name: value for name, value in self.extras.items() if name != key}
+
+    def update(self, *others: Any, **values: Any) -> None:
+        was_pinned = self.input_ids.is_pinned()
+        super().update(*others, **values)
+        if self.input_ids.is_pinned() and not was_pinned:
+            # torch before 2.11 has pinned the keys, and knows nothing of the attributes.
+            vars(self).update(vars(self.pin_memory()))
+
+    @property
+    def seq_idx(self) -> Tensor:
+        """For each token, the number of its document or padding in its row."""
+        return ((self.position_ids == 0).cumsum(1) - 1).int()
+
+    @property
+    def scored(self) -> Tensor:
+        """Which tokens count, of those inside `chosen_spans` and `rejected_spans`."""
+        predicted = self.position_ids > 0
+        return predicted if self.unscored is None else predicted & ~self.unscored
+
+    def with_keys(self, keys: Iterable[str]) -> "LanguageModelBatch":
+        """With any of `cu_seq_lens_q/k`, `max_length_q/k` and `seq_idx` among its keys."""
+        added = {key: getattr(self, _ATTRIBUTES[key]) for key in keys}
+        return replace(self, extras=self.extras | added) if added else self
+
+    def to(self, device: Any, non_blocking: bool | None = None) -> "LanguageModelBatch":
+        """By default a pinned batch does not block, except on MPS, where that is not safe."""
+        if non_blocking is None:
+            is_safe = isinstance(device, torch.dtype) or torch.device(device).type != "mps"
+            non_blocking = is_safe and self.input_ids.is_pinned()
         return self._with_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "LanguageModelBatch":
@@ -124,7 +179,7 @@ class LanguageModelBatch(Mapping[str, Any]):
         answer = torch.full_like(self.input_ids, -1)
         for number, (row, begin, end) in enumerate(spans.tolist()):
             answer[row, begin:end] = number
-        scored = (answer >= 0) & (self.position_ids > 0)
+        scored = (answer >= 0) & self.scored
         log_probs = self._log_probs(logits, scored)
         sums = log_probs.new_zeros(len(spans)).index_add(0, answer[scored], log_probs)
         return sums[: len(self.chosen_spans)], sums[len(self.chosen_spans) :]
@@ -137,11 +192,11 @@ class LanguageModelBatch(Mapping[str, Any]):
         return -torch.nn.functional.cross_entropy(predictions, targets, reduction="none")
 
     def _inputs(self) -> dict[str, Any]:
-        names = "input_ids", "labels", "position_ids", "attention_mask"
-        tensors = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        return {**tensors, "use_cache": False}
+        tensors = ((key, getattr(self, key)) for key in _TENSOR_KEYS)
+        return {key: tensor for key, tensor in tensors if tensor is not None} | self.extras
 
     def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> "LanguageModelBatch":
-        tensors = {name: own for name, own in vars(self).items() if isinstance(own, Tensor)}
-        changed: dict[str, Any] = {name: change(tensor) for name, tensor in tensors.items()}
-        return replace(self, **changed)
+        def changed(values: dict[str, Any]) -> dict[str, Any]:
+            return {k: change(v) if isinstance(v, Tensor) else v for k, v in values.items()}
+
+        return replace(self, **changed(vars(self) | {"extras": changed(self.extras)}))

@@ -1,10 +1,12 @@
 """Encoded rows, by number: read in place where they are token ids already, else from the cache."""
 
-from collections.abc import Iterator
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +14,10 @@ import pyarrow.compute as pc
 import torch
 
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.lm.forms import MASKS, Encoder
+from lightning_sampling.lm.encoder import Encoder
+from lightning_sampling.lm.pairs import both_trained, pair_of, sides
 from lightning_sampling.lm.sample import LanguageModelSample
+from lightning_sampling.lm.token_ids import MASKS
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.sources.cache import cached, progress
 from lightning_sampling.sources.fingerprint import fingerprint
@@ -37,23 +41,46 @@ def kind_of(sample: LanguageModelSample) -> Kind:
         return Kind.PAIR
     if sample.loss_spans == ((0, len(sample)),):
         return Kind.PLAIN
-    # Nothing predicts a document's first token.
-    return Kind.MASKED if any(end > 1 for _, end in sample.loss_spans) else Kind.UNTRAINED
+    return Kind.MASKED if trained_tokens(sample) else Kind.UNTRAINED
+
+
+def trained_tokens(sample: LanguageModelSample) -> int:
+    """Those with a label. Nothing predicts a document's first token, and spans may overlap."""
+    count, reached = 0, 1
+    for begin, end in sorted(sample.loss_spans):
+        count, reached = count + max(end - max(begin, reached), 0), max(reached, end)
+    return count
+
+
+class Measures(NamedTuple):
+    """Of every document."""
+
+    lengths: Ints
+    kinds: Ints
+    trained: Ints
+    notes: Mapping[str, int] = {}
+
+    @classmethod
+    def of_plain(cls, lengths: Ints) -> "Measures":
+        return cls(lengths, np.full_like(lengths, Kind.PLAIN), np.maximum(lengths - 1, 0))
 
 
 class Documents(Protocol):
-    def measure(self) -> tuple[Ints, Ints]:
-        """Every document's length and kind."""
+    def measure(self) -> Measures: ...
 
     def read(self, numbers: Ints) -> list[LanguageModelSample]: ...
 
 
 class ListedDocuments:
-    def __init__(self, samples: list[LanguageModelSample]) -> None:
-        self._samples = samples
+    def __init__(self, samples: list[LanguageModelSample], notes: Mapping[str, int]) -> None:
+        self._samples, self._notes = samples, notes
 
-    def measure(self) -> tuple[Ints, Ints]:
-        return ints(list(map(len, self._samples))), ints(list(map(kind_of, self._samples)))
+    def measure(self) -> Measures:
+        lengths, kinds, trained = (
+            ints([measure(sample) for sample in self._samples])
+            for measure in (len, kind_of, trained_tokens)
+        )
+        return Measures(lengths, kinds, trained, self._notes)
 
     def read(self, numbers: Ints) -> list[LanguageModelSample]:
         return [self._samples[number] for number in numbers.tolist()]
@@ -98,9 +125,9 @@ class _ArrowIds(_ViewedDocuments):
         assert view is not None
         return _Lists(view.table.column(self._name)), view.indices
 
-    def measure(self) -> tuple[Ints, Ints]:
-        lengths = self._lists[0].lengths()[self._in_table(np.arange(len(self._rows)))]
-        return lengths, np.full_like(lengths, Kind.PLAIN)
+    def measure(self) -> Measures:
+        rows = self._in_table(np.arange(len(self._rows)))
+        return Measures.of_plain(self._lists[0].lengths()[rows])
 
     def read(self, numbers: Ints) -> list[LanguageModelSample]:
         tokens = list(self._lists[0].get(self._in_table(numbers)))
@@ -123,8 +150,8 @@ class TokenFileIds:
     def __init__(self, rows: Selection, length: int) -> None:
         self._rows, self.length = rows, length
 
-    def measure(self) -> tuple[Ints, Ints]:
-        return np.full(len(self._rows), self.length), np.full(len(self._rows), Kind.PLAIN)
+    def measure(self) -> Measures:
+        return Measures.of_plain(np.full(len(self._rows), self.length))
 
     def read(self, numbers: Ints) -> list[LanguageModelSample]:
         rows = self._rows.read(self._rows.locate(numbers))
@@ -132,15 +159,18 @@ class TokenFileIds:
 
 
 class _Encoded(_ViewedDocuments):
-    """`layout` holds a kind, the first document's length, and the edges of the spans."""
+    """`layout` holds the kind, the trained tokens, the first document's length and span edges."""
 
     def __init__(self, rows: Selection, encoder: Encoder, key: str) -> None:
+        notes = Counter[str]()
+
         def batches() -> Iterator[pa.RecordBatch]:
             with progress(f"{rows.where}: tokenizing", len(rows)) as bar:
                 for addresses in rows.chunks(_CHUNK_ROWS):
                     with borrowed(0):
                         values = rows.read(addresses)
-                    samples = encoder(values, rows.origin_rows(addresses).tolist())
+                    samples, noted = encoder(values, rows.origin_rows(addresses).tolist())
+                    notes.update(noted)
                     bar.update(len(samples))
                     tokens = _list_array([sample.tokens.numpy() for sample in samples])
                     layouts = _list_array(list(map(_layout, samples)))
@@ -148,30 +178,35 @@ class _Encoded(_ViewedDocuments):
 
         def build(folder: Path) -> None:
             write_rows(folder, batches())
+            (folder / "notes.json").write_text(json.dumps(notes))
 
-        self._stored = StoredRows(cached("encoded", key, build))
+        self._folder = cached("encoded", key, build)
+        self._stored = StoredRows(self._folder)
 
     @cached_property
     def _lists(self) -> tuple[_Lists, _Lists]:
         return _Lists(self._stored.table["tokens"]), _Lists(self._stored.table["layout"])
 
-    def measure(self) -> tuple[Ints, Ints]:
-        kinds = pc.list_element(self._stored.table["layout"], 0)
-        return self._lists[0].lengths(), ints(kinds.to_numpy())
+    def measure(self) -> Measures:
+        layouts = self._stored.table["layout"]
+        kinds, trained = (ints(pc.list_element(layouts, at).to_numpy()) for at in (0, 1))
+        notes = json.loads((self._folder / "notes.json").read_text())
+        return Measures(self._lists[0].lengths(), kinds, trained, notes)
 
     def read(self, numbers: Ints) -> list[LanguageModelSample]:
         samples = []
         for tokens, layout in zip(*(own.get(numbers) for own in self._lists), strict=True):
-            kind, first, *edges = layout.tolist()
-            spans = list(zip(edges[::2], edges[1::2], strict=True))
-            own = (spans[:1], spans[:1], spans[1:]) if kind == Kind.PAIR else (spans,)
-            samples.append(LanguageModelSample(tokens, (first, len(tokens) - first), *own))
+            kind, _, first, *edges = layout.tolist()
+            spans = zip(edges[::2], edges[1::2], strict=True)
+            sample = LanguageModelSample(tokens, (first, len(tokens) - first), spans)
+            samples.append(pair_of(*sides(sample)) if kind == Kind.PAIR else sample)
         return samples
 
 
 def _layout(sample: LanguageModelSample) -> Ints:
-    edges = [edge for span in sample.loss_spans + sample.rejected_spans for edge in span]
-    return ints([kind_of(sample), sum(sample.lengths[:1]), *edges])
+    spans = (both_trained(sample) if sample.chosen_spans else sample).loss_spans
+    edges = [edge for span in spans for edge in span]
+    return ints([kind_of(sample), trained_tokens(sample), sum(sample.lengths[:1]), *edges])
 
 
 def _list_array(arrays: list[Ints]) -> pa.Array:
@@ -181,8 +216,7 @@ def _list_array(arrays: list[Ints]) -> pa.Array:
 
 def open_documents(rows: Selection, encoder: Encoder) -> tuple[Documents, str]:
     """The documents of some rows, and a key that changes when they do."""
-    tokenizer = encoder.tokenizer and encoder.tokenizer.identity
-    key = fingerprint(rows.identity, encoder.fields, tokenizer)
+    key = fingerprint(rows.identity, encoder.identity)
     if isinstance(rows.rows, TokenRows) and encoder.fields in (None, {"input_ids": "input_ids"}):
         return TokenFileIds(rows, rows.rows.length), key
     column = _plain_ids_column(rows, encoder)

@@ -1,22 +1,29 @@
-"""Recognise a row's form by its keys, and encode it as one sample."""
+"""Recognise a row's form by its keys, and read it as one document, or as two for a pair."""
 
-import json
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_sampling.errors import SamplingError, brief, listing
-from lightning_sampling.lm.batch import IGNORED
-from lightning_sampling.lm.chat import Conversation, to_turns, without_nulls
-from lightning_sampling.lm.sample import LanguageModelSample, Span, checked_spans
-from lightning_sampling.lm.tokenizer import Tokenizer
-from lightning_sampling.sources.fields import Fields, as_mapping, pick
-from lightning_sampling.sources.rows import row_error
-
-MASKS = ("loss_mask", "completion_mask", "assistant_masks")
-"""What other trainers call a mask of the trained tokens."""
+from lightning_sampling.lm.chat.template import check_args
+from lightning_sampling.lm.chat.turns import (
+    Conversation,
+    Turn,
+    decoded,
+    to_tools,
+    to_turns,
+    without_null_arguments,
+    without_nulls,
+)
+from lightning_sampling.lm.notes import Note
+from lightning_sampling.lm.sample import LanguageModelSample
+from lightning_sampling.lm.token_ids import from_ids
+from lightning_sampling.sources.fields import as_mapping
 
 # The first form whose keys all have a value wins.
 _FORMS = (
@@ -26,130 +33,209 @@ _FORMS = (
     ("conversations",),
     ("prompt", "completion"),
     ("text",),
+    ("instruction", "output"),
 )
+_PROMPT_KEYS = ("prompt", "messages", "conversations")
+_MAY_BE_EMPTY = ("prompt", "instruction")
+
+Row = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class _Text:
+class Completion(NamedTuple):
+    """Plain text, of which the prompt is not trained on."""
+
     prompt: str
     answer: str
 
 
-_Document = _Text | Conversation | LanguageModelSample
+Document = Completion | Conversation | LanguageModelSample
 
 
 @dataclass(frozen=True)
-class Encoder:
-    where: str
-    fields: Fields | None
-    tokenizer: Tokenizer | None
+class Forms:
+    as_chat: bool
+    is_table: bool
+    """Whether the rows come from Arrow, which fills in a null for each key that a mapping lacks."""
 
-    def __call__(self, rows: list[Any], places: Sequence[object]) -> list[LanguageModelSample]:
-        """One sample for each row. That of an empty row has no tokens."""
-        try:
-            return self._encode(rows)
-        except Exception:
-            for row, place in zip(rows, places, strict=True):
-                try:
-                    self._encode([row])
-                except Exception as error:
-                    raise row_error(self.where, str(place), "encoding it", error) from error
-            raise
+    def read(self, given: Any) -> tuple[Sequence[Document], set[Note]]:
+        """No document for an empty row."""
+        if isinstance(given, LanguageModelSample):
+            if len(given.lengths) > 1 or given.padding_spans:
+                raise SamplingError("is a sample that is joined or padded. Give single documents.")
+            return [given], set()
+        row = _as_row(given)
+        form = _form_of(row, given)
+        if form is None or any(_is_empty(row[key]) for key in form if key not in _MAY_BE_EMPTY):
+            return [], set()
+        notes = set[Note]()
+        if isinstance(row.get("label"), bool | np.bool_) and not row["label"]:
+            notes.add(Note.FALSE_LABEL)
+        if self.as_chat and form in (("input_ids",), ("text",)):
+            notes.add(Note.NOT_A_CHAT)
+        if form == ("input_ids",):
+            return [from_ids(row)], notes
+        documents = self._documents(row, form, notes)
+        if _has_unused_system(row, documents[0]):
+            notes.add(Note.UNUSED_SYSTEM)
+        return documents, notes
 
-    def _encode(self, rows: list[Any]) -> list[LanguageModelSample]:
-        wanted = [_documents(pick(row, self.fields)) for row in rows]
-        flat = [document for own in wanted for document in own]
-        texts = iter(self._texts([own for own in flat if isinstance(own, _Text)]))
-        chats = iter(self._chats([own for own in flat if isinstance(own, Conversation)]))
+    def _documents(
+        self, row: Row, form: tuple[str, ...], notes: set[Note]
+    ) -> Sequence[Completion | Conversation]:
+        if form == ("text",):
+            return [Completion("", _text(row, "text"))]
+        if form == ("instruction", "output"):
+            chats = [_instruction(row) + to_turns(_text(row, "output"), "assistant")]
+        elif len(form) == 1:
+            if not isinstance(row[form[0]], list | tuple):
+                raise SamplingError(
+                    f"{form[0]} is {brief(row[form[0]])}, not a list of turns. Parse it in map."
+                )
+            chats = [to_turns(row[form[0]])]
+        else:
+            prompt = next((row[key] for key in _PROMPT_KEYS if row.get(key) is not None), None)
+            answers = [row[key] for key in form if key != "prompt"]
+            if not _all([prompt, *answers], str | list | tuple | Mapping | None):
+                raise SamplingError(
+                    f"{brief((prompt, *answers))} is not text or turns. Set load.dtype: str, or "
+                    "use map."
+                )
+            is_alpaca = prompt is None and row.get("instruction") is not None
+            if _all([prompt, *answers], str | None) and not (self.as_chat or is_alpaca):
+                return _completions(prompt, answers)
+            if isinstance(prompt, str) and isinstance(answers[0], str) != _all(answers[-1:], str):
+                raise SamplingError(
+                    "one answer of this pair is text and one is turns. Make them alike."
+                )
+            context = (
+                _instruction(row) if is_alpaca else None if prompt is None else to_turns(prompt)
+            )
+            chats = _answered(context, answers)
+        return [self._conversation(row, turns, notes) for turns in chats]
 
-        def encoded(document: _Document) -> LanguageModelSample:
-            if isinstance(document, LanguageModelSample):
-                return document
-            return next(texts if isinstance(document, _Text) else chats)
-
-        return [_combine(list(map(encoded, own))) for own in wanted]
-
-    def _texts(self, texts: list[_Text]) -> list[LanguageModelSample]:
-        if not texts:
-            return []
-        tokenizer, samples = self._needed_tokenizer(), []
-        # Apart, as in generation, so that no token straddles the prompt's end.
-        prompts = tokenizer.encode([text.prompt for text in texts], opens=True)
-        answers = tokenizer.encode([text.answer for text in texts], opens=False)
-        for text, prompt, answer in zip(texts, prompts, answers, strict=True):
-            if not text.prompt and answer[: len(prompt)] == prompt:
-                prompt = []
-            ids = prompt + answer + [tokenizer.eos_id] * (answer[-1:] != [tokenizer.eos_id])
-            begin = len(prompt) if text.prompt else 0
-            samples.append(LanguageModelSample(np.array(ids), loss_spans=[(begin, len(ids))]))
-        return samples
-
-    def _chats(self, chats: list[Conversation]) -> list[LanguageModelSample]:
-        encoded = self._needed_tokenizer().encode_chats(chats) if chats else []
-        return [LanguageModelSample(np.array(ids), loss_spans=spans) for ids, spans in encoded]
-
-    def _needed_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise SamplingError("is text, but lm.tokenizer is not set. Set it, or give input_ids.")
-        return self.tokenizer
-
-
-def _combine(documents: list[LanguageModelSample]) -> LanguageModelSample:
-    return pair_of(*documents) if len(documents) == 2 else LanguageModelSample.join(documents)
-
-
-def pair_of(better: LanguageModelSample, worse: LanguageModelSample) -> LanguageModelSample:
-    """Two documents, each with its own copy of the prompt, so that neither sees the other.
-
-    Only the better answer is in the labels: a plain language-model loss must not learn the other.
-    """
-    joined = LanguageModelSample.join([better, worse])
-    chosen, rejected = better.loss_spans, worse.loss_spans
-    if not (chosen and rejected):
-        return LanguageModelSample(joined.tokens, loss_spans=())
-    if len(chosen) > 1 or len(rejected) > 1:
-        raise SamplingError("an answer of this pair has several assistant turns. Give one each.")
-    return LanguageModelSample(joined.tokens, joined.lengths, chosen, chosen, joined.loss_spans[1:])
+    def _conversation(self, row: Row, turns: list[Turn], notes: set[Note]) -> Conversation:
+        turns = [replace(turn, number=number) for number, turn in enumerate(turns)]
+        if any(turn.calls for turn in turns) and (self.is_table or _was_table(row)):
+            given, turns = turns, list(map(without_null_arguments, turns))
+            notes |= {Note.DROPPED_NULLS} if turns != given else set()
+        if _has(row, "system") and turns[0].role != "system":
+            turns = _system(row) + turns
+        args = without_nulls(decoded(row.get("chat_template_kwargs")) or {})
+        check_args(args, "chat_template_kwargs")
+        tools = to_tools(row["tools"]) if _has(row, "tools") else ()
+        return Conversation(turns, tools, args)
 
 
-def _documents(given: Any) -> list[_Document]:
-    if isinstance(given, LanguageModelSample):
-        if len(given.lengths) > 1 or given.padding_spans:
-            raise SamplingError("is a sample that is joined or padded. Give single documents.")
-        return [given]
-    row = as_mapping(given)
-    if row is None:
-        is_ids = hasattr(given, "shape") or (isinstance(given, list) and _all(given, int))
-        row = (
-            {"input_ids": given} if is_ids else {"text": given} if _all([given], str | None) else {}
-        )
-    form = next((own for own in _FORMS if all(row.get(key) is not None for key in own)), None)
-    if form is None and not any(all(key in row for key in own) for own in _FORMS):
+def _as_row(given: Any) -> Row:
+    if (row := as_mapping(given)) is not None:
+        return row
+    if hasattr(given, "shape") or (isinstance(given, list) and _all(given, int)):
+        return {"input_ids": given}
+    return {"text": given} if isinstance(given, str | None) else {}
+
+
+def _form_of(row: Row, given: Any) -> tuple[str, ...] | None:
+    """None where the row has a form's keys, but not their values."""
+    form = next((keys for keys in _FORMS if all(row.get(key) is not None for key in keys)), None)
+    if form is None and not any(all(key in row for key in keys) for keys in _FORMS):
         has = f"the columns {listing(row)}" if row else brief(given)
         raise SamplingError(
             f"has {has}, which is no known form. Use fields or map to give it text; input_ids; "
-            "prompt and completion; messages; or prompt, chosen and rejected."
+            "prompt and completion; messages; instruction and output; or prompt, chosen and "
+            "rejected."
         )
-    if form is None or any(_is_empty(row[key]) for key in form if key != "prompt"):
-        return []
-    if form == ("input_ids",):
-        return [_from_ids(row)]
-    if form == ("text",):
-        if not isinstance(row["text"], str):
-            raise SamplingError(f"text is {brief(row['text'])}, not a string. Convert it in map.")
-        return [_Text("", row["text"])]
-    if len(form) == 1:
-        return [_conversation(row, _turn_list(row, form[0]), 0)]
-    keys = ("prompt", "messages", "conversations")
-    prompt = next((row[key] for key in keys if row.get(key) is not None), None)
-    answers = [_answered(row, prompt, row[key]) for key in form if key != "prompt"]
-    if len(set(map(type, answers))) > 1:
-        raise SamplingError("one answer of this pair is text and one is turns. Make them alike.")
-    return answers
+    return form
 
 
-def _all(values: list[Any], kind: Any) -> bool:
+def _completions(prompt: str | None, answers: list[str]) -> list[Completion]:
+    if prompt is None:
+        shared = commonprefix([answer[:-1] for answer in answers])
+        # Back to the start of the word in which they part, with the space that leads up to it.
+        unfinished = re.match(r"\w*[^\S\n]*", shared[::-1])
+        assert unfinished is not None
+        prompt = shared[: len(shared) - unfinished.end()] or shared * (not shared.isascii())
+        if not prompt:
+            raise _no_prompt()
+    if len(answers) > 1 and all(a.startswith(prompt) and a != prompt for a in answers):
+        answers = [answer[len(prompt) :] for answer in answers]
+    return [Completion(prompt, answer) for answer in answers]
+
+
+def _answered(context: list[Turn] | None, answers: list[Any]) -> list[list[Turn]]:
+    """One chat for each answer. A pair's are trained on from the turn at which they part."""
+    chats, firsts = [], []
+    for answer in answers:
+        turns = to_turns(answer, "assistant")
+        if turns[0].role in ("system", "user"):
+            # The answer is written out as a whole conversation, prompt included.
+            chats.append(turns)
+            firsts.append(len(turns) - 1 if len(answers) == 1 else 0)
+        elif context is None:
+            raise _no_prompt()
+        else:
+            chats.append(context + turns)
+            firsts.append(len(context))
+    if len(chats) > 1:
+        shared = takewhile(lambda both: both[0] == both[1], zip(*chats, strict=False))
+        parting = min(len(list(shared)), *(len(turns) - 1 for turns in chats))
+        firsts = [max(first, parting) for first in firsts]
+    return [
+        [replace(turn, is_trained=False) for turn in turns[:first]] + turns[first:]
+        for turns, first in zip(chats, firsts, strict=True)
+    ]
+
+
+def _no_prompt() -> SamplingError:
+    return SamplingError(
+        "has chosen and rejected, but no prompt. Name its column in fields, or split it off in "
+        "map. Without as_chat, two texts may also both begin with it."
+    )
+
+
+def _instruction(row: Row) -> list[Turn]:
+    """An Alpaca row up to its answer."""
+    turns = []
+    for exchange in row["history"] if _has(row, "history") else ():
+        if not (isinstance(exchange, list | tuple) and len(exchange) == 2 and _all(exchange, str)):
+            raise SamplingError(
+                f"history is {brief(row['history'])}. Give a list of [question, answer] pairs."
+            )
+        turns += to_turns(exchange[0]) + to_turns(exchange[1], "assistant")
+    texts = [_text(row, key) for key in ("instruction", "input") if _has(row, key)]
+    return turns + to_turns("\n\n".join(texts))
+
+
+def _system(row: Row) -> list[Turn]:
+    return to_turns(row["system"], "system")
+
+
+def _has_unused_system(row: Row, document: Completion | Conversation) -> bool:
+    if not _has(row, "system"):
+        return False
+    if isinstance(document, Completion):
+        return str(row["system"]).strip() not in document.prompt + document.answer
+    return isinstance(row["system"], str) and row["system"].strip() not in document.turns[0].text
+
+
+def _was_table(row: Row) -> bool:
+    """A table that was saved as JSON keeps its nulls, and they show on the user's turns."""
+    lists = (value for value in row.values() if isinstance(value, list))
+    turns = (turn for value in lists for turn in value if isinstance(turn, Mapping))
+    return any("tool_calls" in turn and turn.get("role") == "user" for turn in turns)
+
+
+def _text(row: Row, key: str) -> str:
+    if not isinstance(row[key], str):
+        raise SamplingError(f"{key} is {brief(row[key])}, not a string. Convert it in map.")
+    return str(row[key])
+
+
+def _all(values: Sequence[Any], kind: Any) -> bool:
     return all(isinstance(value, kind) for value in values)
+
+
+def _has(row: Row, key: str) -> bool:
+    return row.get(key) is not None and not _is_empty(row[key])
 
 
 def _is_empty(value: Any) -> bool:
@@ -157,72 +243,3 @@ def _is_empty(value: Any) -> bool:
     return (
         value != value if isinstance(value, float) else hasattr(value, "__len__") and not len(value)
     )
-
-
-def _turn_list(row: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
-    if not isinstance(row[key], list | tuple):
-        raise SamplingError(f"{key} is {brief(row[key])}, not a list of turns. Parse it in map.")
-    return to_turns(row[key], "user")
-
-
-def _answered(row: Mapping[str, Any], prompt: Any, answer: Any) -> _Document:
-    if not _all([prompt, answer], str | list | tuple | Mapping | None):
-        raise SamplingError(
-            f"{brief((prompt, answer))} is not text or turns. Set load.dtype: str, or use map."
-        )
-    if isinstance(answer, str) and isinstance(prompt, str):
-        return _Text(prompt, answer)
-    turns = to_turns(answer, "assistant")
-    if turns[0]["role"] in ("system", "user"):
-        # The answer is written out as a whole conversation, prompt included.
-        return _conversation(row, turns, len(turns) - 1)
-    if prompt is None:
-        raise SamplingError("has chosen and rejected, but no prompt. Name its column in fields.")
-    context = to_turns(prompt, "user")
-    return _conversation(row, context + turns, len(context))
-
-
-def _conversation(row: Mapping[str, Any], turns: list[Any], trained_from: int) -> Conversation:
-    system, tools = row.get("system"), row.get("tools")
-    opening = to_turns(system, "system") if system and turns[0]["role"] != "system" else []
-    tools = json.loads(tools) if isinstance(tools, str) and tools else tools
-    return Conversation(opening + turns, trained_from + len(opening), without_nulls(tools) or None)
-
-
-def _from_ids(row: Mapping[str, Any]) -> LanguageModelSample:
-    ids = np.asarray(row["input_ids"])
-    if ids.ndim != 1 or ids.dtype.kind not in "iu" or ids.min() < 0:
-        raise SamplingError(
-            f"input_ids is {brief(row['input_ids'])}. Give a flat list of token ids."
-        )
-
-    def per_token(key: str) -> Any:
-        values = np.asarray(row[key])
-        if values.shape != ids.shape:
-            raise SamplingError(
-                f"{key} has {values.size} values for {len(ids)} tokens. Give one each."
-            )
-        return values
-
-    trained = np.ones(len(ids), bool)
-    if row.get("loss_spans") is not None:
-        trained[:] = False
-        for begin, end in checked_spans("loss_spans", row["loss_spans"], len(ids)):
-            trained[begin:end] = True
-    for key in MASKS:
-        if row.get(key) is not None:
-            trained &= per_token(key) != 0
-    if row.get("labels") is not None:
-        labels = per_token("labels")
-        if ((labels != ids) & (labels != IGNORED)).any():
-            raise SamplingError("labels differ from input_ids. Give them unshifted, -100 to mask.")
-        trained &= labels != IGNORED
-    if row.get("attention_mask") is not None:
-        is_real = per_token("attention_mask") != 0
-        ids, trained = ids[is_real], trained[is_real]
-    return LanguageModelSample(ids.astype(np.int64), loss_spans=_runs(trained))
-
-
-def _runs(mask: Any) -> list[Span]:
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
-    return list(zip(edges[::2], edges[1::2], strict=True))

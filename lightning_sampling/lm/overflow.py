@@ -8,8 +8,8 @@ import torch
 
 from lightning_sampling.config import LanguageModelConfig
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.lm.documents import Documents, Kind, kind_of
-from lightning_sampling.lm.forms import pair_of
+from lightning_sampling.lm.documents import Documents, Kind, kind_of, trained_tokens
+from lightning_sampling.lm.pairs import both_trained, pair_of, sides
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.plan.layout import spread
@@ -22,8 +22,8 @@ def cut(
     documents: Documents, lm: LanguageModelConfig, name_of: Callable[[int], str]
 ) -> tuple[Ints, Counter[str]]:
     """The pieces to pack, as the lines (document, first token, length), and a tally."""
-    lengths, kinds = documents.measure()
-    size, tally = lm.max_length, Counter[str]()
+    lengths, kinds, trained, notes = documents.measure()
+    size, tally = lm.max_length, Counter(notes)
     tally.update(documents=len(lengths), tokens=int(lengths.sum()))
     tally["pairs"] = int((kinds == Kind.PAIR).sum())
     tally["empty_documents"] = int((lengths == 0).sum())
@@ -43,10 +43,12 @@ def cut(
     is_split = is_long & splittable & (lm.overflow in (None, "split"))
     is_shortened = is_long & ~dropped & ~is_split
 
-    kept = np.where(is_shortened, size, lengths)
+    kept, trained = np.where(is_shortened, size, lengths), trained.copy()
     for number in np.flatnonzero(is_shortened & (kinds != Kind.PLAIN)):
         sample = shorten(documents.read(ints([number]))[0], lm)
         kept[number], untrained[number] = len(sample), kind_of(sample) == Kind.UNTRAINED
+        trained[number] = trained_tokens(sample)
+    tally["long_prompt_documents"] = int((is_shortened & untrained).sum())
     is_shortened &= ~untrained
     tally["untrainable_documents"] = int(untrained.sum())
     tally["dropped_documents"] = int(dropped.sum())
@@ -59,12 +61,16 @@ def cut(
     pieces = _split(kept, max(int(kept.max(initial=1)), 1) if joins else size)
     pieces[1, is_shortened[pieces[0]]] = SHORTENED
 
+    is_plain = kinds[pieces[0]] == Kind.PLAIN
+    labels = np.where(is_plain, pieces[2] - 1, trained[pieces[0]])
     useless = np.zeros(pieces.shape[1], bool)
     for number in np.flatnonzero(is_split & (kinds == Kind.MASKED)):
         sample = documents.read(ints([number]))[0]
         for index in range(*np.searchsorted(pieces[0], [number, number + 1])):
             _, begin, length = pieces[:, index].tolist()
-            useless[index] = kind_of(sample.crop(begin, begin + length)) == Kind.UNTRAINED
+            piece = sample.crop(begin, begin + length)
+            useless[index], labels[index] = kind_of(piece) == Kind.UNTRAINED, trained_tokens(piece)
+    tally["trained_tokens"] = int(labels.sum())
     tally["dropped_tokens"] += int(pieces[2, useless].sum())
     return pieces[:, ~useless], tally
 
@@ -86,13 +92,10 @@ def shorten(sample: LanguageModelSample, lm: LanguageModelConfig) -> LanguageMod
     if not sample.chosen_spans:
         return _without(sample, *_gap(len(sample), len(sample) - lm.max_length, rule))
 
-    (prompt, _), (first, second) = sample.chosen_spans[0], sample.lengths
-    both = [LanguageModelSample(sample.tokens[:first], None, sample.chosen_spans)]
-    begin, end = sample.rejected_spans[0]
-    both.append(LanguageModelSample(sample.tokens[first:], None, [(begin - first, end - first)]))
+    both, (first, second) = sides(both_trained(sample)), sample.lengths
     if rule in ("truncate_left", "truncate_middle"):
         # Both answers must go on seeing the same prompt, and a fair part of it.
-        prompt = min(prompt, begin - first)
+        prompt = min(side.loss_spans[0][0] for side in both)
         excess = min(
             -(-(len(sample) - lm.max_length) // 2), max(prompt - lm.max_length // 4 - 1, 0)
         )

@@ -13,9 +13,9 @@ import numpy as np
 from lightning_sampling.config import LanguageModelConfig
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.lm.documents import Documents, ListedDocuments, TokenFileIds, open_documents
-from lightning_sampling.lm.forms import Encoder
+from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.overflow import SHORTENED, cut, shorten
-from lightning_sampling.lm.packing import PACKINGS, Plan
+from lightning_sampling.lm.packing import PACKINGS, Concat, Plan
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.plan.permutation import shuffled
@@ -69,6 +69,16 @@ def _plan(
     return _packing(lm, tally).plan(pieces, lm.max_length, key) if pieces.size else None, tally
 
 
+def _count_rows(tally: Counter[str], rows: int, lm: LanguageModelConfig) -> None:
+    kept = tally["kept_tokens"]
+    tally["rows"], tally["tail_tokens"] = rows, max(kept - rows * lm.max_length, 0)
+    tally["kept_tokens"] -= tally["tail_tokens"]
+    if _packing(lm, tally) is Concat and kept:
+        # Where rows are cut differs by deal, so the labels that the cuts cost are an expectation.
+        unlabelled = tally["tail_tokens"] + max(rows - 1, 0)
+        tally["trained_tokens"] -= round(tally["trained_tokens"] * unlabelled / kept)
+
+
 class PackedRows:
     def __init__(
         self,
@@ -83,9 +93,7 @@ class PackedRows:
         self._lm, self._keeps_tail = replace(lm, tokenizer=None), keeps_tail
         self.tally = Counter(json.loads((folder / "tally.json").read_text()))
         self._size = self._rows.packing.count() if self.tally["kept_tokens"] else 0
-        self.tally["tail_tokens"] = max(self.tally["kept_tokens"] - self._size * lm.max_length, 0)
-        self.tally["kept_tokens"] -= self.tally["tail_tokens"]
-        self.tally["rows"] = self._size
+        _count_rows(self.tally, self._size, lm)
 
     @cached_property
     def _rows(self) -> _Rows:
@@ -118,6 +126,7 @@ class WholeRows:
         self._rows = rows
         tokens = len(rows) * length
         self.tally = Counter(documents=len(rows), rows=len(rows), tokens=tokens, kept_tokens=tokens)
+        self.tally["trained_tokens"] = tokens - len(rows)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -162,6 +171,7 @@ def nothing_to_train(
     reasons = {
         "empty_documents": "are empty",
         "untrainable_documents": "have no trained token (within lm.max_length)",
+        "long_prompt_documents": "of these lose their answer to a long prompt",
         "dropped_documents": "are too long, and lm.overflow drops them",
     }
     found = [f"{tally[key]:,} {reason}" for key, reason in reasons.items() if tally[key]]
@@ -185,12 +195,13 @@ class WindowPacker:
     def __call__(
         self, values: list[Any], places: list[str], key: int | None
     ) -> tuple[list[tuple[Any, list[int]]], Mapping[str, int]]:
-        documents = ListedDocuments(self.encoder(values, places))
+        documents = ListedDocuments(*self.encoder(values, places))
         where = self.encoder.where
         plan, tally = _plan(documents, self.lm, None, lambda at: f"{where}, row {places[at]}")
         if plan is None:
             return [], tally
         rows = _Rows(documents, self.lm, plan, tally, keeps_tail=True)
-        count = tally["rows"] = rows.packing.count()
+        count = rows.packing.count()
+        _count_rows(tally, count, self.lm)
         order = np.arange(count) if key is None else shuffled(count, make_key(key, "rows"))
         return list(zip(rows.read(order, 0), rows.documents_in(order, 0), strict=True)), tally

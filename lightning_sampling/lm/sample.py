@@ -12,7 +12,7 @@ from lightning_sampling.errors import SamplingError, brief
 
 Span = tuple[int, int]
 
-_SPANS = ("loss_spans", "chosen_spans", "rejected_spans", "padding_spans")
+_SPANS = ("loss_spans", "chosen_spans", "rejected_spans", "padding_spans", "unscored_spans")
 
 
 @dataclass(eq=False, init=False)
@@ -31,6 +31,7 @@ class LanguageModelSample:
         chosen_spans: Each preference pair's better answer.
         rejected_spans: Each pair's worse answer, in the document after the better one.
         padding_spans: What is padding. It counts as a document in `lengths`.
+        unscored_spans: Inside an answer of several turns, what is not the assistant's.
     """
 
     tokens: torch.Tensor
@@ -39,6 +40,7 @@ class LanguageModelSample:
     chosen_spans: tuple[Span, ...]
     rejected_spans: tuple[Span, ...]
     padding_spans: tuple[Span, ...]
+    unscored_spans: tuple[Span, ...]
 
     def __init__(
         self,
@@ -48,6 +50,7 @@ class LanguageModelSample:
         chosen_spans: Iterable[Sequence[int]] = (),
         rejected_spans: Iterable[Sequence[int]] = (),
         padding_spans: Iterable[Sequence[int]] = (),
+        unscored_spans: Iterable[Sequence[int]] = (),
     ) -> None:
         self.tokens = torch.as_tensor(tokens, dtype=torch.int64)
         if self.tokens.ndim != 1:
@@ -61,6 +64,7 @@ class LanguageModelSample:
         self.chosen_spans = checked_spans("chosen_spans", chosen_spans, size)
         self.rejected_spans = checked_spans("rejected_spans", rejected_spans, size)
         self.padding_spans = checked_spans("padding_spans", padding_spans, size)
+        self.unscored_spans = checked_spans("unscored_spans", unscored_spans, size)
         if len(self.chosen_spans) != len(self.rejected_spans):
             raise SamplingError(
                 f"chosen_spans {brief(self.chosen_spans)} and rejected_spans "

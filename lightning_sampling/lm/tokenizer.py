@@ -3,12 +3,18 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from lightning_sampling.config import LanguageModelConfig
 from lightning_sampling.errors import SamplingError, cause
-from lightning_sampling.lm.chat import Conversation, assistant_text
+from lightning_sampling.lm.chat.answers import ChatRenderer
+from lightning_sampling.lm.chat.template import read_template
+from lightning_sampling.lm.chat.turns import Conversation
+from lightning_sampling.lm.completion import joined, joins_as_it_is
+from lightning_sampling.lm.forms import Completion
+from lightning_sampling.lm.notes import Note
 from lightning_sampling.lm.sample import Span
 from lightning_sampling.sources.fingerprint import fingerprint
 from lightning_sampling.sources.functions import build
@@ -16,21 +22,24 @@ from lightning_sampling.sources.functions import build
 Ids = Sequence[int]
 
 
+class Encoded(NamedTuple):
+    ids: list[int]
+    spans: list[Span]
+    """What is trained on."""
+    notes: frozenset[Note] = frozenset()
+
+
 class Tokenizer(Protocol):
     @property
     def identity(self) -> str: ...
 
     @property
-    def eos_id(self) -> int: ...
-
-    @property
     def pad_id(self) -> int: ...
 
-    def encode(self, texts: list[str], *, opens: bool) -> list[list[int]]:
-        """Without an EOS. A text that `opens` a document gets the tokenizer's BOS, if any."""
+    def encode_completions(self, texts: list[Completion]) -> list[Encoded]:
+        """Each with the tokenizer's BOS, if it has one, and one EOS."""
 
-    def encode_chats(self, chats: list[Conversation]) -> list[tuple[list[int], list[Span]]]:
-        """The tokens of each conversation, and a span for each trained turn."""
+    def encode_chats(self, chats: list[Conversation]) -> list[Encoded]: ...
 
     def decode(self, ids: Ids) -> str: ...
 
@@ -41,34 +50,53 @@ class ByteTokenizer:
     identity = "bytes"
     eos_id = pad_id = 256
 
-    def encode(self, texts: list[str], *, opens: bool) -> list[list[int]]:
-        return [list(text.encode(errors="surrogatepass")) for text in texts]
+    def encode_completions(self, texts: list[Completion]) -> list[Encoded]:
+        results = []
+        for text in texts:
+            prompt = self._bytes(text.prompt)
+            ids = [*prompt, *self._bytes(text.answer), self.eos_id]
+            results.append(Encoded(ids, [(len(prompt), len(ids))]))
+        return results
 
-    def encode_chats(self, chats: list[Conversation]) -> list[tuple[list[int], list[Span]]]:
+    def encode_chats(self, chats: list[Conversation]) -> list[Encoded]:
         results = []
         for chat in chats:
-            ids, spans, trained = [], [], set(chat.trained_turns())
-            for number, turn in enumerate(chat.turns):
-                if not isinstance(turn["content"], str) or "tool_calls" in turn:
-                    raise SamplingError("the bytes tokenizer takes only turns of plain text.")
-                role, content = self.encode([f"{turn['role']}: ", turn["content"]], opens=False)
-                ids += [*role, *content, self.eos_id]
-                spans += [(len(ids) - len(content) - 1, len(ids))] if number in trained else []
-            results.append((ids, spans))
+            ids, spans = list[int](), []
+            notes = {Note.DROPPED_SCHEMAS} if chat.tools else set()
+            for turn in chat.turns:
+                if turn.calls:
+                    raise SamplingError(
+                        f"{turn.name} has tool_calls, and the bytes tokenizer takes only turns of "
+                        "plain text. Use a tokenizer with a chat template."
+                    )
+                notes |= {Note.DROPPED_REASONING} if turn.reasoning else set()
+                ids += self._bytes(f"{turn.role}: ")
+                begin = len(ids)
+                ids += [*self._bytes(turn.text), self.eos_id]
+                if turn.role == "assistant" and turn.text and turn.is_trained:
+                    spans.append((begin, len(ids)))
+            results.append(Encoded(ids, spans, frozenset(notes)))
         return results
 
     def decode(self, ids: Ids) -> str:
         pieces = (bytes([token]) if token < self.eos_id else b"<eos>" for token in ids)
         return b"".join(pieces).decode(errors="replace")
 
+    def _bytes(self, text: str) -> bytes:
+        return text.encode(errors="surrogatepass")
+
 
 class TransformersTokenizer:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, lm: LanguageModelConfig) -> None:
         self._tokenizer = tokenizer
+        source = None if lm.chat_template is None else read_template(lm.chat_template)
+        self._chat_options = source, lm.template_args, lm.stop_token
+        self.renderer = ChatRenderer(tokenizer, *self._chat_options)
+        self.renderer.check_options()
 
     @cached_property
     def identity(self) -> str:
-        return fingerprint(self._tokenizer)
+        return fingerprint(self._tokenizer, *self._chat_options)
 
     @property
     def eos_id(self) -> int:
@@ -87,37 +115,57 @@ class TransformersTokenizer:
         bare, full = (self._call(["a"], special)["input_ids"][0] for special in (False, True))
         return list(full[: full.index(bare[0])]) if bare and bare[0] in full else []
 
-    def encode(self, texts: list[str], *, opens: bool) -> list[list[int]]:
-        encoded = self._call(texts, False)["input_ids"] if texts else []
-        opening = self._opening if opens else []
-        return [ids if ids[: len(opening)] == opening else opening + ids for ids in encoded]
+    @cached_property
+    def _joins_as_it_is(self) -> bool:
+        return joins_as_it_is(self._encode_one, self.decode)
 
-    def encode_chats(self, chats: list[Conversation]) -> list[tuple[list[int], list[Span]]]:
-        if not chats:
-            return []
-        if not getattr(self._tokenizer, "chat_template", None):
-            raise SamplingError(
-                "lm.tokenizer has no chat template for messages. Use an instruct model's "
-                "tokenizer, or pass a tokenizer object whose chat_template is set."
-            )
-        rendered = [assistant_text(chat, self._tokenizer) for chat in chats]
+    def encode_completions(self, texts: list[Completion]) -> list[Encoded]:
+        prompts, answers = (self.encode(list(column)) for column in zip(*texts, strict=True))
+        eos, results = self.eos_id, []
+        for text, prompt, answer in zip(texts, prompts, answers, strict=True):
+            ids, begin = prompt + answer, len(prompt)
+            if text.prompt and not self._joins_as_it_is:
+                ids, begin = joined(*text, self._encode_one, self.decode)
+            if ids[: len(self._opening)] != self._opening:
+                ids, begin = self._opening + ids, begin + len(self._opening)
+            # A chat that was rendered beforehand has a line end after its EOS.
+            if answer[-1:] != [eos] and not text.answer.rstrip().endswith(
+                self._tokenizer.eos_token
+            ):
+                ids.append(eos)
+            results.append(Encoded(ids, [(begin if text.prompt else 0, len(ids))]))
+        return results
+
+    def encode_chats(self, chats: list[Conversation]) -> list[Encoded]:
+        rendered = list(map(self.renderer, chats))
         if not getattr(self._tokenizer, "is_fast", False):
-            return [self._encode_in_pieces(text, spans) for text, spans in rendered]
-        encoded = self._call([text for text, _ in rendered], False, return_offsets_mapping=True)
+            return [
+                Encoded(*self._encode_in_pieces(text, spans), frozenset(notes))
+                for text, spans, notes in rendered
+            ]
+        encoded = self._call([chat.text for chat in rendered], False, return_offsets_mapping=True)
         results = []
-        for ids, offsets, (_, spans) in zip(
+        for ids, offsets, chat in zip(
             encoded["input_ids"], encoded["offset_mapping"], rendered, strict=True
         ):
             starts, ends = np.array(offsets).reshape(-1, 2).T
-            # Any token that overlaps a turn belongs to it.
-            own = [
-                (ends.searchsorted(a, "right"), starts.searchsorted(b, "left")) for a, b in spans
+            # Any token that overlaps an answer belongs to it.
+            spans = [
+                (int(ends.searchsorted(begin, "right")), int(starts.searchsorted(end, "left")))
+                for begin, end in chat.spans
             ]
-            results.append((ids, [(int(begin), int(end)) for begin, end in own]))
+            results.append(Encoded(ids, spans, frozenset(chat.notes)))
         return results
 
     def decode(self, ids: Ids) -> str:
-        return str(self._tokenizer.decode(list(ids)))
+        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """With no special token added."""
+        return list(self._call(texts, False)["input_ids"])
+
+    def _encode_one(self, text: str) -> list[int]:
+        return self.encode([text])[0]
 
     def _call(self, texts: list[str], special: bool, **options: bool) -> Any:
         return self._tokenizer(
@@ -127,12 +175,13 @@ class TransformersTokenizer:
     def _encode_in_pieces(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
         """For a tokenizer that cannot say where its tokens are in the text."""
         cuts = [0, *(edge for span in spans for edge in span), len(text)]
-        pieces = self.encode([text[a:b] for a, b in pairwise(cuts)], opens=False)
+        pieces = self.encode([text[a:b] for a, b in pairwise(cuts)])
         edges = list(accumulate(map(len, pieces)))
         return [t for own in pieces for t in own], list(zip(edges[::2], edges[1::2], strict=False))
 
 
-def open_tokenizer(value: Any) -> Tokenizer | None:
+def open_tokenizer(lm: LanguageModelConfig) -> Tokenizer | None:
+    value = lm.tokenizer
     if value is None:
         return None
     if not isinstance(value, str):
@@ -142,7 +191,7 @@ def open_tokenizer(value: Any) -> Tokenizer | None:
                 f"lm.tokenizer: a {type(tokenizer).__name__} is not a transformers tokenizer. "
                 "Give one, or tokenize in a source's map and give rows of input_ids."
             )
-        return TransformersTokenizer(tokenizer)
+        return TransformersTokenizer(tokenizer, lm)
     if value == "bytes":
         return ByteTokenizer()
     try:
@@ -153,9 +202,10 @@ def open_tokenizer(value: Any) -> Tokenizer | None:
             "this package with its [transformers] extra, or use tokenizer: bytes."
         ) from error
     try:
-        return TransformersTokenizer(AutoTokenizer.from_pretrained(value))
+        tokenizer = AutoTokenizer.from_pretrained(value)
     except Exception as error:
         raise SamplingError(
             f"lm.tokenizer: {value!r} cannot be loaded ({cause(error)}). Give a Hub name or a "
             "folder that holds a tokenizer."
         ) from error
+    return TransformersTokenizer(tokenizer, lm)

@@ -17,6 +17,7 @@ from lightning_sampling.loading.signature import differences
 from lightning_sampling.loading.state import StateCodec
 from lightning_sampling.loading.tasks import Receipt
 from lightning_sampling.loading.training import TrainingSampler
+from lightning_sampling.loading.varlen import Varlen
 from lightning_sampling.mixture import Mixture
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.layout import Layout
@@ -28,10 +29,10 @@ _SETUP_PATIENCE = timedelta(days=1)
 
 
 class Loaders:
-    def __init__(self, config: Config, latest: LatestOrigin) -> None:
+    def __init__(self, config: Config, latest: LatestOrigin, varlen: Varlen) -> None:
         self.mixture = Mixture(config)
         self.feeds, self.codec = Feeds(self.mixture), StateCodec(self.mixture)
-        self._config, self._latest = config, latest
+        self._config, self._latest, self._varlen = config, latest, varlen
 
     def check(self, trains: bool) -> None:
         """Raise now what would otherwise be raised by the first batch."""
@@ -45,7 +46,7 @@ class Loaders:
     def training(self, sampler: TrainingSampler) -> SamplingLoader:
         len(sampler)  # Raises if the epoch has no batch.
         reader = BatchReader(self.feeds, "train", sampler.feeds, self.mixture.counts.epoch_size)
-        return SamplingLoader(reader, sampler, self._config, self._latest)
+        return SamplingLoader(reader, sampler, self._config, self._latest, self._varlen)
 
     def evaluation(self, part: str, layout: Layout, rank: int) -> Any:
         def loader(feeds: dict[int, Feed]) -> SamplingLoader:
@@ -55,7 +56,7 @@ class Loaders:
                 feeds, layout, rank, per_source=per_source, interleaved=part == "val"
             )
             reader = BatchReader(self.feeds, part, feeds, sampler.size)
-            return SamplingLoader(reader, sampler, self._config, self._latest)
+            return SamplingLoader(reader, sampler, self._config, self._latest, self._varlen)
 
         feeds = self.feeds.of(part)
         if not feeds:

@@ -90,6 +90,12 @@ def start_at_batch(trainer: Trainer, batch_idx: int) -> None:
     loop.reset = reset_once  # type: ignore[method-assign]
 
 
+def set_batch_size(trainer: Trainer, size: int) -> None:
+    """For this batch's `self.log` calls that give none."""
+    if trainer._results is not None:
+        trainer._results.batch_size = size
+
+
 def train_loaders(trainer: Trainer) -> list[Any]:
     combined = trainer.fit_loop._combined_loader
     return list(combined.flattened) if combined is not None else []

@@ -15,6 +15,7 @@ from lightning_sampling.loading.samplers import StepSampler
 from lightning_sampling.loading.tasks import Task
 from lightning_sampling.loading.training import TrainingSampler
 from lightning_sampling.loading.transport import for_sending
+from lightning_sampling.loading.varlen import Varlen
 from lightning_sampling.plan.integers import make_key
 
 
@@ -31,9 +32,10 @@ class SamplingLoader(DataLoader[Any]):
         steps: StepSampler,
         config: Config,
         latest: LatestOrigin,
+        varlen: Varlen,
         **swapped: Any,
     ) -> None:
-        self.steps, self.config, self.latest = steps, config, latest
+        self.steps, self.config, self.latest, self.varlen = steps, config, latest, varlen
         has_streams = isinstance(steps, TrainingSampler) and bool(steps.streams)
         # A worker that lives on keeps its streams open for the next epoch.
         persists = has_streams if config.persistent_workers is None else config.persistent_workers
@@ -84,7 +86,7 @@ class SamplingLoader(DataLoader[Any]):
             if task is not None:
                 hand_out(task, receipt)
                 self.latest.set(task, receipt, feeds)
-                yield batch
+                yield self.varlen(batch) if self.config.lm else batch
             if self.persistent_workers and iteration != self._iterations:
                 raise SamplingError(
                     "This loader was iterated again while in use, which took its persistent "

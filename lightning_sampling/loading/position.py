@@ -19,6 +19,14 @@ class StreamPosition:
     known: Mapping[int, tuple[LaneState, int]]
     """By lane, its state and the serial of its next sample."""
 
+    def without_windows(self) -> "StreamPosition":
+        """Go on with the rows that have not been read, leaving those that wait in a window."""
+        known = {
+            lane: (replace(state, serial=serial, current=None, waiting=()), serial)
+            for lane, (state, serial) in self.known.items()
+        }
+        return replace(self, known=known)
+
     def for_lanes(self, stream: Stream, lanes: int, own: range) -> "StreamPosition":
         """The same position, divided into this many lanes, of which a rank keeps its own."""
         needed = own if lanes == self.lanes else range(self.lanes)

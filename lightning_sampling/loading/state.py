@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from lightning_sampling.errors import SamplingError, brief, listing, warn
+from lightning_sampling.lm.encoder import ENCODING
+from lightning_sampling.loading.first_encoding import REASON, retokenized
 from lightning_sampling.loading.position import Position, StreamPosition
 from lightning_sampling.loading.ranks import from_all_ranks
 from lightning_sampling.loading.signature import differences, signature
@@ -79,6 +81,7 @@ class StateCodec:
             },
             "layout": {"batch_size": layout.batch_size, "world_size": layout.world_size},
             "mixture": copy.deepcopy(self.signature),
+            **({"encoding": ENCODING} if self._mixture.config.lm else {}),
         }
 
     def load(self, state: Mapping[str, Any], readers: int) -> Position:
@@ -101,6 +104,13 @@ class StateCodec:
             ):
                 known = {k: (LaneState.from_plain(s), at) for k, at, s in saved["known"]}
                 streams[name] = StreamPosition(saved["lanes"], known)
+        cut_short = []
+        if self._mixture.config.lm and "encoding" not in state:
+            for name in list(retokenized(self._mixture, state["mixture"]["sources"], streams)):
+                changes.insert(0, f"sources.{name} {REASON}")
+                if name in streams:
+                    streams[name] = streams[name].without_windows()
+                    cut_short.append(f"sources.{name}")
         position = Position(cursor, state["turn"], streams)
         if not changes:
             return position
@@ -114,5 +124,7 @@ class StateCodec:
         epoch = cursor.epoch + (cursor.position > 0)
         restarted = [f"sources.{name}" for name in state["streams"] if name not in streams]
         note = f" These streams start again: {listing(restarted)}." if restarted else ""
+        if cut_short:
+            note += f" These go on after the rest of their shuffle buffers: {listing(cut_short)}."
         warn(f"The mixture changed ({changed}), so training goes on with epoch {epoch}.{note}")
         return position.at_epoch(epoch)

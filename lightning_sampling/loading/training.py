@@ -112,6 +112,8 @@ class TrainingSampler(StepSampler):
             run.advance(task, receipt)
             self.run = run if history == self.history else self.run
             for source, state in receipt.lanes.items():
+                if state.tally:
+                    self.mixture.note_warnings.give(self.feeds[source].where, state.tally)
                 if state.current and state.current.lap and source not in self._ended:
                     self._ended.add(source)
                     if self.rank == 0:

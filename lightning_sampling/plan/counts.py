@@ -1,7 +1,7 @@
 """How many samples each source gives in each epoch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
@@ -23,9 +23,17 @@ class Stage:
 
 
 class Counts:
-    """`sizes` holds each source's training rows, or None for a stream of unknown length."""
+    """`sizes` holds each source's training rows, or None for a stream of unknown length.
 
-    def __init__(self, config: Config, sizes: Mapping[str, int | None]) -> None:
+    `worth` gives how much of what the weights are shares of is in a mean sample of a source.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        sizes: Mapping[str, int | None],
+        worth: Callable[[str], Fraction] = lambda name: Fraction(1),
+    ) -> None:
         self._config = config
         self._sources = [config.sources[name] for name in sorted(sizes)]
         self.names = [source.name for source in self._sources]
@@ -36,7 +44,7 @@ class Counts:
         self.notes: list[str] = []
         self._partial_epochs: dict[int, list[Ints]] = {}
 
-        weights = self._weights()
+        weights = self._weights(worth)
         drawn = [any(own) for own in zip(*(stage for _, stage in weights), strict=True)]
         self._check_sizes(drawn)
         self.epoch_size = config.epoch_size or self._default_epoch_size(
@@ -92,8 +100,8 @@ class Counts:
             totals = [t + (last - first) * n for t, n in zip(totals, counts, strict=True)]
         return totals
 
-    def _weights(self) -> list[tuple[str, list[Fraction]]]:
-        """Each stage's config path and weights. A source that is turned off has none."""
+    def _weights(self, worth: Callable[[str], Fraction]) -> list[tuple[str, list[Fraction]]]:
+        """Each stage's config path and weights, in samples. A source that is off has none."""
         config, stages = self._config, []
         current = {source.name: source.weight for source in self._sources}
         if not config.schedule or config.schedule[0].start(1):
@@ -102,21 +110,29 @@ class Counts:
             current = {**current, **stage.weights}
             stages.append((f"schedule.{number}", current))
         return [
-            (where, [self._weight(index, own[name]) for index, name in enumerate(self.names)])
+            (
+                where,
+                [self._weight(index, own[name], worth) for index, name in enumerate(self.names)],
+            )
             for where, own in stages
         ]
 
-    def _weight(self, index: int, given: Fraction | None) -> Fraction:
+    def _weight(
+        self, index: int, given: Fraction | None, worth: Callable[[str], Fraction]
+    ) -> Fraction:
         source, temperature = self._sources[index], self._config.temperature
         if source.is_off:
             return Fraction(0)
         if given is not None:
-            return given
+            return given and given / worth(source.name)
         budget = self._known_budget(index)
         if not budget:
             self._check_rows(index)
             self._warn_no_rows(index)
-        return tempered(budget, temperature) if temperature else Fraction(budget)
+        if not (temperature and budget):
+            return Fraction(budget)
+        each = worth(source.name)
+        return tempered(math.ceil(budget * each), temperature) / each
 
     def _known_budget(self, index: int) -> int:
         budget = self._budgets[index]

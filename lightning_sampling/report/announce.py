@@ -7,6 +7,7 @@ from collections.abc import Callable
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_sampling.errors import printable
+from lightning_sampling.lm.notes import noted
 from lightning_sampling.loading.feeds import Feeds
 from lightning_sampling.loading.resume import ExactResume
 from lightning_sampling.loading.state import of_all_ranks
@@ -44,5 +45,8 @@ class Announce(Callback):
             return
         position = of_all_ranks(self._resume.position)
         for name in position.streams if trainer.is_global_zero else ():
-            if lost := losses(streamed_tally(position, name)):
+            tally = streamed_tally(position, name)
+            if lost := losses(tally):
                 log.warning(printable(f"Left out of {name} so far. {sentence(lost)}"))
+            if remarks := noted(tally):
+                log.warning(printable(f"In {name} so far: {'; '.join(remarks)}."))

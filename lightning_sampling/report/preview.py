@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+from lightning_sampling.lm.notes import Note
 from lightning_sampling.loading.feeds import Feeds
 from lightning_sampling.loading.position import Position
 from lightning_sampling.mixture import Mixture
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _TALLY = (
     "documents", "tokens", "rows", "kept_tokens", "truncated_documents", "truncated_tokens",
     "dropped_documents", "untrainable_documents", "dropped_tokens", "empty_documents",
-    "tail_tokens",
+    "tail_tokens", "trained_tokens", "long_prompt_documents", *(note.value for note in Note),
 )  # fmt: skip
 
 
@@ -68,6 +69,10 @@ def make_preview(feeds: Feeds, layout: Layout, epoch: int, position: Position | 
         sources[name]["unshared_columns"] = unshared.get(name, [])
         if mixture.config.lm and isinstance(mixture.sources[index].train, Stream):
             sources[name]["lm"]["train"] = _tally(streamed_tally(position, name), mixture)
+            if samples[name] and (opening := mixture.opening_tally(index)):
+                sources[name]["lm"]["opening"] = _tally(opening, mixture)
+    for name, shares in _token_shares(mixture, samples).items():
+        sources[name] |= shares
     figures = {
         "epoch": epoch,
         "epoch_size": counts.epoch_size,
@@ -93,6 +98,21 @@ def streamed_tally(position: Position | None, name: str) -> Counter[str]:
     """What packing has made of a stream so far, in the lanes that the position knows."""
     lanes = position.streams[name].known.values() if position and name in position.streams else ()
     return sum((Counter(state.tally) for state, _ in lanes), Counter[str]())
+
+
+def _token_shares(mixture: Mixture, samples: Mapping[str, int]) -> dict[str, dict[str, Any]]:
+    """None where a source's samples cannot be measured."""
+    if not mixture.config.lm:
+        return {}
+    drawn = (name for name in mixture.names if samples[name])
+    means = {name: mixture.tokens_per_sample(mixture.names.index(name)) for name in drawn}
+    shares: dict[str, dict[str, Any]] = {name: {} for name in mixture.names}
+    for unit, key in (("tokens", "token_share"), ("trained_tokens", "trained_token_share")):
+        amounts = {name: samples[name] * mean[unit] for name, mean in means.items() if mean}
+        total = sum(amounts.values()) if len(amounts) == len(means) else 0
+        for name in shares:
+            shares[name][key] = float(amounts.get(name, 0) / total) if total else None
+    return shares
 
 
 def _source(mixture: Mixture, index: int, samples: int, eras: Mapping[int, int]) -> dict[str, Any]:

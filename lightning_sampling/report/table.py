@@ -3,10 +3,12 @@
 import html
 import textwrap
 import unicodedata
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from lightning_sampling.errors import listing, printable
+from lightning_sampling.lm.notes import noted
 
 WIDTH = 80
 
@@ -36,8 +38,7 @@ def as_html(figures: Figures) -> str:
 
 def html_page(headline: str, tables: list[Table], notes: list[str]) -> str:
     def element(tag: str, text: str) -> str:
-        # In a notebook, MathJax would typeset whatever stands between two dollar signs.
-        return f"<{tag}>{html.escape(printable(text)).replace('$', '<span>$</span>')}</{tag}>"
+        return f"<{tag}>{escaped(text)}</{tag}>"
 
     parts = [element("p", headline)]
     for header, *rows in tables:
@@ -49,12 +50,23 @@ def html_page(headline: str, tables: list[Table], notes: list[str]) -> str:
     return "<div>" + "\n".join(parts) + "</div>"
 
 
+def escaped(text: str) -> str:
+    # In a notebook, MathJax would typeset whatever stands between two dollar signs.
+    return html.escape(printable(text)).replace("$", "<span>$</span>")
+
+
 def losses(tally: Mapping[str, Any]) -> list[str]:
+    untrainable = tally["untrainable_documents"] - tally["long_prompt_documents"]
+    tally = Counter({**tally, "untrainable_documents": untrainable})
     wordings = {
         "truncated_documents": "documents truncated: {truncated_documents:,}",
         "truncated_tokens": "tokens truncated: {truncated_tokens:,}",
         "dropped_documents": "documents too long: {dropped_documents:,}",
         "untrainable_documents": "documents with nothing to train on: {untrainable_documents:,}",
+        "long_prompt_documents": (
+            "documents or pairs whose prompt is too long to leave room for an answer "
+            "(lm.overflow: truncate_left keeps them): {long_prompt_documents:,}"
+        ),
         "dropped_tokens": "tokens dropped: {dropped_tokens:,}",
         "empty_documents": "empty rows: {empty_documents:,}",
         "tail_tokens": "tokens in the short last row: {tail_tokens:,}",
@@ -78,6 +90,7 @@ def _headline(figures: Figures) -> str:
 def _tables(figures: Figures) -> list[Table]:
     mix = [["source", "rows", "held out", "samples", "share", "repeats", "all seen"]]
     packed = [["source", "documents", "tokens", "rows", "fill", "truncated", "dropped"]]
+    shares = [["source", "share of samples", "of tokens", "of trained tokens"]]
     for name, own in figures["sources"].items():
         epochs = own["epochs_to_see_all"]
         unseen = "never" if own["resample"] == "never" and own["samples"] else "-"
@@ -98,7 +111,10 @@ def _tables(figures: Figures) -> list[Table]:
                 _number(tally["truncated_tokens"]),
                 _number(tally["dropped_tokens"] + tally["tail_tokens"]),
             ])  # fmt: skip
-    return [mix, packed] if len(packed) > 1 else [mix]
+        if own["samples"] and own.get("token_share") is not None:
+            keys, about = ("token_share", "trained_token_share"), "~" * own["is_stream"]
+            shares.append([name, f"{own['share']:.1%}", *(f"{about}{own[k]:.1%}" for k in keys)])
+    return [mix, *[packed] * (len(packed) > 1), *[shares] * (len(shares) > 2)]
 
 
 def _notes(figures: Figures) -> list[str]:
@@ -119,7 +135,13 @@ def _notes(figures: Figures) -> list[str]:
         lists = {name: items}
         for part, tally in own.get("lm", {}).items():
             label = " so far" * own["is_stream"] if part == "train" else f"'s {part} rows"
+            if part == "opening":
+                if own["lm"]["train"]["documents"]:
+                    continue
+                label = f"'s first {tally['documents']:,} rows"
             lists.setdefault(name + label, []).extend(losses(tally))
+            if remarks := noted(tally):
+                notes.append(f"In {name}{label}: {'; '.join(remarks)}.")
         notes += [f"Left out of {key}. {sentence(own)}" for key, own in lists.items() if own]
     return notes
 

@@ -88,6 +88,13 @@ class LaneReader:
                 with untouched(f"{self._stream.where}.filter") if has_filter else nullcontext():
                     self._fill()
 
+    def rows_in(self, window: Window) -> list[Any]:
+        """After `filter` and `map`, and before any packing."""
+        return self._mapped(self._items_in(window))
+
+    def _items_in(self, window: Window) -> list[Item]:
+        return [item for start, size in window.slices for item in self._read(start, size)[0]]
+
     def _fill(self) -> None:
         stream, state = self._stream, self.state
         places, lap, opened = list(state.places), state.lap, state.opened
@@ -141,12 +148,12 @@ class LaneReader:
             raise self._stream.emptied()
 
     def _replay(self, window: Window) -> list[Any]:
-        items = [item for start, size in window.slices for item in self._read(start, size)[0]]
-        samples = self._arrange(window.slices, items)[0]
+        samples = self._arrange(window.slices, self._items_in(window))[0]
         if len(samples) != window.size:
             raise SamplingError(
                 f"{self._stream.where}: rows that gave {window.size} samples when the checkpoint "
-                f"was saved now give {len(samples)}. Restore the data, filter and map as they were."
+                f"was saved now give {len(samples)}. Restore the data, filter, map and lm as they "
+                "were, and the release of lightning_sampling."
             )
         # Only the parts that the lane goes on with need to stay open.
         wanted = {place[:3] for place in self.state.places}
@@ -196,3 +203,14 @@ class LaneReader:
         if self._dealt[0] != lap:
             self._dealt = lap, self._stream.deal(lap, self._lane, self._lanes)
         return self._dealt[1]
+
+
+def opening_tally(stream: Stream, documents: int) -> Counter[str]:
+    """What packing makes of a stream's first windows: enough for this many documents, or a pass."""
+    reader, tally = LaneReader(stream, 0, 1, LaneState()), Counter[str]()
+    while tally["documents"] < documents:
+        reader.reach(reader.state.end)
+        if tally and reader.state.current and reader.state.current.lap:
+            break
+        tally = Counter(reader.state.tally)
+    return tally

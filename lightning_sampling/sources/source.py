@@ -36,6 +36,8 @@ class Source:
     """What is neither trained on nor evaluated, by reason."""
     first_row: list[Any] = field(default_factory=list)
     """A stream's, where its columns need checking."""
+    is_table: bool = False
+    """Whether it was stored by Arrow's types."""
 
 
 def open_source(source: SourceConfig, config: Config) -> Source:
@@ -71,6 +73,7 @@ class _Opener:
                 self._open_named(part, self._splits.open(name, f"{part}_split"))
         if source.split is None:
             self._result.train, self._result.train_rows = None, 0
+        self._result.is_table = self._splits.has_tables
         return self._result
 
     def _only(self, preferred: list[str]) -> str:

@@ -51,6 +51,8 @@ class Splits:
         self._opened: dict[str, Rows | Streamed] = {}
         self._files: dict[str, list[str]] = {}
         self._loaded_by_name: str | None = None
+        self.has_tables = False
+        """Whether any split that was opened is stored by Arrow's types."""
         if source.path is None:
             self._openers = self._of_dataset(source.dataset, f"{source.where}.dataset")
         elif isinstance(source.path, Mapping):
@@ -120,6 +122,7 @@ class Splits:
 
     def _wrap(self, dataset: Any) -> Rows | Streamed:
         source = self._source
+        self.has_tables |= isinstance(dataset, datasets.Dataset | datasets.IterableDataset)
         if isinstance(dataset, datasets.Dataset):
             return HuggingFaceRows(dataset)
         if not is_stream(dataset):
@@ -212,6 +215,7 @@ class Splits:
         self._check_apart(name, [file.path for file in files])
         check_load(files)
         formats = set(map(format_of, files))
+        self.has_tables |= not formats.isdisjoint(("parquet", "arrow"))
         if formats == {"tokens"}:
             if self._source.streaming:
                 raise files[0].error("is memory-mapped, not streamed. Remove streaming: true.")

@@ -1,0 +1,121 @@
+"""A chat template with its arguments, which renders the same on any day."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from lightning_sampling.errors import SamplingError, brief, cause
+
+Message = dict[str, Any]
+
+_DEFAULT_TODAY = "2025-01-01"
+_DATE_CODES = "aAbBcdHIjmMpSUwWxXyYzZ"
+_RESERVED = (
+    "messages", "conversation", "tools", "chat_template", "tokenize", "add_generation_prompt",
+    "continue_final_message", "return_assistant_tokens_mask", "return_dict", "return_tensors",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Template:
+    tokenizer: Any
+    source: str
+    args: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, tokenizer: Any, source: str, args: Mapping[str, Any]) -> "Template":
+        """`args["today"]` is what `strftime_now` formats."""
+        if "strftime_now" in source:
+            source = _clock(_today(args)) + source
+        return cls(tokenizer, source, args)
+
+    def with_args(self, args: Mapping[str, Any]) -> "Template":
+        return replace(self, args={**self.args, **args}) if args else self
+
+    def render(
+        self, messages: list[Message], tools: Sequence[Any] = (), *, prompts: bool = False
+    ) -> str:
+        """`prompts` asks for the generation prompt."""
+        options = {**self.args, "tools": list(tools) or None, "add_generation_prompt": prompts}
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    messages, chat_template=self.source, tokenize=False, **options
+                )
+            )
+        except ImportError:
+            raise
+        except Exception as error:
+            raise SamplingError(
+                f"the chat template refuses this conversation ({cause(error)}). Reshape such rows "
+                "in map, leave them out with filter, or set another lm.chat_template."
+            ) from error
+
+    def check_syntax(self) -> None:
+        try:
+            self.render([{"role": "user", "content": "?"}])
+        except SamplingError as error:
+            if hasattr(error.__cause__, "lineno"):
+                raise SamplingError(
+                    f"lm.chat_template: is not valid Jinja ({cause(error.__cause__ or error)}). "
+                    "Mend the template."
+                ) from error
+
+    def attempt(
+        self, messages: list[Message], tools: Sequence[Any] = (), *, prompts: bool = False
+    ) -> str:
+        """No text where the template refuses."""
+        try:
+            return self.render(messages, tools, prompts=prompts)
+        except SamplingError:
+            return ""
+
+
+def read_template(value: str) -> str:
+    """`lm.chat_template` is a template's text, or else its file."""
+    if re.search(r"\{[{%]", value):
+        return value
+    if value.endswith(".json"):
+        raise SamplingError(
+            f"lm.chat_template: {value} is JSON. Save its chat_template as a .jinja file."
+        )
+    try:
+        return Path(value).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise SamplingError(
+            f"lm.chat_template: {brief(value)} is neither a Jinja template nor a file that can be "
+            f"read ({cause(error)}). Give the template's text, or the path of a UTF-8 file."
+        ) from error
+
+
+def check_args(args: Any, where: str) -> None:
+    if not (isinstance(args, Mapping) and all(isinstance(key, str) for key in args)):
+        raise SamplingError(f"{where}: {brief(args)} is not a mapping. Write key: value pairs.")
+    for key, value in args.items():
+        if key in _RESERVED:
+            raise SamplingError(
+                f"{where}.{key}: {brief(value)} is not for the template's arguments to set. "
+                f"{'Give each row a tools column' if key == 'tools' else 'Remove it'}."
+            )
+
+
+def _today(args: Mapping[str, Any]) -> date:
+    try:
+        return date.fromisoformat(str(args.get("today") or _DEFAULT_TODAY))
+    except ValueError:
+        raise SamplingError(
+            f"lm.template_args.today: {brief(args['today'])} is no date. Write it as 2025-12-31."
+        ) from None
+
+
+def _clock(today: date) -> str:
+    """A macro that hides transformers' own function, since a template can be passed only data."""
+    codes = {f"%{code}": today.strftime(f"%{code}") for code in _DATE_CODES}
+    codes |= {"%F": today.isoformat(), "%T": "00:00:00", "%e": f"{today.day:2}"}
+    codes |= {"%-d": str(today.day), "%-m": str(today.month)}
+    filters = "".join(f" | replace('{code}', {json.dumps(text)})" for code, text in codes.items())
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"

@@ -1,0 +1,77 @@
+"""A source's rows as samples."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_sampling.errors import SamplingError
+from lightning_sampling.lm.chat.turns import Conversation
+from lightning_sampling.lm.forms import Completion, Document, Forms
+from lightning_sampling.lm.notes import Note
+from lightning_sampling.lm.pairs import pair_of
+from lightning_sampling.lm.sample import LanguageModelSample
+from lightning_sampling.lm.tokenizer import Encoded, Tokenizer
+from lightning_sampling.sources.fields import Fields, pick
+from lightning_sampling.sources.fingerprint import fingerprint
+from lightning_sampling.sources.rows import row_error
+
+ENCODING = 2
+"""Raise this when a row would get other tokens, spans or notes. It is in the cache's keys."""
+
+
+@dataclass(frozen=True)
+class Encoder:
+    where: str
+    fields: Fields | None
+    forms: Forms
+    tokenizer: Tokenizer | None
+
+    @property
+    def identity(self) -> str:
+        tokenizer = self.tokenizer and self.tokenizer.identity
+        return fingerprint(ENCODING, self.fields, vars(self.forms), tokenizer)
+
+    def __call__(
+        self, rows: list[Any], places: Sequence[object]
+    ) -> tuple[list[LanguageModelSample], Counter[str]]:
+        """One sample for each row, with no tokens for an empty one, and the rows with each note."""
+        try:
+            return self._encode(rows)
+        except Exception:
+            for row, place in zip(rows, places, strict=True):
+                try:
+                    self._encode([row])
+                except Exception as error:
+                    raise row_error(self.where, str(place), "encoding it", error) from error
+            raise
+
+    def _encode(self, rows: list[Any]) -> tuple[list[LanguageModelSample], Counter[str]]:
+        read = [self.forms.read(pick(row, self.fields)) for row in rows]
+        flat = [document for documents, _ in read for document in documents]
+        texts = [document for document in flat if isinstance(document, Completion)]
+        chats = [document for document in flat if isinstance(document, Conversation)]
+        encoded_texts = iter(self._needed_tokenizer().encode_completions(texts) if texts else ())
+        encoded_chats = iter(self._needed_tokenizer().encode_chats(chats) if chats else ())
+
+        def sample_of(document: Document, notes: set[Note]) -> LanguageModelSample:
+            if isinstance(document, LanguageModelSample):
+                return document
+            is_text = isinstance(document, Completion)
+            encoded: Encoded = next(encoded_texts if is_text else encoded_chats)
+            notes |= encoded.notes
+            return LanguageModelSample(np.array(encoded.ids), loss_spans=encoded.spans)
+
+        samples, tally = [], Counter[str]()
+        for documents, notes in read:
+            parts = [sample_of(document, notes) for document in documents]
+            samples.append(pair_of(*parts) if len(parts) == 2 else LanguageModelSample.join(parts))
+            tally.update(note.value for note in notes)
+        return samples, tally
+
+    def _needed_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise SamplingError("is text, but lm.tokenizer is not set. Set it, or give input_ids.")
+        return self.tokenizer
