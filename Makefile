@@ -3,7 +3,7 @@ BIN := .venv/bin
 PINS := requirements-dev.txt
 OLDEST_LIGHTNING := $(shell sed -n 's/.*"lightning>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 
-.PHONY: demo test lint test-oldest bench notebooks
+.PHONY: demo test lint test-oldest bench chat-matrix notebooks
 
 demo: .venv/installed
 	$(BIN)/python -m lightning_sampling.train $(ARGS)
@@ -26,6 +26,9 @@ test-oldest: .venv/installed-dev
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.speed $(ARGS)
 	.venv-bench/bin/python -m benchmarks.resume_matrix
+
+chat-matrix: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks.chat_matrix $(ARGS)
 
 notebooks: .venv/installed-dev
 	PATH=$(CURDIR)/$(BIN):$$PATH jupyter execute --inplace notebooks/*.ipynb

@@ -36,9 +36,9 @@ GEMMA_4_HEADERS = {"thought", "model"}
 TAG = re.compile(r"""<[^<>\s'"{}=]+>|\[/?[A-Z_]+\]""")
 DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d [A-Z][a-z]{2} \d{4}")
 
-RIGHT, WARNED = "right", "right, with a warning of what the template drops"
-UNRENDERABLE, REFUSED = "refused, and the template cannot render it", "refused, though it can"
-WRONG = "wrong without a message"
+RIGHT, WARNED = "right", "right, and warned of what is dropped"
+UNRENDERABLE, REFUSED = "refused: the template cannot render it", "refused, though it can"
+WRONG = "wrong"
 
 
 def make_tokenizer(template: str) -> PreTrainedTokenizerFast:

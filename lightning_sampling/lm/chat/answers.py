@@ -126,25 +126,26 @@ class _Answers:
         """`floor` is the end of what belongs to other turns."""
         key = self._text[floor : run.begin], run.first
         if key not in self._header_sizes:
-            self._header_sizes[key] = min(max(self._prompt_end(run, turn, floor), floor), run.begin)
-            self._header_sizes[key] -= floor
+            begin = min(self._prompt_end(run, turn, floor), run.begin)
+            self._header_sizes[key] = max(begin - floor, 0)
         return floor + self._header_sizes[key]
 
     def _prompt_end(self, run: Run, turn: int, floor: int) -> int:
         prompt = self._rendering.opening(turn, prompts=True)
         if prompt.text and self._text.startswith(prompt.text) and len(prompt.text) >= floor:
             return len(prompt.text)
-        if run.first == "text" or (run.first == "reasoning" and not prompt.text):
+        if run.first == "text":
             return run.begin
-        if not prompt.text:
-            raise SamplingError(
-                f"the chat template hides where {self._turns[turn].name} begins. Put a "
-                "user's turn before it, or set another lm.chat_template."
-            )
-        # The prompt differs from the text, which opens a call or reasoning somewhere in between.
-        end, is_whole = self._agreement(prompt)
-        cut_tag = None if is_whole else _CUT_TAG.search(self._text, floor, max(end, floor))
-        return cut_tag.start() if cut_tag else end
+        # Somewhere before this piece, the template opens a call or reasoning. That is after all
+        # that the text shares with the prompt, or else with the header of a plain answer.
+        ends = []
+        for opening in (prompt, self._rendering.before_plain_answer(turn)):
+            end, is_whole = self._agreement(opening)
+            if opening is prompt and opening.text and is_whole and end > floor:
+                return end
+            cut_tag = None if is_whole else _CUT_TAG.search(self._text, floor, max(end, floor))
+            ends.append(cut_tag.start() if cut_tag else end)
+        return max(ends)
 
     def _end(self, run: Run, turn: int, following: Run | None) -> tuple[int, str]:
         """Where the answer ends, and the stop token to add there if it has none."""

@@ -13,7 +13,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from lightning_sampling.errors import SamplingError, brief
-from lightning_sampling.lm.chat.dialect import Dialect, Kind, schema_texts
+from lightning_sampling.lm.chat.dialect import ANSWER, Dialect, Kind, schema_texts
 from lightning_sampling.lm.chat.template import Template
 from lightning_sampling.lm.chat.turns import Call, Conversation, Turn
 from lightning_sampling.lm.notes import Note
@@ -22,6 +22,7 @@ from lightning_sampling.lm.sample import Span
 # Digits, which no filter escapes, strips or recases.
 _MARKER = "8305917264"
 _MARKERS = re.compile(rf"{_MARKER}(\d{{6}})")
+_SWITCH = re.compile(r"(?<![\w<\[])/\w+|<\|\w+\|>")
 _UP_TO_LAST_TAG = re.compile(r".*(?:<[^<>\s]+>|\[/\w+\])", re.DOTALL)
 
 
@@ -62,6 +63,11 @@ class Rendering:
             for number in range(len(self._pieces))
             if edges.get(2 * number, len(self.text)) < edges.get(2 * number + 1, 0)
         }
+        for number, piece in enumerate(self._pieces):
+            # A template that cuts thinking off takes the first marker with it.
+            if number not in self._places and (end := edges.get(2 * number + 1)):
+                if (answer := _after_thinking(piece.text)) and self.text.endswith(answer, 0, end):
+                    self._places[number] = end - len(answer), end
         self.runs = self._find_runs()
 
     def opening(self, turns: int, *, prompts: bool) -> Marked:
@@ -69,6 +75,11 @@ class Rendering:
         messages = self._messages[:turns]
         text = self._template.attempt(messages, self._tools, prompts=prompts) if turns else ""
         return _unmark(text)
+
+    def before_plain_answer(self, turns: int) -> Marked:
+        """The rendering of the first turns, and of what leads up to an answer of plain text."""
+        messages = self._messages[:turns] + self._dialect.messages([ANSWER])
+        return _unmark(self._template.attempt(messages, self._tools).rpartition(ANSWER.text)[0])
 
     def check(self) -> set[Note]:
         """Raise if the template lost any of the conversation, except what it may drop by design."""
@@ -81,7 +92,7 @@ class Rendering:
                 notes |= set() if place else {Note.DROPPED_SCHEMAS}
             elif piece.kind == "call":
                 self._check_call(self.chat.turns[piece.turn], next(calls), place)
-            elif not (place and _has_words(shown, piece.text)):
+            elif piece.text not in shown and not self._is_only_tidied(piece.text, shown):
                 turn = self.chat.turns[piece.turn]
                 if not self._is_reasoning(turn, piece, shown):
                     raise _lost_text(turn, piece.text, bool(place))
@@ -124,7 +135,7 @@ class Rendering:
                 continue
             begin = len(commonprefix([self.marked.text, self.text]))
             begin = min(begin, self.marked.edges.get(2 * number, begin))
-            if place := _search(self.text, piece.text, begin):
+            if place := _search(self.text, self._without_switches(piece.text).strip(), begin):
                 searched[number] = place
         self._mark(markable)
         if self.marked.text != self.text:
@@ -145,11 +156,19 @@ class Rendering:
             runs.append(run)
         return runs
 
+    def _is_only_tidied(self, text: str, shown: str) -> bool:
+        rest = self._without_switches(text)
+        return bool(shown or not rest.strip()) and _has_words(shown, rest)
+
+    def _without_switches(self, text: str) -> str:
+        """A template may take out what it knows as a switch, such as `/no_think`."""
+        return _SWITCH.sub(lambda found: found[0] * (found[0] not in self._template.source), text)
+
     def _is_reasoning(self, turn: Turn, piece: Piece, shown: str) -> bool:
         if piece.kind == "reasoning" or (turn.calls and self._dialect.thinks_beside_calls):
             return True
         # Thinking in other tags than the usual ones: what follows it is still there.
-        answer = _UP_TO_LAST_TAG.sub("", piece.text, count=1).strip()
+        answer = _after_thinking(piece.text)
         return turn.role == "assistant" and bool(answer and shown) and _has_words(shown, answer)
 
     def _check_call(self, turn: Turn, call: Call, place: Span | None) -> None:
@@ -175,15 +194,18 @@ def _unmark(text: str) -> Marked:
 
 def _search(text: str, piece: str, begin: int) -> Span | None:
     """As it is, or else from its first word to its last, in any case and with anything between."""
-    if (at := text.find(piece, begin)) >= 0:
+    if piece and (at := text.find(piece, begin)) >= 0:
         return at, at + len(piece)
     first, end = None, begin
     for word in re.findall(r"\w+", piece):
-        if found := re.compile(rf"\b{word}\b", re.IGNORECASE).search(text, end):
-            first, end = found.start() if first is None else first, found.end()
-        elif not re.search(rf"[/<]{word}", piece):
+        if not (found := re.compile(word, re.IGNORECASE).search(text, end)):
             return None
+        first, end = found.start() if first is None else first, found.end()
     return None if first is None else (first, end)
+
+
+def _after_thinking(text: str) -> str:
+    return _UP_TO_LAST_TAG.sub("", text, count=1).strip()
 
 
 def _has_words(shown: str, text: str) -> bool:
