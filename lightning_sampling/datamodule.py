@@ -7,6 +7,8 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch import LightningDataModule, Trainer
 
+from lightning_sampling.config.module import parse
+from lightning_sampling.config.options import Options
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.loading.batch_size import BatchSize
 from lightning_sampling.loading.factory import Loaders, on_all_ranks
@@ -17,8 +19,6 @@ from lightning_sampling.loading.resume import ExactResume
 from lightning_sampling.loading.state import check_format
 from lightning_sampling.loading.training import TrainingSampler
 from lightning_sampling.loading.varlen import Varlen
-from lightning_sampling.options import Options
-from lightning_sampling.parsing import parse
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.plan.steps import Cursor
 from lightning_sampling.report.announce import Announce

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lightning_sampling.config import Config
+from lightning_sampling.config.module import Config
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.forms import Forms

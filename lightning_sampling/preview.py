@@ -11,10 +11,10 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_sampling.command import command
+from lightning_sampling.config.options import Options
 from lightning_sampling.errors import SamplingError, cause
 from lightning_sampling.loading.lookup import first_batch
 from lightning_sampling.loading.state import find_state
-from lightning_sampling.options import Options
 from lightning_sampling.plan.steps import Cursor
 from lightning_sampling.report.excerpts import rows_as_html, rows_as_text, step_rows
 
@@ -24,7 +24,7 @@ _KEYS = ("epoch", "world_size", "step", "show", "format", "plot", "ckpt_path")
 @command("preview")
 def main(config: DictConfig) -> None:
     options = Options({key: config[key] for key in _KEYS}, "", _KEYS)
-    form, data = options.choice("format", "table", "json", "html"), instantiate(config.data)
+    form, data = options.choice("format", ("table", "json", "html")), instantiate(config.data)
     if source := options.text("show"):
         options.refuse(["step", "plot", "ckpt_path"], "does not go with show. Give one of them.")
         shown = data.show(source)

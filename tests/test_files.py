@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lightning_sampling import SamplingDataModule, SamplingError
-from lightning_sampling.sources.formats import text
+from lightning_sampling.files.formats import text
 
 from support.data import REFERENCE, ids, read_all, write_jsonl, write_shards
 
@@ -409,6 +409,35 @@ def test_a_column_that_is_text_in_one_table_is_text_in_all():
         {"n": 2, "text": "NA"},
         {"n": 3, "text": "word"},
     ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("line", ["1,£5 €6 20°", "¿Qué? ¡Sí!", "ÉCOLE,ÉTÉ", "It’s – well… ok"])
+def test_short_texts_in_the_encodings_that_need_no_option(line, encoding):
+    assert read_all(write("a.txt", f"ab\n{line}\n".encode(encoding)))[1] == {"text": line}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "é\n".encode() + b"plain\n" * 999 + b"\xe9\n",
+        "costs 5 €".encode()[:-1],
+        "こんにちは、世界".encode("shift_jis"),
+        b"plain\n" * 999 + "Привет мир\n".encode("cp1251") + b"plain\n" * 999,
+    ],
+    ids=["damaged", "cut", "shift_jis", "cp1251"],
+)
+def test_what_windows_1252_would_garble_is_refused(content):
+    with pytest.raises(SamplingError, match=r"a.txt, line \d+: the bytes .*load.encoding"):
+        read_all(write("a.txt", content))
+
+
+@pytest.mark.parametrize("name", ["title.csv", "tabs.tsv", "clean.jsonl"])
+def test_a_null_load_option_is_its_default(name, server):
+    keys = ["format", "retries", "storage_options", "encoding"]
+    keys += ["field"] if "json" in name else ["quotechar", "skiprows", "delimiter", "dtype"]
+    for path in (write(name, SAVED[name]), f"{server.url}/{name}"):
+        assert read_all({"path": path, "load": dict.fromkeys(keys)}) == ROWS
 
 
 def test_guesses_that_could_garble_text_are_announced():

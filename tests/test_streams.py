@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from lightning_sampling import SamplingDataModule, SamplingError
-from lightning_sampling.sources import lane_reader, remote, stream
-from lightning_sampling.sources.formats import text
+from lightning_sampling.files import remote
+from lightning_sampling.files.formats import text
+from lightning_sampling.sources import lane_reader, stream
 
 from support.data import Numbers, flat, ids, write_jsonl, write_shards
 from support.ranks import on_ranks

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
@@ -14,17 +15,19 @@ import pyarrow.compute as pc
 import torch
 
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.files.formats.tokens import TokenRows
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.pairs import both_trained, pair_of, sides
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.lm.token_ids import MASKS
 from lightning_sampling.plan.integers import Ints, ints
-from lightning_sampling.sources.cache import cached, progress
-from lightning_sampling.sources.fingerprint import fingerprint
-from lightning_sampling.sources.formats.tokens import TokenRows
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.rows import Selection
-from lightning_sampling.sources.store import StoredRows, write_rows
+from lightning_sampling.storage.arrow import ArrowReader
+from lightning_sampling.storage.cache import cached, progress
+from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.storage.rows import ArrowView
+from lightning_sampling.storage.stored import StoredRows, write_rows
 
 _CHUNK_ROWS = 1024
 
@@ -86,63 +89,42 @@ class ListedDocuments:
         return [self._samples[number] for number in numbers.tolist()]
 
 
-class _Lists:
-    """An Arrow column of integer lists, as views of its buffers."""
-
-    def __init__(self, column: pa.ChunkedArray) -> None:
-        self._column = column
-        self._starts = np.cumsum([0, *map(len, column.chunks)])
-        self._views: dict[int, tuple[Any, Any]] = {}
-
-    def lengths(self) -> Ints:
-        return ints(pc.list_value_length(self._column).to_numpy())
-
-    def get(self, indices: Ints) -> Iterator[torch.Tensor]:
-        chunks = np.searchsorted(self._starts, indices, side="right") - 1
-        for chunk, at in zip(
-            chunks.tolist(), (indices - self._starts[chunks]).tolist(), strict=True
-        ):
-            if chunk not in self._views:
-                array = self._column.chunk(chunk)
-                self._views[chunk] = array.offsets.to_numpy(), array.values.to_numpy()
-            offsets, values = self._views[chunk]
-            yield torch.from_numpy(values[offsets[at] : offsets[at + 1]].astype(np.int64))
-
-
-class _ViewedDocuments:
-    def __getstate__(self) -> dict[str, Any]:
-        """Views are made again in each process, so that no worker is sent the tokens."""
-        return {key: value for key, value in vars(self).items() if key != "_lists"}
-
-
-class _ArrowIds(_ViewedDocuments):
+class _ArrowIds:
     def __init__(self, rows: Selection, column: str) -> None:
         self._rows, self._name = rows, column
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The reader is made again in each process, so that no worker is sent the tokens."""
+        return {"_rows": self._rows, "_name": self._name}
+
     @cached_property
-    def _lists(self) -> tuple[_Lists, Ints | None]:
+    def _view(self) -> ArrowView:
         view = self._rows.rows.arrow
         assert view is not None
-        return _Lists(view.table.column(self._name)), view.indices
+        return replace(view, table=view.table.select([self._name]))
+
+    @cached_property
+    def _reader(self) -> ArrowReader:
+        return ArrowReader([self._view.table])
 
     def measure(self) -> Measures:
         rows = self._in_table(np.arange(len(self._rows)))
-        return Measures.of_plain(self._lists[0].lengths()[rows])
+        return Measures.of_plain(_lengths(self._view.table[self._name])[rows])
 
     def read(self, numbers: Ints) -> list[LanguageModelSample]:
-        tokens = list(self._lists[0].get(self._in_table(numbers)))
+        lists = [ids.astype(np.int64) for ids in self._reader.lists(0, self._in_table(numbers))]
         # Checked here and not at setup, which would have to read every token.
-        if tokens and torch.cat(tokens).numpy().min() < 0:
-            index = next(index for index, own in enumerate(tokens) if own.min() < 0)
+        if lists and np.concatenate(lists).min() < 0:
+            index = next(index for index, ids in enumerate(lists) if ids.min() < 0)
             row = self._rows.origin_rows(self._rows.locate(numbers))[index]
             raise SamplingError(
-                f"{self._rows.where}, row {row}: input_ids holds {int(tokens[index].min())}, which "
+                f"{self._rows.where}, row {row}: input_ids holds {lists[index].min()}, which "
                 "is no token. Take padding out in map, and mask tokens with labels."
             )
-        return list(map(LanguageModelSample, tokens))
+        return [LanguageModelSample(torch.from_numpy(ids)) for ids in lists]
 
     def _in_table(self, numbers: Ints) -> Ints:
-        addresses, indices = self._rows.locate(numbers), self._lists[1]
+        addresses, indices = self._rows.locate(numbers), self._view.indices
         return addresses if indices is None else indices[addresses]
 
 
@@ -158,7 +140,7 @@ class TokenFileIds:
         return [LanguageModelSample(row["input_ids"]) for row in rows]
 
 
-class _Encoded(_ViewedDocuments):
+class _Encoded:
     """`layout` holds the kind, the trained tokens, the first document's length and span edges."""
 
     def __init__(self, rows: Selection, encoder: Encoder, key: str) -> None:
@@ -183,24 +165,25 @@ class _Encoded(_ViewedDocuments):
         self._folder = cached("encoded", key, build)
         self._stored = StoredRows(self._folder)
 
-    @cached_property
-    def _lists(self) -> tuple[_Lists, _Lists]:
-        return _Lists(self._stored.table["tokens"]), _Lists(self._stored.table["layout"])
-
     def measure(self) -> Measures:
         layouts = self._stored.table["layout"]
         kinds, trained = (ints(pc.list_element(layouts, at).to_numpy()) for at in (0, 1))
         notes = json.loads((self._folder / "notes.json").read_text())
-        return Measures(self._lists[0].lengths(), kinds, trained, notes)
+        return Measures(_lengths(self._stored.table["tokens"]), kinds, trained, notes)
 
     def read(self, numbers: Ints) -> list[LanguageModelSample]:
-        samples = []
-        for tokens, layout in zip(*(own.get(numbers) for own in self._lists), strict=True):
+        samples, columns = [], [self._stored.reader.lists(column, numbers) for column in (0, 1)]
+        for tokens, layout in zip(*columns, strict=True):
             kind, _, first, *edges = layout.tolist()
             spans = zip(edges[::2], edges[1::2], strict=True)
-            sample = LanguageModelSample(tokens, (first, len(tokens) - first), spans)
+            ids = torch.from_numpy(tokens.astype(np.int64))
+            sample = LanguageModelSample(ids, (first, len(tokens) - first), spans)
             samples.append(pair_of(*sides(sample)) if kind == Kind.PAIR else sample)
         return samples
+
+
+def _lengths(lists: pa.ChunkedArray) -> Ints:
+    return ints(pc.list_value_length(lists).to_numpy())
 
 
 def _layout(sample: LanguageModelSample) -> Ints:

@@ -15,8 +15,8 @@ from lightning_sampling.lm.pairs import pair_of
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.lm.tokenizer import Encoded, Tokenizer
 from lightning_sampling.sources.fields import Fields, pick
-from lightning_sampling.sources.fingerprint import fingerprint
 from lightning_sampling.sources.rows import row_error
+from lightning_sampling.storage.fingerprint import fingerprint
 
 ENCODING = 2
 """Raise this when a row would get other tokens, spans or notes. It is in the cache's keys."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from lightning_sampling.config import LanguageModelConfig
+from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.lm.documents import Documents, Kind, kind_of, trained_tokens
 from lightning_sampling.lm.pairs import both_trained, pair_of, sides

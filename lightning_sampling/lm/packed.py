@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sampling.config import LanguageModelConfig
+from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.lm.documents import Documents, ListedDocuments, TokenFileIds, open_documents
 from lightning_sampling.lm.encoder import Encoder
@@ -19,9 +19,9 @@ from lightning_sampling.lm.packing import PACKINGS, Concat, Plan
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.plan.permutation import shuffled
-from lightning_sampling.sources.cache import SavedInts, cached
-from lightning_sampling.sources.fingerprint import fingerprint
 from lightning_sampling.sources.rows import Samples, Selection
+from lightning_sampling.storage.cache import SavedInts, cached
+from lightning_sampling.storage.fingerprint import fingerprint
 
 
 class _Rows:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from lightning_sampling.config import LanguageModelConfig
+from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.errors import SamplingError, cause
 from lightning_sampling.lm.chat.answers import ChatRenderer
 from lightning_sampling.lm.chat.template import read_template
@@ -16,8 +16,8 @@ from lightning_sampling.lm.completion import joined, joins_as_it_is
 from lightning_sampling.lm.forms import Completion
 from lightning_sampling.lm.notes import Note
 from lightning_sampling.lm.sample import Span
-from lightning_sampling.sources.fingerprint import fingerprint
 from lightning_sampling.sources.functions import build
+from lightning_sampling.storage.fingerprint import fingerprint
 
 Ids = Sequence[int]
 

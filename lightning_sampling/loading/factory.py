@@ -4,7 +4,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from lightning_sampling.config import Config
+from lightning_sampling.config.module import Config
 from lightning_sampling.errors import SamplingError, cause, listing
 from lightning_sampling.loading.feeds import Feed, Feeds
 from lightning_sampling.loading.loader import SamplingLoader

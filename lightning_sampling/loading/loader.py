@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_sampling.config import Config
+from lightning_sampling.config.module import Config
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.loading.bundles import Bundles
 from lightning_sampling.loading.origin import LatestOrigin

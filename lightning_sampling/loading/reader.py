@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -113,10 +114,9 @@ class BatchReader(Dataset[Any]):
             own = {key: named.get(key) for key in self._columns or named}
             if not own or not set(own.values()) <= set(view.table.column_names):
                 return None
-            views[source], columns[source] = view, {key: str(name) for key, name in own.items()}
-        return (
-            Gather(views, columns) if len({tuple(own) for own in columns.values()}) == 1 else None
-        )
+            views[source] = replace(view, table=view.table.select(list(own.values())))
+            columns[source] = tuple(own)
+        return Gather(views, min(columns.values())) if len(set(columns.values())) == 1 else None
 
     def _take(
         self, source: int, stream: Stream, places: list[int], task: Task, receipt: Receipt

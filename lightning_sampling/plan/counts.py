@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
 
-from lightning_sampling.config import Config, SourceConfig
+from lightning_sampling.config.module import Config
+from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.plan.integers import MAX_SIZE, Ints, ints
 from lightning_sampling.plan.shares import apportion, quotas, tempered

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from lightning_sampling.config import Config
+from lightning_sampling.config.module import Config
 from lightning_sampling.plan.counts import Counts
 from lightning_sampling.plan.integers import MAX_SIZE, Ints, Keys, hashed, ints, make_key
 from lightning_sampling.plan.interleave import Interleave

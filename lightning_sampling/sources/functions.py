@@ -7,8 +7,8 @@ from typing import Any
 
 from hydra.utils import instantiate
 
+from lightning_sampling.config.options import is_target
 from lightning_sampling.errors import SamplingError, brief, cause
-from lightning_sampling.options import is_target
 
 Function = Callable[[Any], Any]
 

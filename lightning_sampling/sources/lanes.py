@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from lightning_sampling.sources.formats.chunks import Bookmark
+from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.sources.stream import Stream
 
 _PARTS_PER_READER = 4

@@ -10,12 +10,12 @@ import datasets
 from torch.utils.data._utils import worker
 
 from lightning_sampling.errors import SamplingError, cause
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats import read_chunks
+from lightning_sampling.files.formats.chunks import Bookmark, Chunk
 from lightning_sampling.plan.integers import make_key
-from lightning_sampling.sources.files import DataFile
-from lightning_sampling.sources.formats import read_chunks
-from lightning_sampling.sources.formats.chunks import Bookmark, Chunk
 from lightning_sampling.sources.randomness import borrowed
-from lightning_sampling.sources.store import row_maker
+from lightning_sampling.storage.stored import row_maker
 
 _CHUNK_ROWS = 64
 _ROW_BY_ROW = {

@@ -16,15 +16,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_sampling.config import SourceConfig
+from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.plan.integers import Ints, ints, make_key
-from lightning_sampling.sources.cache import SavedInts, cached, progress
-from lightning_sampling.sources.fingerprint import fingerprint
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.rows import Selection, row_error
-from lightning_sampling.sources.store import StoredRows, dumps, write_rows
+from lightning_sampling.storage.cache import SavedInts, cached, progress
+from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.storage.stored import StoredRows, dumps, write_rows
 
 _CHUNK_ROWS = 256
 

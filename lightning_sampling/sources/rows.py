@@ -1,7 +1,6 @@
 """Random access to a source's rows, and views that narrow it without copying."""
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,47 +9,18 @@ from typing import Any, Protocol
 
 import datasets
 import numpy as np
-import pyarrow as pa
-from datasets.features.features import require_decoding
 
 from lightning_sampling.errors import SamplingError, cause, listing
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.plan.subset import Subset
-from lightning_sampling.sources.fingerprint import fingerprint
 from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.storage.rows import ArrowView, Rows, undecoded
 
 IndexMap = Callable[[Ints], Ints]
 
 _MOST_FILES = 10_000
 """Of a dataset's list of files, as many as are checked for changes at each start."""
-
-
-@dataclass(frozen=True)
-class ArrowView:
-    """The columns whose stored values are exactly what `read` gives."""
-
-    table: pa.Table
-    all_columns: list[str]
-    """With those that `read` decodes."""
-    indices: Ints | None = None
-    """Where each row is in the table, if not at its own number."""
-
-
-class Rows(ABC):
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def read(self, indices: Ints) -> list[Any]: ...
-
-    @property
-    @abstractmethod
-    def identity(self) -> str:
-        """Changes when the rows do."""
-
-    @property
-    def arrow(self) -> ArrowView | None:
-        return None
 
 
 class DatasetRows(Rows):
@@ -112,11 +82,6 @@ class HuggingFaceRows(DatasetRows):
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "arrow"}
-
-
-def undecoded(features: datasets.Features) -> list[str]:
-    """The columns that hold no images, audio or other encoded values."""
-    return [name for name, own in features.items() if not require_decoding(own)]
 
 
 class Samples(Protocol):

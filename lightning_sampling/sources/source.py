@@ -5,17 +5,19 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
-from lightning_sampling.config import Config, SourceConfig
+from lightning_sampling.config.module import Config
+from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, listing, warn
+from lightning_sampling.files.convert import read_files
+from lightning_sampling.files.formats.tokens import TokenRows
 from lightning_sampling.plan.integers import ints, make_key
-from lightning_sampling.sources.convert import read_files
-from lightning_sampling.sources.formats.tokens import TokenRows
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.parts import FilePart
 from lightning_sampling.sources.preprocess import Preprocessor
-from lightning_sampling.sources.rows import DatasetRows, Rows, Samples, Selection
+from lightning_sampling.sources.rows import DatasetRows, Samples, Selection
 from lightning_sampling.sources.splits import Splits, Streamed
 from lightning_sampling.sources.stream import MOST_IN_VAIN, Head, Stream, find_end, read_head
+from lightning_sampling.storage.rows import Rows
 
 _SHUFFLE_BUFFER = 1000
 

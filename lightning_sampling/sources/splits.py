@@ -11,25 +11,22 @@ from typing import Any
 
 import datasets
 
-from lightning_sampling.config import (
-    Config,
-    SourceConfig,
-    check_dataset,
-    is_split_mapping,
-    is_stream,
-)
+from lightning_sampling.config.datasets import check_dataset, is_split_mapping, is_stream
+from lightning_sampling.config.module import Config
+from lightning_sampling.config.options import Options
+from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, cause, listing
-from lightning_sampling.options import Options
+from lightning_sampling.files import paths
+from lightning_sampling.files.convert import count_rows, read_files
+from lightning_sampling.files.data_file import DataFile, files_identity, shown
+from lightning_sampling.files.formats import SUFFIXES, check_load, format_of
+from lightning_sampling.files.formats.tokens import TokenRows
 from lightning_sampling.plan.integers import make_key
-from lightning_sampling.sources import paths
-from lightning_sampling.sources.convert import count_rows, read_files
-from lightning_sampling.sources.files import DataFile, files_identity, shown
-from lightning_sampling.sources.formats import SUFFIXES, check_load, format_of
-from lightning_sampling.sources.formats.tokens import TokenRows
 from lightning_sampling.sources.functions import build
 from lightning_sampling.sources.parts import FilePart, Part, iterable_parts
 from lightning_sampling.sources.randomness import borrowed
-from lightning_sampling.sources.rows import DatasetRows, HuggingFaceRows, Rows
+from lightning_sampling.sources.rows import DatasetRows, HuggingFaceRows
+from lightning_sampling.storage.rows import Rows
 
 _MEDIA = ".jpg .jpeg .png .bmp .gif .webp .tif .tiff .wav .flac .mp3 .ogg .mp4".split()
 
@@ -150,7 +147,7 @@ class Splits:
             if (
                 len(given) > 1
                 or not os.path.isdir(path)
-                or not (has_media or "name" in source.load)
+                or not (has_media or source.load.get("name") is not None)
             ):
                 by_split = paths.by_split(source, found).items()
                 return {name: partial(self._of_files, name, files) for name, files in by_split}

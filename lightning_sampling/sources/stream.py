@@ -8,15 +8,15 @@ from itertools import islice
 from typing import Any, Protocol
 
 from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.plan.integers import below, ints, make_key
 from lightning_sampling.plan.permutation import shuffled
-from lightning_sampling.sources.cache import progress, remembered
-from lightning_sampling.sources.fingerprint import fingerprint
-from lightning_sampling.sources.formats.chunks import Bookmark
 from lightning_sampling.sources.parts import IterablePart, Part, PartReader
 from lightning_sampling.sources.preprocess import Preprocessor
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.splits import Streamed
+from lightning_sampling.storage.cache import progress, remembered
+from lightning_sampling.storage.fingerprint import fingerprint
 
 MOST_IN_VAIN = 1_000_000
 """An endless stream cannot be told from a long one, so a search through it stops here."""

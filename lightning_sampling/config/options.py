@@ -1,15 +1,41 @@
-"""Read one level of a config: each value checked, each complaint naming its path."""
+"""Declare options, and read one level of a config: each complaint names its path.
+
+>>> from dataclasses import dataclass
+>>> @dataclass(frozen=True)
+... class Loading:
+...     workers: int = option(Options.whole, 2, least=1)
+>>> Options({"workers": None}, "loading", names_of(Loading)).read(Loading)
+Loading(workers=2)
+"""
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import field, fields
 from fractions import Fraction
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_sampling.errors import SamplingError, brief, suggestion
+
+T = TypeVar("T")
+
+
+def option(check: Callable[..., Any], default: Any = None, **settings: Any) -> Any:
+    """A field that `check(options, key, **settings)` reads, where that is given and not null."""
+    return field(metadata={"check": partial(check, **settings), "default": default})
+
+
+def choice(*choices: str) -> Any:
+    """The first is the default."""
+    return option(Options.choice, choices[0], choices=choices)
+
+
+def names_of(config_class: type) -> list[str]:
+    return [declared.name for declared in fields(config_class) if declared.metadata]
 
 
 def plain(value: Any, path: str) -> Any:
@@ -48,6 +74,14 @@ class Options:
     def __contains__(self, key: str) -> bool:
         return self._values.get(key) is not None
 
+    def read(self, config_class: type[T], **undeclared: Any) -> T:
+        values = {}
+        for declared in fields(config_class):  # type: ignore[arg-type]
+            if declared.metadata and (key := declared.name) not in undeclared:
+                value = declared.metadata["check"](self, key) if key in self else None
+                values[key] = declared.metadata["default"] if value is None else value
+        return config_class(**values, **undeclared)
+
     def where(self, key: str) -> str:
         return f"{self._prefix}{key}"
 
@@ -75,8 +109,12 @@ class Options:
             self.fail(key, "is not a name. Give a non-empty string.")
         return self.get(key)  # type: ignore[no-any-return]
 
-    def choice(self, key: str, *choices: str) -> str:
-        """The first choice is the default."""
+    def mapping(self, key: str, example: str) -> dict[str, Any]:
+        if not isinstance(self.get(key), Mapping):
+            self.fail(key, f"is not a mapping. Write it as {example}.")
+        return dict(self.get(key))
+
+    def choice(self, key: str, choices: Sequence[str]) -> str:
         value = self.get(key, choices[0])
         if value not in choices:
             self.fail(key, f"is not a choice. Use one of: {', '.join(choices)}.")

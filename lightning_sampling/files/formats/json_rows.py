@@ -11,10 +11,11 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+from lightning_sampling.config.load import JsonOptions
 from lightning_sampling.errors import brief, listing
-from lightning_sampling.sources.files import DataFile
-from lightning_sampling.sources.formats.chunks import Bookmark, Chunk
-from lightning_sampling.sources.formats.text import Lines, read_lines
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats.chunks import Bookmark, Chunk
+from lightning_sampling.files.formats.text import Lines, read_lines
 
 _SPACE = re.compile(r"\s*")
 _ENDS = ("\n", "\r\n", "")
@@ -51,7 +52,7 @@ def _with_all_keys(rows: list[Any]) -> list[Any]:
 
 
 def _is_document(file: DataFile, lines: list[str]) -> bool:
-    if file.load.get("field"):
+    if file.options(JsonOptions).field:
         return True
     filled = (line for line in lines if not line.isspace())
     first, second = next(filled, "").strip(), next(filled, "")
@@ -63,7 +64,7 @@ def _is_document(file: DataFile, lines: list[str]) -> bool:
 
 
 def _says_lines(file: DataFile) -> bool:
-    return (file.load.get("format") or file.suffix.lstrip(".")) != "json"
+    return (file.options(JsonOptions).format or file.suffix.lstrip(".")) != "json"
 
 
 def _line_rows(file: DataFile, block: Lines) -> list[Any]:
@@ -101,7 +102,7 @@ def _document_rows(file: DataFile, text: str) -> list[Any]:
             raise _malformed(file, error, error.lineno) from error
         values.append(value)
 
-    if field := file.load.get("field"):
+    if field := file.options(JsonOptions).field:
         for value in values:
             if not (isinstance(value, dict) and isinstance(value.get(field), list)):
                 keys = listing(value) if isinstance(value, dict) else "none"

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import datasets
-import numpy as np
 import pyarrow as pa
 import torch
 
 from lightning_sampling.plan.integers import Ints
-from lightning_sampling.sources.rows import ArrowView, Rows, undecoded
+from lightning_sampling.storage.arrow import ArrowReader
+from lightning_sampling.storage.rows import ArrowView, Rows, undecoded
 
 Batch: TypeAlias = list[Any] | pa.RecordBatch
 
@@ -36,8 +36,7 @@ class StoredRows(Rows):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.table = _open(folder / _FILE)
-        self._batches = self.table.to_batches()
-        self._starts = np.cumsum([0, *map(len, self._batches)])
+        self.reader = ArrowReader([self.table])
         self._pickled = [field.name for field in self.table.schema if _is_pickled(field)]
         self._to_rows = row_maker(self.table.schema)
 
@@ -45,7 +44,7 @@ class StoredRows(Rows):
         return StoredRows, (self._folder,)
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return len(self.table)
 
     @property
     def identity(self) -> str:
@@ -63,14 +62,7 @@ class StoredRows(Rows):
     def read(self, indices: Ints) -> list[Any]:
         if not len(indices):
             return []
-        chunks = np.searchsorted(self._starts, indices, side="right") - 1
-        # Slices, since `Table.take` would first join all chunks in memory.
-        breaks = np.flatnonzero((np.diff(indices) != 1) | (np.diff(chunks) != 0)) + 1
-        firsts = np.concatenate([[0], breaks])
-        sizes = np.diff(firsts, append=len(indices))
-        runs = chunks[firsts], (indices - self._starts[chunks])[firsts], sizes
-        slices = [self._batches[c].slice(at, size) for c, at, size in np.stack(runs, 1).tolist()]
-        rows = self._to_rows(pa.Table.from_batches(slices))
+        rows = self._to_rows(self.reader.table(indices))
         for name in self._pickled:
             for row in rows:
                 row[name] = row[name] and pickle.loads(row[name])

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import datasets
 import numpy as np
 from filelock import FileLock
-from lightning.pytorch.utilities import rank_zero_only
 from tqdm.auto import tqdm
 
 from lightning_sampling.errors import SamplingError, printable
@@ -68,7 +67,8 @@ def remembered(kind: str, key: str, compute: Callable[[], T]) -> T:
 
 def progress(label: str, total: int | None = None) -> "tqdm[Any]":
     """A bar on the first rank, which appears only once the work has proved long."""
-    quiet = getattr(rank_zero_only, "rank", 0) != 0
+    ranks = filter(None, map(os.environ.get, ("RANK", "LOCAL_RANK", "SLURM_PROCID")))
+    quiet = next(ranks, "0") != "0"
     return tqdm(desc=printable(label), total=total, unit=" rows", delay=1, disable=quiet)
 
 

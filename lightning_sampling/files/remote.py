@@ -16,7 +16,6 @@ from lightning_sampling.errors import cause, printable
 
 T = TypeVar("T")
 
-RETRIES = 7
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 30.0
 
 log = logging.getLogger(__name__)

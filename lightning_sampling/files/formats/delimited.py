@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
+from lightning_sampling.config.load import DelimitedOptions
 from lightning_sampling.errors import brief, warn
-from lightning_sampling.sources.files import DataFile
-from lightning_sampling.sources.formats.cells import ColumnTypes
-from lightning_sampling.sources.formats.chunks import Bookmark, Chunk
-from lightning_sampling.sources.formats.text import read_lines
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats.cells import ColumnTypes
+from lightning_sampling.files.formats.chunks import Bookmark, Chunk
+from lightning_sampling.files.formats.text import read_lines
 
 _DELIMITERS = ",;\t|"
 _HEAD_LINES, _LOOKED_AT = 5000, 200
@@ -60,14 +61,10 @@ def _lines(file: DataFile) -> Iterator[str]:
 
 
 def _find_shape(file: DataFile, head: list[str], prefer_tabs: bool) -> _Shape | None:
-    load = file.load
-    skipped = load.get("skiprows") or 0
-    delimiter = load.get("delimiter") or load.get("sep")
+    load = file.options(DelimitedOptions)
+    skipped, delimiter = load.skiprows or 0, load.delimiter or load.sep
     if head and (declared := re.fullmatch(r'"?sep=(.)"?[,;\t|]*\s*', head[0], re.I)):
         delimiter, skipped = delimiter or declared[1], max(skipped, 1)
-    delimiter = "\t" if delimiter == "\\t" else delimiter
-    if not (delimiter is None or (isinstance(delimiter, str) and len(delimiter) == 1)):
-        raise file.error(f"load.delimiter {delimiter!r} is not one character. Give one.")
     head = head[skipped:]
     delimiter = delimiter or _find_delimiter(file, head, prefer_tabs)
     dialect = _dialect(file, head, delimiter or ("\t" if prefer_tabs else ","))
@@ -76,20 +73,18 @@ def _find_shape(file: DataFile, head: list[str], prefer_tabs: bool) -> _Shape | 
     records = _records(head, dialect)
     if not records:
         return None
-    if names := load.get("column_names"):
-        return _Shape(dialect, [str(name) for name in names], skipped)
+    if load.column_names:
+        return _Shape(dialect, load.column_names, skipped)
 
-    end, cells = records[0 if "skiprows" in load or not delimiter else _header_index(records)]
+    is_told = load.skiprows is not None
+    end, cells = records[0 if is_told or not delimiter else _header_index(records)]
     names = [cell.strip() for cell in _trimmed(cells)]
     if end != records[0][0]:
         warn(
             f"{file.where}: {file.name}: line {skipped + end} is read as the header, and the "
             "lines above it as a title. Set load.skiprows to confirm or change that."
         )
-    if (
-        all(re.fullmatch(r"-?\d+[.,]\d+|-?\d{1,3}", name) for name in names)
-        and "skiprows" not in load
-    ):
+    if all(re.fullmatch(r"-?\d+[.,]\d+|-?\d{1,3}", name) for name in names) and not is_told:
         raise file.error(
             f"{brief(names)} looks like a row, not a header. Set load.column_names, or "
             "load.skiprows to the number of lines above the header.",
@@ -107,15 +102,15 @@ def _find_shape(file: DataFile, head: list[str], prefer_tabs: bool) -> _Shape | 
 
 
 def _dialect(file: DataFile, head: list[str], delimiter: str) -> dict[str, Any]:
-    quote = file.load.get("quotechar", '"')
-    if not quote:
+    quote = file.options(DelimitedOptions).quotechar
+    if quote == "":
         return {"delimiter": delimiter, "quoting": csv.QUOTE_NONE}
     # Only where the header has a space after every delimiter are such spaces not the user's text.
     header = next((line for line in head if delimiter in line), "")
     spaced = bool(header) and header.count(delimiter) == header.count(f"{delimiter} ")
     rows = [line for line in head[:_LOOKED_AT] if delimiter in line]
     spaced = spaced and all(f"{delimiter} " in line for line in rows)
-    return {"delimiter": delimiter, "quotechar": quote, "skipinitialspace": spaced}
+    return {"delimiter": delimiter, "quotechar": quote or '"', "skipinitialspace": spaced}
 
 
 def _records(head: list[str], dialect: dict[str, Any]) -> list[tuple[int, list[str]]]:
@@ -182,7 +177,8 @@ def _cells(
     reader = csv.reader(islice(lines, shape.body, None), strict=True, **shape.dialect)
     width, line = len(shape.names), shape.body + 1
     # Many tab-separated files are not quoted at all.
-    warns_of_quotes = shape.dialect["delimiter"] == "\t" and "quotechar" not in file.load
+    is_told = file.options(DelimitedOptions).quotechar is not None
+    warns_of_quotes = shape.dialect["delimiter"] == "\t" and not is_told
     numbers, rows = [], []
     try:
         for cells in reader:

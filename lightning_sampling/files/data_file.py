@@ -11,14 +11,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 import fsspec
 import pyarrow as pa
 
+from lightning_sampling.config.load import FileOptions
 from lightning_sampling.errors import SamplingError, listing
-from lightning_sampling.sources.fingerprint import fingerprint
-from lightning_sampling.sources.remote import RETRIES, RetryingFile, describe
+from lightning_sampling.files.remote import RetryingFile, describe
+from lightning_sampling.storage.fingerprint import fingerprint
+
+T = TypeVar("T", bound=FileOptions)
 
 _COMPRESSED = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip"}
 _REMOTE_BLOCK = 4 << 20
@@ -29,6 +32,7 @@ class DataFile:
     where: str
     """The source's config path."""
     load: Mapping[str, Any]
+    """As given. Readers take it through `options`."""
     path: str
     url: str | None
     """What the user wrote, if the file is remote. A file system is made from it in each process."""
@@ -51,6 +55,9 @@ class DataFile:
     @property
     def is_compressed(self) -> bool:
         return PurePosixPath(self.name).suffix.lower() in _COMPRESSED
+
+    def options(self, kind: type[T]) -> T:
+        return kind.of(self.load, self.where)
 
     def error(self, problem: str, line: int | None = None) -> SamplingError:
         place = self.name if line is None else f"{self.name}, line {line}"
@@ -81,10 +88,12 @@ class DataFile:
         if self.url is None:
             return open(self.path, "rb")
 
-        def open_file(**options: Any) -> Any:
-            return file_system(self.url or "", self.load)[0].open(self.path, "rb", **options)
+        access = self.options(FileOptions)
 
-        what, retries = f"{self.where}: {self.name}", self.load.get("retries", RETRIES)
+        def open_file(**options: Any) -> Any:
+            return file_system(self.url or "", access)[0].open(self.path, "rb", **options)
+
+        what, retries = f"{self.where}: {self.name}", access.retries
         return io.BufferedReader(RetryingFile(open_file, self.size, what, retries), _REMOTE_BLOCK)
 
     def _decompressed(self, raw: Any) -> Any:
@@ -113,12 +122,13 @@ class DataFile:
 
 def files_identity(files: list[DataFile]) -> str:
     access = ("storage_options", "retries")
-    load = sorted((key, value) for key, value in files[0].load.items() if key not in access)
+    given = files[0].load.items()
+    load = sorted((key, value) for key, value in given if key not in access and value is not None)
     return fingerprint(load, [(file.path, file.size, file.version) for file in files])
 
 
-def file_system(url: str, load: Mapping[str, Any]) -> tuple[Any, str]:
-    return fsspec.core.url_to_fs(url, **load.get("storage_options", {}))  # type: ignore[no-any-return]
+def file_system(url: str, access: FileOptions) -> tuple[Any, str]:
+    return fsspec.core.url_to_fs(url, **access.storage_options)  # type: ignore[no-any-return]
 
 
 def shown(path: str) -> str:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from lightning_sampling.config.load import ColumnarOptions
 from lightning_sampling.errors import listing
-from lightning_sampling.sources.files import DataFile
-from lightning_sampling.sources.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
 
 _MOST_ROWS = 8192
 
@@ -53,9 +54,9 @@ def _chunk_rows(rows: int, size: int) -> int:
 
 
 def _columns(file: DataFile, schema: pa.Schema) -> list[str] | None:
-    columns = file.load.get("columns")
+    columns = file.options(ColumnarOptions).columns
     if missing := [name for name in columns or () if name not in schema.names]:
         raise file.error(
             f"load.columns names {listing(missing)}, but it has {listing(schema.names)}."
         )
-    return list(columns) if columns else None
+    return columns

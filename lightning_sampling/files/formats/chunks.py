@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_sampling.sources.store import Batch
+from lightning_sampling.storage.stored import Batch
 
 CHUNK_BYTES = 1 << 20
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from lightning_sampling.config.load import DelimitedOptions
 from lightning_sampling.errors import listing
-from lightning_sampling.sources.files import DataFile
+from lightning_sampling.files.data_file import DataFile
 
 _MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "NaN", "nan"})
 _DTYPES = {"str": "text", "string": "text", "int": "int", "int64": "int", "bool": "bool"}
@@ -14,8 +15,8 @@ _DTYPES |= {"float": "float", "float64": "float"}
 
 class ColumnTypes:
     def __init__(self, file: DataFile, names: list[str], delimiter: str) -> None:
-        self._file, self._names = file, names
-        self._decimal, self._thousands = file.load.get("decimal"), file.load.get("thousands")
+        self._file, self._names, load = file, names, file.options(DelimitedOptions)
+        self._decimal, self._thousands = load.decimal, load.thousands
         self._delimiter = delimiter
         # No leading zeros and no more digits than fit: those are codes, and must stay as written.
         whole = r"-?(?:0|[1-9]\d{0,17})"
@@ -27,7 +28,7 @@ class ColumnTypes:
         self._possible = [list(patterns) for _ in names]
         self._examples: list[str | None] = [None] * len(names)
         self._may_be_thousands = [True] * len(names)
-        self._given = self._given_types()
+        self._given = self._given_types(load.dtype or {})
         self._kinds: list[str] = []
 
     def observe(self, columns: Sequence[Sequence[str]]) -> None:
@@ -55,8 +56,7 @@ class ColumnTypes:
     def _bare(self, cell: str) -> str:
         return cell.strip().replace(self._thousands, "") if self._thousands else cell.strip()
 
-    def _given_types(self) -> dict[str, str]:
-        given = self._file.load.get("dtype") or {}
+    def _given_types(self, given: Any) -> dict[str, str]:
         given = given if isinstance(given, Mapping) else dict.fromkeys(self._names, given)
         kinds = {}
         for name, dtype in given.items():

@@ -2,21 +2,21 @@
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
-from lightning_sampling.errors import warn
-from lightning_sampling.sources.files import DataFile
-from lightning_sampling.sources.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
+import charset_normalizer
 
-_WIDE_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+from lightning_sampling.config.load import EncodedOptions, TextOptions
+from lightning_sampling.errors import warn
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
+
+_NOT_ACCENTS = re.compile(rb"[\x80-\xff]{4}|[\xc2-\xf4][\x80-\xbf]+\Z")
+"""A word in another script, or a last character of UTF-8 that is cut off."""
 
 
 class Lines(NamedTuple):
@@ -28,10 +28,11 @@ class Lines(NamedTuple):
 
 
 def read_lines(file: DataFile, start: Bookmark) -> Iterator[Lines]:
-    encoding, before, offset = file.load.get("encoding"), start.line, start.offset
+    encoding, before, offset = file.options(EncodedOptions).encoding, start.line, start.offset
     with file.open(offset) as stream:
-        if not offset and (wide := _wide_encoding(stream.peek(4)[:4], encoding)):
-            text = io.TextIOWrapper(stream, wide, newline="")
+        declared = encoding or ("utf-8" if offset else json.detect_encoding(stream.peek(4)[:4]))
+        if codecs.lookup(declared).name.startswith(("utf-16", "utf-32")):
+            text = io.TextIOWrapper(stream, declared, newline="")
             while lines := text.readlines(CHUNK_BYTES):
                 yield Lines(lines, before, None)
                 before += len(lines)
@@ -42,7 +43,7 @@ def read_lines(file: DataFile, start: Bookmark) -> Iterator[Lines]:
                 block, encoding = block.removeprefix(codecs.BOM_UTF8), "utf-8"
             # ASCII reads the same in every candidate, so the choice can wait for other bytes.
             if encoding is None and not block.isascii():
-                if (encoding := _guess(block)) != "utf-8":
+                if (encoding := _encoding_of(block)) != "utf-8":
                     warn(
                         f"{file.where}: {file.name}: is not UTF-8, and is read as Windows-1252. "
                         "Set load.encoding to cp1252 to confirm that, or to the true encoding."
@@ -53,7 +54,7 @@ def read_lines(file: DataFile, start: Bookmark) -> Iterator[Lines]:
 
 
 def read_text(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
-    unit, row = file.load.get("sample_by") or "line", start.row
+    unit, row = file.options(TextOptions).sample_by, start.row
     blocks = read_lines(file, start)
     if unit == "line":
         for block in blocks:
@@ -71,24 +72,14 @@ def read_text(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
         yield Chunk(chunk)
 
 
-def _wide_encoding(head: bytes, given: str | None) -> str | None:
-    if given is not None:
-        return given if codecs.lookup(given).name.startswith(("utf-16", "utf-32")) else None
-    for mark, encoding in _WIDE_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    return {b"x\0x\0": "utf-16-le", b"\0x\0x": "utf-16-be"}.get(re.sub(rb"[^\0]", b"x", head))
-
-
-def _guess(block: bytes) -> str:
-    """Windows-1252 only where nothing is UTF-8 and other bytes stand alone, as accents do.
-
-    Damaged UTF-8, a cut-off last character, Cyrillic and East Asian code pages all fail as UTF-8
-    and so get an error, where Windows-1252 would garble them unseen.
-    """
-    has_utf8 = not block.decode(errors="ignore").isascii()
-    is_cut = re.fullmatch(rb"[\0-\x7f]*[\xc2-\xf4][\x80-\xbf]+", block)
-    return "utf-8" if has_utf8 or is_cut or re.search(rb"[\x80-\xff]{4}", block) else "cp1252"
+def _encoding_of(block: bytes) -> str:
+    """UTF-8 where in doubt, since that fails on the first bad line and Windows-1252 garbles it."""
+    # The library reads samples of a block and needs a few words, so alone it would take damaged
+    # UTF-8, or one Cyrillic word, for Windows-1252.
+    if not block.decode(errors="ignore").isascii() or _NOT_ACCENTS.search(block):
+        return "utf-8"
+    fits = charset_normalizer.from_bytes(block, cp_isolation=["cp1252"], threshold=1.0)
+    return "cp1252" if fits else "utf-8"
 
 
 def _decode(file: DataFile, lines: list[bytes], encoding: str, before: int) -> list[str]:

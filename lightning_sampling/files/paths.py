@@ -10,11 +10,12 @@ from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_sampling.config import SourceConfig
+from lightning_sampling.config.load import FileOptions
+from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, listing, warn
-from lightning_sampling.sources.files import DataFile, file_system, shown
-from lightning_sampling.sources.formats import SUFFIXES
-from lightning_sampling.sources.remote import RETRIES, describe, retrying
+from lightning_sampling.files.data_file import DataFile, file_system, shown
+from lightning_sampling.files.formats import SUFFIXES
+from lightning_sampling.files.remote import describe, retrying
 
 _SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -68,7 +69,7 @@ def find(source: SourceConfig, paths: list[str]) -> list[tuple[str | None, DataF
 
 def data_files(source: SourceConfig, found: list[tuple[str | None, DataFile]]) -> list[DataFile]:
     """Leave out what a folder holds beside its data, and say so."""
-    forced = "format" in source.load
+    forced = _access(source).format
     files = [file for inner, file in found if forced or inner is None or file.suffix in SUFFIXES]
     if len(files) < len(found):
         kept = {file.path for file in files}
@@ -108,15 +109,19 @@ def by_split(
     return {split or "train": files for split, files in splits.items()}
 
 
+def _access(source: SourceConfig) -> FileOptions:
+    return FileOptions.of(source.load, source.where)
+
+
 def _resolve(source: SourceConfig, path: str) -> tuple[Any, str]:
     if "://" in path:
-        return file_system(path, source.load)
+        return file_system(path, _access(source))
     return LocalFileSystem(), os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/")
 
 
 def _asking(source: SourceConfig, path: str, question: Any) -> Any:
     what = f"{source.where}.path: {shown(path)}"
-    retries = min(source.load.get("retries", RETRIES), _SETUP_RETRIES) if "://" in path else 0
+    retries = min(_access(source).retries, _SETUP_RETRIES) if "://" in path else 0
     try:
         return retrying(question, what, retries)
     except SamplingError:

@@ -3,16 +3,24 @@
 The same readers serve cached sources and streams, so a file gives the same rows either way.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from lightning_sampling.config.load import (
+    ColumnarOptions,
+    DelimitedOptions,
+    FileOptions,
+    JsonOptions,
+    TextOptions,
+    TokenOptions,
+)
+from lightning_sampling.config.options import Options, names_of
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.options import Options
-from lightning_sampling.sources.files import DataFile
-from lightning_sampling.sources.formats.chunks import Bookmark, Chunk
-from lightning_sampling.sources.formats.columnar import read_arrow, read_parquet
-from lightning_sampling.sources.formats.delimited import read_delimited
-from lightning_sampling.sources.formats.json_rows import read_json
-from lightning_sampling.sources.formats.text import read_text
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats.chunks import Bookmark, Chunk
+from lightning_sampling.files.formats.columnar import read_arrow, read_parquet
+from lightning_sampling.files.formats.delimited import read_delimited
+from lightning_sampling.files.formats.json_rows import read_json
+from lightning_sampling.files.formats.text import read_text
 
 SUFFIXES = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "tsv",
@@ -20,21 +28,20 @@ SUFFIXES = {
     ".txt": "text", ".text": "text", ".npy": "tokens", ".bin": "tokens",
 }  # fmt: skip
 
-_TABLE = ("encoding", "delimiter", "sep", "quotechar", "skiprows", "column_names", "dtype")
-_OPTIONS = {
-    "json": ("encoding", "field"),
-    "jsonl": ("encoding", "field"),
-    "csv": (*_TABLE, "decimal", "thousands"),
-    "tsv": (*_TABLE, "decimal", "thousands"),
-    "parquet": ("columns",),
-    "arrow": ("columns",),
-    "text": ("encoding", "sample_by"),
-    "tokens": ("dtype", "row_length"),
+_OPTIONS: Mapping[str, type[FileOptions]] = {
+    "json": JsonOptions,
+    "jsonl": JsonOptions,
+    "csv": DelimitedOptions,
+    "tsv": DelimitedOptions,
+    "parquet": ColumnarOptions,
+    "arrow": ColumnarOptions,
+    "text": TextOptions,
+    "tokens": TokenOptions,
 }
 
 
 def format_of(file: DataFile) -> str:
-    name = file.load.get("format") or SUFFIXES.get(file.suffix)
+    name = file.options(FileOptions).format or SUFFIXES.get(file.suffix)
     if name not in _OPTIONS:
         what = f"load.format {name!r}" if name else f"the extension {file.suffix!r}"
         raise file.error(f"{what} is no known format. Set load.format to {', '.join(_OPTIONS)}.")
@@ -47,17 +54,10 @@ def check_load(files: list[DataFile]) -> None:
     where = files[0].where
     if "tokens" in formats and len(formats) > 1:
         raise SamplingError(f"{where}.path: mixes {', '.join(formats)}. Use a source for each.")
-    known = ["format", "storage_options", "retries"]
-    known += dict.fromkeys(key for name in formats for key in _OPTIONS[name])
+    known = dict.fromkeys(key for name in formats for key in names_of(_OPTIONS[name]))
     options = Options(files[0].load, f"{where}.load", known)
-    for key in ("retries", "skiprows"):
-        options.whole(key)
-    for key in ("encoding", "field", "decimal"):
-        options.text(key)
-    for key in ("columns", "column_names"):
-        if not isinstance(options.get(key), list | tuple | None):
-            options.fail(key, "is not a list. Write it as [id, text].")
-    options.choice("sample_by", "line", "paragraph", "document")
+    for name in formats:
+        options.read(_OPTIONS[name])
 
 
 def read_chunks(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chunk]:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_sampling.config.load import TokenOptions
 from lightning_sampling.errors import warn
-from lightning_sampling.options import Options
+from lightning_sampling.files.data_file import DataFile, files_identity
 from lightning_sampling.plan.integers import Ints
-from lightning_sampling.sources.cache import cached
-from lightning_sampling.sources.files import DataFile, files_identity
-from lightning_sampling.sources.fingerprint import fingerprint
-from lightning_sampling.sources.rows import Rows
+from lightning_sampling.storage.cache import cached
+from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.storage.rows import Rows
 
 _MOST_OPEN = 256
 """Each map holds a file descriptor, and a corpus may have more files than a process may open."""
@@ -23,16 +23,16 @@ class TokenRows(Rows):
     """Rows are `{"input_ids": array}`. None crosses from one file into the next."""
 
     def __init__(self, files: list[DataFile], default_length: int | None) -> None:
-        options = Options(files[0].load, f"{files[0].where}.load", files[0].load)
+        options = files[0].options(TokenOptions)
         self._identity = fingerprint(files_identity(files), default_length)
         self._layouts: list[tuple[Path, np.dtype[Any], int, int]] = []
         self._maps: dict[int, NDArray[Any]] = {}
         lengths, sizes = set(), []
         for file in files:
             path = _local(file)
-            dtype, offset, shape = _header(file, path, options)
-            own_length = shape[1] if len(shape) == 2 else default_length
-            length = options.whole("row_length", least=1) or own_length
+            dtype, offset, shape = _header(file, path, options.dtype)
+            saved_length = shape[1] if len(shape) == 2 else default_length
+            length = options.row_length or saved_length
             if not length:
                 raise file.error(
                     "has no rows of its own. Set load.row_length to the tokens in one."
@@ -85,11 +85,7 @@ def _local(file: DataFile) -> Path:
     return cached("tokens", files_identity([file]), copy) / "tokens"
 
 
-def _header(file: DataFile, path: Path, options: Options) -> tuple[np.dtype[Any], int, list[int]]:
-    try:
-        given = np.dtype(options.get("dtype")) if "dtype" in options else None
-    except TypeError:
-        options.fail("dtype", "is not a NumPy type. Use one such as uint16 or uint32.")
+def _header(file: DataFile, path: Path, given: Any) -> tuple[np.dtype[Any], int, list[int]]:
     size = path.stat().st_size
     with open(path, "rb") as stream:
         has_header = stream.read(6) == b"\x93NUMPY"

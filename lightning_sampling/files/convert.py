@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_sampling.sources.cache import cached, progress, remembered
-from lightning_sampling.sources.files import DataFile, files_identity
-from lightning_sampling.sources.formats import format_of, read_chunks
-from lightning_sampling.sources.formats.chunks import Bookmark
-from lightning_sampling.sources.formats.columnar import count_parquet
-from lightning_sampling.sources.formats.delimited import text_columns
-from lightning_sampling.sources.rows import Rows
-from lightning_sampling.sources.store import Batch, StoredRows, write_rows
+from lightning_sampling.config.load import DelimitedOptions
+from lightning_sampling.files.data_file import DataFile, files_identity
+from lightning_sampling.files.formats import format_of, read_chunks
+from lightning_sampling.files.formats.chunks import Bookmark
+from lightning_sampling.files.formats.columnar import count_parquet
+from lightning_sampling.files.formats.delimited import text_columns
+from lightning_sampling.storage.cache import cached, progress, remembered
+from lightning_sampling.storage.rows import Rows
+from lightning_sampling.storage.stored import Batch, StoredRows, write_rows
 
 
 def read_files(files: list[DataFile]) -> Rows:
@@ -35,14 +36,15 @@ def read_files(files: list[DataFile]) -> Rows:
 def _with_shared_types(files: list[DataFile]) -> list[DataFile]:
     """A column that is text in one table is text in all, even where it looks like numbers."""
     tables = [file for file in files if format_of(file) in ("csv", "tsv")]
-    if len(tables) < 2 or isinstance(tables[0].load.get("dtype"), str):
+    given = files[0].options(DelimitedOptions).dtype if len(tables) > 1 else None
+    if len(tables) < 2 or isinstance(given, str):
         return files
     found = {f.path: text_columns(f, prefer_tabs=format_of(f) == "tsv") for f in tables}
     texts = {name for own in found.values() for name, is_text in own.items() if is_text}
 
     def typed(file: DataFile) -> DataFile:
         dtype = dict.fromkeys(texts & found[file.path].keys(), "str")
-        return replace(file, load={**file.load, "dtype": dtype | (file.load.get("dtype") or {})})
+        return replace(file, load={**file.load, "dtype": dtype | (given or {})})
 
     return [typed(file) if file.path in found else file for file in files]
 

@@ -1,0 +1,115 @@
+"""The module's options, with every check that needs no data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from lightning_sampling.config.lm import LanguageModelConfig, read_lm
+from lightning_sampling.config.options import Options, choice, names_of, option
+from lightning_sampling.config.schedule import StageConfig, read_schedule
+from lightning_sampling.config.source import OTHER_TRAINERS, SourceConfig, read_source
+from lightning_sampling.errors import SamplingError, brief, listing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    sources: Mapping[str, SourceConfig] = option(Options.get)
+    batch_size: int = option(Options.whole, 1, least=1)
+    eval_batch_size: int | None = option(Options.whole, least=1)
+    seed: int = option(Options.whole, 0, least=None)
+    split_seed: int = option(Options.whole, 0, least=None)
+    shuffle: bool = option(Options.flag, True)
+    epoch_size: int | None = option(Options.whole, least=1)
+    temperature: Fraction | None = option(Options.number, least=Fraction(1, 100))
+    schedule: tuple[StageConfig, ...] = option(Options.get)
+    weigh_by: str = choice("samples", "tokens", "trained_tokens")
+    batching: str = choice("mixed", "per_source")
+    drop_last: bool = option(Options.flag, False)
+    eval_loaders: str = choice("combined", "per_source")
+    on_mismatch: str = choice("error", "next_epoch")
+    lm: LanguageModelConfig | None = option(read_lm)
+    collate_fn: Any = option(Options.function)
+    num_workers: int = option(Options.whole, 0)
+    pin_memory: bool = option(Options.flag, False)
+    persistent_workers: bool | None = option(Options.flag)
+    prefetch_factor: int | None = option(Options.whole, least=1)
+
+    @property
+    def shares_epoch(self) -> bool:
+        """Whether counts are shares of `epoch_size`, and not each source's own budget."""
+        weighted = any(source.weight for source in self.sources.values())
+        return bool(weighted or self.temperature or self.schedule or self.epoch_size)
+
+
+def parse(values: Mapping[str, Any]) -> Config:
+    hints = dict.fromkeys(names_of(SourceConfig), "Set it on a source.")
+    hints |= {key: f"{fix[:-1]} on a source." for key, fix in OTHER_TRAINERS.items()}
+    hints |= dict.fromkeys(names_of(LanguageModelConfig), "Put it under lm.")
+    options = Options(values, "", names_of(Config), hints)
+    sources = _sources(options)
+    config = options.read(Config, sources=sources, schedule=read_schedule(options, sources))
+    for key in ("persistent_workers", "prefetch_factor"):
+        if options.get(key) and not config.num_workers:
+            options.fail(key, "needs workers. Set num_workers to 1 or more, or remove it.")
+    _check_weights(config, options)
+    for source in sources.values():
+        if source.as_chat and not (config.lm and config.lm.tokenizer is not None):
+            raise SamplingError(
+                f"{source.where}.as_chat: True needs a tokenizer. Set lm.tokenizer, or remove it."
+            )
+        if source.collate_fn is not None and config.batching == "mixed":
+            raise SamplingError(
+                f"{source.where}.collate_fn: {brief(source.collate_fn)} cannot collate a batch "
+                "that mixes sources. Set batching: per_source, or use the module's collate_fn."
+            )
+        if (source.shuffle_buffer or 0) > 1 and not config.shuffle:
+            raise SamplingError(
+                f"{source.where}.shuffle_buffer: {source.shuffle_buffer} conflicts with "
+                "shuffle: false. Remove one of them."
+            )
+    return config
+
+
+def _sources(options: Options) -> dict[str, SourceConfig]:
+    given = options.get("sources", {})
+    if not isinstance(given, Mapping):
+        options.fail("sources", "is not a mapping. Name each source: {web: {path: web.jsonl}}.")
+    for name in given:
+        if not isinstance(name, str) or not name:
+            raise SamplingError(f"sources: {name!r} is not a name. Use a non-empty string.")
+    sources = {
+        name: read_source(name, given[name]) for name in sorted(given) if given[name] is not None
+    }
+    if not sources:
+        options.fail("sources", "has no source. Add one, such as {web: {path: web.jsonl}}.")
+    return sources
+
+
+def _check_weights(config: Config, options: Options) -> None:
+    trained = [source for source in config.sources.values() if not source.is_off]
+    weighted = [source.name for source in trained if source.weight is not None]
+    # Zero turns a source off, and so does not oblige the others to have a weight.
+    missing = [source.name for source in trained if source.weight is None]
+    positive = [source.name for source in trained if source.weight]
+    if config.temperature and (positive or (config.schedule and not config.schedule[0].start(1))):
+        options.fail(
+            "temperature",
+            f"conflicts with the weights of {listing(positive or config.schedule[0].weights)}. "
+            "Use weights or temperature, not both.",
+        )
+    if config.weigh_by != "samples":
+        if config.lm is None:
+            options.fail("weigh_by", "needs lm, which makes the tokens. Set lm, or remove it.")
+        if not (positive or config.temperature or config.schedule):
+            options.fail("weigh_by", "has no weights to apply to. Give each source a weight.")
+    if positive and missing:
+        raise SamplingError(
+            f"sources.{missing[0]}.weight: is missing. There is a weight on {listing(weighted)} "
+            f"but not on {listing(missing)}. Give every source a weight, or none."
+        )
+    if config.schedule and (unset := [n for n in missing if n not in config.schedule[0].weights]):
+        raise SamplingError(
+            f"schedule.0.weights: leaves out {listing(unset)}, with no weight to keep. Name every "
+            "source in the first stage, or give every source a weight."
+        )

@@ -1,0 +1,206 @@
+"""A source's options, and which kinds of source they suit."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+from lightning_sampling.config.datasets import check_dataset, is_split_mapping, is_stream
+from lightning_sampling.config.options import Options, choice, is_target, names_of, option, plain
+from lightning_sampling.errors import SamplingError
+
+HoldOut = Fraction | int | str | None
+"""A share of the rows, a number of rows, or the name of a split."""
+
+OTHER_TRAINERS = {
+    "size": "Use max_samples.",
+    "train_max_samples": "Use max_samples.",
+    "max_val_set": "Use max_val_samples.",
+    "val_max_samples": "Use max_val_samples.",
+    "probability": "Use weight.",
+    "data_files": "Use path.",
+    "_target_": "Put a dataset's config under dataset: {_target_: ...}.",
+    **{key: f"Put it under load: {{{key}: ...}}." for key in ("name", "revision", "delimiter")},
+}
+
+
+def _is_paths(value: object) -> bool:
+    items = value if isinstance(value, list | tuple) and value else [value]
+    return all(isinstance(item, str | os.PathLike) and item != "" for item in items)
+
+
+def _path(options: Options, key: str) -> dict[str, list[str]] | list[str]:
+    def paths(value: Any) -> list[str]:
+        value = plain(value, options.where(key))
+        if not _is_paths(value):
+            options.fail(key, "is not a path. Give one, a list, or a mapping from split names.")
+        return [os.fspath(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+    value = options.get(key)
+    if isinstance(value, Mapping) and value:
+        return {str(split): paths(given) for split, given in value.items()}
+    return paths(value)
+
+
+def _dataset(options: Options, key: str) -> Any:
+    value, where = options.get(key), options.where(key)
+    if is_split_mapping(value):
+        value = {str(split): plain(dataset, where) for split, dataset in value.items()}
+        for split, dataset in value.items():
+            if not is_target(dataset):
+                check_dataset(dataset, f"{where}.{split}")
+    elif not is_target(value):
+        check_dataset(value, where)
+    return value
+
+
+def _fields(options: Options, key: str) -> dict[str, str | int]:
+    value = options.get(key)
+    if not (isinstance(value, Mapping) and value) or not all(
+        isinstance(name, str) and type(column) in (str, int) for name, column in value.items()
+    ):
+        options.fail(key, "does not map batch keys to columns. Write it as {text: question}.")
+    return dict(value)
+
+
+def _max_samples(options: Options, key: str) -> int | None:
+    return options.cap(
+        key, f" of rows. For a part of the source, use fraction: {options.get(key)}."
+    )
+
+
+def _hold_out(options: Options, key: str) -> HoldOut:
+    value = options.get(key)
+    if isinstance(value, str) and value and not value[0].isdigit() and value[0] not in "+-.":
+        return value
+    number = options.number(key)
+    if not number or number < 1:
+        return number or None
+    if number == 1 and isinstance(value, float):
+        options.fail(key, "could mean one row or all. Use 1 for one row, or split: null for all.")
+    return options.whole(key, fix=" of rows. Use a share below 1, a whole number or a split name.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceConfig:
+    name: str
+    path: Mapping[str, list[str]] | list[str] | None = option(_path)
+    dataset: Any = option(_dataset)
+    load: Mapping[str, Any] = option(Options.mapping, {}, example="{delimiter: ';'}")
+    """As given, since only the files tell which of the sets in `load.py` apply."""
+    split: str | None = option(Options.text, "train")
+    streaming: bool | None = option(Options.flag)
+    num_rows: int | None = option(Options.whole, least=1)
+    shuffle_buffer: int | None = option(Options.whole)
+    self_sharding: bool | None = option(lambda options, key: options.flag(key) or None)
+    limit: int | None = option(Options.cap)
+    filter: Any = option(Options.function)
+    map: Any = option(Options.function)
+    num_proc: int | None = option(Options.whole, least=1)
+    transform: Any = option(Options.function)
+    fields: Mapping[str, str | int] | None = option(_fields)
+    as_chat: bool = option(Options.flag, False)
+    collate_fn: Any = option(Options.function)
+    val_split: HoldOut = option(_hold_out)
+    test_split: HoldOut = option(_hold_out)
+    max_val_samples: int | None = option(Options.cap)
+    max_test_samples: int | None = option(Options.cap)
+    fraction: Fraction | None = option(Options.number)
+    max_samples: int | None = option(_max_samples)
+    weight: Fraction | None = option(Options.number)
+    resample: str = choice("rotate", "random", "never")
+
+    @property
+    def where(self) -> str:
+        return f"sources.{self.name}"
+
+    @property
+    def is_off(self) -> bool:
+        return self.split is None or 0 in (self.fraction, self.max_samples, self.limit)
+
+    def hold_out(self, role: str) -> tuple[HoldOut, int | None]:
+        """The split and the cap of `val` or `test`."""
+        return getattr(self, f"{role}_split"), getattr(self, f"max_{role}_samples")
+
+    def check_kind(self, is_stream: bool) -> None:
+        """Refuse what this kind of source cannot do. A `_target_` shows its kind only at setup."""
+        reasons: dict[str, str] = {}
+        if not is_stream:
+            stream_only = "only applies to a stream. Remove it, or set streaming: true on a path."
+            keys = ("num_rows", "shuffle_buffer", "self_sharding")
+            reasons = {key: stream_only for key in keys if getattr(self, key) is not None}
+            if self.streaming:
+                reasons["streaming"] = "needs a path or an iterable dataset. Remove it."
+        else:
+            if self.streaming is False:
+                reasons["streaming"] = "cannot hold for an iterable dataset. Remove it."
+            if self.resample != "rotate":
+                reasons["resample"] = (
+                    "needs random access, and a stream goes on where it stopped. Remove it; for "
+                    "the same rows in every epoch, use limit."
+                )
+            if self.num_proc:
+                reasons["num_proc"] = (
+                    "does not apply to a stream, which workers map. Use num_workers."
+                )
+            for key in ("limit", "val_split", "test_split"):
+                value = getattr(self, key)
+                if isinstance(value, Fraction):
+                    reasons[key] = (
+                        "is a share, but a stream holds out its first rows. Give a whole number "
+                        "of rows, or the name of a split."
+                    )
+                elif self.self_sharding and isinstance(value, int):
+                    reasons[key] = (
+                        "takes a stream's first rows, which differ between readers under "
+                        "self_sharding. Do that inside the dataset."
+                    )
+        for key, reason in reasons.items():
+            value = getattr(self, key)
+            shown = float(value) if isinstance(value, Fraction) else value
+            raise SamplingError(f"{self.where}.{key}: {shown!r} {reason}")
+
+
+def read_source(name: str, value: Any) -> SourceConfig:
+    where = f"sources.{name}"
+    value = plain(value, where)
+    if _is_paths(value):
+        value = {"path": value}
+    elif not isinstance(value, Mapping) or type(value).__name__.endswith("DatasetDict"):
+        value = {"dataset": value}
+    options = Options(value, where, names_of(SourceConfig), OTHER_TRAINERS)
+    if "path" in options:
+        options.refuse(["dataset"], "conflicts with path. Keep one of them.")
+        options.refuse(["self_sharding"], "only applies to an iterable dataset. Remove it.")
+    elif "dataset" in options:
+        if options.get("load"):
+            options.fail("load", "only applies to a path. Pass these to the dataset itself.")
+    else:
+        raise SamplingError(f"{where}: has no data. Give it a path or a dataset.")
+    if "filter" not in options and "map" not in options:
+        options.refuse(["num_proc"], "has no filter or map to run. Remove it.")
+    source = options.read(SourceConfig, name=name)
+    source = replace(source, split=None) if options.is_null("split") else source
+    _check_splits(source, options)
+    if source.path is not None:
+        source.check_kind(bool(source.streaming))
+    elif not isinstance(source.dataset, Mapping):
+        source.check_kind(is_stream(source.dataset))
+    return source
+
+
+def _check_splits(source: SourceConfig, options: Options) -> None:
+    for role in ("val", "test"):
+        split, cap = source.hold_out(role)
+        if split is not None and split == source.split:
+            options.fail(f"{role}_split", "is also the training split. Name another, or a share.")
+        implied = source.split is None and role == "val" and source.test_split is None
+        if cap is not None and options.get(f"{role}_split") is None and not implied:
+            options.fail(f"max_{role}_samples", f"has no rows to cap. Set {role}_split too.")
+    shares = [held for held in (source.val_split, source.test_split) if isinstance(held, Fraction)]
+    if sum(shares) >= 1 and source.split is not None:
+        options.fail("test_split", "and val_split leave no rows to train on. Lower them.")
+    if source.split is None:
+        given = [key for key in ("fraction", "max_samples", "weight") if getattr(source, key)]
+        options.refuse(given, "conflicts with split: null, which is never trained on. Remove it.")

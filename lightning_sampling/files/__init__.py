@@ -1,0 +1,1 @@
+"""Find data files, local or remote, and read their rows."""

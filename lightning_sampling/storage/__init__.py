@@ -1,0 +1,1 @@
+"""Rows on disk: the cache, its keys, and reading Arrow."""

@@ -1,0 +1,44 @@
+"""Random access to rows, whatever holds them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import pyarrow as pa
+from datasets.features.features import require_decoding
+
+from lightning_sampling.plan.integers import Ints
+
+
+@dataclass(frozen=True)
+class ArrowView:
+    """The columns whose stored values are exactly what `read` gives."""
+
+    table: pa.Table
+    all_columns: list[str]
+    """With those that `read` decodes."""
+    indices: Ints | None = None
+    """Where each row is in the table, if not at its own number."""
+
+
+class Rows(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, indices: Ints) -> list[Any]: ...
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """Changes when the rows do."""
+
+    @property
+    def arrow(self) -> ArrowView | None:
+        return None
+
+
+def undecoded(features: datasets.Features) -> list[str]:
+    """The columns that hold no images, audio or other encoded values."""
+    return [name for name, own in features.items() if not require_decoding(own)]
