@@ -1,12 +1,12 @@
 """A LightningDataModule that mixes, samples, shards and resumes several datasets."""
 
-from lightning_sampling.datamodule import SamplingDataModule
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.integrations.datamodule import SamplingDataModule
+from lightning_sampling.integrations.step_mean import StepMean
 from lightning_sampling.lm.batch import LanguageModelBatch
 from lightning_sampling.lm.models import check_packing
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.loading.origin import Origin
-from lightning_sampling.loading.step_mean import StepMean
 from lightning_sampling.report.metric import SourceMean
 from lightning_sampling.report.preview import Preview
 

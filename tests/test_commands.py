@@ -13,7 +13,7 @@ from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 
 from lightning_sampling import SamplingDataModule, preview, train
-from lightning_sampling.command import CONF
+from lightning_sampling.cli.command import CONF
 
 from support.data import write_jsonl
 from support.ranks import run

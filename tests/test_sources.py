@@ -19,7 +19,6 @@ from torch.utils.data import default_collate
 
 from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.loading.collate import collate
-from lightning_sampling.loading.tasks import Receipt
 
 from support.custom import Labelled, Pictures
 from support.data import Numbers, flat, ids, order, read_all, write_jsonl, write_shards
@@ -339,7 +338,7 @@ def test_the_fast_path_gives_exactly_what_the_plain_path_does(oddity):
         loader = SamplingDataModule(sources, rng.choice([1, 5])).train_dataloader()
         reader = loader.dataset
         for task in loader.sampler:
-            plain = outcome(collate, reader.rows(task, Receipt()))
+            plain = outcome(collate, reader.rows(task)[0])
             assert outcome(lambda task=task, reader=reader: reader.read(task)[0]) == plain
             gather = reader.gather_for(None)
             fast, total = fast + bool(gather and gather(task.sources, task.addresses)), total + 1

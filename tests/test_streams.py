@@ -13,7 +13,7 @@ import torch
 from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.files import remote
 from lightning_sampling.files.formats import text
-from lightning_sampling.sources import lane_reader, stream
+from lightning_sampling.streams import head, lane_reader, stream
 
 from support.data import Numbers, flat, ids, write_jsonl, write_shards
 from support.ranks import on_ranks
@@ -362,7 +362,7 @@ class Endless:
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_empty_stream_is_an_error_and_not_a_loop(workers, monkeypatch):
-    for module in (stream, lane_reader):
+    for module in (head, stream, lane_reader):
         monkeypatch.setattr(module, "MOST_IN_VAIN", 5000)
     write_shards("set", MANY)
     nothing = {"max_samples": 4, "filter": lambda row: False}

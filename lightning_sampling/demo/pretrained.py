@@ -11,9 +11,10 @@ from torch.nn import functional
 
 from lightning_sampling.demo.task import LanguageModelTask
 from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.integrations.datamodule import core_of
+from lightning_sampling.integrations.step_mean import StepMean
 from lightning_sampling.lm.batch import LanguageModelBatch
 from lightning_sampling.lm.models import check_packing
-from lightning_sampling.loading.step_mean import StepMean
 
 
 class FineTuning(LanguageModelTask):
@@ -32,8 +33,8 @@ class FineTuning(LanguageModelTask):
         return _layers_then_whole(self.model)
 
     def on_train_start(self) -> None:
-        lm = self._data._config.lm
-        if self._shares_rows(lm.packing):
+        lm = core_of(self._data).config.lm
+        if lm and self._shares_rows(lm.packing):
             with self.trainer.precision_plugin.forward_context():
                 check_packing(self.model, varlen="auto" if lm.varlen is None else lm.varlen)
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lightning_sampling.errors import printable
+from lightning_sampling.integrations.step_mean import StepMean
 from lightning_sampling.lm.batch import LanguageModelBatch
-from lightning_sampling.loading.step_mean import StepMean
 from lightning_sampling.report.metric import SourceMean
 
 

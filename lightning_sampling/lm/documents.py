@@ -22,7 +22,7 @@ from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.lm.token_ids import MASKS
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.sources.randomness import borrowed
-from lightning_sampling.sources.rows import Selection
+from lightning_sampling.sources.selection import Selection
 from lightning_sampling.storage.arrow import ArrowReader
 from lightning_sampling.storage.cache import cached, progress
 from lightning_sampling.storage.fingerprint import fingerprint

@@ -15,7 +15,7 @@ from lightning_sampling.lm.pairs import pair_of
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.lm.tokenizer import Encoded, Tokenizer
 from lightning_sampling.sources.fields import Fields, pick
-from lightning_sampling.sources.rows import row_error
+from lightning_sampling.sources.selection import row_error
 from lightning_sampling.storage.fingerprint import fingerprint
 
 ENCODING = 2

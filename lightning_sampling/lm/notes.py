@@ -60,16 +60,15 @@ def noted(tally: Mapping[str, int]) -> list[str]:
 
 
 class NoteWarnings:
-    def __init__(self) -> None:
-        self._given: set[tuple[str, Note]] = set()
+    """Warns of each kind of note once, for one source."""
 
-    def give(self, where: str, tally: Mapping[str, int]) -> None:
-        """Warn of each kind of note that is new for this source."""
-        for note in Note:
-            if tally.get(note.value) and (where, note) not in self._given:
-                self._given.add((where, note))
-                what, fix = _WORDINGS[note]
-                warn(f"{where}: some rows have {what}. {fix} The preview counts them.")
+    def __init__(self, where: str) -> None:
+        self._where, self._unsaid = where, {note.value: note for note in Note}
+
+    def __call__(self, tally: Mapping[str, int]) -> None:
+        for key in [key for key in self._unsaid if tally.get(key)]:
+            what, fix = _WORDINGS[self._unsaid.pop(key)]
+            warn(f"{self._where}: some rows have {what}. {fix} The preview counts them.")
 
 
 def _rows_have(count: int) -> str:

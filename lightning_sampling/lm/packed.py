@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +15,26 @@ from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.lm.documents import Documents, ListedDocuments, TokenFileIds, open_documents
 from lightning_sampling.lm.encoder import Encoder
+from lightning_sampling.lm.notes import NoteWarnings
 from lightning_sampling.lm.overflow import SHORTENED, cut, shorten
-from lightning_sampling.lm.packing import PACKINGS, Concat, Plan
+from lightning_sampling.lm.packing import PACKINGS, Concat, PackingPlan
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.plan.permutation import shuffled
-from lightning_sampling.sources.rows import Samples, Selection
+from lightning_sampling.sources.sized import SizedSource
+from lightning_sampling.sources.source import Occasion, Request, RowId
 from lightning_sampling.storage.cache import SavedInts, cached
 from lightning_sampling.storage.fingerprint import fingerprint
 
 
-class _Rows:
+class _Arrangement:
     """Documents, and a plan for them."""
 
     def __init__(
         self,
         documents: Documents,
         lm: LanguageModelConfig,
-        plan: Plan,
+        plan: PackingPlan,
         tally: Mapping[str, int],
         keeps_tail: bool,
     ) -> None:
@@ -47,13 +50,13 @@ class _Rows:
         documents, firsts, _ = self._pieces[:, [piece for row in rows for piece, *_ in row]]
         read = zip(self._documents.read(documents), firsts.tolist(), strict=True)
 
-        def part(begin: int, end: int) -> LanguageModelSample:
+        def piece_of(begin: int, end: int) -> LanguageModelSample:
             sample, first = next(read)
             if first == SHORTENED:
                 sample, first = shorten(sample, self._lm), 0
             return sample if end - begin == len(sample) else sample.crop(first + begin, first + end)
 
-        return [LanguageModelSample.join([part(a, b) for _, a, b in row]) for row in rows]
+        return [LanguageModelSample.join([piece_of(a, b) for _, a, b in row]) for row in rows]
 
 
 def _packing(lm: LanguageModelConfig, tally: Mapping[str, int]) -> Any:
@@ -63,7 +66,7 @@ def _packing(lm: LanguageModelConfig, tally: Mapping[str, int]) -> Any:
 
 def _plan(
     documents: Documents, lm: LanguageModelConfig, key: int | None, name_of: Callable[[int], str]
-) -> tuple[Plan | None, Counter[str]]:
+) -> tuple[PackingPlan | None, Counter[str]]:
     pieces, tally = cut(documents, lm, name_of)
     tally["kept_tokens"] = int(pieces[2].sum())
     return _packing(lm, tally).plan(pieces, lm.max_length, key) if pieces.size else None, tally
@@ -79,77 +82,100 @@ def _count_rows(tally: Counter[str], rows: int, lm: LanguageModelConfig) -> None
         tally["trained_tokens"] -= round(tally["trained_tokens"] * unlabelled / kept)
 
 
-class PackedRows:
+class _TokenSource(SizedSource):
+    """A source whose rows are documents, and whose samples are rows of tokens."""
+
+    _tally: Counter[str]
+
+    def signature(self, loaded_rows: int | None) -> dict[str, Any]:
+        counted = {"tokens": self._tally["tokens"], "packed rows": self._tally["rows"]}
+        return super().signature(loaded_rows) | counted
+
+    def tally(self, position: Any = None) -> Counter[str]:
+        return self._tally
+
+    @property
+    def arrow(self) -> None:
+        return None
+
+
+class PackedSource(_TokenSource):
+    """Its ticket is the deal, one of the arrangements that its rows have. 0 is the standing one."""
+
     def __init__(
         self,
-        rows: Selection,
+        unpacked: SizedSource,
         documents: Documents,
         lm: LanguageModelConfig,
         folder: Path,
+        deal_seed: int | None,
         keeps_tail: bool,
     ) -> None:
-        self._source, self._documents, self._folder = rows, documents, folder
+        super().__init__(unpacked.name, unpacked.finish, unpacked.selection)
+        self._documents, self._folder, self._deal_seed = documents, folder, deal_seed
         # The tokenizer's work is done, and a worker need not be sent it.
         self._lm, self._keeps_tail = replace(lm, tokenizer=None), keeps_tail
-        self.tally = Counter(json.loads((folder / "tally.json").read_text()))
-        self._size = self._rows.packing.count() if self.tally["kept_tokens"] else 0
-        _count_rows(self.tally, self._size, lm)
+        self._tally = Counter(json.loads((folder / "tally.json").read_text()))
+        self.size = self._arrangement.packing.count() if self._tally["kept_tokens"] else 0
+        self.is_direct, self.has_tickets = True, deal_seed is not None
+        _count_rows(self._tally, self.size, lm)
 
     @cached_property
-    def _rows(self) -> _Rows:
+    def _arrangement(self) -> _Arrangement:
         plan = {path.stem: SavedInts(path).values for path in self._folder.glob("*.npy")}
-        return _Rows(self._documents, self._lm, plan, self.tally, self._keeps_tail)
+        return _Arrangement(self._documents, self._lm, plan, self._tally, self._keeps_tail)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_rows"}
+        return {key: value for key, value in vars(self).items() if key != "_arrangement"}
 
-    def __len__(self) -> int:
-        return int(self._size)
+    def locate(self, numbers: Ints) -> Ints:
+        return numbers
 
-    def locate(self, indices: Ints) -> Ints:
-        return indices
+    def with_ticket(self, request: Request, occasion: Occasion) -> Request:
+        """It is dealt anew only in epochs that take it whole. Otherwise a document could move into
+        a row that has been drawn already, or out of one that has not."""
+        if self._deal_seed is None or occasion.batcher.samples[occasion.source] % self.size:
+            return request
+        deal = make_key(self._deal_seed, "deal", self.name, request.epoch) or 1
+        return request._replace(ticket=deal)
 
-    def read(self, addresses: Ints, deal: int = 0) -> list[Any]:
-        return self._rows.read(addresses, deal)
+    def origins(self, request: Request, receipt: Any) -> list[list[RowId]]:
+        held = self._arrangement.documents_in(request.addresses, request.ticket or 0)
+        addresses = self.selection.locate(ints(list(chain.from_iterable(held))))
+        numbers = iter(self.selection.origin_rows(addresses).tolist())
+        return [[(None, next(numbers)) for _ in documents] for documents in held]
 
-    def origins(self, addresses: Ints, deal: int = 0) -> list[list[int]]:
-        held = self._rows.documents_in(addresses, deal)
-        flat = self._source.locate(ints([document for own in held for document in own]))
-        numbers = iter(self._source.origin_rows(flat).tolist())
-        return [[next(numbers) for _ in own] for own in held]
+    def _read(self, request: Request) -> list[Any]:
+        return self._arrangement.read(request.addresses, request.ticket or 0)
 
 
-class WholeRows:
+class TokenFileSource(_TokenSource):
     """Rows of a token file that are samples as they stand. They need no plan, however many."""
 
-    def __init__(self, rows: Selection, length: int) -> None:
-        self._rows = rows
-        tokens = len(rows) * length
-        self.tally = Counter(documents=len(rows), rows=len(rows), tokens=tokens, kept_tokens=tokens)
-        self.tally["trained_tokens"] = tokens - len(rows)
+    def __init__(self, unpacked: SizedSource, length: int) -> None:
+        super().__init__(unpacked.name, unpacked.finish, unpacked.selection)
+        rows, tokens = self.size, self.size * length
+        self._tally = Counter(documents=rows, rows=rows, tokens=tokens, kept_tokens=tokens)
+        self._tally["trained_tokens"] = tokens - rows
 
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def locate(self, indices: Ints) -> Ints:
-        return self._rows.locate(indices)
-
-    def read(self, addresses: Ints, deal: int = 0) -> list[Any]:
-        return [LanguageModelSample(row["input_ids"]) for row in self._rows.read(addresses)]
-
-    def origins(self, addresses: Ints, deal: int = 0) -> list[list[int]]:
-        return self._rows.origins(addresses)
+    def _read(self, request: Request) -> list[Any]:
+        return [LanguageModelSample(row["input_ids"]) for row in super()._read(request)]
 
 
 def pack(
-    rows: Samples, encoder: Encoder, lm: LanguageModelConfig, key: int | None, *, keeps_tail: bool
-) -> PackedRows | WholeRows:
-    """`key` shuffles the documents before they are packed."""
-    assert isinstance(rows, Selection)
+    source: SizedSource,
+    encoder: Encoder,
+    lm: LanguageModelConfig,
+    seed: int | None,
+    *,
+    keeps_tail: bool,
+) -> PackedSource | TokenFileSource:
+    """`seed` shuffles the documents before they are packed, and deals them anew."""
+    rows = source.selection
     documents, identity = open_documents(rows, encoder)
     if isinstance(documents, TokenFileIds) and 1 < documents.length <= lm.max_length:
         if lm.packing == "none" or documents.length == lm.max_length:
-            return WholeRows(rows, documents.length)
+            return TokenFileSource(source, documents.length)
 
     def name_of(document: int) -> str:
         return f"{rows.where}, row {rows.origin_rows(rows.locate(ints([document])))[0]}"
@@ -160,9 +186,10 @@ def pack(
         for name, array in (plan or {}).items():
             np.save(folder / f"{name}.npy", np.ascontiguousarray(array))
 
-    key = None if lm.packing == "none" else key
+    seed = None if lm.packing == "none" else seed
+    key = None if seed is None else make_key(seed, "pack", source.name)
     settings = fingerprint(identity, lm.max_length, lm.packing, lm.overflow, key)
-    return PackedRows(rows, documents, lm, cached("packed", settings, build), keeps_tail)
+    return PackedSource(source, documents, lm, cached("packed", settings, build), seed, keeps_tail)
 
 
 def nothing_to_train(
@@ -191,6 +218,7 @@ class WindowPacker:
 
     encoder: Encoder
     lm: LanguageModelConfig
+    notice: NoteWarnings
 
     def __call__(
         self, values: list[Any], places: list[str], key: int | None
@@ -200,7 +228,7 @@ class WindowPacker:
         plan, tally = _plan(documents, self.lm, None, lambda at: f"{where}, row {places[at]}")
         if plan is None:
             return [], tally
-        rows = _Rows(documents, self.lm, plan, tally, keeps_tail=True)
+        rows = _Arrangement(documents, self.lm, plan, tally, keeps_tail=True)
         count = rows.packing.count()
         _count_rows(tally, count, self.lm)
         order = np.arange(count) if key is None else shuffled(count, make_key(key, "rows"))

@@ -14,7 +14,7 @@ from lightning_sampling.plan.integers import Ints, hashed, ints
 from lightning_sampling.plan.layout import spread
 from lightning_sampling.plan.permutation import permute, shuffled
 
-Plan = Mapping[str, Ints]
+PackingPlan = Mapping[str, Ints]
 Row = list[tuple[int, int, int]]
 """Pieces, each with the range of its tokens that this row holds."""
 
@@ -23,11 +23,11 @@ _GROUP = 256
 
 
 class Unpacked:
-    def __init__(self, plan: Plan, size: int, keeps_tail: bool) -> None:
+    def __init__(self, plan: PackingPlan, size: int, keeps_tail: bool) -> None:
         self._lengths = plan["pieces"][2]
 
     @staticmethod
-    def plan(pieces: Ints, size: int, key: int | None) -> Plan:
+    def plan(pieces: Ints, size: int, key: int | None) -> PackingPlan:
         return {"pieces": pieces}
 
     def count(self) -> int:
@@ -38,12 +38,12 @@ class Unpacked:
 
 
 class Concat:
-    def __init__(self, plan: Plan, size: int, keeps_tail: bool) -> None:
+    def __init__(self, plan: PackingPlan, size: int, keeps_tail: bool) -> None:
         self._lengths, self._starts, self._size = plan["pieces"][2], plan["starts"], size
         self._keeps_tail = keeps_tail
 
     @staticmethod
-    def plan(pieces: Ints, size: int, key: int | None) -> Plan:
+    def plan(pieces: Ints, size: int, key: int | None) -> PackingPlan:
         pieces = _in_random_order(pieces, key)
         totals = np.add.reduceat(pieces[2], np.arange(0, pieces.shape[1], _GROUP))
         return {"pieces": pieces, "starts": np.cumsum(np.append(0, totals))}
@@ -78,12 +78,12 @@ class Concat:
 class BestFit:
     """Pieces are sorted by length, and `slots` lists them row by row."""
 
-    def __init__(self, plan: Plan, size: int, keeps_tail: bool) -> None:
+    def __init__(self, plan: PackingPlan, size: int, keeps_tail: bool) -> None:
         self._lengths, self._size = plan["pieces"][2], size
         self._slots, self._starts, self._classes = plan["slots"], plan["starts"], plan["classes"]
 
     @staticmethod
-    def plan(pieces: Ints, size: int, key: int | None) -> Plan:
+    def plan(pieces: Ints, size: int, key: int | None) -> PackingPlan:
         pieces = _in_random_order(pieces, key)
         pieces = pieces[:, np.argsort(pieces[2], kind="stable")]
         patterns = fill_rows(pieces[2], size)

@@ -1,1 +1,1 @@
-"""From a plan to batches: samplers, the loader, collation, and the state that resumes them."""
+"""From a position to batches: tasks, reading them in workers, and collation."""

@@ -4,34 +4,46 @@ A message to a worker and back costs more than reading a small batch. Workers ta
 step, as they would without bundles, because each has its own lane of a stream.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Iterator
+from itertools import chain, islice, tee
 from typing import Any
 
 from lightning_sampling.loading.tasks import Task
 
 
-@dataclass(frozen=True)
 class Bundles:
-    tasks: Iterable[Task | None]
-    workers: int
-    size: int
+    """What a `DataLoader` draws its workers' requests from. Persistent workers keep this object,
+    so it is loaded anew for each iteration."""
+
+    def __init__(self, workers: int, size: int) -> None:
+        self._workers, self._size = workers, size
+        self._bundles: Iterator[list[Task | None]] = iter(())
 
     def __iter__(self) -> Iterator[list[Task | None]]:
-        for own in self._rounds():
-            yield from (own[turn :: self.workers] for turn in range(min(self.workers, len(own))))
+        return self._bundles
 
-    def unpack(self, results: Iterator[list[Any]]) -> Iterator[tuple[Task | None, Any]]:
-        """Each task with its result. Tasks are cheaper to work out again than to send back."""
-        for own in self._rounds():
+    def run(
+        self, tasks: Iterator[Task], turn: int, start: Callable[[], Iterator[list[Any]]]
+    ) -> Iterator[tuple[Task, Any]]:
+        """Each task with its result, from the iterator that `start` makes."""
+        workers = self._workers
+        # The loader starts with worker 0. Blanks keep each lane with the worker that has it open.
+        padded = chain([None] * (turn % workers), tasks)
+        sent, awaited = tee(iter(lambda: list(islice(padded, workers * self._size)), []))
+        self._bundles = (
+            one_round[worker::workers]
+            for one_round in sent
+            for worker in range(min(workers, len(one_round)))
+        )
+        results = start()
+        for one_round in awaited:
             bundles = []
-            for number, task in enumerate(own):
-                if number < self.workers:
+            for number, task in enumerate(one_round):
+                if number < workers:
                     bundles.append(next(results)[::-1])
-                yield task, bundles[number % self.workers].pop()
+                result = bundles[number % workers].pop()
+                if task:
+                    yield task, result
 
-    def _rounds(self) -> Iterator[list[Task | None]]:
-        tasks = iter(self.tasks)
-        while own := list(islice(tasks, self.workers * self.size)):
-            yield own
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Bundles, (self._workers, self._size)

@@ -4,12 +4,14 @@ Whatever this cannot do exactly as `collate` would, it declines, and the plain p
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_sampling.plan.integers import Ints
+from lightning_sampling.sources.source import Source
 from lightning_sampling.storage.arrow import ArrowReader
 from lightning_sampling.storage.rows import ArrowView
 
@@ -22,6 +24,22 @@ class Gather:
         self._indices = {s: view.indices for s, view in views.items() if view.indices is not None}
         self._first_rows = np.zeros(max(views) + 1, np.int64)
         self._first_rows[list(views)] = np.cumsum([0, *(len(v.table) for v in views.values())])[:-1]
+
+    @classmethod
+    def of(cls, sources: Mapping[int, Source], kept: list[str] | None) -> "Gather | None":
+        """None unless all the sources' samples are plain rows of tables with the same keys."""
+        views, keys = {}, set()
+        for number, source in sources.items():
+            view, finish = source.arrow, source.finish
+            if view is None or finish.transform or finish.collate_fn:
+                return None
+            named = finish.fields or {name: name for name in view.all_columns}
+            columns = [named.get(key) for key in kept or named]
+            if not columns or not set(columns) <= set(view.table.column_names):
+                return None
+            views[number] = replace(view, table=view.table.select(columns))
+            keys.add(tuple(kept or named))
+        return cls(views, keys.pop()) if len(keys) == 1 else None
 
     def __call__(self, sources: Ints, rows: Ints) -> dict[str, Any] | None:
         if self._indices:

@@ -1,6 +1,6 @@
 """The `DataLoader`: tasks go to the workers, and batches come back with their receipts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,11 +11,9 @@ from lightning_sampling.errors import SamplingError
 from lightning_sampling.loading.bundles import Bundles
 from lightning_sampling.loading.origin import LatestOrigin
 from lightning_sampling.loading.reader import BatchReader
-from lightning_sampling.loading.samplers import StepSampler
+from lightning_sampling.loading.samplers import StepSampler, TrainingSampler
 from lightning_sampling.loading.tasks import Task
-from lightning_sampling.loading.training import TrainingSampler
 from lightning_sampling.loading.transport import for_sending
-from lightning_sampling.loading.varlen import Varlen
 from lightning_sampling.plan.integers import make_key
 
 
@@ -32,16 +30,16 @@ class SamplingLoader(DataLoader[Any]):
         steps: StepSampler,
         config: Config,
         latest: LatestOrigin,
-        varlen: Varlen,
+        finish: Callable[[Any], Any],
         **swapped: Any,
     ) -> None:
-        self.steps, self.config, self.latest, self.varlen = steps, config, latest, varlen
-        has_streams = isinstance(steps, TrainingSampler) and bool(steps.streams)
+        self.steps, self.config, self.latest, self.finish = steps, config, latest, finish
+        has_streams = steps.has_streams
         # A worker that lives on keeps its streams open for the next epoch.
         persists = has_streams if config.persistent_workers is None else config.persistent_workers
         # A stream gives its samples a window at a time, so its workers must be further ahead.
         size = 4 if has_streams and config.num_workers and not config.prefetch_factor else 1
-        self._bundles = Bundles(steps, max(config.num_workers, 1), size)
+        self._bundles = Bundles(max(config.num_workers, 1), size)
         super().__init__(
             dataset,
             batch_size=None,
@@ -60,7 +58,6 @@ class SamplingLoader(DataLoader[Any]):
 
     @property
     def _index_sampler(self) -> Bundles:
-        """What `DataLoader` draws its workers' requests from."""
         return self._bundles
 
     def __len__(self) -> int:
@@ -68,25 +65,23 @@ class SamplingLoader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator: Lightning calls `iter` before `set_epoch`, and workers must start after it.
-        steps, feeds = self.steps, self.dataset.feeds
+        steps = self.steps
         steps.check_ranks()
-        hand_out = steps.begin()
+        tasks, turn, hand_out = steps.begin()
         iteration = self._iterations = self._iterations + 1
         assert self.generator is not None
         self.generator.manual_seed(make_key(self.config.seed, "workers", steps.epoch, steps.rank))
-        if self.num_workers and self.config.batching == "mixed":
-            # Before the fork, so that workers share it and do not each build one.
-            self.dataset.gather_for(None)
-        results: Iterator[tuple[Task | None, Any]]
+        results: Iterator[tuple[Task, Any]] = ((task, self.dataset.read(task)) for task in tasks)
         if self.num_workers or self.pin_memory:
-            results = self._bundles.unpack(super().__iter__())
-        else:
-            results = ((task, self.dataset.read(task)) for task in steps)
-        for task, (batch, receipt) in results:
-            if task is not None:
-                hand_out(task, receipt)
-                self.latest.set(task, receipt, feeds)
-                yield self.varlen(batch) if self.config.lm else batch
+            if self.config.batching == "mixed":
+                # Before the fork, so that workers share it and do not each build one.
+                self.dataset.gather_for(None)
+            results = self._bundles.run(tasks, turn, super().__iter__)
+        for task, (batch, receipts) in results:
+            if hand_out:
+                hand_out(task, receipts)
+            self.latest.set(task, receipts, steps.plan.sources)
+            yield self.finish(batch)
             if self.persistent_workers and iteration != self._iterations:
                 raise SamplingError(
                     "This loader was iterated again while in use, which took its persistent "

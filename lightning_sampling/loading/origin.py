@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from lightning_sampling.loading.feeds import Feed
-from lightning_sampling.loading.tasks import Receipt, Task, by_source
-from lightning_sampling.sources.rows import Samples
-from lightning_sampling.sources.stream import Stream
+from lightning_sampling.loading.tasks import Receipts, Task
+from lightning_sampling.sources.source import RowId, Source
 
 
 @dataclass(frozen=True)
@@ -29,26 +27,15 @@ class Origin:
         return len(self.sources)
 
 
-def rows_in(
-    samples: Samples | Stream, task: Task, receipt: Receipt, source: int, places: list[int]
-) -> list[list[tuple[str | None, int]]]:
-    """For all of a source's samples in a batch, the file and number of each row in them."""
-    if isinstance(samples, Stream):
-        streamed = receipt.streamed[source].by_sample()
-        return [[(samples.name_of(part), row) for part, row in own] for own in streamed]
-    rows = samples.origins(task.addresses[places], task.deals.get(source, 0))
-    return [[(None, row) for row in own] for own in rows]
-
-
-def origin_of(task: Task, receipt: Receipt, feeds: Mapping[int, Feed]) -> Origin:
-    held: dict[int, list[tuple[str | None, int]]] = {}
-    for source, places in by_source(task.sources).items():
-        samples = feeds[source].samples
-        held.update(zip(places, rows_in(samples, task, receipt, source, places), strict=True))
+def origin_of(task: Task, receipts: Receipts, sources: Mapping[int, Source]) -> Origin:
+    held: dict[int, list[RowId]] = {}
+    for number, indices, request in task.requests():
+        rows = sources[number].origins(request, receipts.get(number))
+        held.update(zip(indices, rows, strict=True))
     entries = [
-        (feeds[source].name, row, task.is_filler, file)
-        for place, source in enumerate(task.sources.tolist())
-        for file, row in held[place]
+        (sources[number].name, row, task.is_filler, file)
+        for index, number in enumerate(task.sources.tolist())
+        for file, row in held[index]
     ]
     return Origin(*map(list, zip(*entries, strict=True)))
 
@@ -58,10 +45,10 @@ class LatestOrigin:
 
     def __init__(self) -> None:
         self._origin = Origin()
-        self._pending: tuple[Task, Receipt, Mapping[int, Feed]] | None = None
+        self._pending: tuple[Task, Receipts, Mapping[int, Source]] | None = None
 
-    def set(self, task: Task, receipt: Receipt, feeds: Mapping[int, Feed]) -> None:
-        self._pending = task, receipt, feeds
+    def set(self, task: Task, receipts: Receipts, sources: Mapping[int, Source]) -> None:
+        self._pending = task, receipts, sources
 
     def get(self) -> Origin:
         if self._pending:

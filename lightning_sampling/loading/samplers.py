@@ -1,33 +1,41 @@
 """Samplers that yield one task for each step of a rank."""
 
 from collections.abc import Callable, Iterator, Mapping
-from itertools import pairwise
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-import numpy as np
 from torch.utils.data import DistributedSampler
 
-from lightning_sampling.errors import SamplingError
-from lightning_sampling.loading.feeds import Feed
-from lightning_sampling.loading.ranks import is_distributed
-from lightning_sampling.loading.tasks import Receipt, Task
-from lightning_sampling.plan.evaluation import EvaluationSteps
-from lightning_sampling.plan.integers import Ints
-from lightning_sampling.plan.layout import Layout
-from lightning_sampling.plan.steps import Block
-from lightning_sampling.sources.rows import Selection
-from lightning_sampling.sources.stream import Stream
+from lightning_sampling.checkpoint.position import Iteration, Position, Progress
+from lightning_sampling.checkpoint.ranks import is_distributed
+from lightning_sampling.checkpoint.state import StateCodec, of_all_ranks
+from lightning_sampling.checkpoint.tracker import Tracker
+from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.loading.tasks import Receipts, Task, tasks
+from lightning_sampling.mixture.plans import Plan, TrainingPlan
+from lightning_sampling.plan.batchers import Cursor
+from lightning_sampling.plan.layout import Layout, Readers
 
-_BLOCK_SAMPLES = 8192
-"""Enough to spread NumPy's overhead thin, and few enough to stay in the processor's cache."""
+
+class Pass(NamedTuple):
+    """What a loader needs for one iteration."""
+
+    tasks: Iterator[Task]
+    turn: int = 0
+    hand_out: Callable[[Task, Receipts], None] | None = None
 
 
 class StepSampler(DistributedSampler[Any]):
-    """A `DistributedSampler` by name only: that is what keeps Lightning from sharding it again."""
+    """A `DistributedSampler` by name only: that is what keeps Lightning from sharding it again.
 
-    def __init__(self, feeds: Mapping[int, Feed], layout: Layout, rank: int) -> None:
-        self.feeds, self.layout = feeds, layout
-        self.num_replicas, self.rank, self.epoch = layout.world_size, rank, 0
+    As it stands it serves evaluation, whose every iteration is the same.
+    """
+
+    epoch, has_streams = 0, False
+
+    def __init__(self, plan: Plan, layout: Layout, rank: int) -> None:
+        self.plan, self.layout = plan, layout
+        self.num_replicas, self.rank = layout.world_size, rank
         self.shuffle, self.drop_last = False, layout.drop_last
         self._predates_ranks = layout.world_size == 1 and not is_distributed()
 
@@ -38,55 +46,112 @@ class StepSampler(DistributedSampler[Any]):
                 "Pass the module as datamodule=, or make the loader after fabric.launch()."
             )
 
-    def begin(self) -> Callable[[Task, Receipt], None]:
-        """Start an iteration. The loader calls the result for each batch that it hands out."""
-        return lambda task, receipt: None
-
-
-class EvaluationSampler(StepSampler):
-    def __init__(
-        self, feeds: Mapping[int, Feed], layout: Layout, rank: int, **arrangement: bool
-    ) -> None:
-        super().__init__(feeds, layout, rank)
-        sizes = np.zeros(max(feeds) + 1, np.int64)
-        for source, feed in feeds.items():
-            assert not isinstance(feed.samples, Stream)
-            sizes[source] = len(feed.samples)
-        self.size = int(sizes.sum())
-        self._steps = EvaluationSteps(sizes, layout, **arrangement)
-
     def __len__(self) -> int:
-        return self._steps.count
+        return self.plan.batcher(self.layout, Cursor()).count
 
     def __iter__(self) -> Iterator[Task]:
-        for steps in step_blocks(self._steps.count, self.layout):
-            block, fillers = self._steps.block(steps, self.rank)
-            batches = split(block, locate(block.sources, block.draws, self.feeds))
-            for batch, is_filler in zip(batches, fillers, strict=True):
-                yield Task(*batch, is_filler=is_filler)
+        return tasks(self.plan, Position(), self.layout, self.rank, range(len(self)))
+
+    def begin(self) -> Pass:
+        return Pass(iter(self))
 
 
-def step_blocks(count: int, layout: Layout) -> Iterator[Ints]:
-    """Step numbers in growing blocks, so that the first batch does not wait for many others."""
-    begin, size = 0, 1
-    while begin < count:
-        yield np.arange(begin, min(begin + size, count))
-        begin, size = begin + size, min(16 * size, max(_BLOCK_SAMPLES // layout.batch_size, 1))
+class TrainingSampler(StepSampler):
+    """Follows `set_epoch`, and reports each batch to its tracker.
 
+    `is_counting` tells, inside `set_epoch`, whether the caller merely counts its iterations.
+    """
 
-def locate(sources: Ints, rows: Ints, feeds: Mapping[int, Feed]) -> Ints:
-    """From numbers among each source's samples to addresses."""
-    addresses = rows
-    for source in np.flatnonzero(np.bincount(sources)).tolist():
-        samples = feeds[source].samples
-        is_direct = isinstance(samples, Selection) and not samples.to_address
-        if not (is_direct or isinstance(samples, Stream)):
-            addresses = rows.copy() if addresses is rows else addresses
-            chosen = sources == source
-            addresses[chosen] = samples.locate(rows[chosen])
-    return addresses
+    plan: TrainingPlan
 
+    def __init__(
+        self,
+        plan: TrainingPlan,
+        layout: Layout,
+        rank: int,
+        codec: StateCodec,
+        is_counting: Callable[[], bool],
+    ) -> None:
+        super().__init__(plan, layout, rank)
+        self._codec, self._is_counting = codec, is_counting
+        self.readers = Readers(rank, layout.world_size, max(plan.mixture.config.num_workers, 1))
+        self.tracker = Tracker(self.localized(Position()))
+        self.has_streams = bool(self.tracker.start.streams)
+        self.step_limit: int | None = None
+        """Where the Trainer ends an epoch early. Workers would otherwise read streams past it."""
 
-def split(block: Block, addresses: Ints) -> Iterator[tuple[Ints, Ints, Ints]]:
-    for begin, end in pairwise([0, *np.cumsum(block.sizes).tolist()]):
-        yield block.sources[begin:end], addresses[begin:end], block.draws[begin:end]
+    @property
+    def epoch(self) -> int:
+        return self.tracker.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self.tracker.asked_epoch = int(epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        if not self._is_counting():
+            self.epoch = epoch
+        elif self.tracker.handed_out and self.tracker.asked_epoch is None:
+            # Such a count starts from 0 and knows of no resume, so we keep our own.
+            self.epoch += 1
+
+    def __len__(self) -> int:
+        """Always the whole epoch's, since Lightning counts a resumed epoch's batches against it."""
+        layout, plan = self.layout, self.plan
+        if not (count := plan.steps(layout, self.epoch)):
+            need = f"world size {layout.world_size}" + " and drop_last" * layout.drop_last
+            names = listing(source.name for source in plan.sources.values())
+            raise SamplingError(
+                f"sources: an epoch of {names} has no batch. With {need}, a batch needs "
+                f"{layout.smallest_batch} samples, and there are {plan.size:,} in all. Use fewer "
+                "ranks or a smaller batch_size, or raise epoch_size."
+            )
+        return count
+
+    def __iter__(self) -> Iterator[Task]:
+        return self._tasks(self._next_iteration())
+
+    def begin(self) -> Pass:
+        tracker, iteration = self.tracker, self._next_iteration()
+        progress = tracker.begin(iteration)
+
+        def hand_out(task: Task, receipts: Receipts) -> None:
+            nonlocal progress
+            streams = progress.streams
+            for number, receipt in receipts.items():
+                source, request = (
+                    self.plan.sources[number],
+                    task.request(number, task.sources == number),
+                )
+                streams = {**streams, source.name: streams[source.name].after(request, receipt)}
+                source.notice(receipt, self.rank)
+            tracker.handed_out = progress = Progress(iteration, progress.done + 1, streams)
+
+        return Pass(self._tasks(iteration), iteration.start.turn * self.has_streams, hand_out)
+
+    def localized(self, position: Position) -> Position:
+        """With each stream's lanes for this layout, of which it keeps this rank's."""
+        sources = self.plan.sources.values()
+        starts = {
+            one.name: one.start(position.streams.get(one.name), self.readers) for one in sources
+        }
+        return replace(position, streams={name: at for name, at in starts.items() if at})
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._codec.save(of_all_ranks(self.tracker.position), self.layout)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.tracker = Tracker(self.localized(self._codec.load(state, self.readers)))
+
+    def _next_iteration(self) -> Iteration:
+        start, epoch = self.tracker.next_start(), self.epoch
+        if self.plan.repeats_first_epoch and not start.cursor.position:
+            start = self.localized(Position(start.cursor))
+        batcher = self.plan.batcher(self.layout, start.cursor)
+        steps = batcher.count if start.cursor.epoch == epoch else 0
+        if self.step_limit is not None:
+            steps = min(steps, self.step_limit - (len(self) - batcher.count))
+        return Iteration(self.plan.sources, batcher, start, epoch, steps)
+
+    def _tasks(self, iteration: Iteration) -> Iterator[Task]:
+        return tasks(self.plan, iteration.start, self.layout, self.rank, range(iteration.steps))

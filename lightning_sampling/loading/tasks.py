@@ -1,24 +1,24 @@
-"""What a sampler asks a worker for, and what comes back with the batch."""
+"""The only place that builds tasks: what a worker is asked for, step by step."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_sampling.checkpoint.position import Position
+from lightning_sampling.errors import SamplingError
+from lightning_sampling.mixture.plans import Plan, TrainingPlan
+from lightning_sampling.plan.batchers import Block, Cursor
 from lightning_sampling.plan.integers import Ints
-from lightning_sampling.sources.lane_reader import Origins
-from lightning_sampling.sources.lanes import LaneState
+from lightning_sampling.plan.layout import Layout
+from lightning_sampling.sources.source import Occasion, Request, Source
 
+_BLOCK_SAMPLES = 8192
+"""Enough to spread NumPy's overhead thin, and few enough to stay in the processor's cache."""
 
-class Ticket(NamedTuple):
-    """Lets any worker read a lane: where that stood when this iteration began."""
-
-    lane: int
-    lanes: int
-    state: LaneState
-    history: int
-    """Changes when a checkpoint is loaded, after which a lane that a worker holds open is void."""
+Receipts = Mapping[int, Any]
+"""By source, for those whose reading has one."""
 
 
 class Task(NamedTuple):
@@ -26,16 +26,27 @@ class Task(NamedTuple):
 
     sources: Ints
     addresses: Ints
-    """For a stream, serials in its lane."""
     draws: Ints
-    epoch: int = 0
-    deals: Mapping[int, int] = {}
-    tickets: Mapping[int, Ticket] = {}
-    is_filler: bool = False
+    epoch: int
+    tickets: Mapping[int, Any]
+    is_filler: bool
+
+    def requests(self) -> Iterator[tuple[int, list[int], Request]]:
+        """For each source, its number, the indices that it fills in the batch, and its request."""
+        numbers = self.sources.tolist()
+        indices: dict[int, list[int]] = {source: [] for source in dict.fromkeys(numbers)}
+        for index, source in enumerate(numbers):
+            indices[source].append(index)
+        for source, filled in indices.items():
+            yield source, filled, self.request(source, filled if len(indices) > 1 else slice(None))
+
+    def request(self, source: int, chosen: Any) -> Request:
+        ticket = self.tickets.get(source)
+        return Request(self.addresses[chosen], self.draws[chosen], self.epoch, ticket)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """One string of bytes pickles several times faster than three arrays."""
-        return _unpack, (b"".join(own.tobytes() for own in self[:3]), *self[3:])
+        return _unpack, (b"".join(array.tobytes() for array in self[:3]), *self[3:])
 
 
 def _unpack(packed: bytes, *rest: Any) -> Task:
@@ -43,22 +54,57 @@ def _unpack(packed: bytes, *rest: Any) -> Task:
     return Task(sources, addresses, draws, *rest)
 
 
-@dataclass
-class Receipt:
-    """What only the worker knows of a batch: what its streams gave."""
+def tasks(
+    plan: Plan, position: Position, layout: Layout, rank: int | None, steps: range
+) -> Iterator[Task]:
+    """Steps count from the position. Without a rank, whole global batches."""
+    batcher, streams = plan.batcher(layout, position.cursor), dict(position.streams)
+    ticketed = {number for number, source in plan.sources.items() if source.has_tickets}
+    for numbers in _blocks(steps, layout):
+        block = batcher.block(numbers, rank)
+        addresses, turn = _located(block, plan.sources), position.turn + int(numbers[0])
+        for step, (begin, end) in enumerate(pairwise([0, *np.cumsum(block.sizes).tolist()])):
+            tickets: dict[int, Any] = {}
+            batch = block.sources[begin:end], addresses[begin:end], block.draws[begin:end]
+            task = Task(*batch, batcher.epoch, tickets, step in block.fillers)
+            for number in sorted(ticketed.intersection(task.sources.tolist())) if ticketed else ():
+                source, chosen = plan.sources[number], task.sources == number
+                occasion = Occasion(batcher, number, turn + step, streams.get(source.name))
+                request = source.with_ticket(task.request(number, chosen), occasion)
+                task.addresses[chosen], tickets[number] = request.addresses, request.ticket
+                if occasion.position:
+                    streams[source.name] = occasion.position.after(request, None)
+            yield task
 
-    lanes: dict[int, LaneState] = field(default_factory=dict)
-    """By source, after this batch."""
-    streamed: dict[int, Origins] = field(default_factory=dict)
-    """By source."""
+
+def task_at(
+    plan: TrainingPlan, layout: Layout, cursor: Cursor, batch_idx: int, rank: int | None = None
+) -> Task:
+    """In the run that goes on from `cursor`, or that led up to it."""
+    first, count = plan.batch_idx(layout, cursor), plan.steps(layout, cursor.epoch)
+    if batch_idx < first:
+        cursor, first = Cursor(cursor.epoch), 0
+    if not 0 <= batch_idx < count:
+        raise SamplingError(
+            f"batch_idx: there is no step {batch_idx:,} in epoch {cursor.epoch}, which has "
+            f"{count:,} on {layout.world_size} ranks. Count from 0 in each epoch."
+        )
+    step = batch_idx - first
+    return next(tasks(plan, Position(cursor), layout, rank, range(step, step + 1)))
 
 
-def by_source(sources: Ints) -> dict[int, list[int]]:
-    """The places in a batch that each source fills."""
-    numbers = sources.tolist()
-    places: dict[int, list[int]] = {source: [] for source in dict.fromkeys(numbers)}
-    if len(places) == 1:
-        return {numbers[0]: list(range(len(numbers)))}
-    for place, source in enumerate(numbers):
-        places[source].append(place)
-    return places
+def _blocks(steps: range, layout: Layout) -> Iterator[Ints]:
+    """Step numbers in growing blocks, so that the first batch does not wait for many others."""
+    begin, size = steps.start, 1
+    while begin < steps.stop:
+        yield np.arange(begin, min(begin + size, steps.stop))
+        begin, size = begin + size, min(16 * size, max(_BLOCK_SAMPLES // layout.batch_size, 1))
+
+
+def _located(block: Block, sources: Mapping[int, Source]) -> Ints:
+    addresses = block.rows.copy()
+    for number in np.flatnonzero(np.bincount(block.sources)).tolist():
+        if not sources[number].is_direct:
+            chosen = block.sources == number
+            addresses[chosen] = sources[number].locate(block.rows[chosen])
+    return addresses

@@ -6,15 +6,15 @@ nothing to borrow does a rank get a filler, which repeats the last row.
 
 import numpy as np
 
+from lightning_sampling.plan.batchers import Batcher, Block
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.plan.interleave import Interleave
 from lightning_sampling.plan.layout import Layout
-from lightning_sampling.plan.steps import Block
 
 
-class EvaluationSteps:
+class EvaluationBatcher(Batcher):
     def __init__(self, sizes: Ints, layout: Layout, *, per_source: bool, interleaved: bool) -> None:
-        self._layout = layout
+        self._layout, self.samples = layout, sizes
         self._source_starts = np.cumsum(sizes) - sizes
         # No batch crosses from one group into the next.
         self._groups = sizes if per_source else ints([sizes.sum()])
@@ -23,8 +23,7 @@ class EvaluationSteps:
         mixes = interleaved and not per_source
         self._interleave = Interleave(sizes, make_key("evaluation")) if mixes else None
 
-    def block(self, steps: Ints, rank: int) -> tuple[Block, list[bool]]:
-        """A rank's rows, and for each step whether its one row is a filler."""
+    def block(self, steps: Ints, rank: int | None) -> Block:
         whole, ranks = self._layout.global_batch, self._layout.world_size
         step_ends = np.cumsum(self._group_steps)
         group = np.searchsorted(step_ends, steps, side="right")
@@ -46,4 +45,5 @@ class EvaluationSteps:
         else:
             sources = np.searchsorted(self._source_starts, positions, side="right") - 1
             rows = positions - self._source_starts[sources]
-        return Block(sources, rows, sizes), (rank >= ends - begins).tolist()
+        fillers = np.flatnonzero((rank or 0) >= ends - begins).tolist()
+        return Block(sources, rows, rows, sizes, fillers)

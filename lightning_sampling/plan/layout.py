@@ -1,6 +1,7 @@
 """How global batches are cut among ranks."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,3 +41,12 @@ class Layout:
 def spread(begins: Ints, sizes: Ints) -> Ints:
     """The ranges [begin, begin + size), one after the other."""
     return ints(np.repeat(begins - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum()))
+
+
+class Readers(NamedTuple):
+    """The processes that read a stream, and which rank's they are here."""
+
+    rank: int
+    ranks: int
+    workers: int
+    """On each rank. Without any, the rank's own process counts as one."""

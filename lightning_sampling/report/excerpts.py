@@ -5,39 +5,33 @@ from typing import Any
 
 from lightning_sampling.errors import printable
 from lightning_sampling.lm.batch import LanguageModelBatch
-from lightning_sampling.loading.feeds import Feeds
-from lightning_sampling.loading.lookup import task_at
-from lightning_sampling.loading.origin import origin_of
-from lightning_sampling.loading.tasks import Receipt
-from lightning_sampling.mixture import Mixture
-from lightning_sampling.plan.integers import ints
+from lightning_sampling.loading.tasks import task_at
+from lightning_sampling.mixture.mixture import Mixture
+from lightning_sampling.mixture.plans import TrainingPlan
+from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.plan.layout import Layout
-from lightning_sampling.plan.steps import Cursor
 from lightning_sampling.report.table import WIDTH, html_page
-from lightning_sampling.sources.fields import as_mapping, pick
-from lightning_sampling.sources.stream import Stream
+from lightning_sampling.sources.fields import as_mapping
 
 _CHARACTERS = 2 * (WIDTH - 4)
 
 
 def step_rows(
-    all_feeds: Feeds, layout: Layout, cursor: Cursor, batch_idx: int
+    plan: TrainingPlan, layout: Layout, cursor: Cursor, batch_idx: int
 ) -> list[dict[str, Any]]:
     """One entry for each of the step's origin, with the row as it is before any `transform`."""
-    mixture, feeds = all_feeds.mixture, all_feeds.of("train")
-    task = task_at(mixture, feeds, layout, cursor, batch_idx)
-    size, entries = len(task.sources), []
+    entries = []
     for rank in range(layout.world_size):
-        for place in layout.cut(ints([0]), ints([size]), rank)[0].tolist():
-            one = task._replace(sources=task.sources[[place]], addresses=task.addresses[[place]])
-            source = int(one.sources[0])
-            feed = feeds[source]
-            assert not isinstance(feed.samples, Stream)
-            value = feed.samples.read(one.addresses, task.deals.get(source, 0))[0]
-            texts = _excerpts(value if feed.transform else pick(value, feed.fields), mixture)
-            for row, text in zip(origin_of(one, Receipt(), feeds).rows, texts, strict=True):
+        task = task_at(plan, layout, cursor, batch_idx, rank)
+        for index, number in enumerate(task.sources.tolist()):
+            source, request = plan.sources[number], task.request(number, [index])
+            value = source.reader()(request).values[0]
+            texts = _excerpts(
+                value if source.finish.transform else source.finish(value), plan.mixture
+            )
+            for (_, row), text in zip(source.origins(request, None)[0], texts, strict=True):
                 short = text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS - 3]}..."
-                entries.append({"rank": rank, "source": feed.name, "row": row, "excerpt": short})
+                entries.append({"rank": rank, "source": source.name, "row": row, "excerpt": short})
     return entries
 
 

@@ -6,16 +6,16 @@ from dataclasses import asdict, dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.lm.notes import Note
-from lightning_sampling.loading.feeds import Feeds
-from lightning_sampling.loading.position import Position
-from lightning_sampling.mixture import Mixture
+from lightning_sampling.mixture.columns import Columns
+from lightning_sampling.mixture.mixture import Mixture
+from lightning_sampling.mixture.opening import Opened
+from lightning_sampling.mixture.plans import TrainingPlan
+from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.plan.layout import Layout
-from lightning_sampling.plan.steps import Cursor
 from lightning_sampling.report.plot import draw
 from lightning_sampling.report.table import as_html, as_text
-from lightning_sampling.sources.rows import Selection
-from lightning_sampling.sources.stream import Stream
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -55,49 +55,49 @@ class Preview:
         return as_html(self._figures)
 
 
-def make_preview(feeds: Feeds, layout: Layout, epoch: int, position: Position | None) -> Preview:
-    mixture = feeds.mixture
-    counts, steps = mixture.counts, mixture.steps(layout, Cursor(epoch))
-    samples = dict(zip(mixture.names, steps.order.counts.tolist(), strict=True))
+def make_preview(
+    plan: TrainingPlan, columns: Columns, layout: Layout, epoch: int, position: Position
+) -> Preview:
+    mixture, batcher = plan.mixture, plan.batcher(layout, Cursor(epoch))
+    counts, samples = (
+        mixture.counts,
+        dict(zip(mixture.names, batcher.samples.tolist(), strict=True)),
+    )
     eras = {era: counts.of_epoch(era).tolist() for era in counts.eras()}
-    unshared = feeds.unshared_columns()
+    unshared, shares = columns.unshared(), _token_shares(mixture, samples)
     sources = {}
-    for index, name in enumerate(mixture.names):
-        sources[name] = _source(
-            mixture, index, samples[name], {e: n[index] for e, n in eras.items()}
-        )
-        sources[name]["unshared_columns"] = unshared.get(name, [])
-        if mixture.config.lm and isinstance(mixture.sources[index].train, Stream):
-            sources[name]["lm"]["train"] = _tally(streamed_tally(position, name), mixture)
-            if samples[name] and (opening := mixture.opening_tally(index)):
-                sources[name]["lm"]["opening"] = _tally(opening, mixture)
-    for name, shares in _token_shares(mixture, samples).items():
-        sources[name] |= shares
+    for number, (name, opened) in enumerate(mixture.opened.items()):
+        by_era = {era: of_era[number] for era, of_era in eras.items()}
+        sources[name] = _source(opened, samples[name], counts.epoch_size, by_era)
+        sources[name] |= {"unshared_columns": unshared.get(name, []), **shares.get(name, {})}
+        if lm := mixture.config.lm:
+            at = position.streams.get(name)
+            tallies = {role: source.tally(at) for role, source in opened.sources.items()}
+            tallies["opening"] = opened.sources["train"].opening_tally() if samples[name] else None
+            sources[name]["lm"] = {
+                role: _tally(tally, lm.max_length)
+                for role, tally in tallies.items()
+                if tally is not None
+            }
     figures = {
         "epoch": epoch,
         "epoch_size": counts.epoch_size,
         "world_size": layout.world_size,
         "batch_size": layout.batch_size,
-        "steps": steps.count,
+        "steps": batcher.count,
         "counts": samples,
-        "left_out_samples": steps.left_out,
+        "left_out_samples": batcher.left_out,
         "sources": sources,
         "stages": [
             {
-                "from_sample": own.start,
-                "counts": dict(zip(mixture.names, own.counts.tolist(), strict=True)),
+                "from_sample": stage.start,
+                "counts": dict(zip(mixture.names, stage.counts.tolist(), strict=True)),
             }
-            for own in counts.stages
+            for stage in counts.stages
         ],
         "notes": list(dict.fromkeys(counts.notes + counts.warnings)),
     }
-    return Preview(dict(samples), steps.count, figures)
-
-
-def streamed_tally(position: Position | None, name: str) -> Counter[str]:
-    """What packing has made of a stream so far, in the lanes that the position knows."""
-    lanes = position.streams[name].known.values() if position and name in position.streams else ()
-    return sum((Counter(state.tally) for state, _ in lanes), Counter[str]())
+    return Preview(dict(samples), batcher.count, figures)
 
 
 def _token_shares(mixture: Mixture, samples: Mapping[str, int]) -> dict[str, dict[str, Any]]:
@@ -105,7 +105,7 @@ def _token_shares(mixture: Mixture, samples: Mapping[str, int]) -> dict[str, dic
     if not mixture.config.lm:
         return {}
     drawn = (name for name in mixture.names if samples[name])
-    means = {name: mixture.tokens_per_sample(mixture.names.index(name)) for name in drawn}
+    means = {name: mixture.tokens_per_sample(name) for name in drawn}
     shares: dict[str, dict[str, Any]] = {name: {} for name in mixture.names}
     for unit, key in (("tokens", "token_share"), ("trained_tokens", "trained_token_share")):
         amounts = {name: samples[name] * mean[unit] for name, mean in means.items() if mean}
@@ -115,34 +115,23 @@ def _token_shares(mixture: Mixture, samples: Mapping[str, int]) -> dict[str, dic
     return shares
 
 
-def _source(mixture: Mixture, index: int, samples: int, eras: Mapping[int, int]) -> dict[str, Any]:
-    source, selected, tallies = (
-        mixture.sources[index],
-        mixture.selected[index],
-        mixture.tallies[index],
-    )
-    size = source.train_rows
-
-    def held_out(part: str) -> int:
-        return tallies[part]["documents"] if part in tallies else len(source.held_out.get(part, ()))
-
-    figures: dict[str, Any] = {
-        "is_stream": isinstance(selected, Stream),
-        "rows": source.rows,
-        "train_rows": len(selected) if isinstance(selected, Selection) else size,
-        "val_rows": held_out("val"),
-        "test_rows": held_out("test"),
+def _source(
+    opened: Opened, samples: int, epoch_size: int, eras: Mapping[int, int]
+) -> dict[str, Any]:
+    size, resample, sources = opened.training_samples, opened.config.resample, opened.sources
+    rows = {role: sources[role].rows if role in sources else 0 for role in ("train", "val", "test")}
+    return {
+        "is_stream": any(source.is_stream for source in sources.values()),
+        "rows": opened.loaded_rows,
+        **{f"{role}_rows": count for role, count in rows.items()},
         "available_samples": size,
         "samples": samples,
-        "share": samples / mixture.counts.epoch_size,
+        "share": samples / epoch_size,
         "repeats": samples / size if size else None,
-        "resample": source.config.resample,
-        "epochs_to_see_all": _coverage(size, eras, source.config.resample),
-        "unused": dict(source.unused),
+        "resample": resample,
+        "epochs_to_see_all": _coverage(size, eras, resample),
+        "unused": dict(opened.unused),
     }
-    if mixture.config.lm:
-        figures["lm"] = {part: _tally(own, mixture) for part, own in tallies.items()}
-    return figures
 
 
 def _coverage(size: int | None, eras: Mapping[int, int], resample: str) -> int | None:
@@ -160,9 +149,8 @@ def _coverage(size: int | None, eras: Mapping[int, int], resample: str) -> int |
     return None
 
 
-def _tally(tally: Counter[str], mixture: Mixture) -> dict[str, Any]:
-    assert mixture.config.lm is not None
-    room = tally["rows"] * mixture.config.lm.max_length
+def _tally(tally: Counter[str], max_length: int) -> dict[str, Any]:
+    room = tally["rows"] * max_length
     return {key: tally[key] for key in _TALLY} | {
         "fill": tally["kept_tokens"] / room if room else None
     }

@@ -5,19 +5,12 @@ from itertools import accumulate, groupby, pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lightning_sampling.errors import SamplingError, printable, suggestion
 from lightning_sampling.lm.batch import IGNORED, LanguageModelBatch
 from lightning_sampling.lm.sample import LanguageModelSample
-from lightning_sampling.loading.feeds import Feed
-from lightning_sampling.mixture import Mixture
+from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.report.table import escaped
-from lightning_sampling.sources.lane_reader import LaneReader
-from lightning_sampling.sources.lanes import LaneState
-from lightning_sampling.sources.randomness import borrowed
-from lightning_sampling.sources.rows import row_error
-from lightning_sampling.sources.stream import Stream
+from lightning_sampling.sources.source import named
 
 _CONTEXT, _TRAINED, _REJECTED = _ROLES = "context", "trained", "rejected"
 _BRACKETS = {_CONTEXT: ("", ""), _TRAINED: ("⟦", "⟧"), _REJECTED: ("⟪", "⟫")}
@@ -85,30 +78,18 @@ def _first_samples(
             f"show: {name!r} has no tokens to mark without lm. Set lm, or see rows with the "
             "preview command's step=."
         )
-    source = mixture.sources[mixture.names.index(name)]
-    samples = source.train
-    if source.config.is_off or samples is None:
-        samples = next(filter(None, source.held_out.values()), None)
-    if samples is None:
-        raise SamplingError(f"show: {name!r} is turned off and has no held-out rows. Turn it on.")
-    if isinstance(samples, Stream):
-        drawn = LaneReader(samples, 0, 1, LaneState()).take(list(range(count)))
-        values = drawn.values
-        places = [
-            [samples.place((None, *row)) for row in rows] for rows in drawn.origins.by_sample()
-        ]
-    else:
-        addresses = samples.locate(np.arange(min(count, len(samples))))
-        values = samples.read(addresses)
-        places = [list(map(str, rows)) for rows in samples.origins(addresses)]
-    feed = Feed(name, samples, source.transform, None, None)
-    for value, rows in zip(values, places, strict=True):
-        try:
-            with borrowed(0):
-                finished = feed.finish(value)
-        except Exception as error:
-            raise row_error(feed.where, rows[0], "transform", error) from error
-        yield finished if isinstance(finished, LanguageModelSample) else value, rows
+    opened = mixture.opened[name]
+    roles = ("val", "test") if opened.config.is_off else ("train",)
+    sources = [opened.sources[role] for role in roles if role in opened.sources]
+    if (source := next((one for one in sources if one.size != 0), None)) is None:
+        raise SamplingError(f"show: {name!r} has no samples. Turn it on, or hold some rows out.")
+    request = source.first(count)
+    reading = source.reader()(request)
+    finished = source.finished(request, reading, mixture.config.seed)
+    origins = source.origins(request, reading.receipt)
+    for value, result, rows in zip(reading.values, finished, origins, strict=True):
+        is_sample = isinstance(result, LanguageModelSample)
+        yield result if is_sample else value, [named([row]) for row in rows]
 
 
 def _documents(

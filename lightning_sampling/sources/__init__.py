@@ -1,1 +1,1 @@
-"""A source's config becomes rows: load -> limit -> filter -> map -> hold out."""
+"""What every source can do, and sources with random access."""

@@ -21,7 +21,7 @@ from lightning_sampling.errors import SamplingError
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.randomness import borrowed
-from lightning_sampling.sources.rows import Selection, row_error
+from lightning_sampling.sources.selection import Selection, row_error
 from lightning_sampling.storage.cache import SavedInts, cached, progress
 from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.storage.stored import StoredRows, dumps, write_rows

@@ -2,8 +2,10 @@
 
 import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import starmap
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +13,7 @@ import torch
 from lightning_sampling.errors import SamplingError
 
 
-def reseed(key: int) -> None:
+def _reseed(key: int) -> None:
     random.seed(key)
     np.random.seed([key & 0xFFFFFFFF, key >> 32])
     # `torch.manual_seed` would reseed the GPUs' generators too, which `borrowed` does not restore.
@@ -23,12 +25,26 @@ def borrowed(key: int | None = None) -> Iterator[None]:
     python, numpy, tensor = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         if key is not None:
-            reseed(key)
+            _reseed(key)
         yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(tensor)
+
+
+def map_seeded(
+    function: Callable[[int, Any], Any], values: Iterable[Any], keys: Iterable[int] | None
+) -> list[Any]:
+    """`function(index, value)` of each value, with the generators seeded by that value's key."""
+    if keys is None:
+        return list(starmap(function, enumerate(values)))
+    results = []
+    with borrowed():
+        for index, (value, key) in enumerate(zip(values, keys, strict=False)):
+            _reseed(key)
+            results.append(function(index, value))
+    return results
 
 
 @contextmanager

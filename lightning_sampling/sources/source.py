@@ -1,214 +1,157 @@
-"""Open one source: limit it, filter and map it, and hold out its evaluation rows."""
+"""The one interface of sized, packed and streamed sources. Nothing above it asks which it has.
 
-import math
-from dataclasses import dataclass, field, replace
-from fractions import Fraction
-from typing import Any
+    draws -> request      pure, in the main process
+    request -> reading    in a worker
+    request, receipt -> origins
 
-from lightning_sampling.config.module import Config
-from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, listing, warn
-from lightning_sampling.files.convert import read_files
-from lightning_sampling.files.formats.tokens import TokenRows
-from lightning_sampling.plan.integers import ints, make_key
-from lightning_sampling.sources.functions import Function, resolve
-from lightning_sampling.sources.parts import FilePart
-from lightning_sampling.sources.preprocess import Preprocessor
-from lightning_sampling.sources.rows import DatasetRows, Samples, Selection
-from lightning_sampling.sources.splits import Splits, Streamed
-from lightning_sampling.sources.stream import MOST_IN_VAIN, Head, Stream, find_end, read_head
-from lightning_sampling.storage.rows import Rows
+A source serves one role. A name in the config has one for each of `train`, `val` and `test`.
+"""
 
-_SHUFFLE_BUFFER = 1000
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.plan.batchers import Batcher
+from lightning_sampling.plan.integers import Ints, make_key
+from lightning_sampling.plan.layout import Readers
+from lightning_sampling.sources.fields import Fields, pick
+from lightning_sampling.sources.functions import Function
+from lightning_sampling.sources.randomness import map_seeded
+from lightning_sampling.sources.selection import row_error
+from lightning_sampling.storage.rows import ArrowView
+
+RowId = tuple[str | None, int]
+"""A row's file, if it is a stream's, and its number."""
 
 
-@dataclass
-class Source:
-    config: SourceConfig
+class Request(NamedTuple):
+    """What one batch wants of one source."""
+
+    addresses: Ints
+    """Where the samples are, in the source's terms."""
+    draws: Ints
+    epoch: int = 0
+    ticket: Any = None
+    """What else it needs to find them: a packed source's deal, or a stream's lane."""
+
+
+class Occasion(NamedTuple):
+    """What a ticket may depend on."""
+
+    batcher: Batcher
+    source: int
+    turn: int
+    position: Any
+    """The source's own, if `start` gave it one."""
+
+
+class Reading(NamedTuple):
+    values: list[Any]
+    seeds: Iterable[tuple[int, ...]]
+    """For each value, what sets its random numbers apart on any layout."""
+    receipt: Any = None
+    """What only the reader knows. It goes back with the batch."""
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What happens to a sample after it is read."""
+
     transform: Function | None
+    fields: Fields | None
     collate_fn: Function | None
-    train: Samples | Stream | None = None
-    held_out: dict[str, Samples] = field(default_factory=dict)
-    """Under `val` and `test`."""
-    rows: int | None = None
-    """Of the training split, as loaded."""
-    train_rows: int | None = 0
-    """What the counts are based on. None for a stream of unknown length."""
-    unused: dict[str, int] = field(default_factory=dict)
-    """What is neither trained on nor evaluated, by reason."""
-    first_row: list[Any] = field(default_factory=list)
-    """A stream's, where its columns need checking."""
-    is_table: bool = False
-    """Whether it was stored by Arrow's types."""
+
+    def __call__(self, row: Any) -> Any:
+        if self.transform:
+            # A function that edits its argument must not edit the user's own dataset.
+            row = self.transform(dict(row) if type(row) is dict else row)
+            if row is None:
+                raise SamplingError("transform returned None. Return the row.")
+        return pick(row, self.fields)
 
 
-def open_source(source: SourceConfig, config: Config) -> Source:
-    return _Opener(source, config).open()
+class Source(ABC):
+    size: int | None
+    """Its samples, if that is known."""
+    rows: int | None
+    """The rows that those are made of."""
+    is_stream = False
+    """For the preview's wording alone."""
+    is_direct = True
+    """Whether `locate` changes nothing."""
+    has_tickets = False
+
+    def __init__(self, name: str, finish: Finish) -> None:
+        self.name, self.where, self.finish = name, f"sources.{name}", finish
+
+    def start(self, saved: Any, readers: Readers) -> Any:
+        """A rank's share of a saved position or a first one, for a source that keeps one."""
+        return None
+
+    def locate(self, numbers: Ints) -> Ints:
+        return numbers
+
+    def with_ticket(self, request: Request, occasion: Occasion) -> Request:
+        return request
+
+    @abstractmethod
+    def reader(self) -> Callable[[Request], Reading]:
+        """For one loader in one process, so it may keep files open."""
+
+    @abstractmethod
+    def origins(self, request: Request, receipt: Any) -> list[list[RowId]]:
+        """For each sample, the rows that it holds."""
+
+    def notice(self, receipt: Any, rank: int) -> None:  # noqa: B027
+        """Tell the user what a receipt shows, as its batch is handed out."""
+
+    @abstractmethod
+    def first(self, count: int) -> Request:
+        """Of its first samples."""
+
+    @abstractmethod
+    def example(self) -> list[tuple[Any, int]]:
+        """One sample and its row's number, if it can show one at no cost."""
+
+    @abstractmethod
+    def signature(self, loaded_rows: int | None) -> dict[str, Any]:
+        """What its order depends on, in plain values. Saved states hold these keys."""
+
+    def digest(self) -> str:
+        """Of content that ranks could disagree on, though their signatures agree."""
+        return ""
+
+    def tally(self, position: Any = None) -> Counter[str] | None:
+        """What packing has made of its rows, if they are packed."""
+        return None
+
+    def opening_tally(self) -> Counter[str] | None:
+        """The same for its start, where the whole is not known in advance."""
+        return None
+
+    @property
+    def arrow(self) -> ArrowView | None:
+        """Its samples by address, if they are rows of a table."""
+        return None
+
+    def finished(self, request: Request, reading: Reading, seed: int) -> list[Any]:
+        """The values after `transform` and `fields`."""
+        if not (self.finish.transform or self.finish.fields):
+            return reading.values
+
+        def finish(index: int, value: Any) -> Any:
+            try:
+                return self.finish(value)
+            except Exception as error:
+                rows = named(self.origins(request, reading.receipt)[index])
+                raise row_error(self.where, rows, "transform", error) from error
+
+        keys = (make_key(seed, "transform", self.name, *draw) for draw in reading.seeds)
+        return map_seeded(finish, reading.values, keys if self.finish.transform else None)
 
 
-class _Opener:
-    def __init__(self, source: SourceConfig, config: Config) -> None:
-        self._source, self._config = source, config
-        self._preprocessor = Preprocessor.of(source, config.split_seed)
-        self._result = Source(
-            source,
-            resolve(source.transform, f"{source.where}.transform"),
-            resolve(source.collate_fn, f"{source.where}.collate_fn"),
-        )
-        self._splits = Splits(source, config)
-
-    def open(self) -> Source:
-        source = self._source
-        wanted = {part: own for part in ("test", "val") if (own := source.hold_out(part)[0])}
-        if source.split is None and not wanted:
-            wanted = {"val": self._only(["validation"])}
-        carved = {part: own for part, own in wanted.items() if not isinstance(own, str)}
-        if source.split is not None or carved:
-            data = self._splits.open(source.split or self._only(["train"]), "split")
-            source.check_kind(isinstance(data, Streamed))
-            if isinstance(data, Streamed):
-                self._open_stream(data, carved)
-            else:
-                self._open_sized(data, carved)
-        for part, name in wanted.items():
-            if isinstance(name, str):
-                self._open_named(part, self._splits.open(name, f"{part}_split"))
-        if source.split is None:
-            self._result.train, self._result.train_rows = None, 0
-        self._result.is_table = self._splits.has_tables
-        return self._result
-
-    def _only(self, preferred: list[str]) -> str:
-        """The split that a source with `split: null` means when it names none."""
-        names = self._splits.names
-        fitting = [name for name in names if name in preferred] or names
-        if len(fitting) > 1:
-            raise SamplingError(
-                f"{self._source.where}.split: null leaves open which of {listing(names)} to "
-                "evaluate. Name one in val_split or test_split."
-            )
-        return fitting[0]
-
-    def _key(self, purpose: str) -> int:
-        return make_key(self._config.split_seed, purpose, self._source.name)
-
-    def _keep(self, rows: Selection, size: int | None, option: str) -> Selection:
-        kept, others = rows.split(size, self._key(option))
-        self._count_unused(f"rows beyond {option}", len(others))
-        return kept
-
-    def _preprocessed(self, rows: Selection) -> Selection:
-        kept = self._preprocessor.apply(rows)
-        self._count_unused("rows filtered out", len(rows) - len(kept))
-        return kept
-
-    def _count_unused(self, reason: str, count: int) -> None:
-        if count:
-            self._result.unused[reason] = self._result.unused.get(reason, 0) + count
-
-    def _open_sized(self, data: Rows, carved: dict[str, Fraction | int]) -> None:
-        source, result = self._source, self._result
-        result.rows = len(data)
-        if isinstance(data, TokenRows):
-            self._count_unused("tokens at the ends of files", data.remainder)
-        rows = Selection.whole(source.where, data)
-        rows = self._preprocessed(self._keep(rows, source.limit, "limit"))
-        total = len(rows)
-        # Test rows go first, so that they stay the same when the validation share is changed.
-        for part, amount in carved.items():
-            size = math.ceil(amount * total) if isinstance(amount, Fraction) else amount
-            if size > len(rows):
-                raise self._too_few(part, size, len(rows))
-            held, rows = rows.split(size, self._key(part))
-            result.held_out[part] = self._keep(
-                held, source.hold_out(part)[1], f"max_{part}_samples"
-            )
-        result.train, result.train_rows = rows, len(rows)
-
-    def _open_stream(self, data: Streamed, carved: dict[str, Fraction | int]) -> None:
-        source, result, config = self._source, self._result, self._config
-        parts, last_row, total = data.parts, None, source.num_rows
-        if source.limit:
-            last, last_row, total = find_end(data, source.where, source.limit)
-            parts = parts[: last + 1]
-        elif total is None and (source.fraction or not self._has_count()):
-            total = data.count()
-
-        sizes = {part: int(carved[part]) for part in ("val", "test") if part in carved}
-        held = sum(sizes.values())
-        shares_columns = len(config.sources) > 1 and not config.collate_fn
-        probes = bool(source.fields or shares_columns or config.lm) and not source.self_sharding
-        head = read_head(data, self._preprocessor, held or probes, source.limit or None)
-        begin = 0
-        for part, size in sizes.items():
-            if begin + size > len(head.values):
-                raise self._too_few(part, size, len(head.values) - begin)
-            cap = source.hold_out(part)[1]
-            kept = size if cap is None else min(size, cap)
-            self._count_unused(f"rows beyond max_{part}_samples", size - kept)
-            result.held_out[part] = self._selection(head, begin, begin + kept)
-            begin += size
-
-        first, first_row = head.ends[held - 1] if held else (0, 0)
-        buffer = _SHUFFLE_BUFFER if source.shuffle_buffer is None else source.shuffle_buffer
-        result.train = Stream(
-            where=source.where,
-            parts=parts[first:],
-            preprocessor=self._preprocessor,
-            seed=make_key(config.seed, "stream", source.name) if config.shuffle else None,
-            window=max(buffer, 1),
-            self_sharding=bool(source.self_sharding),
-            first_row=first_row,
-            last_row=last_row,
-            is_trusted=source.path is not None,
-        )
-        if held or source.limit:
-            _ = result.train.opening
-        if probes and not head.values and not source.is_off:
-            raise result.train.emptied()
-        result.rows, result.first_row = total, head.values[:1]
-        passed = head.numbers[held - 1] + 1 if held else 0
-        result.train_rows = None if total is None else max(total - passed, 0)
-
-    def _has_count(self) -> bool:
-        source = self._source
-        shared = source.weight is not None and self._config.epoch_size is not None
-        return source.max_samples is not None or shared or source.is_off
-
-    def _open_named(self, part: str, data: Rows | Streamed) -> None:
-        source, option = self._source, f"max_{part}_samples"
-        cap = source.hold_out(part)[1]
-        if source.split is None:
-            source.check_kind(isinstance(data, Streamed))
-            caps = [own for own in (cap, source.limit) if own is not None]
-            cap = min(caps, default=None)
-        if isinstance(data, Streamed) and cap is None and data.identity:
-            data = read_files([own.file for own in data.parts if isinstance(own, FilePart)])
-        if isinstance(data, Rows):
-            rows = self._preprocessed(self._keep(Selection.whole(source.where, data), cap, option))
-        elif source.self_sharding:
-            raise SamplingError(
-                f"{source.where}.{part}_split: under self_sharding no reader sees all of this "
-                "stream. Make it a source of its own, with split: null."
-            )
-        else:
-            head = read_head(data, self._preprocessor, MOST_IN_VAIN if cap is None else cap, cap)
-            if cap is None and len(head.values) == MOST_IN_VAIN:
-                raise SamplingError(
-                    f"{source.where}.{part}_split: this stream has over {MOST_IN_VAIN:,} rows and "
-                    f"may not end. Set {option}."
-                )
-            rows = self._selection(head, 0, len(head.values))
-        if not len(rows) and cap != 0:
-            warn(f"{source.where}.{part}_split: has no rows to evaluate. Check it and the filter.")
-        self._result.held_out[part] = rows
-
-    def _selection(self, head: Head, begin: int, end: int) -> Selection:
-        rows = Selection.whole(self._source.where, DatasetRows(head.values[begin:end]))
-        return replace(rows, to_origin=ints(head.numbers[begin:end]).take)
-
-    def _too_few(self, part: str, size: int, available: int) -> SamplingError:
-        return SamplingError(
-            f"{self._source.where}.{part}_split: {size:,} rows cannot be held out of "
-            f"{available:,}. Hold out fewer, or raise limit."
-        )
+def named(rows: list[RowId]) -> str:
+    return listing(f"{row} of {file}" if file else row for file, row in rows)

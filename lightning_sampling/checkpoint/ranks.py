@@ -1,0 +1,69 @@
+"""The little that ranks tell each other, on a CPU group of their own."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from lightning_sampling.checkpoint.signature import differences
+from lightning_sampling.errors import SamplingError, cause, listing
+from lightning_sampling.plan.integers import make_key
+
+T = TypeVar("T")
+
+_SETUP_PATIENCE = timedelta(days=1)
+"""Another rank may be building its own dataset. One that dies is noticed at once."""
+
+_groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def from_all_ranks(value: T, purpose: str, patience: timedelta) -> list[T]:
+    """Every rank must call this. If one does not, that is an error and not a hang."""
+    if not is_distributed():
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    try:
+        # Its own group, so that this can never pair up with a collective of the model's.
+        group = _groups[dist.group.WORLD]() if dist.group.WORLD in _groups else None
+        if group is None:
+            group = dist.new_group(backend="gloo", timeout=patience)
+            _groups[dist.group.WORLD] = weakref.ref(group)
+        dist.monitored_barrier(group, patience)
+        dist.all_gather_object(values, value, group)
+    except RuntimeError as error:
+        raise SamplingError(
+            f"{purpose} needs every rank, but not all came within {patience.total_seconds():g} s. "
+            "Call it on all ranks, and look for an earlier error on another."
+        ) from error
+    return values
+
+
+def agree_on(summarize: Callable[[], Mapping[str, Any]]) -> None:
+    """Ranks that disagree would repeat rows or run unequal steps, and one that fails alone would
+    leave the others waiting. So either all go on with one mixture, or all raise."""
+
+    def exchange(value: Any) -> list[Any]:
+        return from_all_ranks(value, "Setting up the data", _SETUP_PATIENCE)
+
+    try:
+        summary = summarize()
+    except Exception as error:
+        exchange(cause(error))
+        raise
+    outcomes = exchange(make_key(repr(summary)))
+    for rank, outcome in enumerate(outcomes):
+        if isinstance(outcome, str):
+            raise SamplingError(f"Rank {rank} could not set up the data. {outcome}")
+    if odd := [rank for rank, outcome in enumerate(outcomes) if outcome != outcomes[0]]:
+        summaries = exchange(summary)
+        if changes := differences(summaries[0], summaries[odd[0]]):
+            raise SamplingError(
+                f"Ranks 0 and {odd[0]} have different data: {listing(changes)}. Give every rank "
+                "the same config and files; a value such as ${now:} differs by rank."
+            )

@@ -1,0 +1,1 @@
+"""Lightning's DataModule and callbacks, and Fabric. Nothing else knows their layout."""

@@ -1,0 +1,50 @@
+"""Tell the person at the terminal, and the logger, what `fit` is training on."""
+
+import logging
+import sys
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_sampling.checkpoint.state import of_all_ranks
+from lightning_sampling.data import Data
+from lightning_sampling.errors import printable
+from lightning_sampling.integrations.resume import ExactResume
+from lightning_sampling.lm.notes import noted
+from lightning_sampling.report.table import as_text, losses, sentence
+
+_MOST_SOURCES = 40
+
+log = logging.getLogger(__name__)
+
+
+class Announce(Callback):
+    def __init__(self, resume: ExactResume, data: Data) -> None:
+        self._resume, self._data = resume, data
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._resume.position is None or not trainer.is_global_zero:
+            return
+        layout = self._resume.sampler(trainer).layout
+        preview = self._data.preview(layout, trainer.current_epoch, so_far=False)
+        # A terminal that cannot show a source's name must not end the run.
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        text = as_text(preview.to_dict(), _MOST_SOURCES).encode(encoding, "backslashreplace")
+        print(text.decode(encoding), end="\n\n", flush=True)
+        # Those of epoch 0, since some loggers refuse a new value for a hyperparameter on resume.
+        counts = self._data.mixture.counts
+        first = zip(counts.names, counts.of_epoch(0).tolist(), strict=True)
+        logged = {f"samples_per_epoch/{name}": count for name, count in first}
+        for logger in trainer.loggers:
+            logger.log_hyperparams(logged)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A stream's losses are not known in advance, so they are reported as they come."""
+        if self._resume.position is None or not self._data.config.lm:
+            return
+        position = of_all_ranks(self._resume.position)
+        for name, stream in position.streams.items() if trainer.is_global_zero else ():
+            tally = stream.tally()
+            if lost := losses(tally):
+                log.warning(printable(f"Left out of {name} so far. {sentence(lost)}"))
+            if remarks := noted(tally):
+                log.warning(printable(f"In {name} so far: {'; '.join(remarks)}."))

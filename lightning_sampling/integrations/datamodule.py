@@ -1,0 +1,251 @@
+"""Lightning's hooks, wired to the core."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningDataModule, Trainer
+
+from lightning_sampling.checkpoint.ranks import agree_on, is_distributed
+from lightning_sampling.checkpoint.state import check_format
+from lightning_sampling.config.module import parse
+from lightning_sampling.config.options import Options
+from lightning_sampling.data import Data
+from lightning_sampling.errors import SamplingError
+from lightning_sampling.integrations.announce import Announce
+from lightning_sampling.integrations.batch_size import BatchSize
+from lightning_sampling.integrations.fabric import is_called_by_fabric
+from lightning_sampling.integrations.resume import ExactResume
+from lightning_sampling.integrations.varlen import Varlen
+from lightning_sampling.loading.loader import SamplingLoader
+from lightning_sampling.loading.origin import Origin
+from lightning_sampling.loading.samplers import TrainingSampler
+from lightning_sampling.plan.layout import Layout
+from lightning_sampling.report.preview import Preview
+from lightning_sampling.report.samples import ShownSamples
+
+
+class SamplingDataModule(LightningDataModule):
+    """Mixes named sources, samples each anew every epoch, shards by itself and resumes exactly.
+
+    >>> data = SamplingDataModule(
+    ...     sources={"big": {"dataset": range(1000), "fraction": 0.1}, "small": range(20)},
+    ...     batch_size=8,
+    ... )
+    >>> data.preview().counts
+    {'big': 100, 'small': 20}
+
+    The constructor checks the options and reads nothing. docs/options.md describes each one.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, Any] | None = None,
+        batch_size: int = 1,
+        *,
+        eval_batch_size: int | None = None,
+        seed: int = 0,
+        split_seed: int = 0,
+        shuffle: bool = True,
+        epoch_size: int | None = None,
+        temperature: float | None = None,
+        schedule: Sequence[Mapping[str, Any]] | None = None,
+        weigh_by: str = "samples",
+        batching: str = "mixed",
+        drop_last: bool = False,
+        eval_loaders: str = "combined",
+        on_mismatch: str = "error",
+        lm: Mapping[str, Any] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | str | Mapping[str, Any] | None = None,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        persistent_workers: bool | None = None,
+        prefetch_factor: int | None = None,
+        **unknown: Any,
+    ) -> None:
+        given = {
+            key: value
+            for key, value in locals().items()
+            if key not in ("self", "unknown", "__class__")
+        }
+        super().__init__()
+        config = parse(given | unknown)
+        # Read whenever a loader is made, because the Tuner sets them.
+        self.batch_size, self.eval_batch_size = config.batch_size, config.eval_batch_size
+        varlen = config.lm.varlen if config.lm else False
+        finish = Varlen(varlen, partial(getattr, self, "_running_trainer"))
+        self._core = Data(config, finish, is_called_by_fabric)
+        self._failure: Exception | None = None
+        self._resume: ExactResume | None = None
+        """The callback that holds the position, from a `fit` until a state is loaded by hand."""
+
+    @property
+    def source_names(self) -> list[str]:
+        """The sources' names, sorted."""
+        return list(self._core.config.sources)
+
+    @property
+    def origin(self) -> Origin:
+        """Of the batch most recently handed out on this rank: inside a `*_step`, that step's."""
+        return self._core.origin
+
+    def origin_at(self, epoch: int, batch_idx: int, world_size: int = 1) -> Origin:
+        """Of a whole global training batch, rank by rank. No row is read."""
+        layout, epoch = self._layout(world_size), _whole("epoch", epoch)
+        return self._core.origin_at(layout, epoch, _whole("batch_idx", batch_idx))
+
+    def preview(self, epoch: int = 0, world_size: int = 1) -> Preview:
+        """What an epoch will hold, and what is left out. It prints as a table."""
+        return self._core.preview(self._layout(world_size), _whole("epoch", epoch))
+
+    def show(self, source: str, n: int = 3) -> ShownSamples:
+        """A source's first samples, whole, with what is trained on marked. Text, or HTML."""
+        return self._core.show(source, _whole("n", n, least=1))
+
+    def prepare_data(self) -> None:
+        """Download and fill the cache. Lightning calls this on one rank of each node."""
+        try:
+            self._core.prepare()
+        except Exception as error:
+            if not (self._running_trainer and is_distributed()):
+                raise
+            # Raised in `setup`, where the other ranks hear of it and do not wait for this one.
+            self._failure = error
+
+    def setup(self, stage: str | None = None) -> None:
+        trainer, trains = self._running_trainer, stage == "fit"
+
+        def check() -> None:
+            failure, self._failure = self._failure, None
+            if failure:
+                raise failure
+            self._core.check(trains)
+
+        def summary() -> dict[str, Any]:
+            check()
+            return {"batch_size": self.batch_size, **self._core.summary(trains)}
+
+        if trainer and is_distributed():
+            agree_on(summary)
+        else:
+            check()
+        if trainer:
+            self._add_callbacks(trainer, trains)
+
+    def train_dataloader(
+        self, rank: int | None = None, world_size: int | None = None
+    ) -> SamplingLoader:
+        """The layout comes from the arguments, else the Trainer, else `torch.distributed`."""
+        sampler, trainer = self._new_sampler(rank, world_size), self._running_trainer
+        if trainer and self._holder:
+            sampler.epoch = trainer.current_epoch
+        elif state := self._core.take_loaded():
+            sampler.load_state_dict(state)
+        return self._core.training_loader(sampler)
+
+    def val_dataloader(self, rank: int | None = None, world_size: int | None = None) -> Any:
+        """A loader, a dict of them under `eval_loaders: per_source`, or `[]` with no rows."""
+        return self._evaluation("val", rank, world_size)
+
+    def test_dataloader(self, rank: int | None = None, world_size: int | None = None) -> Any:
+        return self._evaluation("test", rank, world_size)
+
+    def predict_dataloader(self, rank: int | None = None, world_size: int | None = None) -> Any:
+        """Over the test rows."""
+        return self._evaluation("test", rank, world_size)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.trainer and self._holder:
+            return self._holder.saved_state(self.trainer)
+        return self._core.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The next `fit`, or else the latest and the next training loader, go on from here."""
+        trainer = self._running_trainer
+        if not state_dict or (trainer and trainer.state.fn != "fit"):
+            return
+        check_format(state_dict)
+        self._core.loaded = state_dict
+        if not (trainer and self._holder):
+            self._resume = None
+            if self._core.sampler:
+                self._core.sampler.load_state_dict(state_dict)
+
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Any:
+        """As for a model, this does not resume: only `fit(ckpt_path=...)` does."""
+        data = super().load_from_checkpoint(*args, **kwargs)
+        data._core.take_loaded()
+        return data
+
+    @property
+    def _running_trainer(self) -> Trainer | None:
+        return self.trainer if self.trainer and self.trainer.state.status == "running" else None
+
+    @property
+    def _holder(self) -> ExactResume | None:
+        """None under another Trainer than the one that was fitted."""
+        return self._resume if self._resume in getattr(self.trainer, "callbacks", ()) else None
+
+    def _add_callbacks(self, trainer: Trainer, trains: bool) -> None:
+        callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        added: list[Callback] = [BatchSize()] if self._core.config.lm else []
+        if trains:
+            earlier = next((one for one in callbacks if isinstance(one, ExactResume)), None)
+            self._resume = ExactResume(self, self._core, self._new_sampler, earlier)
+            added = [self._resume, Announce(self._resume, self._core), *added]
+        replaced = tuple(map(type, added))
+        # First, so that a checkpoint saved by any other callback has the position of its step.
+        trainer.callbacks = [*added, *(one for one in callbacks if not isinstance(one, replaced))]  # type: ignore[attr-defined]
+
+    def _new_sampler(
+        self, rank: int | None = None, world_size: int | None = None
+    ) -> TrainingSampler:
+        rank, world_size = self._place(rank, world_size)
+        overfits = bool(getattr(self.trainer, "overfit_batches", 0))
+        return self._core.new_sampler(self._layout(world_size), rank, overfits)
+
+    def _evaluation(self, role: str, rank: int | None, world_size: int | None) -> Any:
+        rank, world_size = self._place(rank, world_size)
+        size = _whole("eval_batch_size", self.eval_batch_size or self.batch_size, least=1)
+        loaders = self._core.evaluation_loaders(role, Layout(size, world_size), rank)
+        trainer = self._running_trainer
+        if loaders == [] and trainer and trainer.state.fn != "fit":
+            raise SamplingError(
+                f"sources: none has the {role} rows that this call needs. Set {role}_split on one."
+            )
+        return loaders
+
+    def _layout(self, world_size: int) -> Layout:
+        sizes = (
+            _whole("batch_size", self.batch_size, least=1),
+            _whole("world_size", world_size, least=1),
+        )
+        return Layout(*sizes, self._core.config.drop_last)
+
+    def _place(self, rank: int | None, world_size: int | None) -> tuple[int, int]:
+        """This process's data-parallel rank, and how many there are."""
+        known = 0, 1
+        if self.trainer is not None:
+            # Not `global_rank`: under tensor parallelism, peers must be given the same rows.
+            if sharding := self.trainer.distributed_sampler_kwargs:
+                known = sharding["rank"], sharding["num_replicas"]
+        elif is_distributed():
+            known = dist.get_rank(), dist.get_world_size()
+        if rank is None and world_size not in (None, 1, known[1]):
+            raise SamplingError(f"world_size: {world_size!r} needs a rank too. Pass both.")
+        size = known[1] if world_size is None else _whole("world_size", world_size, least=1)
+        rank = known[0] % size if rank is None else _whole("rank", rank)
+        if rank >= size:
+            raise SamplingError(f"rank: {rank} is not below world_size {size}. Count ranks from 0.")
+        return rank, size
+
+
+def core_of(module: SamplingDataModule) -> Data:
+    """For our commands and tasks, without making the core a public attribute."""
+    return module._core
+
+
+def _whole(name: str, value: int, least: int = 0) -> int:
+    return Options({name: value}, "", [name]).whole(name, least) or least

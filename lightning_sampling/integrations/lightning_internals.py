@@ -1,0 +1,105 @@
+"""All that depends on Lightning's private layout. `make test-oldest` checks the oldest we admit."""
+
+from typing import Any, NamedTuple
+
+import lightning
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
+from lightning_sampling.errors import SamplingError
+
+_EPOCHS, _BATCHES, _LOOP = "epoch_progress", "epoch_loop.batch_progress", "epoch_loop.state_dict"
+_STAGES = {"ready", "started", "processed", "completed"}
+
+
+class Counters(NamedTuple):
+    """Lightning's running totals, as they stand between two optimizer steps."""
+
+    batches: int
+    logger_step: int
+
+
+def read_counters(trainer: Trainer, *, inside_step: bool) -> Counters:
+    """Lightning counts a step for the logger only after that step's hooks and validation."""
+    loop = trainer.fit_loop.epoch_loop
+    return Counters(loop.batch_progress.total.ready, loop._batches_that_stepped + inside_step)
+
+
+def rewrite_loop(
+    loop: dict[str, Any], epoch: int, is_begun: bool, counters: Counters | None
+) -> None:
+    """Make a saved fit loop stand between two batches of an epoch, or just before that epoch.
+
+    Left alone, Lightning takes a stop at `max_steps` for a finished epoch, and its counters differ
+    with the hook that saved them.
+    """
+    try:
+        trackers = [loop[key][span] for key in (_EPOCHS, _BATCHES) for span in ("total", "current")]
+        is_known = (
+            all(set(own) == _STAGES for own in trackers) and "is_last_batch" in loop[_BATCHES]
+        )
+        saved = Counters(trackers[2]["processed"], loop[_LOOP]["_batches_that_stepped"])
+    except (KeyError, TypeError):
+        is_known = False
+    if not is_known:
+        raise SamplingError(
+            f"The fit loop's state is not laid out as expected under Lightning "
+            f"{lightning.__version__}, so a resume could not be exact. Use a version that "
+            "lightning_sampling supports, and a checkpoint that a Trainer wrote."
+        )
+    counters = counters or saved
+    for tracker in trackers[:2]:
+        begun = epoch + is_begun
+        tracker.update(ready=begun, started=begun, processed=epoch, completed=epoch)
+    trackers[2].update(dict.fromkeys(_STAGES, counters.batches))
+    trackers[3].update(dict.fromkeys(_STAGES, 0))
+    loop[_BATCHES]["is_last_batch"] = False
+    loop[_LOOP]["_batches_that_stepped"] = counters.logger_step
+    # The loader's own state is not rounded down to an optimizer step.
+    loop.get("state_dict", {}).pop("combined_loader", None)
+
+
+def rewrite_live_loop(
+    trainer: Trainer, epoch: int, is_begun: bool, counters: Counters | None
+) -> None:
+    loop = trainer.fit_loop.state_dict()
+    rewrite_loop(loop, epoch, is_begun, counters)
+    trainer.fit_loop.load_state_dict(loop)
+
+
+def start_at_batch(trainer: Trainer, batch_idx: int) -> None:
+    """Have the coming epoch start as any other does, only at this batch.
+
+    Lightning's own restart would guess at validations to skip, miscount the logger's step and
+    leave out a plateau scheduler's step. No hook lies between its reset and the first batch.
+    """
+    fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+
+    def reset_once() -> None:
+        del loop.reset
+        fit_loop._restarting = loop.restarting = False
+        loop.reset_restart_stage()
+        loop.reset()
+        loop.batch_progress.current.increment_by(batch_idx)
+        # A resumed epoch's start hooks do not run again, but this callback saves no state.
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, GradientAccumulationScheduler):
+                callback.on_train_epoch_start(trainer)
+
+    loop.reset = reset_once  # type: ignore[method-assign]
+
+
+def set_batch_size(trainer: Trainer, size: int) -> None:
+    """For this batch's `self.log` calls that give none."""
+    if trainer._results is not None:
+        trainer._results.batch_size = size
+
+
+def train_loaders(trainer: Trainer) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return list(combined.flattened) if combined is not None else []
+
+
+def reload_train_loader(trainer: Trainer) -> None:
+    """Lightning keeps a loader's length until it asks for the loader again."""
+    trainer.fit_loop._combined_loader = None

@@ -1,0 +1,213 @@
+"""The callback that keeps the Trainer's counters in step with the tracker."""
+
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+
+from lightning_sampling.checkpoint.position import Position
+from lightning_sampling.checkpoint.signature import differences
+from lightning_sampling.checkpoint.state import PATIENCE, find_state, of_all_ranks
+from lightning_sampling.checkpoint.tracker import Tracker
+from lightning_sampling.data import Data
+from lightning_sampling.errors import listing, warn
+from lightning_sampling.integrations import lightning_internals as internals
+from lightning_sampling.integrations.plateau import PlateauStep
+from lightning_sampling.loading.samplers import TrainingSampler
+from lightning_sampling.plan.batchers import Cursor
+
+_PATIENCE_AFTER_ERROR = timedelta(seconds=30)
+"""An exception may have reached only this rank, and the others will then never come."""
+
+
+class ExactResume(Callback):
+    """One for each `fit`. It takes over from the Trainer's last one, so that a second `fit` goes on
+    and a new Trainer starts afresh."""
+
+    def __init__(
+        self,
+        module: LightningDataModule,
+        data: Data,
+        new_sampler: Callable[[], TrainingSampler],
+        earlier: "ExactResume | None",
+    ) -> None:
+        self._module, self._data, self._new_sampler = module, data, new_sampler
+        self.tracker: Tracker | None = None
+        self._counters: internals.Counters | None = None
+        """Lightning's, as they stood at what is committed."""
+        self._global_step: int | None = None
+        """That of the last commit, while the tracker's loader is being trained on."""
+        self._is_loop_rewritten = False
+        self._plateau = PlateauStep()
+        if earlier and not differences(earlier._data.codec.signature, data.codec.signature):
+            self.tracker, self._counters = earlier.tracker, earlier._counters
+
+    @property
+    def position(self) -> Position | None:
+        return self.tracker.committed if self.tracker else None
+
+    def saved_state(self, trainer: Trainer) -> dict[str, Any]:
+        # Under manual optimization, a checkpoint may be saved inside the step that has just run.
+        if self._global_step not in (None, trainer.global_step):
+            self._commit(trainer, inside_step=True)
+        position = self.position or Position(Cursor(trainer.current_epoch))
+        position = of_all_ranks(
+            position, _PATIENCE_AFTER_ERROR if trainer.interrupted else PATIENCE
+        )
+        state = self._data.codec.save(position, self.sampler(trainer).layout)
+        counters = self._counters or internals.read_counters(trainer, inside_step=False)
+        return {**state, "trainer": counters._asdict(), "plateau": self._plateau.due(trainer)}
+
+    def sampler(self, trainer: Trainer) -> TrainingSampler:
+        """The one that is being trained on, or else one like the next."""
+        in_use = self._in_use(trainer) if self._global_step is not None else None
+        return in_use or self._new_sampler()
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Lightning asks only the module that it had last, which may be one that just evaluated."""
+        if self.tracker and not self._is_ours(trainer):
+            checkpoint[type(self._module).__qualname__] = self.saved_state(trainer)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if not self._is_ours(trainer) or trainer.state.fn != "fit":
+            return
+        state = self._data.take_loaded() or find_state(checkpoint)
+        self._forget()
+        if state is None:
+            warn(
+                "The checkpoint has no lightning_sampling state, so the data cannot resume "
+                "exactly: the current epoch's order and every stream start from their beginning."
+            )
+            return
+        loop = checkpoint.get("loops", {}).get("fit_loop")
+        internals.rewrite_loop(loop, *self._settle(trainer, self._load(state)), self._counters)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._is_ours(trainer):
+            self._forget()
+            return
+        state, position = self._data.take_loaded(), self.position
+        position = self._load(state) if state else position
+        if position and (state or (position.cursor.position and not self._is_loop_rewritten)):
+            internals.rewrite_live_loop(trainer, *self._settle(trainer, position), self._counters)
+        else:
+            self._reload_if_length_changes(trainer)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._is_ours(trainer):
+            return
+        resumed = self.position if self._is_loop_rewritten else None
+        self._is_loop_rewritten = False
+        if sampler := self._follow(trainer):
+            self._global_step = trainer.global_step
+            if trainer.lr_scheduler_configs:
+                _warn_of_uneven_epochs(sampler)
+        self._plateau.make_up(trainer)
+        if resumed:
+            sampler = sampler or self._new_sampler()
+            internals.start_at_batch(
+                trainer, sampler.plan.batch_idx(sampler.layout, resumed.cursor)
+            )
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._plateau.is_ending_epoch = False
+        if self._global_step is not None:
+            self._follow(trainer)
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        if self.tracker:
+            self.tracker.begin_step()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._global_step is not None:
+            if trainer.global_step != self._global_step or trainer.is_last_batch:
+                self._commit(trainer, inside_step=True)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._global_step is None:
+            return
+        self._plateau.is_ending_epoch = trainer.is_last_batch
+        out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
+        if trainer.is_last_batch or not (trainer.should_stop or out_of_steps):
+            self._commit(trainer, inside_step=False)
+            self._reload_if_length_changes(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._global_step, self._plateau.is_ending_epoch = None, False
+
+    def _is_ours(self, trainer: Trainer) -> bool:
+        return trainer.datamodule is self._module  # type: ignore[attr-defined]
+
+    def _forget(self) -> None:
+        self.tracker = self._counters = self._global_step = None
+        self._is_loop_rewritten, self._plateau = False, PlateauStep()
+
+    def _commit(self, trainer: Trainer, *, inside_step: bool) -> None:
+        assert self.tracker is not None
+        self.tracker.commit(ends_epoch=trainer.is_last_batch or not inside_step)
+        self._global_step = trainer.global_step
+        self._counters = internals.read_counters(trainer, inside_step=inside_step)
+
+    def _load(self, state: Mapping[str, Any]) -> Position:
+        position = self._data.codec.load(state, self._new_sampler().readers)
+        self._counters = internals.Counters(**state["trainer"]) if "trainer" in state else None
+        self._plateau = PlateauStep(state.get("plateau", {}))
+        return position
+
+    def _settle(self, trainer: Trainer, position: Position) -> tuple[int, bool]:
+        """Hold a position for the coming `fit`. Gives its epoch, and whether that is begun."""
+        sampler, cursor, limit = self._new_sampler(), position.cursor, trainer.limit_train_batches
+        whole = sampler.plan.steps(sampler.layout, cursor.epoch)
+        runs = min(whole, limit) if isinstance(limit, int) else int(whole * limit)
+        if cursor.position and sampler.plan.batch_idx(sampler.layout, cursor) >= runs:
+            position = position.at_epoch(cursor.epoch + 1)
+        self.tracker, self._is_loop_rewritten = Tracker(position, is_held=True), True
+        self._reload_if_length_changes(trainer)
+        return position.cursor.epoch, position.cursor.position > 0
+
+    def _in_use(self, trainer: Trainer) -> TrainingSampler | None:
+        # A subclass may have wrapped the loader, and then the last one made is the best guess.
+        return next(_samplers_in_use(trainer), self._data.sampler)
+
+    def _follow(self, trainer: Trainer) -> TrainingSampler | None:
+        """Share the tracker with the loader that the Trainer really uses. That may be new."""
+        sampler = self._in_use(trainer)
+        self.tracker = self.tracker or Tracker(Position())
+        self.tracker.hold_at(trainer.current_epoch)
+        if sampler and sampler.tracker is not self.tracker:
+            start = sampler.localized(self.tracker.start)
+            self.tracker = sampler.tracker = Tracker(start, is_held=True)
+            if trainer.num_training_batches < len(sampler):
+                sampler.step_limit = int(trainer.num_training_batches)
+        return sampler
+
+    def _reload_if_length_changes(self, trainer: Trainer) -> None:
+        """Under `batching: per_source`, a schedule can change the number of short batches."""
+        for sampler in _samplers_in_use(trainer):
+            position = self.position
+            if position and sampler.plan.steps(sampler.layout, position.cursor.epoch) != len(
+                sampler
+            ):
+                internals.reload_train_loader(trainer)
+
+
+def _warn_of_uneven_epochs(sampler: TrainingSampler) -> None:
+    plan = sampler.plan
+    steps = {era: plan.steps(sampler.layout, era) for era in plan.mixture.counts.eras()}
+    if len(set(steps.values())) > 1:
+        warn(
+            "Under batching: per_source this schedule changes the steps in an epoch ("
+            f"{listing(f'{count:,} from epoch {era}' for era, count in steps.items())}), but "
+            "estimated_stepping_batches assumes the first epoch's. Size a learning-rate schedule "
+            "from max_steps."
+        )
+
+
+def _samplers_in_use(trainer: Trainer) -> Iterator[TrainingSampler]:
+    used = (getattr(loader, "sampler", None) for loader in internals.train_loaders(trainer))
+    return (sampler for sampler in used if isinstance(sampler, TrainingSampler))

@@ -1,0 +1,158 @@
+"""Carve a split into rows for training and rows that are held out, or evaluate it whole."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import NamedTuple
+
+from lightning_sampling.errors import SamplingError
+from lightning_sampling.files.convert import read_files
+from lightning_sampling.files.data_file import DataFile, files_identity
+from lightning_sampling.mixture.recipe import Recipe
+from lightning_sampling.plan.integers import ints, make_key
+from lightning_sampling.sources.datasets import DatasetRows
+from lightning_sampling.sources.selection import Selection
+from lightning_sampling.sources.source import Source
+from lightning_sampling.storage.rows import Rows
+from lightning_sampling.streams.head import Head, find_end, read_head
+from lightning_sampling.streams.parts import Part
+from lightning_sampling.streams.stream import MOST_IN_VAIN, Stream
+
+_SHUFFLE_BUFFER = 1000
+
+Amounts = Mapping[str, Fraction | int]
+"""By role, the share or number of rows to hold out."""
+
+
+class Carved(NamedTuple):
+    sources: dict[str, Source]
+    """By role."""
+    loaded_rows: int | None
+
+
+@dataclass(frozen=True)
+class SizedSplit:
+    rows: Rows
+    is_table: bool
+    """Whether Arrow's types shaped its rows."""
+    remainder: int = 0
+    """Tokens at the ends of token files, which fill no row."""
+
+    def carve(self, recipe: Recipe, amounts: Amounts) -> Carved:
+        source, selections = recipe.source, {}
+        source.check_kind(is_stream=False)
+        recipe.unused["tokens at the ends of files"] += self.remainder
+        rows = Selection.whole(source.where, self.rows)
+        rows = recipe.preprocessed(recipe.capped(rows, source.limit, "limit"))
+        total = len(rows)
+        for role, amount in amounts.items():
+            size = math.ceil(amount * total) if isinstance(amount, Fraction) else amount
+            if size > len(rows):
+                raise recipe.too_few(role, size, len(rows))
+            held, rows = rows.split(size, recipe.key(role))
+            selections[role] = recipe.capped(held, source.hold_out(role)[1], f"max_{role}_samples")
+        selections["train"] = rows
+        by_role = {
+            role: recipe.sized(rows, role, self.is_table) for role, rows in selections.items()
+        }
+        return Carved(by_role, len(self.rows))
+
+    def evaluated(self, recipe: Recipe, role: str, cap: int | None) -> Selection:
+        if recipe.source.split is None:
+            recipe.source.check_kind(is_stream=False)
+        rows = Selection.whole(recipe.source.where, self.rows)
+        return recipe.preprocessed(recipe.capped(rows, cap, f"max_{role}_samples"))
+
+
+@dataclass(frozen=True)
+class StreamedSplit:
+    parts: list[Part]
+    is_table: bool
+    count: Callable[[], int | None]
+    """Its rows according to its metadata, which may be slow to ask."""
+    files: list[DataFile] | None = None
+    """An arbitrary iterable has none, and so nothing tells when its rows change."""
+
+    @property
+    def _identity(self) -> str | None:
+        return files_identity(self.files) if self.files else None
+
+    def carve(self, recipe: Recipe, amounts: Amounts) -> Carved:
+        source, config, by_role = recipe.source, recipe.config, {}
+        source.check_kind(is_stream=True)
+        parts, last_row, total = self.parts, None, source.num_rows
+        is_shared_out = source.weight is not None and config.epoch_size is not None
+        has_count = source.max_samples is not None or is_shared_out or source.is_off
+        if source.limit:
+            last, last_row, total = find_end(parts, self._identity, source.where, source.limit)
+            parts = parts[: last + 1]
+        elif total is None and (source.fraction or not has_count):
+            total = self.count()
+
+        sizes = {role: int(amounts[role]) for role in ("val", "test") if role in amounts}
+        held = sum(sizes.values())
+        shares_columns = len(config.sources) > 1 and not config.collate_fn
+        probes = bool(source.fields or shares_columns or config.lm) and not source.self_sharding
+        head, begin = self._head(recipe, held or probes, source.limit or None), 0
+        for role, size in sizes.items():
+            if begin + size > len(head.values):
+                raise recipe.too_few(role, size, len(head.values) - begin)
+            cap = source.hold_out(role)[1]
+            kept = size if cap is None else min(size, cap)
+            recipe.unused[f"rows beyond max_{role}_samples"] += size - kept
+            rows = _selection(source.where, head, slice(begin, begin + kept))
+            by_role[role], begin = recipe.sized(rows, role, self.is_table), begin + size
+
+        first, first_row = head.ends[held - 1] if held else (0, 0)
+        buffer = _SHUFFLE_BUFFER if source.shuffle_buffer is None else source.shuffle_buffer
+        stream = Stream(
+            where=source.where,
+            parts=parts[first:],
+            preprocessor=recipe.preprocessor,
+            seed=make_key(config.seed, "stream", source.name) if config.shuffle else None,
+            window=max(buffer, 1),
+            self_sharding=bool(source.self_sharding),
+            first_row=first_row,
+            last_row=last_row,
+            is_trusted=source.path is not None,
+        )
+        passed = head.numbers[held - 1] + 1 if held else 0
+        left = None if total is None else max(total - passed, 0)
+        by_role["train"] = recipe.streamed(stream, left, head.values[:1], self.is_table)
+        if held or source.limit:
+            by_role["train"].digest()  # Raises if other rows would come first in training.
+        if probes and not head.values and not source.is_off:
+            raise stream.emptied()
+        return Carved(by_role, total)
+
+    def evaluated(self, recipe: Recipe, role: str, cap: int | None) -> Selection:
+        source = recipe.source
+        if source.split is None:
+            source.check_kind(is_stream=True)
+        if cap is None and self.files:
+            rows = Selection.whole(source.where, read_files(self.files))
+            return recipe.preprocessed(rows)
+        if source.self_sharding:
+            raise SamplingError(
+                f"{source.where}.{role}_split: under self_sharding no reader sees all of this "
+                "stream. Make it a source of its own, with split: null."
+            )
+        head = self._head(recipe, MOST_IN_VAIN if cap is None else cap, cap)
+        if cap is None and len(head.values) == MOST_IN_VAIN:
+            raise SamplingError(
+                f"{source.where}.{role}_split: this stream has over {MOST_IN_VAIN:,} rows and "
+                f"may not end. Set max_{role}_samples."
+            )
+        return _selection(source.where, head, slice(None))
+
+    def _head(self, recipe: Recipe, size: int, limit: int | None) -> Head:
+        return read_head(self.parts, self._identity, recipe.preprocessor, size, limit)
+
+
+Split = SizedSplit | StreamedSplit
+
+
+def _selection(where: str, head: Head, chosen: slice) -> Selection:
+    rows = Selection.whole(where, DatasetRows(head.values[chosen]))
+    return replace(rows, to_origin=ints(head.numbers[chosen]).take)

@@ -1,0 +1,68 @@
+"""What a loader goes through: some sources, and a batcher over them for any layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import numpy as np
+
+from lightning_sampling.mixture.mixture import Mixture
+from lightning_sampling.plan.batchers import (
+    Batcher,
+    Cursor,
+    MixedBatcher,
+    PerSourceBatcher,
+    TrainingBatcher,
+)
+from lightning_sampling.plan.evaluation import EvaluationBatcher
+from lightning_sampling.plan.layout import Layout
+from lightning_sampling.sources.source import Source
+
+_MOST_BATCHERS = 4
+
+
+class Plan(ABC):
+    def __init__(self, role: str, sources: Mapping[int, Source], size: int) -> None:
+        self.role, self.sources, self.size = role, sources, size
+
+    @abstractmethod
+    def batcher(self, layout: Layout, cursor: Cursor) -> Batcher: ...
+
+
+class TrainingPlan(Plan):
+    """`repeats_first_epoch` serves `overfit_batches`, which wants the same batches every time."""
+
+    def __init__(self, mixture: Mixture, repeats_first_epoch: bool = False) -> None:
+        super().__init__("train", mixture.sources("train"), mixture.counts.epoch_size)
+        self.mixture, self.repeats_first_epoch = mixture, repeats_first_epoch
+        self._batchers: dict[tuple[Layout, Cursor], TrainingBatcher] = {}
+
+    def batcher(self, layout: Layout, cursor: Cursor) -> TrainingBatcher:
+        if (layout, cursor) not in self._batchers:
+            if len(self._batchers) >= _MOST_BATCHERS:
+                self._batchers.clear()
+            order = self.mixture.order(0 if self.repeats_first_epoch else cursor.epoch)
+            kind = (
+                PerSourceBatcher if self.mixture.config.batching == "per_source" else MixedBatcher
+            )
+            self._batchers[layout, cursor] = kind(order, layout, cursor)
+        return self._batchers[layout, cursor]
+
+    def steps(self, layout: Layout, epoch: int) -> int:
+        return self.batcher(layout, Cursor(epoch)).count
+
+    def batch_idx(self, layout: Layout, cursor: Cursor) -> int:
+        """That with which a run goes on from a cursor."""
+        return self.steps(layout, cursor.epoch) - self.batcher(layout, cursor).count
+
+
+class EvaluationPlan(Plan):
+    def __init__(self, role: str, sources: Mapping[int, Source], per_source: bool) -> None:
+        self._sizes, self._per_source = np.zeros(max(sources) + 1, np.int64), per_source
+        self._sizes[list(sources)] = [source.size or 0 for source in sources.values()]
+        super().__init__(role, sources, int(self._sizes.sum()))
+
+    def batcher(self, layout: Layout, cursor: Cursor) -> Batcher:
+        # Interleaved, so that a sanity check or `limit_val_batches` sees every source.
+        return EvaluationBatcher(
+            self._sizes, layout, per_source=self._per_source, interleaved=self.role == "val"
+        )

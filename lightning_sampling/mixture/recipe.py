@@ -1,0 +1,109 @@
+"""What one source's config makes of the rows of any of its splits."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from lightning_sampling.config.module import Config
+from lightning_sampling.config.source import SourceConfig
+from lightning_sampling.errors import SamplingError, warn
+from lightning_sampling.lm.encoder import Encoder
+from lightning_sampling.lm.forms import Forms
+from lightning_sampling.lm.notes import NoteWarnings
+from lightning_sampling.lm.packed import WindowPacker, nothing_to_train, pack
+from lightning_sampling.lm.tokenizer import Tokenizer
+from lightning_sampling.plan.integers import make_key
+from lightning_sampling.sources.functions import Function, resolve
+from lightning_sampling.sources.preprocess import Preprocessor
+from lightning_sampling.sources.selection import Selection
+from lightning_sampling.sources.sized import SizedSource
+from lightning_sampling.sources.source import Finish, Source
+from lightning_sampling.streams.source import StreamedSource
+from lightning_sampling.streams.stream import Stream
+
+_SMALLEST_PACKING_WINDOW = 256
+_ROWS_TO_WEIGH = 20_000
+"""A mean of this many lengths is within 2%, for lengths that spread about as far as their mean."""
+
+
+class Recipe:
+    def __init__(
+        self,
+        source: SourceConfig,
+        config: Config,
+        tokenizer: Tokenizer | None,
+        collate_fn: Function | None,
+    ) -> None:
+        self.source, self.config, self._tokenizer = source, config, tokenizer
+        self.preprocessor = Preprocessor.of(source, config.split_seed)
+        self.unused = Counter[str]()
+        """What is neither trained on nor evaluated, by reason."""
+        self._note_warnings = NoteWarnings(source.where)
+        self._finish = Finish(
+            resolve(source.transform, f"{source.where}.transform"),
+            # Under `lm` the fields are picked before tokenizing.
+            None if config.lm else source.fields,
+            resolve(source.collate_fn, f"{source.where}.collate_fn") or collate_fn,
+        )
+
+    def key(self, purpose: str) -> int:
+        return make_key(self.config.split_seed, purpose, self.source.name)
+
+    def capped(self, rows: Selection, size: int | None, option: str) -> Selection:
+        kept, others = rows.split(size, self.key(option))
+        self.unused[f"rows beyond {option}"] += len(others)
+        return kept
+
+    def preprocessed(self, rows: Selection) -> Selection:
+        kept = self.preprocessor.apply(rows)
+        self.unused["rows filtered out"] += len(rows) - len(kept)
+        return kept
+
+    def encoder(self, is_table: bool) -> Encoder:
+        source = self.source
+        return Encoder(
+            source.where, source.fields, Forms(source.as_chat, is_table), self._tokenizer
+        )
+
+    def sized(self, rows: Selection, role: str, is_table: bool) -> Source:
+        source = SizedSource(self.source.name, self._finish, rows)
+        lm, trains = self.config.lm, role == "train"
+        if lm is None or not len(rows) or (trains and self.source.is_off):
+            return source
+        seed = self.config.seed if trains and self.config.shuffle else None
+        packed = pack(source, self.encoder(is_table), lm, seed, keeps_tail=not trains)
+        if trains and not packed.size:
+            raise nothing_to_train(source.where, packed.tally(), lm)
+        if not packed.size:
+            warn(f"{source.where}.{role}_split: none of its rows has a token to evaluate.")
+        self._note_warnings(packed.tally())
+        return packed
+
+    def streamed(
+        self, stream: Stream, size: int | None, first_row: list[Any], is_table: bool
+    ) -> Source:
+        source, lm = self.source, self.config.lm
+        if lm and lm.packing != "none":
+            if source.fraction or source.num_rows:
+                raise SamplingError(
+                    f"{source.where}.{'fraction' if source.fraction else 'num_rows'}: counts "
+                    "documents, but how many packed rows a stream makes is not known. Use "
+                    "max_samples, or a weight and epoch_size."
+                )
+            # Enough documents for several rows, even short ones: the last row is not full.
+            window = max(stream.window, _SMALLEST_PACKING_WINDOW, lm.max_length // 2)
+            stream, size = replace(stream, window=window), None
+        if lm:
+            encoder = self.encoder(is_table)
+            # A row of no known form fails now, and not in a worker.
+            self._note_warnings(encoder(first_row, [0] * len(first_row))[1])
+            packer = WindowPacker(encoder, replace(lm, tokenizer=None), self._note_warnings)
+            stream = replace(stream, packer=packer)
+        weighed = 1 if self.config.weigh_by == "samples" else _ROWS_TO_WEIGH
+        return StreamedSource(source.name, self._finish, stream, size, first_row, weighed)
+
+    def too_few(self, role: str, size: int, available: int) -> SamplingError:
+        return SamplingError(
+            f"{self.source.where}.{role}_split: {size:,} rows cannot be held out of "
+            f"{available:,}. Hold out fewer, or raise limit."
+        )

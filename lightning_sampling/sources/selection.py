@@ -1,0 +1,81 @@
+"""Some of a source's rows, chosen without copying them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lightning_sampling.errors import SamplingError, cause, listing
+from lightning_sampling.plan.integers import Ints
+from lightning_sampling.plan.subset import Subset
+from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.storage.rows import Rows
+
+IndexMap = Callable[[Ints], Ints]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some rows of a source, in ascending order."""
+
+    where: str
+    rows: Rows
+    size: int
+    to_address: tuple[IndexMap, ...] = ()
+    to_origin: IndexMap | None = None
+
+    @classmethod
+    def whole(cls, where: str, rows: Rows) -> "Selection":
+        return cls(where, rows, len(rows))
+
+    def __len__(self) -> int:
+        return self.size
+
+    @property
+    def identity(self) -> str:
+        return fingerprint(self.rows.identity, self.size, self.to_address)
+
+    def narrow(self, chosen: IndexMap, size: int) -> "Selection":
+        return replace(self, size=size, to_address=(chosen, *self.to_address))
+
+    def split(self, size: int | None, key: int) -> tuple["Selection", "Selection"]:
+        """A random `size` of the rows, or all if there are no more, and the others."""
+        if size is None or size >= self.size:
+            return self, replace(self, size=0)
+        if not size:
+            return replace(self, size=0), self
+        subset = Subset(self.size, size, key)
+        return self.narrow(subset, size), self.narrow(subset.rest(), self.size - size)
+
+    def locate(self, indices: Ints) -> Ints:
+        for step in self.to_address:
+            indices = step(indices)
+        return indices
+
+    def chunks(self, size: int) -> Iterator[Ints]:
+        """All addresses, a few at a time."""
+        for begin in range(0, self.size, size):
+            yield self.locate(np.arange(begin, min(begin + size, self.size)))
+
+    def origin_rows(self, addresses: Ints) -> Ints:
+        return self.to_origin(addresses) if self.to_origin else addresses
+
+    def read(self, addresses: Ints) -> list[Any]:
+        try:
+            return self.rows.read(addresses)
+        except Exception as error:
+            numbers = self.origin_rows(addresses).tolist()
+            for index, number in enumerate(numbers):
+                try:
+                    self.rows.read(addresses[index : index + 1])
+                except Exception as own:
+                    raise row_error(self.where, number, "reading it", own) from own
+            place = f"one of {listing(numbers)}"
+            raise row_error(self.where, place, "reading them together", error) from error
+
+
+def row_error(where: str, row: int | str, doing: str, error: Exception) -> SamplingError:
+    if isinstance(error, SamplingError):
+        return SamplingError(f"{where}, row {row}: {error}")
+    return SamplingError(f"{where}, row {row}: {doing} failed with {cause(error)}")

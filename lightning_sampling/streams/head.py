@@ -1,0 +1,78 @@
+"""A stream's first rows, which `limit` and the hold-outs take. `identity` lets them be cached."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from lightning_sampling.files.formats.chunks import Bookmark
+from lightning_sampling.sources.preprocess import Preprocessor
+from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.storage.cache import progress, remembered
+from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.streams.parts import Part, PartReader
+from lightning_sampling.streams.stream import MOST_IN_VAIN, Item, emptied
+
+
+class Head(NamedTuple):
+    """A stream's first rows after `filter` and `map`."""
+
+    values: list[Any]
+    numbers: list[int]
+    """Their row numbers in the stream as loaded."""
+    ends: list[tuple[int, int]]
+    """The part and row that follow each."""
+
+
+def read_head(
+    parts: list[Part],
+    identity: str | None,
+    preprocessor: Preprocessor,
+    size: int,
+    limit: int | None,
+) -> Head:
+    def read() -> Head:
+        head, misses = Head([], [], []), 0
+        rows = enumerate(islice(_in_order(parts, preprocessor.where), limit))
+        for number, (value, part, row) in rows if size else ():
+            misses = 0 if preprocessor.keeps(value, number) else misses + 1
+            if misses >= MOST_IN_VAIN:
+                raise emptied(preprocessor.where, parts)
+            if not misses:
+                head.values.append(preprocessor.changed(value, number))
+                head.numbers.append(number)
+                head.ends.append((part, row + 1))
+                if len(head.values) == size:
+                    break
+        return head
+
+    with borrowed(0):
+        if identity is None or not size:
+            return read()
+        key = fingerprint(identity, preprocessor.identity, size, limit)
+        return Head(*remembered("first-rows", key, lambda: tuple(read())))
+
+
+def find_end(
+    parts: list[Part], identity: str | None, where: str, limit: int
+) -> tuple[int, int, int]:
+    """The part and row at which the first `limit` rows end, and how many there really are."""
+
+    def find() -> tuple[int, int, int]:
+        found = 0, 0, 0
+        for number, (_, part, row) in enumerate(islice(_in_order(parts, where), limit), start=1):
+            found = part, row + 1, number
+        return found
+
+    if identity is None:
+        return find()
+    return remembered("limit", fingerprint(identity, limit), find)
+
+
+def _in_order(parts: list[Part], where: str) -> Iterator[Item]:
+    with progress(f"{where}: reading the stream's start") as bar:
+        for index, part in enumerate(parts):
+            reader = PartReader(part, 0, 0, Bookmark(), None)
+            while values := reader.take(64):
+                bar.update(len(values))
+                first = reader.row - len(values)
+                yield from ((value, index, first + at) for at, value in enumerate(values))
