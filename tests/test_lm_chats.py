@@ -93,8 +93,10 @@ ARGUMENTS = {
         assistant(None, tool_calls=[{"name": "f", "arguments": {"x": "é", "y": None}}]),
         assistant(None, function_call={"name": "f", "arguments": '{"x": "é", "y": null}'}),
         assistant("", tool_calls=json.dumps(call({"x": "é", "y": None})["tool_calls"])),
+        assistant(None, tool_calls=[{"name": "f", "args": {"x": "é", "y": None}, "id": "1"}]),
+        assistant("", tool_calls=[{"function": {"name": "f", "kwargs": {"x": "é", "y": None}}}]),
     ],
-    ids=["mapping", "text", "bare", "function_call", "all as text"],
+    ids=["mapping", "text", "bare", "function_call", "all as text", "args", "an unknown key"],
 )
 def test_arguments_are_trained_as_json_once_with_their_nulls(arguments, given):
     name = "{{ c.function.name }}" if "function" in arguments else "{{ c.name }}"
@@ -453,6 +455,52 @@ def test_options_that_can_have_no_effect():
         assert marked(TWO, stop_token="<halt>") == marked(TWO)
     with pytest.raises(SamplingError, match="sources.s.as_chat: True needs a tokenizer"):
         SamplingDataModule({"s": {"dataset": [TWO], "as_chat": True}})
+
+
+def test_a_role_keeps_its_name_where_the_template_knows_it():
+    row = chat(user(), assistant(), turn("tool_response", "R"), assistant())
+    known = template(only="if m.role in ['user', 'assistant', 'tool_response']")
+    assert "<tool_response>R" in marked(row, known) and "<tool>R" in marked(row)
+
+
+@pytest.mark.parametrize(
+    "data", [{}, [], {"type": "video", "title": "A"}, [{"type": "text", "text": "A", "url": "B"}]]
+)
+def test_data_that_looks_like_parts_is_rendered_whole(data):
+    assert f"<tool>{json.dumps(data)}<end>" in marked(chat(*TRIP[:2], result(data), assistant()))
+
+
+def test_a_stop_tokens_text_in_the_arguments_does_not_end_the_call():
+    assert marked(chat(user(), call({"x": "a<end>b"}))).endswith(
+        '[<call>f {"x": "a<end>b"}</call><end>]'
+    )
+
+
+def test_a_tag_that_is_no_token_stays_whole_and_gets_an_eos_and_a_warning():
+    habit = template(end="<|done|>{{ '<|last|>' if loop.last else '<|more|>' }}")
+    with pytest.warns(UserWarning, match="closes with a tag that is no token.*lm.stop_token"):
+        assert "<assistant>[A<|done|><eos>]<|more|><user>" in marked(TWO, habit)
+    assert "<assistant>[A<|done|>]<|more|>" in marked(TWO, habit, stop_token="<|done|>")
+
+
+def test_what_follows_the_prompt_is_trained_after_a_turn_that_is_rewritten():
+    body = "{{ m.reasoning_content if loop.revindex < 3 }}{{ '<go>' if m.role == 'assistant' }}"
+    row = chat(user(), call(reasoning_content="T"), *TRIP[2:])
+    with pytest.warns(UserWarning, match="reasoning"):
+        text = marked(row, template(body + "{{ m.content }}" + CALLS))
+    assert text.endswith("<assistant>[<go>A<end>]")
+
+
+def test_a_rows_arguments_decide_its_stop_and_its_date():
+    habit = template(head="{{ strftime_now('%Y') }}", end="{{ closing or '<end>' }}")
+    row = TWO | {"chat_template_kwargs": {"closing": "<halt>", "today": "2030-01-01"}}
+    assert marked(row, habit).startswith("2030<user>Q<halt><assistant>[A<halt>]<user>")
+
+
+def test_an_empty_turn_after_an_answer_with_no_stop_is_not_trained():
+    plain = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    plain += "{{ 'assistant: ' if add_generation_prompt }}"
+    assert marked(chat(user(), assistant(), user("")), plain).endswith("[A<eos>]\nuser: \n")
 
 
 @pytest.mark.parametrize("seed", range(20))

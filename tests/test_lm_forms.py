@@ -81,15 +81,22 @@ def test_a_string_pair_may_hold_its_prompt(row, prompt, expected):
     assert brackets(batch) == f"{prompt}[{expected[0]}<eos>]{prompt}{expected[1]}<eos>"
 
 
-def test_a_pair_with_no_prompt_anywhere_is_refused():
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"chosen": "Four", "rejected": "Five"},
+        {"question": "What sat?", "chosen": "The cat", "rejected": "The dog"},
+    ],
+)
+def test_a_pair_whose_prompt_is_not_named_is_refused(row):
     with pytest.raises(SamplingError, match="row 0: has chosen and rejected, but no prompt.*map"):
-        marked({"question": "?", "chosen": "Four", "rejected": "Five"})
+        marked(row)
 
 
 def parting(answer):
     return [
         user("Q" * 20),
-        assistant("Hi"),
+        assistant("Hi", id=answer),
         user(),
         assistant(answer),
         user("Thanks"),

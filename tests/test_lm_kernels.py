@@ -175,6 +175,7 @@ def test_check_packing_on_flash_attention_and_on_models_of_ones_own(flash_model)
     check_packing(flash_model)
     with pytest.raises(SamplingError, match="Flash attention needs lm.varlen: true"):
         check_packing(flash_model, varlen=False)
+    check_packing(Strict(small_model("llama")))
     model = Transformer(257, 16, 16, 1, 2)
     check_packing(model)
     with pytest.raises(SamplingError, match="see each other"):

@@ -25,7 +25,8 @@ from lightning_sampling.streams.stream import Stream
 REASON = (
     "has other tokens than when it was saved, because this release corrects how chats, tool calls "
     "and completions are tokenized (see them with data.show, or finish the run on the release "
-    "that saved it)"
+    "that saved it; if the chat template prints the date, set lm.template_args.today to the day "
+    "on which it was tokenized)"
 )
 
 _MOST_WINDOWS = 4
@@ -89,7 +90,8 @@ def _has_other_text(encoder: Encoder, row: Any) -> bool:
             messages = list(map(_message, document.turns))
             if isinstance(tokenizer, TransformersTokenizer):
                 template = tokenizer.renderer.template(bool(document.tools))
-                if template.attempt(messages, document.tools) != tokenizer.renderer(document).text:
+                text = template.attempt(messages, document.tools)
+                if text != tokenizer.renderer(document).text or template.makes_up_the_date:
                     return True
             elif [one["role"] for one in messages] != [turn.role for turn in document.turns]:
                 return True

@@ -102,7 +102,9 @@ class Forms:
                 )
             is_alpaca = prompt is None and row.get("instruction") is not None
             if _all([prompt, *answers], str | None) and not (self.as_chat or is_alpaca):
-                return _completions(prompt, answers)
+                return _completions(
+                    _shared_start(row, answers) if prompt is None else prompt, answers
+                )
             if isinstance(prompt, str) and isinstance(answers[0], str) != _all(answers[-1:], str):
                 raise SamplingError(
                     "one answer of this pair is text and one is turns. Make them alike."
@@ -122,7 +124,9 @@ class Forms:
             turns = _system(row) + turns
         args = without_nulls(decoded(row.get("chat_template_kwargs")) or {})
         check_args(args, "chat_template_kwargs")
-        tools = to_tools(row["tools"]) if _has(row, "tools") else ()
+        # `functions` is OpenAI's older name.
+        given_tools = row["tools"] if _has(row, "tools") else row.get("functions")
+        tools = to_tools(given_tools) if _has(row, "tools") or isinstance(given_tools, list) else ()
         return Conversation(turns, tools, args)
 
 
@@ -147,15 +151,24 @@ def _form_of(row: Row, given: Any) -> tuple[str, ...] | None:
     return form
 
 
-def _completions(prompt: str | None, answers: list[str]) -> list[Completion]:
-    if prompt is None:
-        shared = commonprefix([answer[:-1] for answer in answers])
-        # Back to the start of the word in which they part, with the space that leads up to it.
-        unfinished = re.match(r"\w*[^\S\n]*", shared[::-1])
-        assert unfinished is not None
-        prompt = shared[: len(shared) - unfinished.end()] or shared * (not shared.isascii())
-        if not prompt:
-            raise _no_prompt()
+def _shared_start(row: Row, answers: list[str]) -> str:
+    """The prompt of a pair that has none of its own."""
+    shared = commonprefix([answer[:-1] for answer in answers])
+    # Back to the start of the word in which they part, with the space that leads up to it.
+    unfinished = re.match(r"\w*[^\S\n]*", shared[::-1])
+    assert unfinished is not None
+    prompt = shared[: len(shared) - unfinished.end()] or shared * (not shared.isascii())
+    # Answers often begin alike, and another column's sentence is then the likelier prompt.
+    others = (row[key] for key in row.keys() - {"chosen", "rejected", "system"})
+    sentences = (
+        text for text in others if isinstance(text, str) and re.search(r"\S\s|[?？]", text)
+    )
+    if not prompt or any(text.strip() not in prompt for text in sentences):
+        raise _no_prompt()
+    return prompt
+
+
+def _completions(prompt: str, answers: list[str]) -> list[Completion]:
     if len(answers) > 1 and all(a.startswith(prompt) and a != prompt for a in answers):
         answers = [answer[len(prompt) :] for answer in answers]
     return [Completion(prompt, answer) for answer in answers]
@@ -188,7 +201,8 @@ def _answered(context: list[Turn] | None, answers: list[Any]) -> list[list[Turn]
 def _no_prompt() -> SamplingError:
     return SamplingError(
         "has chosen and rejected, but no prompt. Name its column in fields, or split it off in "
-        "map. Without as_chat, two texts may also both begin with it."
+        "map. Two texts may also both begin with it, without as_chat and if fields leaves out "
+        "the other texts."
     )
 
 

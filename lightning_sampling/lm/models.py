@@ -26,7 +26,7 @@ def check_packing(model: Callable[..., Any], *, varlen: bool | str = "auto") -> 
 
     Args:
         model: A transformers model, or anything that takes a batch's keys, or those of them that
-            it names, and gives `[rows, length, ...]` logits or an output that begins with them.
+            it names, and gives `[rows, length, ...]` logits, alone or first in its output.
         varlen: As `lm.varlen`. `auto` adds the keys that it would add under a Trainer.
     """
     if not (varlen == "auto" or isinstance(varlen, bool)):
@@ -78,6 +78,8 @@ def leaks(model: Any, keys: tuple[str, ...]) -> bool:
     tensors = list(model.parameters()) if isinstance(model, nn.Module) else []
     embedding = next((one for one in _modules(model) if isinstance(one, nn.Embedding)), None)
     vocabulary = min(embedding.num_embeddings, 256) if embedding else 16
+    labels = _parameters(model).get("labels")
+    unasked = () if labels and labels.default is labels.empty else ("labels",)
     generator = torch.Generator().manual_seed(0)
 
     def document(length: int) -> LanguageModelSample:
@@ -88,9 +90,13 @@ def leaks(model: Any, keys: tuple[str, ...]) -> bool:
     def outputs(rows: list[list[LanguageModelSample]]) -> Tensor:
         batch = LanguageModelBatch.from_samples(list(map(LanguageModelSample.join, rows)))
         batch = batch.with_keys(keys).to(tensors[0].device if tensors else "cpu")
-        inputs = {key: batch[key] for key in batch if key != "labels" and takes(model, key)}
-        output = model(**inputs)
-        return output if isinstance(output, Tensor) else getattr(output, "logits", output[0])
+        output = model(
+            **{key: batch[key] for key in batch if key not in unasked and takes(model, key)}
+        )
+        if isinstance(output, Tensor):
+            return output
+        values = output.values() if isinstance(output, Mapping) else output
+        return next(value for value in values if isinstance(value, Tensor) and value.ndim > 1)
 
     rows = [list(map(document, lengths)) for lengths in _LENGTHS]
     with _evaluating(model):

@@ -13,6 +13,7 @@ class Note(str, Enum):
     DROPPED_SCHEMAS = "dropped_schemas_rows"
     DROPPED_NULLS = "dropped_nulls_rows"
     UNPARSED_CALLS = "unparsed_calls_rows"
+    UNKNOWN_STOP = "unknown_stop_rows"
     UNUSED_SYSTEM = "unused_system_rows"
     FALSE_LABEL = "false_label_rows"
     NOT_A_CHAT = "not_a_chat_rows"
@@ -36,6 +37,10 @@ _WORDINGS = {
     Note.UNPARSED_CALLS: (
         "a function_call that is no JSON with a name, and so is trained as plain text",
         'Write it as {"name": ..., "arguments": ...} in map.',
+    ),
+    Note.UNKNOWN_STOP: (
+        "answers that the chat template closes with a tag that is no token, and that get an EOS",
+        "Add the template's tags to the tokenizer, or name the closing one in lm.stop_token.",
     ),
     Note.UNUSED_SYSTEM: (
         "a system text that is not used",

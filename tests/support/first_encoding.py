@@ -12,6 +12,7 @@ ROWS = {
     "completions": lambda n: {"prompt": "Q" * n, "chosen": "yes", "rejected": "no"},
     "text arguments": lambda n: chat(user("Q" * n), call('{"x": 1}')),
     "no stop": lambda n: chat(user("Q" * n), assistant()),
+    "date": lambda n: chat(user("Q" * n), assistant()),
     "marks": lambda n: chat(user("Q" * n), assistant(train=n != 2)),
     "prompt inside": lambda n: {
         "prompt": "Q" * n,
@@ -25,6 +26,7 @@ UNCHANGED = ["plain", "completions"]
 def make(case, streaming, **options):
     words = copy.deepcopy(tokenizer())
     words.chat_template = template(end="" if case == "no stop" else "<end>")
+    words.chat_template += "{{ strftime_now('%B') }}" * (case == "date")
     path = write_jsonl("rows.jsonl", map(ROWS[case], range(1, 25)))
     source = {"path": path, "streaming": streaming, "max_samples": 8 if streaming else None}
     lm = {"tokenizer": words, "max_length": 70, "packing": "best_fit"}

@@ -6,6 +6,7 @@ An answer begins where the generation prompt for it ends, and ends with its firs
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -14,10 +15,12 @@ from lightning_sampling.lm.chat.dialect import ANSWER, FOLLOW_UP, QUESTION, Dial
 from lightning_sampling.lm.chat.endings import Endings, find_endings, no_stop_token
 from lightning_sampling.lm.chat.places import Marked, Rendering, Run
 from lightning_sampling.lm.chat.template import Template, check_args
-from lightning_sampling.lm.chat.turns import Conversation, Turn, with_real_calls
+from lightning_sampling.lm.chat.turns import Conversation, Turn, as_json, with_real_calls
 from lightning_sampling.lm.notes import Note
 from lightning_sampling.lm.sample import Span
 
+_MOST_HABITS = 256
+_OPEN_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 _CUT_TAG = re.compile(r"[^\s>\]]*\Z")
 
 
@@ -33,27 +36,27 @@ class ChatRenderer:
     ) -> None:
         self._tokenizer, self._source, self._args = tokenizer, source, args
         self._stop_token = stop_token
-        self._known: dict[bool, tuple[Dialect, Endings]] = {}
+        self._known: dict[tuple[bool, str], tuple[Dialect, Endings]] = {}
 
     def __call__(self, chat: Conversation) -> RenderedChat:
-        dialect, endings = self._habits(bool(chat.tools))
+        dialect, endings = self._habits(bool(chat.tools), chat.template_args)
         turns = with_real_calls(chat.turns) if dialect.has_calls else chat.turns
         chat = replace(chat, turns=[_without_stop(turn, endings) for turn in turns])
-        rendering = Rendering(chat, dialect, dialect.template.with_args(chat.template_args))
+        rendering = Rendering(chat, dialect)
         notes = rendering.check()
         if dialect.has_calls and any(turn.is_written_call for turn in turns):
             notes.add(Note.UNPARSED_CALLS)
-        return RenderedChat(*_Answers(rendering, endings).find(), notes)
+        return RenderedChat(*_Answers(rendering, endings).find(notes), notes)
 
     def template(self, has_tools: bool) -> Template:
-        return self._habits(has_tools)[0].template
+        return self._habits(has_tools, {})[0].template
 
     def check_options(self) -> None:
         """Raise now for a bad option of `lm`, and warn of one that can have no effect."""
         if not (self._source or self._args or self._stop_token):
             return
         check_args(self._args, "lm.template_args")
-        dialect, endings = self._habits(False)
+        dialect, endings = self._habits(False, {})
         sources = [self.template(has_tools).source for has_tools in (False, True)]
         if self._source:
             dialect.template.check_syntax()
@@ -70,18 +73,22 @@ class ChatRenderer:
             if endings.closes_answers and stop not in dialect.sample(QUESTION, ANSWER, FOLLOW_UP):
                 warn(f"lm.stop_token: {stop!r} is not used: the chat template has a stop token.")
 
-    def _habits(self, has_tools: bool) -> tuple[Dialect, Endings]:
+    def _habits(self, has_tools: bool, args: Mapping[str, Any]) -> tuple[Dialect, Endings]:
         """A tokenizer may have a template of its own for conversations with tools."""
-        if has_tools not in self._known:
+        if (key := (has_tools, repr(args))) not in self._known:
+            if len(self._known) >= _MOST_HABITS:
+                self._known.clear()
             if not (self._source or getattr(self._tokenizer, "chat_template", None)):
                 raise SamplingError(
                     "lm.tokenizer has no chat template for messages. Use an instruct model's "
                     "tokenizer, or set lm.chat_template."
                 )
             source = self._tokenizer.get_chat_template(self._source, [] if has_tools else None)
-            dialect = Dialect(Template.of(self._tokenizer, source, self._args), has_tools)
-            self._known[has_tools] = dialect, find_endings(dialect, self._stop_token)
-        return self._known[has_tools]
+            dialect = Dialect(
+                Template.of(self._tokenizer, source, {**self._args, **args}), has_tools
+            )
+            self._known[key] = dialect, find_endings(dialect, self._stop_token)
+        return self._known[key]
 
 
 def _without_stop(turn: Turn, endings: Endings) -> Turn:
@@ -101,7 +108,7 @@ class _Answers:
         # The text between two turns recurs, so a long conversation costs few renderings.
         self._header_sizes: dict[tuple[str, str], int] = {}
 
-    def find(self) -> tuple[str, list[Span]]:
+    def find(self, notes: set[Note]) -> tuple[str, list[Span]]:
         """The text, with any stop tokens that it lacked, and the spans."""
         runs, text = self._rendering.runs, self._text
         pieces, spans, copied, added, floor = [], list[Span](), 0, 0, 0
@@ -113,6 +120,12 @@ class _Answers:
             is_trained = self._turns[run.turn].is_trained
             begin = self._begin(run, run.turn, floor) if is_trained else None
             floor, stop = self._end(run, run.turn, following)
+            if (
+                stop == self._endings.eos
+                and run.last == "text"
+                and text.endswith(">", run.end, floor)
+            ):
+                notes.add(Note.UNKNOWN_STOP)
             if begin is not None:
                 spans.append((begin + added, floor + added + len(stop)))
             pieces += [text[copied:floor], stop]
@@ -134,6 +147,11 @@ class _Answers:
         prompt = self._rendering.opening(turn, prompts=True)
         if prompt.text and self._text.startswith(prompt.text) and len(prompt.text) >= floor:
             return len(prompt.text)
+        end, is_whole = self._agreement(prompt)
+        # Earlier turns are rewritten. Without a generation prompt, the header would be trained.
+        if prompt.text and is_whole and end > floor:
+            if run.first != "text" or prompt != self._rendering.opening(turn, prompts=False):
+                return end
         if run.first == "text":
             return run.begin
         # Somewhere before this piece, the template opens a call or reasoning. That is after all
@@ -141,8 +159,6 @@ class _Answers:
         ends = []
         for opening in (prompt, self._rendering.before_plain_answer(turn)):
             end, is_whole = self._agreement(opening)
-            if opening is prompt and opening.text and is_whole and end > floor:
-                return end
             cut_tag = None if is_whole else _CUT_TAG.search(self._text, floor, max(end, floor))
             ends.append(cut_tag.start() if cut_tag else end)
         return max(ends)
@@ -150,12 +166,18 @@ class _Answers:
     def _end(self, run: Run, turn: int, following: Run | None) -> tuple[int, str]:
         """Where the answer ends, and the stop token to add there if it has none."""
         ceiling = following.begin if following else len(self._text)
-        if stop := self._endings.stops.search(self._text, run.end, ceiling):
+        stops = self._endings.stops
+        # A call's place is that of its name, and its arguments may hold a stop token's text.
+        arguments = as_json(self._turns[turn].calls[-1].arguments) if run.last == "call" else ""
+        found = stops.finditer(self._text, run.end, ceiling)
+        if stop := next(islice(found, len(stops.findall(arguments)), None), None):
             return stop.end(), ""
         end = ceiling
-        if following:
-            through = self._rendering.opening(turn + 1, prompts=False)
-            end = min(self._agreement(through)[0], ceiling)
+        if turn + 1 < len(self._turns):
+            end, is_whole = self._agreement(self._rendering.opening(turn + 1, prompts=False))
+            end = min(max(end, run.end), ceiling)
+            if not is_whole and (open_tag := _OPEN_TAG.search(self._text, run.end, end)):
+                end = open_tag.start()
         end = run.end + len(self._text[run.end : end].rstrip())
         if self._is_answer(following) and not self._text[end:ceiling].strip():
             # The template joins this turn and the next into one answer.

@@ -3,6 +3,7 @@
 Where a template takes several spellings, a row keeps its own.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -29,6 +30,8 @@ _SCHEMA = {
         "required": ["k7006"],
     },
 }
+_NATIVE_ROLES = ("ipython", "environment", "function")
+"""What some models call `tool`, under templates that print any role."""
 _THINK, _END_THINK = "<think>", "</think>"
 
 
@@ -41,6 +44,7 @@ class Dialect:
 
     def __init__(self, template: Template, has_tools: bool) -> None:
         self.template, self._has_tools = template, has_tools
+        self._knows_role: dict[str, bool] = {}
 
     def messages(self, turns: Sequence[Turn], mark: Mark = unmarked) -> list[Message]:
         messages = [self._message(turn, index, mark) for index, turn in enumerate(turns)]
@@ -92,22 +96,26 @@ class Dialect:
         else:
             texts = [_marked_text(part, index, mark, is_assistant) for part in parts]
             content = _as_parts(texts) if len(texts) > 1 or self._needs_parts else texts[0]
-        role = turn.speaker if turn.speaker in self._special_roles else turn.role
-        message = {"role": role, "content": content, **turn.extras, **(keyed if reasoning else {})}
+        message = {"role": self._role(turn), "content": content, **turn.extras}
         if turn.calls:
-            message["tool_calls"] = [
-                _spell(call, mark(index, "call", call.name), *self._spelling(call))
-                for call in turn.calls
-            ]
-        return message
+            names = [mark(index, "call", call.name) for call in turn.calls]
+            message["tool_calls"] = list(map(self._call, turn.calls, names))
+        return message | keyed if reasoning else message
+
+    def _call(self, call: Call, name: str) -> Message:
+        if self.has_calls:
+            return _spell(call, name, *self._spelling(call))
+        # The template may have a spelling of its own, which the row then has too.
+        function = {**call.function, "name": name}
+        return function if call.envelope is None else {**call.envelope, "function": function}
 
     def _spelling(self, call: Call) -> tuple[bool, bool]:
         """Whether the call is nested under `function`, and whether its arguments are text."""
         shapes = [is_nested for is_nested, _ in self._call_spellings]
         is_nested = _choose(call.envelope is not None, shapes)
         forms = [as_text for shape, as_text in self._call_spellings if shape == is_nested]
-        as_text = _choose(isinstance(call.function.get("arguments"), str), forms)
-        if forms and not as_text and not isinstance(call.arguments, Mapping):
+        as_text = _choose(isinstance(call.function.get(call.arguments_key), str), forms)
+        if not as_text and not isinstance(call.arguments, Mapping):
             raise SamplingError(
                 f"the arguments of the call to {call.name} are {brief(call.arguments)}, and the "
                 "chat template needs a JSON object. Mend them in map, or use filter."
@@ -183,16 +191,19 @@ class Dialect:
         inside, apart = (self._attempt([self._plain(QUESTION), one]) for one in (inline, keyed))
         return "7013" in apart and inside.count(_END_THINK) > apart.count(_END_THINK) > 0
 
-    @cached_property
-    def _special_roles(self) -> set[str]:
-        """Names that some models have in place of `system` or `tool`, where this one may."""
-        question, answer, result = map(self._plain, (QUESTION, ANSWER, RESULT))
-        samples = {
-            name: [question, answer, result | {"role": name}] for name in ("ipython", "environment")
-        }
-        if "developer" in self.template.source:
-            samples["developer"] = [result | {"role": "developer"}, question, answer]
-        return {name for name, one in samples.items() if RESULT.text in self.template.attempt(one)}
+    def _role(self, turn: Turn) -> str:
+        """The row's own name for a role, where the template knows that name."""
+        name = turn.speaker
+        if turn.role == "assistant" or name in ("", turn.role):
+            return turn.role
+        if name not in self._knows_role:
+            question, answer, result = map(self._plain, (QUESTION, ANSWER, RESULT))
+            spoken = result | {"role": name, "name": CALL.calls[0].name}
+            samples = {"system": [spoken, question], "user": [spoken]}
+            text = self.template.attempt(samples.get(turn.role, [question, answer, spoken]))
+            is_named = name in _NATIVE_ROLES or re.search(f"['\"]{name}['\"]", self.template.source)
+            self._knows_role[name] = bool(is_named) and RESULT.text in text
+        return name if self._knows_role[name] else turn.role
 
     def _round_trip(self, is_nested: bool, as_text: bool) -> list[Message]:
         messages = list(map(self._plain, (QUESTION, CALL, RESULT)))
@@ -238,17 +249,19 @@ def _marked_text(text: str, index: int, mark: Mark, may_think: bool) -> str:
 
 
 def _spell(call: Call, name: str, is_nested: bool, as_text: bool) -> Message:
-    given = call.function.get("arguments")
+    given = call.function.get(call.arguments_key)
     text = given if isinstance(given, str) and given else as_json(call.arguments)
-    function = {**call.function, "name": name, "arguments": text if as_text else call.arguments}
-    envelope = call.envelope or {"type": "function"} | _id_of(call.function)
+    renamed = {call.arguments_key: "arguments"}
+    function = {renamed.get(key, key): value for key, value in call.function.items()}
+    function |= {"name": name, "arguments": text if as_text else call.arguments}
     if not is_nested:
-        return function | _id_of(envelope)
-    return {**envelope, "type": envelope.get("type", "function"), "function": function}
-
-
-def _id_of(call: Mapping[str, Any]) -> Message:
-    return {"id": call["id"]} if "id" in call else {}
+        return function | {
+            key: value for key, value in (call.envelope or {}).items() if key == "id"
+        }
+    envelope = call.envelope or {
+        key: function.pop(key) for key in ("id", "type") if key in function
+    }
+    return {**envelope, "type": "function", "function": function}
 
 
 def _with_ids(messages: list[Message]) -> list[Message]:

@@ -29,6 +29,7 @@ class Endings:
     after_call: str | None
     """What to add where the template gives no stop."""
     closes_answers: bool
+    eos: str | None
 
 
 def find_endings(dialect: Dialect, stop_token: str | None) -> Endings:
@@ -57,7 +58,7 @@ def find_endings(dialect: Dialect, stop_token: str | None) -> Endings:
         stops, after_text, after_call = eos | chosen, stop_token, stop_token
     elif stop_token and last_stop:
         after_text = after_call = stop_token
-    return Endings(_any_of(stops), after_text, after_call, bool(last_stop))
+    return Endings(_any_of(stops), after_text, after_call, bool(last_stop), tokenizer.eos_token)
 
 
 def no_stop_token() -> SamplingError:

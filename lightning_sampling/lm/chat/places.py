@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from lightning_sampling.errors import SamplingError, brief
 from lightning_sampling.lm.chat.dialect import ANSWER, Dialect, Kind, schema_texts
-from lightning_sampling.lm.chat.template import Template
 from lightning_sampling.lm.chat.turns import Call, Conversation, Turn
 from lightning_sampling.lm.notes import Note
 from lightning_sampling.lm.sample import Span
@@ -52,9 +51,9 @@ class Run:
 
 
 class Rendering:
-    def __init__(self, chat: Conversation, dialect: Dialect, template: Template) -> None:
-        self.chat, self._dialect, self._template = chat, dialect, template
-        self.text = template.render(dialect.messages(chat.turns), dialect.tools(chat.tools))
+    def __init__(self, chat: Conversation, dialect: Dialect) -> None:
+        self.chat, self._dialect, self._template = chat, dialect, dialect.template
+        self.text = self._template.render(dialect.messages(chat.turns), dialect.tools(chat.tools))
         self._mark(None)
         searched = {} if self.marked.text == self.text else self._mark_what_is_not_inspected()
         edges = self.marked.edges

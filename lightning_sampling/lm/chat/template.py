@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -33,8 +33,9 @@ class Template:
             source = _clock(_today(args)) + source
         return cls(tokenizer, source, args)
 
-    def with_args(self, args: Mapping[str, Any]) -> "Template":
-        return replace(self, args={**self.args, **args}) if args else self
+    @property
+    def makes_up_the_date(self) -> bool:
+        return "strftime_now" in self.source and not self.args.keys() & {"today", "date_string"}
 
     def render(
         self, messages: list[Message], tools: Sequence[Any] = (), *, prompts: bool = False

@@ -8,6 +8,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from lightning_sampling.errors import SamplingError, brief
@@ -26,13 +27,15 @@ _NAMES = {
 }  # fmt: skip
 _ROLES = {name: role for role, names in _NAMES.items() for name in names}
 _TRAIN_MARKS = ("weight", "loss_weight", "train", "training", "loss", "step_loss_mask")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_MEDIA_KEYS = ("url", "path", "source", "data")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 @dataclass(frozen=True)
 class Call:
     function: Mapping[str, Any]
-    """`name`, `arguments` as a mapping or as JSON text, and whatever else the row has."""
+    """`name`, the arguments as a mapping or as JSON text, and whatever else the row has."""
     envelope: Mapping[str, Any] | None = None
     """What the row has around `function`, unless it gave the call bare."""
 
@@ -41,9 +44,17 @@ class Call:
         return str(self.function["name"])
 
     @property
+    def arguments_key(self) -> str:
+        """Under a name that we do not know, they are the only mapping that a call has."""
+        mappings = (key for key, value in self.function.items() if isinstance(value, Mapping))
+        return next(
+            chain(filter(self.function.__contains__, _ARGUMENT_KEYS), mappings), "arguments"
+        )
+
+    @property
     def arguments(self) -> Any:
         """Text that is no JSON, such as code, stays text."""
-        given = self.function.get("arguments")
+        given = self.function.get(self.arguments_key)
         return {} if given in (None, "") else decoded(given)
 
 
@@ -57,9 +68,9 @@ class Turn:
     result: Any = None
     """What a tool returned, where that is a mapping or a list. `parts` has it as JSON."""
     is_trained: bool = True
-    speaker: str = ""
+    speaker: str = field(default="", compare=False)
     """The role as the row names it."""
-    extras: Mapping[str, Any] = field(default_factory=dict)
+    extras: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """Keys that only a template may understand."""
     given: Mapping[str, Any] | None = field(default=None, compare=False)
     """As the row has it, unless that is a string."""
@@ -116,7 +127,7 @@ def with_real_calls(turns: Sequence[Turn]) -> list[Turn]:
             last = result[-1] if result else None
             if last and last.role == "assistant" and last.is_trained == turn.is_trained:
                 # Parallel calls are written as a turn each, after the text that leads up to them.
-                turn = result.pop()
+                turn = replace(result.pop(), reasoning=last.reasoning + turn.reasoning)
             else:
                 turn = replace(turn, parts=())
             turn = replace(turn, calls=turn.calls + calls, speaker="assistant")
@@ -152,8 +163,7 @@ def _turn(given: Any) -> Turn:
     role = _ROLES.get(speaker, speaker)
     content = keys.pop("content", "")
     content = keys.pop("value", "") if content == "" else content
-    is_data = isinstance(content, Mapping | list | tuple) and bool(content)
-    is_data = is_data and (role == "tool" or speaker in _CALL_ROLES) and not _is_parts(content)
+    is_data = (role == "tool" or speaker in _CALL_ROLES) and _is_data(content)
     if is_data:
         content = without_nulls(content) if role == "tool" else content
     parts, thoughts = ([as_json(content)], []) if is_data else _parts(content)
@@ -174,11 +184,20 @@ def _turn(given: Any) -> Turn:
     )
 
 
-def _is_parts(content: Any) -> bool:
-    """A tool's result may be any JSON, so only the types that APIs give their parts count."""
-    kinds = (*_TEXT_PARTS, "image", "image_url", "input_image", "audio", "input_audio", "video")
-    items = [content] if isinstance(content, Mapping) else content
-    return all(isinstance(item, Mapping) and item.get("type") in kinds for item in items)
+def _is_data(content: Any) -> bool:
+    """A tool's result may be any JSON, so it is parts only where it is just as APIs write those."""
+    if not isinstance(content, list | tuple):
+        return isinstance(content, Mapping)
+    return not content or not all(isinstance(item, Mapping) and _is_part(item) for item in content)
+
+
+def _is_part(item: Mapping[str, Any]) -> bool:
+    kind, keys = str(item.get("type")), _filled(item).keys() - {"type", "cache_control"}
+    if kind in _TEXT_PARTS:
+        return keys == {"text"}
+    return any(medium in kind for medium in ("image", "audio", "video")) and (
+        keys <= {kind, "image_url", *_MEDIA_KEYS}
+    )
 
 
 def _parts(content: Any) -> tuple[list[str], list[str]]:
@@ -218,11 +237,7 @@ def _has_name(call: Mapping[str, Any]) -> bool:
 
 def _call(given: Mapping[str, Any]) -> Call:
     keys = _filled(given)
-    if "function" in keys:
-        return Call(_filled(keys["function"]), keys)
-    if "parameters" in keys and "arguments" not in keys:
-        keys["arguments"] = keys.pop("parameters")
-    return Call(keys)
+    return Call(_filled(keys["function"]), keys) if "function" in keys else Call(keys)
 
 
 def _mappings(value: Any) -> list[Mapping[str, Any]] | None:
