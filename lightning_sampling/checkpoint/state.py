@@ -44,13 +44,15 @@ def check_format(state: Any) -> None:
 
 def of_all_ranks(position: Position, patience: timedelta = PATIENCE) -> Position:
     """Only rank 0's state is saved, so it must hold the other ranks' lanes too."""
-    divided = {name: own for name, own in position.streams.items() if own.lanes > 1}
+    divided = {name: stream for name, stream in position.streams.items() if stream.lanes > 1}
     if not divided:
         return position
     everyone = from_all_ranks(divided, "Saving the position of a stream", patience)
     merged = {
-        name: replace(own, known={k: v for rank in everyone for k, v in rank[name].known.items()})
-        for name, own in divided.items()
+        name: replace(
+            stream, known={k: v for rank in everyone for k, v in rank[name].known.items()}
+        )
+        for name, stream in divided.items()
     }
     return replace(position, streams={**position.streams, **merged})
 
@@ -73,12 +75,12 @@ class StateCodec:
             "turn": position.turn,
             "streams": {
                 name: {
-                    "lanes": own.lanes,
+                    "lanes": stream.lanes,
                     "known": [
-                        [lane, at, s.to_plain()] for lane, (s, at) in sorted(own.known.items())
+                        [lane, at, s.to_plain()] for lane, (s, at) in sorted(stream.known.items())
                     ],
                 }
-                for name, own in position.streams.items()
+                for name, stream in position.streams.items()
             },
             "layout": {"batch_size": layout.batch_size, "world_size": layout.world_size},
             "mixture": copy.deepcopy(self.signature),
@@ -93,8 +95,8 @@ class StateCodec:
         streams = {}
         for name, saved in state["streams"].items():
             before, now = (
-                own["sources"].get(name, {}).get("stream")
-                for own in (state["mixture"], self.signature)
+                mixture["sources"].get(name, {}).get("stream")
+                for mixture in (state["mixture"], self.signature)
             )
             if before["self_sharding"] and saved["lanes"] != lanes:
                 changes.append(

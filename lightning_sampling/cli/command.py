@@ -32,10 +32,13 @@ def command(config_name: str) -> Callable[[Callable[[DictConfig], None]], Callab
             try:
                 run(config)
             except (SamplingError, InstantiationException) as error:
-                own = error if isinstance(error, SamplingError) else error.__cause__
-                if not isinstance(own, SamplingError) or os.environ.get("HYDRA_FULL_ERROR") == "1":
+                reason = error if isinstance(error, SamplingError) else error.__cause__
+                if (
+                    not isinstance(reason, SamplingError)
+                    or os.environ.get("HYDRA_FULL_ERROR") == "1"
+                ):
                     raise
-                sys.exit(f"error: {own}")
+                sys.exit(f"error: {reason}")
 
         main: Callable[[], None] = hydra.main(str(CONF), config_name, version_base="1.3")(guarded)
         return main

@@ -37,7 +37,7 @@ def main(config: DictConfig) -> None:
     world_size = options.whole("world_size", least=1)
     state = _saved_state(Path(config.ckpt_path)) if config.ckpt_path else None
     overrides = HydraConfig.get().overrides.task
-    if state and not any(own.startswith("data.batch_size=") for own in overrides):
+    if state and not any(override.startswith("data.batch_size=") for override in overrides):
         data.batch_size = state["layout"]["batch_size"]
     core = core_of(data)
     ranks = world_size or (state["layout"]["world_size"] if state else _ranks(config))

@@ -37,8 +37,8 @@ def _one_job() -> Iterator[None]:
         if argument.partition("=")[0] in _FLAGS_WITH_VALUE:
             flags += [argument] if "=" in argument else [argument, following]
     of_sweep = ("hydra.mode", "hydra.sweep", "hydra/sweeper", "hydra.launcher", "hydra/launcher")
-    own = [item for item in hydra.overrides.hydra if not item.lstrip("+").startswith(of_sweep)]
-    sys.argv = [arguments[0], *flags, *hydra.overrides.task, *own]
+    of_job = [item for item in hydra.overrides.hydra if not item.lstrip("+").startswith(of_sweep)]
+    sys.argv = [arguments[0], *flags, *hydra.overrides.task, *of_job]
     with read_write(hydra):  # type: ignore[arg-type]
         hydra.run.dir = hydra.runtime.output_dir
     try:

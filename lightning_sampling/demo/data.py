@@ -19,7 +19,7 @@ _MODULES = (
 
 def help_topics() -> list[dict[str, str]]:
     """Each paragraph once, since topics share some and a held-out one must not be trained on."""
-    paragraphs = (own.strip() for name in sorted(topics) for own in topics[name].split("\n\n"))
+    paragraphs = (text.strip() for name in sorted(topics) for text in topics[name].split("\n\n"))
     return [{"text": text} for text in dict.fromkeys(paragraphs) if len(text) > 40]
 
 

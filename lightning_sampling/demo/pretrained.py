@@ -90,4 +90,4 @@ def _logits(model: Any, batch: LanguageModelBatch) -> Tensor:
 
 def _layers_then_whole(model: Any) -> list[nn.Module]:
     names = model._no_split_modules or ()
-    return [*(own for own in model.modules() if type(own).__name__ in names), model]
+    return [*(module for module in model.modules() if type(module).__name__ in names), model]

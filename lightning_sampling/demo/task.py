@@ -46,7 +46,9 @@ class LanguageModelTask(LightningModule):
                     fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW([own for own in self.parameters() if own.requires_grad], self.lr)
+        return torch.optim.AdamW(
+            [weight for weight in self.parameters() if weight.requires_grad], self.lr
+        )
 
     def training_step(self, batch: LanguageModelBatch) -> Tensor:
         loss = self._step(batch, "train_loss")
@@ -84,6 +86,6 @@ class LanguageModelTask(LightningModule):
         if not self.trainer.sanity_checking:
             # The means are over all ranks already; syncing only tells Lightning so.
             self.log_dict(means, sync_dist=True)
-            shown = "  ".join(f"{key.partition('/')[2]} {own:.3f}" for key, own in means.items())
+            shown = "  ".join(f"{key.partition('/')[2]} {mean:.3f}" for key, mean in means.items())
             if self.trainer.is_global_zero:
                 tqdm.write(printable(f"epoch {self.current_epoch}  {name:<10}  {shown}"))

@@ -40,7 +40,7 @@ def _with_shared_types(files: list[DataFile]) -> list[DataFile]:
     if len(tables) < 2 or isinstance(given, str):
         return files
     found = {f.path: text_columns(f, prefer_tabs=format_of(f) == "tsv") for f in tables}
-    texts = {name for own in found.values() for name, is_text in own.items() if is_text}
+    texts = {name for columns in found.values() for name, is_text in columns.items() if is_text}
 
     def typed(file: DataFile) -> DataFile:
         dtype = dict.fromkeys(texts & found[file.path].keys(), "str")

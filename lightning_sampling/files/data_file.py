@@ -50,7 +50,7 @@ class DataFile:
     @property
     def suffix(self) -> str:
         suffixes = [suffix.lower() for suffix in PurePosixPath(self.name).suffixes]
-        return next((own for own in reversed(suffixes) if own not in _COMPRESSED), "")
+        return next((suffix for suffix in reversed(suffixes) if suffix not in _COMPRESSED), "")
 
     @property
     def is_compressed(self) -> bool:

@@ -57,7 +57,7 @@ def find(source: SourceConfig, paths: list[str]) -> list[tuple[str | None, DataF
     """The files in a fixed order, each with its name inside its folder if it came from one."""
     with ThreadPoolExecutor(min(len(paths), 16)) as pool:
         lists = pool.map(lambda path: _asking(source, path, lambda: _list(source, path)), paths)
-        found = [entry for own in lists for entry in own]
+        found = [entry for entries in lists for entry in entries]
     for path, times in Counter(file.path for _, file in found).items():
         if times > 1:
             raise SamplingError(
@@ -92,7 +92,9 @@ def by_split(
     for file in data_files(source, found):
         words = re.split(r"[^a-z]+", (inner_names[file.path] or "").lower())
         stems = {word.removesuffix("set").removesuffix("data") for word in words}
-        named = [split for split, own in _SPLIT_WORDS.items() if stems.intersection(own)]
+        named = [
+            split for split, spellings in _SPLIT_WORDS.items() if stems.intersection(spellings)
+        ]
         if len(named) > 1:
             raise SamplingError(
                 f"{source.where}.path: {file.name} could belong to {' or '.join(named)}. Say "
@@ -158,7 +160,7 @@ def _list(source: SourceConfig, path: str) -> list[tuple[str | None, DataFile]]:
     for name, info in sorted(infos.items()):
         inner = name.removeprefix(folder) if folder else None
         # As in a shell, a pattern matches a hidden file or folder only by spelling it out.
-        is_hidden = any(own[0] == "." and own not in root for own in PurePosixPath(name).parts)
+        is_hidden = any(step[0] == "." and step not in root for step in PurePosixPath(name).parts)
         is_folder = os.path.isdir(name) if is_local else info.get("type") == "directory"
         if is_folder or is_hidden or (inner and _NOT_DATA.search(inner)):
             continue

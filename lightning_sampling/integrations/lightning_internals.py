@@ -36,7 +36,8 @@ def rewrite_loop(
     try:
         trackers = [loop[key][span] for key in (_EPOCHS, _BATCHES) for span in ("total", "current")]
         is_known = (
-            all(set(own) == _STAGES for own in trackers) and "is_last_batch" in loop[_BATCHES]
+            all(set(tracker) == _STAGES for tracker in trackers)
+            and "is_last_batch" in loop[_BATCHES]
         )
         saved = Counters(trackers[2]["processed"], loop[_LOOP]["_batches_that_stepped"])
     except (KeyError, TypeError):

@@ -66,8 +66,10 @@ class Encoder:
 
         samples, tally = [], Counter[str]()
         for documents, notes in read:
-            parts = [sample_of(document, notes) for document in documents]
-            samples.append(pair_of(*parts) if len(parts) == 2 else LanguageModelSample.join(parts))
+            encoded = [sample_of(document, notes) for document in documents]
+            samples.append(
+                pair_of(*encoded) if len(encoded) == 2 else LanguageModelSample.join(encoded)
+            )
             tally.update(note.value for note in notes)
         return samples, tally
 

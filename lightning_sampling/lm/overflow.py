@@ -99,7 +99,7 @@ def shorten(sample: LanguageModelSample, lm: LanguageModelConfig) -> LanguageMod
         excess = min(
             -(-(len(sample) - lm.max_length) // 2), max(prompt - lm.max_length // 4 - 1, 0)
         )
-        both = [_without(own, *_gap(prompt, excess, rule)) for own in both]
+        both = [_without(side, *_gap(prompt, excess, rule)) for side in both]
         first, second = map(len, both)
     first = min(first, max(lm.max_length // 2, lm.max_length - second))
     both = [both[0].crop(0, first), both[1].crop(0, min(second, lm.max_length - first))]

@@ -56,8 +56,8 @@ class Concat:
         # A last row of one token has nothing to predict, so it takes one from the row before.
         lone = total - 1 if self._keeps_tail and self._size > 2 and total > 1 else None
         for number in numbers.tolist():
-            edges = (min(own * self._size, total) for own in (number, number + 1))
-            begin, end = (own - (own == lone) for own in edges)
+            edges = (min(edge * self._size, total) for edge in (number, number + 1))
+            begin, end = (edge - (edge == lone) for edge in edges)
             rows.append(self._row(begin, end, deal))
         return rows
 
@@ -111,11 +111,13 @@ class BestFit:
         partners = (deal % self.count() - numbers) % self.count()
         planned = self._planned(np.concatenate([numbers, partners]), deal)
         rows = []
-        for index, (own, other) in enumerate(zip(numbers.tolist(), partners.tolist(), strict=True)):
+        for index, (number, other) in enumerate(
+            zip(numbers.tolist(), partners.tolist(), strict=True)
+        ):
             mine, theirs = planned[index], planned[len(numbers) + index]
-            if own < other:
-                mine = _divide(mine + theirs, self._size, deal + own)[0]
-            elif other < own:
+            if number < other:
+                mine = _divide(mine + theirs, self._size, deal + number)[0]
+            elif other < number:
                 mine = _divide(theirs + mine, self._size, deal + other)[1]
             rows.append(mine)
         return rows

@@ -107,7 +107,7 @@ class TransformersTokenizer:
     @property
     def pad_id(self) -> int:
         known = self._tokenizer.pad_token_id, self._tokenizer.eos_token_id, 0
-        return int(next(own for own in known if own is not None))
+        return int(next(token for token in known if token is not None))
 
     @cached_property
     def _opening(self) -> list[int]:
@@ -177,7 +177,9 @@ class TransformersTokenizer:
         cuts = [0, *(edge for span in spans for edge in span), len(text)]
         pieces = self.encode([text[a:b] for a, b in pairwise(cuts)])
         edges = list(accumulate(map(len, pieces)))
-        return [t for own in pieces for t in own], list(zip(edges[::2], edges[1::2], strict=False))
+        return [t for piece in pieces for t in piece], list(
+            zip(edges[::2], edges[1::2], strict=False)
+        )
 
 
 def open_tokenizer(lm: LanguageModelConfig) -> Tokenizer | None:

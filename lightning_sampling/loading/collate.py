@@ -43,10 +43,10 @@ def _column(values: list[Any], path: str) -> Any:
         return _tuples(values, path)
     if as_mapping(values[0]) is not None:
         named: list[Any] = values if kinds == {dict} else list(map(as_mapping, values))
-        if any(own is None for own in named):
+        if any(row is None for row in named):
             return values
         keys = named[0].keys()
-        if any(own.keys() != keys for own in named):
+        if any(row.keys() != keys for row in named):
             keys = dict.fromkeys(chain.from_iterable(named))
         batch = _mapping(named, keys, path)
         return _like(values[0], batch) if len(kinds) == 1 else batch
@@ -100,8 +100,8 @@ def _tuples(rows: list[Any], path: str) -> Any:
         )
     prefix = f"{path}." if path else ""
     columns = enumerate(zip(*rows, strict=True))
-    parts = [_column(list(values), f"{prefix}{position}") for position, values in columns]
-    return type(rows[0])(*parts) if hasattr(rows[0], "_fields") else parts
+    collated = [_column(list(values), f"{prefix}{position}") for position, values in columns]
+    return type(rows[0])(*collated) if hasattr(rows[0], "_fields") else collated
 
 
 def _is_numbers(values: list[Any]) -> bool:
@@ -129,9 +129,9 @@ def _from_list(values: list[Any]) -> torch.Tensor | None:
     if not isinstance(leaf, int | float | list):
         if not isinstance(leaf, torch.Tensor | np.ndarray | np.generic):
             return None
-        parts = list(map(_tensor, values))
-        stacks = len({None if part is None else part.shape for part in parts} - {None}) == 1
-        return torch.stack(parts) if stacks and all(p is not None for p in parts) else None  # type: ignore[arg-type]
+        tensors = list(map(_tensor, values))
+        stacks = len({None if tensor is None else tensor.shape for tensor in tensors} - {None}) == 1
+        return torch.stack(tensors) if stacks and all(p is not None for p in tensors) else None  # type: ignore[arg-type]
     try:
         array = np.array(values)
     except ValueError:

@@ -42,7 +42,7 @@ class Splits:
             self._openers = self._of_dataset(source.dataset, f"{source.where}.dataset")
         elif isinstance(source.path, Mapping):
             self._openers = {
-                name: partial(self._named, name, own) for name, own in source.path.items()
+                name: partial(self._named, name, given) for name, given in source.path.items()
             }
         else:
             self._openers = self._of_paths(source.path)
@@ -91,7 +91,7 @@ class Splits:
         if not (self._loaded_by_name and trained and name != trained and "[" in name + trained):
             return
         for a, b in product(ranges(trained), ranges(name)):
-            ends = [math.inf if own.to is None else own.to for own in (a, b)]
+            ends = [math.inf if span.to is None else span.to for span in (a, b)]
             if a.splitname == b.splitname and max(a.from_ or 0, b.from_ or 0) < min(ends):
                 raise SamplingError(
                     f"{self._source.where}.{option}: {name!r} overlaps the training split "
@@ -99,15 +99,17 @@ class Splits:
                 )
 
     def _of_dataset(self, dataset: Any, where: str) -> dict[str, Callable[[], Split]]:
-        def opened(own: Any, where: str) -> Split:
-            own = self._built(own, where)
-            check_dataset(own, where)
-            return self._wrap(own)
+        def opened(given: Any, where: str) -> Split:
+            given = self._built(given, where)
+            check_dataset(given, where)
+            return self._wrap(given)
 
         dataset = self._built(dataset, where)
         if not is_split_mapping(dataset):
             return {"train": partial(opened, dataset, where)}
-        return {str(name): partial(opened, own, f"{where}.{name}") for name, own in dataset.items()}
+        return {
+            str(name): partial(opened, given, f"{where}.{name}") for name, given in dataset.items()
+        }
 
     def _built(self, value: Any, where: str) -> Any:
         # A constructor that shuffles or generates must give every rank the same rows.
@@ -181,11 +183,11 @@ class Splits:
         if not source.streaming:
             return saved
 
-        def streamed(own: datasets.Dataset) -> datasets.IterableDataset:
-            return own.to_iterable_dataset(max(min(len(own.cache_files), len(own)), 1))
+        def streamed(split: datasets.Dataset) -> datasets.IterableDataset:
+            return split.to_iterable_dataset(max(min(len(split.cache_files), len(split)), 1))
 
         if isinstance(saved, Mapping):
-            return {name: streamed(own) for name, own in saved.items()}
+            return {name: streamed(split) for name, split in saved.items()}
         return streamed(saved)
 
     def _load_dataset(self, path: str, **options: Any) -> Any:

@@ -46,7 +46,7 @@ class Counts:
         self._partial_epochs: dict[int, list[Ints]] = {}
 
         weights = self._weights(worth)
-        drawn = [any(own) for own in zip(*(stage for _, stage in weights), strict=True)]
+        drawn = [any(by_stage) for by_stage in zip(*(stage for _, stage in weights), strict=True)]
         self._check_sizes(drawn)
         self.epoch_size = config.epoch_size or self._default_epoch_size(
             drawn, [w for _, w in weights]
@@ -64,8 +64,8 @@ class Counts:
                     f"it ({earlier:,}). List the stages in the order in which they start."
                 )
         self.stages = [
-            self._stage(where, start, own)
-            for (where, own), start in zip(weights, starts[-len(weights) :], strict=True)
+            self._stage(where, start, of_stage)
+            for (where, of_stage), start in zip(weights, starts[-len(weights) :], strict=True)
         ]
 
     def segments(self, epoch: int) -> list[Ints]:
@@ -77,12 +77,12 @@ class Counts:
             return [stages[0].counts]
         if epoch not in self._partial_epochs:
             bounds = [begin, *(stage.start for stage in stages[1:]), end]
-            room, parts = self._ceilings, []
+            room, segments = self._ceilings, []
             for stage, (first, last) in zip(stages, pairwise(bounds), strict=True):
-                part = apportion(last - first, stage.quotas, room)
-                room = [None if r is None else r - n for r, n in zip(room, part, strict=True)]
-                parts.append(ints(part))
-            self._partial_epochs[epoch] = parts
+                segment = apportion(last - first, stage.quotas, room)
+                room = [None if r is None else r - n for r, n in zip(room, segment, strict=True)]
+                segments.append(ints(segment))
+            self._partial_epochs[epoch] = segments
         return self._partial_epochs[epoch]
 
     def of_epoch(self, epoch: int) -> Ints:
@@ -113,9 +113,9 @@ class Counts:
         return [
             (
                 where,
-                [self._weight(index, own[name], worth) for index, name in enumerate(self.names)],
+                [self._weight(index, given[name], worth) for index, name in enumerate(self.names)],
             )
-            for where, own in stages
+            for where, given in stages
         ]
 
     def _weight(
@@ -171,7 +171,7 @@ class Counts:
             return sum(budgets)
         total = sum(min(b, size or b) for b, size in zip(budgets, self.sizes, strict=True))
         # A stage that draws only on sources with ceilings may not be able to fill that much.
-        fillable = [int(sum(quotas(total, own, self._ceilings))) for own in stages]
+        fillable = [int(sum(quotas(total, weights, self._ceilings))) for weights in stages]
         if 0 < (least := min(fillable)) < total:
             self.notes.append(
                 f"An epoch has {least:,} samples: one stage's ceilings allow no more."

@@ -21,9 +21,9 @@ def ints(values: ArrayLike) -> Ints:
     return np.asarray(values, dtype=np.int64)
 
 
-def make_key(*parts: int | str) -> int:
+def make_key(*labels: int | str) -> int:
     """Hash a seed, a purpose and whatever else sets one random choice apart to 64 bits."""
-    text = "".join(f"{len(str(part))}:{part}" for part in parts)
+    text = "".join(f"{len(str(label))}:{label}" for label in labels)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 

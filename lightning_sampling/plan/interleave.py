@@ -4,7 +4,7 @@
 >>> source.tolist(), draw.tolist()
 ([0, 1, 1, 0, 0, 0], [0, 0, 1, 1, 2, 3])
 
-Sources are the leaves of a binary tree, and each node deals its positions to its two children in
+Sources are the leaves of a binary tree, and each node shares its positions between its children in
 blocks of 16. The rarer child's k-th draw falls at a random point of its k-th stratum, which fixes
 how many it has in each block; their places in the block are a random bit pattern. So every prefix
 is within a few rows of its share, every position has the same odds (no rank is favoured, whatever
@@ -53,7 +53,7 @@ class Interleave:
                 # Neighbours in one node share a block, and so the work of finding its pattern.
                 order = np.argsort((node & 1).astype(np.uint8), kind="stable")
                 node, positions, slots = node[order], positions[order], slots[order]
-            is_rare, rare_before = self._deal(node, positions)
+            is_rare, rare_before = self._share_out(node, positions)
             node = 2 * node + (self._rare_side[node] == is_rare)
             positions = np.where(is_rare, rare_before, positions - rare_before)
         sources, draws = np.empty_like(node), np.empty_like(node)
@@ -66,7 +66,7 @@ class Interleave:
         leaf = np.arange(len(self._drawn)) + (1 << self._depth)
         for shift in range(self._depth, 0, -1):
             node, side = leaf >> shift, leaf >> (shift - 1) & 1
-            _, rare_before = self._deal(node, positions)
+            _, rare_before = self._share_out(node, positions)
             is_rare = self._rare_side[node] == side
             positions = np.where(is_rare, rare_before, positions - rare_before)
         result = np.zeros_like(self.counts)
@@ -82,7 +82,7 @@ class Interleave:
             low, high = np.where(finished, low, middle), np.where(finished, middle, high)
         return low
 
-    def _deal(self, nodes: Ints, positions: Ints) -> tuple[Ints, Ints]:
+    def _share_out(self, nodes: Ints, positions: Ints) -> tuple[Ints, Ints]:
         """Whether each position goes to its node's rarer child, and how many did before it."""
         blocks = positions >> _BITS
         is_new = np.ones(len(blocks), bool)

@@ -24,7 +24,7 @@ def quotas(
         full[index] = room * weights[index]
         left, weight = left - full[index], weight - weights[index]
     rate = left / weight if weight else Fraction(0)
-    return [full.get(index, rate * own) for index, own in enumerate(weights)]
+    return [full.get(index, rate * share) for index, share in enumerate(weights)]
 
 
 def apportion(total: int, weights: Sequence[Fraction], ceilings: Sequence[int | None]) -> list[int]:

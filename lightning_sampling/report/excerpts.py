@@ -54,7 +54,7 @@ def _excerpts(value: Any, mixture: Mixture) -> list[str]:
         if named is None or len(named) == 1:
             return [str(value if named is None else next(iter(named.values())))]
         room = max(_CHARACTERS // max(len(named), 1), 24)
-        return [" | ".join(f"{key}: {str(own)[:room]}" for key, own in named.items())]
+        return [" | ".join(f"{key}: {str(cell)[:room]}" for key, cell in named.items())]
     entries = LanguageModelBatch.from_samples([value]).origin_index[0]
     pieces = [value.tokens[entries == entry].tolist() for entry in range(int(entries.max()) + 1)]
     return list(map(mixture.tokenizer.decode if mixture.tokenizer else str, pieces))

@@ -24,7 +24,7 @@ def draw(figures: Mapping[str, Any]) -> "Figure":
         ) from error
 
     stages = figures["stages"]
-    peak = {name: max(own["counts"][name] for own in stages) for name in figures["sources"]}
+    peak = {name: max(stage["counts"][name] for stage in stages) for name in figures["sources"]}
     names = sorted(
         filter(peak.__getitem__, peak), key=lambda name: (-figures["counts"][name], -peak[name])
     )
@@ -68,7 +68,9 @@ def _mix_over_training(axes: Any, figures: Mapping[str, Any], names: list[str]) 
     starts = [stage["from_sample"] / size for stage in stages]
     end = max(starts[-1] * 1.25, starts[-1] + 1, figures["epoch"] + 1, 3)
     named = names if len(names) <= _MOST_BANDS + 1 else names[:_MOST_BANDS]
-    bands = [[100 * own["counts"][name] / size for own in (*stages, stages[-1])] for name in named]
+    bands = [
+        [100 * stage["counts"][name] / size for stage in (*stages, stages[-1])] for name in named
+    ]
     labels, colours = list(map(_label, named)), [f"C{n}" for n in (0, 1, 2, 3, 4, 5, 6, 8, 9, 7)]
     if len(named) < len(names):
         bands.append((100 - np.sum(bands, axis=0)).tolist())

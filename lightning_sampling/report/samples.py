@@ -37,15 +37,15 @@ class ShownSamples(str):
         return str(self)
 
     def _repr_html_(self) -> str:
-        parts = []
+        elements = []
         for title, stretches in self.documents:
             marked = (
                 f"<{_TAGS[role]}>{'<br>'.join(map(escaped, text.split(chr(10))))}</{_TAGS[role]}>"
                 for role, text in stretches
             )
-            parts.append(f'<p>{escaped(title)}</p><pre style="white-space: pre-wrap">')
-            parts += [*marked, "</pre>\n"]
-        return f"<div>{''.join(parts)}</div>"
+            elements.append(f'<p>{escaped(title)}</p><pre style="white-space: pre-wrap">')
+            elements += [*marked, "</pre>\n"]
+        return f"<div>{''.join(elements)}</div>"
 
 
 def show_samples(mixture: Mixture, name: str, count: int) -> ShownSamples:

@@ -24,7 +24,7 @@ def as_text(figures: Figures, most: int | None = None) -> str:
         rest = (
             f"{len(sources) - most:,} smaller sources are not shown; data.preview() has them all."
         )
-        sources = {name: own for name, own in sources.items() if name in largest}
+        sources = {name: source for name, source in sources.items() if name in largest}
         figures = {**figures, "sources": sources, "notes": [*figures["notes"][:most], rest]}
     blocks = [_wrapped(_headline(figures)), *map(_aligned, _tables(figures))]
     if notes := _notes(figures):
@@ -40,14 +40,14 @@ def html_page(headline: str, tables: list[Table], notes: list[str]) -> str:
     def element(tag: str, text: str) -> str:
         return f"<{tag}>{escaped(text)}</{tag}>"
 
-    parts = [element("p", headline)]
+    elements = [element("p", headline)]
     for header, *rows in tables:
         lines = ["".join(element("th", cell) for cell in header)]
         lines += ["".join(element("td", cell) for cell in row) for row in rows]
-        parts.append("<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>")
+        elements.append("<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>")
     if notes:
-        parts.append("<ul>" + "".join(element("li", note) for note in notes) + "</ul>")
-    return "<div>" + "\n".join(parts) + "</div>"
+        elements.append("<ul>" + "".join(element("li", note) for note in notes) + "</ul>")
+    return "<div>" + "\n".join(elements) + "</div>"
 
 
 def escaped(text: str) -> str:
@@ -91,19 +91,19 @@ def _tables(figures: Figures) -> list[Table]:
     mix = [["source", "rows", "held out", "samples", "share", "repeats", "all seen"]]
     packed = [["source", "documents", "tokens", "rows", "fill", "truncated", "dropped"]]
     shares = [["source", "share of samples", "of tokens", "of trained tokens"]]
-    for name, own in figures["sources"].items():
-        epochs = own["epochs_to_see_all"]
-        unseen = "never" if own["resample"] == "never" and own["samples"] else "-"
+    for name, source in figures["sources"].items():
+        epochs = source["epochs_to_see_all"]
+        unseen = "never" if source["resample"] == "never" and source["samples"] else "-"
         mix.append([
             name,
-            "stream" if own["is_stream"] and own["rows"] is None else _number(own["rows"]),
-            _number(own["val_rows"] + own["test_rows"]),
-            _number(own["samples"]),
-            f"{own['share']:.1%}",
-            "-" if own["repeats"] is None else f"{own['repeats']:.3g}x",
+            "stream" if source["is_stream"] and source["rows"] is None else _number(source["rows"]),
+            _number(source["val_rows"] + source["test_rows"]),
+            _number(source["samples"]),
+            f"{source['share']:.1%}",
+            "-" if source["repeats"] is None else f"{source['repeats']:.3g}x",
             f"{_number(epochs)} epoch{'s' * (epochs > 1)}" if epochs else unseen,
         ])  # fmt: skip
-        if (tally := own.get("lm", {}).get("train")) and tally["documents"]:
+        if (tally := source.get("lm", {}).get("train")) and tally["documents"]:
             packed.append([
                 name,
                 *(_number(tally[key]) for key in ("documents", "tokens", "rows")),
@@ -111,9 +111,11 @@ def _tables(figures: Figures) -> list[Table]:
                 _number(tally["truncated_tokens"]),
                 _number(tally["dropped_tokens"] + tally["tail_tokens"]),
             ])  # fmt: skip
-        if own["samples"] and own.get("token_share") is not None:
-            keys, about = ("token_share", "trained_token_share"), "~" * own["is_stream"]
-            shares.append([name, f"{own['share']:.1%}", *(f"{about}{own[k]:.1%}" for k in keys)])
+        if source["samples"] and source.get("token_share") is not None:
+            keys, about = ("token_share", "trained_token_share"), "~" * source["is_stream"]
+            shares.append(
+                [name, f"{source['share']:.1%}", *(f"{about}{source[k]:.1%}" for k in keys)]
+            )
     return [mix, *[packed] * (len(packed) > 1), *[shares] * (len(shares) > 2)]
 
 
@@ -128,21 +130,21 @@ def _notes(figures: Figures) -> list[str]:
         notes.append(
             f"Samples left out, in a last batch that is too short: {figures['left_out_samples']:,}."
         )
-    for name, own in figures["sources"].items():
-        items = [f"{reason}: {count:,}" for reason, count in own["unused"].items()]
-        if own["unshared_columns"]:
-            items.append(f"columns that other sources lack: {listing(own['unshared_columns'])}")
+    for name, source in figures["sources"].items():
+        items = [f"{reason}: {count:,}" for reason, count in source["unused"].items()]
+        if source["unshared_columns"]:
+            items.append(f"columns that other sources lack: {listing(source['unshared_columns'])}")
         lists = {name: items}
-        for part, tally in own.get("lm", {}).items():
-            label = " so far" * own["is_stream"] if part == "train" else f"'s {part} rows"
-            if part == "opening":
-                if own["lm"]["train"]["documents"]:
+        for role, tally in source.get("lm", {}).items():
+            label = " so far" * source["is_stream"] if role == "train" else f"'s {role} rows"
+            if role == "opening":
+                if source["lm"]["train"]["documents"]:
                     continue
                 label = f"'s first {tally['documents']:,} rows"
             lists.setdefault(name + label, []).extend(losses(tally))
             if remarks := noted(tally):
                 notes.append(f"In {name}{label}: {'; '.join(remarks)}.")
-        notes += [f"Left out of {key}. {sentence(own)}" for key, own in lists.items() if own]
+        notes += [f"Left out of {key}. {sentence(items)}" for key, items in lists.items() if items]
     return notes
 
 

@@ -40,8 +40,10 @@ class DatasetRows(Rows):
     def identity(self) -> str:
         # An object may keep its rows elsewhere, so the files that it names and a few rows count.
         named = getattr(self._dataset, "__dict__", {}).values()
-        listed = (own[:_MOST_FILES] if type(own) in (list, tuple) else [own] for own in named)
-        paths = [path for own in listed for path in own if isinstance(path, str | os.PathLike)]
+        listed = (
+            value[:_MOST_FILES] if type(value) in (list, tuple) else [value] for value in named
+        )
+        paths = [path for value in listed for path in value if isinstance(path, str | os.PathLike)]
         stats = [os.stat(path) for path in paths if os.path.isfile(path)]
         before_reading = fingerprint(self._dataset, [(s.st_size, s.st_mtime_ns) for s in stats])
         probes = []

@@ -69,8 +69,8 @@ class Selection:
             for index, number in enumerate(numbers):
                 try:
                     self.rows.read(addresses[index : index + 1])
-                except Exception as own:
-                    raise row_error(self.where, number, "reading it", own) from own
+                except Exception as reason:
+                    raise row_error(self.where, number, "reading it", reason) from reason
             place = f"one of {listing(numbers)}"
             raise row_error(self.where, place, "reading them together", error) from error
 

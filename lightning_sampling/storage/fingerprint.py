@@ -129,7 +129,7 @@ def _describe_code(obj: FunctionType | type | ModuleType) -> list[object]:
 def _imported_sources(code: CodeType, package: str | None) -> list[bytes]:
     """The text of the user's modules that a function imports only when it runs."""
     sources = []
-    steps = [own for own in dis.get_instructions(code) if own.opname != "EXTENDED_ARG"]
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
         if step.opname != "IMPORT_NAME":
             continue
@@ -139,8 +139,8 @@ def _imported_sources(code: CodeType, package: str | None) -> list[bytes]:
                 # Finding a submodule imports its package, which an installed one is spared.
                 if not str(find_spec(name.partition(".")[0]).origin).startswith(_INSTALLED):  # type: ignore[union-attr]
                     sources.append(Path(find_spec(name + suffix).origin).read_bytes())  # type: ignore[union-attr,arg-type]
-    nested = (own for own in code.co_consts if isinstance(own, CodeType))
-    return sources + [source for own in nested for source in _imported_sources(own, package)]
+    nested = (inner for inner in code.co_consts if isinstance(inner, CodeType))
+    return sources + [source for inner in nested for source in _imported_sources(inner, package)]
 
 
 def _used_members(module: ModuleType, names: list[str], seen: set[str]) -> dict[str, object]:

@@ -41,4 +41,4 @@ class Rows(ABC):
 
 def undecoded(features: datasets.Features) -> list[str]:
     """The columns that hold no images, audio or other encoded values."""
-    return [name for name, own in features.items() if not require_decoding(own)]
+    return [name for name, feature in features.items() if not require_decoding(feature)]

@@ -67,7 +67,7 @@ class StoredRows(Rows):
             for row in rows:
                 row[name] = row[name] and pickle.loads(row[name])
         if _WHOLE_ROW in self._pickled:
-            return [row if (own := row.pop(_WHOLE_ROW)) is None else own[0] for row in rows]
+            return [row if (whole := row.pop(_WHOLE_ROW)) is None else whole[0] for row in rows]
         return rows
 
 
@@ -124,7 +124,7 @@ def _to_arrow(rows: list[Any]) -> pa.RecordBatch:
         columns = {_WHOLE_ROW: [(row,) for row in rows]}
     else:
         columns = {name: [row.get(name) for row in rows] for name in names}
-    fields, arrays = zip(*(_column(name, own) for name, own in columns.items()), strict=True)
+    fields, arrays = zip(*(_column(name, values) for name, values in columns.items()), strict=True)
     return pa.record_batch(list(arrays), schema=pa.schema(fields))
 
 
@@ -143,15 +143,17 @@ def _pickled_field(name: str) -> pa.Field:
 
 
 def _pickles(values: list[Any]) -> pa.Array:
-    return pa.array([None if own is None else dumps(own) for own in values], pa.large_binary())
+    return pa.array(
+        [None if value is None else dumps(value) for value in values], pa.large_binary()
+    )
 
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         # A row that is a view would carry the whole dataset's storage with it.
         if type(obj) is torch.Tensor and obj.layout == torch.strided:
-            own: Any = obj.detach().clone()
-            return own.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+            copy: Any = obj.detach().clone()
+            return copy.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         return NotImplemented
 
 
@@ -173,12 +175,12 @@ def _is_plain(values: list[Any], in_list: bool = False, exact: bool = False) -> 
     if kinds == {list}:
         return _is_plain(list(chain.from_iterable(filter(None, values))), True, exact)
     if kinds == {dict}:
-        mappings = [own for own in values if own is not None]
+        mappings = [value for value in values if value is not None]
         if in_list and len(set(map(tuple, mappings))) > 1:
             return False
         names = _shared_names(mappings, _MOST_KEYS) or []
-        columns = ([own.get(name) for own in mappings] for name in names)
-        return bool(names) and all(_is_plain(own, in_list, in_list) for own in columns)
+        columns = ([mapping.get(name) for mapping in mappings] for name in names)
+        return bool(names) and all(_is_plain(column, in_list, in_list) for column in columns)
     is_mixed_number = kinds == {int, float} and not exact
     return is_mixed_number or kinds in (set(), {int}, {float}, {str}, {bool}, {bytes})
 
@@ -197,15 +199,15 @@ def _batches(tables: list[pa.Table]) -> Iterator[pa.RecordBatch]:
 
 
 def _common_field(name: str, tables: list[pa.Table]) -> pa.Field:
-    own = [table.schema.field(name) for table in tables]
+    versions = [table.schema.field(name) for table in tables]
     # Arrow would join text and bytes by turning the text into bytes.
-    is_text = {"string" in str(f.type) for f in own if "null" not in str(f.type)}
-    is_bytes = any("binary" in str(field.type) for field in own)
-    listed = {str(f.type) for f in own if re.search("list<.*struct<", str(f.type))}
-    if any(map(_is_pickled, own)) or (is_bytes and len(is_text) > 1) or len(listed) > 1:
+    is_text = {"string" in str(f.type) for f in versions if "null" not in str(f.type)}
+    is_bytes = any("binary" in str(field.type) for field in versions)
+    listed = {str(f.type) for f in versions if re.search("list<.*struct<", str(f.type))}
+    if any(map(_is_pickled, versions)) or (is_bytes and len(is_text) > 1) or len(listed) > 1:
         return _pickled_field(name)
     try:
-        schemas = [pa.schema([pa.field(name, field.type)]) for field in own]
+        schemas = [pa.schema([pa.field(name, field.type)]) for field in versions]
         field = pa.unify_schemas(schemas, promote_options="permissive").field(0)
         for batch in _batches(tables):
             _conform(batch, field)

@@ -101,17 +101,17 @@ class LaneReader:
         if not places and opened >= len(self._parts(lap)):
             lap, opened = lap + 1, 0
         # A window keeps to one pass, so a row cannot come again before the others have come.
-        own_lap = places[0].lap if places else lap
+        window_lap = places[0].lap if places else lap
         width = 1 if stream.seed is None else _OPEN_PARTS
         runs: dict[int, tuple[Place, int, list[Item]]] = {}
         held = passed = 0
         while held < stream.window and passed < MOST_IN_VAIN:
-            while own_lap == lap and len(places) < width and opened < len(self._parts(lap)):
+            while window_lap == lap and len(places) < width and opened < len(self._parts(lap)):
                 part = self._parts(lap)[opened]
                 places.append(Place(lap, part, stream.start_of(part)))
                 self._begun_in_vain.add(part)
                 opened += 1
-            active = sum(place.lap == own_lap for place in places[:width])
+            active = sum(place.lap == window_lap for place in places[:width])
             if not active:
                 break
             place, wanted = places.pop(0), min(-(-stream.window // active), stream.window - held)
@@ -157,7 +157,7 @@ class LaneReader:
             )
         # Only the parts that the lane goes on with need to stay open.
         wanted = {place[:3] for place in self.state.places}
-        self._readers = {key: own for key, own in self._readers.items() if key in wanted}
+        self._readers = {key: reader for key, reader in self._readers.items() if key in wanted}
         return samples
 
     def _read(self, place: Place, wanted: int) -> tuple[list[Item], Place]:

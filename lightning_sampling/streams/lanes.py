@@ -61,7 +61,7 @@ class LaneState:
         return self.serial + (self.current.end - self.current.begin if self.current else 0)
 
     def to_plain(self) -> dict[str, Any]:
-        return {own.name: _lists(getattr(self, own.name)) for own in fields(self)}
+        return {declared.name: _lists(getattr(self, declared.name)) for declared in fields(self)}
 
     @cached_property
     def _json(self) -> str:
@@ -73,11 +73,11 @@ class LaneState:
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "LaneState":
-        def place(own: list[Any]) -> Place:
-            return Place(own[0], own[1], own[2], Bookmark(*own[3]))
+        def place(saved: list[Any]) -> Place:
+            return Place(saved[0], saved[1], saved[2], Bookmark(*saved[3]))
 
-        def window(own: list[Any]) -> Window:
-            return Window(tuple((place(start), size) for start, size in own[0]), *own[1:])
+        def window(saved: list[Any]) -> Window:
+            return Window(tuple((place(start), size) for start, size in saved[0]), *saved[1:])
 
         return cls(
             serial=plain["serial"],
@@ -136,7 +136,7 @@ def reassign(stream: Stream, old: list[tuple[LaneState, int]], lanes: int) -> li
 
     new_windows: list[list[Window]] = [[] for _ in range(lanes)]
     new_places: list[list[Place]] = [[] for _ in range(lanes)]
-    for lap in sorted({own.lap for own in windows} | {own.lap for own in places}):
+    for lap in sorted({left.lap for left in windows} | {left.lap for left in places}):
         by_part = {place.part: place for place in places if place.lap == lap}
         cuts = _cut_evenly([window for window in windows if window.lap == lap], lanes)
         for lane, parts in enumerate(stream.share(list(by_part), lanes, lap)):
@@ -144,8 +144,8 @@ def reassign(stream: Stream, old: list[tuple[LaneState, int]], lanes: int) -> li
             new_places[lane] += [by_part[part] for part in parts]
     done = LaneState(lap=last_lap, opened=len(stream.parts))
     states = [
-        replace(done, waiting=tuple(own_windows), places=tuple(own_places))
-        for own_windows, own_places in zip(new_windows, new_places, strict=True)
+        replace(done, waiting=tuple(waiting), places=tuple(unread))
+        for waiting, unread in zip(new_windows, new_places, strict=True)
     ]
     tally = sum((Counter(state.tally) for state, _ in old), Counter[str]())
     return [replace(states[0], tally=dict(tally)), *states[1:]]

@@ -24,7 +24,7 @@ class ColumnTypes:
         patterns = {"int": whole, "bool": "(?i:true|false)"}
         for mark in self._decimal or ".,":
             patterns[mark] = number.replace("X", re.escape(mark))
-        self._patterns = {kind: re.compile(own, re.ASCII) for kind, own in patterns.items()}
+        self._patterns = {kind: re.compile(pattern, re.ASCII) for kind, pattern in patterns.items()}
         self._possible = [list(patterns) for _ in names]
         self._examples: list[str | None] = [None] * len(names)
         self._may_be_thousands = [True] * len(names)

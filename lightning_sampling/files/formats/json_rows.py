@@ -111,8 +111,8 @@ def _document_rows(file: DataFile, text: str) -> list[Any]:
     elif len(values) == 1 and isinstance(values[0], list):
         values = values[0]
     elif len(values) == 1 and isinstance(values[0], dict) and not _says_lines(file):
-        for key, own in values[0].items():
-            if isinstance(own, list) and own and isinstance(own[0], dict):
+        for key, held in values[0].items():
+            if isinstance(held, list) and held and isinstance(held[0], dict):
                 raise file.error(
                     f"is one object, so it could be one row or hold its rows under {key!r}. Set "
                     f"load.field: {key}, or load.format: jsonl for one row."
