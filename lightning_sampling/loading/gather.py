@@ -21,6 +21,7 @@ class Gather:
 
     def __init__(self, views: Mapping[int, ArrowView], keys: Sequence[str]) -> None:
         self._keys, self._reader = keys, ArrowReader([view.table for view in views.values()])
+        self._reader.join_numbers()
         self._indices = {s: view.indices for s, view in views.items() if view.indices is not None}
         self._first_rows = np.zeros(max(views) + 1, np.int64)
         self._first_rows[list(views)] = np.cumsum([0, *(len(v.table) for v in views.values())])[:-1]

@@ -5,11 +5,14 @@
 [[3, 4], [1, 2]]
 
 Arrow's own `take` first joins all chunks of a table, and a slice costs microseconds for each row
-and column. A view is made when its chunk is first read, and cutting a row out of it copies nothing.
+and column. A view is made when its chunk is first read, and taking a row from it copies nothing.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from operator import getitem
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,50 +20,37 @@ from numpy.typing import NDArray
 
 from lightning_sampling.plan.integers import Ints
 
-Cells = list[tuple[int, int]]
-"""For each row, its chunk and its number there."""
+_DTYPES = {"int": np.int64, "float": np.float64, "int list": np.int64, "float list": np.float32}
+_MOST_JOINED_BYTES = 64 << 20
+"""A lookup in one array is several times quicker than a view for each number, so columns of single
+numbers are joined, as far as they fit in this."""
 
 
-class _View(NamedTuple):
-    """One column of one chunk. Row n is `values[edges[n] : edges[n + 1]]`."""
-
-    edges: Sequence[int]
-    values: memoryview
-    dtype: np.dtype[Any]
+class _HasNulls(Exception):
+    pass
 
 
-class _NotPlain(Exception):
-    """A chunk has nulls, or lists differ in length."""
+@dataclass(slots=True)
+class _Ragged:
+    edges: memoryview
+    values: Any
+
+    def __getitem__(self, row: int) -> Any:
+        return self.values[self.edges[row] : self.edges[row + 1]]
 
 
-class _Views(dict[int, _View]):
-    """Of one column, by chunk."""
+class _Views(dict[int, Any]):
+    """Of one column, by chunk. Indexing one gives a row: a number, an array, or a text's bytes."""
 
     def __init__(self, chunks: list[pa.RecordBatch], column: int) -> None:
         self._chunks, self._column = chunks, column
 
-    def __missing__(self, chunk: int) -> _View:
-        array = self._chunks[chunk].column(self._column)
-        kind, width = _kind(array.type)
-        values = array.values if "list" in kind else array
-        if array.null_count or values.null_count:
-            raise _NotPlain
-        edges: Sequence[int]
-        if width:
-            first = array.offset * width if "list" in kind else 0
-            edges = range(first, first + (len(array) + 1) * width, width)
-        else:
-            is_large = pa.types.is_large_string(array.type) or pa.types.is_large_list(array.type)
-            edge_type = np.int64 if is_large else np.int32
-            offsets = np.frombuffer(array.buffers()[1], edge_type, array.offset + len(array) + 1)
-            edges = offsets[array.offset :].data
-        flat = (
-            np.frombuffer(array.buffers()[2] or b"", np.uint8)
-            if kind == "text"
-            else values.to_numpy()
-        )
-        self[chunk] = _View(edges, flat.view(f"u{flat.itemsize}").data, flat.dtype)
+    def __missing__(self, chunk: int) -> Any:
+        self[chunk] = _view(self._chunks[chunk].column(self._column))
         return self[chunk]
+
+    def rows(self, chunks: list[int], numbers: list[int]) -> Iterator[Any]:
+        return map(getitem, map(self.__getitem__, chunks), numbers)
 
 
 class ArrowReader:
@@ -69,13 +59,18 @@ class ArrowReader:
     def __init__(self, tables: Sequence[pa.Table]) -> None:
         self._chunks = [chunk for table in tables for chunk in table.to_batches() if len(chunk)]
         self._starts = np.cumsum([0, *map(len, self._chunks)])
-        by_column = zip(*(table.schema.types for table in tables), strict=True)
-        self._types = list(map(set, by_column))
-        self._kinds = [set(map(_kind, types)) for types in self._types]
-        # Its largest values do not fit int64.
-        has_uint64 = any("uint64" in str(one) for types in self._types for one in types)
-        self._are_plain = not has_uint64 and all(len(k) == 1 and min(k)[0] for k in self._kinds)
-        self._views = [_Views(self._chunks, column) for column in range(len(self._types))]
+        kinds = {tuple(map(_kind, table.schema.types)) for table in tables}
+        self._kinds = min(kinds) if len(kinds) == 1 and all(min(kinds)) else ()
+        self._views = [_Views(self._chunks, column) for column in range(tables[0].num_columns)]
+        self._joined: dict[int, NDArray[Any]] = {}
+
+    def join_numbers(self) -> None:
+        """Call it before workers are forked, so that they share the copies."""
+        numbers = [column for column, kind in enumerate(self._kinds) if kind in ("int", "float")]
+        for column in numbers[: _MOST_JOINED_BYTES // (8 * max(self._starts[-1], 1))]:
+            with suppress(_HasNulls):
+                views = [_view(chunk.column(column)) for chunk in self._chunks]
+                self._joined[column] = np.concatenate(views, dtype=_DTYPES[self._kinds[column]])
 
     def table(self, rows: Ints) -> pa.Table:
         """With columns of any type."""
@@ -87,64 +82,68 @@ class ArrowReader:
 
     def lists(self, column: int, rows: Ints) -> list[NDArray[Any]]:
         """Of a column of number lists that has no nulls."""
-        return self._arrays(column, self._cells(rows))
+        return list(self._views[column].rows(*(each.tolist() for each in self._locate(rows))))
 
     def columns(self, rows: Ints) -> list[Any] | None:
-        """Each as a list of texts or one array, or None if any of them cannot be that.
-
-        Integers become int64, floats float64, and lists of floats float32.
-        """
-        if not self._are_plain:
+        """Each as a list of texts or as one array, or None if any of them cannot be that."""
+        if not self._kinds:
             return None
-        cells = self._cells(rows)
-        try:
-            return [self._column(n, *kind, cells) for n, (kind,) in enumerate(self._kinds)]
-        except _NotPlain:
-            return None
-
-    def _column(self, column: int, kind: str, width: int, cells: Cells) -> Any:
-        pieces = self._pieces(column, cells)
-        if kind == "text":
-            return [str(piece, "utf-8") for piece in pieces]
-        if not width and (len(set(map(len, pieces))) > 1 or not pieces[0]):
-            raise _NotPlain
-        dtype = {"float": np.float64, "float list": np.float32}.get(kind, np.int64)
-        if len(self._types[column]) == 1:
-            flat = np.frombuffer(b"".join(pieces), self._views[column][cells[0][0]].dtype)
-            flat = flat.astype(dtype)
-        else:
-            flat = np.concatenate(self._arrays(column, cells), dtype=dtype, casting="unsafe")
-        return flat.reshape(len(cells), -1) if "list" in kind else flat
-
-    def _arrays(self, column: int, cells: Cells) -> list[NDArray[Any]]:
-        views, pieces = self._views[column], self._pieces(column, cells)
-        return [np.frombuffer(p, views[c].dtype) for p, (c, _) in zip(pieces, cells, strict=True)]
-
-    def _pieces(self, column: int, cells: Cells) -> list[memoryview]:
-        views = self._views[column]
-        return [
-            values[edges[number] : edges[number + 1]]
-            for chunk, number in cells
-            for edges, values, _ in (views[chunk],)
-        ]
-
-    def _cells(self, rows: Ints) -> Cells:
         chunks, numbers = self._locate(rows)
-        return list(zip(chunks.tolist(), numbers.tolist(), strict=True))
+        cells, columns = (chunks.tolist(), numbers.tolist()), list[Any]()
+        try:
+            for column, kind in enumerate(self._kinds):
+                values = self._views[column].rows(*cells)
+                if column in self._joined:
+                    columns.append(self._joined[column][rows])
+                elif kind == "text":
+                    columns.append([str(value, "utf-8") for value in values])
+                elif "list" not in kind:
+                    columns.append(np.fromiter(values, _DTYPES[kind], len(rows)))
+                elif len(lengths := set(map(len, lists := list(values)))) == 1 and min(lengths):
+                    columns.append(
+                        np.concatenate(lists).astype(_DTYPES[kind]).reshape(len(rows), -1)
+                    )
+                else:
+                    return None
+        except _HasNulls:
+            return None
+        return columns
 
     def _locate(self, rows: Ints) -> tuple[Ints, Ints]:
         chunks = self._starts.searchsorted(rows, "right") - 1
         return chunks, rows - self._starts[chunks]
 
 
-def _kind(arrow_type: pa.DataType) -> tuple[str, int]:
-    """Empty for a type that no view can show. Then the values in each row, or 0 if that varies."""
+def _view(array: pa.Array) -> Any:
+    kind = _kind(array.type)
+    values = array.flatten() if _is_list(array.type) else array
+    if array.null_count or values.null_count:
+        raise _HasNulls
+    if kind == "text":
+        edge_type = np.int64 if pa.types.is_large_string(array.type) else np.int32
+        edges = np.frombuffer(array.buffers()[1], edge_type, array.offset + len(array) + 1)
+        return _Ragged(edges[array.offset :].data, memoryview(array.buffers()[2] or b""))
+    flat = values.to_numpy()
+    if not _is_list(array.type):
+        return flat
+    if not pa.types.is_fixed_size_list(array.type):
+        edges = array.offsets.to_numpy()
+        if np.ptp(np.diff(edges)):
+            return _Ragged((edges - edges[0] if edges[0] else edges).data, flat)
+    return flat.reshape(len(array), len(flat) // len(array))
+
+
+def _kind(arrow_type: pa.DataType) -> str:
+    """Empty for a type that `columns` cannot give. The largest uint64 do not fit int64."""
     if pa.types.is_string(arrow_type) or pa.types.is_large_string(arrow_type):
-        return "text", 0
-    is_fixed = pa.types.is_fixed_size_list(arrow_type)
-    is_list = is_fixed or pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type)
+        return "text"
+    is_list = _is_list(arrow_type)
     value_type = arrow_type.value_type if is_list else arrow_type
-    number = "float" if pa.types.is_floating(value_type) else "int"
-    if number == "int" and not pa.types.is_integer(value_type):
-        return "", 0
-    return (f"{number} list", arrow_type.list_size if is_fixed else 0) if is_list else (number, 1)
+    if pa.types.is_floating(value_type):
+        return "float" + " list" * is_list
+    is_int = pa.types.is_integer(value_type) and value_type != pa.uint64()
+    return "int" + " list" * is_list if is_int else ""
+
+
+def _is_list(arrow_type: pa.DataType) -> bool:
+    return isinstance(arrow_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
