@@ -3,13 +3,16 @@ BIN := .venv/bin
 PINS := requirements-dev.txt
 OLDEST_LIGHTNING := $(shell sed -n 's/.*"lightning>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 
-.PHONY: demo test lint test-oldest bench chat-matrix notebooks
+.PHONY: demo test test-quick lint test-oldest bench chat-matrix notebooks
 
 demo: .venv/installed
 	$(BIN)/python -m lightning_sampling.train $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-quick: .venv/installed-dev
+	$(BIN)/python -m pytest -n 2 -m "not slow and not network" $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -21,7 +24,7 @@ lint: .venv/installed-dev
 test-oldest: .venv/installed-dev
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv-oldest lightning==$(OLDEST_LIGHTNING)
 	PYTHONPATH=$(CURDIR)/.venv-oldest $(BIN)/python -m pytest -n 2 \
-		tests/test_resume.py tests/test_ranks.py tests/test_streams.py
+		tests/integrations tests/streams
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.speed $(ARGS)

@@ -47,7 +47,7 @@ def forked(function: Callable[[], Any]) -> Any:
 def medians(contenders: dict[str, Callable[[], float]], repeats: int = 3) -> dict[str, float]:
     """The contenders take turns, so that a slow spell of the machine falls on all of them."""
     rounds = [{name: forked(run) for name, run in contenders.items()} for _ in range(repeats)]
-    return {name: statistics.median(own[name] for own in rounds) for name in contenders}
+    return {name: statistics.median(figures[name] for figures in rounds) for name in contenders}
 
 
 def cost(function: Callable[[], Any]) -> tuple[float, float]:
@@ -90,10 +90,10 @@ def rate(batches: Iterable[Any], size: Callable[[Any], int], seconds: float = 2.
 
 def against_best(work: str, rates: dict[str, float], unit: str, target: float | None) -> Result:
     ours = rates.pop("ours")
-    peers = ", ".join(f"{name} {short(own)}" for name, own in rates.items())
+    peers = ", ".join(f"{name} {short(value)}" for name, value in rates.items())
     return Result(work, f"{short(ours)} {unit}", peers, ours / max(rates.values()), target)
 
 
 def short(number: float) -> str:
-    size, unit = next(own for own in ((1e6, "M"), (1e3, "k"), (1, "")) if number >= own[0])
+    size, unit = next(scale for scale in ((1e6, "M"), (1e3, "k"), (1, "")) if number >= scale[0])
     return f"{number / size:.3g}{unit}"

@@ -39,7 +39,7 @@ def results() -> Iterator[Result]:
     seconds, memory = cost(stock)
     peer = f"DistributedSampler {seconds:.1f} s, {memory:,.0f} MB"
     grains = sorted(cost(with_grain)[0] for _ in range(5))[2]
-    for work, target, (own, own_memory) in (
+    for work, target, (ours_seconds, ours_memory) in (
         ("First batch, 10^8 rows, 8 ranks", 500, first_batch({"a": rows})),
         ("First batch, 10^12 rows", 500, first_batch({"a": range(10**12)})),
         ("First batch, 10^12 rows, resumed at 90%", 500, first_batch({"a": range(10**12)}, 0.9)),
@@ -51,7 +51,11 @@ def results() -> Iterator[Result]:
     ):
         peers = f"{peer}; Grain {1000 * grains:.1f} ms" if "10^8" in work else "as above"
         yield Result(
-            work, f"{1000 * own:.1f} ms, {own_memory:.0f} MB", peers, seconds / own, target
+            work,
+            f"{1000 * ours_seconds:.1f} ms, {ours_memory:.0f} MB",
+            peers,
+            seconds / ours_seconds,
+            target,
         )
 
     sizes = 10**8, 3 * 10**8, 6 * 10**8
@@ -62,12 +66,12 @@ def results() -> Iterator[Result]:
 
     def theirs(by_index: bool) -> float:
         parts = [grain.MapDataset.range(size).shuffle(0) for size in sizes]
-        own = grain.MapDataset.mix(parts, list(map(float, sizes)))[::8]
-        return rate(map(own.__getitem__, range(10**7)) if by_index else own, lambda _: 1)
+        mixed = grain.MapDataset.mix(parts, list(map(float, sizes)))[::8]
+        return rate(map(mixed.__getitem__, range(10**7)) if by_index else mixed, lambda _: 1)
 
     runs = {"Grain by index": lambda: theirs(True), "Grain's iterator": lambda: theirs(False)}
     rates = medians({"ours": lambda: ours(8), **runs, "wide": lambda: ours(1024)})
     wide, narrow = rates.pop("wide"), rates["ours"]
     yield against_best("Order alone, 3 sources, 8 ranks", rates, "positions/s", 500)
-    own, peers = f"{short(wide)} positions/s", f"ourselves on 8 ranks {short(narrow)}"
-    yield Result("Order alone, 1,024 ranks", own, peers, wide / narrow, 1 / 3)
+    shown, peers = f"{short(wide)} positions/s", f"ourselves on 8 ranks {short(narrow)}"
+    yield Result("Order alone, 1,024 ranks", shown, peers, wide / narrow, 1 / 3)

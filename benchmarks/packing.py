@@ -45,12 +45,12 @@ def results(folder: Path) -> Iterator[Result]:
         return float(tokens / LENGTH / forked(lambda: len(make().dataset)))
 
     shown = {name: f"{seconds[name]:.2f} s, {fill(make):.3%} full" for name, make in makers.items()}
-    own, ratio = (
+    ours_shown, ratio = (
         shown.pop("ours"),
         min(seconds["TRL"], seconds["TRL in one batch"]) / seconds["ours"],
     )
     peers = "; ".join(f"{name} {text}" for name, text in shown.items())
-    yield Result("Best fit of 200,000 documents, to the first batch", own, peers, ratio, 5)
+    yield Result("Best fit of 200,000 documents, to the first batch", ours_shown, peers, ratio, 5)
 
     def count(batch: Any) -> int:
         return int(batch["input_ids"].numel())

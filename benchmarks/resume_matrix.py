@@ -45,7 +45,9 @@ class Scenario:
     scheduled: bool
 
 
-SCENARIOS = [Scenario(*own) for own in itertools.product(KINDS, (0, 2), *[(False, True)] * 3)]
+SCENARIOS = [
+    Scenario(*choices) for choices in itertools.product(KINDS, (0, 2), *[(False, True)] * 3)
+]
 
 
 class Model(LightningModule):
@@ -114,8 +116,8 @@ def is_exact(scenario: Scenario, make_data: Callable[[int], LightningDataModule]
         **({"max_steps": STEPS * EPOCHS} if scenario.by_steps else {"max_epochs": EPOCHS}),
     }
 
-    def fit(model: Model, path: str | None = None, **own: Any) -> Trainer:
-        trainer = Trainer(**options | own)
+    def fit(model: Model, path: str | None = None, **extra: Any) -> Trainer:
+        trainer = Trainer(**options | extra)
         with contextlib.suppress(InterruptedError), contextlib.redirect_stdout(io.StringIO()):
             trainer.fit(model, datamodule=make_data(scenario.workers), ckpt_path=path)
         return trainer
@@ -164,8 +166,10 @@ def main() -> None:
     print(f"| checkpoint | {' | '.join(contenders)} |\n|---|---:|---:|---:|")
     totals = [0] * len(contenders)
     for kind in KINDS:
-        own = [scenario for scenario in SCENARIOS if scenario.kind == kind]
-        exact = [sum(is_exact(scenario, make) for scenario in own) for make in contenders.values()]
+        of_kind = [scenario for scenario in SCENARIOS if scenario.kind == kind]
+        exact = [
+            sum(is_exact(scenario, make) for scenario in of_kind) for make in contenders.values()
+        ]
         totals = [total + count for total, count in zip(totals, exact, strict=True)]
         print(f"| {kind} | {' | '.join(map(str, exact))} |", flush=True)
     print(f"| **of {len(SCENARIOS)}** | {' | '.join(f'**{total}**' for total in totals)} |")

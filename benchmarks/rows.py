@@ -67,15 +67,15 @@ def contenders(kind: str, folder: Path, workers: int) -> dict[str, Callable[[], 
         return DataLoader(rows, BATCH, shuffle=True, num_workers=workers)
 
     def with_litdata() -> Any:
-        own = [litdata.StreamingDataset(path, shuffle=True) for path in converted]
+        mixed = [litdata.StreamingDataset(path, shuffle=True) for path in converted]
         return litdata.StreamingDataLoader(
-            litdata.CombinedStreamingDataset(own), batch_size=BATCH, num_workers=workers
+            litdata.CombinedStreamingDataset(mixed), batch_size=BATCH, num_workers=workers
         )
 
     def with_grain() -> Any:
-        own = [grain.MapDataset.source(part.with_format("numpy")).shuffle(0) for part in parts]
+        mixed = [grain.MapDataset.source(part.with_format("numpy")).shuffle(0) for part in parts]
         options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
-        return grain.MapDataset.mix(own).batch(BATCH).map(as_tensors).to_iter_dataset(options)
+        return grain.MapDataset.mix(mixed).batch(BATCH).map(as_tensors).to_iter_dataset(options)
 
     return {
         "ours": ours,

@@ -42,7 +42,7 @@ def worker_memory(source: Any, **options: Any) -> float:
     batches = iter(data.train_dataloader())
     list(map(len, islice(batches, 200)))
     maps = psutil.Process(multiprocessing.active_children()[0].pid).memory_maps()
-    return float(sum(own.private_dirty for own in maps if "/tmp" not in own.path) / 1e6)
+    return float(sum(mapping.private_dirty for mapping in maps if "/tmp" not in mapping.path) / 1e6)
 
 
 def second(name: str, run: Callable[[], Any]) -> Any:
@@ -58,15 +58,15 @@ def table(folder: Path) -> Iterator[str]:
     cells = "".join(f"{text},{n}\n" for n, text in enumerate(texts))
 
     def cases(scale: int) -> dict[str, Callable[[], Any]]:
-        own = folder / f"scale{scale}"
-        own.mkdir()
-        jsonl = repeated(own / "rows.jsonl", "", lines, 100 * scale)
-        csv = repeated(own / "rows.csv", "text,label\n", cells, 100 * scale)
+        scaled = folder / f"scale{scale}"
+        scaled.mkdir()
+        jsonl = repeated(scaled / "rows.jsonl", "", lines, 100 * scale)
+        csv = repeated(scaled / "rows.csv", "text,label\n", cells, 100 * scale)
         count = 200_000 * scale
         # In a fork, or what is measured later would reuse this memory and seem to need none.
-        forked(lambda: len(corpus.on_disk(corpus.labelled("tokens", count, 0), own / "tokens")))
-        forked(lambda: len(corpus.on_disk(corpus.documents(count), own / "documents")))
-        tokens, documents = (load_from_disk(own / name) for name in ("tokens", "documents"))
+        forked(lambda: len(corpus.on_disk(corpus.labelled("tokens", count, 0), scaled / "tokens")))
+        forked(lambda: len(corpus.on_disk(corpus.documents(count), scaled / "documents")))
+        tokens, documents = (load_from_disk(scaled / name) for name in ("tokens", "documents"))
         os.sync()
         stream = {"path": jsonl, "streaming": True, "max_samples": 150_000 * scale}
         return {

@@ -31,16 +31,18 @@ def times(ratio: float) -> str:
 def chart(results: list[Result], path: str) -> None:
     figure = Figure(figsize=(9, 1 + 0.3 * len(results)), layout="constrained")
     axes = figure.subplots()
-    names = [own.work for own in results]
-    axes.barh(names, [own.ratio - 1 for own in results], left=1, color="#30475e")
-    aimed = [own for own in results if own.target]
-    targets = [own.target or 0 for own in aimed], [own.work for own in aimed]
+    names = [result.work for result in results]
+    axes.barh(names, [result.ratio - 1 for result in results], left=1, color="#30475e")
+    aimed = [result for result in results if result.target]
+    targets = [result.target or 0 for result in aimed], [result.work for result in aimed]
     axes.scatter(*targets, marker="|", s=200, color="#e4572e", label="target", zorder=3)
-    for place, own in enumerate(results):
-        axes.text(1.15 * max(own.ratio, own.target or 1, 1), place, times(own.ratio), va="center")
+    for place, result in enumerate(results):
+        axes.text(
+            1.15 * max(result.ratio, result.target or 1, 1), place, times(result.ratio), va="center"
+        )
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(results) - 0.4, -0.6))
-    axes.set_xlim(0.25, 4 * max(own.ratio for own in results))
+    axes.set_xlim(0.25, 4 * max(result.ratio for result in results))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=110)
@@ -64,12 +66,12 @@ def main() -> None:
             print(*scaling.table(Path(folder)), "", sep="\n")
         print("| work | ours | peers | ratio | target |\n|---|---|---|---:|---:|")
         for group in arguments.groups:
-            for own in GROUPS[group](Path(folder)) if group != "scaling" else ():
-                target = times(own.target) if own.target else ""
-                missed = " (missed)" if own.ratio < (own.target or 0) else ""
-                cells = own.work, own.ours, own.peers, times(own.ratio), target + missed
+            for result in GROUPS[group](Path(folder)) if group != "scaling" else ():
+                target = times(result.target) if result.target else ""
+                missed = " (missed)" if result.ratio < (result.target or 0) else ""
+                cells = result.work, result.ours, result.peers, times(result.ratio), target + missed
                 print(f"| {' | '.join(cells)} |", flush=True)
-                results.append(own)
+                results.append(result)
     if arguments.chart:
         chart(results, arguments.chart)
 

@@ -76,7 +76,7 @@ class Data:
             summary[f"{source.where}'s digest of first rows"] = source.digest()
         for role in ("val", "test"):
             summary[f"{role} rows"] = {
-                one.name: one.size for one in self.mixture.sources(role).values()
+                source.name: source.size for source in self.mixture.sources(role).values()
             }
         return summary
 

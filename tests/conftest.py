@@ -33,3 +33,17 @@ def server(tmp_path):
 
     with serve(tmp_path) as running:
         yield running
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """Tests fetch no Hub dataset, so every name stands for a few rows with the usual columns."""
+    import datasets
+
+    def load_dataset(path, streaming, **options):
+        texts = [f"Row {number} of {path}. " * 9 for number in range(40)]
+        rows = datasets.Dataset.from_dict({"text": texts, "question": texts})
+        rows = rows.to_iterable_dataset() if streaming else rows
+        return {"train": rows, "validation": rows.take(3)}
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)

@@ -3,10 +3,13 @@
 import re
 import shlex
 import sys
+from collections import Counter
 from pathlib import Path
 
 import nbformat
+import numpy as np
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 from nbclient import NotebookClient
@@ -15,7 +18,7 @@ from omegaconf import OmegaConf
 from lightning_sampling import SamplingDataModule, preview
 from lightning_sampling.config import Config, LanguageModelConfig, SourceConfig
 
-from support.data import ROOT
+from support.data import ROOT, write_jsonl, write_shards
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -31,8 +34,39 @@ def from_yaml(text):
     return SamplingDataModule(**config)
 
 
+LAB = """
+def is_english(row): return row["text"].isascii()
+def Notes(root): return [(root, 0), (root, 1)]
+def Tokens(split): return [{"tokens": [1, 2, 3]}]
+"""
+
+
+@pytest.fixture
+def readers_data(hub, monkeypatch):
+    """What the examples take a reader to have."""
+    Path("data").mkdir(), Path("tokens").mkdir()
+    write_shards("data/web", [5, 4], ".parquet")
+    for name in ("chat.jsonl.gz", "chat-dev.jsonl"):
+        write_jsonl(name, [{"text": name}] * 3)
+    np.arange(5000, dtype=np.uint16).tofile("tokens/0.npy")
+    Path("my_lab.py").write_text(LAB)
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    class Bucket(MemoryFileSystem):
+        store, pseudo_dirs = {}, [""]
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.replace("s3://", "memory://"))
+
+    Bucket().pipe("s3://corpus/books/a.txt", b"A line of a book.")
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "s3", Bucket)
+
+
+@pytest.mark.slow
+@pytest.mark.network
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run_and_print_what_it_shows(page, capsys, monkeypatch):
+def test_a_pages_examples_run_and_print_what_it_shows(page, capsys, monkeypatch, readers_data):
     Path("docs").symlink_to(ROOT / "docs")
     namespace = {"__name__": "__main__"}
     for language, text in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
@@ -43,11 +77,10 @@ def test_a_pages_examples_run_and_print_what_it_shows(page, capsys, monkeypatch)
             assert capsys.readouterr().out == text
         elif language == "yaml":
             data = from_yaml(text)
-            # The others name a reader's own files, and can only be checked.
-            assert (
-                "docs/data" not in text
-                or len(list(data.train_dataloader())) == data.preview().steps
-            )
+            preview_counts, drawn = data.preview().counts, Counter()
+            for _ in data.train_dataloader():
+                drawn.update(data.origin.sources)
+            assert drawn == +Counter(preview_counts)
         for line in re.findall(r"^python -m lightning_sampling\.\w+ (.*)", text, re.M):
             # Training has its own tests; here its overrides must give data that loads.
             monkeypatch.setattr(sys, "argv", ["preview", *shlex.split(line)])
@@ -61,7 +94,7 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists()
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else [""]
-        assert anchor in [own.lower().replace(" ", "-") for own in headings]
+        assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
 def test_every_option_is_documented():
@@ -74,11 +107,12 @@ def test_every_option_is_documented():
     assert {name for name in names if f"`{name}`" not in text} == {"name"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_is_saved_with_its_outputs(path):
     def texts(notebook):
-        outputs = [own for cell in notebook.cells for own in cell.get("outputs", [])]
-        return [own["data"]["text/plain"] for own in outputs if "data" in own]
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+        return [output["data"]["text/plain"] for output in outputs if "data" in output]
 
     saved = nbformat.read(path, 4)
     assert (

@@ -2,8 +2,12 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from support.data import ROOT
 from support.ranks import run
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_wheel_built_from_the_sdist_runs_outside_the_checkout():

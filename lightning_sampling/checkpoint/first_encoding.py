@@ -74,7 +74,9 @@ def _any_is_silenced(encoder: Encoder, selected: Selection) -> bool:
 
 def _is_silenced(encoder: Encoder, row: Any) -> bool:
     """Whether it is left out for marks that encoding 1 did not know, which knew only `weight`."""
-    chats = (one for one in _documents(encoder, row) if isinstance(one, Conversation))
+    chats = (
+        document for document in _documents(encoder, row) if isinstance(document, Conversation)
+    )
     for chat in chats:
         answers = [turn for turn in chat.turns if turn.is_answer]
         if not any(turn.is_trained for turn in answers):
@@ -93,7 +95,9 @@ def _has_other_text(encoder: Encoder, row: Any) -> bool:
                 text = template.attempt(messages, document.tools)
                 if text != tokenizer.renderer(document).text or template.makes_up_the_date:
                     return True
-            elif [one["role"] for one in messages] != [turn.role for turn in document.turns]:
+            elif [message["role"] for message in messages] != [
+                turn.role for turn in document.turns
+            ]:
                 return True
         elif isinstance(document, Completion):
             if document is documents[0] and len(documents) > 1 and document.answer != chosen:

@@ -2,7 +2,7 @@
 
     start       where the next iteration begins, unless one has been handed out since
     handed_out  the last batch that the loader gave, however far ahead its workers are
-    trained_on  the last batch that a training step began with
+    trained_on  the last batch of the iteration that the training steps are taken from
     committed   the last optimizer step. Gradients that are still accumulating are in no checkpoint
 
 A plain loop has only the first two. A Trainer holds the tracker: it moves `start` at each epoch and
@@ -53,6 +53,12 @@ class Tracker:
         self.handed_out, self.asked_epoch = Progress(iteration, 0, iteration.start.streams), None
         return self.handed_out
 
+    def hand_out(self, progress: Progress) -> None:
+        self.handed_out = progress
+        # A step may fetch its batches itself. Another iteration during it is only a look.
+        if self.trained_on and self.trained_on.iteration is progress.iteration:
+            self.trained_on = progress
+
     def hold_at(self, epoch: int) -> None:
         """Start every iteration at what is committed, or at the start of this epoch if that is in
         another."""
@@ -65,10 +71,7 @@ class Tracker:
         self.trained_on = self.handed_out
 
     def commit(self, *, ends_epoch: bool) -> None:
-        # A step may fetch its batches itself, or look at another iteration of the same loader.
-        trained, latest = self.trained_on, self.handed_out
-        if trained is None or (latest and latest.iteration is trained.iteration):
-            trained = latest
+        trained = self.trained_on or self.handed_out
         position = trained.position if trained else self.start
         self.committed = position.at_epoch(self.epoch + 1) if ends_epoch else position
 

@@ -25,6 +25,10 @@ def _character(options: Options, key: str) -> str:
     return value
 
 
+def _text_if_any(options: Options, key: str) -> str | None:
+    return options.text(key) if options.get(key) else None
+
+
 def _numpy_type(options: Options, key: str) -> Any:
     try:
         return np.dtype(options.get(key))
@@ -34,7 +38,7 @@ def _numpy_type(options: Options, key: str) -> Any:
 
 @dataclass(frozen=True)
 class FileOptions:
-    format: str | None = option(Options.text)
+    format: str | None = option(_text_if_any)
     storage_options: Mapping[str, Any] = option(Options.mapping, {}, example="{anon: true}")
     retries: int = option(Options.whole, 7)
 
@@ -68,7 +72,7 @@ class DelimitedOptions(EncodedOptions):
     column_names: list[str] | None = option(_names)
     dtype: Any = option(Options.get)
     decimal: str | None = option(Options.text)
-    thousands: str | None = option(lambda options, key: str(options.get(key) or ""))
+    thousands: str | None = option(_text_if_any)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Lightning's hooks, wired to the core."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -77,8 +78,14 @@ class SamplingDataModule(LightningDataModule):
         finish = Varlen(varlen, partial(getattr, self, "_running_trainer"))
         self._core = Data(config, finish, is_called_by_fabric)
         self._failure: Exception | None = None
-        self._resume: ExactResume | None = None
-        """The callback that holds the position, from a `fit` until a state is loaded by hand."""
+        self._is_moved_by_hand = False
+        """Whether a state was loaded since the last `fit`, whose position is then out of date."""
+
+    def __copy__(self) -> "SamplingDataModule":
+        """A copy shares the opened sources, and has a latest loader of its own."""
+        module = object.__new__(type(self))
+        vars(module).update(vars(self), _core=copy.copy(self._core))
+        return module
 
     @property
     def source_names(self) -> list[str]:
@@ -156,7 +163,7 @@ class SamplingDataModule(LightningDataModule):
         return self._evaluation("test", rank, world_size)
 
     def state_dict(self) -> dict[str, Any]:
-        if self.trainer and self._holder:
+        if self.trainer and self._holder and not self._is_moved_by_hand:
             return self._holder.saved_state(self.trainer)
         return self._core.state_dict()
 
@@ -168,7 +175,7 @@ class SamplingDataModule(LightningDataModule):
         check_format(state_dict)
         self._core.loaded = state_dict
         if not (trainer and self._holder):
-            self._resume = None
+            self._is_moved_by_hand = True
             if self._core.sampler:
                 self._core.sampler.load_state_dict(state_dict)
 
@@ -185,19 +192,24 @@ class SamplingDataModule(LightningDataModule):
 
     @property
     def _holder(self) -> ExactResume | None:
-        """None under another Trainer than the one that was fitted."""
-        return self._resume if self._resume in getattr(self.trainer, "callbacks", ()) else None
+        """The callback that holds this module's position under its Trainer."""
+        callbacks = getattr(self.trainer, "callbacks", ())
+        return next((c for c in callbacks if isinstance(c, ExactResume) and c.module is self), None)
 
     def _add_callbacks(self, trainer: Trainer, trains: bool) -> None:
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
         added: list[Callback] = [BatchSize()] if self._core.config.lm else []
         if trains:
-            earlier = next((one for one in callbacks if isinstance(one, ExactResume)), None)
-            self._resume = ExactResume(self, self._core, self._new_sampler, earlier)
-            added = [self._resume, Announce(self._resume, self._core), *added]
+            earlier = next((other for other in callbacks if isinstance(other, ExactResume)), None)
+            # A subclass or a callback may call `setup` again in the middle of a `fit`.
+            resume = self._holder or ExactResume(self, self._core, self._new_sampler, earlier)
+            added, self._is_moved_by_hand = [resume, Announce(resume, self._core), *added], False
         replaced = tuple(map(type, added))
         # First, so that a checkpoint saved by any other callback has the position of its step.
-        trainer.callbacks = [*added, *(one for one in callbacks if not isinstance(one, replaced))]  # type: ignore[attr-defined]
+        trainer.callbacks = [
+            *added,
+            *(other for other in callbacks if not isinstance(other, replaced)),
+        ]  # type: ignore[attr-defined]
 
     def _new_sampler(
         self, rank: int | None = None, world_size: int | None = None

@@ -23,7 +23,7 @@ class PlateauStep:
 
     def make_up(self, trainer: Trainer) -> None:
         """For the epoch before the current one."""
-        values, self._loaded = self._loaded, {}
+        values, self._loaded, self.is_ending_epoch = self._loaded, {}, False
         for config in _plateau_configs(trainer):
             if config.monitor in values and trainer.current_epoch % config.frequency == 0:
                 value = values[str(config.monitor)]

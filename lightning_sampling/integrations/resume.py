@@ -22,8 +22,10 @@ _PATIENCE_AFTER_ERROR = timedelta(seconds=30)
 
 
 class ExactResume(Callback):
-    """One for each `fit`. It takes over from the Trainer's last one, so that a second `fit` goes on
-    and a new Trainer starts afresh."""
+    """Lives as long as its Trainer, so a second `fit` goes on and a new Trainer starts afresh.
+
+    It takes over from `earlier`, another module's under this Trainer, if the mixture is the same.
+    """
 
     def __init__(
         self,
@@ -32,7 +34,7 @@ class ExactResume(Callback):
         new_sampler: Callable[[], TrainingSampler],
         earlier: "ExactResume | None",
     ) -> None:
-        self._module, self._data, self._new_sampler = module, data, new_sampler
+        self.module, self._data, self._new_sampler = module, data, new_sampler
         self.tracker: Tracker | None = None
         self._counters: internals.Counters | None = None
         """Lightning's, as they stood at what is committed."""
@@ -69,7 +71,7 @@ class ExactResume(Callback):
     ) -> None:
         """Lightning asks only the module that it had last, which may be one that just evaluated."""
         if self.tracker and not self._is_ours(trainer):
-            checkpoint[type(self._module).__qualname__] = self.saved_state(trainer)
+            checkpoint[type(self.module).__qualname__] = self.saved_state(trainer)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -99,6 +101,7 @@ class ExactResume(Callback):
             self._reload_if_length_changes(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._global_step = None
         if not self._is_ours(trainer):
             return
         resumed = self.position if self._is_loop_rewritten else None
@@ -139,9 +142,11 @@ class ExactResume(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._global_step, self._plateau.is_ending_epoch = None, False
+        # A state that was loaded in mid-run came too late for this `fit`, and is not for the next.
+        self._data.take_loaded()
 
     def _is_ours(self, trainer: Trainer) -> bool:
-        return trainer.datamodule is self._module  # type: ignore[attr-defined]
+        return trainer.datamodule is self.module  # type: ignore[attr-defined]
 
     def _forget(self) -> None:
         self.tracker = self._counters = self._global_step = None

@@ -42,7 +42,7 @@ class StepMean(Callback):
                 "batch's summed loss by a fixed number of tokens."
             )
         # First, so that the other callbacks see the final gradients.
-        others = [one for one in trainer.callbacks if one is not self]  # type: ignore[attr-defined]
+        others = [other for other in trainer.callbacks if other is not self]  # type: ignore[attr-defined]
         trainer.callbacks = [self, *others]  # type: ignore[attr-defined]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -44,15 +44,16 @@ def added_keys(model: Any, varlen: bool | None) -> tuple[str, ...]:
     # Without these kernels, transformers refuses `seq_idx` or ignores it.
     has_kernels = varlen or (torch.cuda.is_available() and find_spec("causal_conv1d") is not None)
     takes_seq_idx = any(
-        "seq_idx" in _parameters(one) or (has_kernels and _convolves(one) and takes(one, "seq_idx"))
-        for one in inner
+        "seq_idx" in _parameters(found)
+        or (has_kernels and _convolves(found) and takes(found, "seq_idx"))
+        for found in inner
     )
     keys = (*VARLEN_KEYS, *["seq_idx"] * takes_seq_idx)
     if varlen:
         return keys
     needed = takes_seq_idx or any(map(uses_flash, inner))
-    callers = [one for one in _modules(model) if _is_given_batches(one)] + inner
-    return tuple(key for key in keys if needed and all(takes(one, key) for one in callers))
+    callers = [module for module in _modules(model) if _is_given_batches(module)] + inner
+    return tuple(key for key in keys if needed and all(takes(caller, key) for caller in callers))
 
 
 def transformers_models(model: Any) -> Iterator[nn.Module]:
@@ -71,12 +72,16 @@ def uses_flash(model: nn.Module) -> bool:
 
 def takes(model: Any, key: str) -> bool:
     parameters = _parameters(model)
-    return key in parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    return key in parameters or any(
+        parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+    )
 
 
 def leaks(model: Any, keys: tuple[str, ...]) -> bool:
     tensors = list(model.parameters()) if isinstance(model, nn.Module) else []
-    embedding = next((one for one in _modules(model) if isinstance(one, nn.Embedding)), None)
+    embedding = next(
+        (module for module in _modules(model) if isinstance(module, nn.Embedding)), None
+    )
     vocabulary = min(embedding.num_embeddings, 256) if embedding else 16
     labels = _parameters(model).get("labels")
     unasked = () if labels and labels.default is labels.empty else ("labels",)
@@ -102,7 +107,7 @@ def leaks(model: Any, keys: tuple[str, ...]) -> bool:
     with _evaluating(model):
         packed = outputs(rows)
         swapped = outputs([[document(len(row[0])), *row[1:]] for row in rows])
-        alone = torch.cat([outputs([[one]])[0] for row in rows for one in row])
+        alone = torch.cat([outputs([[sample]])[0] for row in rows for sample in row])
     is_later = torch.stack([torch.arange(sum(row)) >= row[0] for row in _LENGTHS])
     # Other neighbours leave the arithmetic the same, and so show even a faint leak. Running alone
     # rounds differently, but also shows positions that do not restart.
@@ -137,13 +142,13 @@ def leak_message(model: Any, verb: str, keys: tuple[str, ...]) -> str:
 
 def _distance(first: Tensor, second: Tensor) -> float:
     """At the token where they differ most, as a share of their spread."""
-    first, second = (one.float().reshape(len(one), -1) for one in (first, second))
+    first, second = (values.float().reshape(len(values), -1) for values in (first, second))
     spread = (first - first.mean()).abs().mean()
     return float((first - second).abs().mean(1).max() / spread)
 
 
 def _rounding(output: Tensor, parameters: list[nn.Parameter]) -> float:
-    types = {one.dtype for one in (output, *parameters) if one.dtype.itemsize > 1}
+    types = {tensor.dtype for tensor in (output, *parameters) if tensor.dtype.itemsize > 1}
     if torch.is_autocast_enabled(output.device.type):
         types.add(torch.get_autocast_dtype(output.device.type))
     if torch.get_float32_matmul_precision() != "highest" and output.is_cuda:

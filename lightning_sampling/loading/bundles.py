@@ -31,14 +31,14 @@ class Bundles:
         padded = chain([None] * (turn % workers), tasks)
         sent, awaited = tee(iter(lambda: list(islice(padded, workers * self._size)), []))
         self._bundles = (
-            one_round[worker::workers]
-            for one_round in sent
-            for worker in range(min(workers, len(one_round)))
+            round_tasks[worker::workers]
+            for round_tasks in sent
+            for worker in range(min(workers, len(round_tasks)))
         )
         results = start()
-        for one_round in awaited:
+        for round_tasks in awaited:
             bundles = []
-            for number, task in enumerate(one_round):
+            for number, task in enumerate(round_tasks):
                 if number < workers:
                     bundles.append(next(results)[::-1])
                 result = bundles[number % workers].pop()

@@ -17,17 +17,22 @@ from lightning_sampling.storage.rows import ArrowView
 
 
 class Gather:
-    """`views` are by source, each with the batch's columns in the order of `keys`."""
+    """`views` are by source, each with the batch's columns in the order of `keys`.
 
-    def __init__(self, views: Mapping[int, ArrowView], keys: Sequence[str]) -> None:
+    `room` is the bytes that it may copy.
+    """
+
+    def __init__(self, views: Mapping[int, ArrowView], keys: Sequence[str], room: int) -> None:
         self._keys, self._reader = keys, ArrowReader([view.table for view in views.values()])
-        self._reader.join_numbers()
+        self._reader.join_numbers(room)
         self._indices = {s: view.indices for s, view in views.items() if view.indices is not None}
         self._first_rows = np.zeros(max(views) + 1, np.int64)
         self._first_rows[list(views)] = np.cumsum([0, *(len(v.table) for v in views.values())])[:-1]
 
     @classmethod
-    def of(cls, sources: Mapping[int, Source], kept: list[str] | None) -> "Gather | None":
+    def of(
+        cls, sources: Mapping[int, Source], kept: list[str] | None, room: int
+    ) -> "Gather | None":
         """None unless all the sources' samples are plain rows of tables with the same keys."""
         views, keys = {}, set()
         for number, source in sources.items():
@@ -40,7 +45,7 @@ class Gather:
                 return None
             views[number] = replace(view, table=view.table.select(columns))
             keys.add(tuple(kept or named))
-        return cls(views, keys.pop()) if len(keys) == 1 else None
+        return cls(views, keys.pop(), room) if len(keys) == 1 else None
 
     def __call__(self, sources: Ints, rows: Ints) -> dict[str, Any] | None:
         if self._indices:

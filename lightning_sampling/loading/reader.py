@@ -15,6 +15,8 @@ from lightning_sampling.mixture.plans import Plan
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.sources.source import Reading, Request
 
+_MOST_COPIED_BYTES = 64 << 20
+
 
 class BatchReader(Dataset[Any]):
     def __init__(self, mixture: Mixture, plan: Plan, columns: list[str] | None) -> None:
@@ -71,7 +73,8 @@ class BatchReader(Dataset[Any]):
         """The fast path for one source's batches, or for mixed ones, if they have one."""
         if source not in self._gathers:
             sources = self._sources if source is None else {source: self._sources[source]}
-            self._gathers[source] = Gather.of(sources, self._columns)
+            room = _MOST_COPIED_BYTES * len(sources) // len(self._sources)
+            self._gathers[source] = Gather.of(sources, self._columns, room)
         return self._gathers[source]
 
     def _collate(self, rows: list[Any], task: Task) -> Any:

@@ -17,7 +17,7 @@ from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.plan.layout import Layout, Readers
 
 
-class Pass(NamedTuple):
+class Begun(NamedTuple):
     """What a loader needs for one iteration."""
 
     tasks: Iterator[Task]
@@ -43,7 +43,7 @@ class StepSampler(DistributedSampler[Any]):
         if self._predates_ranks and is_distributed():
             raise SamplingError(
                 "This loader was made before the ranks started, so each would get all the rows. "
-                "Pass the module as datamodule=, or make the loader after fabric.launch()."
+                "Begun the module as datamodule=, or make the loader after fabric.launch()."
             )
 
     def __len__(self) -> int:
@@ -52,8 +52,8 @@ class StepSampler(DistributedSampler[Any]):
     def __iter__(self) -> Iterator[Task]:
         return tasks(self.plan, Position(), self.layout, self.rank, range(len(self)))
 
-    def begin(self) -> Pass:
-        return Pass(iter(self))
+    def begin(self) -> Begun:
+        return Begun(iter(self))
 
 
 class TrainingSampler(StepSampler):
@@ -111,7 +111,7 @@ class TrainingSampler(StepSampler):
     def __iter__(self) -> Iterator[Task]:
         return self._tasks(self._next_iteration())
 
-    def begin(self) -> Pass:
+    def begin(self) -> Begun:
         tracker, iteration = self.tracker, self._next_iteration()
         progress = tracker.begin(iteration)
 
@@ -125,15 +125,17 @@ class TrainingSampler(StepSampler):
                 )
                 streams = {**streams, source.name: streams[source.name].after(request, receipt)}
                 source.notice(receipt, self.rank)
-            tracker.handed_out = progress = Progress(iteration, progress.done + 1, streams)
+            progress = Progress(iteration, progress.done + 1, streams)
+            tracker.hand_out(progress)
 
-        return Pass(self._tasks(iteration), iteration.start.turn * self.has_streams, hand_out)
+        return Begun(self._tasks(iteration), iteration.start.turn * self.has_streams, hand_out)
 
     def localized(self, position: Position) -> Position:
         """With each stream's lanes for this layout, of which it keeps this rank's."""
         sources = self.plan.sources.values()
         starts = {
-            one.name: one.start(position.streams.get(one.name), self.readers) for one in sources
+            source.name: source.start(position.streams.get(source.name), self.readers)
+            for source in sources
         }
         return replace(position, streams={name: at for name, at in starts.items() if at})
 

@@ -81,7 +81,7 @@ def _first_samples(
     opened = mixture.opened[name]
     roles = ("val", "test") if opened.config.is_off else ("train",)
     sources = [opened.sources[role] for role in roles if role in opened.sources]
-    if (source := next((one for one in sources if one.size != 0), None)) is None:
+    if (source := next((source for source in sources if source.size != 0), None)) is None:
         raise SamplingError(f"show: {name!r} has no samples. Turn it on, or hold some rows out.")
     request = source.first(count)
     reading = source.reader()(request)

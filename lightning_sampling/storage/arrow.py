@@ -21,9 +21,6 @@ from numpy.typing import NDArray
 from lightning_sampling.plan.integers import Ints
 
 _DTYPES = {"int": np.int64, "float": np.float64, "int list": np.int64, "float list": np.float32}
-_MOST_JOINED_BYTES = 64 << 20
-"""A lookup in one array is several times quicker than a view for each number, so columns of single
-numbers are joined, as far as they fit in this."""
 
 
 class _HasNulls(Exception):
@@ -64,10 +61,11 @@ class ArrowReader:
         self._views = [_Views(self._chunks, column) for column in range(tables[0].num_columns)]
         self._joined: dict[int, NDArray[Any]] = {}
 
-    def join_numbers(self) -> None:
-        """Call it before workers are forked, so that they share the copies."""
+    def join_numbers(self, most_bytes: int) -> None:
+        """Copy columns of single numbers into one array each, as far as they fit. A lookup there is
+        several times quicker than a view for each number."""
         numbers = [column for column, kind in enumerate(self._kinds) if kind in ("int", "float")]
-        for column in numbers[: _MOST_JOINED_BYTES // (8 * max(self._starts[-1], 1))]:
+        for column in numbers[: most_bytes // (8 * max(self._starts[-1], 1))]:
             with suppress(_HasNulls):
                 views = [_view(chunk.column(column)) for chunk in self._chunks]
                 self._joined[column] = np.concatenate(views, dtype=_DTYPES[self._kinds[column]])

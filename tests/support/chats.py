@@ -77,7 +77,7 @@ def assistant(content="A", **keys):
 
 
 def call(*arguments, content="", **keys):
-    functions = [{"name": "f", "arguments": one} for one in arguments or [{"x": 1}]]
+    functions = [{"name": "f", "arguments": given} for given in arguments or [{"x": 1}]]
     calls = [{"type": "function", "function": function} for function in functions]
     return assistant(content, tool_calls=calls, **keys)
 

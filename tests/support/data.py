@@ -48,7 +48,7 @@ def batches(data, epoch=0, rank=0, world_size=1):
 
 
 def flat(lists):
-    return [item for own in lists for item in own]
+    return [item for items in lists for item in items]
 
 
 def order(data, epoch=0):

@@ -39,8 +39,13 @@ def on_ranks(size, function, *arguments, timeout=200):
     with tempfile.TemporaryDirectory() as folder:
         processes = []
         for rank in range(size):
-            own = {**shared, "WORLD_SIZE": str(size), "RANK": str(rank), "LOCAL_RANK": str(rank)}
-            job = own, f"{folder}/{rank}", function, arguments
+            variables = {
+                **shared,
+                "WORLD_SIZE": str(size),
+                "RANK": str(rank),
+                "LOCAL_RANK": str(rank),
+            }
+            job = variables, f"{folder}/{rank}", function, arguments
             processes.append(_CONTEXT.Process(target=_rank, args=job))
             processes[-1].start()
         deadline = time.monotonic() + timeout
@@ -70,11 +75,12 @@ def _rank(environment, path, function, arguments):
 
 
 def start(*arguments, program=sys.executable, **environment):
-    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    own = {**os.environ, "PYTHONPATH": path, **environment}
+    folders = ROOT / "tests", ROOT / "tests/integrations", os.environ.get("PYTHONPATH")
+    path = os.pathsep.join(map(str, filter(None, folders)))
+    variables = {**os.environ, "PYTHONPATH": path, **environment}
     command = [program, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, env=own, text=True, start_new_session=True, **pipes)
+    return subprocess.Popen(command, env=variables, text=True, start_new_session=True, **pipes)
 
 
 def finish(process, timeout=200, fails=False):

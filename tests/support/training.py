@@ -70,14 +70,14 @@ class Evaluator(Recorder):
         self.mean.update(batch["id"].float(), self.trainer.datamodule.origin)
 
     def on_validation_epoch_end(self):
-        self.means = {name: own.item() for name, own in self.mean.compute().items()}
+        self.means = {name: mean.item() for name, mean in self.mean.compute().items()}
         self.mean.reset()
 
     test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
 
     def predict_step(self, batch, batch_idx, dataloader_idx=0):
         fillers = self.trainer.datamodule.origin.is_filler
-        return [own for own, skip in zip(batch["id"].tolist(), fillers, strict=True) if not skip]
+        return [row for row, skip in zip(batch["id"].tolist(), fillers, strict=True) if not skip]
 
 
 class ListLogger(Logger):
@@ -113,9 +113,11 @@ def fit(data, model=None, ckpt_path=None, **options):
 
 
 def weights(model):
-    tensors = [own.detach() for own in model.parameters()]
-    whole = [own.full_tensor() if hasattr(own, "full_tensor") else own for own in tensors]
-    return torch.cat([own.reshape(-1) for own in whole]).tolist()
+    tensors = [tensor.detach() for tensor in model.parameters()]
+    whole = [
+        tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor for tensor in tensors
+    ]
+    return torch.cat([tensor.reshape(-1) for tensor in whole]).tolist()
 
 
 class SaveEveryBatch(Callback):
@@ -142,6 +144,8 @@ def check_every_resume(make_data, make_model=Recorder, strategy=lambda: "auto", 
         # Batches whose gradients were still being accumulated are run again.
         expected = [step for step in whole.steps if step["at"][2] >= global_step]
         assert resumed.steps == expected, path
-        assert resumed.trainer.logger.logged == [own for own in logged if own[1] >= global_step]
+        assert resumed.trainer.logger.logged == [
+            entry for entry in logged if entry[1] >= global_step
+        ]
         assert weights(resumed) == final, path
     return whole.steps

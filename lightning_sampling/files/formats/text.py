@@ -15,8 +15,9 @@ from lightning_sampling.errors import warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
 
-_NOT_ACCENTS = re.compile(rb"[\x80-\xff]{4}|[\xc2-\xf4][\x80-\xbf]+\Z")
+_NOT_ACCENTS = re.compile(rb"[\x80-\xff]{4}|\A[\0-\x7f]*[\xc2-\xf4][\x80-\xbf]+\Z")
 """A word in another script, or a last character of UTF-8 that is cut off."""
+_FEW_WORDS = 64
 
 
 class Lines(NamedTuple):
@@ -79,7 +80,7 @@ def _encoding_of(block: bytes) -> str:
     if not block.decode(errors="ignore").isascii() or _NOT_ACCENTS.search(block):
         return "utf-8"
     fits = charset_normalizer.from_bytes(block, cp_isolation=["cp1252"], threshold=1.0)
-    return "cp1252" if fits else "utf-8"
+    return "cp1252" if fits or len(block) < _FEW_WORDS else "utf-8"
 
 
 def _decode(file: DataFile, lines: list[bytes], encoding: str, before: int) -> list[str]:

@@ -2,7 +2,7 @@
 
     turns     any trainer's rows -> one form
     dialect   that form -> the messages that this template wants
-    places    where each piece of each turn is in the text, and that none is lost
+    places    where each passage of each turn is in the text, and that none is lost
     endings   the tokens with which this template ends an answer
     answers   places and endings -> spans
 

@@ -111,7 +111,7 @@ class _Answers:
     def find(self, notes: set[Note]) -> tuple[str, list[Span]]:
         """The text, with any stop tokens that it lacked, and the spans."""
         runs, text = self._rendering.runs, self._text
-        pieces, spans, copied, added, floor = [], list[Span](), 0, 0, 0
+        passages, spans, copied, added, floor = [], list[Span](), 0, 0, 0
         for run, following in zip(runs, [*runs[1:], None], strict=True):
             if not self._is_answer(run):
                 floor = run.end
@@ -128,9 +128,9 @@ class _Answers:
                 notes.add(Note.UNKNOWN_STOP)
             if begin is not None:
                 spans.append((begin + added, floor + added + len(stop)))
-            pieces += [text[copied:floor], stop]
+            passages += [text[copied:floor], stop]
             copied, added = floor, added + len(stop)
-        return "".join(pieces) + text[copied:], spans
+        return "".join(passages) + text[copied:], spans
 
     def _is_answer(self, run: Run | None) -> bool:
         return bool(run and run.turn is not None and self._turns[run.turn].role == "assistant")
@@ -154,7 +154,7 @@ class _Answers:
                 return end
         if run.first == "text":
             return run.begin
-        # Somewhere before this piece, the template opens a call or reasoning. That is after all
+        # Somewhere before this passage, the template opens a call or reasoning. That is after all
         # that the text shares with the prompt, or else with the header of a plain answer.
         ends = []
         for opening in (prompt, self._rendering.before_plain_answer(turn)):
@@ -188,7 +188,7 @@ class _Answers:
         return end, missing
 
     def _agreement(self, opening: Marked) -> tuple[int, bool]:
-        """How far the text goes on as the first turns' rendering does after its last piece, and
+        """How far the text goes on as the first turns' rendering does after its last passage, and
         whether that is to its end. Earlier parts of the two may differ."""
         edges = self._rendering.marked.edges
         last = max(opening.edges.keys() & edges.keys(), key=opening.edges.__getitem__, default=-1)

@@ -16,7 +16,7 @@ from lightning_sampling.lm.chat.turns import REASONING_KEYS, Call, Conversation,
 
 Kind = Literal["text", "reasoning", "call", "schema"]
 Mark = Callable[[int | None, Kind, str], str]
-"""Gets a turn's index (None for a tool's schema) and a piece of it. Gives the text to render."""
+"""Gets a turn's index (None for a tool's schema) and a passage of it. Gives the text to render."""
 
 QUESTION, ANSWER = Turn("user", ("7001",)), Turn("assistant", ("7002",))
 FOLLOW_UP, RESULT = Turn("user", ("7003",)), Turn("tool", ("7004",))
@@ -188,7 +188,9 @@ class Dialect:
         """Whether thinking inside the text would follow an empty block of the template's own."""
         inline = self._plain(replace(ANSWER, parts=(f"{_THINK}7013{_END_THINK}{ANSWER.text}",)))
         keyed = self._plain(ANSWER) | dict.fromkeys(REASONING_KEYS, "7013")
-        inside, apart = (self._attempt([self._plain(QUESTION), one]) for one in (inline, keyed))
+        inside, apart = (
+            self._attempt([self._plain(QUESTION), answer]) for answer in (inline, keyed)
+        )
         return "7013" in apart and inside.count(_END_THINK) > apart.count(_END_THINK) > 0
 
     def _role(self, turn: Turn) -> str:
@@ -239,13 +241,13 @@ def _as_parts(texts: list[str]) -> list[dict[str, str]]:
 
 
 def _marked_text(text: str, index: int, mark: Mark, may_think: bool) -> str:
-    """Many templates take thinking out of the text, so it is a piece of its own."""
+    """Many templates take thinking out of the text, so it is a passage of its own."""
     if not (may_think and _END_THINK in text):
         return mark(index, "text", text)
     thinking, _, answer = text.rpartition(_END_THINK)
     before, opening, thought = thinking.rpartition(_THINK)
-    pieces = mark(index, "reasoning", before), opening, mark(index, "reasoning", thought)
-    return "".join(pieces) + _END_THINK + mark(index, "text", answer)
+    passages = mark(index, "reasoning", before), opening, mark(index, "reasoning", thought)
+    return "".join(passages) + _END_THINK + mark(index, "text", answer)
 
 
 def _spell(call: Call, name: str, is_nested: bool, as_text: bool) -> Message:

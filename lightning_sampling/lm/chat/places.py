@@ -1,8 +1,8 @@
-"""Where each piece of a conversation is in its rendered text.
+"""Where each passage of a conversation is in its rendered text.
 
-Searching for a piece could find the same words in another turn, or in the template's own text. So
-the conversation is rendered once more with a marker at both ends of each piece. If that gives the
-same text but for the markers, they are where the pieces are, and a piece without them is lost.
+Searching for a passage could find the same words in another turn, or in the template's own text. So
+the conversation is rendered once more with a marker at both ends of each passage. If that gives the
+same text but for the markers, they are where the passages are, and a passage without them is lost.
 """
 
 import json
@@ -25,7 +25,7 @@ _SWITCH = re.compile(r"(?<![\w<\[])/\w+|<\|\w+\|>")
 _UP_TO_LAST_TAG = re.compile(r".*(?:<[^<>\s]+>|\[/\w+\])", re.DOTALL)
 
 
-class Piece(NamedTuple):
+class Passage(NamedTuple):
     turn: int | None
     """None for a tool's schema."""
     kind: Kind
@@ -36,12 +36,12 @@ class Marked(NamedTuple):
     text: str
     """Without the markers."""
     edges: dict[int, int]
-    """Where each marker first stood. Piece n lies between the markers 2n and 2n + 1."""
+    """Where each marker first stood. Passage n lies between the markers 2n and 2n + 1."""
 
 
 @dataclass(frozen=True)
 class Run:
-    """Pieces of one turn that follow each other. A template may put another turn's between two."""
+    """Passages of one turn in a row. A template may put another turn's between two runs."""
 
     turn: int | None
     begin: int
@@ -59,13 +59,13 @@ class Rendering:
         edges = self.marked.edges
         self._places: dict[int, Span] = searched | {
             number: (edges[2 * number], edges[2 * number + 1])
-            for number in range(len(self._pieces))
+            for number in range(len(self._passages))
             if edges.get(2 * number, len(self.text)) < edges.get(2 * number + 1, 0)
         }
-        for number, piece in enumerate(self._pieces):
+        for number, passage in enumerate(self._passages):
             # A template that cuts thinking off takes the first marker with it.
             if number not in self._places and (end := edges.get(2 * number + 1)):
-                if (answer := _after_thinking(piece.text)) and self.text.endswith(answer, 0, end):
+                if (answer := _after_thinking(passage.text)) and self.text.endswith(answer, 0, end):
                     self._places[number] = end - len(answer), end
         self.runs = self._find_runs()
 
@@ -84,17 +84,17 @@ class Rendering:
         """Raise if the template lost any of the conversation, except what it may drop by design."""
         notes: set[Note] = set()
         calls = (call for turn in self.chat.turns for call in turn.calls)
-        for number, piece in enumerate(self._pieces):
+        for number, passage in enumerate(self._passages):
             place = self._places.get(number)
             shown = self.text[slice(*place)] if place else ""
-            if piece.turn is None:
+            if passage.turn is None:
                 notes |= set() if place else {Note.DROPPED_SCHEMAS}
-            elif piece.kind == "call":
-                self._check_call(self.chat.turns[piece.turn], next(calls), place)
-            elif piece.text not in shown and not self._is_only_tidied(piece.text, shown):
-                turn = self.chat.turns[piece.turn]
-                if not self._is_reasoning(turn, piece, shown):
-                    raise _lost_text(turn, piece.text, bool(place))
+            elif passage.kind == "call":
+                self._check_call(self.chat.turns[passage.turn], next(calls), place)
+            elif passage.text not in shown and not self._is_only_tidied(passage.text, shown):
+                turn = self.chat.turns[passage.turn]
+                if not self._is_reasoning(turn, passage, shown):
+                    raise _lost_text(turn, passage.text, bool(place))
                 notes.add(Note.DROPPED_REASONING)
         for turn in self.chat.turns:
             if not all(_has_words(self.text, value) for value in _values(turn.result)):
@@ -104,37 +104,37 @@ class Rendering:
         return notes
 
     def _mark(self, chosen: Collection[int] | None) -> None:
-        pieces: list[Piece] = []
+        passages: list[Passage] = []
 
         def mark(turn: int | None, kind: Kind, text: str) -> str:
             # Inside the white space, which templates trim.
             if not (bare := text.strip()):
                 return text
-            number, begin = len(pieces), len(text) - len(text.lstrip())
-            pieces.append(Piece(turn, kind, bare))
+            number, begin = len(passages), len(text) - len(text.lstrip())
+            passages.append(Passage(turn, kind, bare))
             if chosen is not None and number not in chosen:
                 return text
             marked = f"{_MARKER}{2 * number:06}{bare}{_MARKER}{2 * number + 1:06}"
             return text[:begin] + marked + text[begin + len(bare) :]
 
         self._messages = self._dialect.messages(self.chat.turns, mark)
-        self._tools, self._pieces = self._dialect.tools(self.chat.tools, mark), pieces
+        self._tools, self._passages = self._dialect.tools(self.chat.tools, mark), passages
         self.marked = self.opening(len(self._messages), prompts=False)
 
     def _mark_what_is_not_inspected(self) -> dict[int, Span]:
-        """A template that looks into a piece, for a switch say, may do otherwise if it is marked.
+        """A template that looks into a passage, for a switch say, may do otherwise if it is marked.
 
-        Such a piece is searched for, from where its markers first make a difference.
+        Such a passage is searched for, from where its markers first make a difference.
         """
         markable, searched = set(), {}
-        for number, piece in enumerate(self._pieces):
+        for number, passage in enumerate(self._passages):
             self._mark({number})
             if self.marked.text == self.text:
                 markable.add(number)
                 continue
             begin = len(commonprefix([self.marked.text, self.text]))
             begin = min(begin, self.marked.edges.get(2 * number, begin))
-            if place := _search(self.text, self._without_switches(piece.text).strip(), begin):
+            if place := _search(self.text, self._without_switches(passage.text).strip(), begin):
                 searched[number] = place
         self._mark(markable)
         if self.marked.text != self.text:
@@ -147,7 +147,7 @@ class Rendering:
     def _find_runs(self) -> list[Run]:
         runs: list[Run] = []
         for number, (begin, end) in sorted(self._places.items(), key=lambda item: item[1]):
-            turn, kind, _ = self._pieces[number]
+            turn, kind, _ = self._passages[number]
             run = Run(turn, begin, end, kind, kind)
             if runs and runs[-1].turn == turn:
                 earlier = runs.pop()
@@ -163,11 +163,11 @@ class Rendering:
         """A template may take out what it knows as a switch, such as `/no_think`."""
         return _SWITCH.sub(lambda found: found[0] * (found[0] not in self._template.source), text)
 
-    def _is_reasoning(self, turn: Turn, piece: Piece, shown: str) -> bool:
-        if piece.kind == "reasoning" or (turn.calls and self._dialect.thinks_beside_calls):
+    def _is_reasoning(self, turn: Turn, passage: Passage, shown: str) -> bool:
+        if passage.kind == "reasoning" or (turn.calls and self._dialect.thinks_beside_calls):
             return True
         # Thinking in other tags than the usual ones: what follows it is still there.
-        answer = _after_thinking(piece.text)
+        answer = _after_thinking(passage.text)
         return turn.role == "assistant" and bool(answer and shown) and _has_words(shown, answer)
 
     def _check_call(self, turn: Turn, call: Call, place: Span | None) -> None:
@@ -191,12 +191,12 @@ def _unmark(text: str) -> Marked:
     return Marked("".join(texts_and_markers[::2]), edges)
 
 
-def _search(text: str, piece: str, begin: int) -> Span | None:
+def _search(text: str, passage: str, begin: int) -> Span | None:
     """As it is, or else from its first word to its last, in any case and with anything between."""
-    if piece and (at := text.find(piece, begin)) >= 0:
-        return at, at + len(piece)
+    if passage and (at := text.find(passage, begin)) >= 0:
+        return at, at + len(passage)
     first, end = None, begin
-    for word in re.findall(r"\w+", piece):
+    for word in re.findall(r"\w+", passage):
         if not (found := re.compile(word, re.IGNORECASE).search(text, end)):
             return None
         first, end = found.start() if first is None else first, found.end()

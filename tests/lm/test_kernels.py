@@ -156,6 +156,7 @@ def test_outside_a_trainer_an_installed_flash_attention_gets_one_warning(monkeyp
     assert list(next(iter(module(varlen=True).train_dataloader()))) == PLAIN + VARLEN
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", SAFE + LEAKY)
 def test_check_packing_and_the_guess_for_sharded_models(kind, dtype):
@@ -197,9 +198,10 @@ def sharded_fine_tuning(folder):
             fit(data, FineTuning(folder, 0.1), devices=2, strategy=fsdp2(), max_steps=1)
         except SamplingError as error:
             warnings.warn(f"refused: {error}", stacklevel=1)
-    return [str(one.message) for one in caught if "see each other" in str(one.message)]
+    return [str(warning.message) for warning in caught if "see each other" in str(warning.message)]
 
 
+@pytest.mark.slow
 def test_the_shipped_tasks_refuse_a_model_that_leaks():
     small_model("lfm2").save_pretrained("leaky")
     for warned, refused in on_ranks(2, sharded_fine_tuning, "leaky"):
@@ -239,7 +241,9 @@ def pin_as_torch_before_2_11(value):
 def test_pinning_keeps_the_type_and_the_copy_does_not_block(pinning, monkeypatch, pin):
     batch = next(iter(module(PAIRS, varlen=True).train_dataloader()))
     pinned = pin(batch)
-    tensors = [one for one in (*vars(pinned).values(), *pinned.values()) if torch.is_tensor(one)]
+    tensors = [
+        value for value in (*vars(pinned).values(), *pinned.values()) if torch.is_tensor(value)
+    ]
     assert isinstance(pinned, LanguageModelBatch) and list(pinned) == PLAIN + VARLEN
     assert all(tensor.is_pinned() for tensor in tensors)
     assert not (batch.input_ids.is_pinned() or batch["cu_seq_lens_q"].is_pinned())

@@ -31,7 +31,7 @@ def test_length_crop(case):
 
 @cases("cu_seqlens")
 def test_cu_seqlens(case):
-    samples = [LanguageModelSample(range(sum(own)), own) for own in case["doc_lens"]]
+    samples = [LanguageModelSample(range(sum(lengths)), lengths) for lengths in case["doc_lens"]]
     assert LanguageModelBatch.from_samples(samples).cu_seqlens.tolist() == case["cu"]
 
 
@@ -77,7 +77,10 @@ def test_crop_join_and_pad_match_a_per_token_reference(seed):
         ids = [rng.randrange(3) for _ in range(rng.randint(1, 9))]
         spans = [sorted(rng.choices(range(len(ids) + 1), k=2)) for _ in range(rng.randrange(3))]
         documents.append(LanguageModelSample(ids, loss_spans=spans))
-        tokens += [(own, number, any(a <= at < b for a, b in spans)) for at, own in enumerate(ids)]
+        tokens += [
+            (token_id, number, any(a <= at < b for a, b in spans))
+            for at, token_id in enumerate(ids)
+        ]
     begin = rng.randrange(len(tokens))
     end, side = rng.randint(begin + 1, len(tokens)), rng.choice(["left", "right"])
     padding = [(0, None, False)] * rng.randrange(3)
@@ -85,25 +88,27 @@ def test_crop_join_and_pad_match_a_per_token_reference(seed):
 
     sample = LanguageModelSample.join(documents).crop(begin, end).pad(len(tokens), 0, side)
     batch = LanguageModelBatch.from_samples([sample])
-    positions = [[own[1] for own in tokens[:at]].count(token[1]) for at, token in enumerate(tokens)]
-    labels = [
-        own if trained and at else -100
-        for (own, _, trained), at in zip(tokens, positions, strict=True)
+    positions = [
+        [earlier[1] for earlier in tokens[:at]].count(token[1]) for at, token in enumerate(tokens)
     ]
-    assert batch.input_ids[0].tolist() == [own[0] for own in tokens]
+    labels = [
+        token_id if trained and at else -100
+        for (token_id, _, trained), at in zip(tokens, positions, strict=True)
+    ]
+    assert batch.input_ids[0].tolist() == [token[0] for token in tokens]
     assert (batch.position_ids[0].tolist(), batch.labels[0].tolist()) == (positions, labels)
-    assert (batch.origin_index[0] < 0).tolist() == [own[1] is None for own in tokens]
+    assert (batch.origin_index[0] < 0).tolist() == [token[1] is None for token in tokens]
 
 
 def test_a_batch_survives_lightning_and_a_worker():
     pair = LanguageModelSample([0, 1, 0, 1], [2, 2], [(1, 2)], [(1, 2)], [(3, 4)])
     batch = LanguageModelBatch.from_samples([pair])
     assert list(batch) == ["input_ids", "labels", "position_ids", "use_cache"]
-    for own in (
+    for copied in (
         apply_to_collection(batch, torch.Tensor, torch.clone),
         pickle.loads(pickle.dumps(batch)),
     ):
-        assert own.rejected_spans.tolist() == [[0, 3, 4]] and own.max_seqlen == 2
+        assert copied.rejected_spans.tolist() == [[0, 3, 4]] and copied.max_seqlen == 2
     moved = move_data_to_device(batch, torch.device("meta"))
     assert moved["labels"].is_meta and moved.cu_seqlens.is_meta and pair.to("meta").tokens.is_meta
 
@@ -112,7 +117,7 @@ def test_pinning_reaches_every_tensor(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.to("meta"))
     sample = LanguageModelSample([1, 2])
     pinned = vars(LanguageModelBatch.from_samples([sample]).pin_memory()).values()
-    assert sum(own.is_meta for own in pinned if torch.is_tensor(own)) == 8
+    assert sum(value.is_meta for value in pinned if torch.is_tensor(value)) == 8
     assert sample.pin_memory().tokens.is_meta
 
 

@@ -28,7 +28,7 @@ def slow_hash(key, value):
 
 def slow_permute(index, size, key):
     if size <= 64:
-        return sorted(range(size), key=lambda own: slow_hash(key, own)).index(index)
+        return sorted(range(size), key=lambda number: slow_hash(key, number)).index(index)
     width = 2 ** (size.bit_length() // 2)
     height = -(-size // width)
     while True:
@@ -149,7 +149,7 @@ def test_without_shuffle_each_source_keeps_its_own_order():
     assert flat(subsets("rotate", shuffle=False)[:4]) == list(range(400))
     assert subsets("never", shuffle=False) == [list(range(100))] * 8
     chosen = subsets("random", shuffle=False)
-    assert all(own == sorted(set(own)) for own in chosen) and chosen[0] != chosen[1]
+    assert all(rows == sorted(set(rows)) for rows in chosen) and chosen[0] != chosen[1]
     run = order(numbered({"a": 90, "b": 60}, {"a": {"val_split": 0.3}}, shuffle=False))
     assert rows_of(run, "a") == sorted(rows_of(run, "a")) and rows_of(run, "b") == list(range(60))
     assert {source for source, _ in run[:20]} == {"a", "b"}
@@ -178,11 +178,11 @@ def test_global_random_state_is_neither_read_nor_changed():
 def test_a_global_batch_depends_only_on_its_size(batching):
     def steps(ranks):
         data = numbered({"a": 61, "b": 27, "c": 14}, batch_size=12 // ranks, batching=batching)
-        own = [batches(data, 2, rank, ranks) for rank in range(ranks)]
+        by_rank = [batches(data, 2, rank, ranks) for rank in range(ranks)]
         assert all(
-            max(map(len, step)) - min(map(len, step)) <= 1 for step in zip(*own, strict=True)
+            max(map(len, step)) - min(map(len, step)) <= 1 for step in zip(*by_rank, strict=True)
         )
-        return [flat(step) for step in zip(*own, strict=True)]
+        return [flat(step) for step in zip(*by_rank, strict=True)]
 
     whole = steps(1)
     assert len(set(flat(whole))) == 102

@@ -13,7 +13,7 @@ import torch
 from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.files import remote
 from lightning_sampling.files.formats import text
-from lightning_sampling.streams import head, lane_reader, stream
+from lightning_sampling.streams import head, lane_reader, parts, stream
 
 from support.data import Numbers, flat, ids, write_jsonl, write_shards
 from support.ranks import on_ranks
@@ -33,23 +33,24 @@ def epochs(loader, count):
 
 def steps_of(make, ranks, epoch_count=1):
     """Global batches, with the ranks run one after the other."""
-    own = []
+    by_rank = []
     for rank in range(ranks):
         loader = make().train_dataloader(rank, ranks)
-        own.append([])
+        by_rank.append([])
         for epoch in range(epoch_count):
             loader.sampler.set_epoch(epoch)
-            own[-1] += [batch["id"].tolist() for batch in loader]
-    return [flat(step) for step in zip(*own, strict=True)]
+            by_rank[-1] += [batch["id"].tolist() for batch in loader]
+    return [flat(step) for step in zip(*by_rank, strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "persistent"), [(0, None), (2, None), (3, False)])
 def test_epochs_go_on_through_a_pass_and_the_next_has_a_new_order(workers, persistent, caplog):
     write_shards("set", FEW)
     data = streaming(source={"max_samples": 30}, num_workers=workers, persistent_workers=persistent)
     rows = flat(epochs(data.train_dataloader(), 12))
     passes = [rows[begin : begin + 120] for begin in (0, 120, 240)]
-    assert all(sorted(own) == list(range(120)) for own in passes) and passes[0] != passes[1]
+    assert all(sorted(rows) == list(range(120)) for rows in passes) and passes[0] != passes[1]
     assert min(rows[:10]) < 41 and max(rows[:10]) >= 44
     assert caplog.text.count("the stream ended") == 1
 
@@ -84,6 +85,7 @@ def test_a_left_out_batch_costs_a_stream_no_rows(batching):
     assert sorted(rows) == list(range(120))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("files", "workers"), [(32, 2), (64, 9)])
 def test_with_many_files_each_has_one_reader(files, workers, server):
     urls = [f"{server.url}/{path}" for path in write_shards("set", (MANY * 2)[:files])]
@@ -107,8 +109,8 @@ class Counting(torch.utils.data.IterableDataset):
         with open("starts.log", "a") as log:
             log.write(".")
         worker = torch.utils.data.get_worker_info()
-        own, readers = (worker.id, worker.num_workers) if worker else (0, 1)
-        first, step = self.rank * readers + own, self.ranks * readers
+        number, readers = (worker.id, worker.num_workers) if worker else (0, 1)
+        first, step = self.rank * readers + number, self.ranks * readers
         return ({"id": row} for row in range(first, self.size, step))
 
 
@@ -141,6 +143,7 @@ class Reshuffling:
         return ({"id": row} for row in random.sample(range(30), 30))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make_rows", "expected"),
     [
@@ -178,7 +181,7 @@ def test_limit_and_hold_outs_take_the_first_rows():
     data = streaming(source=source)
     assert (ids(data.val_dataloader()), ids(data.test_dataloader())) == ([3, 7], [15])
     assert all(
-        sorted(own) == [19, 23, 27, 31, 35, 39] for own in epochs(data.train_dataloader(), 2)
+        sorted(rows) == [19, 23, 27, 31, 35, 39] for rows in epochs(data.train_dataloader(), 2)
     )
 
 
@@ -216,6 +219,7 @@ def test_a_named_validation_stream():
         assert ids(streaming({"train": "set", "dev": "dev"}, source).val_dataloader()) == list(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "module", "options"),
     [
@@ -243,6 +247,7 @@ def test_a_resume_is_exact_at_every_step(sizes, module, options):
     assert len(set(first)) == 16
 
 
+@pytest.mark.slow
 def test_a_resume_reads_again_only_the_open_files_and_saves_no_rows(server):
     urls = [f"{server.url}/{path}" for path in write_shards("set", MANY, ".jsonl.gz")]
     loader = streaming(urls, {"max_samples": 400}).train_dataloader()
@@ -263,10 +268,18 @@ def test_a_resume_seeks_into_a_long_file(suffix, monkeypatch):
     loader, resumed = (streaming(source={"max_samples": 500}).train_dataloader() for _ in range(2))
     batches = iter(loader)
     ids(islice(batches, 201))
-    resumed.load_state_dict(state := loader.state_dict())
-    assert ids(resumed) == ids(batches)
-    bookmark_row = state["streams"]["s"]["known"][0][2]["current"][0][0][0][3][0]
-    assert 380 < bookmark_row <= 400
+    resumed.load_state_dict(loader.state_dict())
+    rest, parsed, read_chunks = ids(batches), [], parts.read_chunks
+
+    def counted(*arguments, **options):
+        for chunk in read_chunks(*arguments, **options):
+            parsed.append(len(chunk.rows))
+            yield chunk
+
+    monkeypatch.setattr(parts, "read_chunks", counted)
+    assert ids(islice(resumed, len(rest) // 2 - 5)) == rest[:-10]
+    # The window under way began at row 400, and a chunk is about seven rows.
+    assert 90 <= sum(parsed) <= 120
 
 
 def changing_layouts(workers, steps, state):
@@ -277,6 +290,7 @@ def changing_layouts(workers, steps, state):
     return ids(islice(loader, steps)), loader.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layouts", [(2, 3, 0), (0, 3, 0), (3, 9, 2, 0), (9, 2, 0)], ids=str)
 def test_a_resume_with_other_workers_loses_and_repeats_nothing(layouts, caplog):
     write_shards("set", MANY)
@@ -302,13 +316,13 @@ def over_http(paths, ranks, workers, options):
     remote._FIRST_WAIT = 0.01
     sources = {
         name: {
-            "path": own,
+            "path": files,
             "streaming": True,
             "shuffle_buffer": 10,
             "max_samples": 48,
             "fields": {"id": "id"},
         }
-        for name, own in paths.items()
+        for name, files in paths.items()
     }
     data = SamplingDataModule(sources, 8 // ranks, num_workers=workers)
     model = fit(data, devices=ranks, max_epochs=2, **options)
@@ -317,12 +331,13 @@ def over_http(paths, ranks, workers, options):
     return [step["values"] for step in model.steps]
 
 
+@pytest.mark.slow
 def test_two_ranks_stream_over_a_bad_link_stop_and_resume(server):
     shards = {
         "lines": write_shards("lines", MANY, ".jsonl.gz"),
         "columns": write_shards("columns", FEW, ".parquet", 1000),
     }
-    paths = {name: [f"{server.url}/{path}" for path in own] for name, own in shards.items()}
+    paths = {name: [f"{server.url}/{path}" for path in files] for name, files in shards.items()}
     whole = on_ranks(2, over_http, paths, 2, 2, {})
     assert len(set(flat(flat(whole)))) == 192
 
@@ -360,6 +375,7 @@ class Endless:
             yield {"id": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_empty_stream_is_an_error_and_not_a_loop(workers, monkeypatch):
     for module in (head, stream, lane_reader):
@@ -390,6 +406,7 @@ def test_a_random_filter_is_refused():
         )
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_stream(monkeypatch):
     monkeypatch.setattr(text, "CHUNK_BYTES", 20_000)
 
@@ -405,6 +422,7 @@ def test_memory_does_not_grow_with_the_stream(monkeypatch):
     assert peak(100_000) < 1.5 * peak(10_000)
 
 
+@pytest.mark.slow
 def test_one_outsize_file_is_not_left_to_one_reader():
     write_shards("set", [2] * 31 + [138])
     rows = flat(steps_of(lambda: streaming(source={"max_samples": 200}, num_workers=2), 2))

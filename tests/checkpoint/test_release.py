@@ -7,6 +7,8 @@ import pytest
 from support.data import ROOT
 from support.release import RUNS, stint, write_data
 
+pytestmark = pytest.mark.slow
+
 RECORDED = json.loads((ROOT / "tests/fixtures/release_1.json").read_text())
 
 

@@ -34,10 +34,12 @@ def load(rows, tokenizer, batch_size=99, **lm):
 
 
 def trained(tokenizer, labels):
-    runs = groupby(labels.tolist(), key=lambda own: own != -100)
+    runs = groupby(labels.tolist(), key=lambda label: label != -100)
     return [tokenizer.decode(list(run)) for is_trained, run in runs if is_trained]
 
 
+@pytest.mark.slow
+@pytest.mark.network
 def test_a_template_without_markers_trains_the_assistants_turns_and_their_end(tokenizers):
     tokenizer = tokenizers[SMOL]
     names = {"system": "system", "user": "human", "assistant": "gpt"}
@@ -49,10 +51,16 @@ def test_a_template_without_markers_trains_the_assistants_turns_and_their_end(to
     ]
     batch, _ = load(rows, SMOL)
     expected = [f"{answer}<|im_end|>" for answer in ANSWERS]
-    assert [trained(tokenizer, own) for own in batch.labels] == [expected, expected, expected[1:]]
+    assert [trained(tokenizer, labels) for labels in batch.labels] == [
+        expected,
+        expected,
+        expected[1:],
+    ]
     assert batch.input_ids[0].tolist() == tokenizer.apply_chat_template(TURNS)["input_ids"]
 
 
+@pytest.mark.slow
+@pytest.mark.network
 @pytest.mark.parametrize(
     "template",
     [
@@ -72,6 +80,7 @@ def test_other_templates_on_gpt2(tokenizers, template):
     assert trained(tokenizer, batch.labels[0]) == [f"{answer}<|endoftext|>" for answer in ANSWERS]
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("name", [SMOL, GPT2])
 def test_text_and_completions_end_with_a_trained_eos(tokenizers, name):
     tokenizer = tokenizers[name]
@@ -85,6 +94,8 @@ def test_text_and_completions_end_with_a_trained_eos(tokenizers, name):
     ).all() and not batch.attention_mask.all()
 
 
+@pytest.mark.slow
+@pytest.mark.network
 def test_tokens_are_cached_until_the_tokenizer_changes(tokenizers):
     tokenizer, rows = copy.deepcopy(tokenizers[GPT2]), [{"text": "zzyzx"}]
     before = load(rows, tokenizer)[0].input_ids.tolist()
@@ -130,8 +141,10 @@ MIXED = [{"text": "abc def " * n} for n in range(1, 6)] + [
 def test_the_packed_loss_equals_the_unpacked_loss(kind, attention, lm):
     model, alone = small_model(kind, attention), []
     for row in MIXED:
-        own, _ = load([row], "bytes")
-        alone.append((model(own.input_ids, labels=own.labels).loss, (own.labels != -100).sum()))
+        single, _ = load([row], "bytes")
+        alone.append(
+            (model(single.input_ids, labels=single.labels).loss, (single.labels != -100).sum())
+        )
     losses, counts = map(torch.stack, zip(*alone, strict=True))
     batch, origin = load(MIXED, "bytes", max_length=100, **lm)
     output = model(**batch)
@@ -165,11 +178,13 @@ def test_the_packed_dpo_loss_equals_the_mean_of_single_pairs():
     torch.testing.assert_close(loss(0.1 * (rejected - chosen)), loss(-0.1 * margins[origin.rows]))
 
 
+@pytest.mark.slow
+@pytest.mark.network
 def test_turns_that_are_not_trained_on_or_not_rendered(tokenizers):
     unweighted = [*TURNS[:2], {**TURNS[2], "weight": 0}, *TURNS[3:]]
     answer = [{"role": "tool", "content": "42"}, TURNS[4]]
     batch, _ = load([{"messages": unweighted}, {"prompt": TURNS[:2], "completion": answer}], SMOL)
-    assert [trained(tokenizers[SMOL], own) for own in batch.labels] == [
+    assert [trained(tokenizers[SMOL], labels) for labels in batch.labels] == [
         [f"{ANSWERS[1]}<|im_end|>"]
     ] * 2
     assert TURNS[1]["content"] in tokenizers[SMOL].decode(batch.input_ids[1])

@@ -38,11 +38,13 @@ def origins(model):
     return [step["origin"] for step in model.steps]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", resume_matrix.SCENARIOS[::5], ids=str)
 def test_every_kind_of_checkpoint_resumes_exactly(scenario):
     assert resume_matrix.is_exact(scenario, resume_matrix.ours)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "options"),
     [
@@ -86,6 +88,7 @@ def test_a_resume_follows_an_accumulation_schedule():
     assert weights(run(max_epochs=2, ckpt_path="stop.ckpt")) == weights(run(max_epochs=2))
 
 
+@pytest.mark.slow
 def test_epoch_schedulers_step_as_in_an_unbroken_run():
     class Decaying(Recorder):
         def configure_optimizers(self):
@@ -95,6 +98,7 @@ def test_epoch_schedulers_step_as_in_an_unbroken_run():
     check_every_resume(mixture, Decaying)
 
 
+@pytest.mark.slow
 def test_manual_optimization_resumes_from_its_last_step():
     class Manual(Recorder):
         automatic_optimization = False
@@ -120,22 +124,22 @@ def test_chained_resumes_with_changing_batch_sizes_lose_nothing():
 
 
 def test_a_second_fit_goes_on_with_the_rest_of_the_epoch():
-    data, model, own = mixture(), Recorder(), trainer(max_steps=4, max_epochs=2)
-    own.fit(model, datamodule=data)
-    own.fit_loop.epoch_loop.max_steps = 8
-    own.fit(model, datamodule=data)
-    own.fit_loop.epoch_loop.max_steps = -1
-    own.fit(model, datamodule=data)
+    data, model, runner = mixture(), Recorder(), trainer(max_steps=4, max_epochs=2)
+    runner.fit(model, datamodule=data)
+    runner.fit_loop.epoch_loop.max_steps = 8
+    runner.fit(model, datamodule=data)
+    runner.fit_loop.epoch_loop.max_steps = -1
+    runner.fit(model, datamodule=data)
     whole = fit(mixture(), max_epochs=2)
-    assert model.steps == whole.steps and own.logger.logged == whole.trainer.logger.logged
+    assert model.steps == whole.steps and runner.logger.logged == whole.trainer.logger.logged
 
 
 def test_a_new_trainer_starts_afresh_even_after_validating_a_checkpoint():
     data = mixture()
     first = stop_after(3, data)
-    own = trainer(max_steps=3)
-    own.validate(Recorder(), datamodule=data, ckpt_path="stop.ckpt", verbose=False)
-    own.fit(model := Recorder(), datamodule=data)
+    runner = trainer(max_steps=3)
+    runner.validate(Recorder(), datamodule=data, ckpt_path="stop.ckpt", verbose=False)
+    runner.fit(model := Recorder(), datamodule=data)
     assert model.steps == first.steps
 
 
@@ -278,7 +282,7 @@ def edit_checkpoint(edit):
 
 
 def test_a_checkpoint_without_our_state_warns():
-    edit_checkpoint(lambda own: own.pop("SamplingDataModule"))
+    edit_checkpoint(lambda saved: saved.pop("SamplingDataModule"))
     with pytest.warns(match="no lightning_sampling state"):
         model = fit(mixture(), ckpt_path="stop.ckpt", max_epochs=3)
     assert origins(model)[-6:] == batches(mixture(), epoch=2)
@@ -287,8 +291,11 @@ def test_a_checkpoint_without_our_state_warns():
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda own: own["SamplingDataModule"].update(version=2), "version 2.*Upgrade"),
-        (lambda own: own["loops"]["fit_loop"].pop("epoch_progress"), "not laid out as expected"),
+        (lambda saved: saved["SamplingDataModule"].update(version=2), "version 2.*Upgrade"),
+        (
+            lambda saved: saved["loops"]["fit_loop"].pop("epoch_progress"),
+            "not laid out as expected",
+        ),
     ],
 )
 def test_an_unknown_format_is_an_error(edit, message):
@@ -297,6 +304,7 @@ def test_an_unknown_format_is_an_error(edit, message):
         fit(mixture(), ckpt_path="stop.ckpt", max_epochs=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_plain_loop_resumes_at_every_step(workers):
     def loop(first_epoch, state=None):
@@ -333,13 +341,14 @@ def test_fabric_reseeds_and_resumes():
     assert drawn(again, resumed) == batches(mixture(), 7)
 
 
+@pytest.mark.slow
 def test_the_tuner_leaves_training_at_its_start():
-    data, model, own = mixture(), Recorder(), trainer(max_epochs=2)
+    data, model, runner = mixture(), Recorder(), trainer(max_epochs=2)
     model.lr = 0.1
-    Tuner(own).lr_find(model, datamodule=data, num_training=8, update_attr=False)
-    size = Tuner(own).scale_batch_size(model, datamodule=data, max_trials=3)
+    Tuner(runner).lr_find(model, datamodule=data, num_training=8, update_attr=False)
+    size = Tuner(runner).scale_batch_size(model, datamodule=data, max_trials=3)
     model.steps.clear()
-    own.fit(model, datamodule=data)
+    runner.fit(model, datamodule=data)
     assert size == data.batch_size > 4
     assert model.steps[0]["at"] == (0, 0, 0)
     assert origins(model) == flat(batches(mixture(batch_size=size), e) for e in (0, 1))
@@ -361,6 +370,7 @@ def test_an_early_stop_resumes_where_it_stopped():
     assert first.steps + rest.steps == fit(mixture(), max_epochs=2).steps
 
 
+@pytest.mark.slow
 def test_a_look_at_the_trainers_own_loader_uses_nothing_up():
     class Looking(Recorder):
         def look(self, *_):
@@ -385,12 +395,12 @@ def test_taking_the_persistent_workers_of_a_loader_in_use_is_an_error():
 
 def test_the_position_outlives_another_module_on_the_same_trainer():
     whole, model = fit(mixture(), max_epochs=2), stop_after(8)
-    own = model.trainer
-    own.validate(model, datamodule=mixture(), verbose=False)
-    own.save_checkpoint("stop.ckpt")
+    runner = model.trainer
+    runner.validate(model, datamodule=mixture(), verbose=False)
+    runner.save_checkpoint("stop.ckpt")
     assert fit(mixture(), ckpt_path="stop.ckpt", max_epochs=2).steps == whole.steps[8:]
-    own.fit_loop.epoch_loop.max_steps = 12
-    own.fit(model, datamodule=mixture())
+    runner.fit_loop.epoch_loop.max_steps = 12
+    runner.fit(model, datamodule=mixture())
     assert model.steps == whole.steps
 
 
@@ -436,3 +446,52 @@ def test_a_plateau_scheduler_makes_the_step_that_followed_the_checkpoint():
     assert whole.trainer.optimizers[0].param_groups[0]["lr"] < 1e-4
     for path in ("epoch=0.ckpt", "epoch=1.ckpt", "after.ckpt"):
         assert weights(fit(mixture(), Stalling(), path, max_epochs=4)) == weights(whole)
+
+
+def streamed(module=SamplingDataModule):
+    write_shards("set", [40])
+    stream = {"path": "set", "streaming": True, "max_samples": 6, "fields": {"id": "id"}}
+    return module({"s": stream}, 2)
+
+
+def test_setup_may_be_called_again_during_a_fit():
+    class Eager(SamplingDataModule):
+        def train_dataloader(self):
+            self.setup("fit")
+            return super().train_dataloader()
+
+    steps = check_every_resume(lambda: streamed(Eager), reload_dataloaders_every_n_epochs=1)
+    assert steps == fit(streamed(), max_epochs=2).steps
+
+
+def test_overfit_batches_repeats_a_streams_first_batches():
+    first, *later = origins(fit(streamed(), overfit_batches=1, max_epochs=3))
+    assert later == [first, first]
+
+
+def test_each_trainer_keeps_its_position_in_a_shared_module():
+    data = mixture()
+    first = fit(data, max_steps=1)
+    fit(data, max_steps=4)
+    first.trainer.validate(first, datamodule=data, verbose=False)
+    assert data.state_dict()["position"] == 4
+
+
+def test_a_step_may_fetch_its_own_batch_and_then_look_at_the_loader():
+    class Fetching(Recorder):
+        def training_step(self, dataloader_iter):
+            batch, *_ = next(dataloader_iter)
+            if self.global_step:
+                next(iter(self.trainer.train_dataloader))
+            return self(batch)
+
+    fit(data := mixture(), Fetching(), max_steps=2, limit_val_batches=0)
+    assert data.state_dict()["position"] == 8
+
+
+def test_a_copy_of_the_module_has_its_own_position():
+    data = mixture()
+    other = copy.copy(data)
+    next(iter(data.train_dataloader()))
+    other.train_dataloader()
+    assert (data.state_dict()["position"], other.state_dict()["position"]) == (4, 0)

@@ -17,6 +17,8 @@ from support.data import Numbers, batches, drawn, flat, numbered, write_jsonl
 from support.ranks import finish, free_port, fsdp2, on_ranks, run, start
 from support.training import Evaluator, Recorder, check_every_resume, fit, trainer, weights
 
+pytestmark = pytest.mark.slow
+
 
 def mixture(**module):
     options = {"a": {"fraction": 0.5, "val_split": 7}, "b": {"val_split": 3}}
@@ -60,9 +62,10 @@ def train(strategy, ranks, module, options):
     class Measured(Recorder):
         def on_train_batch_end(self, *_):
             local = (
-                own.to_local() if hasattr(own, "to_local") else own for own in self.parameters()
+                weight.to_local() if hasattr(weight, "to_local") else weight
+                for weight in self.parameters()
             )
-            self.held = sum(own.numel() for own in local)
+            self.held = sum(weight.numel() for weight in local)
 
     model = fit(mixture(**module), Measured(), **options)
     if "max_steps" in options:
@@ -76,7 +79,7 @@ def train(strategy, ranks, module, options):
 def test_each_rank_trains_on_its_own_slice(strategy, workers):
     results = on_ranks(2, train, strategy, 2, {"num_workers": workers}, {})
     assert [steps for steps, _ in results] == [expected(0, 2), expected(1, 2)]
-    held = [own for _, own in results]
+    held = [count for _, count in results]
     assert held == [22, 22] if strategy == "ddp" else max(held) < 22 <= sum(held)
 
 
@@ -191,8 +194,8 @@ def evaluate(strategy, ranks):
     results = []
     for loaders, size in (("combined", 2), ("per_source", 1), ("per_source", 3)):
         model, data = Evaluator("ab"), mixture(eval_loaders=loaders, eval_batch_size=size)
-        own = trainer(devices=ranks, strategy=STRATEGIES[strategy](ranks), inference_mode=False)
-        own.validate(model, datamodule=data, verbose=False)
+        runner = trainer(devices=ranks, strategy=STRATEGIES[strategy](ranks), inference_mode=False)
+        runner.validate(model, datamodule=data, verbose=False)
         results.append(model.means)
     return results
 
@@ -240,7 +243,7 @@ def fail_in_setup(case):
     ],
 )
 def test_a_failure_on_one_rank_ends_all(case, message):
-    assert all(message in own for own in on_ranks(2, fail_in_setup, case, timeout=60))
+    assert all(message in error for error in on_ranks(2, fail_in_setup, case, timeout=60))
 
 
 def with_fabric():
@@ -276,8 +279,8 @@ def test_the_preview_and_origin_at_equal_what_two_ranks_consumed(case):
     assert logged_counts == {"samples_per_epoch/a": 20, "samples_per_epoch/b": 10}
     for epoch in range(3):
         preview = data.preview(epoch, world_size=2)
-        steps = [own for own in zip(first, second, strict=True) if own[0]["at"][0] == epoch]
-        samples = sum(len(own["values"]) for step in steps for own in step)
+        steps = [step for step in zip(first, second, strict=True) if step[0]["at"][0] == epoch]
+        samples = sum(len(rank["values"]) for step in steps for rank in step)
         assert len(steps) == preview.steps
         assert samples == sum(preview.counts.values()) - preview.to_dict()["left_out_samples"]
         for batch_idx, (zero, one) in enumerate(steps):
@@ -296,4 +299,4 @@ def with_an_early_loader():
 
 
 def test_a_loader_made_before_the_ranks_is_refused():
-    assert all("before the ranks started" in own for own in on_ranks(2, with_an_early_loader))
+    assert all("before the ranks started" in error for error in on_ranks(2, with_an_early_loader))

@@ -134,7 +134,7 @@ def test_text_that_looks_like_something_else_stays_text():
 
 def test_one_column_and_long_cells():
     texts = ["Well, hello there my friend", "x" * 200_000, "plain"]
-    lines = "text\n" + "".join(f'"{own}"\n' for own in texts)
+    lines = "text\n" + "".join(f'"{cell}"\n' for cell in texts)
     assert [row["text"] for row in read_all(write("a.csv", lines))] == texts
 
 
@@ -321,13 +321,14 @@ def test_token_files_take_their_row_length_from_their_shape_or_from_lm():
     np.save("rows.npy", np.arange(12).reshape(4, 3)), np.arange(9, dtype=np.uint8).tofile("a.bin")
     assert read_all("rows.npy")[1]["input_ids"].tolist() == [3, 4, 5]
     samples = read_all({"path": "a.bin", "load": {"dtype": "uint8"}}, lm={"max_length": 4})
-    assert [own.tokens.tolist() for own in samples] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert [sample.tokens.tolist() for sample in samples] == [[0, 1, 2, 3], [4, 5, 6, 7]]
     with pytest.raises(SamplingError, match="a.bin: .*load.dtype"):
         read_all("a.bin")
     with pytest.raises(SamplingError, match="9 bytes, no whole number of uint16"):
         read_all({"path": "a.bin", "load": {"dtype": "uint16", "row_length": 2}})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_ranges", [True, False])
 def test_http(server, has_ranges):
     server.has_ranges = has_ranges
@@ -342,6 +343,7 @@ def test_http(server, has_ranges):
         read_all(f"{server.url}/gone.jsonl?signature=secret")
 
 
+@pytest.mark.slow
 def test_s3():
     import s3fs
     from moto.server import ThreadedMotoServer
@@ -392,7 +394,7 @@ def test_overlapping_slices_and_saved_datasets_are_refused(monkeypatch):
     monkeypatch.setattr(
         datasets,
         "load_dataset",
-        partial(lambda real, _, **own: real("repository", **own), datasets.load_dataset),
+        partial(lambda real, _, **options: real("repository", **options), datasets.load_dataset),
     )
     with pytest.raises(SamplingError, match="overlaps the training split"):
         read_all({"path": "lab/corpus", "val_split": "train[:20%]"})
@@ -412,7 +414,9 @@ def test_a_column_that_is_text_in_one_table_is_text_in_all():
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-@pytest.mark.parametrize("line", ["1,£5 €6 20°", "¿Qué? ¡Sí!", "ÉCOLE,ÉTÉ", "It’s – well… ok"])
+@pytest.mark.parametrize(
+    "line", ["1,£5 €6 20°", "¿Qué? ¡Sí!", "ÉCOLE,ÉTÉ", "It’s – well… ok", "£5"]
+)
 def test_short_texts_in_the_encodings_that_need_no_option(line, encoding):
     assert read_all(write("a.txt", f"ab\n{line}\n".encode(encoding)))[1] == {"text": line}
 
@@ -449,7 +453,7 @@ def test_guesses_that_could_garble_text_are_announced():
 
 def test_tool_calls_come_back_exactly_and_a_missing_key_is_null_in_a_stream_too():
     arguments = [{"n": 2.5, "city": 1}, {"zip": 7, "n": 3, "opt": None}]
-    rows = [{"calls": [{"arguments": own}], "w": None} for own in arguments] + [
+    rows = [{"calls": [{"arguments": given}], "w": None} for given in arguments] + [
         {"calls": [], "w": 2}
     ]
     path = write_jsonl("a.jsonl", [{k: v for k, v in row.items() if v is not None} for row in rows])

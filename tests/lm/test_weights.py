@@ -24,8 +24,12 @@ def sources(streaming=False):
         "masked": [{"prompt": "p" * rng.randint(9, 30), "completion": "c" * 8} for _ in range(300)],
     }
     return {
-        name: {"path": write_jsonl(f"{name}.jsonl", own), "weight": weight, "streaming": streaming}
-        for (name, own), weight in zip(rows.items(), (1, 1, 2), strict=True)
+        name: {
+            "path": write_jsonl(f"{name}.jsonl", texts),
+            "weight": weight,
+            "streaming": streaming,
+        }
+        for (name, texts), weight in zip(rows.items(), (1, 1, 2), strict=True)
     }
 
 
@@ -36,9 +40,13 @@ def shares(data, epoch=0):
     for batch in loader:
         for unit, chosen in zip(counts, (batch.origin_index >= 0, batch.labels >= 0), strict=True):
             counts[unit].update(data.origin.sources[n] for n in batch.origin_index[chosen].tolist())
-    return {unit: {k: n / one.total() for k, n in one.items()} for unit, one in counts.items()}
+    return {
+        unit: {k: n / by_source.total() for k, n in by_source.items()}
+        for unit, by_source in counts.items()
+    }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("packing", ["none", "concat", "best_fit"])
 @pytest.mark.parametrize("unit", ["tokens", "trained_tokens"])
@@ -48,7 +56,7 @@ def test_weights_are_shares_of_tokens_and_the_preview_has_both_shares(unit, pack
     found, figures = shares(data), data.preview().to_dict()["sources"]
     assert found[unit] == pytest.approx({"short": 0.25, "long": 0.25, "masked": 0.5}, rel=0.02)
     for counted, key in (("tokens", "token_share"), ("trained_tokens", "trained_token_share")):
-        assert {name: one[key] for name, one in figures.items()} == pytest.approx(
+        assert {name: source[key] for name, source in figures.items()} == pytest.approx(
             found[counted], rel=0.02
         )
 
@@ -56,7 +64,7 @@ def test_weights_are_shares_of_tokens_and_the_preview_has_both_shares(unit, pack
 def test_by_default_weights_share_samples_and_the_preview_says_what_that_means():
     rows = {"long": [{"text": "b" * 59}] * 10, "short": [{"text": "a" * 9}] * 60}
     lm = {"tokenizer": "bytes", "max_length": 100, "packing": "best_fit"}
-    weighted = {name: {"dataset": one, "weight": 1} for name, one in rows.items()}
+    weighted = {name: {"dataset": texts, "weight": 1} for name, texts in rows.items()}
     data = SamplingDataModule(weighted, epoch_size=12, lm=lm)
     assert "long 50.0% 37.5% 39.6%" in " ".join(str(data.preview()).split())
 
@@ -96,9 +104,12 @@ class Gradients(Callback):
         self.steps = []
 
     def on_before_optimizer_step(self, trainer, model, optimizer):
-        found = [one.grad for one in model.parameters() if one.grad is not None]
-        whole = [one.full_tensor() if hasattr(one, "full_tensor") else one for one in found]
-        self.steps.append(torch.cat([one.flatten() for one in whole]).tolist())
+        found = [weight.grad for weight in model.parameters() if weight.grad is not None]
+        whole = [
+            gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient
+            for gradient in found
+        ]
+        self.steps.append(torch.cat([gradient.flatten() for gradient in whole]).tolist())
 
 
 class Mine(LightningModule):
@@ -142,20 +153,23 @@ def mean_gradient():
     model.save_pretrained("small")
     data = SamplingDataModule({"s": ANSWERS}, 8, lm={"tokenizer": "bytes", "max_length": 64})
     model(**next(iter(data.train_dataloader()))).loss.backward()
-    return [torch.cat([one.grad.flatten() for one in model.parameters()]).tolist()] * 2
+    return [torch.cat([weight.grad.flatten() for weight in model.parameters()]).tolist()] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["sft", "mine"])
 @pytest.mark.parametrize(("batch_size", "accumulated"), [(8, 1), (1, 8), (3, 3), (4, 5)])
 def test_the_gradient_is_that_of_the_steps_mean(mean_gradient, task, batch_size, accumulated):
     assert_same(gradients(task, batch_size, accumulated), mean_gradient)
 
 
+@pytest.mark.slow
 def test_the_gradient_is_the_same_on_two_ranks(mean_gradient):
     for found in on_ranks(2, on_two_ranks)[1]:
         assert_same(found, mean_gradient)
 
 
+@pytest.mark.slow
 def test_pairs_count_alike_however_they_are_packed(mean_gradient):
     assert_same(gradients("dpo", 1, 8), gradients("dpo", 8, 1))
 

@@ -15,7 +15,7 @@ def counts(sizes, options=None, epoch=0, **module):
 
 @pytest.mark.parametrize("case", REFERENCE["counts"]["cases"] + REFERENCE["exact_counts"]["cases"])
 def test_a_source_gives_its_exact_budget(case):
-    options = {key.replace("size", "max_samples"): own for key, own in case["options"].items()}
+    options = {key.replace("size", "max_samples"): value for key, value in case["options"].items()}
     data = numbered({"a": case["n"]}, {"a": options}, batch_size=64)
     assert len(set(order(data))) == case.get("count", case.get("exact"))
 
@@ -154,8 +154,8 @@ def test_a_ceiling_holds_over_an_epoch_that_a_stage_divides():
 def test_per_source_batches_hold_one_source_on_all_ranks():
     data = numbered({"a": 50, "b": 21, "c": 7}, batch_size=2, batching="per_source")
     steps = list(zip(*(batches(data, 0, rank, 3) for rank in range(3)), strict=True))
-    assert all(len({source for own in step for source, _ in own}) == 1 for step in steps)
-    run = [pair for step in steps for own in step for pair in own]
+    assert all(len({source for batch in step for source, _ in batch}) == 1 for step in steps)
+    run = [pair for step in steps for batch in step for pair in batch]
     assert [len(set(rows_of(run, name))) for name in "abc"] == [48, 21, 6]
     assert data.preview(world_size=3).to_dict()["left_out_samples"] == 3
 

@@ -17,7 +17,9 @@ def held_out(**module):
 
 def test_held_out_rows_are_never_trained_on_and_move_only_with_split_seed():
     data = held_out()
-    val, test = (flat(drawn(data, own)) for own in (data.val_dataloader(), data.test_dataloader()))
+    val, test = (
+        flat(drawn(data, loader)) for loader in (data.val_dataloader(), data.test_dataloader())
+    )
     assert sorted(order(data, 3) + val + test) == sorted(order(numbered({"a": 40, "b": 20})))
     assert ids(held_out(seed=1, epoch_size=9).val_dataloader()) == ids(data.val_dataloader())
     assert set(ids(held_out(split_seed=1).val_dataloader())) != set(ids(data.val_dataloader()))
@@ -31,7 +33,7 @@ def test_every_row_is_evaluated_once_in_equal_steps(batching):
         seen, fillers, lengths = [], 0, set()
         for rank in range(ranks):
             loader = data.val_dataloader(rank, ranks)
-            steps = [(own["id"].tolist(), data.origin) for own in loader]
+            steps = [(batch["id"].tolist(), data.origin) for batch in loader]
             lengths |= {len(loader), len(steps)}
             for values, origin in steps:
                 assert 1 <= len(values) <= batch and values == origin.rows
@@ -50,7 +52,7 @@ def test_validate_test_and_predict(eval_loaders):
     val, test = ids(reference.val_dataloader()), ids(reference.test_dataloader())
     trainer().validate(model, datamodule=data, verbose=False)
     assert model.means["overall"] == pytest.approx(sum(val) / 10)
-    assert model.means["b"] == pytest.approx(sum(own for own in val if own >= 1000) / 3)
+    assert model.means["b"] == pytest.approx(sum(row for row in val if row >= 1000) / 3)
     trainer().test(model, datamodule=data, verbose=False)
     assert model.means == pytest.approx({"a": sum(test) / 8, "overall": sum(test) / 8})
     assert flat(trainer().predict(model, datamodule=data)) == test

@@ -113,15 +113,15 @@ def test_text_arguments_stay_as_written_only_where_the_template_treats_both_alik
 
     row = chat(user(), call('{"x":1}'))
     assert marked(row, template(body("{{ a | tojson }}"))).endswith('[f{"x":1}<end>]')
-    own_notation = "{% for k, v in a.items() %} {{ k }}={{ v }}{% endfor %}"
-    assert marked(row, template(body(own_notation))).endswith("[f x=1<end>]")
+    assignments = "{% for k, v in a.items() %} {{ k }}={{ v }}{% endfor %}"
+    assert marked(row, template(body(assignments))).endswith("[f x=1<end>]")
     with pytest.raises(SamplingError, match="row 0: the arguments of the call to f are '{x'"):
         marked(chat(user(), call("{x")))
 
 
 @pytest.mark.parametrize("stored", ["parquet", "streamed", "dataset", "exported"])
 def test_the_nulls_that_a_table_fills_in_are_not_trained(stored):
-    rows = [chat(user(tool_calls=None), call(one)) for one in ({"x": 1}, {"y": 2})]
+    rows = [chat(user(tool_calls=None), call(arguments)) for arguments in ({"x": 1}, {"y": 2})]
     table = pa.Table.from_pylist(rows)
     pq.write_table(table, "rows.parquet")
     source = {
@@ -531,6 +531,7 @@ def chats_on_two_ranks():
     return check_every_resume(make, devices=2, limit_val_batches=0)
 
 
+@pytest.mark.slow
 def test_chats_with_two_ranks_workers_a_stream_packing_and_a_resume():
     write_jsonl(
         "rows.jsonl", [chat(user("Q" * n), call('{"x": 1}'), *TRIP[2:]) for n in range(1, 30)]

@@ -10,12 +10,12 @@ import pytest
 import torch
 import transformers
 from hydra import compose, initialize_config_dir
-from hydra.utils import instantiate
+from hydra.utils import get_object, instantiate
 
-from lightning_sampling import SamplingDataModule, preview, train
+from lightning_sampling import preview, train
 from lightning_sampling.cli.command import CONF
 
-from support.data import write_jsonl
+from support.data import ROOT, write_jsonl
 from support.ranks import run
 
 SHORT = "trainer.max_epochs=1", "trainer.limit_train_batches=3", "trainer.enable_progress_bar=false"
@@ -38,6 +38,7 @@ def counts(command, *overrides):
     return json.loads(command(preview, "format=json", *overrides))["counts"]
 
 
+@pytest.mark.slow
 def test_overrides(command):
     write_jsonl("rows.jsonl", [{"text": "x" * 127}] * 5)
     figures = json.loads(command(preview, "format=json", "data.sources.code.fraction=0.1"))
@@ -61,30 +62,40 @@ def test_bad_input_is_one_message(command):
         command(train, "+data.sources.code.fracton=0.5")
 
 
+@pytest.mark.slow
+@pytest.mark.network
 @pytest.mark.parametrize("path", sorted(CONF.glob("*/**/*.yaml")), ids=lambda path: path.stem)
-def test_every_config_composes_into_a_module(path):
+def test_every_config_gives_a_batch_of_its_sources(path, hub):
     group = path.parent.relative_to(CONF).as_posix()
     choice = f"[{path.stem}]" if group == "data/sources" else path.stem
+    overrides = [f"{group}={choice}"]
+    if path.stem in ("sampling", "sft", "dpo") and group != "model":
+        overrides.append(f"+data.sources.mine.path={ROOT}/docs/data/pairs.jsonl")
     with initialize_config_dir(str(CONF), version_base="1.3"):
-        config = compose(
-            "config", [f"{group}={choice}", "+data.sources.mine={path:x.txt,weight:0}"]
-        )
-    assert isinstance(instantiate(config.data), SamplingDataModule)
+        config = compose("config", overrides)
+    data = instantiate(config.data)
+    batch = next(iter(data.train_dataloader()))
+    assert len(next(iter(batch.values()))) == config.data.batch_size
+    assert set(data.origin.sources) <= set(config.data.sources) == set(data.preview().counts)
+    for key in ("model", "trainer"):
+        assert callable(get_object(config[key]._target_))
 
 
+@pytest.mark.slow
 def test_the_demo_shows_its_mixture_and_a_falling_loss_by_source():
     output = run(
         "trainer.max_epochs=2",
         program=str(Path(sys.executable).with_name("lightning-sampling-train")),
     )
     losses = [
-        float(own) for own in re.findall(r"val_loss +code \S+ +prose \S+ +overall (\S+)", output)
+        float(loss) for loss in re.findall(r"val_loss +code \S+ +prose \S+ +overall (\S+)", output)
     ]
     assert output.count("all seen") == 1 and len(losses) == 2 and losses[1] < losses[0] < 3.5
     columns = next(csv.reader(next(Path().rglob("metrics.csv")).open()))
     assert {"train_loss/code", "val_loss/prose"} <= set(columns)
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_each_job_its_own_ranks():
     sweep = "trainer=ddp,fsdp", "data.sources.code.max_samples=96", *SHORT, "--multirun"
     output = run("-m", "lightning_sampling.train", *sweep)
@@ -97,12 +108,15 @@ def test_a_sweep_gives_each_job_its_own_ranks():
     )
 
 
+@pytest.mark.slow
 def test_a_step_is_traced_from_the_command_line_or_a_checkpoint(command):
     write_jsonl("rows.jsonl", [{"text": f"row {n} <b>\x1b[2J"} for n in range(90)])
     overrides = "data/sources=[]", "+data.sources.mine.path=rows.jsonl", "data.batch_size=2"
     text = command(preview, *overrides, "step=1", "epoch=2", "world_size=2")
     found = re.findall(r"rank (\d)  mine  row (\d+)\n    row (\d+) <b>\\x1b\[2J<eos>", text)
-    assert {rank for rank, *_ in found} == {"0", "1"} and all(row == own for _, row, own in found)
+    assert {rank for rank, *_ in found} == {"0", "1"} and all(
+        row == printed for _, row, printed in found
+    )
     assert "<b>" not in command(preview, *overrides, "step=1", "format=html")
 
     command(train, *overrides, "trainer.max_steps=2")
@@ -112,6 +126,8 @@ def test_a_step_is_traced_from_the_command_line_or_a_checkpoint(command):
     assert "epoch 0  train_loss" in command(train, *overrides, f"ckpt_path={path}")
 
 
+@pytest.mark.slow
+@pytest.mark.network
 @pytest.mark.parametrize("experiment", ["sft", "dpo"])
 def test_the_fine_tuning_experiments(command, experiment):
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -150,6 +166,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_users_own_app_gets_the_data_group_and_nothing_else():
     Path("app.py").write_text(APP), Path("conf").mkdir()
     Path("conf/config.yaml").write_text(
@@ -157,7 +174,7 @@ def test_a_users_own_app_gets_the_data_group_and_nothing_else():
     )
     output = run("app.py", "data/sources=[c4]", "+data.sources.mine.path=x.txt")
     assert all(
-        own in output for own in ("SamplingDataModule", "allenai/c4", "x.txt", "batch_size: 32")
+        word in output for word in ("SamplingDataModule", "allenai/c4", "x.txt", "batch_size: 32")
     )
     assert output.endswith("False\n")
     assert "\ntrainer: ddp\n" in run("app.py", "+trainer=ddp"), "a plain value, not our group"

@@ -216,6 +216,7 @@ def test_show_follows_packing_transforms_and_evaluation_only_sources():
         SamplingDataModule({"s": rows}).show("s")
 
 
+@pytest.mark.slow
 def test_show_on_the_command_line(monkeypatch, capsys):
     def shown(*overrides):
         source = f"+data.sources.mine.path={write_jsonl('rows.jsonl', SHOWN[1:2])}"

@@ -43,9 +43,9 @@ def pieces(data, loader):
     rows = []
     for batch in loader:
         for tokens, entries in zip(batch.input_ids, batch.origin_index, strict=True):
-            own = sorted(set(entries.tolist()) - {-1})
+            present = sorted(set(entries.tolist()) - {-1})
             rows.append(
-                [(data.origin.rows[entry], tokens[entries == entry].tolist()) for entry in own]
+                [(data.origin.rows[entry], tokens[entries == entry].tolist()) for entry in present]
             )
         assert int(batch.origin_index.max()) + 1 == len(data.origin)
     return rows
@@ -67,7 +67,7 @@ def test_concat(case):
 
 @pytest.mark.parametrize("case", REFERENCE["truncate"]["cases"])
 def test_truncate(case):
-    rows = [{"input_ids": own} for own in case["docs"]]
+    rows = [{"input_ids": ids} for ids in case["docs"]]
     batch, _ = whole_batch(
         rows, max_length=case["max_seq_len"], overflow="truncate", pad_id=case["pad"]
     )
@@ -99,6 +99,7 @@ def test_truncate_sides(case):
     assert batch.position_ids[0, real].tolist() == np.array(case["out"]["positions"])[real].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overflow", ["split", "truncate", "truncate_left", "truncate_middle", "drop"]
 )
@@ -108,21 +109,21 @@ def test_every_token_is_trained_on_masked_or_counted(packing, overflow):
         rng, size = random.Random(seed), 8
         rows = documents([rng.randint(0, 20) for _ in range(60)], 1)
         for row in rows if seed % 2 else ():
-            row["labels"] = [own if rng.random() < 0.3 else -100 for own in row["input_ids"]]
-        trained = {own for row in rows for own in row.get("labels", row["input_ids"])}
+            row["labels"] = [token if rng.random() < 0.3 else -100 for token in row["input_ids"]]
+        trained = {token for row in rows for token in row.get("labels", row["input_ids"])}
         source = datasets.Dataset.from_list(rows) if seed < 4 else rows
         data = module(
             source, {"max_length": size, "packing": packing, "overflow": overflow}, batch_size=5
         )
         found = flat(epoch_pieces(data, 1))
         for row, tokens in found:
-            own = rows[row]["input_ids"]
+            whole = rows[row]["input_ids"]
             kept = {
-                "truncate": own[:size],
-                "truncate_left": own[-size:],
-                "truncate_middle": own[:4] + own[-4:],
+                "truncate": whole[:size],
+                "truncate_left": whole[-size:],
+                "truncate_middle": whole[:4] + whole[-4:],
             }
-            kept = own if len(own) <= size or overflow == "split" else kept[overflow]
+            kept = whole if len(whole) <= size or overflow == "split" else kept[overflow]
             at = kept.index(tokens[0])
             assert tokens == kept[at : at + len(tokens)]
             assert packing == "concat" or overflow == "split" or tokens == kept
@@ -145,7 +146,7 @@ def test_documents_get_new_neighbours_in_the_same_number_of_rows(packing, length
     neighbours = []
     for epoch in range(3):
         rows = epoch_pieces(data, epoch)
-        tokens = [token for row in rows for _, own in row for token in own]
+        tokens = [token for row in rows for _, piece in row for token in piece]
         assert (
             len(rows) == tally(data)["rows"]
             and len(set(tokens)) == len(tokens) == tally(data)["kept_tokens"]
@@ -162,7 +163,11 @@ def test_rotating_through_packed_rows_covers_each_token_once(packing):
         documents([2, 3, 5, 6] * 12), {"max_length": 16, "packing": packing}, {"fraction": 0.25}
     )
     tokens = [
-        t for epoch in range(4) for row in epoch_pieces(data, epoch) for _, own in row for t in own
+        t
+        for epoch in range(4)
+        for row in epoch_pieces(data, epoch)
+        for _, piece in row
+        for t in piece
     ]
     assert sorted(tokens) == list(range(192))
 
@@ -173,8 +178,10 @@ def test_best_fit_fills_its_rows(sigma):
         np.random.default_rng(0).lognormal(np.log(300), sigma, 20_000).astype(int).clip(1, 2048)
     )
     patterns = fill_rows(lengths, 2048)
-    assert Counter(flat(own * times for own, times in patterns)) == Counter(lengths.tolist())
-    assert max(sum(own) for own, _ in patterns) <= 2048
+    assert Counter(flat(pattern * times for pattern, times in patterns)) == Counter(
+        lengths.tolist()
+    )
+    assert max(sum(pattern) for pattern, _ in patterns) <= 2048
     assert lengths.sum() / sum(times for _, times in patterns) / 2048 > 0.998
 
 
@@ -186,7 +193,7 @@ def test_evaluation_drops_no_tail():
 
 
 def decoded(tokens):
-    return "".join("$" if own == 256 else chr(own) for own in tokens.tolist() if own >= 0)
+    return "".join("$" if token == 256 else chr(token) for token in tokens.tolist() if token >= 0)
 
 
 FORMS = [
@@ -302,6 +309,7 @@ def sized_and_streamed(packing, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_a_resume_is_exact_at_every_step(packing):
     write_jsonl("rows.jsonl", documents([2 + n % 11 for n in range(14)], 1))
@@ -319,9 +327,10 @@ def on_two_ranks():
     )
 
 
+@pytest.mark.slow
 def test_packing_with_two_ranks_workers_and_a_resume():
     write_jsonl("rows.jsonl", documents([2 + n % 11 for n in range(40)], 1))
-    tokens = [own for own in flat(on_ranks(2, on_two_ranks)) if own]
+    tokens = [token for token in flat(on_ranks(2, on_two_ranks)) if token]
     assert len(set(tokens)) == len(tokens) > 80
 
 
@@ -331,7 +340,7 @@ def test_a_packed_stream_loses_nothing_unannounced(packing, caplog):
     source = {"path": path, "streaming": True, "max_samples": 60}
     lm = {"max_length": 10, "packing": packing, "overflow": "truncate"}
     data = SamplingDataModule({"s": source}, 2, lm=lm)
-    tokens = [token for row in epoch_pieces(data, 0) for _, own in row for token in own]
+    tokens = [token for row in epoch_pieces(data, 0) for _, piece in row for token in piece]
     assert len(set(tokens[:222])) == len(set(tokens)) == 231 - 9
     fit(data := SamplingDataModule({"s": {**source, "max_samples": 4}}, 2, lm=lm), max_epochs=1)
     assert "tokens truncated: 9" in caplog.text and tally(data)["truncated_tokens"] == 9

@@ -1,10 +1,14 @@
+import inspect
+from dataclasses import fields
+
 import pytest
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
 from lightning_sampling import SamplingDataModule, SamplingError
+from lightning_sampling.config import Config
 
-from support.data import Numbers, order, write_jsonl
+from support.data import ROOT, Numbers, order, write_jsonl
 
 FILE = {"path": "missing.jsonl"}
 STREAM = {**FILE, "streaming": True}
@@ -75,6 +79,16 @@ def test_a_bad_source_option_fails_in_the_constructor(source, message):
 def test_a_bad_module_option_fails_in_the_constructor(options, message):
     with pytest.raises(SamplingError, match=message):
         SamplingDataModule(**{"sources": {"a": FILE}} | options)
+
+
+def test_the_constructor_and_the_config_group_have_each_option_with_its_default():
+    parameters = inspect.signature(SamplingDataModule).parameters.values()
+    defaults = {
+        parameter.name: parameter.default for parameter in parameters if parameter.name != "unknown"
+    }
+    group = OmegaConf.to_container(OmegaConf.load(ROOT / "conf/data/sampling.yaml"))
+    assert defaults == {field.name: field.metadata["default"] for field in fields(Config)}
+    assert defaults | {"sources": {}} == {key: group[key] for key in defaults}
 
 
 def test_the_constructor_reads_nothing_and_null_removes_a_source():
