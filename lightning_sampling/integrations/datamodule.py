@@ -206,10 +206,8 @@ class SamplingDataModule(LightningDataModule):
             added, self._is_moved_by_hand = [resume, Announce(resume, self._core), *added], False
         replaced = tuple(map(type, added))
         # First, so that a checkpoint saved by any other callback has the position of its step.
-        trainer.callbacks = [
-            *added,
-            *(other for other in callbacks if not isinstance(other, replaced)),
-        ]  # type: ignore[attr-defined]
+        added += [other for other in callbacks if not isinstance(other, replaced)]
+        trainer.callbacks = added  # type: ignore[attr-defined]
 
     def _new_sampler(
         self, rank: int | None = None, world_size: int | None = None
