@@ -194,10 +194,8 @@ class ExactResume(Callback):
     def _reload_if_length_changes(self, trainer: Trainer) -> None:
         """Under `batching: per_source`, a schedule can change the number of short batches."""
         for sampler in _samplers_in_use(trainer):
-            position = self.position
-            if position and sampler.plan.steps(sampler.layout, position.cursor.epoch) != len(
-                sampler
-            ):
+            epoch = self.position.cursor.epoch if self.position else sampler.epoch
+            if sampler.plan.steps(sampler.layout, epoch) != len(sampler):
                 internals.reload_train_loader(trainer)
 
 

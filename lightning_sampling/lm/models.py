@@ -184,4 +184,8 @@ def _modules(model: Any) -> list[nn.Module]:
 
 
 def _parameters(model: Any) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(model.forward if isinstance(model, nn.Module) else model).parameters
+    try:
+        return inspect.signature(getattr(model, "forward", model)).parameters
+    except (TypeError, ValueError):
+        # TorchScript, for one, has no signature.
+        return {}

@@ -126,6 +126,9 @@ def test_the_keys_are_added_only_where_needed_and_taken(flash_model):
         return list(fit(module(**lm), task, max_steps=1).seen[0][0])
 
     assert keys(Strict(small_model("llama"))) == keys(Task(small_model("llama"))) == PLAIN
+    scripted = Task(small_model("llama"))
+    scripted.activation = torch.jit.script(torch.nn.ReLU())
+    assert keys(scripted) == PLAIN
     assert keys(Task(small_model("llama")), varlen=True) == PLAIN + VARLEN
     assert "cu_seq_lens_q" not in keys(Task(flash_model), packing="none")
     for task, lm in ((Strict(flash_model), {}), (Task(flash_model), {"varlen": False})):
