@@ -1,0 +1,507 @@
+"""Mixtures drawn at random, runs over them, and an oracle that knows only the rows and the docs.
+
+A feature is a function under `@feature` that changes the case. Each has a generator of its own, so
+that a new one leaves what the others draw for a seed as it is.
+"""
+
+import json
+import math
+import random
+import string
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import cached_property
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from lightning_sampling import SamplingDataModule
+
+from support.data import flat, write_jsonl
+from support.ranks import on_ranks
+
+SIMULATED_RANKS_SAVE_ONLY_THEIR_LANES = True
+"""Each such rank must then load its own state, on the same layout. See `Case.has_whole_state`."""
+
+EPOCHS, EOS, MAX_LENGTH, NOISE_STEP = 3, 256, 16, 1000
+
+
+class Layout(NamedTuple):
+    ranks: int = 1
+    batch_size: int = 1
+    workers: int = 0
+
+
+@dataclass
+class Source:
+    rows: list[dict]
+    options: dict
+    is_stream: bool
+    starts: dict[str, int] = field(default_factory=dict)
+    """By the name of each file, the number of its first row."""
+
+    def __repr__(self):
+        options = {key: value for key, value in self.options.items() if key != "dataset"}
+        kind = "stream" if self.is_stream else "sized"
+        return f"<{kind}, {len(self.rows)} rows in {len(self.starts)} files, {options}>"
+
+    @property
+    def kept(self):
+        keeps = self.options.get("filter", bool)
+        return [number for number, row in enumerate(self.rows) if keeps(row)]
+
+
+@dataclass
+class Case:
+    seed: int
+    folder: Path
+    has_real_ranks: bool
+    sources: dict[str, Source] = field(default_factory=dict)
+    options: dict = field(default_factory=dict)
+    layouts: list[Layout] = field(default_factory=list)
+    stops: list[int] = field(default_factory=list)
+    """The steps that each layout but the last runs for."""
+
+    @property
+    def packing(self):
+        return self.options.get("lm", {}).get("packing")
+
+    @property
+    def is_per_source(self):
+        return self.options.get("batching") == "per_source"
+
+    def module(self, layout, **changes):
+        sources = {name: source.options for name, source in self.sources.items()}
+        options = self.options | {"num_workers": layout.workers} | changes
+        return SamplingDataModule(sources, layout.batch_size, **options)
+
+    def smallest_batch(self, layout):
+        return layout.ranks * (layout.batch_size if self.options["drop_last"] else 1)
+
+    def with_lanes(self, *layouts):
+        """The streams that may have several lanes on one of these layouts."""
+        return {
+            name
+            for name, source in self.sources.items()
+            for ranks, _, workers in layouts
+            if source.is_stream and self.options["shuffle"]
+            if 4 < 4 * ranks * max(workers, 1) <= len(source.starts)
+            or (ranks > 1 and len(source.starts) >= 64)
+        }
+
+    def has_whole_state(self, layout):
+        """Whether any rank's state serves every rank of any layout."""
+        is_simulated = layout.ranks > 1 and not self.has_real_ranks
+        return not (
+            SIMULATED_RANKS_SAVE_ONLY_THEIR_LANES and is_simulated and self.with_lanes(layout)
+        )
+
+
+# Features, in the order in which they are drawn.
+
+FEATURES = []
+
+
+def feature(function):
+    FEATURES.append(function)
+    return function
+
+
+def draw(seed, folder, has_real_ranks=False):
+    case = Case(seed, folder, has_real_ranks)
+    for function in FEATURES:
+        function(case, random.Random(f"{seed} {function.__name__}"))
+    return case
+
+
+def some_sources(case, rng, odds):
+    return [source for source in case.sources.values() if rng.random() < odds]
+
+
+class Stream:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def is_kept(row):
+    return row["id"] % 4 != 1
+
+
+def noisy(sample):
+    """Adds a random number, which `samples_of` takes out again."""
+    noise = random.randrange(1, 10**6) + int(torch.randint(10**6, ()))
+    if isinstance(sample, dict):
+        return sample | {"noise": noise}
+    return replace(sample, tokens=sample.tokens + NOISE_STEP * noise)
+
+
+def new_rows(case, rng, count):
+    """No letter comes twice in a text, so a row and a token name one place in the data."""
+    texts = ("".join(rng.sample(string.ascii_letters, rng.randint(2, 30))) for _ in range(count))
+    first = 1000 * len(case.sources)
+    return [{"id": first + n, "text": text, "noise": 0} for n, text in enumerate(texts)]
+
+
+def in_files(case, rng, sizes, is_stream):
+    folder = case.folder / f"source{len(case.sources)}"
+    folder.mkdir()
+    options = {"path": str(folder), "streaming": is_stream}
+    source = Source(new_rows(case, rng, sum(sizes)), options, is_stream)
+    suffix = rng.choice([".jsonl", ".jsonl.gz", ".parquet"])
+    for number, size in enumerate(sizes):
+        path, start = folder / f"{number:02}{suffix}", sum(sizes[:number])
+        source.starts[path.name], rows = start, source.rows[start : start + size]
+        if suffix == ".parquet":
+            pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=3)
+        else:
+            write_jsonl(path, rows)
+    return source
+
+
+def new_source(case, rng, kind):
+    if kind in ("list", "iterable"):
+        rows, is_stream = new_rows(case, rng, rng.randint(28, 48)), kind == "iterable"
+        return Source(rows, {"dataset": Stream(rows) if is_stream else rows}, is_stream)
+    if kind == "lanes":
+        sizes = [rng.randint(1, 5) for _ in range(rng.choice([9, 13, 17, 25, 64]))]
+    else:
+        sizes = [rng.randint(10, 16) for _ in range(3)]
+    return in_files(case, rng, sizes, is_stream=kind != "files")
+
+
+@feature
+def sources(case, rng):
+    kinds = rng.choices(["list", "files", "iterable", "one lane", "lanes"], [3, 3, 1, 2, 3], k=3)
+    kinds[0] = "lanes" if case.has_real_ranks else kinds[0]
+    for name, kind in zip(rng.sample("abc", rng.choice([1, 2, 2, 3, 3])), kinds, strict=False):
+        case.sources[name] = new_source(case, rng, kind)
+
+
+@feature
+def order(case, rng):
+    case.options |= {"seed": rng.randrange(100), "shuffle": rng.random() < 0.85}
+    for source in case.sources.values():
+        if not source.is_stream:
+            source.options["resample"] = rng.choice(["rotate", "rotate", "random", "never"])
+        elif case.options["shuffle"]:
+            source.options["shuffle_buffer"] = rng.choice([1, 4, 7, 20, 1000])
+
+
+@feature
+def filters(case, rng):
+    for source in some_sources(case, rng, 0.4):
+        source.options["filter"] = is_kept
+
+
+@feature
+def hold_outs(case, rng):
+    for option in ("val_split", "test_split"):
+        for source in some_sources(case, rng, 0.35):
+            source.options[option] = rng.choice([1, 2, 4] if source.is_stream else [1, 4, 0.1])
+
+
+@feature
+def transforms(case, rng):
+    for source in some_sources(case, rng, 0.5):
+        source.options["transform"] = noisy
+
+
+@feature
+def packing(case, rng):
+    if rng.random() < 0.45:
+        kind = rng.choice(["none", "concat", "best_fit"])
+        case.options["lm"] = {"tokenizer": "bytes", "max_length": MAX_LENGTH, "packing": kind}
+
+
+@feature
+def amounts(case, rng):
+    """Weights, or else budgets."""
+    if is_weighted := rng.random() < 0.5:
+        case.options["epoch_size"] = rng.randint(36, 70)
+    for source in case.sources.values():
+        if is_weighted:
+            source.options["weight"] = rng.randint(1, 5)
+        elif source.is_stream or rng.random() < 0.3:
+            source.options["max_samples"] = rng.randint(6, 40)
+        else:
+            source.options["fraction"] = rng.choice([0.58, 1, 1.5, 2])
+
+
+@feature
+def schedule(case, rng):
+    """Stages start in different epochs, and the last draws on every source."""
+    if not (size := case.options.get("epoch_size")) or rng.random() < 0.4:
+        return
+    names, stages = list(case.sources), []
+    for epoch in sorted(rng.sample(range(EPOCHS), rng.randint(1, 2))):
+        starts = {"from_epoch": epoch}, {"from_sample": epoch * size + rng.randrange(1, size)}
+        stages.append(rng.choice(starts) | {"weights": {rng.choice(names): rng.randint(1, 9)}})
+    if len(stages) > 1 and len(names) > 1:
+        paused = rng.choice(names)
+        stages[0]["weights"][paused], stages[1]["weights"][paused] = 0, rng.randint(1, 9)
+    case.options["schedule"] = stages
+
+
+@feature
+def batching(case, rng):
+    case.options["batching"] = rng.choice(["mixed", "mixed", "per_source"])
+    case.options["drop_last"] = rng.random() < 0.3
+
+
+@feature
+def layouts(case, rng):
+    """Under `drop_last` a global batch has at most 6 samples, which every epoch can fill."""
+    workers = [0, 1, 2, 2] if rng.random() < 0.35 else [0]
+    for number in range(rng.randint(3, 4)):
+        ranks = 2 - number % 2 if case.has_real_ranks else rng.randint(1, 3)
+        batch_size = rng.randint(1, 6 // ranks if case.options["drop_last"] else 5)
+        layout = Layout(ranks, batch_size, rng.choice(workers))
+        if case.layouts and not case.has_whole_state(case.layouts[-1]):
+            layout = case.layouts[-1]
+        case.layouts.append(layout)
+    case.stops = [rng.choice([0, 1, 2, 3, 4, 5, 7, 11]) for _ in case.layouts[1:]]
+
+
+# Running a case.
+
+
+class Sample(NamedTuple):
+    source: str
+    pieces: tuple[tuple[int, tuple], ...]
+    """The row that `origin` names, and what the batch holds for it: an id and a text, or tokens."""
+    noise: int
+
+    @property
+    def units(self):
+        return [(row, value) for row, values in self.pieces for value in values]
+
+
+class Step(NamedTuple):
+    epoch: int
+    by_rank: list[list[Sample]]
+
+    @property
+    def samples(self):
+        return flat(self.by_rank)
+
+
+class Run(NamedTuple):
+    layouts: list[Layout]
+    steps: list[Step]
+    states: list[dict]
+    """Each rank's, at the end."""
+
+    def samples(self, epoch=None, source=None):
+        chosen = flat(step.samples for step in self.steps if epoch in (None, step.epoch))
+        return [sample for sample in chosen if source in (None, sample.source)]
+
+
+def samples_of(case, batch, origin):
+    """Without an evaluation's fillers."""
+    if any(origin.is_filler):
+        return []
+    rows = [
+        row + case.sources[name].starts.get(Path(file or "").name, 0)
+        for name, file, row in zip(origin.sources, origin.files, origin.rows, strict=True)
+    ]
+    if not case.packing:
+        columns = origin.sources, rows, batch["id"].tolist(), batch["text"], batch["noise"].tolist()
+        return [
+            Sample(name, ((row, ((id_, text),)),), noise)
+            for name, row, id_, text, noise in zip(*columns, strict=True)
+        ]
+    samples = []
+    for tokens, entries in zip(batch.input_ids, batch.origin_index, strict=True):
+        held = entries[entries >= 0].unique().tolist()
+        (name,) = {origin.sources[entry] for entry in held}
+        pieces = [(rows[n], tuple((tokens[entries == n] % NOISE_STEP).tolist())) for n in held]
+        samples.append(Sample(name, tuple(pieces), int(tokens[0]) // NOISE_STEP))
+    return samples
+
+
+def resumed(case, layout, rank, state, epochs=EPOCHS, **changes):
+    """A fresh module's loader, and its batches as (epoch, samples)."""
+    data = case.module(layout, **changes)
+    if state and case.seed % 2:
+        data.load_state_dict(state)
+    loader = data.train_dataloader(rank, layout.ranks)
+    if state and not case.seed % 2:
+        loader.load_state_dict(state)
+
+    def batches():
+        for epoch in range(loader.sampler.epoch, epochs):
+            loader.sampler.set_epoch(epoch)
+            steps = 0
+            for batch in loader:
+                steps += 1
+                yield epoch, samples_of(case, batch, data.origin)
+            assert steps <= len(loader) if state else steps == len(loader)
+
+    return loader, batches()
+
+
+def _on_rank(case, layout, rank, state, stop, changes):
+    loader, batches = resumed(case, layout, rank, state, **changes)
+    return list(islice(batches, stop)), json.loads(json.dumps(loader.state_dict()))
+
+
+def _on_real_rank(case, layout, *arguments):
+    torch.distributed.init_process_group("gloo")
+    return _on_rank(case, layout, torch.distributed.get_rank(), *arguments)
+
+
+def run(case, layouts, stops=(), **changes):
+    """Each layout goes on from the state of the one before."""
+    steps, states = [], [None]
+    for number, (layout, stop) in enumerate(zip(layouts, [*stops, None], strict=True)):
+        if not number or case.has_whole_state(layouts[number - 1]):
+            states = [states[(case.seed + number) % len(states)]] * layout.ranks
+        if case.has_real_ranks and layout.ranks > 1:
+            arguments = case, layout, states[0], stop, changes
+            results = on_ranks(layout.ranks, _on_real_rank, *arguments, timeout=60)
+        else:
+            results = [_on_rank(case, layout, *own, stop, changes) for own in enumerate(states)]
+        by_rank, states = zip(*results, strict=True)
+        epochs = [[epoch for epoch, _ in batches] for batches in by_rank]
+        assert epochs == epochs[:1] * layout.ranks, "the ranks ran unequal steps"
+        for batches in zip(*by_rank, strict=True):
+            steps.append(Step(batches[0][0], [samples for _, samples in batches]))
+    return Run(layouts, steps, states)
+
+
+class Runs:
+    """The runs of a case that the properties compare, each made when it is first asked for."""
+
+    def __init__(self, case):
+        self.case, self.layout = case, case.layouts[0]
+
+    def __iter__(self):
+        return iter([self.plain, self.unbroken, self.chained, self.moved])
+
+    @cached_property
+    def plain(self):
+        """One reader, which leaves nothing out."""
+        return run(self.case, [Layout(batch_size=5)], drop_last=False)
+
+    @cached_property
+    def unbroken(self):
+        return run(self.case, [self.layout])
+
+    @cached_property
+    def chained(self):
+        """Resumed on the layout of the unbroken run."""
+        return run(self.case, [self.layout] * len(self.case.layouts), self.case.stops)
+
+    @cached_property
+    def moved(self):
+        """Resumed on other layouts."""
+        return run(self.case, self.case.layouts, self.case.stops)
+
+    @cached_property
+    def held_out(self):
+        """By option, the samples that all ranks evaluate."""
+        data, ranks = self.case.module(self.layout, num_workers=0), self.layout.ranks
+        makers, result = {"val_split": data.val_dataloader, "test_split": data.test_dataloader}, {}
+        for option, make in makers.items():
+            loaders = [make(rank, ranks) for rank in range(ranks)]
+            by_rank = [[samples_of(self.case, b, data.origin) for b in each] for each in loaders]
+            assert len(set(map(len, by_rank))) == 1, "the ranks evaluated unequal steps"
+            result[option] = flat(flat(by_rank))
+        return result
+
+
+# The oracle.
+
+
+def rows_in(samples, name):
+    return {row for sample in samples if sample.source == name for row, _ in sample.pieces}
+
+
+def units_in(samples):
+    return Counter(unit for sample in samples for unit in sample.units)
+
+
+def shared_out(total, weights):
+    """By largest remainder. A tie goes to the name that sorts first."""
+    exact = {name: Fraction(total * w, sum(weights.values())) for name, w in weights.items()}
+    counts = Counter({name: math.floor(share) for name, share in exact.items()})
+    by_remainder = sorted(exact, key=lambda name: (-(exact[name] % 1), name))
+    return counts + Counter(by_remainder[: total - counts.total()])
+
+
+class Oracle:
+    """It is told which rows were held out, and how many samples `best_fit` makes."""
+
+    def __init__(self, case, held_out):
+        self.case, self._held_out = case, flat(held_out.values())
+
+    def values(self, name, row):
+        row = self.case.sources[name].rows[row]
+        return (*row["text"].encode(), EOS) if self.case.packing else ((row["id"], row["text"]),)
+
+    def units(self, name, rows):
+        return Counter((row, value) for row in rows for value in self.values(name, row))
+
+    def held_out_count(self, name, option):
+        source = self.case.sources[name]
+        asked = source.options.get(option, 0)
+        return asked if asked >= 1 else math.ceil(Fraction(str(asked)) * len(source.kept))
+
+    def training_rows(self, name):
+        return set(self.case.sources[name].kept) - rows_in(self._held_out, name)
+
+    def size(self, name):
+        """The samples in one pass over a sized source."""
+        if self.case.packing == "best_fit":
+            return self._figures["sources"][name]["available_samples"]
+        lengths = [len(self.values(name, row)) for row in self.training_rows(name)]
+        if self.case.packing == "concat":
+            return sum(lengths) // MAX_LENGTH
+        return sum(math.ceil(length / MAX_LENGTH) for length in lengths)
+
+    def budget(self, name):
+        source = self.case.sources[name]
+        most = source.options.get("max_samples", math.inf)
+        fraction = Fraction(str(source.options.get("fraction", 1)))
+        return most if source.is_stream else min(math.floor(self.size(name) * fraction), most)
+
+    def stages(self, epoch):
+        """The counts by source in each stage that an epoch touches."""
+        case = self.case
+        if not (size := case.options.get("epoch_size")):
+            return [Counter({name: self.budget(name) for name in case.sources})]
+        weights = {name: source.options["weight"] for name, source in case.sources.items()}
+        by_start = {epoch * size: weights}
+        for stage in case.options.get("schedule", []):
+            start = stage.get("from_sample") or stage["from_epoch"] * size
+            if start < (epoch + 1) * size:
+                by_start[max(start, epoch * size)] = weights = weights | stage["weights"]
+        bounds = pairwise([*by_start, (epoch + 1) * size])
+        return [shared_out(end - begin, by_start[begin]) for begin, end in bounds]
+
+    def counts(self, epoch):
+        return sum(self.stages(epoch), Counter())
+
+    def stretches(self, epoch):
+        """The lengths that are cut into global batches, each with its own short last one."""
+        if self.case.is_per_source:
+            return flat(stage.values() for stage in self.stages(epoch))
+        return [self.counts(epoch).total()]
+
+    def batch_sizes(self, epoch, layout):
+        """Those of an epoch's global batches, sorted."""
+        whole = layout.ranks * layout.batch_size
+        sizes = flat([whole] * (n // whole) + [n % whole] for n in self.stretches(epoch))
+        return sorted(size for size in sizes if size >= self.case.smallest_batch(layout))
+
+    @cached_property
+    def _figures(self):
+        return self.case.module(Layout()).preview().to_dict()

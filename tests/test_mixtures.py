@@ -1,0 +1,221 @@
+"""What the docs promise, on mixtures whose features are drawn at random.
+
+MIXTURE_SEEDS=500 runs that many seeds, and MIXTURE_SEEDS=120:121 one of them. A property is a
+function under `@promise`.
+"""
+
+import os
+from collections import Counter
+from itertools import islice, product
+
+import pytest
+
+from support.data import flat
+from support.mixtures import (
+    EPOCHS,
+    MAX_LENGTH,
+    Layout,
+    Oracle,
+    Runs,
+    draw,
+    resumed,
+    rows_in,
+    run,
+    units_in,
+)
+
+SEEDS = range(*map(int, os.environ.get("MIXTURE_SEEDS", "40").split(":")))
+QUICK_SEEDS = range(5)
+PROMISES = []
+
+
+def promise(function):
+    PROMISES.append(function)
+    return function
+
+
+def names(case, *, streams):
+    return [name for name, source in case.sources.items() if source.is_stream == streams]
+
+
+def masked(samples, hidden):
+    """Only the source, for the samples of those in `hidden`."""
+    return [sample.source if sample.source in hidden else sample for sample in samples]
+
+
+@promise
+def batches_hold_the_rows_that_origin_names(case, runs, oracle):
+    for sample in flat(each.samples() for each in runs) + flat(runs.held_out.values()):
+        for row, values in sample.pieces:
+            whole = oracle.values(sample.source, row)
+            assert values in [whole[at : at + len(values)] for at in range(len(whole))]
+
+
+@promise
+def held_out_rows_are_evaluated_once(case, runs, oracle):
+    for name, source in case.sources.items():
+        left = set(source.kept)
+        for option, samples in runs.held_out.items():
+            rows = rows_in(samples, name)
+            assert len(rows) == oracle.held_out_count(name, option) and rows <= left
+            assert units_in(s for s in samples if s.source == name) == oracle.units(name, rows)
+            assert not source.is_stream or sorted(rows) == sorted(left)[: len(rows)]
+            left -= rows
+
+
+@promise
+def no_held_out_or_filtered_row_is_trained_on(case, runs, oracle):
+    for each, name in product(runs, case.sources):
+        assert rows_in(each.samples(), name) <= oracle.training_rows(name)
+
+
+@promise
+def a_transform_draws_anew_for_its_own_source(case, runs, oracle):
+    for each, (name, source) in product(runs, case.sources.items()):
+        samples = each.samples(source=name)
+        assert {bool(sample.noise) for sample in samples} <= {"transform" in source.options}
+        assert "transform" not in source.options or len(set(samples)) == len(samples)
+
+
+@promise
+def each_source_gives_its_count(case, runs, oracle):
+    data = case.module(runs.layout)
+    for epoch in range(EPOCHS):
+        assert Counter(data.preview(epoch).counts) == oracle.counts(epoch)
+        assert Counter(s.source for s in runs.plain.samples(epoch)) == oracle.counts(epoch)
+
+
+@promise
+def a_stage_starts_at_its_sample(case, runs, oracle):
+    for epoch in range(EPOCHS):
+        sources = (sample.source for sample in runs.plain.samples(epoch))
+        for counts in oracle.stages(epoch):
+            assert Counter(islice(sources, counts.total())) == counts
+
+
+@promise
+def only_short_last_batches_are_left_out(case, runs, oracle):
+    data = case.module(runs.layout)
+    most = max(map(case.smallest_batch, case.layouts)) - 1
+    for epoch in range(EPOCHS):
+        sizes = sorted(len(step.samples) for step in runs.unbroken.steps if step.epoch == epoch)
+        assert sizes == oracle.batch_sizes(epoch, runs.layout)
+        assert len(sizes) == data.preview(epoch, runs.layout.ranks).steps
+        counts = Counter(sample.source for sample in runs.moved.samples(epoch))
+        assert counts <= oracle.counts(epoch)
+        assert (oracle.counts(epoch) - counts).total() <= most * len(oracle.stretches(epoch))
+
+
+@promise
+def ranks_share_a_step_evenly(case, runs, oracle):
+    """`run` has checked that they ran equally many."""
+    for step in flat(each.steps for each in runs):
+        sizes = [len(samples) for samples in step.by_rank]
+        assert min(sizes) >= max(max(sizes) - 1, 1)
+        assert not case.is_per_source or len({sample.source for sample in step.samples}) == 1
+
+
+@promise
+def no_row_repeats_in_an_epoch_until_its_source_is_used_up(case, runs, oracle):
+    for name, epoch in product(names(case, streams=False), range(EPOCHS)):
+        samples, size = runs.plain.samples(epoch, name), oracle.size(name)
+        everything = oracle.units(name, oracle.training_rows(name))
+        tail = everything.total() % MAX_LENGTH if case.packing == "concat" else 0
+        for lap in (samples[at : at + size] for at in range(0, len(samples), size)):
+            assert units_in(lap) <= everything
+            assert len(lap) < size or (everything - units_in(lap)).total() == tail
+
+
+@promise
+def rotate_draws_all_rows_equally_often(case, runs, oracle):
+    for name in names(case, streams=False):
+        if case.sources[name].options["resample"] == "rotate" and case.packing in (None, "none"):
+            drawn = oracle.units(name, oracle.training_rows(name))
+            for epoch in range(EPOCHS):
+                drawn += units_in(runs.plain.samples(epoch, name))
+                assert max(drawn.values()) - min(drawn.values()) <= 1
+
+
+@promise
+def one_lane_gives_whole_passes(case, runs, oracle):
+    for name in names(case, streams=True):
+        everything = oracle.units(name, oracle.training_rows(name))
+        units = flat(sample.units for sample in runs.plain.samples(source=name))
+        for at in range(0, len(units), len(everything)):
+            assert Counter(units[at : at + len(everything)]) <= everything
+
+
+@promise
+def ranks_and_workers_do_not_change_a_global_batch(case, runs, oracle):
+    ranks, batch_size, _ = runs.layout
+    alone = run(case, [Layout(batch_size=ranks * batch_size)]).steps
+    expected = [step for step in alone if len(step.samples) >= ranks]
+    # A batch that is left out takes no rows from a stream, so the stream's later rows move up.
+    hidden = names(case, streams=True) if expected != alone else case.with_lanes(runs.layout)
+    for step, other in zip(runs.unbroken.steps, expected, strict=True):
+        assert masked(step.samples, hidden) == masked(other.samples, hidden)
+
+
+@promise
+def resumes_on_one_layout_equal_the_unbroken_run(case, runs, oracle):
+    assert runs.chained.steps == runs.unbroken.steps
+
+
+@promise
+def any_layouts_keep_the_order_of_sized_sources(case, runs, oracle):
+    streams = names(case, streams=True)
+    for each, epoch in product([runs.unbroken, runs.moved], range(EPOCHS)):
+        if not case.is_per_source:
+            seen, whole = (masked(r.samples(epoch), streams) for r in (each, runs.plain))
+            assert seen == whole[: len(seen)]
+        for name in names(case, streams=False):
+            whole = iter(runs.plain.samples(epoch, name))
+            assert all(sample in whole for sample in each.samples(epoch, name))
+
+
+@promise
+def any_layouts_keep_the_order_of_one_lane(case, runs, oracle):
+    for each in (runs.unbroken, runs.moved):
+        for name in set(names(case, streams=True)) - case.with_lanes(*each.layouts):
+            seen = each.samples(source=name)
+            assert seen == runs.plain.samples(source=name)[: len(seen)]
+
+
+@promise
+def lanes_lose_and_repeat_nothing(case, runs, oracle):
+    """Lanes may be in different passes. One reader that goes on from them finishes those in order,
+    and so comes to a point where every row has been given equally often."""
+    for each in (runs.unbroken, runs.moved):
+        if not case.has_whole_state(each.layouts[-1]):
+            continue
+        for name in case.with_lanes(*each.layouts):
+            everything = oracle.units(name, oracle.training_rows(name))
+            given = everything + units_in(each.samples(source=name))
+            most = max(given.values()) + 3
+            _, batches = resumed(case, Layout(batch_size=6), 0, each.states[-1], epochs=1000)
+            later = (s for _, samples in batches for s in samples if s.source == name)
+            while min(given.values()) < max(given.values()):
+                given.update(next(later).units)
+                assert max(given.values()) <= most, f"{name} never comes out even"
+
+
+def check(case):
+    print(case)
+    runs = Runs(case)
+    oracle = Oracle(case, runs.held_out)
+    for function in PROMISES:
+        function(case, runs, oracle)
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(s, marks=() if s in QUICK_SEEDS else pytest.mark.slow) for s in SEEDS]
+)
+def test_a_random_mixture_keeps_the_promises(seed, tmp_path):
+    check(draw(seed, tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(200)
+@pytest.mark.parametrize("seed", SEEDS[::15])
+def test_a_random_mixture_keeps_the_promises_on_real_ranks(seed, tmp_path):
+    check(draw(seed, tmp_path, has_real_ranks=True))
