@@ -41,6 +41,7 @@ class FileOptions:
     format: str | None = option(_text_if_any)
     storage_options: Mapping[str, Any] = option(Options.mapping, {}, example="{anon: true}")
     retries: int = option(Options.whole, 7)
+    max_row_bytes: int = option(Options.whole, 256 << 20, least=1)
 
     @classmethod
     def of(cls: type[T], load: Mapping[str, Any], where: str) -> T:

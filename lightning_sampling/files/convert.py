@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_sampling.config.load import DelimitedOptions
-from lightning_sampling.files.data_file import DataFile, files_identity
+from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import format_of, read_chunks
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.files.formats.columnar import count_parquet
 from lightning_sampling.files.formats.delimited import text_columns
+from lightning_sampling.files.identity import files_identity
 from lightning_sampling.storage.cache import cached, progress, remembered
 from lightning_sampling.storage.rows import Rows
 from lightning_sampling.storage.stored import Batch, StoredRows, write_rows
@@ -30,7 +31,7 @@ def read_files(files: list[DataFile]) -> Rows:
     def convert(folder: Path) -> None:
         write_rows(folder, batches())
 
-    return StoredRows(cached("files", files_identity(files), convert))
+    return StoredRows(cached(files[0].where, "files", files_identity(files), convert))
 
 
 def _with_shared_types(files: list[DataFile]) -> list[DataFile]:
@@ -50,4 +51,5 @@ def _with_shared_types(files: list[DataFile]) -> list[DataFile]:
 
 
 def count_rows(files: list[DataFile]) -> int:
-    return remembered("count", files_identity(files), lambda: sum(map(count_parquet, files)))
+    where, key = files[0].where, files_identity(files)
+    return remembered(where, "count", key, lambda: sum(map(count_parquet, files)))

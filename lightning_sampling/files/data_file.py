@@ -8,7 +8,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
@@ -19,7 +19,6 @@ import pyarrow as pa
 from lightning_sampling.config.load import FileOptions
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.files.remote import RetryingFile, describe
-from lightning_sampling.storage.fingerprint import fingerprint
 
 T = TypeVar("T", bound=FileOptions)
 
@@ -39,6 +38,8 @@ class DataFile:
     size: int | None
     version: str
     """Changes when the file does."""
+    partition: Mapping[str, Any] = field(default_factory=dict)
+    """Columns that its folders' names give to all its rows, as in `lang=en/`."""
 
     @cached_property
     def name(self) -> str:
@@ -118,13 +119,6 @@ class DataFile:
                 raise self.error(f"holds {len(names)} files ({listing(names)}). Unpack it first.")
             return archive.open(names[0])
         return raw
-
-
-def files_identity(files: list[DataFile]) -> str:
-    access = ("storage_options", "retries")
-    given = files[0].load.items()
-    load = sorted((key, value) for key, value in given if key not in access and value is not None)
-    return fingerprint(load, [(file.path, file.size, file.version) for file in files])
 
 
 def file_system(url: str, access: FileOptions) -> tuple[Any, str]:

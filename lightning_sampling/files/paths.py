@@ -6,16 +6,16 @@ import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
-from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_sampling.config.load import FileOptions
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, listing, warn
-from lightning_sampling.files.data_file import DataFile, file_system, shown
+from lightning_sampling.files.data_file import DataFile, shown
 from lightning_sampling.files.formats import SUFFIXES
-from lightning_sampling.files.remote import describe, retrying
+from lightning_sampling.files.listing import Listing
+from lightning_sampling.files.remote_listing import has_remote_files, list_remote
 
 _SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -25,9 +25,6 @@ _SPLIT_WORDS = {
 _NOT_DATA = re.compile(
     r"(^|/)(\.|_[^/]*/|_[^/.]*$|(readme|licen[sc]e)(\.txt)?$|dataset_infos?\.json$)|\.md$", re.I
 )
-_VERSION_KEYS = ("ETag", "etag", "Last-Modified", "LastModified", "mtime", "md5Hash", "blob_id")
-_SETUP_RETRIES = 4
-"""A wrong address should fail in seconds; once training runs, patience is worth more."""
 
 
 def is_hub_name(path: str) -> bool:
@@ -45,18 +42,18 @@ def is_saved_dataset(source: SourceConfig, path: str) -> bool:
     if path.startswith(("http://", "https://")) or PurePosixPath(path).suffix.lower() in SUFFIXES:
         return False
 
-    def check() -> bool:
-        fs, root = _resolve(source, path)
-        saved = fs.isfile(f"{root}/state.json") and fs.isfile(f"{root}/dataset_info.json")
-        return bool(saved or fs.isfile(f"{root}/dataset_dict.json"))
+    def has(*names: str) -> bool:
+        if _is_remote(path):
+            return has_remote_files(source, path, list(names))
+        return all(os.path.isfile(f"{_local_root(path)}/{name}") for name in names)
 
-    return bool(_asking(source, path, check))
+    return has("state.json", "dataset_info.json") or has("dataset_dict.json")
 
 
 def find(source: SourceConfig, paths: list[str]) -> list[tuple[str | None, DataFile]]:
     """The files in a fixed order, each with its name inside its folder if it came from one."""
     with ThreadPoolExecutor(min(len(paths), 16)) as pool:
-        lists = pool.map(lambda path: _asking(source, path, lambda: _list(source, path)), paths)
+        lists = pool.map(lambda path: _list(source, path), paths)
         found = [entry for entries in lists for entry in entries]
     for path, times in Counter(file.path for _, file in found).items():
         if times > 1:
@@ -115,69 +112,23 @@ def _access(source: SourceConfig) -> FileOptions:
     return FileOptions.of(source.load, source.where)
 
 
-def _resolve(source: SourceConfig, path: str) -> tuple[Any, str]:
-    if "://" in path:
-        return file_system(path, _access(source))
-    return LocalFileSystem(), os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/")
+def _is_remote(path: str) -> bool:
+    return "://" in path and not path.startswith(("file://", "local://"))
 
 
-def _asking(source: SourceConfig, path: str, question: Any) -> Any:
-    what = f"{source.where}.path: {shown(path)}"
-    retries = min(_access(source).retries, _SETUP_RETRIES) if "://" in path else 0
-    try:
-        return retrying(question, what, retries)
-    except SamplingError:
-        raise
-    except Exception as error:
-        raise SamplingError(
-            f"{what} cannot be reached ({describe(error)}). Check the address and "
-            "load.storage_options."
-        ) from error
+def _local_root(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path.split("://")[-1])).replace(os.sep, "/")
 
 
 def _list(source: SourceConfig, path: str) -> list[tuple[str | None, DataFile]]:
-    fs, root = _resolve(source, path)
-    is_local, is_web = isinstance(fs, LocalFileSystem), path.startswith(("http://", "https://"))
-    fs.invalidate_cache()
-    folder = None
-    if is_web and "*" not in root:
-        infos = {root: fs.info(root)}
-    elif not is_web and fs.isfile(root):
-        infos = {root: fs.info(root)}
-    elif not is_web and fs.isdir(root):
-        folder = root.rstrip("/") + "/"
-        infos = _walk(root) if is_local else fs.find(root, detail=True)
-    elif glob.has_magic(path):
-        # Brackets are far more often part of a name than a pattern, but both must work.
-        infos = fs.glob(root, detail=True) or fs.glob(root.replace("[", "[[]"), detail=True)
-    else:
-        start = "" if "://" in path or os.path.isabs(path) else f" from {os.getcwd()}"
-        raise SamplingError(
-            f"{source.where}.path: {shown(path)} does not exist{start}. Check the spelling."
-        )
-
+    root, is_folder, files = (list_remote if _is_remote(path) else _list_local)(source, path)
     found = []
-    for name, info in sorted(infos.items()):
-        inner = name.removeprefix(folder) if folder else None
-        # As in a shell, a pattern matches a hidden file or folder only by spelling it out.
-        is_hidden = any(step[0] == "." and step not in root for step in PurePosixPath(name).parts)
-        is_folder = os.path.isdir(name) if is_local else info.get("type") == "directory"
-        if is_folder or is_hidden or (inner and _NOT_DATA.search(inner)):
-            continue
-        if is_local:
-            stat = os.stat(name)
-            size, version = stat.st_size, f"{stat.st_mtime_ns} {stat.st_ino}"
-        else:
-            info = fs.info(name) if is_web and name != root else info
-            size = info.get("size")
-            version = " ".join(str(info[key]) for key in _VERSION_KEYS if key in info)
-            if not version and not source.streaming:
-                warn(
-                    f"{source.where}.path: the server gives no version of {shown(name)}, so the "
-                    "cache sees a change only in its size. Delete the cache if it changes."
-                )
-        url = None if is_local else path
-        found.append((inner, DataFile(source.where, source.load, name, url, size, version)))
+    for file in files:
+        inner = file.path.removeprefix(root.rstrip("/") + "/") if is_folder else None
+        steps = PurePosixPath(file.path).parts
+        is_hidden = any(step[0] == "." and step not in root for step in steps)
+        if not (is_hidden or (inner and _NOT_DATA.search(inner))):
+            found.append((inner, file))
     if not found:
         raise SamplingError(
             f"{source.where}.path: {shown(path)} matches no file. Check the pattern."
@@ -185,7 +136,23 @@ def _list(source: SourceConfig, path: str) -> list[tuple[str | None, DataFile]]:
     return found
 
 
-def _walk(root: str) -> dict[str, Any]:
-    """Unlike fsspec's `find`, this follows links to folders, whose rows would otherwise be lost."""
-    walk = os.walk(root, followlinks=True)
-    return {f"{top}/{name}".replace(os.sep, "/"): {} for top, _, names in walk for name in names}
+def _list_local(source: SourceConfig, path: str) -> Listing:
+    root, fs = _local_root(path), LocalFileSystem()
+    if os.path.isfile(root):
+        names = [root]
+    elif os.path.isdir(root):
+        walk = os.walk(root, followlinks=True)
+        names = [f"{top}/{name}".replace(os.sep, "/") for top, _, held in walk for name in held]
+    elif glob.has_magic(path):
+        names = fs.glob(root) or fs.glob(root.replace("[", "[[]"))
+    else:
+        start = "" if os.path.isabs(path) else f" from {os.getcwd()}"
+        raise SamplingError(
+            f"{source.where}.path: {path} does not exist{start}. Check the spelling."
+        )
+    stats = {name: os.stat(name) for name in sorted(names) if not os.path.isdir(name)}
+    files = [
+        DataFile(source.where, source.load, name, None, s.st_size, f"{s.st_mtime_ns} {s.st_ino}")
+        for name, s in stats.items()
+    ]
+    return Listing(root, os.path.isdir(root), files)

@@ -162,7 +162,7 @@ class _Encoded:
             write_rows(folder, batches())
             (folder / "notes.json").write_text(json.dumps(notes))
 
-        self._folder = cached("encoded", key, build)
+        self._folder = cached(rows.where, "encoded", key, build)
         self._stored = StoredRows(self._folder)
 
     def measure(self) -> Measures:

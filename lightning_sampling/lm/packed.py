@@ -189,7 +189,8 @@ def pack(
     seed = None if lm.packing == "none" else seed
     key = None if seed is None else make_key(seed, "pack", source.name)
     settings = fingerprint(identity, lm.max_length, lm.packing, lm.overflow, key)
-    return PackedSource(source, documents, lm, cached("packed", settings, build), seed, keeps_tail)
+    folder = cached(source.where, "packed", settings, build)
+    return PackedSource(source, documents, lm, folder, seed, keeps_tail)
 
 
 def nothing_to_train(

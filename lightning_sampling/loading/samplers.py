@@ -43,7 +43,7 @@ class StepSampler(DistributedSampler[Any]):
         if self._predates_ranks and is_distributed():
             raise SamplingError(
                 "This loader was made before the ranks started, so each would get all the rows. "
-                "Begun the module as datamodule=, or make the loader after fabric.launch()."
+                "Pass the module as datamodule=, or make the loader after fabric.launch()."
             )
 
     def __len__(self) -> int:

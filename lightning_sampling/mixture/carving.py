@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.convert import read_files
-from lightning_sampling.files.data_file import DataFile, files_identity
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.identity import files_identity
 from lightning_sampling.mixture.recipe import Recipe
 from lightning_sampling.plan.integers import ints, make_key
 from lightning_sampling.sources.datasets import DatasetRows

@@ -22,8 +22,9 @@ from lightning_sampling.files.formats import SUFFIXES, check_load, format_of
 from lightning_sampling.files.formats.tokens import TokenRows
 from lightning_sampling.mixture.carving import SizedSplit, Split, StreamedSplit
 from lightning_sampling.plan.integers import make_key
-from lightning_sampling.sources.datasets import DatasetRows, HuggingFaceRows
+from lightning_sampling.sources.datasets import DatasetRows
 from lightning_sampling.sources.functions import build
+from lightning_sampling.sources.hugging_face import HuggingFaceRows
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.streams.parts import FilePart, iterable_parts
 

@@ -84,7 +84,7 @@ class Preprocessor:
             addresses = np.concatenate(kept)
             np.save(folder / "kept.npy", rows.origin_rows(addresses) if self.map else addresses)
 
-        folder = cached("prepared", fingerprint(rows.identity, self.identity), build)
+        folder = cached(self.where, "prepared", fingerprint(rows.identity, self.identity), build)
         kept = SavedInts(folder / "kept.npy")
         if self.map:
             return Selection(self.where, StoredRows(folder), len(kept.values), to_origin=kept)

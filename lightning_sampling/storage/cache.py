@@ -28,7 +28,7 @@ def cache_root() -> Path:
     return Path(datasets.config.HF_DATASETS_CACHE).absolute() / "lightning_sampling"
 
 
-def cached(kind: str, key: str, build: Callable[[Path], object]) -> Path:
+def cached(where: str, kind: str, key: str, build: Callable[[Path], object]) -> Path:
     """The folder for a key. `build` fills it, unless some process has done so before."""
     folder = cache_root() / _LAYOUT / f"{kind}-{key}"
     if folder.is_dir():
@@ -37,7 +37,7 @@ def cached(kind: str, key: str, build: Callable[[Path], object]) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SamplingError(
-            f"The cache {folder.parent} cannot be written ({error.strerror}). Set the environment "
+            f"{where}: the cache {folder.parent} cannot be written ({error.strerror}). Set the environment "
             "variable LIGHTNING_SAMPLING_CACHE to a folder that can."
         ) from error
     with FileLock(f"{folder}.lock"):
@@ -59,9 +59,11 @@ def cached(kind: str, key: str, build: Callable[[Path], object]) -> Path:
     return folder
 
 
-def remembered(kind: str, key: str, compute: Callable[[], T]) -> T:
+def remembered(where: str, kind: str, key: str, compute: Callable[[], T]) -> T:
     """`cached` for a small Python value."""
-    folder = cached(kind, key, lambda draft: (draft / "value").write_bytes(pickle.dumps(compute())))
+    folder = cached(
+        where, kind, key, lambda draft: (draft / "value").write_bytes(pickle.dumps(compute()))
+    )
     return pickle.loads((folder / "value").read_bytes())  # type: ignore[no-any-return]
 
 

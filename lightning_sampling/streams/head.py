@@ -49,7 +49,7 @@ def read_head(
         if identity is None or not size:
             return read()
         key = fingerprint(identity, preprocessor.identity, size, limit)
-        return Head(*remembered("first-rows", key, lambda: tuple(read())))
+        return Head(*remembered(preprocessor.where, "first-rows", key, lambda: tuple(read())))
 
 
 def find_end(
@@ -65,7 +65,7 @@ def find_end(
 
     if identity is None:
         return find()
-    return remembered("limit", fingerprint(identity, limit), find)
+    return remembered(where, "limit", fingerprint(identity, limit), find)
 
 
 def _in_order(parts: list[Part], where: str) -> Iterator[Item]:

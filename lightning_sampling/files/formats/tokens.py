@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from lightning_sampling.config.load import TokenOptions
 from lightning_sampling.errors import warn
-from lightning_sampling.files.data_file import DataFile, files_identity
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.identity import files_identity
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.storage.cache import cached
 from lightning_sampling.storage.fingerprint import fingerprint
@@ -82,7 +83,7 @@ def _local(file: DataFile) -> Path:
         with file.open() as stream, open(folder / "tokens", "wb") as target:
             shutil.copyfileobj(stream, target)
 
-    return cached("tokens", files_identity([file]), copy) / "tokens"
+    return cached(file.where, "tokens", files_identity([file]), copy) / "tokens"
 
 
 def _header(file: DataFile, path: Path, given: Any) -> tuple[np.dtype[Any], int, list[int]]:
