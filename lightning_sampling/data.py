@@ -7,6 +7,7 @@ from typing import Any
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.state import StateCodec
 from lightning_sampling.config.module import Config
+from lightning_sampling.errors import warn
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.origin import LatestOrigin, Origin, origin_of
 from lightning_sampling.loading.reader import BatchReader
@@ -87,6 +88,8 @@ class Data:
     def training_loader(self, sampler: TrainingSampler) -> SamplingLoader:
         self.sampler = sampler
         len(sampler)  # Raises if the epoch has no batch.
+        for message in sampler.plan.starved(sampler.layout).values() if not sampler.rank else ():
+            warn(message)
         return self._loader(sampler)
 
     def evaluation_loaders(self, role: str, layout: Layout, rank: int) -> Any:

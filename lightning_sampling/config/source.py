@@ -1,6 +1,7 @@
 """A source's options, and which kinds of source they suit."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -12,6 +13,8 @@ from lightning_sampling.errors import SamplingError
 
 HoldOut = Fraction | int | str | None
 """A share of the rows, a number of rows, or the name of a split."""
+
+_NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+|/\d+|%)?")
 
 OTHER_TRAINERS = {
     "size": "Use max_samples.",
@@ -70,9 +73,14 @@ def _max_samples(options: Options, key: str) -> int | None:
     )
 
 
+def _split(options: Options, key: str) -> str | None:
+    """YAML and the command line make a number of a name such as 2024."""
+    return str(options.get(key)) if type(options.get(key)) is int else options.text(key)
+
+
 def _hold_out(options: Options, key: str) -> HoldOut:
     value = options.get(key)
-    if isinstance(value, str) and value and not value[0].isdigit() and value[0] not in "+-.":
+    if isinstance(value, str) and value and not _NUMBER.fullmatch(value):
         return value
     number = options.number(key)
     if not number or number < 1:
@@ -89,7 +97,7 @@ class SourceConfig:
     dataset: Any = option(_dataset)
     load: Mapping[str, Any] = option(Options.mapping, {}, example="{delimiter: ';'}")
     """As given, since only the files tell which of the sets in `load.py` apply."""
-    split: str | None = option(Options.text, "train")
+    split: str | None = option(_split, "train")
     streaming: bool | None = option(Options.flag)
     num_rows: int | None = option(Options.whole, least=1)
     shuffle_buffer: int | None = option(Options.whole)

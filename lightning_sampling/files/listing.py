@@ -1,5 +1,6 @@
 """What one path holds."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from lightning_sampling.files.data_file import DataFile
@@ -11,3 +12,10 @@ class Listing(NamedTuple):
     is_folder: bool
     files: list[DataFile]
     """Sorted by path, with those that are hidden or hold no data."""
+    closed: Sequence[str] = ()
+    """Folders that were not entered."""
+
+
+def is_hidden(name: str, root: str) -> bool:
+    """As in a shell, a pattern matches a hidden file or folder only by spelling it out."""
+    return name.startswith(".") and name not in root

@@ -17,6 +17,7 @@ from lightning_sampling.errors import SamplingError
 from lightning_sampling.integrations.announce import Announce
 from lightning_sampling.integrations.batch_size import BatchSize
 from lightning_sampling.integrations.fabric import is_called_by_fabric
+from lightning_sampling.integrations.held_out import HeldOutCheck
 from lightning_sampling.integrations.resume import ExactResume
 from lightning_sampling.integrations.varlen import Varlen
 from lightning_sampling.loading.loader import SamplingLoader
@@ -109,6 +110,10 @@ class SamplingDataModule(LightningDataModule):
     def show(self, source: str, n: int = 3) -> ShownSamples:
         """A source's first samples, whole, with what is trained on marked. Text, or HTML."""
         return self._core.show(source, _whole("n", n, least=1))
+
+    def class_names(self, source: str | None = None, column: str | None = None) -> list[str]:
+        """The names of the classes, by their numbers in a batch. Say whose, if sources differ."""
+        return self._core.mixture.numbering.names(source, column)
 
     def prepare_data(self) -> None:
         """Download and fill the cache. Lightning calls this on one rank of each node."""
@@ -204,6 +209,8 @@ class SamplingDataModule(LightningDataModule):
             # A subclass or a callback may call `setup` again in the middle of a `fit`.
             resume = self._holder or ExactResume(self, self._core, self._new_sampler, earlier)
             added, self._is_moved_by_hand = [resume, Announce(resume, self._core), *added], False
+        else:
+            added.append(HeldOutCheck(self, self._core))
         replaced = tuple(map(type, added))
         # First, so that a checkpoint saved by any other callback has the position of its step.
         added += [other for other in callbacks if not isinstance(other, replaced)]

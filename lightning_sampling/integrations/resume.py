@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
+from lightning_sampling.checkpoint.held_out import never_trained_on
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.signature import differences
 from lightning_sampling.checkpoint.state import PATIENCE, find_state, of_all_ranks
@@ -42,8 +43,11 @@ class ExactResume(Callback):
         """That of the last commit, while the tracker's loader is being trained on."""
         self._is_loop_rewritten = False
         self._plateau = PlateauStep()
+        # Now, since a checkpoint that is saved on an exception must not wait for a file.
+        self._held_out = never_trained_on(data.mixture, None)
         if earlier and not differences(earlier._data.codec.signature, data.codec.signature):
             self.tracker, self._counters = earlier.tracker, earlier._counters
+            self._held_out = [digest for digest in self._held_out if digest in earlier._held_out]
 
     @property
     def position(self) -> Position | None:
@@ -59,6 +63,7 @@ class ExactResume(Callback):
         )
         state = self._data.codec.save(position, self.sampler(trainer).layout)
         counters = self._counters or internals.read_counters(trainer, inside_step=False)
+        state["held_out"] = list(self._held_out)
         return {**state, "trainer": counters._asdict(), "plateau": self._plateau.due(trainer)}
 
     def sampler(self, trainer: Trainer) -> TrainingSampler:
@@ -162,6 +167,7 @@ class ExactResume(Callback):
         position = self._data.codec.load(state, self._new_sampler().readers)
         self._counters = internals.Counters(**state["trainer"]) if "trainer" in state else None
         self._plateau = PlateauStep(state.get("plateau", {}))
+        self._held_out = never_trained_on(self._data.mixture, state)
         return position
 
     def _settle(self, trainer: Trainer, position: Position) -> tuple[int, bool]:

@@ -125,6 +125,7 @@ class _ArrowIds:
 
     def _in_table(self, numbers: Ints) -> Ints:
         addresses, indices = self._rows.locate(numbers), self._view.indices
+        self._rows.rows.check(addresses)
         return addresses if indices is None else indices[addresses]
 
 

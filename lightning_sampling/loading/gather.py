@@ -23,6 +23,9 @@ class Gather:
     """
 
     def __init__(self, views: Mapping[int, ArrowView], keys: Sequence[str], room: int) -> None:
+        self._checks = {s: view.check for s, view in views.items() if view.check}
+        for check in self._checks.values():
+            check(None)
         self._keys, self._reader = keys, ArrowReader([view.table for view in views.values()])
         self._reader.join_numbers(room)
         self._indices = {s: view.indices for s, view in views.items() if view.indices is not None}
@@ -37,7 +40,7 @@ class Gather:
         views, keys = {}, set()
         for number, source in sources.items():
             view, finish = source.arrow, source.finish
-            if view is None or finish.transform or finish.collate_fn:
+            if view is None or finish.changes_rows or finish.collate_fn:
                 return None
             named = finish.fields or {name: name for name in view.all_columns}
             columns = [named.get(key) for key in kept or named]
@@ -48,6 +51,8 @@ class Gather:
         return cls(views, keys.pop(), room) if len(keys) == 1 else None
 
     def __call__(self, sources: Ints, rows: Ints) -> dict[str, Any] | None:
+        for source in self._checks.keys() & set(sources.tolist()) if self._checks else ():
+            self._checks[source](rows[sources == source])
         if self._indices:
             rows = rows.copy()
             for source in self._indices.keys() & set(sources.tolist()):

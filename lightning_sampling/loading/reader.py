@@ -79,12 +79,23 @@ class BatchReader(Dataset[Any]):
 
     def _collate(self, rows: list[Any], task: Task) -> Any:
         if collate_fn := self._sources[int(task.sources[0])].finish.collate_fn:
-            return collate_fn(rows)
+            try:
+                return collate_fn(rows)
+            except StopIteration as error:
+                # A DataLoader would take it for the end of the epoch.
+                raise SamplingError(
+                    f"{self._names(task)}: collate_fn raised StopIteration. Look in it for a "
+                    "next() on an iterator that has ended."
+                ) from error
         try:
             if self._padding is None:
                 return collate(rows, self._columns)
             return LanguageModelBatch.from_samples(rows, **self._padding)
         except Exception as error:
-            names = listing(self._sources[number].where for number, *_ in task.requests())
             reason = error if isinstance(error, SamplingError) else cause(error)
-            raise SamplingError(f"{names}: a batch cannot be collated: {reason}") from error
+            raise SamplingError(
+                f"{self._names(task)}: a batch cannot be collated: {reason}"
+            ) from error
+
+    def _names(self, task: Task) -> str:
+        return listing(self._sources[number].where for number, *_ in task.requests())

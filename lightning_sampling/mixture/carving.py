@@ -1,23 +1,27 @@
 """Carve a split into rows for training and rows that are held out, or evaluate it whole."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.convert import read_files
 from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.files.identity import files_identity
+from lightning_sampling.mixture.held_out import HeldOut, spread
+from lightning_sampling.mixture.overlap import Holding
 from lightning_sampling.mixture.recipe import Recipe
-from lightning_sampling.plan.integers import ints, make_key
-from lightning_sampling.sources.datasets import DatasetRows
+from lightning_sampling.plan.integers import Ints, ints, make_key
+from lightning_sampling.sources.classes import Classes
+from lightning_sampling.sources.kept import KeptRows, copied
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.source import Source
 from lightning_sampling.storage.rows import Rows
 from lightning_sampling.streams.head import Head, find_end, read_head
-from lightning_sampling.streams.parts import Part
+from lightning_sampling.streams.parts import Part, PartReader
 from lightning_sampling.streams.stream import MOST_IN_VAIN, Stream
 
 _SHUFFLE_BUFFER = 1000
@@ -30,34 +34,51 @@ class Carved(NamedTuple):
     sources: dict[str, Source]
     """By role."""
     loaded_rows: int | None
+    held_out: dict[str, HeldOut]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Split:
+    holdings: Sequence[Holding] = ()
+    classes: Callable[[], Classes] = dict
 
 
 @dataclass(frozen=True)
-class SizedSplit:
+class SizedSplit(_Split):
     rows: Rows
     is_table: bool
     """Whether Arrow's types shaped its rows."""
     remainder: int = 0
     """Tokens at the ends of token files, which fill no row."""
+    is_custom: bool = False
+    """Whether reading a row runs the user's code."""
+
+    def some_rows(self, most: int) -> list[Any]:
+        return self.rows.read(spread(len(self.rows), most))
 
     def carve(self, recipe: Recipe, amounts: Amounts) -> Carved:
-        source, selections = recipe.source, {}
+        source, selections, held_out = recipe.source, {}, {}
         source.check_kind(is_stream=False)
         recipe.unused["tokens at the ends of files"] += self.remainder
         rows = Selection.whole(source.where, self.rows)
         rows = recipe.preprocessed(recipe.capped(rows, source.limit, "limit"))
-        total = len(rows)
+        total, origin_rows = len(rows), rows.origin_rows
+
+        def as_loaded(addresses: Ints) -> list[Any]:
+            return self.rows.read(origin_rows(addresses))
+
         for role, amount in amounts.items():
             size = math.ceil(amount * total) if isinstance(amount, Fraction) else amount
             if size > len(rows):
                 raise recipe.too_few(role, size, len(rows))
             held, rows = rows.split(size, recipe.key(role))
+            held_out[role] = HeldOut(held, None if self.is_custom else as_loaded)
             selections[role] = recipe.capped(held, source.hold_out(role)[1], f"max_{role}_samples")
         selections["train"] = rows
         by_role = {
             role: recipe.sized(rows, role, self.is_table) for role, rows in selections.items()
         }
-        return Carved(by_role, len(self.rows))
+        return Carved(by_role, len(self.rows), held_out)
 
     def evaluated(self, recipe: Recipe, role: str, cap: int | None) -> Selection:
         if recipe.source.split is None:
@@ -67,7 +88,7 @@ class SizedSplit:
 
 
 @dataclass(frozen=True)
-class StreamedSplit:
+class StreamedSplit(_Split):
     parts: list[Part]
     is_table: bool
     count: Callable[[], int | None]
@@ -79,8 +100,11 @@ class StreamedSplit:
     def _identity(self) -> str | None:
         return files_identity(self.files) if self.files else None
 
+    def some_rows(self, most: int) -> list[Any]:
+        return PartReader(self.parts[0], 0, 0, Bookmark(), None).take(most)
+
     def carve(self, recipe: Recipe, amounts: Amounts) -> Carved:
-        source, config, by_role = recipe.source, recipe.config, {}
+        source, config, by_role, held_out = recipe.source, recipe.config, {}, {}
         source.check_kind(is_stream=True)
         parts, last_row, total = self.parts, None, source.num_rows
         is_shared_out = source.weight is not None and config.epoch_size is not None
@@ -102,6 +126,8 @@ class StreamedSplit:
             cap = source.hold_out(role)[1]
             kept = size if cap is None else min(size, cap)
             recipe.unused[f"rows beyond max_{role}_samples"] += size - kept
+            uncapped = _selection(source.where, head, slice(begin, begin + size))
+            held_out[role] = HeldOut(uncapped, uncapped.rows.read)
             rows = _selection(source.where, head, slice(begin, begin + kept))
             by_role[role], begin = recipe.sized(rows, role, self.is_table), begin + size
 
@@ -120,12 +146,12 @@ class StreamedSplit:
         )
         passed = head.numbers[held - 1] + 1 if held else 0
         left = None if total is None else max(total - passed, 0)
-        by_role["train"] = recipe.streamed(stream, left, head.values[:1], self.is_table)
+        by_role["train"] = recipe.streamed(stream, left, copied(head.values[:1]), self.is_table)
         if held or source.limit:
             by_role["train"].digest()  # Raises if other rows would come first in training.
         if probes and not head.values and not source.is_off:
             raise stream.emptied()
-        return Carved(by_role, total)
+        return Carved(by_role, total, held_out)
 
     def evaluated(self, recipe: Recipe, role: str, cap: int | None) -> Selection:
         source = recipe.source
@@ -154,6 +180,19 @@ class StreamedSplit:
 Split = SizedSplit | StreamedSplit
 
 
+@dataclass(frozen=True, eq=False)
+class Use:
+    """One split of a source, and by role what was made of it."""
+
+    recipe: Recipe
+    name: str
+    split: Split
+    sources: dict[str, Source]
+
+    def __str__(self) -> str:
+        return self.recipe.source.name + f"'s {self.name}" * (self.name != "train")
+
+
 def _selection(where: str, head: Head, chosen: slice) -> Selection:
-    rows = Selection.whole(where, DatasetRows(head.values[chosen]))
+    rows = Selection.whole(where, KeptRows(head.values[chosen]))
     return replace(rows, to_origin=ints(head.numbers[chosen]).take)

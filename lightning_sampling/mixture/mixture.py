@@ -8,12 +8,16 @@ import numpy as np
 from lightning_sampling.config.module import Config
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.tokenizer import open_tokenizer
-from lightning_sampling.mixture.opening import open_source
+from lightning_sampling.mixture.numbering import Numbering
+from lightning_sampling.mixture.opening import Opened, open_source, warn_of_leaks
 from lightning_sampling.mixture.recipe import Recipe
 from lightning_sampling.plan.counts import Counts
 from lightning_sampling.plan.order import EpochOrder
 from lightning_sampling.sources.functions import resolve
 from lightning_sampling.sources.source import Source
+
+_MOST_WARNINGS = 12
+"""Each stage of a long schedule may have one. The preview holds them all."""
 
 
 class Mixture:
@@ -23,10 +27,15 @@ class Mixture:
         self.config, self.names = config, list(config.sources)
         collate_fn = resolve(config.collate_fn, "collate_fn")
         self.tokenizer = open_tokenizer(config.lm) if config.lm else None
-        self.opened = {
-            name: open_source(Recipe(source, config, self.tokenizer, collate_fn))
-            for name, source in config.sources.items()
-        }
+        self.opened: dict[str, Opened] = {}
+        uses = []
+        for name, source in config.sources.items():
+            self.opened[name], used = open_source(
+                Recipe(source, config, self.tokenizer, collate_fn)
+            )
+            uses += used
+        self.numbering = Numbering([] if config.lm else uses)
+        self.notes = warn_of_leaks(uses) + self.numbering.notes
         self._order: EpochOrder | None = None
 
     @cached_property
@@ -34,7 +43,7 @@ class Mixture:
         """Asked for only by training, so that a module may be all evaluation."""
         sizes = {name: opened.training_samples for name, opened in self.opened.items()}
         counts = Counts(self.config, sizes, self._worth)
-        for message in dict.fromkeys(counts.warnings):
+        for message in list(dict.fromkeys(counts.warnings))[:_MOST_WARNINGS]:
             warn(message)
         return counts
 

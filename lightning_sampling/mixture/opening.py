@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import warn
+from lightning_sampling.errors import listing, warn
 from lightning_sampling.lm.encoder import Encoder
-from lightning_sampling.mixture.carving import Carved, Split
+from lightning_sampling.mixture.carving import Carved, Split, Use
+from lightning_sampling.mixture.held_out import HeldOut
+from lightning_sampling.mixture.overlap import Holders
 from lightning_sampling.mixture.recipe import Recipe
 from lightning_sampling.mixture.splits import Splits
 from lightning_sampling.sources.source import Source
@@ -19,7 +21,10 @@ class Opened:
     """By role."""
     loaded_rows: int | None
     """Of the training split."""
+    held_out: Mapping[str, HeldOut]
+    """By role, what was carved out of that."""
     unused: Mapping[str, int]
+    notes: list[str]
     encoder: Encoder
     """Of the training rows, under `lm`."""
 
@@ -29,23 +34,54 @@ class Opened:
         return self.sources["train"].size if "train" in self.sources else 0
 
 
-def open_source(recipe: Recipe) -> Opened:
+def open_source(recipe: Recipe) -> tuple[Opened, list[Use]]:
     source, splits = recipe.source, Splits(recipe.source, recipe.config)
     # Test rows go first, so that they stay the same when the validation share is changed.
-    wanted = {role: held for role in ("test", "val") if (held := source.hold_out(role)[0])}
+    wanted = {role: held for role in ("test", "val") if (held := splits.hold_out(role))}
     if source.split is None and not wanted:
         wanted = {"val": splits.only("validation")}
     amounts = {role: held for role, held in wanted.items() if not isinstance(held, str)}
-    (by_role, loaded_rows), is_table = Carved({}, None), False
+    carved, is_table, uses = Carved({}, None, {}), False, []
     if source.split is not None or amounts:
-        split = splits.open(source.split or splits.only("train"), "split")
-        (by_role, loaded_rows), is_table = split.carve(recipe, amounts), split.is_table
-    for role, name in wanted.items():
-        if isinstance(name, str):
-            by_role[role] = _evaluated(splits.open(name, f"{role}_split"), recipe, role)
-    if source.split is None:
-        by_role.pop("train", None)
-    return Opened(source, by_role, loaded_rows, dict(+recipe.unused), recipe.encoder(is_table))
+        split = splits.open(name := source.split or splits.only("train"), "split")
+        carved, is_table = split.carve(recipe, amounts), split.is_table
+        if source.split is None:
+            del carved.sources["train"]
+        uses.append(Use(recipe, name, split, carved.sources))
+    for role, held in wanted.items():
+        if isinstance(held, str):
+            split = splits.open(held, f"{role}_split")
+            uses.append(Use(recipe, held, split, {role: _evaluated(split, recipe, role)}))
+    opened = Opened(
+        config=source,
+        sources={role: made for use in uses for role, made in use.sources.items()},
+        loaded_rows=carved.loaded_rows,
+        held_out=carved.held_out,
+        unused=dict(+recipe.unused),
+        notes=splits.notes(),
+        encoder=recipe.encoder(is_table),
+    )
+    return opened, uses
+
+
+def warn_of_leaks(uses: list[Use]) -> list[str]:
+    """Also gives the warnings. Filters may keep the two sides apart, so this is no error."""
+    trained, leaks = Holders[Use](), []
+    for use in uses:
+        if "train" in use.sources and not use.recipe.source.is_off:
+            trained.add(use, use.split.holdings)
+    for use in (use for use in uses if use.sources.keys() - {"train"}):
+        shared = [pair for pair in trained.sharing(use.split.holdings) if pair[0] is not use]
+        if shared:
+            others = listing(dict.fromkeys(other for other, _ in shared), 3)
+            names = listing(dict.fromkeys(holding.name for _, holding in shared), 3)
+            leaks.append(
+                f"{use.recipe.source.where}: evaluates rows of {names}, which is trained on in "
+                f"{others}, so held-out rows may leak. Give each file to one of them, unless their "
+                "filters keep them apart."
+            )
+            warn(leaks[-1])
+    return leaks
 
 
 def _evaluated(split: Split, recipe: Recipe, role: str) -> Source:

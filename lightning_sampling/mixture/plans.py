@@ -14,6 +14,7 @@ from lightning_sampling.plan.batchers import (
     TrainingBatcher,
 )
 from lightning_sampling.plan.evaluation import EvaluationBatcher
+from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.sources.source import Source
 
@@ -53,6 +54,38 @@ class TrainingPlan(Plan):
     def batch_idx(self, layout: Layout, cursor: Cursor) -> int:
         """That with which a run goes on from a cursor."""
         return self.steps(layout, cursor.epoch) - self.batcher(layout, cursor).count
+
+    def most_left_out(self, layout: Layout) -> Ints:
+        """For each source, how many of its last draws of any epoch may be in no step."""
+        counts = self.mixture.counts
+        if self.mixture.config.batching == "mixed":
+            return np.full(len(counts.names), _left_out(ints(self.size), layout))
+        most = np.zeros(len(counts.names), np.int64)
+        for era in counts.eras():
+            segments = np.stack(counts.segments(era))
+            lost = _left_out(segments, layout)
+            most = np.maximum(most, np.where(lost[:-1].any(axis=0), segments.sum(axis=0), lost[-1]))
+        return most
+
+    def starved(self, layout: Layout) -> dict[str, str]:
+        """A warning for each source whose batches are all too short to run."""
+        if self.mixture.config.batching == "mixed":
+            return {}
+        counts = self.mixture.counts
+        fix = "drop_last: false" if layout.drop_last else "fewer ranks"
+        most = np.max([stage.counts for stage in counts.stages], axis=0).tolist()
+        return {
+            name: f"sources.{name}: is never trained on. Under batching: per_source a batch needs "
+            f"{layout.smallest_batch:,} of its samples, and an epoch has {count:,}. Raise its "
+            f"fraction or weight, or use {fix}."
+            for name, count in zip(counts.names, most, strict=True)
+            if 0 < count < layout.smallest_batch
+        }
+
+
+def _left_out(samples: Ints, layout: Layout) -> Ints:
+    rest = samples % layout.global_batch
+    return np.where(rest < layout.smallest_batch, rest, 0)
 
 
 class EvaluationPlan(Plan):

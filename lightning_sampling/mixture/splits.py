@@ -1,34 +1,49 @@
 """Open a source's named splits, as rows or as the parts of a stream."""
 
-import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import Any
 
 import datasets
+import numpy as np
+import torch
+from torch.utils.data import TensorDataset
 
 from lightning_sampling.config.datasets import check_dataset, is_split_mapping, is_stream
 from lightning_sampling.config.module import Config
-from lightning_sampling.config.options import Options
-from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, cause, listing
+from lightning_sampling.config.options import is_target
+from lightning_sampling.config.source import HoldOut, SourceConfig
+from lightning_sampling.errors import SamplingError, listing, warn
 from lightning_sampling.files import paths
 from lightning_sampling.files.convert import count_rows, read_files
-from lightning_sampling.files.data_file import DataFile, shown
-from lightning_sampling.files.formats import SUFFIXES, check_load, format_of
+from lightning_sampling.files.data_file import shown
+from lightning_sampling.files.formats import check_load, format_of
 from lightning_sampling.files.formats.tokens import TokenRows
+from lightning_sampling.files.paths import Found
+from lightning_sampling.files.split_words import SPLIT_OF, by_split, is_plainly_named, split_words
+from lightning_sampling.mixture.by_datasets import (
+    is_media,
+    load_by_name,
+    load_saved,
+    media_mismatch,
+)
 from lightning_sampling.mixture.carving import SizedSplit, Split, StreamedSplit
+from lightning_sampling.mixture.numbering import classes_in_files
+from lightning_sampling.mixture.overlap import Holders, Holding
 from lightning_sampling.plan.integers import make_key
+from lightning_sampling.sources.classes import classes_of
 from lightning_sampling.sources.datasets import DatasetRows
 from lightning_sampling.sources.functions import build
 from lightning_sampling.sources.hugging_face import HuggingFaceRows
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.streams.parts import FilePart, iterable_parts
 
-_MEDIA = ".jpg .jpeg .png .bmp .gif .webp .tif .tiff .wav .flac .mp3 .ogg .mp4".split()
+Openers = dict[str, Callable[[], Split]]
+
+_IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
 
 
 class Splits:
@@ -37,7 +52,13 @@ class Splits:
     def __init__(self, source: SourceConfig, config: Config) -> None:
         self._source, self._config = source, config
         self._opened: dict[str, Split] = {}
-        self._files: dict[str, list[str]] = {}
+        self._holders = Holders[str]()
+        self._in_folder: dict[str, list[Found]] = {}
+        """The files of a folder, by the split that their names say."""
+        self._unread: list[str] = []
+        self._read: set[str] = set()
+        self._notes: list[str] = []
+        self._used: set[str] = set()
         self._loaded_by_name: str | None = None
         if source.path is None:
             self._openers = self._of_dataset(source.dataset, f"{source.where}.dataset")
@@ -52,6 +73,18 @@ class Splits:
     def names(self) -> list[str]:
         return list(self._openers)
 
+    def hold_out(self, role: str) -> HoldOut:
+        """A whole number is a split's name if there is such a split."""
+        held = self._source.hold_out(role)[0]
+        named = (name for name in self.names if re.fullmatch(r"\d+(_\d+)*", name))
+        held = next((name for name in named if int(name) == held), held)
+        if held is not None and held == self._source.split:
+            raise SamplingError(
+                f"{self._source.where}.{role}_split: {held} is also the training split. Name "
+                "another, or a share."
+            )
+        return held
+
     def only(self, preferred: str) -> str:
         """The split that a source with `split: null` means when it names none."""
         fitting = [preferred] if preferred in self.names else self.names
@@ -64,52 +97,101 @@ class Splits:
 
     def open(self, name: str, option: str) -> Split:
         if name not in self._opened:
-            self._check_slices(name, option)
-            if name in self._openers:
-                self._opened[name] = self._openers[name]()
-            elif self._loaded_by_name and ("[" in name or "+" in name):
-                self._opened[name] = self._wrap(
-                    self._load_dataset(self._loaded_by_name, split=name)
-                )
-            else:
-                raise SamplingError(
-                    f"{self._source.where}.{option}: there is no split {name!r}, only "
-                    f"{listing(self.names)}. Name one of them, or map split names to the data."
-                )
+            self._opened[name] = self._open(name, option)
+            self._check_apart(name, option)
         return self._opened[name]
 
-    def _check_slices(self, name: str, option: str) -> None:
+    def notes(self) -> list[str]:
+        """What was found and is not used."""
+        notes = list(self._notes)
+        unused = {name: self._in_folder.get(name) for name in self.names if name not in self._used}
+        if unused:
+            described = (
+                f"{name} ({listing((entry.inner for entry in found), 4)})" if found else name
+                for name, found in unused.items()
+            )
+            fix = ", or read all files as one with a glob" if any(unused.values()) else ""
+            notes.append(
+                f"Splits that are not used: {listing(described)}. Name one in val_split or "
+                f"test_split{fix}."
+            )
+        for name, found in self._in_folder.items():
+            # Such as unit_test_writing.jsonl, where the word may mean something else.
+            doubtful = [entry.inner for entry in found if not is_plainly_named(entry)]
+            if doubtful and name not in unused and name != "train":
+                notes.append(f"Taken for {name} by a word in the name: {listing(doubtful, 4)}.")
+        # Where `val_split: val` takes val/ and leaves dev/.
+        left = (e for name in self._used for e in self._in_folder.get(name, ()))
+        unread = self._unread + [e.inner for e in left if self._read and e.place not in self._read]
+        return notes + [f"Not read: {listing(unread)}."] * bool(unread)
+
+    def _open(self, name: str, option: str) -> Split:
+        if name in self._openers:
+            self._used.add(name)
+            return self._openers[name]()
+        if self._loaded_by_name and ("[" in name or "+" in name):
+            dataset = load_by_name(self._source, self._loaded_by_name, split=name)
+            return replace(self._wrap(dataset, True), holdings=self._slices(name))
+        usual = SPLIT_OF.get(name, "")
+        if found := [e for e in self._in_folder.get(usual, ()) if name in split_words(e)]:
+            self._used.add(usual)
+            if self._loaded_by_name:
+                return self._openers[usual]()
+            return self._of_files(found)
+        raise SamplingError(
+            f"{self._source.where}.{option}: there is no split {name!r}, only "
+            f"{listing(self.names)}. Name one of them, or map split names to the data."
+        )
+
+    def _slices(self, spec: str) -> list[Holding]:
         """`train[:10%]` is a part of `train`, though its name is another."""
+        splits = {name: self._openers[name]() for name in re.findall(r"(?:^|\+)\s*([\w.]+)", spec)}
+        sizes = {n: len(s.rows) if isinstance(s, SizedSplit) else 1 for n, s in splits.items()}
+        self._used.update(splits)
+        return [
+            holding._replace(begin=span.from_, end=span.to)
+            for span in datasets.ReadInstruction.from_spec(spec).to_absolute(sizes)
+            for holding in splits[span.splitname].holdings
+        ]
 
-        def ranges(spec: str) -> list[Any]:
-            sizes = dict.fromkeys(self.names, 0)
-            for named in sizes.keys() & set(re.findall(r"\w+", spec)):
-                split = self._openers[named]()
-                sizes[named] = len(split.rows) if isinstance(split, SizedSplit) else 0
-            return list(datasets.ReadInstruction.from_spec(spec).to_absolute(sizes))
-
-        trained = self._source.split
-        if not (self._loaded_by_name and trained and name != trained and "[" in name + trained):
+    def _check_apart(self, name: str, option: str) -> None:
+        source = self._source
+        if source.path is None:
+            # One object on both sides is a way to debug, and gets the warning that two sources do.
             return
-        for a, b in product(ranges(trained), ranges(name)):
-            ends = [math.inf if span.to is None else span.to for span in (a, b)]
-            if a.splitname == b.splitname and max(a.from_ or 0, b.from_ or 0) < min(ends):
-                raise SamplingError(
-                    f"{self._source.where}.{option}: {name!r} overlaps the training split "
-                    f"{trained!r}, so held-out rows would leak. Give a share, such as 0.1."
-                )
+        holds_out = any(not isinstance(self.hold_out(r), str | None) for r in ("val", "test"))
+        for holding in self._opened[name].holdings:
+            for other, _ in self._holders.sharing([holding]):
+                if other == name and not (name == source.split and holds_out):
+                    continue
+                if not re.search(r"[\[+]", name + other):
+                    raise SamplingError(
+                        f"{source.where}.path: {holding.name} is in both {other} and {name}, so "
+                        "held-out rows would leak. Give each file to one split."
+                    )
+                if other == source.split:
+                    overlapped = "itself" if other == name else f"the training split {other!r}"
+                    raise SamplingError(
+                        f"{source.where}.{option}: {name!r} overlaps {overlapped}, so held-out "
+                        "rows would leak. Name each row once, or hold out a share, such as 0.1."
+                    )
+            self._holders.add(name, [holding])
 
-    def _of_dataset(self, dataset: Any, where: str) -> dict[str, Callable[[], Split]]:
-        def opened(given: Any, where: str) -> Split:
-            given = self._built(given, where)
-            check_dataset(given, where)
-            return self._wrap(given)
+    def _of_dataset(self, dataset: Any, where: str) -> Openers:
+        def opened(given: Any, where: str, place: Hashable = None) -> Split:
+            built = self._built(given, where)
+            check_dataset(built, where)
+            if isinstance(built, datasets.Dataset):
+                place = built._fingerprint
+            holding = Holding(place or (repr(given) if is_target(given) else id(given)), where)
+            return replace(self._wrap(built, False), holdings=[holding])
 
-        dataset = self._built(dataset, where)
-        if not is_split_mapping(dataset):
-            return {"train": partial(opened, dataset, where)}
+        built, config = self._built(dataset, where), is_target(dataset) and repr(dataset)
+        if not is_split_mapping(built):
+            return {"train": partial(opened, built, where, config)}
         return {
-            str(name): partial(opened, given, f"{where}.{name}") for name, given in dataset.items()
+            str(name): partial(opened, given, f"{where}.{name}", config and (config, name))
+            for name, given in built.items()
         }
 
     def _built(self, value: Any, where: str) -> Any:
@@ -119,123 +201,103 @@ class Splits:
         with borrowed(make_key(self._config.split_seed, "build", self._source.name)):
             return build(value, where)
 
-    def _wrap(self, dataset: Any) -> Split:
-        source = self._source
+    def _wrap(self, dataset: Any, is_by_name: bool) -> Split:
+        source, classes = self._source, partial(classes_of, dataset)
         if isinstance(dataset, datasets.Dataset):
-            return SizedSplit(HuggingFaceRows(dataset), is_table=True)
+            return SizedSplit(HuggingFaceRows(source.where, dataset), True, classes=classes)
         if not is_stream(dataset):
-            return SizedSplit(DatasetRows(dataset), is_table=False)
+            is_custom = type(dataset) not in _IN_MEMORY
+            return SizedSplit(DatasetRows(dataset), False, is_custom=is_custom, classes=classes)
         seed = make_key(self._config.split_seed, "iterable", source.name)
         parts = iterable_parts(source.where, dataset, seed, bool(source.self_sharding))
         known = hasattr(dataset, "__len__") and not source.self_sharding
         size = len(dataset) if known else None
-        if self._loaded_by_name and (split := (dataset.info.splits or {}).get(str(dataset.split))):
+        if is_by_name and (split := (dataset.info.splits or {}).get(str(dataset.split))):
             size = split.num_examples or None
-        return StreamedSplit(parts, isinstance(dataset, datasets.IterableDataset), lambda: size)
+        is_table = isinstance(dataset, datasets.IterableDataset)
+        return StreamedSplit(parts, is_table, lambda: size, classes=classes)
 
-    def _of_paths(self, given: list[str]) -> dict[str, Callable[[], Split]]:
+    def _of_paths(self, given: list[str]) -> Openers:
         source, path = self._source, given[0]
-        if len(given) > 1 and paths.is_saved_dataset(source, path):
-            raise SamplingError(
-                f"{source.where}.path: lists the saved dataset {path} with other paths. Make each "
-                "saved dataset a source of its own."
-            )
         if paths.is_saved_dataset(source, path):
-            return self._of_dataset(self._load_saved(path), f"{source.where}.path")
-        if len(given) > 1 or not paths.is_hub_name(path):
-            found = paths.find(source, given)
-            has_media = _is_media(found)
-            if (
-                len(given) > 1
-                or not os.path.isdir(path)
-                or not (has_media or source.load.get("name") is not None)
-            ):
-                by_split = paths.by_split(source, found).items()
-                return {name: partial(self._of_files, name, files) for name, files in by_split}
-        self._loaded_by_name = path
-        return self._of_dataset(self._load_dataset(path), f"{source.where}.path")
+            if len(given) > 1:
+                raise SamplingError(
+                    f"{source.where}.path: lists the saved dataset {shown(path)} with other paths. "
+                    "Make each saved dataset a source of its own."
+                )
+            return self._of_saved(path)
+        if len(given) == 1 and paths.is_hub_name(path):
+            return self._by_name(path, [])
+        unread: list[str] = []
+        found = paths.find(source, given, unread)
+        if len(given) == 1 and os.path.isdir(path):
+            if is_media(found) or source.load.get("name") is not None:
+                return self._by_name(path, found)
+        self._in_folder = by_split(paths.data_among(source, found, unread))
+        self._unread += unread
+        return {name: partial(self._of_files, found) for name, found in self._in_folder.items()}
+
+    def _of_saved(self, path: str) -> Openers:
+        def opened(dataset: Any, folder: str) -> Split:
+            place = (
+                shown(folder) if "://" in folder else os.path.realpath(os.path.expanduser(folder))
+            )
+            return replace(self._wrap(dataset, False), holdings=[Holding(place, shown(folder))])
+
+        if not isinstance(saved := load_saved(self._source, path), Mapping):
+            return {"train": partial(opened, saved, path)}
+        return {str(name): partial(opened, rows, f"{path}/{name}") for name, rows in saved.items()}
+
+    def _by_name(self, path: str, found: list[Found]) -> Openers:
+        source, self._loaded_by_name = self._source, path
+        splits, has_media = load_by_name(source, path), is_media(found)
+        chosen = [repr(source.load.get(key)) for key in ("name", "data_dir", "data_files")]
+        is_whole = has_media and set(chosen) == {"None"}
+        if is_whole and (mismatch := media_mismatch(found, splits)):
+            warn(f"{source.where}.path: {mismatch}")
+            self._notes.append(mismatch)
+        for name in splits if has_media else ():
+            self._in_folder[name] = [e for e in found if name in map(SPLIT_OF.get, split_words(e))]
+
+        def opened(name: str) -> Split:
+            place = os.path.realpath(path) if found else path
+            holdings = [Holding((place, *chosen, name), f"{path}'s {name}")]
+            if is_whole and len(splits) == 1:
+                holdings = [Holding(entry.place, entry.file.name) for entry in found]
+            return replace(self._wrap(splits[name], True), holdings=holdings)
+
+        return {str(name): partial(opened, name) for name in splits}
 
     def _named(self, name: str, given: list[str]) -> Split:
         source, path = self._source, given[0]
         if len(given) > 1 or not (paths.is_hub_name(path) or paths.is_saved_dataset(source, path)):
-            found = paths.find(source, given)
-            if not _is_media(found):
-                return self._of_files(name, paths.data_files(source, found))
-        openers = self._of_paths(given)
-        if len(openers) == 1:
-            self._check_apart(name, [os.path.abspath(path) if os.path.exists(path) else path])
+            found = paths.find(source, given, self._unread)
+            if not is_media(found):
+                return self._of_files(paths.data_among(source, found, self._unread))
+        openers, self._in_folder = self._of_paths(given), {}
         if name not in openers and len(openers) > 1:
             raise SamplingError(
-                f"{source.where}.path.{name}: {path} has the splits {listing(openers)}. Give it "
-                "as the whole path, and pick with split and val_split."
+                f"{source.where}.path.{name}: {shown(path)} has the splits {listing(openers)}. "
+                "Give it as the whole path, and pick with split and val_split."
             )
         return openers.get(name, next(iter(openers.values())))()
 
-    def _load_saved(self, path: str) -> Any:
-        source = self._source
-        Options(source.load, f"{source.where}.load", ["storage_options"])
-        try:
-            saved = datasets.load_from_disk(os.path.expanduser(path), **source.load)
-        except Exception as error:
-            raise SamplingError(
-                f"{source.where}.path: the saved dataset {path} cannot be opened ({cause(error)}). "
-                "Save it again."
-            ) from error
-        if not source.streaming:
-            return saved
-
-        def streamed(split: datasets.Dataset) -> datasets.IterableDataset:
-            return split.to_iterable_dataset(max(min(len(split.cache_files), len(split)), 1))
-
-        if isinstance(saved, Mapping):
-            return {name: streamed(split) for name, split in saved.items()}
-        return streamed(saved)
-
-    def _load_dataset(self, path: str, **options: Any) -> Any:
-        source = self._source
-        if "split" in source.load or "streaming" in source.load:
-            raise SamplingError(
-                f"{source.where}.load: {dict(source.load)} sets split or streaming. Put those on "
-                "the source itself."
-            )
-        try:
-            return datasets.load_dataset(
-                path, streaming=bool(source.streaming), **source.load, **options
-            )
-        except Exception as error:
-            what = "" if os.path.exists(path) else "does not exist as a file or folder, and "
-            raise SamplingError(
-                f"{source.where}.path: {path} {what}could not be loaded as a Hugging Face dataset "
-                f"({cause(error)}). Check the spelling and load; write a local path as ./{path}."
-            ) from error
-
-    def _of_files(self, name: str, files: list[DataFile]) -> Split:
-        self._check_apart(name, [file.path for file in files])
+    def _of_files(self, found: list[Found]) -> Split:
+        files = paths.files_of(found, self._unread)
+        self._read.update(entry.place for entry in found)
         check_load(files)
         formats = set(map(format_of, files))
         is_table = not formats.isdisjoint(("parquet", "arrow"))
+        split: Split
         if formats == {"tokens"}:
             if self._source.streaming:
                 raise files[0].error("is memory-mapped, not streamed. Remove streaming: true.")
             tokens = TokenRows(files, self._config.lm.max_length if self._config.lm else None)
-            return SizedSplit(tokens, is_table, tokens.remainder)
-        if self._source.streaming:
+            split = SizedSplit(tokens, is_table, tokens.remainder)
+        elif self._source.streaming:
             count = partial(count_rows, files) if formats == {"parquet"} else lambda: None
-            return StreamedSplit([FilePart(file) for file in files], is_table, count, files)
-        return SizedSplit(read_files(files), is_table)
-
-    def _check_apart(self, name: str, files: list[str]) -> None:
-        for other, theirs in self._files.items():
-            if shared := sorted(set(theirs) & set(files)):
-                raise SamplingError(
-                    f"{self._source.where}.path: {listing(map(shown, shared))} is in both {other} "
-                    f"and {name}, so held-out rows would leak. Give each file to one split."
-                )
-        self._files[name] = files
-
-
-def _is_media(found: list[tuple[str | None, DataFile]]) -> bool:
-    """Whether a folder is one of pictures or sounds, and not data with a picture beside it."""
-    names = [(inner.rpartition("/")[2], file.suffix) for inner, file in found if inner]
-    tables = sum(suffix in SUFFIXES and not name.startswith("metadata.") for name, suffix in names)
-    return sum(suffix in _MEDIA for _, suffix in names) > tables
+            split = StreamedSplit([FilePart(file) for file in files], is_table, count, files)
+        else:
+            split = SizedSplit(read_files(files), is_table)
+        holdings = [Holding(entry.place, entry.file.name) for entry in found]
+        return replace(split, holdings=holdings, classes=partial(classes_in_files, files))

@@ -13,7 +13,7 @@ from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.opening import Opened
 from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.plan.batchers import Cursor
-from lightning_sampling.plan.layout import Layout
+from lightning_sampling.plan.layout import Layout, Readers
 from lightning_sampling.report.plot import draw
 from lightning_sampling.report.table import as_html, as_text
 
@@ -64,11 +64,20 @@ def make_preview(
         dict(zip(mixture.names, batcher.samples.tolist(), strict=True)),
     )
     eras = {era: counts.of_epoch(era).tolist() for era in counts.eras()}
+    losses, starved = plan.most_left_out(layout), plan.starved(layout)
+    readers = Readers(0, layout.world_size, max(mixture.config.num_workers, 1))
     unshared, shares = columns.unshared(), _token_shares(mixture, samples)
     sources = {}
     for number, (name, opened) in enumerate(mixture.opened.items()):
         by_era = {era: of_era[number] for era, of_era in eras.items()}
         sources[name] = _source(opened, samples[name], counts.epoch_size, by_era)
+        source, size = opened.sources.get("train"), opened.training_samples or 0
+        # Left-out samples, and lanes that run ahead of others, leave rows unseen for any time.
+        if losses[number] > max(by_era[0] - size, 0) or (
+            source and not source.has_whole_passes(readers)
+        ):
+            sources[name]["epochs_to_see_all"] = None
+        sources[name] |= {"is_never_trained": name in starved, "notes": opened.notes}
         sources[name] |= {"unshared_columns": unshared.get(name, []), **shares.get(name, {})}
         if lm := mixture.config.lm:
             at = position.streams.get(name)
@@ -95,7 +104,9 @@ def make_preview(
             }
             for stage in counts.stages
         ],
-        "notes": list(dict.fromkeys(counts.notes + counts.warnings)),
+        "notes": list(
+            dict.fromkeys([*starved.values(), *mixture.notes, *counts.warnings, *counts.notes])
+        ),
     }
     return Preview(dict(samples), batcher.count, figures)
 

@@ -11,6 +11,7 @@ from lightning_sampling.errors import listing, printable
 from lightning_sampling.lm.notes import noted
 
 WIDTH = 80
+_MOST_NOTES = 8
 
 Figures = Mapping[str, Any]
 Table = list[list[str]]
@@ -25,7 +26,7 @@ def as_text(figures: Figures, most: int | None = None) -> str:
             f"{len(sources) - most:,} smaller sources are not shown; data.preview() has them all."
         )
         sources = {name: source for name, source in sources.items() if name in largest}
-        figures = {**figures, "sources": sources, "notes": [*figures["notes"][:most], rest]}
+        figures = {**figures, "sources": sources, "notes": [rest, *figures["notes"]]}
     blocks = [_wrapped(_headline(figures)), *map(_aligned, _tables(figures))]
     if notes := _notes(figures):
         blocks.append("\n".join(_wrapped(note, "- ") for note in notes))
@@ -93,7 +94,8 @@ def _tables(figures: Figures) -> list[Table]:
     shares = [["source", "share of samples", "of tokens", "of trained tokens"]]
     for name, source in figures["sources"].items():
         epochs = source["epochs_to_see_all"]
-        unseen = "never" if source["resample"] == "never" and source["samples"] else "-"
+        is_fixed = source["resample"] == "never" and 0 < (source["repeats"] or 0) < 1
+        unseen = "never" if is_fixed or source["is_never_trained"] else "-"
         mix.append([
             name,
             "stream" if source["is_stream"] and source["rows"] is None else _number(source["rows"]),
@@ -120,17 +122,19 @@ def _tables(figures: Figures) -> list[Table]:
 
 
 def _notes(figures: Figures) -> list[str]:
-    notes = list(figures["notes"])
+    notes, stages = _first(figures["notes"], "notes"), []
     for stage in figures["stages"][1:]:
         epoch, offset = divmod(stage["from_sample"], figures["epoch_size"])
         shares = (f"{name} {n / figures['epoch_size']:.0%}" for name, n in stage["counts"].items())
         start = f"epoch {epoch}" + (f", sample {offset:,}" if offset else "")
-        notes.append(f"From {start}: {listing(shares, 8)}.")
+        stages.append(f"From {start}: {listing(shares, 8)}.")
+    notes += _first(stages, "stages")
     if figures["left_out_samples"]:
         notes.append(
             f"Samples left out, in a last batch that is too short: {figures['left_out_samples']:,}."
         )
     for name, source in figures["sources"].items():
+        notes += [f"In {name}. {note}" for note in source["notes"]]
         items = [f"{reason}: {count:,}" for reason, count in source["unused"].items()]
         if source["unshared_columns"]:
             items.append(f"columns that other sources lack: {listing(source['unshared_columns'])}")
@@ -146,6 +150,11 @@ def _notes(figures: Figures) -> list[str]:
                 notes.append(f"In {name}{label}: {'; '.join(remarks)}.")
         notes += [f"Left out of {key}. {sentence(items)}" for key, items in lists.items() if items]
     return notes
+
+
+def _first(notes: list[str], kind: str) -> list[str]:
+    rest = len(notes) - _MOST_NOTES
+    return notes[:_MOST_NOTES] + [f"{rest:,} more {kind} are in to_dict()."] * (rest > 0)
 
 
 def _number(value: int | None) -> str:

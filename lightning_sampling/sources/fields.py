@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.storage.columns import Sparse
 
 Fields = Mapping[str, str | int]
 
@@ -32,7 +33,7 @@ def _column(row: Any, key: str, column: str | int) -> Any:
         named = as_mapping(value)
         if value is None:
             break
-        if named is not None and step in named:
+        if named is not None and (step in named or isinstance(named, Sparse)):
             value = named[step]
         elif step.lstrip("-").isdigit() and not isinstance(value, Mapping | str | bytes):
             try:

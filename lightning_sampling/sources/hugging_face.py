@@ -6,15 +6,27 @@ from typing import Any
 import datasets
 import numpy as np
 
+from lightning_sampling.plan.integers import Ints
 from lightning_sampling.sources.datasets import DatasetRows
 from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.storage.mapped import MappedFiles
 from lightning_sampling.storage.rows import ArrowView, undecoded
 
 
 class HuggingFaceRows(DatasetRows):
-    def __init__(self, dataset: datasets.Dataset) -> None:
+    def __init__(self, where: str, dataset: datasets.Dataset) -> None:
         gives_tables = dataset.format["type"] in ("arrow", "pandas", "polars")
         super().__init__(dataset.with_format(None) if gives_tables else dataset)
+        rows = getattr(dataset.data, "blocks", [[dataset.data]])
+        blocks = [(len(row[0]), [t.path for t in row if hasattr(t, "path")]) for row in rows]
+        is_mapped = any(paths for _, paths in blocks)
+        self._files = MappedFiles(where, blocks, is_mapped_for_good=True) if is_mapped else None
+
+    def check(self, indices: Ints | None) -> None:
+        if self._files:
+            if indices is not None and self._indices is not None:
+                indices = self._indices[indices]
+            self._files.check(indices)
 
     @cached_property
     def identity(self) -> str:
@@ -28,10 +40,13 @@ class HuggingFaceRows(DatasetRows):
         if type(dataset) is not datasets.Dataset or not is_plain:
             return None
         table = dataset.data.table.select(undecoded(dataset.features))
-        if dataset._indices is None:
-            return ArrowView(table, dataset.column_names)
-        indices = dataset._indices.column(0).to_numpy().view(np.int64)
-        return ArrowView(table, dataset.column_names, indices)
+        check = self.check if self._files else None
+        return ArrowView(table, dataset.column_names, self._indices, check)
+
+    @cached_property
+    def _indices(self) -> Ints | None:
+        indices = self._dataset._indices
+        return None if indices is None else indices.column(0).to_numpy().view(np.int64)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "arrow"}
+        return {key: value for key, value in vars(self).items() if key not in ("arrow", "_indices")}

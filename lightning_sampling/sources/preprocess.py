@@ -23,8 +23,9 @@ from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.selection import Selection, row_error
 from lightning_sampling.storage.cache import SavedInts, cached, progress
+from lightning_sampling.storage.columns import dumps
 from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.stored import StoredRows, dumps, write_rows
+from lightning_sampling.storage.stored import StoredRows, write_rows
 
 _CHUNK_ROWS = 256
 

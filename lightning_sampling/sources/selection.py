@@ -61,9 +61,10 @@ class Selection:
     def origin_rows(self, addresses: Ints) -> Ints:
         return self.to_origin(addresses) if self.to_origin else addresses
 
-    def read(self, addresses: Ints) -> list[Any]:
+    def read(self, addresses: Ints, *, is_uniform: bool = False) -> list[Any]:
+        self.rows.check(addresses)
         try:
-            return self.rows.read(addresses)
+            return self.rows.read_uniform(addresses) if is_uniform else self.rows.read(addresses)
         except Exception as error:
             numbers = self.origin_rows(addresses).tolist()
             for index, number in enumerate(numbers):

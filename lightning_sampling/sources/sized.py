@@ -50,4 +50,5 @@ class SizedSource(Source):
         return Reading(self._read(request), ((request.epoch, int(n)) for n in request.draws))
 
     def _read(self, request: Request) -> list[Any]:
-        return self.selection.read(request.addresses)
+        has_function = self.finish.transform or self.finish.collate_fn
+        return self.selection.read(request.addresses, is_uniform=not has_function)

@@ -17,6 +17,7 @@ from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.plan.batchers import Batcher
 from lightning_sampling.plan.integers import Ints, make_key
 from lightning_sampling.plan.layout import Readers
+from lightning_sampling.sources.classes import Renumbering
 from lightning_sampling.sources.fields import Fields, pick
 from lightning_sampling.sources.functions import Function
 from lightning_sampling.sources.randomness import map_seeded
@@ -63,8 +64,15 @@ class Finish:
     transform: Function | None
     fields: Fields | None
     collate_fn: Function | None
+    renumberings: tuple[Renumbering, ...] = ()
+
+    @property
+    def changes_rows(self) -> bool:
+        return bool(self.transform or self.renumberings)
 
     def __call__(self, row: Any) -> Any:
+        for renumbering in self.renumberings:
+            row = renumbering(row)
         if self.transform:
             # A function that edits its argument must not edit the user's own dataset.
             row = self.transform(dict(row) if type(row) is dict else row)
@@ -90,6 +98,10 @@ class Source(ABC):
     def start(self, saved: Any, readers: Readers) -> Any:
         """A rank's share of a saved position or a first one, for a source that keeps one."""
         return None
+
+    def has_whole_passes(self, readers: Readers) -> bool:
+        """Whether no row comes again before all have come."""
+        return True
 
     def locate(self, numbers: Ints) -> Ints:
         return numbers
@@ -139,7 +151,7 @@ class Source(ABC):
 
     def finished(self, request: Request, reading: Reading, seed: int) -> list[Any]:
         """The values after `transform` and `fields`."""
-        if not (self.finish.transform or self.finish.fields):
+        if not (self.finish.changes_rows or self.finish.fields):
             return reading.values
 
         def finish(index: int, value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Random access to rows, whatever holds them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ class ArrowView:
     """With those that `read` decodes."""
     indices: Ints | None = None
     """Where each row is in the table, if not at its own number."""
+    check: Callable[[Ints | None], None] | None = None
+    """`Rows.check`, where there is something to check."""
 
 
 class Rows(ABC):
@@ -28,6 +31,13 @@ class Rows(ABC):
 
     @abstractmethod
     def read(self, indices: Ints) -> list[Any]: ...
+
+    def read_uniform(self, indices: Ints) -> list[Any]:
+        """With one type for each column, so that all batches have one dtype."""
+        return self.read(indices)
+
+    def check(self, indices: Ints | None) -> None:  # noqa: B027
+        """Raise if the files that hold these rows, or any, have changed."""
 
     @property
     @abstractmethod

@@ -7,6 +7,7 @@ from itertools import count, islice
 from typing import Any, Protocol
 
 import datasets
+import pyarrow as pa
 from torch.utils.data._utils import worker
 
 from lightning_sampling.errors import SamplingError, cause
@@ -15,6 +16,7 @@ from lightning_sampling.files.formats import read_chunks
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.selection import row_error
 from lightning_sampling.storage.stored import row_maker
 
 _CHUNK_ROWS = 64
@@ -26,6 +28,9 @@ _ROW_BY_ROW = {
 
 
 class Part(Protocol):
+    @property
+    def where(self) -> str: ...
+
     @property
     def name(self) -> str: ...
 
@@ -39,6 +44,10 @@ class Part(Protocol):
 @dataclass(frozen=True)
 class FilePart:
     file: DataFile
+
+    @property
+    def where(self) -> str:
+        return self.file.where
 
     @property
     def name(self) -> str:
@@ -132,7 +141,7 @@ class PartReader:
 
     def __init__(self, part: Part, lap: int, row: int, bookmark: Bookmark, end: int | None) -> None:
         self.row, self.bookmark = row, bookmark
-        self._chunks = part.chunks(bookmark, lap)
+        self._part, self._chunks = part, part.chunks(bookmark, lap)
         self._end = end
         self._chunk: Any = []
         self._chunk_row = bookmark.row
@@ -150,6 +159,19 @@ class PartReader:
                 self._chunk, self.bookmark = chunk.rows, chunk.bookmark or self.bookmark
                 continue
             taken = self._chunk[begin : begin + wanted - len(rows)]
-            rows += taken if isinstance(taken, list) else row_maker(taken.schema)(taken)
+            rows += taken if isinstance(taken, list) else self._rows_of(taken)
             self.row += len(taken)
         return rows
+
+    def _rows_of(self, batch: pa.RecordBatch) -> list[Any]:
+        to_rows = row_maker(batch.schema)
+        try:
+            return to_rows(batch)
+        except Exception:
+            for index in range(len(batch)):
+                try:
+                    to_rows(batch.slice(index, 1))
+                except Exception as error:
+                    row = f"{self.row + index} of {self._part.name}"
+                    raise row_error(self._part.where, row, "reading it", error) from error
+            raise

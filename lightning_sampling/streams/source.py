@@ -14,7 +14,7 @@ from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.layout import Readers
 from lightning_sampling.sources.source import Finish, Occasion, Reading, Request, RowId, Source
 from lightning_sampling.streams.lane_reader import LaneReader
-from lightning_sampling.streams.lanes import LaneState
+from lightning_sampling.streams.lanes import LaneState, count_lanes
 from lightning_sampling.streams.position import Receipt, StreamPosition, Ticket, for_readers
 from lightning_sampling.streams.stream import Stream
 
@@ -93,6 +93,9 @@ class StreamedSource(Source):
 
     def first(self, count: int) -> Request:
         return Request(np.arange(count), np.arange(count), ticket=Ticket(0, 1, LaneState(), 0))
+
+    def has_whole_passes(self, readers: Readers) -> bool:
+        return count_lanes(self.stream, readers.ranks, readers.workers) == 1
 
     def example(self) -> list[tuple[Any, int]]:
         return [(row, 0) for row in self._first_row]

@@ -157,7 +157,7 @@ def test_what_comes_late_in_a_large_file_is_kept(monkeypatch):
         "new": math.nan,
     }
     first, *_, last = read_all(write_jsonl("a.jsonl", [early] * 3000 + [late]))
-    assert first == {**early, "meta": {"a": 1, "b": None}, "new": None}
+    assert first == {**early, "new": None} and first["meta"]["b"] is None
     assert math.isnan(last.pop("new")) and {**last, "new": late["new"]} == late
     lines = ("a,b\n" + "1,2\n" * 9000 + "é,2.5\n").encode("cp1252")
     assert read_all(write("a.csv", lines))[::9000] == [{"a": "1", "b": 2.0}, {"a": "é", "b": 2.5}]

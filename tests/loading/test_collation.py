@@ -148,3 +148,12 @@ def test_the_fast_path_gives_exactly_what_the_plain_path_does(oddity):
             fast, total = fast + bool(gather and gather(task.sources, task.addresses)), total + 1
     assert fast == total if oddity is None else fast < total
     assert bool(fast) == (oddity in (None, "nulls", "ragged"))
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_collate_fn_cannot_end_the_epoch(num_workers):
+    data = SamplingDataModule(
+        {"a": range(4)}, num_workers=num_workers, collate_fn=lambda _: next(iter([]))
+    )
+    with pytest.raises(SamplingError, match="sources.a: collate_fn raised StopIteration"):
+        list(data.train_dataloader())

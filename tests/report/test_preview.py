@@ -1,4 +1,5 @@
 import json
+import random
 import sys
 from html.parser import HTMLParser
 
@@ -6,7 +7,7 @@ import pytest
 
 from lightning_sampling import SamplingDataModule, SamplingError
 
-from support.data import Numbers, batches, numbered
+from support.data import Numbers, batches, numbered, order, rows_of, write_shards
 from support.training import fit
 
 HOSTILE = "<script>$x$\x1b[2J[red]"
@@ -91,3 +92,46 @@ def test_origin_at_reads_no_row_and_checks_its_step():
     assert list(zip(origin.sources, origin.rows, strict=True)) == expected
     with pytest.raises(SamplingError, match="no step 8 in epoch 2, which has 8"):
         data.origin_at(2, 8, world_size=2)
+
+
+def all_seen(data, **layout):
+    sources = data.preview(**layout).to_dict()["sources"]
+    return {name: source["epochs_to_see_all"] for name, source in sources.items()}
+
+
+def test_a_source_whose_batches_are_all_too_short_is_named():
+    data = numbered({"a": 16, "b": 3, "c": 9}, batch_size=4, batching="per_source", drop_last=True)
+    assert all_seen(data) == {"a": 1, "b": None, "c": None}
+    lines = str(data.preview()).splitlines()
+    assert [line.split()[-1] for line in lines[3:6]] == ["epoch", "never", "-"]
+    assert "sources.b: is never trained on" in str(data.preview())
+    with pytest.warns(match="sources.b: is never trained on.* needs 4 of its samples"):
+        assert "b" not in {name for batch in batches(data) for name, _ in batch}
+
+
+@pytest.mark.parametrize("batching", ["mixed", "per_source"])
+@pytest.mark.parametrize("seed", range(15))
+def test_all_rows_are_seen_by_the_epoch_that_the_preview_says(seed, batching):
+    rng = random.Random(seed)
+    sizes = {name: rng.randint(8, 20) for name in "abc"}
+    options = {name: {"fraction": rng.choice([0.5, 1, 1, 1.5])} for name in sizes}
+    settings = {"batch_size": rng.randint(1, 4), "drop_last": rng.random() < 0.7, "seed": seed}
+    data = numbered(sizes, options, batching=batching, **settings)
+    for name, epochs in all_seen(data).items():
+        seen = {row for epoch in range(epochs or 0) for row in rows_of(order(data, epoch), name)}
+        assert len(seen) == sizes[name] or (
+            epochs is None and data.preview().to_dict()["left_out_samples"]
+        )
+
+
+def test_lanes_do_not_promise_to_see_all_of_a_stream():
+    write_shards("d", [5, 9] * 4, ".parquet")
+    data = SamplingDataModule({"a": {"path": "d", "streaming": True}})
+    assert all_seen(data) == {"a": 1} and all_seen(data, world_size=2) == {"a": None}
+
+
+def test_a_long_schedule_prints_a_few_lines():
+    stages = [{"from_epoch": n, "weights": {"a": n + 50, "b": 1}} for n in range(300)]
+    preview = numbered({"a": 50, "b": 50}, {"a": {"max_samples": 40}}, schedule=stages).preview()
+    assert len(str(preview).splitlines()) < 45 and "291 more stages" in str(preview)
+    assert len(preview.to_dict()["stages"]) == 300

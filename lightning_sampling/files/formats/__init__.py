@@ -4,6 +4,7 @@ The same readers serve cached sources and streams, so a file gives the same rows
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from lightning_sampling.config.load import (
     ColumnarOptions,
@@ -20,6 +21,7 @@ from lightning_sampling.files.formats.chunks import Bookmark, Chunk
 from lightning_sampling.files.formats.columnar import read_arrow, read_parquet
 from lightning_sampling.files.formats.delimited import read_delimited
 from lightning_sampling.files.formats.json_rows import read_json
+from lightning_sampling.files.formats.partitions import partitioned
 from lightning_sampling.files.formats.text import read_text
 
 SUFFIXES = {
@@ -62,6 +64,16 @@ def check_load(files: list[DataFile]) -> None:
 
 def read_chunks(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chunk]:
     """A file's rows from a bookmark on. `whole` allows a first pass over all of the file."""
+    if not (partition := file.partition):
+        return _read_file(file, start, whole)
+    is_columnar = format_of(file) in ("parquet", "arrow")
+    if columns := file.options(ColumnarOptions).columns if is_columnar else None:
+        stored = [column for column in columns if column not in partition]
+        file = replace(file, load={**file.load, "columns": stored})
+    return partitioned(_read_file(file, start, whole), partition, columns)
+
+
+def _read_file(file: DataFile, start: Bookmark, whole: bool) -> Iterator[Chunk]:
     name = format_of(file)
     if name in ("csv", "tsv"):
         return read_delimited(file, prefer_tabs=name == "tsv", whole=whole)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from lightning_sampling.config.load import TokenOptions
@@ -14,10 +15,11 @@ from lightning_sampling.files.identity import files_identity
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.storage.cache import cached
 from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.storage.mapped import MappedFiles
 from lightning_sampling.storage.rows import Rows
 
-_MOST_OPEN = 256
-"""Each map holds a file descriptor, and a corpus may have more files than a process may open."""
+_MOST_MAPS = 256
+"""A corpus may have more files than a process may map."""
 
 
 class TokenRows(Rows):
@@ -49,6 +51,8 @@ class TokenRows(Rows):
         self.remainder = sum(size % self.length for size in sizes)
         """Tokens at the ends of files that fill no row."""
         self._starts = np.cumsum([0, *(layout[-1] for layout in self._layouts)])
+        blocks = [(rows, [str(path)]) for path, *_, rows in self._layouts]
+        self._files = MappedFiles(files[0].where, blocks, is_mapped_for_good=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_maps": {}}
@@ -60,6 +64,9 @@ class TokenRows(Rows):
     def identity(self) -> str:
         return self._identity
 
+    def check(self, indices: Ints | None) -> None:
+        self._files.check(indices)
+
     def read(self, indices: Ints) -> list[Any]:
         files = np.searchsorted(self._starts, indices, side="right") - 1
         places = zip(files.tolist(), (indices - self._starts[files]).tolist(), strict=True)
@@ -67,10 +74,13 @@ class TokenRows(Rows):
 
     def _map(self, file: int) -> NDArray[Any]:
         if file not in self._maps:
-            if len(self._maps) >= _MOST_OPEN:
+            if len(self._maps) >= _MOST_MAPS:
                 del self._maps[next(iter(self._maps))]
             path, dtype, offset, rows = self._layouts[file]
-            self._maps[file] = np.asarray(np.memmap(path, dtype, "r", offset, (rows, self.length)))
+            # Unlike NumPy's, Arrow's maps need no file descriptor once they are made.
+            with pa.memory_map(str(path)) as mapped:
+                tokens = np.frombuffer(mapped.read_buffer(), dtype, rows * self.length, offset)
+            self._maps[file] = tokens.reshape(rows, self.length)
         return self._maps[file]
 
 

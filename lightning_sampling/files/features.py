@@ -1,0 +1,23 @@
+"""The Hugging Face features that Parquet and Arrow files carry in their schemas."""
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lightning_sampling.config.load import ColumnarOptions
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats import format_of
+from lightning_sampling.storage.stored import features_of
+
+
+def file_features(file: DataFile) -> datasets.Features:
+    """Of the columns that are read."""
+    with file.open() as stream:
+        if format_of(file) == "parquet":
+            schema = pq.ParquetFile(stream, pre_buffer=False).schema_arrow
+        else:
+            is_file = stream.peek(6).startswith(b"ARROW1")
+            schema = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(stream).schema
+    columns = file.options(ColumnarOptions).columns or schema.names
+    features = (features_of(schema) or {}).items()
+    return datasets.Features({name: feature for name, feature in features if name in columns})

@@ -1,0 +1,44 @@
+"""Sort a folder's files by the words in their names, so that test.csv is not trained on."""
+
+import re
+
+from lightning_sampling.errors import SamplingError
+from lightning_sampling.files.paths import Found
+
+SPLIT_OF = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+
+
+def split_words(entry: Found) -> list[str]:
+    words = re.split(r"[^a-z]+", entry.inner.lower()) if entry.is_in_folder else []
+    stems = {word.removesuffix("set").removesuffix("data") for word in words}
+    return [word for word in SPLIT_OF if word in stems]
+
+
+def is_plainly_named(entry: Found) -> bool:
+    """Whether a folder or file on its path has a split's word, and no other that means anything."""
+    stems = (step.partition(".")[0] for step in entry.inner.lower().split("/"))
+    return any(re.sub("[^a-z]|of|set|data|split", "", stem) in SPLIT_OF for stem in stems)
+
+
+def by_split(found: list[Found]) -> dict[str, list[Found]]:
+    where, splits = found[0].file.where, dict[str | None, list[Found]]()
+    for entry in found:
+        named = list(dict.fromkeys(SPLIT_OF[word] for word in split_words(entry)))
+        if len(named) > 1:
+            raise SamplingError(
+                f"{where}.path: {entry.file.name} could belong to {' or '.join(named)}. Say "
+                "which is which, as in path: {train: ..., test: ...}."
+            )
+        splits.setdefault(named[0] if named else None, []).append(entry)
+    if None in splits and len(splits) > 1:
+        named_file = next(entries[0].file for split, entries in splits.items() if split)
+        raise SamplingError(
+            f"{where}.path: {named_file.name} is named after a split, but "
+            f"{splits[None][0].file.name} is not. Say which is which, as in path: {{train: ..., "
+            "test: ...}, or use a glob to read them all as one."
+        )
+    return {split or "train": entries for split, entries in splits.items()}

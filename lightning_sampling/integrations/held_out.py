@@ -1,0 +1,46 @@
+"""Warn when `validate` or `test` scores a checkpoint on rows that it may have been trained on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+
+from lightning_sampling.checkpoint.held_out import in_doubt
+from lightning_sampling.checkpoint.state import find_state
+from lightning_sampling.data import Data
+from lightning_sampling.errors import listing, warn
+
+
+class HeldOutCheck(Callback):
+    def __init__(self, module: LightningDataModule, data: Data) -> None:
+        self._module, self._data = module, data
+        self._state: Mapping[str, Any] | None = None
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._state = find_state(checkpoint)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "validate":
+            self._check(trainer, "val")
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._check(trainer, "test")
+
+    def _check(self, trainer: Trainer, role: str) -> None:
+        is_ours = trainer.datamodule is self._module  # type: ignore[attr-defined]
+        if not (is_ours and trainer.ckpt_path and trainer.is_global_zero):
+            return
+        if names := in_doubt(self._data.mixture, role, self._state):
+            problem = (
+                "are not those that it held out, so it may have been trained on them. Restore the "
+                "source's name, its rows, split_seed, limit, filter and hold-outs"
+                if self._state
+                else "cannot be checked, since it has no lightning_sampling state. Keep the "
+                "source's name, its rows and its options as they were in training"
+            )
+            warn(
+                f"{listing(f'sources.{name}.{role}_split' for name in names)}: the rows carved out "
+                f"for {trainer.ckpt_path} {problem}, or evaluate a named split."
+            )

@@ -1,0 +1,34 @@
+"""Notice the same rows on both sides: trained on in one split or source, evaluated in another."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Holding(NamedTuple):
+    """A file or a dataset that a split takes rows from."""
+
+    place: Hashable
+    """The same under all its names."""
+    name: str
+    begin: float = 0
+    end: float = math.inf
+
+
+class Holders(Generic[T]):
+    def __init__(self) -> None:
+        self._by_place: dict[Hashable, list[tuple[T, Holding]]] = defaultdict(list)
+
+    def add(self, holder: T, holdings: Iterable[Holding]) -> None:
+        for holding in holdings:
+            self._by_place[holding.place].append((holder, holding))
+
+    def sharing(self, holdings: Iterable[Holding]) -> Iterator[tuple[T, Holding]]:
+        """Each holder that has rows of one of these, and that one."""
+        for holding in holdings:
+            for holder, held in self._by_place.get(holding.place, ()):
+                if max(held.begin, holding.begin) < min(held.end, holding.end):
+                    yield holder, holding
