@@ -162,7 +162,7 @@ class Splits:
         holds_out = any(not isinstance(self.hold_out(r), str | None) for r in ("val", "test"))
         for holding in self._opened[name].holdings:
             for other, _ in self._holders.sharing([holding]):
-                if other == name and not (name == source.split and holds_out):
+                if other == name and not ("+" in name and name == source.split and holds_out):
                     continue
                 if not re.search(r"[\[+]", name + other):
                     raise SamplingError(

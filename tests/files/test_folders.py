@@ -33,7 +33,7 @@ def test_a_file_with_several_names_is_read_once(path):
     os.symlink("v2", "d/latest"), os.symlink("../elsewhere", "d/w")
     os.symlink("a.jsonl", "d/v2/0.jsonl"), os.link("d/v2/a.jsonl", "d/v2/copy.jsonl")
     assert read_ids(path) == [0, 1, 2]
-    assert "latest/a.jsonl (the same file as v2/a.jsonl)" in preview(path)
+    assert "latest/a.jsonl (the same file as v2/a.jsonl)" in preview({"path": path, "val_split": 1})
 
 
 @pytest.mark.timeout(20)
