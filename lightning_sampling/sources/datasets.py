@@ -1,13 +1,17 @@
 """Users' datasets as rows."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from typing import Any
+
+from torch.utils.data import Dataset
 
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.sources.randomness import borrowed
-from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.storage.fingerprint import examine, fingerprint
 from lightning_sampling.storage.rows import Rows
 
 _MOST_FILES = 10_000
@@ -17,8 +21,8 @@ _MOST_FILES = 10_000
 class DatasetRows(Rows):
     """Anything with `__len__` and `__getitem__`."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any, where: str | None = None) -> None:
+        self._dataset, self._where = dataset, where or f"The dataset {type(dataset).__name__}"
         self._size = len(dataset)
 
     def __len__(self) -> int:
@@ -37,15 +41,28 @@ class DatasetRows(Rows):
     def identity(self) -> str:
         # An object may keep its rows elsewhere, so the files that it names and a few rows count.
         named = getattr(self._dataset, "__dict__", {}).values()
-        listed = (
-            value[:_MOST_FILES] if type(value) in (list, tuple) else [value] for value in named
-        )
-        paths = [path for value in listed for path in value if isinstance(path, str | os.PathLike)]
+        paths = dict.fromkeys(p for value in named for p in islice(_paths(value), _MOST_FILES))
         stats = [os.stat(path) for path in paths if os.path.isfile(path)]
-        before_reading = fingerprint(self._dataset, [(s.st_size, s.st_mtime_ns) for s in stats])
+        with borrowed(0):
+            examined = examine(self._dataset)
+        examined.warn_of_unseen(self._where)
         probes = []
         for index in sorted({0, self._size // 2, self._size - 1}) if self._size else ():
             # A broken row is reported, with its number, if and when it is really used.
             with borrowed(0), suppress(Exception):
                 probes += self.read(ints([index]))
-        return fingerprint(before_reading, self._size, probes)
+        files = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+        return fingerprint(examined.identity(), files, self._size, probes)
+
+
+def _paths(value: Any, depth: int = 5) -> Iterator[str | os.PathLike[str]]:
+    """What may be a file's name, also in `(path, label)` pairs and in the datasets it wraps."""
+    if isinstance(value, str | os.PathLike):
+        yield value
+    elif depth and type(value) in (list, tuple):
+        # A long list of numbers need not be searched to its end.
+        for held in value[: _MOST_FILES if value and type(value[0]) not in (int, float) else 8]:
+            yield from _paths(held, depth - 1)
+    elif depth and isinstance(value, Dataset):
+        for held in vars(value).values():
+            yield from _paths(held, depth - 1)

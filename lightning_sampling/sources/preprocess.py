@@ -9,9 +9,10 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,15 +21,21 @@ from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.sources.functions import Function, resolve
-from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.randomness import borrowed, generator_states
 from lightning_sampling.sources.selection import Selection, row_error
 from lightning_sampling.storage.cache import SavedInts, cached, progress
-from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.storage.fingerprint import Examined, examine, fingerprint
 from lightning_sampling.storage.stored import StoredRows, dumps, write_rows
 
 _CHUNK_ROWS = 256
+_RANDOM = "random"
+"""All that an entry holds if its rows depend on the source's name, and so are kept under that."""
 
-Result = tuple[Ints, list[Any]]
+
+class Result(NamedTuple):
+    kept: Ints
+    changed: list[Any]
+    is_random: bool
 
 
 @dataclass(frozen=True)
@@ -36,16 +43,32 @@ class Preprocessor:
     where: str
     filter: Function | None
     map: Function | None
+    examined: Mapping[str, Examined]
+    """By option. Taken before any call, since a function may change its own globals as it runs."""
+    digest: str
+    """The same in every run while the functions seem to be. Empty if there are none."""
     identity: str
-    """Taken before any call, since a function may change its own globals as it runs."""
+    """The digest, unless they may have changed unseen: then no other run has it."""
     num_proc: int = 1
 
     @classmethod
     def of(cls, source: SourceConfig, split_seed: int) -> "Preprocessor":
         keep = resolve(source.filter, f"{source.where}.filter")
         change = resolve(source.map, f"{source.where}.map")
-        identity = fingerprint(keep, change, split_seed) if keep or change else ""
-        return cls(source.where, keep, change, identity, source.num_proc or 1)
+        if keep is None and change is None:
+            return cls(source.where, None, None, {}, "", "")
+        # The modules that they import are imported now, and may draw or seed.
+        with borrowed(0):
+            examined = {"filter": examine(keep), "map": examine(change)}
+        digest = fingerprint([each.digest for each in examined.values()], split_seed)
+        identity = fingerprint([each.identity() for each in examined.values()], split_seed)
+        return cls(source.where, keep, change, examined, digest, identity, source.num_proc or 1)
+
+    def key(self, *rows: object) -> str:
+        """For the cache, of what it makes of some rows."""
+        for option, examined in self.examined.items():
+            examined.warn_of_unseen(f"{self.where}.{option}")
+        return fingerprint(self.identity, *rows)
 
     def keeps(self, row: Any, number: object) -> bool:
         try:
@@ -72,19 +95,23 @@ class Preprocessor:
         if not self.identity or not len(rows):
             return rows
 
-        def build(folder: Path) -> None:
-            kept = []
+        key = self.key(rows.identity)
+        own_key = fingerprint(key, self.where)
 
-            def batches() -> Iterator[list[Any]]:
-                for addresses, changed in self._results(rows):
-                    kept.append(addresses)
-                    yield changed
+        def build_shared(draft: Path) -> None:
+            def take_over(own: Path) -> None:
+                for path in list(draft.iterdir()):
+                    path.rename(own / path.name)
 
-            write_rows(folder, batches())
-            addresses = np.concatenate(kept)
-            np.save(folder / "kept.npy", rows.origin_rows(addresses) if self.map else addresses)
+            if self._write(rows, draft):
+                cached(self.where, "prepared", own_key, take_over)
+                for path in list(draft.iterdir()):
+                    path.unlink()
+                (draft / _RANDOM).touch()
 
-        folder = cached(self.where, "prepared", fingerprint(rows.identity, self.identity), build)
+        folder = cached(self.where, "prepared", key, build_shared)
+        if (folder / _RANDOM).exists():
+            folder = cached(self.where, "prepared", own_key, lambda own: self._write(rows, own))
         kept = SavedInts(folder / "kept.npy")
         if self.map:
             return Selection(self.where, StoredRows(folder), len(kept.values), to_origin=kept)
@@ -94,12 +121,35 @@ class Preprocessor:
         kept, changed = [], []
         # Seeded, so that nodes which each prepare a source agree even if a function is random.
         with borrowed(make_key("preprocess", self.where, int(addresses[0]))):
-            numbers = rows.origin_rows(addresses).tolist()
+            before, numbers = generator_states(), rows.origin_rows(addresses).tolist()
             for address, number, row in zip(addresses, numbers, rows.read(addresses), strict=True):
                 if self.keeps(row, number):
                     kept.append(address)
                     changed += [self.changed(row, number)] if self.map else []
-        return ints(kept), changed
+            return Result(ints(kept), changed, generator_states() != before)
+
+    def _write(self, rows: Selection, folder: Path) -> bool:
+        """Returns whether random numbers were drawn."""
+        kept, is_random = [], False
+
+        def batches() -> Iterator[list[Any]]:
+            nonlocal is_random
+            for result in self._results(rows):
+                kept.append(result.kept)
+                is_random |= result.is_random
+                yield result.changed
+
+        try:
+            write_rows(folder, batches())
+        except BrokenProcessPool as error:
+            raise SamplingError(
+                f"{self.where}.num_proc: a process died while it ran filter and map. It crashed, "
+                "exited, or was killed for want of memory. Lower num_proc, or leave it out to see "
+                "the failure in this process."
+            ) from error
+        addresses = np.concatenate(kept)
+        np.save(folder / "kept.npy", rows.origin_rows(addresses) if self.map else addresses)
+        return is_random
 
     def _results(self, rows: Selection) -> Iterator[Result]:
         with progress(f"{self.where}: filter and map", len(rows)) as bar:

@@ -47,17 +47,18 @@ def map_seeded(
     return results
 
 
+def generator_states() -> tuple[object, ...]:
+    """Equal to earlier ones if no random number was drawn in between."""
+    tensor = torch.get_rng_state().numpy()
+    return random.getstate(), pickle.dumps((np.random.get_state(), tensor))
+
+
 @contextmanager
 def untouched(where: str) -> Iterator[None]:
     """Refuse a function that draws random numbers where all readers must reach one result."""
-
-    def states() -> tuple[object, ...]:
-        tensor = torch.get_rng_state().numpy()
-        return random.getstate(), pickle.dumps((np.random.get_state(), tensor))
-
-    before = states()
+    before = generator_states()
     yield
-    if states() != before:
+    if generator_states() != before:
         raise SamplingError(
             f"{where}: draws random numbers, so readers of the stream would disagree on its rows. "
             "Decide from the row alone, for example by a hash of its text."

@@ -1,24 +1,32 @@
 """Results kept on disk: built by one process at a time, and either whole or absent."""
 
+import functools
+import multiprocessing.util
 import os
 import pickle
 import platform
 import shutil
+import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import datasets
 import numpy as np
+import pyarrow as pa
 from filelock import FileLock
 from tqdm.auto import tqdm
 
-from lightning_sampling.errors import SamplingError, printable
+from lightning_sampling.errors import SamplingError, cause, printable, warn
 from lightning_sampling.plan.integers import Ints
+from lightning_sampling.storage.fingerprint import ONE_RUN, fingerprint
+from lightning_sampling.storage.manifest import is_whole, write_manifest
 
 T = TypeVar("T")
 
 _LAYOUT = "v1"
+_REVISION = 2
 """Change this when the same key would give other contents."""
 
 
@@ -30,32 +38,70 @@ def cache_root() -> Path:
 
 def cached(where: str, kind: str, key: str, build: Callable[[Path], object]) -> Path:
     """The folder for a key. `build` fills it, unless some process has done so before."""
-    folder = cache_root() / _LAYOUT / f"{kind}-{key}"
-    if folder.is_dir():
-        return folder
+    parent = cache_root() / _LAYOUT
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        parent.mkdir(parents=True, exist_ok=True)
+        if key.startswith(ONE_RUN):
+            parent = _folder_of_process(parent, os.getpid())
+        folder = parent / f"{kind}-{fingerprint(_REVISION, key)}"
+        if not is_whole(folder):
+            parent.mkdir(exist_ok=True)
+            with FileLock(f"{folder}.lock"):
+                _fill(where, folder, build)
     except OSError as error:
         raise SamplingError(
-            f"{where}: the cache {folder.parent} cannot be written ({error.strerror}). Set the environment "
-            "variable LIGHTNING_SAMPLING_CACHE to a folder that can."
+            f"{where}: the cache {parent} cannot be written or read ({cause(error)}). Check its "
+            "free space and permissions, or set the environment variable LIGHTNING_SAMPLING_CACHE "
+            "to another folder."
         ) from error
-    with FileLock(f"{folder}.lock"):
-        if folder.is_dir():
-            return folder
-        # Locks may not reach across the nodes of a shared disk, so drafts are kept apart by node.
-        draft = folder.with_suffix(f".{platform.node()}.draft")
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
+    return folder
+
+
+def _fill(where: str, folder: Path, build: Callable[[Path], object]) -> None:
+    # Locks may not reach across the nodes of a shared disk, so drafts are kept apart by node, and
+    # another node may put the entry in place or take a damaged one away at any time.
+    draft = folder.with_suffix(f".{platform.node()}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    if folder.exists():
+        if is_whole(folder):
+            return
+        warn(f"{where}: the cache's entry {folder} is damaged, and is built again.")
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder.rename(draft))
+    draft.mkdir()
+    try:
+        build(draft)
+        write_manifest(draft)
         try:
-            build(draft)
-            try:
-                draft.rename(folder)
-            except OSError:
-                if not folder.is_dir():
-                    raise
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            draft.rename(folder)
+        except OSError:
+            if not folder.is_dir():
+                raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+@functools.cache
+def _folder_of_process(parent: Path, pid: int) -> Path:
+    """For entries that no later run can use. It goes when the process ends, or if that is killed,
+    when the next one on its node finds the lock free."""
+
+    def remove(folder: Path, lock: Any) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
+        Path(lock.lock_file).unlink(missing_ok=True)
+
+    def locked(folder: Path) -> Any:
+        lock = FileLock(f"{folder}.lock", thread_local=False)
+        lock.acquire(timeout=0)
+        return lock
+
+    for left in parent.glob(f"run-*@{platform.node()}.d"):
+        with suppress(OSError):
+            remove(left, locked(left))
+    folder = parent / f"run-{uuid.uuid4().hex}@{platform.node()}.d"
+    # Unlike `atexit`, this runs in a forked rank, and not in the workers that it forks.
+    multiprocessing.util.Finalize(None, remove, (folder, locked(folder)), exitpriority=-1)
     return folder
 
 
@@ -79,7 +125,16 @@ class SavedInts:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.values: Ints = np.asarray(np.load(path, mmap_mode="r"))
+        saved = np.load(path, mmap_mode="r")
+        # NumPy's map holds a file descriptor for as long as it lives, and Arrow's does not.
+        with pa.memory_map(str(path)) as file:
+            flat = np.frombuffer(file.read_buffer(), saved.dtype, saved.size, saved.offset)
+        self.values: Ints = flat.reshape(saved.shape)
+
+    @property
+    def name_in_cache(self) -> str:
+        """Its fingerprint is of this, which holds wherever the cache is mounted."""
+        return f"{self.path.parent.name}/{self.path.name}"
 
     def __call__(self, indices: Ints) -> Ints:
         return self.values[indices]

@@ -48,7 +48,7 @@ def read_head(
     with borrowed(0):
         if identity is None or not size:
             return read()
-        key = fingerprint(identity, preprocessor.identity, size, limit)
+        key = preprocessor.key(identity, size, limit)
         return Head(*remembered(preprocessor.where, "first-rows", key, lambda: tuple(read())))
 
 
