@@ -21,9 +21,11 @@ import threading
 import uuid
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
 from types import (
+    BuiltinFunctionType,
     CodeType,
     FunctionType,
     GetSetDescriptorType,
@@ -67,7 +69,7 @@ _NOT_SETTINGS = ("_", "RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID", "SLURM_
 
 
 def fingerprint(*values: object) -> str:
-    return _Describer().digest(values)
+    return _Describer(os.environ).digest(values)
 
 
 class Examined(NamedTuple):
@@ -83,7 +85,7 @@ class Examined(NamedTuple):
 
     def warn_of_unseen(self, where: str) -> None:
         fix = (
-            "give the function or dataset an attribute cache_version, and change it with that"
+            "give the function or dataset an attribute cache_version, and change it when that does"
             if self.digest
             else "keep that in an object whose __getstate__ gives a version in its place"
         )
@@ -98,7 +100,7 @@ def examine(value: object) -> Examined:
     """A `cache_version` is the user's word for what cannot be seen."""
     inner = value.func if isinstance(value, functools.partial) else value
     owners = value, inner, getattr(inner, "__self__", None)
-    describer = _Describer()
+    describer = _Describer(os.environ)
     try:
         versions = [getattr(owner, "cache_version", None) for owner in owners]
         digest = describer.digest((value, versions))
@@ -111,13 +113,15 @@ def examine(value: object) -> Examined:
 class _Describer(pickle.Pickler):
     """Writes a pickle that nobody loads, so anything may stand in for an object."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Iterable[str] = ()) -> None:
         self._hash = hashlib.sha256()
         super().__init__(SimpleNamespace(write=self._hash.update), protocol=5)
         self._numbers: dict[int, tuple[int, object]] = {}
         self._waiting = deque[Any]()
         """Code is described in turn and not where it is met, as calls may nest without end."""
-        self._texts = set[str]()
+        self._variables, self._named = frozenset(variables), set[str]()
+        """A variable's name may be anywhere: in the code, a default, an attribute, a caller."""
+        self._mark = ""
         self._reads_environment = False
         self._opaque: dict[int, object] = {}
         self._computed: list[str] = []
@@ -127,11 +131,9 @@ class _Describer(pickle.Pickler):
         while self._waiting:
             self.dump(self._describe_code(self._waiting.popleft()))
         if self._reads_environment:
-            # The variable's name may be anywhere: in the code, a default, an attribute, a caller.
-            names = self._texts.intersection(os.environ).difference(_NOT_SETTINGS)
+            names = self._named.difference(_NOT_SETTINGS)
             self.dump([(name, os.environ[name]) for name in sorted(names)])
-        mark = ONE_RUN if any(ONE_RUN in text for text in self._texts) else ""
-        return mark + self._hash.hexdigest()[:32]
+        return self._mark + self._hash.hexdigest()[:32]
 
     def unseen(self) -> list[str]:
         names = {}
@@ -146,8 +148,10 @@ class _Describer(pickle.Pickler):
 
     def persistent_id(self, obj: Any) -> Any:
         if type(obj) is str:
-            if len(obj) < 128:
-                self._texts.add(obj)
+            if obj in self._variables:
+                self._named.add(obj)
+            elif ONE_RUN in obj:
+                self._mark = ONE_RUN
             # As fresh bytes, or the pickle would depend on which equal strings are one object.
             return obj.encode(errors="surrogatepass")
         if type(obj) in _ATOMS:
@@ -231,6 +235,8 @@ def _stand_in(obj: Any) -> object:
         names = " ".join((*obj.co_names, "/", *obj.co_varnames, "/", *obj.co_freevars))
         shape = obj.co_argcount, obj.co_kwonlyargcount, getattr(obj, "co_exceptiontable", None)
         return obj.co_code, obj.co_consts, names, shape
+    if isinstance(obj, BuiltinFunctionType) and obj.__module__:
+        return [obj.__module__, obj.__name__, release_of(obj.__module__)]
     if isinstance(obj, property):
         return [obj.fget, obj.fset]
     if isinstance(obj, staticmethod | classmethod):

@@ -22,10 +22,12 @@ def is_installed(module: str) -> bool:
     package = module.partition(".")[0]
     if package == "__main__":
         return False
-    if package == _OWN or package in sys.builtin_module_names:
+    if package == _OWN:
         return True
     places = _places(module if _file_of(module) else package)
-    return bool(places) and all(place.startswith(_INSTALLED) for place in places)
+    if not places:
+        return package in sys.stdlib_module_names
+    return all(place.startswith(_INSTALLED) or "site-packages" in place for place in places)
 
 
 def release_of(module: str) -> str:

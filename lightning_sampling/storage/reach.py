@@ -83,6 +83,8 @@ def _steps(code: CodeType) -> Iterator[_Step]:
     for step in dis.get_instructions(code):
         if "_FAST" in step.opname and isinstance(step.argval, tuple):
             yield from map(_Step, re.findall("(?:LOAD|STORE)_FAST", step.opname), step.argval)
+        elif (step.opname, step.argrepr) == ("BINARY_OP", "[]"):
+            yield _Step("BINARY_SUBSCR", None)
         elif step.opname not in _FILLERS:
             yield _Step(step.opname, step.argval)
     for inner in code.co_consts:
@@ -140,6 +142,6 @@ def _lookups(steps: list[_Step]) -> Iterator[tuple[str, str]]:
         is_constant = (
             after[0].op == "LOAD_CONST"
             and isinstance(after[0].arg, str)
-            and (after[1].op.startswith(("CALL", "BINARY_SUBSCR")) or after[1].arg == "[]")
+            and after[1].op.startswith(("CALL", "BINARY_SUBSCR"))
         )
         yield way, after[0].arg if is_constant else ""

@@ -4,6 +4,7 @@ import importlib
 import multiprocessing
 import os
 import random
+import re
 import signal
 import sqlite3
 import sys
@@ -114,7 +115,7 @@ def defined(monkeypatch):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text.replace("@", str(value)))
         forget()
-        source = source.replace("@f", "\0").replace("@", str(value)).replace("\0", "@f")
+        source = re.sub("@(?!functools)", str(value), source)
         exec(f"{source}\nkeep = lambda row: row['id'] < n()", scope := {"__name__": "__main__"})
         return scope["keep"]
 
@@ -312,7 +313,7 @@ VALUES = [
     {("a", "b"), ("c", 1), None}, np.random.default_rng(0), PIL.Image.new("L", (2, 2)),
     datasets.Dataset.from_dict({"a": [1]}), omegaconf.OmegaConf.create({"a": "${missing}"}),
     datetime.date(2020, 1, 1), int | None, typing.Optional[int], open(os.devnull, "w"),
-    jinja2.Template("{{ a }}"), functools.singledispatch(sqrt),
+    jinja2.Template("{{ a }}"), functools.singledispatch(sqrt), torch._C._get_tracing_state,
 ]
 """
 SHOW = """
