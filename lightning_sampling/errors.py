@@ -1,22 +1,26 @@
 """The library's one exception, and how it words things."""
 
 import difflib
+import traceback
 import unicodedata
 import warnings
 from collections.abc import Iterable
 
+from lightning_sampling.redaction import scrubbed
+
 _BIDI_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+_LONGEST_SECRET = 4096
 
 
 class SamplingError(ValueError):
     """A config, a source or a checkpoint cannot be used. The message says where, and a fix."""
 
     def __init__(self, message: str) -> None:
-        super().__init__("\n".join(printable(line) for line in message.split("\n")))
+        super().__init__("\n".join(printable(line) for line in scrubbed(message).split("\n")))
 
 
 def warn(message: str) -> None:
-    warnings.warn(printable(message), stacklevel=3)
+    warnings.warn(printable(scrubbed(message)), stacklevel=3)
 
 
 def printable(text: str) -> str:
@@ -30,7 +34,8 @@ def printable(text: str) -> str:
 
 
 def brief(value: object, width: int = 80) -> str:
-    text = repr(value)
+    # Scrubbed before the cut, which could part a secret from what marks it as one.
+    text = scrubbed(repr(value)[: width + _LONGEST_SECRET])
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
@@ -47,4 +52,15 @@ def suggestion(word: object, known: Iterable[str]) -> str:
 
 
 def cause(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
+    return scrubbed(f"{type(error).__name__}: {error}")
+
+
+def harmless(error: BaseException) -> BaseException:
+    """What to raise from: the error, or its scrubbed traceback if that would show a secret."""
+    link: traceback.TracebackException | None = traceback.TracebackException.from_exception(error)
+    while link:
+        message = "".join(link.format_exception_only())
+        if scrubbed(message) != message:
+            return Exception("\n" + scrubbed("".join(traceback.format_exception(error))))
+        link = link.__cause__ or link.__context__
+    return error

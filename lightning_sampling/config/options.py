@@ -19,7 +19,8 @@ from typing import Any, NoReturn, TypeVar
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lightning_sampling.errors import SamplingError, brief, suggestion
+from lightning_sampling.errors import SamplingError, brief, harmless, suggestion
+from lightning_sampling.redaction import HIDDEN, is_secret, note_secrets
 
 T = TypeVar("T")
 
@@ -46,7 +47,9 @@ def plain(value: Any, path: str) -> Any:
         return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         reason = str(error).splitlines()[0]
-        raise SamplingError(f"{error.full_key or path}: {reason}. Give it a value.") from error
+        raise SamplingError(f"{error.full_key or path}: {reason}. Give it a value.") from harmless(
+            error
+        )
 
 
 def is_target(value: object) -> bool:
@@ -66,6 +69,7 @@ class Options:
             )
         self._prefix = f"{path}." if path else ""
         self._values = {key: plain(value, self.where(key)) for key, value in values.items()}
+        note_secrets(self._values)
         for key in self._values:
             if key not in known:
                 fix = (hints or {}).get(key) or suggestion(key, known)
@@ -92,7 +96,9 @@ class Options:
         return key in self._values and self._values[key] is None
 
     def fail(self, key: str, problem: str) -> NoReturn:
-        raise SamplingError(f"{self.where(key)}: {brief(self._values.get(key))} {problem}")
+        value = self._values.get(key)
+        is_hidden = is_secret(key) and not isinstance(value, numbers.Real | None)
+        raise SamplingError(f"{self.where(key)}: {HIDDEN if is_hidden else brief(value)} {problem}")
 
     def refuse(self, keys: Iterable[str], reason: str) -> None:
         for key in keys:

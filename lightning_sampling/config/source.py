@@ -82,7 +82,7 @@ def _hold_out(options: Options, key: str) -> HoldOut:
     return options.whole(key, fix=" of rows. Use a share below 1, a whole number or a split name.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class SourceConfig:
     name: str
     path: Mapping[str, list[str]] | list[str] | None = option(_path)
@@ -110,6 +110,10 @@ class SourceConfig:
     max_samples: int | None = option(_max_samples)
     weight: Fraction | None = option(Options.number)
     resample: str = choice("rotate", "random", "never")
+
+    def __repr__(self) -> str:
+        """`path`, `load` and any `_target_` may hold secrets."""
+        return f"SourceConfig(name={self.name!r})"
 
     @property
     def where(self) -> str:
