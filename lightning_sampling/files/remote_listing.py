@@ -1,51 +1,55 @@
 """The files at a URL."""
 
 import glob
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from huggingface_hub import HfApi, HfFileSystem
+
 from lightning_sampling.config.load import FileOptions
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, warn
+from lightning_sampling.errors import SamplingError, harmless, warn
 from lightning_sampling.files.data_file import DataFile, file_system, shown
 from lightning_sampling.files.listing import Listing
-from lightning_sampling.files.remote import describe, retrying
+from lightning_sampling.files.remote import answer_in, describe, retrying, versions_in
+from lightning_sampling.files.web import is_web, web_info
 
 T = TypeVar("T")
 
-_VERSION_KEYS = ("ETag", "etag", "Last-Modified", "LastModified", "mtime", "md5Hash", "blob_id")
+Infos = dict[str, dict[str, Any]]
+
 _SETUP_RETRIES = 4
 """A wrong address should fail in seconds; once training runs, patience is worth more."""
+_BROKEN_LOGIN = re.compile(r"://[^/:@]*:(?!\d*[/?]|:)[^@]*[/?#][^@]*@")
 
 
 def list_remote(source: SourceConfig, url: str) -> Listing:
-    is_web = url.startswith(("http://", "https://"))
-
-    def described(fs: Any, name: str, info: dict[str, Any]) -> DataFile:
-        version = " ".join(str(info[key]) for key in _VERSION_KEYS if key in info)
+    def described(name: str, info: dict[str, Any], pinned: str | None) -> DataFile:
+        version = next(iter(versions_in(info).values()), "")
         if not version and not source.streaming:
             warn(
                 f"{source.where}.path: the server gives no version of {shown(name)}, so the "
                 "cache sees a change only in its size. Delete the cache if it changes."
             )
-        return DataFile(source.where, source.load, name, url, info.get("size"), version)
+        size = info.get("size")
+        return DataFile(source.where, source.load, name, url, size, version, pinned=pinned)
 
     def listed(fs: Any, root: str) -> Listing:
-        fs.invalidate_cache()
-        is_folder = False
-        if "*" not in root if is_web else fs.isfile(root):
-            infos = {root: fs.info(root)}
-        elif not is_web and (is_folder := fs.isdir(root)):
-            infos = fs.find(root, detail=True)
-        elif glob.has_magic(url):
-            # Brackets are far more often part of a name than a pattern, but both must work.
-            infos = fs.glob(root, detail=True) or fs.glob(root.replace("[", "[[]"), detail=True)
-        else:
+        repository, commit = _pin(fs, root)
+        if not commit:
+            fs.invalidate_cache()
+        at_commit = commit + root.removeprefix(repository)
+        found = (False, _on_web(fs, root)) if is_web(url) else _in_store(fs, at_commit)
+        if found is None:
             raise SamplingError(
                 f"{source.where}.path: {shown(url)} does not exist. Check the spelling."
             )
+        is_folder, infos = found
+        # A listing describes a link, and not the file that it leads to.
+        infos |= {name: fs.info(name) for name in infos if infos[name].get("type") == "link"}
         files = [
-            described(fs, name, fs.info(name) if is_web and name != root else info)
+            described(repository + name.removeprefix(commit), info, name if commit else None)
             for name, info in sorted(infos.items())
             if info.get("type") != "directory"
         ]
@@ -67,7 +71,60 @@ def _asking(source: SourceConfig, url: str, question: Callable[[Any, str], T]) -
     except SamplingError:
         raise
     except Exception as error:
+        if _BROKEN_LOGIN.search(url):
+            # The client takes the password's beginning for a port, and quotes it.
+            raise SamplingError(
+                f"{what} has /, ? or # in its password. Write them as %2F, %3F and %23, or give "
+                "the password in load.storage_options."
+            ) from None
         raise SamplingError(
             f"{what} cannot be reached ({describe(error)}). Check the address and "
             "load.storage_options."
-        ) from error
+        ) from harmless(error)
+
+
+def _pin(fs: Any, root: str) -> tuple[str, str]:
+    """How a path spells its repository on the Hub, and the same at its present commit."""
+    if not isinstance(fs, HfFileSystem) or root.startswith("buckets/"):
+        return "", ""
+    try:
+        found: Any = fs.resolve_path(root)
+    except FileNotFoundError:
+        # It would remember that, even once the repository is there.
+        fs.invalidate_cache()
+        raise
+    api = HfApi(endpoint=fs.endpoint, token=fs.token)
+    commit = api.repo_info(found.repo_id, repo_type=found.repo_type, revision=found.revision).sha
+    repository = root.removesuffix(found.path_in_repo).rstrip("/")
+    return repository, f"{repository.partition('@')[0]}@{commit}"
+
+
+def _on_web(fs: Any, root: str) -> Infos:
+    if "*" not in root.partition("?")[0]:
+        return {root: web_info(fs, root)}
+    links = _matches(fs, root).items()
+    return {name: web_info(fs, name) for name, info in links if info.get("type") != "directory"}
+
+
+def _in_store(fs: Any, root: str) -> tuple[bool, Infos] | None:
+    """Whether it is a folder, and its files. None if nothing is there."""
+    if fs.isfile(root):
+        return False, {root: fs.info(root)}
+    if fs.isdir(root):
+        return True, fs.find(root, detail=True)
+    if glob.has_magic(root):
+        return False, _matches(fs, root)
+    # `isfile` and `isdir` say no to any failure, such as a wrong password.
+    try:
+        fs.info(root)
+    except FileNotFoundError as error:
+        if (answer := answer_in(error)) is None or answer.status == 404:
+            return None
+        raise
+    raise ConnectionError("it answers only at times")
+
+
+def _matches(fs: Any, pattern: str) -> Infos:
+    # Brackets are far more often part of a name than a pattern, but both must work.
+    found: Infos = fs.glob(pattern, detail=True)
+    return found or fs.glob(pattern.replace("[", "[[]"), detail=True)

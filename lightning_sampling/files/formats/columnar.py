@@ -1,39 +1,57 @@
 """Parquet and Arrow files."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lightning_sampling.config.load import ColumnarOptions
-from lightning_sampling.errors import listing
+from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
+from lightning_sampling.files.formats.spans import Span, SpanFile
 
 _MOST_ROWS = 8192
+_VALUE_BYTES = {"BOOLEAN": 1, "INT64": 8, "DOUBLE": 8}
+"""The least that a Parquet value takes once it is decoded, if that is not 4."""
 
 
 def read_parquet(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
-    with file.open() as stream:
+    limit = file.options(ColumnarOptions).max_row_bytes
+    with file.open(read_ahead=False) as raw:
+        stream = SpanFile(raw)
         # Arrow's own threads would call back into a Python file, and can hang a process's exit.
-        parquet = pq.ParquetFile(stream, buffer_size=CHUNK_BYTES, pre_buffer=False)
+        parquet = pq.ParquetFile(stream, buffer_size=file.block, pre_buffer=False)
         columns, row = _columns(file, parquet.schema_arrow), start.row
-        for number in range(start.offset, parquet.num_row_groups):
-            group = parquet.metadata.row_group(number)
-            size = _chunk_rows(group.num_rows, group.total_byte_size)
+        for number, stored, spans in _row_groups(parquet, columns, start.offset, file.block):
+            if spans:
+                stream.expect(spans, file.block)
+            rows = parquet.metadata.row_group(number).num_rows
+            size = sum(map(_least_bytes, stored))
+            # Refused unread where the mean is too much, beyond what headers could add.
+            if rows and size // rows > limit + CHUNK_BYTES:
+                raise _too_large(file, f"a row from row {row} on", limit)
+            # A value that is stored once may fill every row, so the first chunk tries the size.
+            most = _chunk_rows(rows, size)
+            first = min(most, max(limit // max(size, 1), 1))
             bookmark: Bookmark | None = Bookmark(row, number)
-            for batch in parquet.iter_batches(size, [number], columns, use_threads=False):
+            for batch in parquet.iter_batches(first, [number], columns, use_threads=False):
+                _check_rows(file, batch, row, limit)
+                if first < most:
+                    fitting = _chunk_rows(len(batch), batch.get_total_buffer_size())
+                    parquet.reader.set_batch_size(min(most, fitting))
                 yield Chunk(batch, bookmark)
-                bookmark = None
-            row += group.num_rows
+                bookmark, row = None, row + len(batch)
 
 
 def count_parquet(file: DataFile) -> int:
-    with file.open() as stream:
-        return int(pq.ParquetFile(stream, pre_buffer=False).metadata.num_rows)
+    with file.open(read_ahead=False) as raw:
+        return int(pq.ParquetFile(SpanFile(raw), pre_buffer=False).metadata.num_rows)
 
 
 def read_arrow(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
+    limit, row = file.options(ColumnarOptions).max_row_bytes, 0
     with file.open() as stream:
         if stream.peek(6).startswith(b"ARROW1"):
             reader = pa.ipc.open_file(stream)
@@ -45,8 +63,56 @@ def read_arrow(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
             # A damaged offset would otherwise be followed outside its buffer.
             batch.validate(full=True)
             batch = batch.select(columns) if columns else batch
-            size = _chunk_rows(len(batch), batch.nbytes)
+            _check_rows(file, batch, row, limit)
+            size, row = _chunk_rows(len(batch), batch.nbytes), row + len(batch)
             yield from (Chunk(batch.slice(begin, size)) for begin in range(0, len(batch), size))
+
+
+def _row_groups(
+    parquet: pq.ParquetFile, columns: list[str] | None, first: int, block: int
+) -> Iterator[tuple[int, list[Any], list[Span]]]:
+    """Each group's number and wanted columns, and once a block the small spans that come next."""
+    metadata = parquet.metadata
+    paths = enumerate(parquet.reader.column_paths)
+    wanted = [index for index, path in paths if columns is None or path[0] in columns]
+    groups, spans, ahead = [], [], 0
+    for number in range(first, metadata.num_row_groups):
+        stored = list(map(metadata.row_group(number).column, wanted))
+        groups.append((number, stored))
+        for column in stored:
+            offsets = column.dictionary_page_offset, column.data_page_offset
+            start = min(filter(None, offsets), default=0)
+            ahead += (size := column.total_compressed_size)
+            if size <= block // 4:
+                spans.append((start, start + size))
+        if ahead >= block or number == metadata.num_row_groups - 1:
+            for group in groups:
+                yield *group, spans
+                spans = []
+            groups, ahead = [], 0
+
+
+def _least_bytes(column: Any) -> int:
+    decoded = column.num_values * _VALUE_BYTES.get(column.physical_type, 4)
+    return int(max(column.total_uncompressed_size, decoded))
+
+
+def _check_rows(file: DataFile, batch: pa.RecordBatch, first_row: int, limit: int) -> None:
+    # What an empty slice still counts, such as a dictionary, belongs to no one row.
+    if batch.get_total_buffer_size() <= limit or batch.nbytes - batch[:0].nbytes <= limit:
+        return
+    if len(batch) == 1:
+        raise _too_large(file, f"row {first_row}", limit)
+    half = len(batch) // 2
+    _check_rows(file, batch[:half], first_row, limit)
+    _check_rows(file, batch[half:], first_row + half, limit)
+
+
+def _too_large(file: DataFile, which: str, limit: int) -> SamplingError:
+    return file.error(
+        f"{which} is larger than {limit:,} bytes. Split it, leave its column out of load.columns, "
+        "or raise load.max_row_bytes."
+    )
 
 
 def _chunk_rows(rows: int, size: int) -> int:

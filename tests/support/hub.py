@@ -1,0 +1,57 @@
+"""As much of the Hugging Face Hub as `hf://` needs, for one repository, `datasets/lab/corpus`."""
+
+import hashlib
+import json
+import re
+from contextlib import contextmanager
+from urllib.parse import unquote
+
+from support.server import Handler, serve
+
+
+class HubHandler(Handler):
+    def answer(self, with_body):
+        server = self.server
+        server.asked.append((self.command, self.path, self.headers))
+        if status := server.fault(self.path, len(server.asked)):
+            return self.send_error(status)
+        route = r"(?:/api)?/datasets/lab/corpus(?:/(\w+)/([^/]+)/?(.*))?"
+        if not (asked := re.fullmatch(route, self.path.partition("?")[0])):
+            return self.reply(404, {"X-Error-Code": "RepoNotFound"}, b"")
+        action, revision, path = asked[1], unquote(asked[2] or "main"), unquote(asked[3] or "")
+        commit = server.branches.get(revision, revision)
+        if commit not in server.commits:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"}, b"")
+        files = server.commits[commit]
+        if action == "resolve":
+            return self.send_file(files[path], {})
+        if action != "tree":
+            return self.reply(200, {}, json.dumps({"id": "lab/corpus", "sha": commit}).encode())
+        is_recursive = "recursive=true" in self.path.lower()
+        entries = [
+            {"type": "file", "path": name, "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
+            for name, body in files.items()
+        ]
+        folders = {name.rpartition("/")[0] for name in files} - {""}
+        entries += [{"type": "directory", "path": name, "oid": "0"} for name in folders]
+        entries = [
+            entry
+            for entry in entries
+            if entry["path"].rpartition("/")[0] == path or (is_recursive and not path)
+        ]
+        if not entries:
+            return self.reply(404, {"X-Error-Code": "EntryNotFound"}, b"")
+        self.reply(200, {}, json.dumps(entries).encode())
+
+
+@contextmanager
+def serve_hub():
+    with serve(None, HubHandler) as server:
+
+        def push(files, branch="main"):
+            server.branches[branch] = f"{len(server.commits) + 1:040x}"
+            server.commits[server.branches[branch]] = files
+
+        server.commits, server.branches, server.push = {}, {}, push
+        server.load = {"storage_options": {"endpoint": server.url, "token": False}}
+        yield server
