@@ -12,11 +12,10 @@ from lightning_sampling.files.formats.columnar import count_parquet
 from lightning_sampling.files.formats.delimited import text_columns
 from lightning_sampling.files.identity import files_identity
 from lightning_sampling.storage.cache import cached, progress, remembered
-from lightning_sampling.storage.rows import Rows
 from lightning_sampling.storage.stored import Batch, StoredRows, write_rows
 
 
-def read_files(files: list[DataFile]) -> Rows:
+def read_files(files: list[DataFile]) -> StoredRows:
     def batches() -> Iterator[Batch]:
         with progress(f"{files[0].where}: reading") as bar:
             for file in _with_shared_types(files):
@@ -31,7 +30,7 @@ def read_files(files: list[DataFile]) -> Rows:
     def convert(folder: Path) -> None:
         write_rows(folder, batches())
 
-    return StoredRows(cached(files[0].where, "files", files_identity(files), convert))
+    return StoredRows(cached(files[0].where, "files", files_identity(files, whole=True), convert))
 
 
 def _with_shared_types(files: list[DataFile]) -> list[DataFile]:

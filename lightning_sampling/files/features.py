@@ -7,14 +7,16 @@ import pyarrow.parquet as pq
 from lightning_sampling.config.load import ColumnarOptions
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import format_of
+from lightning_sampling.files.formats.spans import SpanFile
 from lightning_sampling.storage.stored import features_of
 
 
 def file_features(file: DataFile) -> datasets.Features:
     """Of the columns that are read."""
-    with file.open() as stream:
-        if format_of(file) == "parquet":
-            schema = pq.ParquetFile(stream, pre_buffer=False).schema_arrow
+    is_parquet = format_of(file) == "parquet"
+    with file.open(read_ahead=not is_parquet) as stream:
+        if is_parquet:
+            schema = pq.ParquetFile(SpanFile(stream), pre_buffer=False).schema_arrow
         else:
             is_file = stream.peek(6).startswith(b"ARROW1")
             schema = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(stream).schema

@@ -31,7 +31,7 @@ def files_identity(files: list[DataFile], *, whole: bool = False) -> str:
     given = files[0].load.items()
     load = sorted((key, value) for key, value in given if key not in _ACCESS and value is not None)
     forms = [[f.url is None, f.suffix, f.is_compressed, dict(f.partition)] for f in files]
-    remote = [(getattr(f, "address", f.name), f.size, f.version) for f in files if f.url]
+    remote = [(f.address, f.size, f.version) for f in files if f.url]
     return fingerprint(load, forms, remote, _local([f for f in files if not f.url], whole))
 
 

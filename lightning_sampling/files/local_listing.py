@@ -35,13 +35,9 @@ def list_local(source: SourceConfig, path: str) -> Listing:
             # Brackets are far more often part of a name than a pattern, but both must work.
             names, closed = _matches(root)
             names, closed = (names, closed) if names else _matches(root.replace("[", "[[]"))
-        stats = {name: os.stat(name) for name in sorted(names)}
+        files = [DataFile.local(source.where, source.load, name) for name in sorted(names)]
     except OSError as error:
         raise SamplingError(f"{source.where}.path: {_problem(path, error)}") from error
-    files = [
-        DataFile(source.where, source.load, name, None, s.st_size, str(s.st_mtime_ns))
-        for name, s in stats.items()
-    ]
     return Listing(root, is_folder, files, closed)
 
 

@@ -120,7 +120,7 @@ def _list(source: SourceConfig, path: str) -> tuple[list[Found], list[str]]:
         if hides or (is_folder and _NOT_DATA.search(inner)):
             passed_over.append(inner)
         elif file.url:
-            found.append(Found(file, inner, is_folder, getattr(file, "address", file.name), True))
+            found.append(Found(file, inner, is_folder, file.address, True))
         else:
             place, real = real_place(file.path, real_folder)
             is_unlinked = real == os.path.normpath(os.path.join(real_folder(top), inner))

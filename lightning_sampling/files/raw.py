@@ -44,7 +44,7 @@ class LocalFile(RawFile):
 
     def __init__(self, path: str, size: int | None, version: str) -> None:
         super().__init__(size)
-        self._path, self._modified = path, int(version.split()[0])
+        self._path, self._modified = path, int(version)
 
     def readinto(self, buffer: Any) -> int:
         with open(self._path, "rb", buffering=0) as file:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from lightning_sampling.errors import SamplingError, cause, listing
+from lightning_sampling.errors import SamplingError, cause, harmless, listing
 from lightning_sampling.lm.batch import LanguageModelBatch
 from lightning_sampling.loading.collate import collate
 from lightning_sampling.loading.gather import Gather
@@ -86,7 +86,7 @@ class BatchReader(Dataset[Any]):
                 raise SamplingError(
                     f"{self._names(task)}: collate_fn raised StopIteration. Look in it for a "
                     "next() on an iterator that has ended."
-                ) from error
+                ) from harmless(error)
         try:
             if self._padding is None:
                 return collate(rows, self._columns)
@@ -95,7 +95,7 @@ class BatchReader(Dataset[Any]):
             reason = error if isinstance(error, SamplingError) else cause(error)
             raise SamplingError(
                 f"{self._names(task)}: a batch cannot be collated: {reason}"
-            ) from error
+            ) from harmless(error)
 
     def _names(self, task: Task) -> str:
         return listing(self._sources[number].where for number, *_ in task.requests())

@@ -8,7 +8,7 @@ import datasets
 
 from lightning_sampling.config.options import Options
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, cause
+from lightning_sampling.errors import SamplingError, cause, harmless
 from lightning_sampling.files.formats import SUFFIXES
 from lightning_sampling.files.paths import Found
 
@@ -23,7 +23,7 @@ def load_saved(source: SourceConfig, path: str) -> Any:
         raise SamplingError(
             f"{source.where}.path: the saved dataset {path} cannot be opened ({cause(error)}). "
             "Save it again."
-        ) from error
+        ) from harmless(error)
     if not source.streaming:
         return saved
 
@@ -50,12 +50,12 @@ def load_by_name(source: SourceConfig, path: str, **options: Any) -> Any:
             raise SamplingError(
                 f"{source.where}.path: {path} needs a package that is not installed "
                 f"({cause(missing)}). Install it."
-            ) from error
+            ) from harmless(error)
         what = "" if os.path.exists(path) else "does not exist as a file or folder, and "
         raise SamplingError(
             f"{source.where}.path: {path} {what}could not be loaded as a Hugging Face dataset "
             f"({cause(error)}). Check the spelling and load; write a local path as ./{path}."
-        ) from error
+        ) from harmless(error)
 
 
 def is_media(found: list[Found]) -> bool:

@@ -194,5 +194,5 @@ class Use:
 
 
 def _selection(where: str, head: Head, chosen: slice) -> Selection:
-    rows = Selection.whole(where, KeptRows(head.values[chosen]))
+    rows = Selection.whole(where, KeptRows(where, head.values[chosen]))
     return replace(rows, to_origin=ints(head.numbers[chosen]).take)

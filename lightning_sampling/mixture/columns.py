@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.errors import SamplingError, harmless, listing
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.sources.fields import as_mapping
 from lightning_sampling.sources.randomness import borrowed
@@ -75,7 +75,7 @@ class Columns:
                 try:
                     examples.append(source.finish(value))
                 except Exception as error:
-                    raise row_error(source.where, row, "transform", error) from error
+                    raise row_error(source.where, row, "transform", error) from harmless(error)
             self._examples[role, source.name] = examples
         return self._examples[role, source.name]
 

@@ -34,9 +34,16 @@ class Mixture:
                 Recipe(source, config, self.tokenizer, collate_fn)
             )
             uses += used
-        self.numbering = Numbering([] if config.lm else uses)
-        self.notes = warn_of_leaks(uses) + self.numbering.notes
+        self.notes, self._classified = warn_of_leaks(uses), [] if config.lm else uses
+        # A split by itself has nothing to agree with, and asking it may take a request.
+        if len(self._classified) > 1:
+            self.notes += self.numbering.notes
         self._order: EpochOrder | None = None
+
+    @cached_property
+    def numbering(self) -> Numbering:
+        uses, self._classified = self._classified, []
+        return Numbering(uses)
 
     @cached_property
     def counts(self) -> Counts:

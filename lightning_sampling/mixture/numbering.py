@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from lightning_sampling.errors import SamplingError, listing, warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.features import file_features
@@ -15,6 +17,7 @@ from lightning_sampling.mixture.carving import Use
 from lightning_sampling.sources.classes import Classes, Column, Renumbering, declared_in, labels_in
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.storage.cache import remembered
+from lightning_sampling.storage.stored import features_of
 
 _PROBED_ROWS = 32
 
@@ -103,7 +106,7 @@ class Numbering:
             )
 
 
-def classes_in_files(files: list[DataFile]) -> Classes:
+def classes_in_files(files: list[DataFile], converted: pa.Schema | None = None) -> Classes:
     tables = [file for file in files if format_of(file) in ("parquet", "arrow")]
 
     def read() -> Classes:
@@ -116,8 +119,13 @@ def classes_in_files(files: list[DataFile]) -> Classes:
                 )
         return classes
 
-    if not tables or (tables[0].url is None and not declared_in(file_features(tables[0]))):
+    if not tables:
         return {}
+    # Most files name no classes, and that shows without a request or an entry in the cache.
+    if converted is not None or tables[0].url is None:
+        features = file_features(tables[0]) if converted is None else features_of(converted)
+        if not (first := declared_in(features)) or len(tables) == 1:
+            return first
     return remembered(files[0].where, "classes", files_identity(files), read)
 
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import datasets
@@ -206,8 +206,9 @@ class Splits:
         if isinstance(dataset, datasets.Dataset):
             return SizedSplit(HuggingFaceRows(source.where, dataset), True, classes=classes)
         if not is_stream(dataset):
+            rows = DatasetRows(f"{source.where}.dataset", dataset)
             is_custom = type(dataset) not in _IN_MEMORY
-            return SizedSplit(DatasetRows(dataset), False, is_custom=is_custom, classes=classes)
+            return SizedSplit(rows, False, is_custom=is_custom, classes=classes)
         seed = make_key(self._config.split_seed, "iterable", source.name)
         parts = iterable_parts(source.where, dataset, seed, bool(source.self_sharding))
         known = hasattr(dataset, "__len__") and not source.self_sharding
@@ -289,6 +290,7 @@ class Splits:
         formats = set(map(format_of, files))
         is_table = not formats.isdisjoint(("parquet", "arrow"))
         split: Split
+        classes = cache(partial(classes_in_files, files))
         if formats == {"tokens"}:
             if self._source.streaming:
                 raise files[0].error("is memory-mapped, not streamed. Remove streaming: true.")
@@ -298,6 +300,9 @@ class Splits:
             count = partial(count_rows, files) if formats == {"parquet"} else lambda: None
             split = StreamedSplit([FilePart(file) for file in files], is_table, count, files)
         else:
-            split = SizedSplit(read_files(files), is_table)
+            split = SizedSplit(rows := read_files(files), is_table)
+            classes = cache(partial(classes_in_files, files, rows.table.schema))
+        if not (self._source.streaming and files[0].url):
+            classes()  # Raises if the files number their classes differently.
         holdings = [Holding(entry.place, entry.file.name) for entry in found]
-        return replace(split, holdings=holdings, classes=partial(classes_in_files, files))
+        return replace(split, holdings=holdings, classes=classes)

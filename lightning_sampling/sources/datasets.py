@@ -21,8 +21,8 @@ _MOST_FILES = 10_000
 class DatasetRows(Rows):
     """Anything with `__len__` and `__getitem__`."""
 
-    def __init__(self, dataset: Any, where: str | None = None) -> None:
-        self._dataset, self._where = dataset, where or f"The dataset {type(dataset).__name__}"
+    def __init__(self, where: str, dataset: Any) -> None:
+        self._dataset, self._where = dataset, where
         self._size = len(dataset)
 
     def __len__(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from hydra.utils import instantiate
 
 from lightning_sampling.config.options import is_target
-from lightning_sampling.errors import SamplingError, brief, cause
+from lightning_sampling.errors import SamplingError, brief, cause, harmless
 
 Function = Callable[[Any], Any]
 
@@ -25,7 +25,7 @@ def build(value: Any, where: str, **overrides: Any) -> Any:
         raise SamplingError(
             f"{where}: calling {value['_target_']} failed with {cause(error.__cause__ or error)}. "
             "Check its arguments."
-        ) from error
+        ) from harmless(error)
 
 
 def resolve(value: Any, where: str) -> Function | None:
@@ -63,4 +63,4 @@ def _import(path: str, where: str) -> Any:
         raise SamplingError(
             f"{where}: {path!r} cannot be imported ({cause(error.__cause__ or error)}). Write it "
             "as package.module.name, and install that package or put it on PYTHONPATH."
-        ) from error
+        ) from harmless(error)

@@ -8,7 +8,8 @@ import numpy as np
 
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.sources.datasets import DatasetRows
-from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.storage.fingerprint import examine
 from lightning_sampling.storage.mapped import MappedFiles
 from lightning_sampling.storage.rows import ArrowView, undecoded
 
@@ -16,7 +17,7 @@ from lightning_sampling.storage.rows import ArrowView, undecoded
 class HuggingFaceRows(DatasetRows):
     def __init__(self, where: str, dataset: datasets.Dataset) -> None:
         gives_tables = dataset.format["type"] in ("arrow", "pandas", "polars")
-        super().__init__(dataset.with_format(None) if gives_tables else dataset)
+        super().__init__(where, dataset.with_format(None) if gives_tables else dataset)
         rows = getattr(dataset.data, "blocks", [[dataset.data]])
         blocks = [(len(row[0]), [t.path for t in row if hasattr(t, "path")]) for row in rows]
         is_mapped = any(paths for _, paths in blocks)
@@ -30,7 +31,11 @@ class HuggingFaceRows(DatasetRows):
 
     @cached_property
     def identity(self) -> str:
-        return fingerprint(self._dataset)
+        # Its format may hold a function of the user's.
+        with borrowed(0):
+            examined = examine(self._dataset)
+        examined.warn_of_unseen(self._where)
+        return examined.identity()
 
     @cached_property
     def arrow(self) -> ArrowView | None:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,17 +19,20 @@ import numpy as np
 import torch
 
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError
+from lightning_sampling.errors import SamplingError, harmless
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.sources.functions import Function, resolve
+from lightning_sampling.sources.media import ReferringRows, has_media, with_references
 from lightning_sampling.sources.randomness import borrowed, generator_states
 from lightning_sampling.sources.selection import Selection, row_error
 from lightning_sampling.storage.cache import SavedInts, cached, progress
 from lightning_sampling.storage.columns import dumps
 from lightning_sampling.storage.fingerprint import Examined, examine, fingerprint
+from lightning_sampling.storage.rows import Rows
 from lightning_sampling.storage.stored import StoredRows, write_rows
 
 _CHUNK_ROWS = 256
+_ADDRESSES = "addresses.npy"
 _RANDOM = "random"
 """All that an entry holds if its rows depend on the source's name, and so are kept under that."""
 
@@ -37,6 +41,7 @@ class Result(NamedTuple):
     kept: Ints
     changed: list[Any]
     is_random: bool
+    has_references: bool
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ class Preprocessor:
         try:
             return self.filter is None or bool(self.filter(row))
         except Exception as error:
-            raise row_error(self.where, str(number), "filter", error) from error
+            raise row_error(self.where, str(number), "filter", error) from harmless(error)
 
     def changed(self, row: Any, number: object) -> Any:
         """As in `datasets`, columns that `map` returns are added to the row's own."""
@@ -88,7 +93,7 @@ class Preprocessor:
             if result is None:
                 raise SamplingError("map returned None. Return the row; to drop it, use filter.")
         except Exception as error:
-            raise row_error(self.where, str(number), "map", error) from error
+            raise row_error(self.where, str(number), "map", error) from harmless(error)
         both_named = isinstance(row, Mapping) and isinstance(result, Mapping)
         return {**row, **result} if both_named else result
 
@@ -115,7 +120,10 @@ class Preprocessor:
             folder = cached(self.where, "prepared", own_key, lambda own: self._write(rows, own))
         kept = SavedInts(folder / "kept.npy")
         if self.map:
-            return Selection(self.where, StoredRows(folder), len(kept.values), to_origin=kept)
+            changed: Rows = StoredRows(folder)
+            if (folder / _ADDRESSES).exists():
+                changed = ReferringRows(changed, rows.rows, SavedInts(folder / _ADDRESSES))
+            return Selection(self.where, changed, len(kept.values), to_origin=kept)
         return Selection(self.where, rows.rows, len(kept.values), (kept,), rows.to_origin)
 
     def run(self, rows: Selection, addresses: Ints) -> Result:
@@ -123,21 +131,32 @@ class Preprocessor:
         # Seeded, so that nodes which each prepare a source agree even if a function is random.
         with borrowed(make_key("preprocess", self.where, int(addresses[0]))):
             before, numbers = generator_states(), rows.origin_rows(addresses).tolist()
-            for address, number, row in zip(addresses, numbers, rows.read(addresses), strict=True):
-                if self.keeps(row, number):
-                    kept.append(address)
-                    changed += [self.changed(row, number)] if self.map else []
-            return Result(ints(kept), changed, generator_states() != before)
+            loaded = rows.read(addresses)
+            # A dataset that crops at random would give another picture when it is read again.
+            may_refer = any(map(has_media, loaded[:8])) and generator_states() == before
+            has_references = False
+            for address, number, row in zip(addresses, numbers, loaded, strict=True):
+                if not self.keeps(row, number):
+                    continue
+                kept.append(address)
+                if self.map and may_refer:
+                    row, refers = with_references(row, partial(self.changed, number=number))
+                    changed.append(row)
+                    has_references |= refers
+                elif self.map:
+                    changed.append(self.changed(row, number))
+            return Result(ints(kept), changed, generator_states() != before, has_references)
 
     def _write(self, rows: Selection, folder: Path) -> bool:
         """Returns whether random numbers were drawn."""
-        kept, is_random = [], False
+        kept, is_random, has_references = [], False, False
 
         def batches() -> Iterator[list[Any]]:
-            nonlocal is_random
+            nonlocal is_random, has_references
             for result in self._results(rows):
                 kept.append(result.kept)
                 is_random |= result.is_random
+                has_references |= result.has_references
                 yield result.changed
 
         try:
@@ -147,9 +166,11 @@ class Preprocessor:
                 f"{self.where}.num_proc: a process died while it ran filter and map. It crashed, "
                 "exited, or was killed for want of memory. Lower num_proc, or leave it out to see "
                 "the failure in this process."
-            ) from error
+            ) from harmless(error)
         addresses = np.concatenate(kept)
         np.save(folder / "kept.npy", rows.origin_rows(addresses) if self.map else addresses)
+        if has_references:
+            np.save(folder / _ADDRESSES, addresses)
         return is_random
 
     def _results(self, rows: Selection) -> Iterator[Result]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sampling.errors import SamplingError, cause, listing
+from lightning_sampling.errors import SamplingError, cause, harmless, listing
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.plan.subset import Subset
 from lightning_sampling.storage.fingerprint import fingerprint
@@ -71,9 +71,9 @@ class Selection:
                 try:
                     self.rows.read(addresses[index : index + 1])
                 except Exception as reason:
-                    raise row_error(self.where, number, "reading it", reason) from reason
+                    raise row_error(self.where, number, "reading it", reason) from harmless(reason)
             place = f"one of {listing(numbers)}"
-            raise row_error(self.where, place, "reading them together", error) from error
+            raise row_error(self.where, place, "reading them together", error) from harmless(error)
 
 
 def row_error(where: str, row: int | str, doing: str, error: Exception) -> SamplingError:

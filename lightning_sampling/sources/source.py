@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.errors import SamplingError, harmless, listing
 from lightning_sampling.plan.batchers import Batcher
 from lightning_sampling.plan.integers import Ints, make_key
 from lightning_sampling.plan.layout import Readers
@@ -159,7 +159,7 @@ class Source(ABC):
                 return self.finish(value)
             except Exception as error:
                 rows = named(self.origins(request, reading.receipt)[index])
-                raise row_error(self.where, rows, "transform", error) from error
+                raise row_error(self.where, rows, "transform", error) from harmless(error)
 
         keys = (make_key(seed, "transform", self.name, *draw) for draw in reading.seeds)
         return map_seeded(finish, reading.values, keys if self.finish.transform else None)

@@ -220,8 +220,8 @@ class _Outline(_Describer):
     """Enough of a set's member to sort it by, without following it back to the set."""
 
     def _refer(self, code: FunctionType | type | ModuleType) -> object:
-        line = code.__code__.co_firstlineno if isinstance(code, FunctionType) else 0
-        return getattr(code, "__qualname__", code.__name__), line
+        body = code.__code__ if isinstance(code, FunctionType) else None
+        return getattr(code, "__qualname__", code.__name__), body
 
     def _in_order(self, members: set[Any] | frozenset[Any]) -> list[object]:
         return [len(members)]

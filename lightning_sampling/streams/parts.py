@@ -10,7 +10,7 @@ import datasets
 import pyarrow as pa
 from torch.utils.data._utils import worker
 
-from lightning_sampling.errors import SamplingError, cause
+from lightning_sampling.errors import SamplingError, cause, harmless
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import read_chunks
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
@@ -88,7 +88,7 @@ class IterablePart:
                 raise SamplingError(
                     f"{self.where}: {self.name}, row {done + len(chunk)}: reading it failed with "
                     f"{cause(error)}"
-                ) from error
+                ) from harmless(error)
             if not chunk:
                 return
             done += len(chunk)
@@ -173,5 +173,5 @@ class PartReader:
                     to_rows(batch.slice(index, 1))
                 except Exception as error:
                     row = f"{self.row + index} of {self._part.name}"
-                    raise row_error(self._part.where, row, "reading it", error) from error
+                    raise row_error(self._part.where, row, "reading it", error) from harmless(error)
             raise

@@ -1,6 +1,6 @@
 """Token files: `.npy` and raw arrays, memory-mapped and cut into rows."""
 
-import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -89,9 +89,14 @@ def _local(file: DataFile) -> Path:
     if file.url is None and not file.is_compressed:
         return Path(file.path)
 
+    def blocks() -> Iterator[bytes]:
+        """A generator, so that a full disk is not taken for a fault of the file."""
+        with file.open() as stream:
+            yield from iter(lambda: stream.read(file.block), b"")
+
     def copy(folder: Path) -> None:
-        with file.open() as stream, open(folder / "tokens", "wb") as target:
-            shutil.copyfileobj(stream, target)
+        with open(folder / "tokens", "wb") as target:
+            target.writelines(blocks())
 
     return cached(file.where, "tokens", files_identity([file]), copy) / "tokens"
 
