@@ -28,7 +28,7 @@ def fresh(monkeypatch):
     monkeypatch.setattr(remote, "_FIRST_WAIT", 0.001)
 
 
-def failure(action, caplog, match=""):
+def failure(action, caplog, match=None):
     with pytest.raises(SamplingError, match=match) as caught:
         action()
     assert SECRET not in "".join(traceback.format_exception(caught.value)) + caplog.text
@@ -136,6 +136,23 @@ def test_a_client_that_quotes_a_token_without_its_name(caplog):
         options = {"endpoint": hub.url, "token": f"{SECRET}\n"}
         source = {"path": "hf://datasets/lab/corpus/a.txt", "load": {"storage_options": options}}
         failure(lambda: read_all(source), caplog, "cannot be reached")
+
+
+def refusing(*_, token=None, **__):
+    raise ConnectionError(f"cannot reach sftp://me:{SECRET}@host with {token}")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"path": "lab/corpus", "load": {"token": SECRET}},
+        {"dataset": {"_target_": f"{__name__}.refusing", "token": SECRET}},
+        *({"dataset": [1], option: refusing} for option in ("filter", "map", "transform")),
+    ],
+)
+def test_an_error_from_other_code(source, caplog, monkeypatch):
+    monkeypatch.setattr("datasets.load_dataset", refusing)
+    failure(lambda: read_all(source), caplog, "cannot reach sftp://host")
 
 
 def test_a_cause_is_replaced_only_if_it_holds_a_secret():
