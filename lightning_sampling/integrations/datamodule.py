@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 
 from lightning_sampling.checkpoint.ranks import agree_on, is_distributed
-from lightning_sampling.checkpoint.state import check_format
+from lightning_sampling.checkpoint.state import check_format, find_state
 from lightning_sampling.config.module import parse
 from lightning_sampling.config.options import Options
 from lightning_sampling.data import Data
@@ -175,7 +175,12 @@ class SamplingDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next `fit`, or else the latest and the next training loader, go on from here."""
         trainer = self._running_trainer
-        if not state_dict or (trainer and trainer.state.fn != "fit"):
+        if not state_dict:
+            return
+        if trainer and trainer.state.fn != "fit":
+            for callback in trainer.callbacks:  # type: ignore[attr-defined]
+                if isinstance(callback, HeldOutCheck):
+                    callback.state = find_state(state_dict)
             return
         check_format(state_dict)
         self._core.loaded = state_dict

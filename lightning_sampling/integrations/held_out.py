@@ -14,12 +14,13 @@ from lightning_sampling.errors import listing, warn
 class HeldOutCheck(Callback):
     def __init__(self, module: LightningDataModule, data: Data) -> None:
         self._module, self._data = module, data
-        self._state: Mapping[str, Any] | None = None
+        self.state: Mapping[str, Any] | None = None
+        """The checkpoint's. One of weights alone reaches the module, and no callback."""
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._state = find_state(checkpoint)
+        self.state = find_state(checkpoint)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "validate":
@@ -32,11 +33,11 @@ class HeldOutCheck(Callback):
         is_ours = trainer.datamodule is self._module  # type: ignore[attr-defined]
         if not (is_ours and trainer.ckpt_path and trainer.is_global_zero):
             return
-        if names := in_doubt(self._data.mixture, role, self._state):
+        if names := in_doubt(self._data.mixture, role, self.state):
             problem = (
                 "are not those that it held out, so it may have been trained on them. Restore the "
                 "source's name, its rows, split_seed, limit, filter and hold-outs"
-                if self._state
+                if self.state
                 else "cannot be checked, since it has no lightning_sampling state. Keep the "
                 "source's name, its rows and its options as they were in training"
             )

@@ -247,7 +247,9 @@ def test_a_hold_out_that_moved_in_mid_run_stays_in_doubt():
         assert said.startswith("sources.b.test_split:")
 
 
-def test_a_checkpoint_of_weights_alone_cannot_vouch_for_a_hold_out():
+def test_a_checkpoint_of_weights_alone_and_one_without_our_state():
     train(sources := {"a": {"dataset": numbers(50), **HOLD_OUTS}}, weights_only=True)
+    assert doubts(sources) == [] and doubts(sources, split_seed=1)
+    torch.save({k: v for k, v in torch.load("a.ckpt").items() if "Sampling" not in k}, "a.ckpt")
     (said,) = doubts(sources)
     assert "cannot be checked" in said
