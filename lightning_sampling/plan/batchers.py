@@ -1,7 +1,7 @@
 """Cut what remains of an epoch's order into steps, and a step into ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -91,30 +91,48 @@ class TrainingBatcher(Batcher):
 
 
 class _Segments:
-    """Interleaves end to end: one for each stage of the schedule that an epoch touches."""
+    """Interleaves end to end: one for each stage of the schedule that an epoch touches.
 
-    def __init__(self, interleaves: list[Interleave]) -> None:
-        self.interleaves = interleaves
-        self.starts = np.cumsum([0, *(interleave.total for interleave in interleaves)])
+    Each is made when it is first needed, so that a step costs the same with any number of stages.
+    """
+
+    def __init__(self, order: EpochOrder, counts: Ints, *label: int) -> None:
+        self._order, self._counts, self._label = order, counts, label
+        self._interleaves: dict[int, Interleave] = {}
+        self.starts = _sums_before(counts.sum(axis=1))
+
+    def __getitem__(self, number: int) -> Interleave:
+        if number not in self._interleaves:
+            counts = self._counts[number]
+            self._interleaves[number] = self._order.interleave(counts, number, *self._label)
+        return self._interleaves[number]
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints, Ints]:
         """The segment, the source, and the draw within that segment."""
-        segments = np.searchsorted(self.starts, positions, side="right") - 1
-        sources, draws = np.empty_like(positions), np.empty_like(positions)
-        for number, interleave in enumerate(self.interleaves):
-            chosen = segments == number
-            if chosen.any():
-                sources[chosen], draws[chosen] = interleave.locate(
-                    positions[chosen] - self.starts[number]
-                )
+        segments, sources, draws = (np.empty_like(positions) for _ in range(3))
+        for number, chosen, inside in _by_segment(self.starts, positions):
+            segments[chosen] = number
+            sources[chosen], draws[chosen] = self[number].locate(inside)
         return segments, sources, draws
 
-    def before(self, position: int) -> Ints:
-        """Draws before a position, by segment and source."""
-        inside = np.clip(position - self.starts[:-1], 0, np.diff(self.starts)).tolist()
-        return np.stack(
-            [interleave.before(p) for interleave, p in zip(self.interleaves, inside, strict=True)]
-        )
+    def before(self, position: int) -> tuple[int, Ints]:
+        """The segment of a position, and each source's draws before it in that segment."""
+        number = int(self.starts[:-1].searchsorted(position, "right")) - 1
+        inside = min(position, self.starts[-1]) - self.starts[number]
+        return number, self[number].before(inside)
+
+
+def _sums_before(counts: Ints) -> Ints:
+    """For each segment, and then for the end."""
+    return ints(np.cumsum(np.insert(counts, 0, 0, axis=0), axis=0))
+
+
+def _by_segment(starts: Ints, positions: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+    """Each segment that has any of the positions, which those are, and where in it they lie."""
+    segments = starts[:-1].searchsorted(positions, "right") - 1
+    for number in np.flatnonzero(np.bincount(segments)).tolist():
+        chosen = np.flatnonzero(segments == number)
+        yield number, chosen, positions[chosen] - starts[number]
 
 
 class MixedBatcher(TrainingBatcher):
@@ -123,10 +141,7 @@ class MixedBatcher(TrainingBatcher):
     def __init__(self, order: EpochOrder, layout: Layout, cursor: Cursor) -> None:
         super().__init__(order, layout, cursor)
         counts = np.stack(order.segments)
-        self._first_draws = np.cumsum(counts, axis=0) - counts
-        self._segments = _Segments(
-            [order.interleave(segment, n) for n, segment in enumerate(counts)]
-        )
+        self._first_draws, self._segments = _sums_before(counts), _Segments(order, counts)
         self.count = layout.steps(order.size - cursor.position)
         self.left_out = order.size - self._position(self.count)
 
@@ -138,7 +153,8 @@ class MixedBatcher(TrainingBatcher):
         return self._block(sources, draws + self._first_draws[segments, sources], sizes)
 
     def drawn(self, done: int) -> Ints:
-        return ints(self._segments.before(self._position(done)).sum(axis=0))
+        segment, draws = self._segments.before(self._position(done))
+        return ints(self._first_draws[segment] + draws)
 
     def _cursor_within(self, done: int) -> Cursor:
         return Cursor(self.cursor.epoch, self._position(done))
@@ -156,29 +172,28 @@ class PerSourceBatcher(TrainingBatcher):
 
     def __init__(self, order: EpochOrder, layout: Layout, cursor: Cursor) -> None:
         super().__init__(order, layout, cursor)
-        self._counts = np.stack(order.segments)
-        self._ends = np.cumsum(self._counts, axis=0)
-        self._left = self._counts
+        self._left = np.stack(order.segments)
+        self._ends = np.cumsum(self._left, axis=0)
         self._legs, self._first_slot = cursor.legs, 0
         if self._legs and self._legs[-1][0] == layout.global_batch:
             self._legs, self._first_slot = self._legs[:-1], self._legs[-1][1]
         for leg, (size, passed) in enumerate(self._legs):
-            self._left = np.maximum(self._left - self._slots(size, leg).before(passed) * size, 0)
+            segment, batches = self._slots(size, leg).before(passed)
+            self._left[:segment] = 0
+            self._left[segment] = np.maximum(self._left[segment] - batches * size, 0)
         self._segments = self._slots(layout.global_batch, len(self._legs))
+        self._first_draws = order.counts - self._left.sum(axis=0) + _sums_before(self._left)
 
         tails = self._left % layout.global_batch
         self._gaps = np.where(tails < layout.smallest_batch, tails, 0)
-        skipped = []
-        for number, interleave in enumerate(self._segments.interleaves):
-            if (short := self._gaps[number] > 0).any():
-                skipped += (
-                    interleave.last_positions()[short] + self._segments.starts[number]
-                ).tolist()
-        ahead = ints(
-            sorted(slot - self._first_slot for slot in skipped if slot >= self._first_slot)
-        )
-        self._steps_before_skips = ahead - np.arange(len(ahead))
-        self.count = int(self._segments.starts[-1]) - self._first_slot - len(ahead)
+        self._gaps_before = _sums_before(self._gaps)
+        self._skips: dict[int, Ints] = {}
+        # These two count steps from the leg's start, and not from the cursor.
+        self._step_starts = self._segments.starts - _sums_before((self._gaps > 0).sum(axis=1))
+        ((segment, _, slot),) = _by_segment(self._segments.starts, ints([self._first_slot]))
+        skipped = self._skipped(segment).searchsorted(slot)
+        self._first_step = int(self._step_starts[segment] + slot[0] - skipped[0])
+        self.count = int(self._step_starts[-1]) - self._first_step
         self.left_out = int(self._gaps.sum())
 
     def block(self, steps: Ints, rank: int | None) -> Block:
@@ -189,27 +204,36 @@ class PerSourceBatcher(TrainingBatcher):
         return self._block(np.repeat(sources, sizes), draws, sizes)
 
     def drawn(self, done: int) -> Ints:
-        batches = self._segments.before(self._slots_passed(done))
-        left = np.maximum(self._left - batches * self.layout.global_batch, 0)
-        return ints((self._counts - left).sum(axis=0))
+        segment, batches = self._segments.before(self._slots_passed(done))
+        draws = np.minimum(batches * self.layout.global_batch, self._left[segment])
+        return ints(self._first_draws[segment] + draws)
 
     def _without_gaps(self, source: int, draws: Ints) -> Ints:
-        passed = draws[:, None] >= self._ends[:, source]
-        return ints(draws - (passed * self._gaps[:, source]).sum(axis=1))
+        segments = self._ends[:, source].searchsorted(draws, "right")
+        return ints(draws - self._gaps_before[segments, source])
 
     def _cursor_within(self, done: int) -> Cursor:
         leg = self.layout.global_batch, self._slots_passed(done)
         return Cursor(self.cursor.epoch, int(self.drawn(done).sum()), (*self._legs, leg))
 
     def _slots(self, size: int, leg: int) -> _Segments:
-        batches = -(-self._left // size)
-        return _Segments(
-            [self.order.interleave(segment, n, leg) for n, segment in enumerate(batches)]
-        )
+        return _Segments(self.order, -(-self._left // size), leg)
+
+    def _skipped(self, segment: int) -> Ints:
+        """The slots in a segment whose batches are too short."""
+        if segment not in self._skips:
+            short = self._gaps[segment] > 0
+            slots = self._segments[segment].last_positions()[short] if short.any() else ints([])
+            self._skips[segment] = np.sort(slots)
+        return self._skips[segment]
 
     def _slot(self, steps: Ints) -> Ints:
-        skips = np.searchsorted(self._steps_before_skips, steps, side="right")
-        return self._first_slot + steps + skips
+        slots = np.empty_like(steps)
+        for segment, chosen, inside in _by_segment(self._step_starts, self._first_step + steps):
+            skipped = self._skipped(segment)
+            skips = (skipped - np.arange(len(skipped))).searchsorted(inside, "right")
+            slots[chosen] = self._segments.starts[segment] + inside + skips
+        return slots
 
     def _slots_passed(self, done: int) -> int:
         return int(self._slot(ints([done - 1]))[0]) + 1 if done else self._first_slot

@@ -1,10 +1,12 @@
 """How many samples each source gives in each epoch."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
+from operator import attrgetter
 
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.source import SourceConfig
@@ -67,12 +69,16 @@ class Counts:
             self._stage(where, start, of_stage)
             for (where, of_stage), start in zip(weights, starts[-len(weights) :], strict=True)
         ]
+        firsts = {stage.start // self.epoch_size for stage in self.stages}
+        self._eras = sorted(firsts | {epoch + 1 for epoch in firsts})
+        self._before_eras = [[0] * len(self.names)]
 
     def segments(self, epoch: int) -> list[Ints]:
         """The counts of each stage's part of an epoch, in order."""
         begin, end = epoch * self.epoch_size, (epoch + 1) * self.epoch_size
-        stages = [[stage for stage in self.stages if stage.start <= begin][-1]]
-        stages += [stage for stage in self.stages if begin < stage.start < end]
+        start = attrgetter("start")
+        current = bisect_right(self.stages, begin, key=start) - 1
+        stages = self.stages[current : bisect_left(self.stages, end, key=start)]
         if len(stages) == 1:
             return [stages[0].counts]
         if epoch not in self._partial_epochs:
@@ -90,16 +96,19 @@ class Counts:
 
     def eras(self) -> list[int]:
         """The epochs at which the counts may change."""
-        firsts = {stage.start // self.epoch_size for stage in self.stages}
-        return sorted(firsts | {epoch + 1 for epoch in firsts})
+        return self._eras
 
     def before(self, epoch: int) -> list[int]:
         """Each source's samples in all earlier epochs."""
-        totals = [0] * len(self.names)
-        for first, last in pairwise([*(era for era in self.eras() if era < epoch), epoch]):
-            counts = self.of_epoch(first).tolist()
-            totals = [t + (last - first) * n for t, n in zip(totals, counts, strict=True)]
-        return totals
+        era = bisect_right(self._eras, epoch) - 1
+        for earlier in range(len(self._before_eras) - 1, era):
+            self._before_eras.append(self._before_in(earlier, self._eras[earlier + 1]))
+        return self._before_in(era, epoch)
+
+    def _before_in(self, era: int, epoch: int) -> list[int]:
+        first = self._eras[era]
+        columns = self._before_eras[era], self.of_epoch(first).tolist()
+        return [total + (epoch - first) * count for total, count in zip(*columns, strict=True)]
 
     def _weights(self, worth: Callable[[str], Fraction]) -> list[tuple[str, list[Fraction]]]:
         """Each stage's config path and weights, in samples. A source that is off has none."""
