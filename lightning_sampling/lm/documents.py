@@ -2,22 +2,23 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
+from numpy.typing import NDArray
 
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.formats.tokens import TokenRows
 from lightning_sampling.lm.encoder import Encoder
-from lightning_sampling.lm.pairs import both_trained, pair_of, sides
+from lightning_sampling.lm.in_place import InPlace, InSample
+from lightning_sampling.lm.pairs import both_trained
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.lm.token_ids import MASKS
 from lightning_sampling.plan.integers import Ints, ints
@@ -30,6 +31,7 @@ from lightning_sampling.storage.rows import ArrowView
 from lightning_sampling.storage.stored import StoredRows, write_rows
 
 _CHUNK_ROWS = 1024
+_CHUNK_TOKENS = 1 << 20
 
 
 class Kind(IntEnum):
@@ -71,7 +73,7 @@ class Measures(NamedTuple):
 class Documents(Protocol):
     def measure(self) -> Measures: ...
 
-    def read(self, numbers: Ints) -> list[LanguageModelSample]: ...
+    def read(self, numbers: Ints) -> Iterable[InPlace]: ...
 
 
 class ListedDocuments:
@@ -85,8 +87,25 @@ class ListedDocuments:
         )
         return Measures(lengths, kinds, trained, self._notes)
 
-    def read(self, numbers: Ints) -> list[LanguageModelSample]:
-        return [self._samples[number] for number in numbers.tolist()]
+    def read(self, numbers: Ints) -> Iterable[InPlace]:
+        return (InSample(self._samples[number]) for number in numbers.tolist())
+
+
+class _UncheckedIds(InPlace):
+    """They are checked as they are copied, and not at setup, which would read every token."""
+
+    def __init__(self, tokens: NDArray[Any], name: Callable[[], str]) -> None:
+        super().__init__(tokens)
+        self._name = name
+
+    def _copy(self, begin: int, end: int) -> Ints:
+        ids = super()._copy(begin, end)
+        if len(ids) and ids[ids.argmin()] < 0:
+            raise SamplingError(
+                f"{self._name()}: input_ids holds {ids.min()}, which is no token. Take padding "
+                "out in map, and mask tokens with labels."
+            )
+        return ids
 
 
 class _ArrowIds:
@@ -111,17 +130,9 @@ class _ArrowIds:
         rows = self._in_table(np.arange(len(self._rows)))
         return Measures.of_plain(_lengths(self._view.table[self._name])[rows])
 
-    def read(self, numbers: Ints) -> list[LanguageModelSample]:
-        lists = [ids.astype(np.int64) for ids in self._reader.lists(0, self._in_table(numbers))]
-        # Checked here and not at setup, which would have to read every token.
-        if lists and np.concatenate(lists).min() < 0:
-            index = next(index for index, ids in enumerate(lists) if ids.min() < 0)
-            row = self._rows.origin_rows(self._rows.locate(numbers))[index]
-            raise SamplingError(
-                f"{self._rows.where}, row {row}: input_ids holds {lists[index].min()}, which "
-                "is no token. Take padding out in map, and mask tokens with labels."
-            )
-        return [LanguageModelSample(torch.from_numpy(ids)) for ids in lists]
+    def read(self, numbers: Ints) -> Iterable[InPlace]:
+        lists = zip(self._reader.lists(0, self._in_table(numbers)), numbers.tolist(), strict=True)
+        return (_UncheckedIds(ids, partial(name_of, self._rows, number)) for ids, number in lists)
 
     def _in_table(self, numbers: Ints) -> Ints:
         addresses, indices = self._rows.locate(numbers), self._view.indices
@@ -135,9 +146,12 @@ class TokenFileIds:
     def measure(self) -> Measures:
         return Measures.of_plain(np.full(len(self._rows), self.length))
 
-    def read(self, numbers: Ints) -> list[LanguageModelSample]:
-        rows = self._rows.read(self._rows.locate(numbers))
-        return [LanguageModelSample(row["input_ids"]) for row in rows]
+    def read(self, numbers: Ints) -> Iterable[InPlace]:
+        # These rows come as copies, so long ones are read a few at a time.
+        addresses, step = self._rows.locate(numbers), max(_CHUNK_TOKENS // self.length, 1)
+        for begin in range(0, len(addresses), step):
+            for row in self._rows.read(addresses[begin : begin + step]):
+                yield InPlace(row["input_ids"])
 
 
 class _Encoded:
@@ -171,15 +185,16 @@ class _Encoded:
         notes = json.loads((self._folder / "notes.json").read_text())
         return Measures(_lengths(self._stored.table["tokens"]), kinds, trained, notes)
 
-    def read(self, numbers: Ints) -> list[LanguageModelSample]:
-        samples, columns = [], [self._stored.reader.lists(column, numbers) for column in (0, 1)]
+    def read(self, numbers: Ints) -> Iterable[InPlace]:
+        columns = [self._stored.reader.lists(column, numbers) for column in (0, 1)]
         for tokens, layout in zip(*columns, strict=True):
-            kind, _, first, *edges = layout.tolist()
-            spans = zip(edges[::2], edges[1::2], strict=True)
-            ids = torch.from_numpy(tokens.astype(np.int64))
-            sample = LanguageModelSample(ids, (first, len(tokens) - first), spans)
-            samples.append(pair_of(*sides(sample)) if kind == Kind.PAIR else sample)
-        return samples
+            kind, _, first = layout[:3].tolist()
+            spans = None if kind == Kind.PLAIN else layout[3:].reshape(-1, 2)
+            yield InPlace(tokens, spans, first if kind == Kind.PAIR else None)
+
+
+def name_of(rows: Selection, document: int) -> str:
+    return f"{rows.where}, row {rows.origin_rows(rows.locate(ints([document])))[0]}"
 
 
 def _lengths(lists: pa.ChunkedArray) -> Ints:

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
-import torch
 
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.lm.documents import Documents, Kind, kind_of, trained_tokens
-from lightning_sampling.lm.pairs import both_trained, pair_of, sides
-from lightning_sampling.lm.sample import LanguageModelSample
+from lightning_sampling.lm.in_place import InPlace
+from lightning_sampling.lm.pairs import pair_of
+from lightning_sampling.lm.sample import LanguageModelSample, Span
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.plan.layout import spread
 
@@ -45,7 +45,8 @@ def cut(
 
     kept, trained = np.where(is_shortened, size, lengths), trained.copy()
     for number in np.flatnonzero(is_shortened & (kinds != Kind.PLAIN)):
-        sample = shorten(documents.read(ints([number]))[0], lm)
+        (document,) = documents.read(ints([number]))
+        sample = shorten(document, lm)
         kept[number], untrained[number] = len(sample), kind_of(sample) == Kind.UNTRAINED
         trained[number] = trained_tokens(sample)
     tally["long_prompt_documents"] = int((is_shortened & untrained).sum())
@@ -65,10 +66,10 @@ def cut(
     labels = np.where(is_plain, pieces[2] - 1, trained[pieces[0]])
     useless = np.zeros(pieces.shape[1], bool)
     for number in np.flatnonzero(is_split & (kinds == Kind.MASKED)):
-        sample = documents.read(ints([number]))[0]
+        (document,) = documents.read(ints([number]))
         for index in range(*np.searchsorted(pieces[0], [number, number + 1])):
             _, begin, length = pieces[:, index].tolist()
-            piece = sample.crop(begin, begin + length)
+            piece = document.crop(begin, begin + length)
             useless[index], labels[index] = kind_of(piece) == Kind.UNTRAINED, trained_tokens(piece)
     tally["trained_tokens"] = int(labels.sum())
     tally["dropped_tokens"] += int(pieces[2, useless].sum())
@@ -87,36 +88,30 @@ def _split(lengths: Ints, size: int) -> Ints:
     return np.stack([documents, begins, ends - begins])
 
 
-def shorten(sample: LanguageModelSample, lm: LanguageModelConfig) -> LanguageModelSample:
-    rule = lm.overflow or "truncate"
-    if not sample.chosen_spans:
-        return _without(sample, *_gap(len(sample), len(sample) - lm.max_length, rule))
+def shorten(document: InPlace, lm: LanguageModelConfig) -> LanguageModelSample:
+    rule, size, middle = lm.overflow or "truncate", len(document), document.middle
+    if middle is None:
+        return _side(document, 0, _gap(size, size - lm.max_length, rule), lm.max_length)
 
-    both, (first, second) = sides(both_trained(sample)), sample.lengths
+    prompt = excess = 0
     if rule in ("truncate_left", "truncate_middle"):
         # Both answers must go on seeing the same prompt, and a fair part of it.
-        prompt = min(side.loss_spans[0][0] for side in both)
-        excess = min(
-            -(-(len(sample) - lm.max_length) // 2), max(prompt - lm.max_length // 4 - 1, 0)
-        )
-        both = [_without(side, *_gap(prompt, excess, rule)) for side in both]
-        first, second = map(len, both)
-    first = min(first, max(lm.max_length // 2, lm.max_length - second))
-    both = [both[0].crop(0, first), both[1].crop(0, min(second, lm.max_length - first))]
-    return pair_of(*both)
+        begins = [begin for begin, _ in document.spans_near(0, size)]
+        prompt = min(begins[0], next(begin for begin in begins if begin >= middle) - middle)
+        excess = min(-(-(size - lm.max_length) // 2), max(prompt - lm.max_length // 4 - 1, 0))
+    gap, second = _gap(prompt, excess, rule), size - middle - excess
+    first = min(middle - excess, max(lm.max_length // 2, lm.max_length - second))
+    second = min(second, lm.max_length - first)
+    return pair_of(_side(document, 0, gap, first), _side(document, middle, gap, second))
 
 
-def _gap(length: int, excess: int, rule: str) -> tuple[int, int]:
+def _gap(length: int, excess: int, rule: str) -> Span:
     begins = {"truncate_left": 0, "truncate_middle": (length - excess) // 2}
     begin = begins.get(rule, length - excess)
     return begin, begin + excess
 
 
-def _without(sample: LanguageModelSample, begin: int, end: int) -> LanguageModelSample:
-    """One document with some tokens taken out."""
-
-    def moved(edge: int) -> int:
-        return edge - min(max(edge - begin, 0), end - begin)
-
-    tokens = torch.cat([sample.tokens[:begin], sample.tokens[end:]])
-    return LanguageModelSample(tokens, None, [(moved(a), moved(b)) for a, b in sample.loss_spans])
+def _side(document: InPlace, start: int, gap: Span, length: int) -> LanguageModelSample:
+    """So many tokens from `start` on, without those in a gap that is counted from there."""
+    head, resume = min(gap[0], length), start + gap[1]
+    return document.keep((start, start + head), (resume, resume + length - head))

@@ -1,11 +1,11 @@
 """A source of documents as a source of rows of tokens."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,15 @@ import numpy as np
 
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.lm.documents import Documents, ListedDocuments, TokenFileIds, open_documents
+from lightning_sampling.lm.documents import (
+    Documents,
+    ListedDocuments,
+    TokenFileIds,
+    name_of,
+    open_documents,
+)
 from lightning_sampling.lm.encoder import Encoder
+from lightning_sampling.lm.in_place import InPlace
 from lightning_sampling.lm.notes import NoteWarnings
 from lightning_sampling.lm.overflow import SHORTENED, cut, shorten
 from lightning_sampling.lm.packing import PACKINGS, Concat, PackingPlan
@@ -47,16 +54,26 @@ class _Arrangement:
 
     def read(self, numbers: Ints, deal: int) -> list[LanguageModelSample]:
         rows = self.packing.rows(numbers, deal)
-        documents, firsts, _ = self._pieces[:, [piece for row in rows for piece, *_ in row]]
-        read = zip(self._documents.read(documents), firsts.tolist(), strict=True)
+        ranges = list(chain.from_iterable(rows))
+        documents, firsts, _ = self._pieces[:, [piece for piece, *_ in ranges]].tolist()
+        # A document is opened once, however many pieces it gives.
+        places = defaultdict(list)
+        for place, number in enumerate(documents):
+            places[number].append(place)
+        samples: list[Any] = [None] * len(ranges)
+        for document, wanted in zip(
+            self._documents.read(ints(list(places))), places.values(), strict=True
+        ):
+            for place in wanted:
+                samples[place] = self._piece(document, firsts[place], *ranges[place][1:])
+        pieces = iter(samples)
+        return [LanguageModelSample.join(list(islice(pieces, len(row)))) for row in rows]
 
-        def piece_of(begin: int, end: int) -> LanguageModelSample:
-            sample, first = next(read)
-            if first == SHORTENED:
-                sample, first = shorten(sample, self._lm), 0
-            return sample if end - begin == len(sample) else sample.crop(first + begin, first + end)
-
-        return [LanguageModelSample.join([piece_of(a, b) for _, a, b in row]) for row in rows]
+    def _piece(self, document: InPlace, first: int, begin: int, end: int) -> LanguageModelSample:
+        if first != SHORTENED:
+            return document.crop(first + begin, first + end)
+        sample = shorten(document, self._lm)
+        return sample if end - begin == len(sample) else sample.crop(begin, end)
 
 
 def _packing(lm: LanguageModelConfig, tally: Mapping[str, int]) -> Any:
@@ -177,11 +194,8 @@ def pack(
         if lm.packing == "none" or documents.length == lm.max_length:
             return TokenFileSource(source, documents.length)
 
-    def name_of(document: int) -> str:
-        return f"{rows.where}, row {rows.origin_rows(rows.locate(ints([document])))[0]}"
-
     def build(folder: Path) -> None:
-        plan, tally = _plan(documents, lm, key, name_of)
+        plan, tally = _plan(documents, lm, key, partial(name_of, rows))
         (folder / "tally.json").write_text(json.dumps(tally))
         for name, array in (plan or {}).items():
             np.save(folder / f"{name}.npy", np.ascontiguousarray(array))

@@ -29,7 +29,3 @@ def both_trained(pair: LanguageModelSample) -> LanguageModelSample:
     spans = *pair.chosen_spans, *pair.rejected_spans, *pair.unscored_spans
     edges = sorted(edge for span in spans for edge in span)
     return LanguageModelSample(pair.tokens, pair.lengths, zip(edges[::2], edges[1::2], strict=True))
-
-
-def sides(both: LanguageModelSample) -> list[LanguageModelSample]:
-    return [both.crop(0, both.lengths[0]), both.crop(both.lengths[0], len(both))]
