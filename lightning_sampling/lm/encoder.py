@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from lightning_sampling.errors import SamplingError
+from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.chat.turns import Conversation
 from lightning_sampling.lm.forms import Completion, Document, Forms
 from lightning_sampling.lm.notes import Note
 from lightning_sampling.lm.pairs import pair_of
 from lightning_sampling.lm.sample import LanguageModelSample
+from lightning_sampling.lm.surrogates import half_character
 from lightning_sampling.lm.tokenizer import Encoded, Tokenizer
 from lightning_sampling.sources.fields import Fields, pick
 from lightning_sampling.sources.selection import row_error
@@ -21,6 +22,8 @@ from lightning_sampling.storage.fingerprint import fingerprint
 ENCODING = 2
 """Raise this when a row would get other tokens, spans or notes. It is in the cache's keys."""
 
+_Read = tuple[Sequence[Document], set[Note]]
+
 
 @dataclass(frozen=True)
 class Encoder:
@@ -28,6 +31,7 @@ class Encoder:
     fields: Fields | None
     forms: Forms
     tokenizer: Tokenizer | None
+    _warnings: list[str] = field(default_factory=list, init=False, compare=False)
 
     @property
     def identity(self) -> str:
@@ -39,17 +43,33 @@ class Encoder:
     ) -> tuple[list[LanguageModelSample], Counter[str]]:
         """One sample for each row, with no tokens for an empty one, and the rows with each note."""
         try:
-            return self._encode(rows)
+            read = list(map(self._read, rows))
+            encoded = self._encode(read)
         except Exception:
             for row, place in zip(rows, places, strict=True):
-                try:
-                    self._encode([row])
-                except Exception as error:
-                    raise row_error(self.where, str(place), "encoding it", error) from error
+                self._try_alone(row, str(place))
             raise
+        # Some tokenizers make tokens of half a character, and those are trained on.
+        for (documents, _), place in zip(read, places, strict=True):
+            if not self._warnings and (problem := half_character(documents)):
+                self._warnings.append(f"{self.where}, row {place}: {problem}")
+                warn(self._warnings[0])
+        return encoded
 
-    def _encode(self, rows: list[Any]) -> tuple[list[LanguageModelSample], Counter[str]]:
-        read = [self.forms.read(pick(row, self.fields)) for row in rows]
+    def _read(self, row: Any) -> _Read:
+        return self.forms.read(pick(row, self.fields))
+
+    def _try_alone(self, row: Any, place: str) -> None:
+        documents: Sequence[Document] = ()
+        try:
+            documents, notes = self._read(row)
+            self._encode([(documents, notes)])
+        except Exception as error:
+            problem = half_character(documents)
+            reason = SamplingError(problem) if problem else error
+            raise row_error(self.where, place, "encoding it", reason) from error
+
+    def _encode(self, read: list[_Read]) -> tuple[list[LanguageModelSample], Counter[str]]:
         flat = [document for documents, _ in read for document in documents]
         texts = [document for document in flat if isinstance(document, Completion)]
         chats = [document for document in flat if isinstance(document, Conversation)]
