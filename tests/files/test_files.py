@@ -206,7 +206,7 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(name, content, messa
     ("name", "content", "message"),
     [
         ("a.jsonl", "", "a.jsonl: is empty"),
-        ("a.csv", "a,b\n", "a.csv: is empty"),
+        ("a.csv", "a,b\n", r"a.csv: has a header \(a, b\) but no rows"),
         ("a.jsonl", LINES[:-9], "a.jsonl, line 4: is not valid JSON"),
         ("a.jsonl", '{"a": 1,\n{"a": 2}\n', "a.jsonl, line 1: is not valid JSON"),
         ("a.jsonl", '{"a": 1}\n7\n', "a.jsonl, line 2: 7 is not a row"),

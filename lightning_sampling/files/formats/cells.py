@@ -30,6 +30,8 @@ class ColumnTypes:
         self._may_be_thousands = [True] * len(names)
         self._given = self._given_types(load.dtype or {})
         self._kinds: list[str] = []
+        self.marks = self._decimal or ("." if delimiter == "," else ".,")
+        """The decimal marks that a number may have."""
 
     def observe(self, columns: Sequence[Sequence[str]]) -> None:
         for index, cells in enumerate(columns):
@@ -47,6 +49,28 @@ class ColumnTypes:
 
     def are_text(self) -> list[bool]:
         return [not possible for possible in self._possible]
+
+    def is_given(self, name: str) -> bool:
+        return name in self._given
+
+    def is_typed(self, index: int) -> bool:
+        """Whether a column has cells so far, and none that can only be text."""
+        return bool(self._possible[index] and self._examples[index])
+
+    def fits(self, index: int, cell: str) -> bool:
+        value = self._bare(cell)
+        patterns = (self._patterns[kind] for kind in self._possible[index])
+        return value in _MISSING or any(pattern.fullmatch(value) for pattern in patterns)
+
+    def misfits(self, index: int, mark: str, cells: Sequence[str]) -> tuple[int, list[int]]:
+        """How many observed cells are filled, and which of them are neither numbers nor codes."""
+        values = list(map(self._bare, cells))
+        filled = len(values) - sum(map(_MISSING.__contains__, values))
+        if mark in self._possible[index]:
+            return filled, []
+        fits = self._patterns[mark].fullmatch
+        odd = {value for value in set(values) - _MISSING if not (value.isdigit() or fits(value))}
+        return filled, [at for at, value in enumerate(values) if value in odd]
 
     def convert(self, columns: Sequence[Sequence[str]], lines: list[int]) -> list[Any]:
         self._kinds = self._kinds or self._settle()

@@ -6,18 +6,32 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_sampling.config.load import DelimitedOptions
 from lightning_sampling.errors import brief, warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.cells import ColumnTypes
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
-from lightning_sampling.files.formats.text import read_lines
+from lightning_sampling.files.formats.records import read_records
+from lightning_sampling.files.formats.table_doubts import Doubts
+from lightning_sampling.files.formats.text import Lines, read_lines
 
 _DELIMITERS = ",;\t|"
 _HEAD_LINES, _LOOKED_AT = 5000, 200
 _CHUNK_ROWS = 4096
+_HELD_CHARACTERS = 64 << 20
+"""The head and a chunk end early at this, or long rows would add up to thousands of limits."""
+
+_Row = tuple[int, list[str], int]
+"""Its first line, its cells, and their characters."""
+
+
+class _Cells(NamedTuple):
+    lines: list[int]
+    """On which each row starts."""
+    columns: list[tuple[str, ...]]
+    is_cut_short: bool
 
 
 @dataclass(frozen=True)
@@ -26,38 +40,55 @@ class _Shape:
     names: list[str]
     body: int
     """How many lines come before the first row."""
+    header: list[str] | None = None
+    """As written, unless the options say that it is one."""
 
 
 def read_delimited(file: DataFile, *, prefer_tabs: bool, whole: bool) -> Iterator[Chunk]:
-    lines = _lines(file)
-    head = list(islice(lines, _HEAD_LINES))
-    shape = _find_shape(file, head, prefer_tabs)
+    shape, blocks = _open(file, prefer_tabs)
     if shape is None:
         return
-    chunks = _cells(file, chain(head, lines), shape)
+    chunks = _cells(_rows(file, blocks, shape))
     first = list(islice(chunks, 1))
-    types = ColumnTypes(file, shape.names, shape.dialect["delimiter"])
-    for _, columns in chain(first, _cells(file, _lines(file), shape) if whole else ()):
-        types.observe(columns)
-    for numbers, columns in chain(first, chunks):
-        yield Chunk(types.convert(columns, numbers))
+    # A stream's types come from so many rows, even where they are too long to hold at once.
+    if whole or (first and first[0].is_cut_short):
+        rows = _rows(file, read_lines(file, Bookmark()), shape)
+        types = _types(file, shape, _cells(islice(rows, None if whole else _CHUNK_ROWS)), whole)
+    else:
+        types = _types(file, shape, first, whole)
+    for lines, columns, _ in chain(first, chunks):
+        yield Chunk(types.convert(columns, lines))
 
 
 def text_columns(file: DataFile, *, prefer_tabs: bool) -> dict[str, bool]:
     """For each column, whether some cell can only be text."""
-    shape = _find_shape(file, list(islice(_lines(file), _HEAD_LINES)), prefer_tabs)
+    shape, blocks = _open(file, prefer_tabs)
     if shape is None:
         return {}
-    types = ColumnTypes(file, shape.names, shape.dialect["delimiter"])
-    for _, columns in _cells(file, _lines(file), shape):
-        types.observe(columns)
+    types = _types(file, shape, _cells(_rows(file, blocks, shape)), whole=True)
     return dict(zip(shape.names, types.are_text(), strict=True))
 
 
-def _lines(file: DataFile) -> Iterator[str]:
+def _open(file: DataFile, prefer_tabs: bool) -> tuple[_Shape | None, Iterator[Lines]]:
     # The default refuses a cell of 128 KiB, which is an ordinary document.
     csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
-    return (line for block in read_lines(file, Bookmark()) for line in block.lines)
+    blocks, held, head = read_lines(file, Bookmark()), [], list[str]()
+    for block in blocks:
+        held.append(block)
+        head += block.lines[: _HEAD_LINES - len(head)]
+        if len(head) == _HEAD_LINES or sum(map(len, head)) > _HELD_CHARACTERS:
+            break
+    return _find_shape(file, head, prefer_tabs), chain(held, blocks)
+
+
+def _types(file: DataFile, shape: _Shape, chunks: Iterable[_Cells], whole: bool) -> ColumnTypes:
+    types = ColumnTypes(file, shape.names, shape.dialect["delimiter"])
+    doubts = Doubts(file, types, shape.names, shape.header)
+    for lines, columns, _ in chunks:
+        types.observe(columns)
+        doubts.observe(columns, lines)
+    doubts.warn(whole)
+    return types
 
 
 def _find_shape(file: DataFile, head: list[str], prefer_tabs: bool) -> _Shape | None:
@@ -78,19 +109,19 @@ def _find_shape(file: DataFile, head: list[str], prefer_tabs: bool) -> _Shape | 
 
     is_told = load.skiprows is not None
     end, cells = records[0 if is_told or not delimiter else _header_index(records)]
-    names = [cell.strip() for cell in _trimmed(cells)]
+    header = [cell.strip() for cell in _trimmed(cells)]
     if end != records[0][0]:
         warn(
             f"{file.where}: {file.name}: line {skipped + end} is read as the header, and the "
             "lines above it as a title. Set load.skiprows to confirm or change that."
         )
-    if all(re.fullmatch(r"-?\d+[.,]\d+|-?\d{1,3}", name) for name in names) and not is_told:
+    if all(re.fullmatch(r"-?\d+[.,]\d+|-?\d{1,3}", name) for name in header) and not is_told:
         raise file.error(
-            f"{brief(names)} looks like a row, not a header. Set load.column_names, or "
+            f"{brief(header)} looks like a row, not a header. Set load.column_names, or "
             "load.skiprows to the number of lines above the header.",
             skipped + end,
         )
-    names = [name or f"column_{index}" for index, name in enumerate(names)]
+    names = [name or f"column_{index}" for index, name in enumerate(header)]
     for name, times in Counter(names).items():
         if times > 1:
             raise file.error(
@@ -98,7 +129,7 @@ def _find_shape(file: DataFile, head: list[str], prefer_tabs: bool) -> _Shape | 
                 "load.skiprows.",
                 skipped + end,
             )
-    return _Shape(dialect, names, skipped + end)
+    return _Shape(dialect, names, skipped + end, None if is_told else header)
 
 
 def _dialect(file: DataFile, head: list[str], delimiter: str) -> dict[str, Any]:
@@ -170,42 +201,36 @@ def _is_prose(cells: list[str]) -> bool:
     return any(cell.startswith(" ") and cell.count(" ") > 1 or len(cell) > 64 for cell in cells)
 
 
-def _cells(
-    file: DataFile, lines: Iterable[str], shape: _Shape
-) -> Iterator[tuple[list[int], list[tuple[str, ...]]]]:
-    """Chunks of columns, with the line on which each row starts."""
-    reader = csv.reader(islice(lines, shape.body, None), strict=True, **shape.dialect)
-    width, line = len(shape.names), shape.body + 1
+def _rows(file: DataFile, blocks: Iterable[Lines], shape: _Shape) -> Iterator[_Row]:
+    width = len(shape.names)
     # Many tab-separated files are not quoted at all.
     is_told = file.options(DelimitedOptions).quotechar is not None
     warns_of_quotes = shape.dialect["delimiter"] == "\t" and not is_told
-    numbers, rows = [], []
-    try:
-        for cells in reader:
-            if "".join(cells).strip(" \t\x1a"):
-                if len(cells) != width and not len(_trimmed(cells)) <= width < len(cells):
-                    raise file.error(
-                        f"has {len(cells)} cells for the {width} columns {brief(shape.names)}. "
-                        "Mend the line, or set load.delimiter, load.skiprows or load.quotechar.",
-                        line,
-                    )
-                numbers.append(line)
-                rows.append(cells[:width])
-            if warns_of_quotes and shape.body + reader.line_num > line:
-                warns_of_quotes = False
-                warn(
-                    f"{file.where}: {file.name}: a quote on line {line} joins several lines into "
-                    "one row. Set load.quotechar to '\"' to confirm, or to '' if quotes are text."
+    for line, last, cells in read_records(file, blocks, shape.dialect, shape.body):
+        if warns_of_quotes and last > line:
+            warns_of_quotes = False
+            warn(
+                f"{file.where}: {file.name}: a quote on line {line} joins several lines into "
+                "one row. Set load.quotechar to '\"' to confirm, or to '' if quotes are text."
+            )
+        if (text := "".join(cells)).strip(" \t\x1a"):
+            if len(cells) != width and not len(_trimmed(cells)) <= width < len(cells):
+                raise file.error(
+                    f"has {len(cells)} cells for the {width} columns {brief(shape.names)}. "
+                    "Mend the line, or set load.delimiter, load.skiprows or load.quotechar.",
+                    line,
                 )
-            line = shape.body + reader.line_num + 1
-            if len(rows) == _CHUNK_ROWS:
-                yield numbers, list(zip(*rows, strict=True))
-                numbers, rows = [], []
-    except csv.Error as error:
-        raise file.error(
-            f"has a quote that does not close its cell ({error}). Mend the line, or set "
-            "load.quotechar: '' if quotes are part of the text.",
-            line,
-        ) from error
-    if rows:
-        yield numbers, list(zip(*rows, strict=True))
+            yield line, cells[:width], len(text)
+
+
+def _cells(rows: Iterable[_Row]) -> Iterator[_Cells]:
+    lines, held, characters = [], [], 0
+    for line, cells, length in rows:
+        lines.append(line)
+        held.append(cells)
+        characters += length
+        if len(held) == _CHUNK_ROWS or characters >= _HELD_CHARACTERS:
+            yield _Cells(lines, list(zip(*held, strict=True)), len(held) < _CHUNK_ROWS)
+            lines, held, characters = [], [], 0
+    if held:
+        yield _Cells(lines, list(zip(*held, strict=True)), False)

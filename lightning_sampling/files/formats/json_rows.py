@@ -5,50 +5,70 @@ timestamp and cannot name a bad line.
 """
 
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from lightning_sampling.config.load import JsonOptions
 from lightning_sampling.errors import brief, listing
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
-from lightning_sampling.files.formats.text import Lines, read_lines
+from lightning_sampling.files.formats.json_values import (
+    JsonText,
+    check_nesting,
+    is_too_deep,
+    unreadable,
+)
+from lightning_sampling.files.formats.text import Block, Lines, as_lines, read_blocks, split_lines
 
-_SPACE = re.compile(r"\s*")
 _ENDS = ("\n", "\r\n", "")
+_HELD_CHUNKS = 16
+_MOST_ABSENT_KEYS = 256
+"""Beyond this the keys are data, and filling them in would cost rows times keys."""
 _decode, _decode_start = json.JSONDecoder().decode, json.JSONDecoder().raw_decode
 
 
 def read_json(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chunk]:
-    blocks = read_lines(file, start)
-    first = next(blocks, None)
+    rest = read_blocks(file, start)
+    first = next(rest, None)
     if first is None:
         return
-    if not start.offset and _is_document(file, first.lines):
-        text = "".join(line for block in chain([first], blocks) for line in block.lines)
-        rows = _document_rows(file, text)
-        rows = rows if whole else _with_all_keys(rows)
-        yield from (Chunk(rows[begin : begin + 1000]) for begin in range(0, len(rows), 1000))
+    blocks = chain([first], rest)
+    if not start.offset and _is_document(file, split_lines(first.text)):
+        chunks = _document_chunks(file, blocks)
+        yield from map(Chunk, chunks if whole else _with_keys_of_file(file, chunks))
         return
     row = start.row
-    for block in chain([first], blocks):
+    for block in as_lines(file, blocks):
         rows = _line_rows(file, block)
-        rows = rows if whole else _with_all_keys(rows)
+        rows = rows if whole else _filled(rows, _nulls([rows]))
         yield Chunk(
             rows, None if block.offset is None else Bookmark(row, block.offset, block.before)
         )
         row += len(rows)
 
 
-def _with_all_keys(rows: list[Any]) -> list[Any]:
+def _nulls(chunks: Iterable[list[Any]]) -> dict[str, None]:
     """A key that a row lacks is null, as in a cached source, if any row near it has the key."""
-    if not rows or len(set().union(*rows)) == min(map(len, rows)):
-        return rows
-    nulls = dict.fromkeys(chain.from_iterable(rows))
-    return [nulls | row for row in rows]
+    nulls, widths = dict[str, None](), set[int]()
+    for rows in chunks:
+        nulls.update(dict.fromkeys(chain.from_iterable(rows)))
+        widths.update(map(len, rows))
+    is_needed = widths and min(widths) < len(nulls) <= max(widths) + _MOST_ABSENT_KEYS
+    return nulls if is_needed else {}
+
+
+def _filled(rows: list[Any], nulls: dict[str, None]) -> list[Any]:
+    return [nulls | row for row in rows] if nulls else rows
+
+
+def _with_keys_of_file(file: DataFile, chunks: Iterator[list[Any]]) -> Iterator[list[Any]]:
+    """All rows of a document count as near. One that is too large to hold is read twice."""
+    held = list(islice(chunks, _HELD_CHUNKS))
+    nulls = _nulls(chain(held, chunks))
+    again = _document_chunks(file, read_blocks(file, Bookmark()))
+    return (_filled(rows, nulls) for rows in (held if len(held) < _HELD_CHUNKS else again))
 
 
 def _is_document(file: DataFile, lines: list[str]) -> bool:
@@ -68,56 +88,84 @@ def _says_lines(file: DataFile) -> bool:
 
 
 def _line_rows(file: DataFile, block: Lines) -> list[Any]:
-    with suppress(json.JSONDecodeError):
+    with suppress(ValueError, RecursionError):
         # Where every line is one object and its line end, this is all that is needed.
         parsed = zip(map(_decode_start, block.lines), block.lines, strict=True)
         clean = [row for (row, end), line in parsed if type(row) is dict and line[end:] in _ENDS]
-        if len(clean) == len(block.lines):
+        if len(clean) == len(block.lines) and not is_too_deep(clean):
             return clean
     rows = []
     for number, line in enumerate(block.lines, start=block.before + 1):
         try:
             row = _decode(line)
-        except json.JSONDecodeError as error:
+        except (ValueError, RecursionError) as error:
             # Files joined with `cat` keep their byte-order marks, and DOS ends one with Ctrl-Z.
             if not (bare := line.strip().strip("\ufeff\x1a")):
                 continue
             try:
                 row = _decode(bare)
-            except json.JSONDecodeError:
-                raise _malformed(file, error, number) from error
+            except (ValueError, RecursionError):
+                raise unreadable(file, error, number) from None
+        check_nesting(file, row, number)
         rows.append(row if type(row) is dict else _as_row(file, row, number))
     return rows
 
 
-def _document_rows(file: DataFile, text: str) -> list[Any]:
-    values = []
-    text, position = text.rstrip().rstrip("\x1a"), 0
-    while space := _SPACE.match(text, position):
-        if space.end() == len(text):
-            break
-        try:
-            value, position = _decode_start(text, space.end())
-        except json.JSONDecodeError as error:
-            raise _malformed(file, error, error.lineno) from error
-        values.append(value)
+def _document_chunks(file: DataFile, blocks: Iterable[Block]) -> Iterator[list[Any]]:
+    """A chunk for each block, so that it is as bounded as they are."""
+    text, field = JsonText(file, blocks), file.options(JsonOptions).field
+    rows, refills = list[Any](), 0
+    for value in _under_field(file, text, field) if field else _at_top(file, text):
+        if text.refills != refills and rows:
+            yield rows
+            rows = []
+        refills = text.refills
+        rows.append(value if type(value) is dict else _as_row(file, value, text.line()))
+    yield rows
 
-    if field := file.options(JsonOptions).field:
-        for value in values:
-            if not (isinstance(value, dict) and isinstance(value.get(field), list)):
-                keys = listing(value) if isinstance(value, dict) else "none"
-                raise file.error(f"has no list under load.field {field!r}. Its keys: {keys}.")
-        values = [row for value in values for row in value[field]]
-    elif len(values) == 1 and isinstance(values[0], list):
-        values = values[0]
-    elif len(values) == 1 and isinstance(values[0], dict) and not _says_lines(file):
-        for key, held in values[0].items():
-            if isinstance(held, list) and held and isinstance(held[0], dict):
-                raise file.error(
-                    f"is one object, so it could be one row or hold its rows under {key!r}. Set "
-                    f"load.field: {key}, or load.format: jsonl for one row."
-                )
-    return [_as_row(file, value, None) for value in values]
+
+def _at_top(file: DataFile, text: JsonText) -> Iterator[Any]:
+    """The items of one array, or values one after the other."""
+    if text.peek() == "[":
+        yield from text.items()
+        if text.peek():
+            raise file.error(
+                "has more after its array. Put all rows in one array, or write an object on each "
+                "line.",
+                text.line(),
+            )
+    elif text.peek():
+        first = text.value()
+        if isinstance(first, dict) and not text.peek() and not _says_lines(file):
+            _refuse_wrapper(file, first)
+        yield first
+        while text.peek():
+            yield text.value()
+
+
+def _refuse_wrapper(file: DataFile, only: dict[str, Any]) -> None:
+    for key, held in only.items():
+        if isinstance(held, list) and held and isinstance(held[0], dict):
+            raise file.error(
+                f"is one object, so it could be one row or hold its rows under {key!r}. Set "
+                f"load.field: {key}, or load.format: jsonl for one row."
+            )
+
+
+def _under_field(file: DataFile, text: JsonText, field: str) -> Iterator[Any]:
+    while text.peek():
+        keys, has_rows = [], False
+        for key in text.members() if text.peek() == "{" else ():
+            if key == field and has_rows:
+                raise file.error(f"has load.field {field!r} twice. Remove one.", text.line())
+            keys.append(key)
+            if key == field and text.peek() == "[":
+                has_rows = True
+                yield from text.items()
+            else:
+                text.skip()
+        if not has_rows:
+            raise file.error(f"has no list under load.field {field!r}. Its keys: {listing(keys)}.")
 
 
 def _as_row(file: DataFile, value: Any, line: int | None) -> Any:
@@ -126,12 +174,3 @@ def _as_row(file: DataFile, value: Any, line: int | None) -> Any:
     if not isinstance(value, dict):
         raise file.error(f'{brief(value)} is not a row. Write an object: {{"text": ...}}.', line)
     return value
-
-
-def _malformed(file: DataFile, error: json.JSONDecodeError, line: int) -> Exception:
-    near = error.doc[max(error.pos - 30, 0) : error.pos + 30]
-    return file.error(
-        f"is not valid JSON ({error.msg}, near {near!r}). Mend or remove the line; if it is the "
-        "last, the file may be cut short.",
-        line,
-    )

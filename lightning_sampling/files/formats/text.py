@@ -2,10 +2,9 @@
 
 import codecs
 import io
-import json
 import re
-from collections.abc import Iterator
-from itertools import groupby, islice
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import charset_normalizer
@@ -14,63 +13,160 @@ from lightning_sampling.config.load import EncodedOptions, TextOptions
 from lightning_sampling.errors import warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
+from lightning_sampling.files.formats.row_text import RowText
 
+_WIDE_STARTS = {
+    rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
+    rb"\xff\xfe|\xfe\xff": "utf-16",
+    rb"[^\0]\0[^\0]\0": "utf-16-le",
+    rb"\0[^\0]\0[^\0]": "utf-16-be",
+}
 _NOT_ACCENTS = re.compile(rb"[\x80-\xff]{4}|\A[\0-\x7f]*[\xc2-\xf4][\x80-\xbf]+\Z")
 """A word in another script, or a last character of UTF-8 that is cut off."""
 _FEW_WORDS = 64
+
+
+class Block(NamedTuple):
+    text: str
+    before: int
+    """How many lines ended earlier."""
+    offset: int | None
+    """Where a reader can go on from its start."""
+    is_cut: bool
+    """Its last line may go on in the next block."""
 
 
 class Lines(NamedTuple):
     lines: list[str]
     """With their line ends."""
     before: int
-    """How many lines came earlier."""
     offset: int | None
 
 
-def read_lines(file: DataFile, start: Bookmark) -> Iterator[Lines]:
+def read_blocks(file: DataFile, start: Bookmark) -> Iterator[Block]:
     encoding, before, offset = file.options(EncodedOptions).encoding, start.line, start.offset
+    # It holds back a last CR, so that no CRLF is parted.
+    line_ends = io.IncrementalNewlineDecoder(None, translate=False)
     with file.open(offset) as stream:
-        declared = encoding or ("utf-8" if offset else json.detect_encoding(stream.peek(4)[:4]))
-        if codecs.lookup(declared).name.startswith(("utf-16", "utf-32")):
-            text = io.TextIOWrapper(stream, declared, newline="")
-            while lines := text.readlines(CHUNK_BYTES):
-                yield Lines(lines, before, None)
-                before += len(lines)
-            return
-        while block := stream.read(CHUNK_BYTES) + stream.readline():
+        wide = _wide_encoding(b"" if offset else stream.peek(4), encoding)
+        blocks = _cut_up(io.TextIOWrapper(stream, wide, newline="") if wide else stream)
+        decoder, was_cut = None, False
+        for block, is_cut in blocks:
             size = len(block)
-            if not offset and block.startswith(codecs.BOM_UTF8):
-                block, encoding = block.removeprefix(codecs.BOM_UTF8), "utf-8"
-            # ASCII reads the same in every candidate, so the choice can wait for other bytes.
-            if encoding is None and not block.isascii():
-                if (encoding := _encoding_of(block)) != "utf-8":
-                    warn(
-                        f"{file.where}: {file.name}: is not UTF-8, and is read as Windows-1252. "
-                        "Set load.encoding to cp1252 to confirm that, or to the true encoding."
-                    )
-            lines = _decode(file, block.splitlines(keepends=True), encoding or "utf-8", before)
-            yield Lines(lines, before, offset)
-            before, offset = before + len(lines), offset + size
+            if not wide:
+                if not offset and block.startswith(codecs.BOM_UTF8):
+                    block, encoding = block.removeprefix(codecs.BOM_UTF8), "utf-8"
+                # ASCII reads the same in every candidate, so the choice can wait for other bytes.
+                if encoding is None and not block.isascii():
+                    # The cut may lie just after the first byte of a character.
+                    following = stream.peek(1)[:1] if is_cut else b""
+                    encoding = _guess_encoding(file, block + following)
+                if encoding and not decoder:
+                    decoder = codecs.getincrementaldecoder(encoding)()
+                try:
+                    block = decoder.decode(block, not is_cut) if decoder else block.decode()
+                except UnicodeDecodeError as error:
+                    raise _undecodable(file, error, encoding, before) from error
+            text = line_ends.decode(block, not is_cut)
+            yield Block(text, before, None if wide or was_cut else offset, is_cut)
+            before, offset, was_cut = before + count_lines(text), offset + size, is_cut
+
+
+def read_lines(file: DataFile, start: Bookmark) -> Iterator[Lines]:
+    return as_lines(file, read_blocks(file, start))
+
+
+def as_lines(file: DataFile, blocks: Iterable[Block]) -> Iterator[Lines]:
+    """A long line comes with the lines before it, just as if it had not been cut."""
+    row = RowText(file, "line", "break the line up")
+    held = None
+    for block in blocks:
+        lines = split_lines(block.text)
+        rest = lines.pop() if block.is_cut and lines and lines[-1][-1] not in "\r\n" else ""
+        if row and not (lines or block.is_cut):
+            lines = [""]
+        # The first may have begun earlier. Under a usual limit no other can be too long.
+        for index in range(len(lines) if len(block.text) > row.sure_length else bool(lines)):
+            lines[index] = row.finish(lines[index], block.before + index + 1)
+        row.add(rest, block.before + len(lines) + 1)
+        goes_on = block.is_cut and not (held and lines)
+        held = held or Lines([], block.before, block.offset)
+        held.lines.extend(lines)
+        if not goes_on:
+            yield held
+            held = None
+
+
+def split_lines(text: str) -> list[str]:
+    """`str.splitlines` would also part them at form feeds and Unicode's separators."""
+    return io.StringIO(text, newline="").readlines()
+
+
+def count_lines(text: str) -> int:
+    """Those that end in it."""
+    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
 
 
 def read_text(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
     unit, row = file.options(TextOptions).sample_by, start.row
-    blocks = read_lines(file, start)
-    if unit == "line":
-        for block in blocks:
-            bookmark = None if block.offset is None else Bookmark(row, block.offset, block.before)
-            yield Chunk([{"text": line.rstrip("\r\n")} for line in block.lines], bookmark)
-            row += len(block.lines)
-        return
-    lines = (line for block in blocks for line in block.lines)
     if unit == "document":
-        yield Chunk([{"text": "".join(lines)}])
-        return
-    runs = groupby(lines, key=str.isspace)
-    rows: Iterator[Any] = ({"text": "".join(run).rstrip("\r\n")} for gap, run in runs if not gap)
-    while chunk := list(islice(rows, 1000)):
-        yield Chunk(chunk)
+        document = RowText(file, unit, "set load.sample_by to paragraph or line")
+        for block in read_blocks(file, start):
+            document.add(block.text, 1)
+        yield Chunk([{"text": document.finish("", 1)}])
+    elif unit == "paragraph":
+        for texts in _paragraphs(file, read_lines(file, start)):
+            yield Chunk([{"text": text.rstrip("\r\n")} for text in texts])
+    else:
+        for lines, before, offset in read_lines(file, start):
+            bookmark = None if offset is None else Bookmark(row, offset, before)
+            yield Chunk([{"text": line.rstrip("\r\n")} for line in lines], bookmark)
+            row += len(lines)
+
+
+def _paragraphs(file: DataFile, blocks: Iterable[Lines]) -> Iterator[list[str]]:
+    paragraph = RowText(file, "paragraph", "set load.sample_by to line")
+    for lines, before, _ in blocks:
+        texts, done = [], 0
+        for is_gap, group in groupby(lines, key=str.isspace):
+            run, line = list(group), before + done + 1
+            done += len(run)
+            if not is_gap and done == len(lines):
+                paragraph.add("".join(run), line)
+            elif not is_gap or paragraph:
+                texts.append(paragraph.finish("" if is_gap else "".join(run), line))
+        yield texts
+    if paragraph:
+        yield [paragraph.finish("", 0)]
+
+
+def _cut_up(stream: Any) -> Iterator[tuple[Any, bool]]:
+    """Bytes or text, in blocks that end with a line unless that takes as much again.
+
+    Bookmarks, and the keys that a stream fills in, depend on where the uncut blocks end.
+    """
+    is_cut = False
+    while True:
+        head, tail = stream.read(0 if is_cut else CHUNK_BYTES), stream.readline(CHUNK_BYTES)
+        if not (head or is_cut):
+            return
+        is_cut = len(tail) == CHUNK_BYTES and tail[-1:] not in (b"\n", "\n")
+        yield head + tail, is_cut
+
+
+def _wide_encoding(start: bytes, given: str | None) -> str | None:
+    if given is not None:
+        return given if codecs.lookup(given).name.startswith(("utf-16", "utf-32")) else None
+    return next((name for mark, name in _WIDE_STARTS.items() if re.match(mark, start)), None)
+
+
+def _guess_encoding(file: DataFile, block: bytes) -> str:
+    if (encoding := _encoding_of(block)) != "utf-8":
+        warn(
+            f"{file.where}: {file.name}: is not UTF-8, and is read as Windows-1252. "
+            "Set load.encoding to cp1252 to confirm that, or to the true encoding."
+        )
+    return encoding
 
 
 def _encoding_of(block: bytes) -> str:
@@ -83,12 +179,11 @@ def _encoding_of(block: bytes) -> str:
     return "cp1252" if fits or len(block) < _FEW_WORDS else "utf-8"
 
 
-def _decode(file: DataFile, lines: list[bytes], encoding: str, before: int) -> list[str]:
-    try:
-        return [line.decode(encoding) for line in lines]
-    except UnicodeDecodeError as error:
-        raise file.error(
-            f"the bytes {error.object[error.start : error.end]!r} are not {encoding}. Mend the "
-            "line, or set load.encoding to the file's encoding, such as cp1252 or shift_jis.",
-            before + lines.index(error.object) + 1,
-        ) from error
+def _undecodable(
+    file: DataFile, error: UnicodeDecodeError, encoding: str | None, before: int
+) -> Exception:
+    return file.error(
+        f"the bytes {error.object[error.start : error.end]!r} are not {encoding}. Mend the "
+        "line, or set load.encoding to the file's encoding, such as cp1252 or shift_jis.",
+        before + count_lines(error.object[: error.start].decode("latin-1")) + 1,
+    )

@@ -1,0 +1,69 @@
+"""The records of a CSV file. `csv` is given one that spans blocks only once it is known to fit."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats.row_text import RowText
+from lightning_sampling.files.formats.text import Lines
+
+_UNCLOSED = "unexpected end of data"
+_QUOTE_FIX = "set load.quotechar: '' if quotes are part of the text"
+
+
+def read_records(
+    file: DataFile, blocks: Iterable[Lines], dialect: dict[str, Any], skipped: int
+) -> Iterator[tuple[int, int, list[str]]]:
+    """The first line, the last line and the cells of each, after some lines that are skipped."""
+    record, done = RowText(file, "record", f"close its quote, or {_QUOTE_FIX}"), skipped
+    try:
+        for lines, before, _ in blocks:
+            if record:
+                end = _closing_line(lines, dialect)
+                record.add("".join(lines[:end]), done + 1)
+                if end is None:
+                    continue
+                yield done + 1, before + end, _cells(record.finish("", done + 1), dialect)
+                done = before + end
+            lines, before = lines[done - before :], done
+            may_be_long = sum(map(len, lines)) > record.sure_length
+            reader = csv.reader(lines, strict=True, **dialect)
+            try:
+                for cells in reader:
+                    last = before + reader.line_num
+                    if may_be_long and last > done + 1:
+                        record.finish("".join(lines[done - before : last - before]), done + 1)
+                    yield done + 1, last, cells
+                    done = last
+            except csv.Error as error:
+                if str(error) != _UNCLOSED:
+                    raise
+                record.add("".join(lines[done - before :]), done + 1)
+        if record:
+            raise csv.Error(_UNCLOSED)
+    except csv.Error as error:
+        raise file.error(
+            f"has a quote that does not close its cell ({error}). Mend the line, or {_QUOTE_FIX}.",
+            done + 1,
+        ) from error
+
+
+def _closing_line(lines: list[str], dialect: dict[str, Any]) -> int | None:
+    """How many of these lines a record takes that is inside a quote where they begin."""
+    quote = dialect["quotechar"]
+    if quote not in "".join(lines):
+        return None
+    reader = csv.reader(chain([quote], lines), strict=True, **dialect)
+    try:
+        next(reader)
+    except csv.Error as error:
+        if str(error) != _UNCLOSED:
+            raise
+        return None
+    return reader.line_num - 1
+
+
+def _cells(record: str, dialect: dict[str, Any]) -> list[str]:
+    return next(csv.reader([record], strict=True, **dialect))
