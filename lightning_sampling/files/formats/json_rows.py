@@ -20,7 +20,7 @@ from lightning_sampling.files.formats.json_values import (
     is_too_deep,
     unreadable,
 )
-from lightning_sampling.files.formats.text import Block, Lines, as_lines, read_blocks, split_lines
+from lightning_sampling.files.formats.text import Block, Lines, as_lines, read_blocks
 
 _ENDS = ("\n", "\r\n", "")
 _HELD_CHUNKS = 16
@@ -35,7 +35,7 @@ def read_json(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chunk
     if first is None:
         return
     blocks = chain([first], rest)
-    if not start.offset and _is_document(file, split_lines(first.text)):
+    if not start.offset and _is_document(file, first.lines()):
         chunks = _document_chunks(file, blocks)
         yield from map(Chunk, chunks if whole else _with_keys_of_file(file, chunks))
         return

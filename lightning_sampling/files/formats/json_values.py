@@ -8,6 +8,7 @@ import gc
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,6 @@ class JsonText:
             file, "row", "set load.field if it holds the rows, or close its quotes and brackets"
         )
         self._text, self._at, self._before = "", 0, 0
-        self._plain_length = min(2 * MOST_LEVELS, self._row.sure_length)
-        """A value of no more characters is within both limits."""
         self._counted = 0, 0
         """A place in the text, and the lines before it. So none is counted twice."""
         self.refills = 0
@@ -61,18 +60,18 @@ class JsonText:
         except (ValueError, RecursionError):
             return self._gathered_value()
         # A number that is cut off would parse.
-        if type(value) in (int, float):
-            return self._gathered_value()
-        if end - at > self._plain_length and (
-            end - at > self._row.sure_length or is_too_deep([value])
-        ):
+        if type(value) in (int, float) or end - at > self._row.sure_length or is_too_deep([value]):
             return self._gathered_value()
         self._at = end
         return value
 
     def items(self) -> Iterator[Any]:
         """Of the array that `peek` has come to."""
+        refills = None
         for _ in self._entries("]"):
+            if refills != self.refills:
+                refills = self.refills
+                yield from self._plain_rows()
             yield self.value()
 
     def members(self) -> Iterator[str]:
@@ -89,6 +88,21 @@ class JsonText:
         """An array may be of any length, as that of the rows may."""
         for _ in self.items() if self.peek() == "[" else [self.value()]:
             pass
+
+    def _plain_rows(self) -> list[Any]:
+        """The next items in this block, as far as nothing about them needs a closer look."""
+        text, at, rows = self._text, self._at, []
+        with suppress(ValueError, RecursionError):
+            while True:
+                row, end = _decode_start(text, at)
+                if type(row) not in (dict, str) or not (comma := _COMMA.match(text, end)):
+                    break
+                rows.append(row)
+                at = comma.end()
+        if at - self._at > self._row.sure_length or is_too_deep(rows):
+            return []
+        self._at = at
+        return rows
 
     def _entries(self, closing: str) -> Iterator[None]:
         self._at += 1

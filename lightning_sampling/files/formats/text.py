@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import charset_normalizer
+import numpy as np
 
 from lightning_sampling.config.load import EncodedOptions, TextOptions
 from lightning_sampling.errors import warn
@@ -34,6 +35,14 @@ class Block(NamedTuple):
     """Where a reader can go on from its start."""
     is_cut: bool
     """Its last line may go on in the next block."""
+    line_ends: int
+
+    def lines(self) -> list[str]:
+        lines = self.text.splitlines(keepends=True)
+        if len(lines) == self.line_ends + (not self.text.endswith(("\r", "\n"))):
+            return lines
+        # That is the quicker way, but it also parts lines at form feeds and Unicode's separators.
+        return io.StringIO(self.text, newline="").readlines()
 
 
 class Lines(NamedTuple):
@@ -45,14 +54,12 @@ class Lines(NamedTuple):
 
 def read_blocks(file: DataFile, start: Bookmark) -> Iterator[Block]:
     encoding, before, offset = file.options(EncodedOptions).encoding, start.line, start.offset
-    # It holds back a last CR, so that no CRLF is parted.
-    line_ends = io.IncrementalNewlineDecoder(None, translate=False)
     with file.open(offset) as stream:
         wide = _wide_encoding(b"" if offset else stream.peek(4), encoding)
         blocks = _cut_up(io.TextIOWrapper(stream, wide, newline="") if wide else stream)
         decoder, was_cut = None, False
         for block, is_cut in blocks:
-            size = len(block)
+            size, line_ends = len(block), count_lines(block)
             if not wide:
                 if not offset and block.startswith(codecs.BOM_UTF8):
                     block, encoding = block.removeprefix(codecs.BOM_UTF8), "utf-8"
@@ -67,9 +74,8 @@ def read_blocks(file: DataFile, start: Bookmark) -> Iterator[Block]:
                     block = decoder.decode(block, not is_cut) if decoder else block.decode()
                 except UnicodeDecodeError as error:
                     raise _undecodable(file, error, encoding, before) from error
-            text = line_ends.decode(block, not is_cut)
-            yield Block(text, before, None if wide or was_cut else offset, is_cut)
-            before, offset, was_cut = before + count_lines(text), offset + size, is_cut
+            yield Block(block, before, None if wide or was_cut else offset, is_cut, line_ends)
+            before, offset, was_cut = before + line_ends, offset + size, is_cut
 
 
 def read_lines(file: DataFile, start: Bookmark) -> Iterator[Lines]:
@@ -81,7 +87,7 @@ def as_lines(file: DataFile, blocks: Iterable[Block]) -> Iterator[Lines]:
     row = RowText(file, "line", "break the line up")
     held = None
     for block in blocks:
-        lines = split_lines(block.text)
+        lines = block.lines()
         rest = lines.pop() if block.is_cut and lines and lines[-1][-1] not in "\r\n" else ""
         if row and not (lines or block.is_cut):
             lines = [""]
@@ -97,14 +103,14 @@ def as_lines(file: DataFile, blocks: Iterable[Block]) -> Iterator[Lines]:
             held = None
 
 
-def split_lines(text: str) -> list[str]:
-    """`str.splitlines` would also part them at form feeds and Unicode's separators."""
-    return io.StringIO(text, newline="").readlines()
-
-
-def count_lines(text: str) -> int:
-    """Those that end in it."""
-    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
+def count_lines(text: str | bytes) -> int:
+    """Those that end in it. NumPy counts several times as fast as `str` does."""
+    plain = text if isinstance(text, bytes) else text.encode("ascii", "replace")
+    codes = np.frombuffer(plain, np.uint8)
+    is_end = codes == ord("\n")
+    if b"\r" in plain:
+        is_end |= (codes == ord("\r")) & ~np.append(is_end[1:], False)
+    return int(np.count_nonzero(is_end))
 
 
 def read_text(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
@@ -145,13 +151,14 @@ def _cut_up(stream: Any) -> Iterator[tuple[Any, bool]]:
 
     Bookmarks, and the keys that a stream fills in, depend on where the uncut blocks end.
     """
-    is_cut = False
-    while True:
-        head, tail = stream.read(0 if is_cut else CHUNK_BYTES), stream.readline(CHUNK_BYTES)
-        if not (head or is_cut):
-            return
+    is_cut, head = False, stream.read(CHUNK_BYTES)
+    while head or is_cut:
+        tail = stream.readline(CHUNK_BYTES)
         is_cut = len(tail) == CHUNK_BYTES and tail[-1:] not in (b"\n", "\n")
-        yield head + tail, is_cut
+        # A last CR waits for the next block, so that no CRLF is parted.
+        end = len(tail) - (is_cut and tail[-1:] in (b"\r", "\r"))
+        yield head + tail[:end], is_cut
+        head = tail[end:] if is_cut else stream.read(CHUNK_BYTES)
 
 
 def _wide_encoding(start: bytes, given: str | None) -> str | None:
@@ -185,5 +192,5 @@ def _undecodable(
     return file.error(
         f"the bytes {error.object[error.start : error.end]!r} are not {encoding}. Mend the "
         "line, or set load.encoding to the file's encoding, such as cp1252 or shift_jis.",
-        before + count_lines(error.object[: error.start].decode("latin-1")) + 1,
+        before + count_lines(error.object[: error.start]) + 1,
     )
