@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_sampling.config.load import DelimitedOptions
-from lightning_sampling.errors import listing
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import format_of, read_chunks
 from lightning_sampling.files.formats.chunks import Bookmark
@@ -27,23 +26,12 @@ def read_files(files: list[DataFile]) -> Rows:
                     bar.update(len(chunk.rows))
                     yield chunk.rows
                 if not rows and format_of(file) not in ("parquet", "arrow"):
-                    raise _no_rows(file)
+                    raise file.error("is empty. Write it again, or leave it out of path.")
 
     def convert(folder: Path) -> None:
         write_rows(folder, batches())
 
     return StoredRows(cached(files[0].where, "files", files_identity(files), convert))
-
-
-def _no_rows(file: DataFile) -> Exception:
-    kind = format_of(file)
-    if kind in ("csv", "tsv") and (names := text_columns(file, prefer_tabs=kind == "tsv")):
-        if not file.options(DelimitedOptions).column_names:
-            return file.error(
-                f"has a header ({listing(names)}) but no rows. Write it again, or leave it out of "
-                "path. If that line is a row, set load.column_names."
-            )
-    return file.error("is empty. Write it again, or leave it out of path.")
 
 
 def _with_shared_types(files: list[DataFile]) -> list[DataFile]:

@@ -2,10 +2,10 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from enum import IntEnum
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -94,16 +94,16 @@ class ListedDocuments:
 class _UncheckedIds(InPlace):
     """They are checked as they are copied, and not at setup, which would read every token."""
 
-    def __init__(self, tokens: NDArray[Any], name: Callable[[], str]) -> None:
+    def __init__(self, tokens: NDArray[Any], rows: Selection, number: int) -> None:
         super().__init__(tokens)
-        self._name = name
+        self._rows, self._number = rows, number
 
     def _copy(self, begin: int, end: int) -> Ints:
         ids = super()._copy(begin, end)
         if len(ids) and ids[ids.argmin()] < 0:
             raise SamplingError(
-                f"{self._name()}: input_ids holds {ids.min()}, which is no token. Take padding "
-                "out in map, and mask tokens with labels."
+                f"{name_of(self._rows, self._number)}: input_ids holds {ids.min()}, which is no "
+                "token. Take padding out in map, and mask tokens with labels."
             )
         return ids
 
@@ -132,7 +132,7 @@ class _ArrowIds:
 
     def read(self, numbers: Ints) -> Iterable[InPlace]:
         lists = zip(self._reader.lists(0, self._in_table(numbers)), numbers.tolist(), strict=True)
-        return (_UncheckedIds(ids, partial(name_of, self._rows, number)) for ids, number in lists)
+        return (_UncheckedIds(ids, self._rows, number) for ids, number in lists)
 
     def _in_table(self, numbers: Ints) -> Ints:
         addresses, indices = self._rows.locate(numbers), self._view.indices

@@ -35,6 +35,8 @@ class InPlace:
 
     def crop(self, begin: int, end: int) -> LanguageModelSample:
         """A pair is only ever taken whole."""
+        if self._spans is None:
+            return LanguageModelSample(torch.from_numpy(self._copy(begin, end)))
         if self.middle is None:
             return self.keep((begin, end))
         return pair_of(self.keep((begin, self.middle)), self.keep((self.middle, end)))
@@ -77,13 +79,22 @@ class InPlace:
 
 
 class InSample(InPlace):
-    """A document that is a sample already."""
+    """A document that is a sample already. Most are taken whole, and need nothing else."""
 
     def __init__(self, sample: LanguageModelSample) -> None:
-        is_pair = bool(sample.chosen_spans)
-        spans = np.array((both_trained(sample) if is_pair else sample).loss_spans)
-        super().__init__(sample.tokens.numpy(), spans, sample.lengths[0] if is_pair else None)
         self._sample = sample
+        self.middle = sample.lengths[0] if sample.chosen_spans else None
+
+    def __len__(self) -> int:
+        return len(self._sample)
 
     def crop(self, begin: int, end: int) -> LanguageModelSample:
         return self._sample if end - begin == len(self) else super().crop(begin, end)
+
+    @cached_property
+    def _tokens(self) -> NDArray[Any]:  # type: ignore[override]
+        return self._sample.tokens.numpy()
+
+    @cached_property
+    def _spans(self) -> NDArray[Any]:  # type: ignore[override]
+        return np.array((both_trained(self._sample) if self.middle else self._sample).loss_spans)

@@ -61,9 +61,8 @@ class _Arrangement:
         for place, number in enumerate(documents):
             places[number].append(place)
         samples: list[Any] = [None] * len(ranges)
-        for document, wanted in zip(
-            self._documents.read(ints(list(places))), places.values(), strict=True
-        ):
+        opened = self._documents.read(ints(list(places)))
+        for document, wanted in zip(opened, places.values(), strict=True):
             for place in wanted:
                 samples[place] = self._piece(document, firsts[place], *ranges[place][1:])
         pieces = iter(samples)

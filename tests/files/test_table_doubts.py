@@ -1,11 +1,12 @@
 """A table that may be read wrongly gets a warning, and an honest one gets none."""
 
+import re
 import warnings
 from pathlib import Path
 
 import pytest
 
-from lightning_sampling import SamplingDataModule
+from lightning_sampling import SamplingDataModule, SamplingError
 
 pytestmark = pytest.mark.parametrize("streaming", [False, True])
 
@@ -81,3 +82,12 @@ def test_each_of_several_tables_is_warned_of_once(streaming):
     tables = ["a,n\nx,1\ny,2\n", 'a,n\nx,1\ny,"1,200"\n', "x,1000\ny,2\n"]
     assert len(warned(tables, streaming)) == 2
     assert not warned(tables[:2], streaming, thousands=",")
+
+
+def test_a_table_with_only_a_header(streaming):
+    tables, message = ["a,n\n", "a,n\nx,1\n"], "0.csv: has a header (a, n) but no rows"
+    if streaming:
+        assert [message in warning for warning in warned(tables, streaming)] == [True]
+    else:
+        with pytest.raises(SamplingError, match=re.escape(message)):
+            warned(tables, streaming)

@@ -9,12 +9,12 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from lightning_sampling.config.load import DelimitedOptions
-from lightning_sampling.errors import brief, warn
+from lightning_sampling.errors import brief, listing, warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.cells import ColumnTypes
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
 from lightning_sampling.files.formats.records import read_records
-from lightning_sampling.files.formats.table_doubts import Doubts
+from lightning_sampling.files.formats.table_doubts import Doubts, warn_once
 from lightning_sampling.files.formats.text import Lines, read_lines
 
 _DELIMITERS = ",;\t|"
@@ -50,6 +50,12 @@ def read_delimited(file: DataFile, *, prefer_tabs: bool, whole: bool) -> Iterato
         return
     chunks = _cells(_rows(file, blocks, shape))
     first = list(islice(chunks, 1))
+    if not first and not file.options(DelimitedOptions).column_names:
+        problem = f"has a header ({listing(shape.names)}) but no rows."
+        problem += " Leave it out of path, or set load.column_names if that line is a row."
+        if whole:
+            raise file.error(problem)
+        warn_once(file, problem, whole)
     # A stream's types come from so many rows, even where they are too long to hold at once.
     if whole or (first and first[0].is_cut_short):
         rows = _rows(file, read_lines(file, Bookmark()), shape)

@@ -65,9 +65,7 @@ class Doubts:
                     f"or load.decimal, or confirm it with load.dtype: {{{name}: str}}."
                 )
         for message in self._messages:
-            _warn_once(
-                f"{self._file.where}: {self._file.name}: {message}", self._file.version, whole
-            )
+            warn_once(self._file, message, whole)
 
     def _like_a_row(self, header: list[str], columns: Columns) -> str | None:
         typed = [i for i in range(len(header)) if self._types.is_typed(i)]
@@ -99,7 +97,11 @@ def _count_up(names: list[str]) -> bool:
     return all(int(later) == int(earlier) + 1 for earlier, later in pairwise(names))
 
 
+def warn_once(file: DataFile, problem: str, whole: bool) -> None:
+    """A stream opens its file again in every pass."""
+    _warn_once(f"{file.where}: {file.name}: {problem}", file.version, whole)
+
+
 @cache
 def _warn_once(message: str, version: str, whole: bool) -> None:
-    """A stream opens its file again in every pass."""
     warn(message)
