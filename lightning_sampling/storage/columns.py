@@ -18,7 +18,7 @@ import torch
 WHOLE_ROW, EXACT = "\0row", "\0exact "
 """The column of rows that are pickled whole, and the prefix of a second column."""
 MOST_SPARE_KEYS = 256
-"""Beyond this, keys are data, and a column for each would grow with the square of the rows."""
+"""With more than this beyond a mean row's, keys are data, and columns would cost rows times keys."""
 ARROW_ERRORS = (pa.ArrowException, OverflowError, UnicodeError)
 
 _PICKLED = {b"lightning_sampling": b"pickled"}
@@ -40,7 +40,7 @@ class Sparse(dict[str, Any]):
 def to_arrow(rows: list[Any]) -> pa.RecordBatch:
     names = _keys(rows) if set(map(type, rows)) == {dict} else []
     columns: list[tuple[pa.Field, pa.Array]] = []
-    if not names or len(names) > max(map(len, rows)) + MOST_SPARE_KEYS:
+    if not names or len(names) > sum(map(len, rows)) / len(rows) + MOST_SPARE_KEYS:
         wholes = ((Sparse(row) if names else row,) for row in rows)
         columns.append((pickled_field(WHOLE_ROW), pickles(wholes)))
     else:

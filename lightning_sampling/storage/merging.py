@@ -34,7 +34,8 @@ def merged(
     for table in tables:
         for name in table.column_names:
             holders[name].append(table)
-    if len(holders) > max((table.num_columns for table in tables), default=0) + MOST_SPARE_KEYS:
+    cells = sum(len(table) * table.num_columns for table in tables)
+    if len(holders) > cells / max(sum(map(len, tables)), 1) + MOST_SPARE_KEYS:
         schema = pa.schema([pickled_field(WHOLE_ROW)])
         usual = {name for name, having in holders.items() if len(having) == len(tables)}
 

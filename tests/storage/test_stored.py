@@ -98,3 +98,12 @@ def test_a_value_that_python_cannot_hold_names_its_column(streaming):
     pq.write_table(pa.table({"id": [0, 1], "day": days}), "a.parquet")
     with pytest.raises(SamplingError, match=r"sources.s, row 1\b.*column 'day'.*load.columns"):
         read_all({"path": "a.parquet", "streaming": streaming})
+
+
+def test_one_wide_row_does_not_widen_the_others():
+    rows = [{"id": 0} | {f"k{n}": 1 for n in range(3000)}] + [{"id": n} for n in range(3000)]
+    path = write_jsonl("a.jsonl", rows)
+    assert (
+        read_all(path) == read_all({"path": path, "streaming": True, "max_samples": 3001}) == rows
+    )
+    assert cache_bytes() < 10 * Path(path).stat().st_size

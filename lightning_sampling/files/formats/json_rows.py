@@ -21,11 +21,10 @@ from lightning_sampling.files.formats.json_values import (
     unreadable,
 )
 from lightning_sampling.files.formats.text import Block, Lines, as_lines, read_blocks
+from lightning_sampling.storage.columns import MOST_SPARE_KEYS
 
 _ENDS = ("\n", "\r\n", "")
 _HELD_CHUNKS = 16
-_MOST_ABSENT_KEYS = 256
-"""Beyond this the keys are data, and filling them in would cost rows times keys."""
 _decode, _decode_start = json.JSONDecoder().decode, json.JSONDecoder().raw_decode
 
 
@@ -51,12 +50,11 @@ def read_json(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chunk
 
 def _nulls(chunks: Iterable[list[Any]]) -> dict[str, None]:
     """A key that a row lacks is null, as in a cached source, if any row near it has the key."""
-    nulls, widths = dict[str, None](), set[int]()
+    nulls, count, cells = dict[str, None](), 0, 0
     for rows in chunks:
         nulls.update(dict.fromkeys(chain.from_iterable(rows)))
-        widths.update(map(len, rows))
-    is_needed = widths and min(widths) < len(nulls) <= max(widths) + _MOST_ABSENT_KEYS
-    return nulls if is_needed else {}
+        count, cells = count + len(rows), cells + sum(map(len, rows))
+    return nulls if 0 < len(nulls) * count - cells <= MOST_SPARE_KEYS * count else {}
 
 
 def _filled(rows: list[Any], nulls: dict[str, None]) -> list[Any]:
