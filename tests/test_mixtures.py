@@ -186,8 +186,6 @@ def lanes_lose_and_repeat_nothing(case, runs, oracle):
     """Lanes may be in different passes. One reader that goes on from them finishes those in order,
     and so comes to a point where every row has been given equally often."""
     for each in (runs.unbroken, runs.moved):
-        if not case.has_whole_state(each.layouts[-1]):
-            continue
         for name in case.with_lanes(*each.layouts):
             everything = oracle.units(name, oracle.training_rows(name))
             given = everything + units_in(each.samples(source=name))

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from lightning_sampling.plan.batchers import Cursor, TrainingBatcher
 from lightning_sampling.sources.source import Source
 from lightning_sampling.streams.position import StreamPosition
@@ -37,12 +39,34 @@ class Progress(NamedTuple):
     iteration: Iteration
     done: int
     streams: Mapping[str, StreamPosition]
+    counted: int = 0
+    """The steps that the serials of other ranks' lanes include."""
+
+    def caught_up(self) -> "Progress":
+        """Work out from the plan what other ranks' lanes have given in the steps not counted."""
+        iteration, streams = self.iteration, dict(self.streams)
+        if self.counted < self.done and any(stream.others for stream in streams.values()):
+            steps, size = np.arange(self.counted, self.done), iteration.batcher.layout.world_size
+            block = iteration.batcher.block(steps, None)
+            # As `Layout.cut` shares a batch out, for all ranks at once.
+            each, extra = np.divmod(block.sizes[:, None], size)
+            shares = (each + (np.arange(size) < extra)).ravel()
+            ranks = np.repeat(np.tile(np.arange(size), len(steps)), shares)
+            turns = np.repeat(iteration.start.turn + steps, block.sizes)
+            for number, source in iteration.sources.items():
+                if (stream := streams.get(source.name)) and stream.others:
+                    chosen, own = np.flatnonzero(block.sources == number), len(stream.known)
+                    lanes = ranks[chosen] * own + turns[chosen] % own
+                    given = np.bincount(lanes, minlength=stream.lanes)
+                    streams[source.name] = stream.dealt(given.tolist())
+        return Progress(iteration, self.done, streams, self.done)
 
     @property
     def position(self) -> Position:
-        start, batcher, streams = self.iteration.start, self.iteration.batcher, dict(self.streams)
+        start, batcher = self.iteration.start, self.iteration.batcher
         if not self.done:
             return start
+        streams = dict(self.caught_up().streams)
         if any(stream.is_shared for stream in streams.values()):
             drawn = batcher.drawn(self.done)
             for number, source in self.iteration.sources.items():

@@ -1,4 +1,4 @@
-"""The little that ranks tell each other, on a CPU group of their own."""
+"""The agreement of all ranks at setup, on a CPU group of their own."""
 
 import weakref
 from collections.abc import Callable, Mapping
@@ -23,7 +23,7 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def from_all_ranks(value: T, purpose: str, patience: timedelta) -> list[T]:
+def _from_all_ranks(value: T) -> list[T]:
     """Every rank must call this. If one does not, that is an error and not a hang."""
     if not is_distributed():
         return [value]
@@ -32,14 +32,14 @@ def from_all_ranks(value: T, purpose: str, patience: timedelta) -> list[T]:
         # Its own group, so that this can never pair up with a collective of the model's.
         group = _groups[dist.group.WORLD]() if dist.group.WORLD in _groups else None
         if group is None:
-            group = dist.new_group(backend="gloo", timeout=patience)
+            group = dist.new_group(backend="gloo", timeout=_SETUP_PATIENCE)
             _groups[dist.group.WORLD] = weakref.ref(group)
-        dist.monitored_barrier(group, patience)
+        dist.monitored_barrier(group, _SETUP_PATIENCE)
         dist.all_gather_object(values, value, group)
     except RuntimeError as error:
         raise SamplingError(
-            f"{purpose} needs every rank, but not all came within {patience.total_seconds():g} s. "
-            "Call it on all ranks, and look for an earlier error on another."
+            "Setting up the data needs every rank, but not all came. Call it on all ranks, and "
+            "look for an earlier error on another."
         ) from error
     return values
 
@@ -47,21 +47,17 @@ def from_all_ranks(value: T, purpose: str, patience: timedelta) -> list[T]:
 def agree_on(summarize: Callable[[], Mapping[str, Any]]) -> None:
     """Ranks that disagree would repeat rows or run unequal steps, and one that fails alone would
     leave the others waiting. So either all go on with one mixture, or all raise."""
-
-    def exchange(value: Any) -> list[Any]:
-        return from_all_ranks(value, "Setting up the data", _SETUP_PATIENCE)
-
     try:
         summary = summarize()
     except Exception as error:
-        exchange(cause(error))
+        _from_all_ranks(cause(error))
         raise
-    outcomes = exchange(make_key(repr(summary)))
+    outcomes = _from_all_ranks(make_key(repr(summary)))
     for rank, outcome in enumerate(outcomes):
         if isinstance(outcome, str):
             raise SamplingError(f"Rank {rank} could not set up the data. {outcome}")
     if odd := [rank for rank, outcome in enumerate(outcomes) if outcome != outcomes[0]]:
-        summaries = exchange(summary)
+        summaries = _from_all_ranks(summary)
         if changes := differences(summaries[0], summaries[odd[0]]):
             raise SamplingError(
                 f"Ranks 0 and {odd[0]} have different data: {listing(changes)}. Give every rank "

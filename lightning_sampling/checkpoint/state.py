@@ -2,25 +2,25 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import replace
-from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
+from lightning_sampling.checkpoint.board import Board
 from lightning_sampling.checkpoint.first_encoding import REASON, retokenized
 from lightning_sampling.checkpoint.position import Position
-from lightning_sampling.checkpoint.ranks import from_all_ranks
 from lightning_sampling.checkpoint.signature import differences, signature
 from lightning_sampling.errors import SamplingError, brief, listing, warn
 from lightning_sampling.lm.encoder import ENCODING
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.plan.batchers import Cursor
+from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.layout import Layout, Readers
 from lightning_sampling.streams.lanes import LaneState
 from lightning_sampling.streams.position import StreamPosition
+from lightning_sampling.streams.probe import Probe, probe
+from lightning_sampling.streams.source import StreamedSource
 
 FORMAT, VERSION = "lightning_sampling", 1
-PATIENCE = timedelta(minutes=10)
 
 
 def is_state(value: object) -> bool:
@@ -42,19 +42,20 @@ def check_format(state: Any) -> None:
         )
 
 
-def of_all_ranks(position: Position, patience: timedelta = PATIENCE) -> Position:
-    """Only rank 0's state is saved, so it must hold the other ranks' lanes too."""
-    divided = {name: stream for name, stream in position.streams.items() if stream.lanes > 1}
-    if not divided:
-        return position
-    everyone = from_all_ranks(divided, "Saving the position of a stream", patience)
-    merged = {
-        name: replace(
-            stream, known={k: v for rank in everyone for k, v in rank[name].known.items()}
-        )
-        for name, stream in divided.items()
-    }
-    return replace(position, streams={**position.streams, **merged})
+def _stream_to_plain(stream: StreamPosition) -> dict[str, Any]:
+    lanes = sorted({**stream.others, **stream.known}.items())
+    known = [[lane, serial, state.to_plain()] for lane, (state, serial) in lanes]
+    if not stream.others:
+        return {"lanes": stream.lanes, "known": known}
+    # Ranks hold states of different ages. `torch.distributed.checkpoint` would take each field in
+    # a list from another rank, but takes a tuple whole.
+    return {"lanes": stream.lanes, "known": tuple(known), "lineage": f"{stream.lineage:x}"}
+
+
+def _stream_from_plain(saved: Mapping[str, Any]) -> StreamPosition:
+    known = {lane: (LaneState.from_plain(state), serial) for lane, serial, state in saved["known"]}
+    lineage = int(saved["lineage"], 16) if "lineage" in saved else make_key(repr(known))
+    return StreamPosition(saved["lanes"], known, lineage)
 
 
 class StateCodec:
@@ -65,7 +66,19 @@ class StateCodec:
     def signature(self) -> dict[str, Any]:
         return signature(self._mixture)
 
+    @cached_property
+    def probes(self) -> dict[str, Probe]:
+        """By stream. It reads rows and calls the user's filter, so take it before any save."""
+        sources = self._mixture.sources("train").values()
+        return {s.name: probe(s.stream) for s in sources if isinstance(s, StreamedSource)}
+
+    @cached_property
+    def board(self) -> Board:
+        return Board(make_key(repr(self.signature)))
+
     def save(self, position: Position, layout: Layout) -> dict[str, Any]:
+        """Whole on any rank, and no other has to take part."""
+        position = self.board.freshened(position)
         return {
             "format": FORMAT,
             "version": VERSION,
@@ -74,12 +87,7 @@ class StateCodec:
             "legs": [list(leg) for leg in position.cursor.legs],
             "turn": position.turn,
             "streams": {
-                name: {
-                    "lanes": stream.lanes,
-                    "known": [
-                        [lane, at, s.to_plain()] for lane, (s, at) in sorted(stream.known.items())
-                    ],
-                }
+                name: {**_stream_to_plain(stream), "probe": self.probes[name]._asdict()}
                 for name, stream in position.streams.items()
             },
             "layout": {"batch_size": layout.batch_size, "world_size": layout.world_size},
@@ -106,15 +114,26 @@ class StateCodec:
             elif before == now and all(
                 state["mixture"][key] == self.signature[key] for key in ("seed", "shuffle", "lm")
             ):
-                known = {k: (LaneState.from_plain(s), at) for k, at, s in saved["known"]}
-                streams[name] = StreamPosition(saved["lanes"], known)
+                streams[name] = _stream_from_plain(saved)
         cut_short = []
         if self._mixture.config.lm and "encoding" not in state:
-            for name in list(retokenized(self._mixture, state["mixture"]["sources"], streams)):
-                changes.insert(0, f"sources.{name} {REASON}")
-                if name in streams:
-                    streams[name] = streams[name].without_windows()
-                    cut_short.append(f"sources.{name}")
+            cut_short = list(retokenized(self._mixture, state["mixture"]["sources"], streams))
+            changes[:0] = (f"sources.{name} {REASON}" for name in cut_short)
+        for name, stream in streams.items():
+            now = self.probes[name]
+            before = Probe(**state["streams"][name].get("probe", now._asdict()))
+            if before.left_out != now.left_out:
+                changes.append(f"sources.{name}.filter keeps other rows than it did")
+                cut_short.append(name)
+            elif before.digest != now.digest:
+                streams[name] = stream.branched("other functions")
+                warn(
+                    f"sources.{name}: its filter or map, or a version of what they use, changed "
+                    "since the checkpoint was saved. The stream goes on where it was. If they now "
+                    "give other rows, some may be lost or repeated here: restore them to be exact."
+                )
+        cut_short = [name for name in streams if name in cut_short]
+        streams |= {name: streams[name].without_windows() for name in cut_short}
         position = Position(cursor, state["turn"], streams)
         if not changes:
             return position
@@ -129,6 +148,7 @@ class StateCodec:
         restarted = [f"sources.{name}" for name in state["streams"] if name not in streams]
         note = f" These streams start again: {listing(restarted)}." if restarted else ""
         if cut_short:
-            note += f" These go on after the rest of their shuffle buffers: {listing(cut_short)}."
+            named = listing(f"sources.{name}" for name in cut_short)
+            note += f" These go on after the rest of their shuffle buffers: {named}."
         warn(f"The mixture changed ({changed}), so training goes on with epoch {epoch}.{note}")
         return position.at_epoch(epoch)

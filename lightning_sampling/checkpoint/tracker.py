@@ -20,7 +20,7 @@ class Tracker:
         self.start = start
         self.handed_out: Progress | None = None
         self.trained_on: Progress | None = None
-        self.committed = start if is_held else None
+        self._committed: Position | Progress | None = start if is_held else None
         self.asked_epoch: int | None = None
         """What `set_epoch` has said since the last iteration began."""
 
@@ -36,8 +36,14 @@ class Tracker:
         position = self._reached
         return position.at_epoch(self.epoch) if position.cursor.epoch < self.epoch else position
 
+    @property
+    def committed(self) -> Position | None:
+        """Worked out here and not at every step, since most steps are never saved."""
+        committed = self._committed
+        return committed.position if isinstance(committed, Progress) else committed
+
     def next_start(self) -> Position:
-        latest = None if self.committed else self.handed_out
+        latest = None if self._committed else self.handed_out
         if latest is None:
             cursor = self.start.cursor
             # A loop that saved after an epoch's last batch comes back asking for that epoch's rest.
@@ -64,7 +70,7 @@ class Tracker:
         another."""
         position = self.committed or self.start
         position = position if position.cursor.epoch == epoch else position.at_epoch(epoch)
-        self.start = self.committed = position
+        self.start = self._committed = position
         self.handed_out = self.trained_on = self.asked_epoch = None
 
     def begin_step(self) -> None:
@@ -72,8 +78,10 @@ class Tracker:
 
     def commit(self, *, ends_epoch: bool) -> None:
         trained = self.trained_on or self.handed_out
-        position = trained.position if trained else self.start
-        self.committed = position.at_epoch(self.epoch + 1) if ends_epoch else position
+        if ends_epoch:
+            self._committed = (trained.position if trained else self.start).at_epoch(self.epoch + 1)
+        else:
+            self._committed = trained or self.start
 
     @property
     def _reached(self) -> Position:

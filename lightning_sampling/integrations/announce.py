@@ -5,7 +5,6 @@ import sys
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_sampling.checkpoint.state import of_all_ranks
 from lightning_sampling.data import Data
 from lightning_sampling.errors import printable
 from lightning_sampling.integrations.resume import ExactResume
@@ -39,11 +38,10 @@ class Announce(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A stream's losses are not known in advance, so they are reported as they come."""
-        if self._resume.position is None or not self._data.config.lm:
+        if not (self._data.config.lm and trainer.is_global_zero and self._resume.position):
             return
-        position = of_all_ranks(self._resume.position)
-        for name, stream in position.streams.items() if trainer.is_global_zero else ():
-            tally = stream.tally()
+        for name, stream in self._data.codec.board.freshened(self._resume.position).streams.items():
+            tally = stream.tally(with_others=True)
             if lost := losses(tally):
                 log.warning(printable(f"Left out of {name} so far. {sentence(lost)}"))
             if remarks := noted(tally):

@@ -1,14 +1,13 @@
 """The callback that keeps the Trainer's counters in step with the tracker."""
 
 from collections.abc import Callable, Iterator, Mapping
-from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.signature import differences
-from lightning_sampling.checkpoint.state import PATIENCE, find_state, of_all_ranks
+from lightning_sampling.checkpoint.state import find_state
 from lightning_sampling.checkpoint.tracker import Tracker
 from lightning_sampling.data import Data
 from lightning_sampling.errors import listing, warn
@@ -16,9 +15,6 @@ from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.plateau import PlateauStep
 from lightning_sampling.loading.samplers import TrainingSampler
 from lightning_sampling.plan.batchers import Cursor
-
-_PATIENCE_AFTER_ERROR = timedelta(seconds=30)
-"""An exception may have reached only this rank, and the others will then never come."""
 
 
 class ExactResume(Callback):
@@ -42,7 +38,9 @@ class ExactResume(Callback):
         """That of the last commit, while the tracker's loader is being trained on."""
         self._is_loop_rewritten = False
         self._plateau = PlateauStep()
-        if earlier and not differences(earlier._data.codec.signature, data.codec.signature):
+        left_out = {name: probe.left_out for name, probe in data.codec.probes.items()}
+        self._mixture: dict[str, Any] = {**data.codec.signature, "left out": left_out}
+        if earlier and not differences(earlier._mixture, self._mixture):
             self.tracker, self._counters = earlier.tracker, earlier._counters
 
     @property
@@ -54,9 +52,6 @@ class ExactResume(Callback):
         if self._global_step not in (None, trainer.global_step):
             self._commit(trainer, inside_step=True)
         position = self.position or Position(Cursor(trainer.current_epoch))
-        position = of_all_ranks(
-            position, _PATIENCE_AFTER_ERROR if trainer.interrupted else PATIENCE
-        )
         state = self._data.codec.save(position, self.sampler(trainer).layout)
         counters = self._counters or internals.read_counters(trainer, inside_step=False)
         return {**state, "trainer": counters._asdict(), "plateau": self._plateau.due(trainer)}
@@ -155,8 +150,9 @@ class ExactResume(Callback):
     def _commit(self, trainer: Trainer, *, inside_step: bool) -> None:
         assert self.tracker is not None
         self.tracker.commit(ends_epoch=trainer.is_last_batch or not inside_step)
-        self._global_step = trainer.global_step
         self._counters = internals.read_counters(trainer, inside_step=inside_step)
+        # Last, so that a signal handler which saves in between commits again.
+        self._global_step = trainer.global_step
 
     def _load(self, state: Mapping[str, Any]) -> Position:
         position = self._data.codec.load(state, self._new_sampler().readers)

@@ -8,13 +8,16 @@ from torch.utils.data import DistributedSampler
 
 from lightning_sampling.checkpoint.position import Iteration, Position, Progress
 from lightning_sampling.checkpoint.ranks import is_distributed
-from lightning_sampling.checkpoint.state import StateCodec, of_all_ranks
+from lightning_sampling.checkpoint.state import StateCodec
 from lightning_sampling.checkpoint.tracker import Tracker
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.loading.tasks import Receipts, Task, tasks
 from lightning_sampling.mixture.plans import Plan, TrainingPlan
 from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.plan.layout import Layout, Readers
+
+_MOST_UNCOUNTED = 1 << 15
+"""Samples of all ranks. They are counted in blocks, and whoever saves counts the rest."""
 
 
 class Begun(NamedTuple):
@@ -76,6 +79,7 @@ class TrainingSampler(StepSampler):
         self._codec, self._is_counting = codec, is_counting
         self.readers = Readers(rank, layout.world_size, max(plan.mixture.config.num_workers, 1))
         self.tracker = Tracker(self.localized(Position()))
+        _ = codec.probes  # Now, since a save may come in a signal handler or after an error.
         self.has_streams = bool(self.tracker.start.streams)
         self.step_limit: int | None = None
         """Where the Trainer ends an epoch early. Workers would otherwise read streams past it."""
@@ -114,6 +118,7 @@ class TrainingSampler(StepSampler):
     def begin(self) -> Begun:
         tracker, iteration = self.tracker, self._next_iteration()
         progress = tracker.begin(iteration)
+        has_others = any(stream.others for stream in progress.streams.values())
 
         def hand_out(task: Task, receipts: Receipts) -> None:
             nonlocal progress
@@ -125,13 +130,17 @@ class TrainingSampler(StepSampler):
                 )
                 streams = {**streams, source.name: streams[source.name].after(request, receipt)}
                 source.notice(receipt, self.rank)
-            progress = Progress(iteration, progress.done + 1, streams)
+            progress = Progress(iteration, progress.done + 1, streams, progress.counted)
+            if has_others:
+                if (progress.done - progress.counted) * self.layout.global_batch >= _MOST_UNCOUNTED:
+                    progress = progress.caught_up()
+                self._codec.board.post(streams, at_once=progress.done == iteration.steps)
             tracker.hand_out(progress)
 
         return Begun(self._tasks(iteration), iteration.start.turn * self.has_streams, hand_out)
 
     def localized(self, position: Position) -> Position:
-        """With each stream's lanes for this layout, of which it keeps this rank's."""
+        """With each stream's lanes for this layout, of which it reads this rank's."""
         sources = self.plan.sources.values()
         starts = {
             source.name: source.start(position.streams.get(source.name), self.readers)
@@ -140,7 +149,7 @@ class TrainingSampler(StepSampler):
         return replace(position, streams={name: at for name, at in starts.items() if at})
 
     def state_dict(self) -> dict[str, Any]:
-        return self._codec.save(of_all_ranks(self.tracker.position), self.layout)
+        return self._codec.save(self.tracker.position, self.layout)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.tracker = Tracker(self.localized(self._codec.load(state, self.readers)))

@@ -170,8 +170,7 @@ class LaneReader:
             self._readers[after[:3]] = reader
         items = list(zip(values, repeat(place.part), count(place.row)))
         if stream.preprocessor.filter:
-            keeps = stream.preprocessor.keeps
-            items = [item for item in items if keeps(item[0], stream.name_of_row(item))]
+            items = list(filter(stream.keeps, items))
         return items, after
 
     def _arrange(

@@ -64,12 +64,12 @@ class LaneState:
         return {declared.name: _lists(getattr(self, declared.name)) for declared in fields(self)}
 
     @cached_property
-    def _json(self) -> str:
+    def as_json(self) -> str:
         return json.dumps(self.to_plain())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A state travels with every batch but changes once a window, so both ends cache it."""
-        return _from_json, (self._json,)
+        return _from_json, (self.as_json,)
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "LaneState":

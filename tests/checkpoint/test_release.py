@@ -4,6 +4,11 @@ import json
 
 import pytest
 
+from lightning_sampling import SamplingDataModule
+from lightning_sampling.integrations.datamodule import core_of
+from lightning_sampling.streams.lane_reader import LaneReader
+from lightning_sampling.streams.lanes import LaneState
+
 from support.data import ROOT
 from support.release import RUNS, stint, write_data
 
@@ -13,7 +18,23 @@ RECORDED = json.loads((ROOT / "tests/fixtures/release_1.json").read_text())
 
 
 def without_newer_keys(mapping):
-    return {key: mapping[key] for key in mapping if key not in ("encoding", "trained_tokens")}
+    newer = "encoding", "trained_tokens", "probe", "lineage"
+    return {key: mapping[key] for key in mapping if key not in newer}
+
+
+def bring_forward(name, by_rank):
+    """A rank may hold an earlier state of another's lane, which must lead to the recorded one."""
+    mixture = core_of(SamplingDataModule(seed=3, **RUNS[name][0])).mixture
+    for rank, result in enumerate(by_rank):
+        for source, saved in result["state"]["streams"].items():
+            stream, lanes = mixture.opened[source].sources["train"].stream, saved["lanes"]
+            for entry in saved["known"]:
+                lane, serial, plain = entry
+                if lanes > 1 and lane * len(by_rank) // lanes != rank:
+                    reader = LaneReader(stream, lane, lanes, LaneState.from_plain(plain))
+                    reader.reach(serial - 1)
+                    entry[2] = reader.state.to_plain()
+    return by_rank
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -22,6 +43,7 @@ def test_each_recorded_state_leads_to_the_recorded_batches_and_the_next_state(na
     state = None
     for number in range(len(RUNS[name][1])):
         recorded = RECORDED[f"{name}/{number}"]
-        found = json.loads(json.dumps(stint(name, number, state)), object_hook=without_newer_keys)
+        by_rank = bring_forward(name, stint(name, number, state))
+        found = json.loads(json.dumps(by_rank), object_hook=without_newer_keys)
         assert found == recorded, f"stint {number}"
         state = recorded[0]["state"]

@@ -25,9 +25,6 @@ from lightning_sampling import SamplingDataModule
 from support.data import flat, write_jsonl
 from support.ranks import on_ranks
 
-SIMULATED_RANKS_SAVE_ONLY_THEIR_LANES = True
-"""Each such rank must then load its own state, on the same layout. See `Case.has_whole_state`."""
-
 EPOCHS, EOS, MAX_LENGTH, NOISE_STEP = 3, 256, 16, 1000
 
 
@@ -93,13 +90,6 @@ class Case:
             if 4 < 4 * ranks * max(workers, 1) <= len(source.starts)
             or (ranks > 1 and len(source.starts) >= 64)
         }
-
-    def has_whole_state(self, layout):
-        """Whether any rank's state serves every rank of any layout."""
-        is_simulated = layout.ranks > 1 and not self.has_real_ranks
-        return not (
-            SIMULATED_RANKS_SAVE_ONLY_THEIR_LANES and is_simulated and self.with_lanes(layout)
-        )
 
 
 # Features, in the order in which they are drawn.
@@ -263,10 +253,7 @@ def layouts(case, rng):
     for number in range(rng.randint(3, 4)):
         ranks = 2 - number % 2 if case.has_real_ranks else rng.randint(1, 3)
         batch_size = rng.randint(1, 6 // ranks if case.options["drop_last"] else 5)
-        layout = Layout(ranks, batch_size, rng.choice(workers))
-        if case.layouts and not case.has_whole_state(case.layouts[-1]):
-            layout = case.layouts[-1]
-        case.layouts.append(layout)
+        case.layouts.append(Layout(ranks, batch_size, rng.choice(workers)))
     case.stops = [rng.choice([0, 1, 2, 3, 4, 5, 7, 11]) for _ in case.layouts[1:]]
 
 
@@ -362,8 +349,7 @@ def run(case, layouts, stops=(), **changes):
     """Each layout goes on from the state of the one before."""
     steps, states = [], [None]
     for number, (layout, stop) in enumerate(zip(layouts, [*stops, None], strict=True)):
-        if not number or case.has_whole_state(layouts[number - 1]):
-            states = [states[(case.seed + number) % len(states)]] * layout.ranks
+        states = [states[(case.seed + number) % len(states)]] * layout.ranks
         if case.has_real_ranks and layout.ranks > 1:
             arguments = case, layout, states[0], stop, changes
             results = on_ranks(layout.ranks, _on_real_rank, *arguments, timeout=60)

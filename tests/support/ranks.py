@@ -34,7 +34,7 @@ def fsdp2(data_parallel=2, tensor_parallel=1):
 
 
 def on_ranks(size, function, *arguments, timeout=200):
-    """Each rank's result."""
+    """Each rank's result, or None for one that ended its own process with status 0."""
     shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with tempfile.TemporaryDirectory() as folder:
         processes = []
@@ -58,7 +58,11 @@ def on_ranks(size, function, *arguments, timeout=200):
                 process.kill()
         errors = [path.read_text() for path in sorted(Path(folder).glob("*.error"))]
         assert not errors, "\n".join(errors)
-        return [pickle.loads(Path(f"{folder}/{rank}").read_bytes()) for rank in range(size)]
+        results = [Path(f"{folder}/{rank}") for rank in range(size)]
+        return [
+            None if process.exitcode == 0 and not path.exists() else pickle.loads(path.read_bytes())
+            for process, path in zip(processes, results, strict=True)
+        ]
 
 
 def _rank(environment, path, function, arguments):
