@@ -10,11 +10,11 @@ import logging
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import torch.distributed as dist
@@ -27,7 +27,7 @@ from lightning_sampling.streams.position import StreamPosition
 
 _POST_EVERY, _POST_PATIENCE, _READ_PATIENCE = 1.0, 0.1, 3.0
 """In seconds."""
-_SLOTS = 8
+_SLOTS, _KEYS_AT_ONCE = 8, 128
 _MOST_BYTES = 4 << 20
 """A `TCPStore` hangs up on a client that sends it twice as much."""
 _MOST_READERS = 32
@@ -84,7 +84,8 @@ class Board:
                 if state != self._histories[key].latest:
                     self._histories[key].add(state)
                     self._unsent.add(key)
-        if keys := [] if _is_store_stuck() else list(self._unsent):
+        if self._unsent and not _is_store_stuck():
+            keys = list(self._unsent)
             texts = [self._histories[key].text() for key in keys]
             if _ask_store(lambda store: [store.multi_set(keys, texts)], _POST_PATIENCE):
                 self._unsent.clear()
@@ -109,17 +110,18 @@ class Board:
         streams = {name: replace(at, others=others[name]) for name, at in position.streams.items()}
         return replace(position, streams=streams)
 
-    def _read(self, keys: list[str]) -> dict[str, bytes]:
-        def read(store: Any) -> list[bytes]:
-            for key in keys:
-                store.append(key, "")  # To get a key that is missing is to wait for it.
-            return list(store.multi_get(keys))
+    def _read(self, keys: list[str]) -> dict[str, bytes | None]:
+        def read(store: Any) -> Iterator[bytes]:
+            for at in range(0, len(keys), _KEYS_AT_ONCE):
+                for key in (some := keys[at : at + _KEYS_AT_ONCE]):
+                    store.append(key, "")  # To get a key that is missing is to wait for it.
+                yield from store.multi_get(some)
 
         if not (keys and is_distributed()):
             return {}
         if dist.get_rank() and dist.get_world_size() > _MOST_READERS:
             return {}
-        return dict(zip(keys, _ask_store(read, _READ_PATIENCE) or [b""] * len(keys), strict=True))
+        return dict(zip_longest(keys, _ask_store(read, _READ_PATIENCE)))
 
     def _warn(self, sources: list[str]) -> None:
         if not self._has_warned:
@@ -149,18 +151,22 @@ def _before(serial: int, text: bytes | None) -> LaneState | None:
     return next((LaneState.from_plain(json.loads(plain)) for plain in states), None)
 
 
-def _ask_store(request: Callable[[Any], list[Any]], patience: float) -> list[Any]:
-    """Nothing if it fails. On a thread, since a store whose host is gone blocks for minutes."""
-    answer: list[Any] = []
+def _ask_store(request: Callable[[Any], Iterable[Any]], patience: float) -> list[Any]:
+    """What comes before the store fails or falls silent. One whose host is gone would block for
+    minutes, hence the thread."""
+    answers: list[Any] = []
 
     def ask() -> None:
         with suppress(RuntimeError, ValueError):
-            answer.extend(request(dist.distributed_c10d._get_default_store()))
+            for answer in request(dist.distributed_c10d._get_default_store()):
+                answers.append(answer)
 
-    thread = threading.Thread(target=ask, name=__name__, daemon=True)
+    thread, seen = threading.Thread(target=ask, name=__name__, daemon=True), -1
     thread.start()
-    thread.join(patience)
-    return list(answer)
+    while seen < len(answers):
+        seen = len(answers)
+        thread.join(patience)
+    return answers[:seen]
 
 
 def _is_store_stuck() -> bool:

@@ -170,7 +170,12 @@ class LaneReader:
             self._readers[after[:3]] = reader
         items = list(zip(values, repeat(place.part), count(place.row)))
         if stream.preprocessor.filter:
-            items = list(filter(stream.keeps, items))
+            keeps, kept = stream.preprocessor.keeps, () if place.lap else stream.kept_by_probe
+            items = [
+                item
+                for item in items
+                if keeps(item[0], stream.name_of_row(item)) or item[1:] in kept
+            ]
         return items, after
 
     def _arrange(

@@ -42,7 +42,7 @@ class StreamPosition:
     """Positions of one lineage have the same sample at each serial of a lane, on every rank. A lane
     that a worker holds open, or a state that a rank has posted, is void for any other."""
     others: Mapping[int, tuple[LaneState, int]] = field(default_factory=dict)
-    """The same for the lanes that other ranks read. Only their serials move, with `dealt`."""
+    """The same for the lanes that other ranks read. Their serials move with `dealt`."""
     is_shared: bool = False
     """Whether all ranks read its one lane. The plan then says which sample is whose, and the serial
     moves only with `passed`."""

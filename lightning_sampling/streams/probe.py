@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.sources.randomness import untouched
+from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.streams.stream import Item, Stream
 
 # Saved probes depend on both.
@@ -18,14 +19,24 @@ class Probe(NamedTuple):
 
 
 def probe(stream: Stream) -> Probe:
-    """Under `self_sharding` each reader has other first rows, so there is only the digest."""
-    preprocessor = stream.preprocessor
-    if preprocessor.filter and not stream.self_sharding:
-        items = _first_items(stream)
-        with untouched(f"{stream.where}.filter"):
-            stream.verdicts.update({item[1:]: stream.keeps(item) for item in items})
-    left_out = sum((not is_kept) << bit for bit, is_kept in enumerate(stream.verdicts.values()))
+    preprocessor, left_out = stream.preprocessor, 0
+    items = _steady_items(stream) if preprocessor.filter else []
+    with untouched(f"{stream.where}.filter"):
+        for bit, item in enumerate(items):
+            if preprocessor.keeps(item[0], stream.name_of_row(item)):
+                stream.kept_by_probe.add(item[1:])
+            else:
+                left_out |= 1 << bit
     return Probe(f"{left_out:x}", preprocessor.identity)
+
+
+def _steady_items(stream: Stream) -> list[Item]:
+    """No rows where the first ones differ by reader or by reading. That leaves only the digest."""
+    if stream.self_sharding:
+        return []
+    items = _first_items(stream)
+    is_steady = stream.is_trusted or fingerprint(items) == fingerprint(_first_items(stream))
+    return items if is_steady else []
 
 
 def _first_items(stream: Stream) -> list[Item]:

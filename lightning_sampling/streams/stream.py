@@ -48,9 +48,9 @@ class Stream:
     is_trusted: bool = False
     """It was opened from a path, and so is known to repeat itself."""
     packer: Packer | None = None
-    verdicts: dict[tuple[int, int], bool] = field(default_factory=dict)
-    """The filter's on the rows that `probe` showed it, by part and row. They are not shown to it
-    again, since a filter that leaves out what it has seen before would lose them."""
+    kept_by_probe: set[tuple[int, int]] = field(default_factory=set)
+    """By part and row. The first pass keeps them too, or a filter that leaves out what it has seen
+    before would lose them."""
 
     def parts_of(self, lap: int, lane: int, lanes: int) -> list[int]:
         """A lane's parts in one pass, in the order that it reads them."""
@@ -89,12 +89,6 @@ class Stream:
             return PartReader(seeded, lap, row, bookmark, None)
         end = self.last_row if part == len(self.parts) - 1 else None
         return PartReader(self.parts[part], lap, row, bookmark, end)
-
-    def keeps(self, item: Item) -> bool:
-        verdict = self.verdicts.get(item[1:])
-        if verdict is None:
-            return self.preprocessor.keeps(item[0], self.name_of_row(item))
-        return verdict
 
     def name_of_row(self, item: Item) -> str:
         return f"{item[2]} of {self.name_of(item[1])}"

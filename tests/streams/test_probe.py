@@ -100,8 +100,11 @@ def test_a_filter_that_leaves_out_what_it_has_seen_loses_nothing_to_the_probe():
     write_shards("set", [300])
     seen = set()
     source = {"filter": lambda row: not (row["id"] in seen or seen.add(row["id"]))}
-    rows = ids(module(source | {"max_samples": 300}).train_dataloader())
-    assert sorted(rows) == list(range(300))
+    loader = module(source | {"max_samples": 300}).train_dataloader()
+    assert sorted(ids(loader)) == list(range(300))
+    loader.sampler.set_epoch(1)
+    with pytest.raises(SamplingError, match="gives nothing"):
+        ids(loader)
 
 
 class Rows:
@@ -112,10 +115,27 @@ class Rows:
         return ({"id": row} for row in range(self.start, 100))
 
 
+class Drifting(Rows):
+    def __iter__(self):
+        self.start += 1
+        return super().__iter__()
+
+
+def iterable(dataset, keeps):
+    return {"path": None, "streaming": None, "dataset": dataset, "filter": keeps}
+
+
+def test_an_iterable_is_probed_only_if_it_repeats_itself():
+    with pytest.raises(SamplingError, match="sources.s.filter keeps other rows"):
+        resumed(iterable(Rows(0), even), stopped(iterable(Rows(0), odd))[1])
+    seen, state = stopped(iterable(Drifting(0), odd))
+    assert all(row % 2 for row in seen)
+    resumed(iterable(Drifting(1), odd), state)
+
+
 def test_ranks_that_shard_a_stream_themselves_compare_only_the_digest():
     def source(rank, keeps):
-        own = {"dataset": Rows(rank), "self_sharding": True, "filter": keeps}
-        return {"path": None, "streaming": None, **own}
+        return iterable(Rows(rank), keeps) | {"self_sharding": True}
 
     state = stopped(source(0, odd), 0, 2)[1]
     resumed(source(1, odd), state, 1, 2)
