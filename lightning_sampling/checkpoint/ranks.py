@@ -1,8 +1,13 @@
-"""The little that ranks tell each other, on a CPU group of their own."""
+"""What ranks tell each other: on a CPU group of their own at setup, later through the store."""
 
+import threading
+import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import timedelta
+from functools import cache
+from itertools import count
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -16,6 +21,9 @@ T = TypeVar("T")
 _SETUP_PATIENCE = timedelta(days=1)
 """Another rank may be building its own dataset. One that dies is noticed at once."""
 
+_FAILURE_PATIENCE = 30.0
+
+_failures = count(1)
 _groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -23,7 +31,7 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def from_all_ranks(value: T, purpose: str, patience: timedelta) -> list[T]:
+def _from_all_ranks(value: T) -> list[T]:
     """Every rank must call this. If one does not, that is an error and not a hang."""
     if not is_distributed():
         return [value]
@@ -32,14 +40,14 @@ def from_all_ranks(value: T, purpose: str, patience: timedelta) -> list[T]:
         # Its own group, so that this can never pair up with a collective of the model's.
         group = _groups[dist.group.WORLD]() if dist.group.WORLD in _groups else None
         if group is None:
-            group = dist.new_group(backend="gloo", timeout=patience)
+            group = dist.new_group(backend="gloo", timeout=_SETUP_PATIENCE)
             _groups[dist.group.WORLD] = weakref.ref(group)
-        dist.monitored_barrier(group, patience)
+        dist.monitored_barrier(group, _SETUP_PATIENCE)
         dist.all_gather_object(values, value, group)
     except RuntimeError as error:
         raise SamplingError(
-            f"{purpose} needs every rank, but not all came within {patience.total_seconds():g} s. "
-            "Call it on all ranks, and look for an earlier error on another."
+            "Setting up the data needs every rank, but not all came. Call it on all ranks, and "
+            "look for an earlier error on another."
         ) from error
     return values
 
@@ -47,23 +55,58 @@ def from_all_ranks(value: T, purpose: str, patience: timedelta) -> list[T]:
 def agree_on(summarize: Callable[[], Mapping[str, Any]]) -> None:
     """Ranks that disagree would repeat rows or run unequal steps, and one that fails alone would
     leave the others waiting. So either all go on with one mixture, or all raise."""
-
-    def exchange(value: Any) -> list[Any]:
-        return from_all_ranks(value, "Setting up the data", _SETUP_PATIENCE)
-
     try:
         summary = summarize()
     except Exception as error:
-        exchange(cause(error))
+        _from_all_ranks(cause(error))
         raise
-    outcomes = exchange(make_key(repr(summary)))
+    outcomes = _from_all_ranks(make_key(repr(summary)))
     for rank, outcome in enumerate(outcomes):
         if isinstance(outcome, str):
             raise SamplingError(f"Rank {rank} could not set up the data. {outcome}")
     if odd := [rank for rank, outcome in enumerate(outcomes) if outcome != outcomes[0]]:
-        summaries = exchange(summary)
+        summaries = _from_all_ranks(summary)
         if changes := differences(summaries[0], summaries[odd[0]]):
             raise SamplingError(
                 f"Ranks 0 and {odd[0]} have different data: {listing(changes)}. Give every rank "
                 "the same config and files; a value such as ${now:} differs by rank."
             )
+
+
+def report_failure() -> Callable[[], bool]:
+    """Tell the others that this rank has failed. The result waits to see whether all of them do."""
+    expected, key = next(_failures) * dist.get_world_size(), "lightning_sampling/failures"
+    ask_store(lambda store: [store.add(key, 1)], 1.0)
+
+    @cache
+    def have_all_failed() -> bool:
+        deadline = time.monotonic() + _FAILURE_PATIENCE
+        while time.monotonic() < deadline:
+            if sum(ask_store(lambda store: [store.add(key, 0)], 1.0)) >= expected:
+                return True
+            time.sleep(0.1)
+        return False
+
+    return have_all_failed
+
+
+def ask_store(request: Callable[[Any], Iterable[Any]], patience: float) -> list[Any]:
+    """What comes before the store fails or falls silent. One whose host is gone would block for
+    minutes, hence the thread."""
+    answers: list[Any] = []
+
+    def ask() -> None:
+        with suppress(RuntimeError, ValueError):
+            for answer in request(dist.distributed_c10d._get_default_store()):
+                answers.append(answer)
+
+    thread, seen = threading.Thread(target=ask, name=__name__, daemon=True), -1
+    thread.start()
+    while seen < len(answers):
+        seen = len(answers)
+        thread.join(patience)
+    return answers[:seen]
+
+
+def is_store_stuck() -> bool:
+    return any(thread.name == __name__ for thread in threading.enumerate())

@@ -18,7 +18,7 @@ from lightning_sampling.storage.manifest import content_hash
 
 T = TypeVar("T")
 
-_ACCESS = ("storage_options", "retries", "max_row_bytes")
+_ACCESS = ("storage_options", "retries")
 """Options that decide whether a file can be read, and not what its rows are."""
 _OPENING = 1 << 16
 """Opening a file counts as reading this many bytes."""

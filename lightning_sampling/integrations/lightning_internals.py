@@ -1,5 +1,6 @@
 """All that depends on Lightning's private layout. `make test-oldest` checks the oldest we admit."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import lightning
@@ -104,3 +105,15 @@ def train_loaders(trainer: Trainer) -> list[Any]:
 def reload_train_loader(trainer: Trainer) -> None:
     """Lightning keeps a loader's length until it asks for the loader again."""
     trainer.fit_loop._combined_loader = None
+
+
+def guard_barrier(trainer: Trainer, will_all_come: Callable[[], bool]) -> None:
+    """While the Trainer handles an exception, `save_checkpoint` must not wait for ranks that have
+    none. They are in a collective of the model's, and go on waiting until this process ends."""
+    barrier = trainer.strategy.barrier
+
+    def guarded(*args: Any, **kwargs: Any) -> None:
+        if not trainer.interrupted or will_all_come():
+            barrier(*args, **kwargs)
+
+    trainer.strategy.barrier = guarded  # type: ignore[method-assign]

@@ -1,15 +1,15 @@
 """The callback that keeps the Trainer's counters in step with the tracker."""
 
 from collections.abc import Callable, Iterator, Mapping
-from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from lightning_sampling.checkpoint.held_out import never_trained_on
 from lightning_sampling.checkpoint.position import Position
+from lightning_sampling.checkpoint.ranks import is_distributed, report_failure
 from lightning_sampling.checkpoint.signature import differences
-from lightning_sampling.checkpoint.state import PATIENCE, find_state, of_all_ranks
+from lightning_sampling.checkpoint.state import find_state
 from lightning_sampling.checkpoint.tracker import Tracker
 from lightning_sampling.data import Data
 from lightning_sampling.errors import listing, warn
@@ -17,9 +17,6 @@ from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.plateau import PlateauStep
 from lightning_sampling.loading.samplers import TrainingSampler
 from lightning_sampling.plan.batchers import Cursor
-
-_PATIENCE_AFTER_ERROR = timedelta(seconds=30)
-"""An exception may have reached only this rank, and the others will then never come."""
 
 
 class ExactResume(Callback):
@@ -45,7 +42,9 @@ class ExactResume(Callback):
         self._plateau = PlateauStep()
         # Now, since a checkpoint that is saved on an exception must not wait for a file.
         self._held_out = never_trained_on(data.mixture, None)
-        if earlier and not differences(earlier._data.codec.signature, data.codec.signature):
+        left_out = {name: probe.left_out for name, probe in data.codec.probes.items()}
+        self._mixture: dict[str, Any] = {**data.codec.signature, "left out": left_out}
+        if earlier and not differences(earlier._mixture, self._mixture):
             self.tracker, self._counters = earlier.tracker, earlier._counters
             self._held_out = [digest for digest in self._held_out if digest in earlier._held_out]
 
@@ -58,9 +57,6 @@ class ExactResume(Callback):
         if self._global_step not in (None, trainer.global_step):
             self._commit(trainer, inside_step=True)
         position = self.position or Position(Cursor(trainer.current_epoch))
-        position = of_all_ranks(
-            position, _PATIENCE_AFTER_ERROR if trainer.interrupted else PATIENCE
-        )
         state = self._data.codec.save(position, self.sampler(trainer).layout)
         counters = self._counters or internals.read_counters(trainer, inside_step=False)
         state["held_out"] = list(self._held_out)
@@ -150,6 +146,10 @@ class ExactResume(Callback):
         # A state that was loaded in mid-run came too late for this `fit`, and is not for the next.
         self._data.take_loaded()
 
+    def on_exception(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if is_distributed():
+            internals.guard_barrier(trainer, report_failure())
+
     def _is_ours(self, trainer: Trainer) -> bool:
         return trainer.datamodule is self.module  # type: ignore[attr-defined]
 
@@ -160,8 +160,9 @@ class ExactResume(Callback):
     def _commit(self, trainer: Trainer, *, inside_step: bool) -> None:
         assert self.tracker is not None
         self.tracker.commit(ends_epoch=trainer.is_last_batch or not inside_step)
-        self._global_step = trainer.global_step
         self._counters = internals.read_counters(trainer, inside_step=inside_step)
+        # Last, so that a signal handler which saves in between commits again.
+        self._global_step = trainer.global_step
 
     def _load(self, state: Mapping[str, Any]) -> Position:
         position = self._data.codec.load(state, self._new_sampler().readers)

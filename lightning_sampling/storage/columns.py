@@ -18,7 +18,7 @@ import torch
 WHOLE_ROW, EXACT = "\0row", "\0exact "
 """The column of rows that are pickled whole, and the prefix of a second column."""
 MOST_SPARE_KEYS = 256
-"""With more than this beyond a mean row's, keys are data, and columns would cost rows times keys."""
+"""If a mean row lacks more, the keys are data, and columns would cost rows times keys."""
 ARROW_ERRORS = (pa.ArrowException, OverflowError, UnicodeError)
 
 _PICKLED = {b"lightning_sampling": b"pickled"}

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from lightning_sampling.errors import SamplingError, listing
@@ -48,6 +48,9 @@ class Stream:
     is_trusted: bool = False
     """It was opened from a path, and so is known to repeat itself."""
     packer: Packer | None = None
+    kept_by_probe: set[tuple[int, int]] = field(default_factory=set)
+    """By part and row. The first pass keeps them too, or a filter that leaves out what it has seen
+    before would lose them."""
 
     def parts_of(self, lap: int, lane: int, lanes: int) -> list[int]:
         """A lane's parts in one pass, in the order that it reads them."""

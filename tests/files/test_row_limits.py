@@ -20,7 +20,7 @@ from support.data import ids, read_all, write_jsonl
 
 
 def chunks(name, whole=True, start=None, **load):
-    file = DataFile("sources.s", load, name, None, None, "")
+    file = DataFile.local("sources.s", load, name)
     return read_chunks(file, start or Bookmark(), whole=whole)
 
 
