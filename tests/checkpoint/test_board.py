@@ -20,6 +20,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.checkpoint import board
+from lightning_sampling.checkpoint import ranks as rank_exchange
 from lightning_sampling.loading import samplers
 from lightning_sampling.streams.lanes import LaneState
 
@@ -330,3 +331,33 @@ def test_the_end_of_an_epoch_reports_the_losses_of_all_ranks():
         write_jsonl(f"set/{number}.jsonl", [{"text": "longer than eight"}] * 10)
     first, second = on_ranks(2, announced, timeout=60)
     assert len(first) == 1 and "truncated: 40;" in first[0] and not second
+
+
+def fail_and_leave(failing):
+    rank_exchange._FAILURE_PATIENCE = 30 if len(failing) > 1 else 1
+
+    class Fail(Callback):
+        def on_train_batch_start(self, trainer, model, batch, batch_idx):
+            if batch_idx == 3 and trainer.global_rank in failing:
+                raise KeyError("boom")
+
+    class Slow(OnExceptionCheckpoint):
+        def on_exception(self, trainer, *_):
+            time.sleep(trainer.is_global_zero / 2)
+            super().on_exception(trainer)
+            Path(f"left-{trainer.global_rank}-{Path('a.ckpt').exists()}").touch()
+
+    # The other rank's collective ends with this process, and that is its exception.
+    with suppress(KeyError, RuntimeError):
+        fit(module(), callbacks=[Fail(), Slow(".", "a")], devices=2, strategy="ddp")
+    os._exit(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("failing", [[0], [1], [0, 1]], ids=str)
+def test_a_rank_that_saves_on_an_exception_waits_only_for_ranks_that_failed_too(failing):
+    write_shards("set", SIZES)
+    on_ranks(2, fail_and_leave, failing, timeout=60)
+    assert all(Path(f"left-{rank}-{0 in failing}").exists() for rank in failing)
+    if 0 in failing:
+        check_resume(torch.load("a.ckpt")["SamplingDataModule"], 3)
