@@ -349,7 +349,8 @@ def fail_and_leave(failing):
 
     # The other rank's collective ends with this process, and that is its exception.
     with suppress(KeyError, RuntimeError):
-        fit(module(), callbacks=[Fail(), Slow(".", "a")], devices=2, strategy="ddp")
+        callbacks = [Fail(), Slow(".", "a")]
+        fit(module(), callbacks=callbacks, devices=2, strategy="ddp", enable_checkpointing=True)
     os._exit(0)
 
 
