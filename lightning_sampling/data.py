@@ -1,6 +1,7 @@
 """The core: a config in; loaders, previews, origins and state out. It knows no Lightning."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -17,28 +18,26 @@ from lightning_sampling.mixture.columns import Columns
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import EvaluationPlan, TrainingPlan
 from lightning_sampling.plan.batchers import Cursor
-from lightning_sampling.plan.layout import Layout, Readers
+from lightning_sampling.plan.layout import Layout
 from lightning_sampling.report.excerpts import step_rows
 from lightning_sampling.report.preview import Preview, make_preview
 from lightning_sampling.report.samples import ShownSamples, show_samples
 from lightning_sampling.sources.source import Source
+
+NewLoader = Callable[[BatchReader, StepSampler, LatestOrigin], SamplingLoader]
 
 
 class Data:
     """Reads nothing until it is asked for something.
 
     Args:
-        finish: Gets each batch as it is handed out.
         is_counting: Whether the `set_epoch` that is running only counts iterations.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        finish: Callable[[Any], Any],
-        is_counting: Callable[[], bool],
-    ) -> None:
-        self.config, self._finish, self._is_counting = config, finish, is_counting
+    def __init__(self, config: Config, is_counting: Callable[[], bool]) -> None:
+        self.config, self._is_counting = config, is_counting
+        self.late_seed: Callable[[], int] | None = None
+        """Gives the seed, if that was not known when the config was read."""
         self._latest = LatestOrigin()
         self.sampler: TrainingSampler | None = None
         """Of the latest training loader."""
@@ -47,6 +46,8 @@ class Data:
 
     @cached_property
     def mixture(self) -> Mixture:
+        if self.late_seed:
+            self.config = replace(self.config, seed=self.late_seed())
         return Mixture(self.config)
 
     @cached_property
@@ -85,21 +86,30 @@ class Data:
         plan = TrainingPlan(self.mixture, repeats_first_epoch=True) if overfits else self.plan
         return TrainingSampler(plan, layout, rank, self.codec, self._is_counting)
 
-    def training_loader(self, sampler: TrainingSampler) -> SamplingLoader:
+    def training_loader(self, sampler: TrainingSampler, new: NewLoader) -> SamplingLoader:
         self.sampler = sampler
         len(sampler)  # Raises if the epoch has no batch.
         for message in sampler.plan.starved(sampler.layout).values() if not sampler.rank else ():
             warn(message)
-        return self._loader(sampler)
+        return self._loader(sampler, new)
 
-    def evaluation_loaders(self, role: str, layout: Layout, rank: int) -> Any:
-        """A loader, a dict of them under `eval_loaders: per_source`, or `[]` with no rows."""
+    def evaluation_loaders(self, purpose: str, layout: Layout, rank: int, new: NewLoader) -> Any:
+        """For `val`, `test` or `predict`: a loader, a dict of them under `eval_loaders: per_source`,
+        or `[]` with no rows."""
+        role = "val" if purpose == "val" else "test"
+        sources = self.mixture.sources(role)
+        if purpose == "predict" and not sources:
+            role, configs = "val", self.config.sources
+            held = self.mixture.sources(role).items()
+            sources = {n: source for n, source in held if configs[source.name].split is None}
 
         def loader(sources: Mapping[int, Source]) -> SamplingLoader:
-            plan = EvaluationPlan(role, sources, self.config.batching == "per_source")
-            return self._loader(StepSampler(plan, layout, rank))
+            # Interleaved, so that a sanity check or `limit_val_batches` sees every source.
+            per_source, interleaved = self.config.batching == "per_source", purpose == "val"
+            plan = EvaluationPlan(role, sources, per_source, interleaved)
+            return self._loader(StepSampler(plan, layout, rank), new)
 
-        if not (sources := self.mixture.sources(role)):
+        if not sources:
             return []
         if self.config.eval_loaders == "per_source":
             return {source.name: loader({number: source}) for number, source in sources.items()}
@@ -130,8 +140,7 @@ class Data:
 
     def resumed_at(self, state: Mapping[str, Any], layout: Layout) -> tuple[Cursor, int]:
         """The cursor and the `batch_idx` with which a run would go on from a state."""
-        readers = Readers(0, layout.world_size, max(self.config.num_workers, 1))
-        cursor = self.codec.load(state, readers).cursor
+        cursor = self.codec.load(state, layout.readers(0)).cursor
         return cursor, self.plan.batch_idx(layout, cursor)
 
     def state_dict(self) -> dict[str, Any]:
@@ -141,6 +150,6 @@ class Data:
         state, self.loaded = self.loaded, None
         return state
 
-    def _loader(self, sampler: StepSampler) -> SamplingLoader:
+    def _loader(self, sampler: StepSampler, new: NewLoader) -> SamplingLoader:
         reader = BatchReader(self.mixture, sampler.plan, self._columns.shared(sampler.plan.role))
-        return SamplingLoader(reader, sampler, self.config, self._latest, self._finish)
+        return new(reader, sampler, self._latest)

@@ -100,7 +100,7 @@ def test_links_lead_somewhere(page):
 def test_every_option_is_documented():
     text = (ROOT / "docs/options.md").read_text() + (ROOT / "docs/language-models.md").read_text()
     names = {
-        *Config.__annotations__,
+        *Config.__dataclass_fields__,
         *SourceConfig.__annotations__,
         *LanguageModelConfig.__annotations__,
     }

@@ -42,6 +42,12 @@ class Tracker:
         committed = self._committed
         return committed.position if isinstance(committed, Progress) else committed
 
+    @property
+    def is_epoch_over(self) -> bool:
+        """Whether an iteration has run to its end, and no epoch has been asked for since."""
+        latest = self.handed_out if self.asked_epoch is None else None
+        return latest is not None and latest.done >= latest.iteration.steps
+
     def next_start(self) -> Position:
         latest = None if self._committed else self.handed_out
         if latest is None:

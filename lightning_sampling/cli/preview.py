@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.utils import instantiate
+from lightning.pytorch import seed_everything
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_sampling.checkpoint.state import find_state
@@ -25,6 +26,7 @@ _KEYS = ("epoch", "world_size", "step", "show", "format", "plot", "ckpt_path")
 @command("preview")
 def main(config: DictConfig) -> None:
     options = Options({key: config[key] for key in _KEYS}, "", _KEYS)
+    seed_everything(config.seed, verbose=False)
     form, data = options.choice("format", ("table", "json", "html")), instantiate(config.data)
     if source := options.text("show"):
         options.refuse(["step", "plot", "ckpt_path"], "does not go with show. Give one of them.")
@@ -41,7 +43,10 @@ def main(config: DictConfig) -> None:
         data.batch_size = state["layout"]["batch_size"]
     core = core_of(data)
     ranks = world_size or (state["layout"]["world_size"] if state else _ranks(config))
-    layout, cursor = Layout(data.batch_size, ranks, core.config.drop_last), Cursor(epoch or 0)
+    layout, cursor = (
+        Layout(data.batch_size, ranks, data.drop_last, data.num_workers),
+        Cursor(epoch or 0),
+    )
     if state:
         saved, next_step = core.resumed_at(state, layout)
         if epoch in (None, saved.epoch):

@@ -13,7 +13,18 @@ from lightning_sampling.errors import SamplingError, brief, listing
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config:
+class LoaderConfig:
+    """What may change between one loader and the next."""
+
+    drop_last: bool = option(Options.flag, False)
+    num_workers: int = option(Options.whole, 0)
+    pin_memory: bool = option(Options.flag, False)
+    persistent_workers: bool | None = option(Options.flag)
+    prefetch_factor: int | None = option(Options.whole, least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(LoaderConfig):
     sources: Mapping[str, SourceConfig] = option(Options.get)
     batch_size: int = option(Options.whole, 1, least=1)
     eval_batch_size: int | None = option(Options.whole, least=1)
@@ -25,15 +36,10 @@ class Config:
     schedule: tuple[StageConfig, ...] = option(Options.get)
     weigh_by: str = choice("samples", "tokens", "trained_tokens")
     batching: str = choice("mixed", "per_source")
-    drop_last: bool = option(Options.flag, False)
     eval_loaders: str = choice("combined", "per_source")
     on_mismatch: str = choice("error", "next_epoch")
     lm: LanguageModelConfig | None = option(read_lm)
     collate_fn: Any = option(Options.function)
-    num_workers: int = option(Options.whole, 0)
-    pin_memory: bool = option(Options.flag, False)
-    persistent_workers: bool | None = option(Options.flag)
-    prefetch_factor: int | None = option(Options.whole, least=1)
 
     @property
     def shares_epoch(self) -> bool:
@@ -49,9 +55,7 @@ def parse(values: Mapping[str, Any]) -> Config:
     options = Options(values, "", names_of(Config), hints)
     sources = _sources(options)
     config = options.read(Config, sources=sources, schedule=read_schedule(options, sources))
-    for key in ("persistent_workers", "prefetch_factor"):
-        if options.get(key) and not config.num_workers:
-            options.fail(key, "needs workers. Set num_workers to 1 or more, or remove it.")
+    _check_workers(config, options)
     _check_weights(config, options)
     for source in sources.values():
         if source.as_chat and not (config.lm and config.lm.tokenizer is not None):
@@ -69,6 +73,18 @@ def parse(values: Mapping[str, Any]) -> Config:
                 "shuffle: false. Remove one of them."
             )
     return config
+
+
+def parse_loader(values: Mapping[str, Any]) -> LoaderConfig:
+    options = Options(values, "", names_of(LoaderConfig))
+    _check_workers(config := options.read(LoaderConfig), options)
+    return config
+
+
+def _check_workers(config: LoaderConfig, options: Options) -> None:
+    for key in ("persistent_workers", "prefetch_factor"):
+        if options.get(key) and not config.num_workers:
+            options.fail(key, "needs workers. Set num_workers to 1 or more, or remove it.")
 
 
 def _sources(options: Options) -> dict[str, SourceConfig]:

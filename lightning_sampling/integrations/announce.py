@@ -3,10 +3,11 @@
 import logging
 import sys
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sampling.data import Data
 from lightning_sampling.errors import printable
+from lightning_sampling.integrations.namespaces import Callback
 from lightning_sampling.integrations.resume import ExactResume
 from lightning_sampling.lm.notes import noted
 from lightning_sampling.report.table import as_text, losses, sentence

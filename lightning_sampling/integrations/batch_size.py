@@ -5,9 +5,10 @@ It would take the size of each value, and warn that `use_cache` and `cu_seq_lens
 
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sampling.integrations.lightning_internals import set_batch_size
+from lightning_sampling.integrations.namespaces import Callback
 from lightning_sampling.lm.batch import LanguageModelBatch
 
 

@@ -1,31 +1,39 @@
 """Lightning's hooks, wired to the core."""
 
 import copy
+import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningDataModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sampling.checkpoint.ranks import agree_on, is_distributed
 from lightning_sampling.checkpoint.state import check_format, find_state
-from lightning_sampling.config.module import parse
-from lightning_sampling.config.options import Options
-from lightning_sampling.data import Data
-from lightning_sampling.errors import SamplingError
+from lightning_sampling.config.module import LoaderConfig, parse, parse_loader
+from lightning_sampling.config.options import Options, names_of
+from lightning_sampling.data import Data, NewLoader
+from lightning_sampling.errors import SamplingError, brief, warn
+from lightning_sampling.integrations.accelerate import AcceleratedLoader
 from lightning_sampling.integrations.announce import Announce
 from lightning_sampling.integrations.batch_size import BatchSize
 from lightning_sampling.integrations.fabric import is_called_by_fabric
 from lightning_sampling.integrations.held_out import HeldOutCheck
+from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
 from lightning_sampling.integrations.resume import ExactResume
+from lightning_sampling.integrations.saved_options import check_restored, saved_options
 from lightning_sampling.integrations.varlen import Varlen
+from lightning_sampling.integrations.wrappers import follow_wrappers
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.origin import Origin
 from lightning_sampling.loading.samplers import TrainingSampler
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.report.preview import Preview
 from lightning_sampling.report.samples import ShownSamples
+
+_SEED = "PL_GLOBAL_SEED"
 
 
 class SamplingDataModule(LightningDataModule):
@@ -41,13 +49,17 @@ class SamplingDataModule(LightningDataModule):
     The constructor checks the options and reads nothing. docs/options.md describes each one.
     """
 
+    _trainer: Trainer | None = None
+    _is_set_up = False
+    """For the Trainer's present call."""
+
     def __init__(
         self,
         sources: Mapping[str, Any] | None = None,
         batch_size: int = 1,
         *,
         eval_batch_size: int | None = None,
-        seed: int = 0,
+        seed: int | Literal["global"] = 0,
         split_seed: int = 0,
         shuffle: bool = True,
         epoch_size: int | None = None,
@@ -72,12 +84,20 @@ class SamplingDataModule(LightningDataModule):
             if key not in ("self", "unknown", "__class__")
         }
         super().__init__()
-        config = parse(given | unknown)
-        # Read whenever a loader is made, because the Tuner sets them.
+        check_restored(given := given | unknown)
+        awaits_seed = isinstance(seed, str) and seed == "global" and _SEED not in os.environ
+        if isinstance(seed, str) and seed == "global":
+            given["seed"] = 0 if awaits_seed else _global_seed()
+        config, self._given = parse(given), given
+        # Read whenever a loader is made, because the Tuner and subclasses set them.
         self.batch_size, self.eval_batch_size = config.batch_size, config.eval_batch_size
+        for name in names_of(LoaderConfig):
+            if not hasattr(self, name):
+                setattr(self, name, getattr(config, name))
         varlen = config.lm.varlen if config.lm else False
-        finish = Varlen(varlen, partial(getattr, self, "_running_trainer"))
-        self._core = Data(config, finish, is_called_by_fabric)
+        self._finish = Varlen(varlen, partial(getattr, self, "_running_trainer"))
+        self._core = Data(config, is_called_by_fabric)
+        self._core.late_seed = _global_seed if awaits_seed else None
         self._failure: Exception | None = None
         self._is_moved_by_hand = False
         """Whether a state was loaded since the last `fit`, whose position is then out of date."""
@@ -87,6 +107,18 @@ class SamplingDataModule(LightningDataModule):
         module = object.__new__(type(self))
         vars(module).update(vars(self), _core=copy.copy(self._core))
         return module
+
+    @property
+    def trainer(self) -> Trainer | None:
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        """Each of a Trainer's calls sets this, and no subclass's hook can come in the way."""
+        self._trainer, self._is_set_up = trainer, False
+        callbacks = getattr(trainer, "callbacks", None)
+        if isinstance(callbacks, list) and not any(isinstance(c, _SetUp) for c in callbacks):
+            callbacks.insert(0, _SetUp())
 
     @property
     def source_names(self) -> list[str]:
@@ -144,6 +176,11 @@ class SamplingDataModule(LightningDataModule):
             check()
         if trainer:
             self._add_callbacks(trainer, trains)
+            follow_wrappers(trainer)
+            self._is_set_up = True
+            # A subclass with other arguments saves its own.
+            if type(self).__init__ is SamplingDataModule.__init__:
+                self.hparams.update(saved_options(self._options()))
 
     def train_dataloader(
         self, rank: int | None = None, world_size: int | None = None
@@ -154,7 +191,7 @@ class SamplingDataModule(LightningDataModule):
             sampler.epoch = trainer.current_epoch
         elif state := self._core.take_loaded():
             sampler.load_state_dict(state)
-        return self._core.training_loader(sampler)
+        return self._core.training_loader(sampler, self._new_loader())
 
     def val_dataloader(self, rank: int | None = None, world_size: int | None = None) -> Any:
         """A loader, a dict of them under `eval_loaders: per_source`, or `[]` with no rows."""
@@ -164,8 +201,8 @@ class SamplingDataModule(LightningDataModule):
         return self._evaluation("test", rank, world_size)
 
     def predict_dataloader(self, rank: int | None = None, world_size: int | None = None) -> Any:
-        """Over the test rows."""
-        return self._evaluation("test", rank, world_size)
+        """Over the test rows, or if there are none, the sources with `split: null`."""
+        return self._evaluation("predict", rank, world_size)
 
     def state_dict(self) -> dict[str, Any]:
         if self.trainer and self._holder and not self._is_moved_by_hand:
@@ -192,7 +229,15 @@ class SamplingDataModule(LightningDataModule):
     @classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Any:
         """As for a model, this does not resume: only `fit(ckpt_path=...)` does."""
-        data = super().load_from_checkpoint(*args, **kwargs)
+        try:
+            data = super().load_from_checkpoint(*args, **kwargs)
+        except SamplingError as error:
+            if "sources" in kwargs or not str(error).startswith("sources: None"):
+                raise
+            raise SamplingError(
+                "The checkpoint holds no options of this module. Pass sources=... and the others "
+                "to load_from_checkpoint."
+            ) from None
         data._core.take_loaded()
         return data
 
@@ -228,14 +273,19 @@ class SamplingDataModule(LightningDataModule):
         overfits = bool(getattr(self.trainer, "overfit_batches", 0))
         return self._core.new_sampler(self._layout(world_size), rank, overfits)
 
-    def _evaluation(self, role: str, rank: int | None, world_size: int | None) -> Any:
+    def _evaluation(self, purpose: str, rank: int | None, world_size: int | None) -> Any:
         rank, world_size = self._place(rank, world_size)
         size = _whole("eval_batch_size", self.eval_batch_size or self.batch_size, least=1)
-        loaders = self._core.evaluation_loaders(role, Layout(size, world_size), rank)
+        loaders = self._core.evaluation_loaders(
+            purpose, Layout(size, world_size), rank, self._new_loader()
+        )
         trainer = self._running_trainer
         if loaders == [] and trainer and trainer.state.fn != "fit":
+            whole = "test_split: train beside split: null" if purpose == "test" else "split: null"
             raise SamplingError(
-                f"sources: none has the {role} rows that this call needs. Set {role}_split on one."
+                f"sources: none has the rows that {trainer.state.fn.value} needs. "  # type: ignore[union-attr]
+                f"To use all of a source, give it {whole}. To hold out some of one that is "
+                f"trained on, set {'val' if purpose == 'val' else 'test'}_split."
             )
         return loaders
 
@@ -244,7 +294,29 @@ class SamplingDataModule(LightningDataModule):
             _whole("batch_size", self.batch_size, least=1),
             _whole("world_size", world_size, least=1),
         )
-        return Layout(*sizes, self._core.config.drop_last)
+        options = self._loader_config()
+        return Layout(*sizes, options.drop_last, options.num_workers)
+
+    def _loader_config(self) -> LoaderConfig:
+        return parse_loader({name: getattr(self, name) for name in names_of(LoaderConfig)})
+
+    def _new_loader(self) -> NewLoader:
+        options = self._options()
+        for name in self._given.keys() & vars(self).keys():
+            now = vars(self)[name]
+            if (isinstance(now, int | float | str) or callable(now)) and now != options[name]:
+                warn(
+                    f"data.{name} is {brief(now)}, but only the constructor reads that option, and "
+                    f"it had {brief(options[name])}. Pass it there."
+                )
+        config = replace(self._core.mixture.config, **asdict(self._loader_config()))
+        return partial(AcceleratedLoader, config=config, finish=self._finish)
+
+    def _options(self) -> dict[str, Any]:
+        """The constructor's arguments that would give this module as it is now."""
+        changing = ("batch_size", "eval_batch_size", *names_of(LoaderConfig))
+        seed = self._core.mixture.config.seed
+        return self._given | {name: getattr(self, name) for name in changing} | {"seed": seed}
 
     def _place(self, rank: int | None, world_size: int | None) -> tuple[int, int]:
         """This process's data-parallel rank, and how many there are."""
@@ -264,9 +336,27 @@ class SamplingDataModule(LightningDataModule):
         return rank, size
 
 
+class _SetUp(Callback):
+    """Does the module's `setup` where a subclass has overridden it without calling `super()`."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        module = trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(module, SamplingDataModule) and not module._is_set_up:
+            SamplingDataModule.setup(module, stage)
+
+
 def core_of(module: SamplingDataModule) -> Data:
     """For our commands and tasks, without making the core a public attribute."""
     return module._core
+
+
+def _global_seed() -> int:
+    if _SEED not in os.environ:
+        raise SamplingError(
+            "seed: 'global' takes the seed of seed_everything, which has not been called. Call it "
+            "before the data is used, or give a number."
+        )
+    return int(os.environ[_SEED])
 
 
 def _whole(name: str, value: int, least: int = 0) -> int:

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sampling.checkpoint.held_out import in_doubt
 from lightning_sampling.checkpoint.state import find_state
 from lightning_sampling.data import Data
 from lightning_sampling.errors import listing, warn
+from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
 
 
 class HeldOutCheck(Callback):

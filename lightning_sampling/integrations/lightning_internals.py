@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import lightning
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.integrations.namespaces import ACCUMULATION_SCHEDULERS
 
 _EPOCHS, _BATCHES, _LOOP = "epoch_progress", "epoch_loop.batch_progress", "epoch_loop.state_dict"
 _STAGES = {"ready", "started", "processed", "completed"}
@@ -85,8 +85,8 @@ def start_at_batch(trainer: Trainer, batch_idx: int) -> None:
         loop.batch_progress.current.increment_by(batch_idx)
         # A resumed epoch's start hooks do not run again, but this callback saves no state.
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, GradientAccumulationScheduler):
-                callback.on_train_epoch_start(trainer)
+            if isinstance(callback, ACCUMULATION_SCHEDULERS):
+                callback.on_train_epoch_start(trainer)  # type: ignore[arg-type]
 
     loop.reset = reset_once  # type: ignore[method-assign]
 

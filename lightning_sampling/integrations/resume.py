@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sampling.checkpoint.held_out import never_trained_on
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.ranks import is_distributed, report_failure
 from lightning_sampling.checkpoint.signature import differences
-from lightning_sampling.checkpoint.state import find_state
+from lightning_sampling.checkpoint.state import FORMAT, find_state, is_state
 from lightning_sampling.checkpoint.tracker import Tracker
 from lightning_sampling.data import Data
 from lightning_sampling.errors import listing, warn
 from lightning_sampling.integrations import lightning_internals as internals
+from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
 from lightning_sampling.integrations.plateau import PlateauStep
 from lightning_sampling.loading.samplers import TrainingSampler
 from lightning_sampling.plan.batchers import Cursor
@@ -70,9 +71,12 @@ class ExactResume(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Lightning asks only the module that it had last, which may be one that just evaluated."""
-        if self.tracker and not self._is_ours(trainer):
-            checkpoint[type(self.module).__qualname__] = self.saved_state(trainer)
+        """Lightning asks only the module that it had last, which may be one that just evaluated.
+        And a subclass's `state_dict` may leave ours out."""
+        key = type(self.module).__qualname__
+        if self.tracker and not (self._is_ours(trainer) and find_state(checkpoint)):
+            is_free = key not in checkpoint or is_state(checkpoint[key])
+            checkpoint[key if is_free else FORMAT] = self.saved_state(trainer)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -111,6 +115,13 @@ class ExactResume(Callback):
             self._global_step = trainer.global_step
             if trainer.lr_scheduler_configs:
                 _warn_of_uneven_epochs(sampler)
+            if len(internals.train_loaders(trainer)) > 1:
+                warn(
+                    "train_dataloader gives our loader beside others, so a resume in mid-epoch is "
+                    "not exact: the others start their epoch again, and ours repeats rows if it is "
+                    "the shorter and is cycled. Make them sources of this module, with batching: "
+                    "per_source if their batches differ."
+                )
         self._plateau.make_up(trainer)
         if resumed:
             sampler = sampler or self._new_sampler()

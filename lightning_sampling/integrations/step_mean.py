@@ -10,10 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.integrations.namespaces import Callback
 from lightning_sampling.lm.batch import IGNORED
 
 

@@ -1,6 +1,6 @@
 """A batch that a Hugging Face causal model takes as `model(**batch)`."""
 
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -50,6 +50,12 @@ class LanguageModelBatch(MutableMapping[str, Any]):
     origin_index: Tensor
     unscored: Tensor | None = None
     extras: dict[str, Any] = field(default_factory=lambda: {"use_cache": False})
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """transformers and Accelerate rebuild a mapping as `type(batch)(items)`, and get a dict."""
+        if len(args) == 1 and not kwargs and isinstance(args[0], Mapping):
+            return dict(args[0])
+        return super().__new__(cls)
 
     @classmethod
     def from_samples(
@@ -158,7 +164,7 @@ class LanguageModelBatch(MutableMapping[str, Any]):
     def to(self, device: Any, non_blocking: bool | None = None) -> "LanguageModelBatch":
         """By default a pinned batch does not block, except on MPS, where that is not safe."""
         if non_blocking is None:
-            is_safe = isinstance(device, torch.dtype) or torch.device(device).type != "mps"
+            is_safe = not str(getattr(device, "device", device)).startswith("mps")
             non_blocking = is_safe and self.input_ids.is_pinned()
         return self._with_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 

@@ -1,6 +1,8 @@
 """The `DataLoader`: tasks go to the workers, and batches come back with their receipts."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,25 +13,29 @@ from lightning_sampling.errors import SamplingError
 from lightning_sampling.loading.bundles import Bundles
 from lightning_sampling.loading.origin import LatestOrigin
 from lightning_sampling.loading.reader import BatchReader
-from lightning_sampling.loading.samplers import StepSampler, TrainingSampler
-from lightning_sampling.loading.tasks import Task
+from lightning_sampling.loading.samplers import SampleNumbers, StepSampler, TrainingSampler
+from lightning_sampling.loading.tasks import Receipts, Task
 from lightning_sampling.loading.transport import for_sending
 from lightning_sampling.plan.integers import make_key
 
 
 class SamplingLoader(DataLoader[Any]):
     """Lightning rebuilds a loader from its arguments to swap the sampler, in `predict` and under
-    `overfit_batches`. The order must stay ours, so what it passes in `swapped` is not used."""
+    `overfit_batches`. The order must stay ours, so what it passes in `swapped` decides nothing."""
 
     dataset: BatchReader
+    batch_sampler: Any
     _iterations = 0
+    deferred: deque[Callable[[], None]] | None = None
+    """Set by one who reads ahead of the steps, for the next iteration. Each batch then counts as
+    handed out only when its entry here is called."""
 
     def __init__(
         self,
         dataset: BatchReader,
         steps: StepSampler,
-        config: Config,
         latest: LatestOrigin,
+        config: Config,
         finish: Callable[[Any], Any],
         **swapped: Any,
     ) -> None:
@@ -52,6 +58,11 @@ class SamplingLoader(DataLoader[Any]):
             # Without one, each iteration would draw the workers' seed from the global generator.
             generator=torch.Generator(),
         )
+        numbers = swapped.get("batch_sampler")
+        if getattr(numbers, "sampler", None) is not steps:
+            numbers = SampleNumbers(steps, steps.layout.batch_size, steps.drop_last)
+        # A DataLoader refuses to have this set.
+        vars(self)["batch_sampler"] = numbers
         if isinstance(steps, TrainingSampler):
             # Attributes and not methods, because Fabric's wrapper takes over only attributes.
             self.state_dict, self.load_state_dict = steps.state_dict, steps.load_state_dict
@@ -60,12 +71,16 @@ class SamplingLoader(DataLoader[Any]):
     def _index_sampler(self) -> Bundles:
         return self._bundles
 
+    @property
+    def _auto_collation(self) -> bool:
+        return False
+
     def __len__(self) -> int:
         return len(self.steps)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator: Lightning calls `iter` before `set_epoch`, and workers must start after it.
-        steps = self.steps
+        steps, deferred, self.deferred = self.steps, self.deferred, None
         steps.check_ranks()
         tasks, turn, hand_out = steps.begin()
         iteration = self._iterations = self._iterations + 1
@@ -77,10 +92,21 @@ class SamplingLoader(DataLoader[Any]):
                 # Before the fork, so that workers share it and do not each build one.
                 self.dataset.gather_for(None)
             results = self._bundles.run(tasks, turn, super().__iter__)
-        for task, (batch, receipts) in results:
+        # In `predict` this is Lightning's, which notes the numbers that are drawn from it.
+        numbers = None if type(self.batch_sampler) is SampleNumbers else iter(self.batch_sampler)
+
+        def count(task: Task, receipts: Receipts) -> None:
             if hand_out:
                 hand_out(task, receipts)
+            if numbers:
+                next(numbers)
             self.latest.set(task, receipts, steps.plan.sources)
+
+        for task, (batch, receipts) in results:
+            if deferred is None:
+                count(task, receipts)
+            else:
+                deferred.append(partial(count, task, receipts))
             yield self.finish(batch)
             if self.persistent_workers and iteration != self._iterations:
                 raise SamplingError(

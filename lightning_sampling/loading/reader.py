@@ -44,6 +44,13 @@ class BatchReader(Dataset[Any]):
         return self._size
 
     def __getitem__(self, bundle: list[Task | None]) -> list[tuple[Any, Receipts]]:
+        if not isinstance(bundle, list):
+            raise SamplingError(
+                "This loader was taken apart and rebuilt around its dataset, as skip_first_batches "
+                "does, and the Hugging Face Trainer to resume in mid-epoch. Iterate the loader "
+                "itself, and resume with its load_state_dict. Under that Trainer, resume from a "
+                "checkpoint at the end of an epoch (save_strategy='epoch')."
+            )
         return [self.read(task) if task else (None, {}) for task in bundle]
 
     def read(self, task: Task) -> tuple[Any, Receipts]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.data import DistributedSampler
 
 from lightning_sampling.checkpoint.position import Iteration, Position, Progress
@@ -14,10 +15,27 @@ from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.loading.tasks import Receipts, Task, tasks
 from lightning_sampling.mixture.plans import Plan, TrainingPlan
 from lightning_sampling.plan.batchers import Cursor
-from lightning_sampling.plan.layout import Layout, Readers
+from lightning_sampling.plan.layout import Layout
 
 _MOST_UNCOUNTED = 1 << 15
 """Samples of all ranks. They are counted in blocks, and whoever saves counts the rest."""
+
+
+class SampleNumbers:
+    """The loader's `batch_sampler`. We read nothing through it, but Lightning asks it for the batch
+    size, reaches `set_epoch` through it, and gives a prediction writer its numbers."""
+
+    def __init__(self, sampler: "StepSampler", batch_size: int, drop_last: bool) -> None:
+        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """Samples are numbered through the sources, by name."""
+        sizes = self.sampler.plan.batcher(self.sampler.layout, Cursor(self.sampler.epoch)).samples
+        firsts = np.cumsum(sizes) - sizes
+        return ((firsts[task.sources] + task.draws).tolist() for task in self.sampler)
 
 
 class Begun(NamedTuple):
@@ -77,7 +95,7 @@ class TrainingSampler(StepSampler):
     ) -> None:
         super().__init__(plan, layout, rank)
         self._codec, self._is_counting = codec, is_counting
-        self.readers = Readers(rank, layout.world_size, max(plan.mixture.config.num_workers, 1))
+        self.readers = layout.readers(rank)
         self.tracker = Tracker(self.localized(Position()))
         _ = codec.probes  # Now, since a save may come in a signal handler or after an error.
         self.has_streams = bool(self.tracker.start.streams)
@@ -113,10 +131,10 @@ class TrainingSampler(StepSampler):
         return count
 
     def __iter__(self) -> Iterator[Task]:
-        return self._tasks(self._next_iteration())
+        return self._tasks(self.next_iteration())
 
     def begin(self) -> Begun:
-        tracker, iteration = self.tracker, self._next_iteration()
+        tracker, iteration = self.tracker, self.next_iteration()
         progress = tracker.begin(iteration)
         has_others = any(stream.others for stream in progress.streams.values())
 
@@ -154,7 +172,7 @@ class TrainingSampler(StepSampler):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.tracker = Tracker(self.localized(self._codec.load(state, self.readers)))
 
-    def _next_iteration(self) -> Iteration:
+    def next_iteration(self) -> Iteration:
         start, epoch = self.tracker.next_start(), self.epoch
         if self.plan.repeats_first_epoch and not start.cursor.position:
             start = self.localized(Position(start.cursor))

@@ -89,13 +89,15 @@ def _left_out(samples: Ints, layout: Layout) -> Ints:
 
 
 class EvaluationPlan(Plan):
-    def __init__(self, role: str, sources: Mapping[int, Source], per_source: bool) -> None:
+    def __init__(
+        self, role: str, sources: Mapping[int, Source], per_source: bool, interleaved: bool
+    ) -> None:
+        self._interleaved = interleaved
         self._sizes, self._per_source = np.zeros(max(sources) + 1, np.int64), per_source
         self._sizes[list(sources)] = [source.size or 0 for source in sources.values()]
         super().__init__(role, sources, int(self._sizes.sum()))
 
     def batcher(self, layout: Layout, cursor: Cursor) -> Batcher:
-        # Interleaved, so that a sanity check or `limit_val_batches` sees every source.
         return EvaluationBatcher(
-            self._sizes, layout, per_source=self._per_source, interleaved=self.role == "val"
+            self._sizes, layout, per_source=self._per_source, interleaved=self._interleaved
         )

@@ -1,6 +1,6 @@
 """How global batches are cut among ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,11 @@ class Layout:
     batch_size: int
     world_size: int = 1
     drop_last: bool = False
+    workers: int = field(default=0, compare=False)
+    """On each rank. They decide a stream's lanes, and no step."""
+
+    def readers(self, rank: int) -> "Readers":
+        return Readers(rank, self.world_size, max(self.workers, 1))
 
     @property
     def global_batch(self) -> int:

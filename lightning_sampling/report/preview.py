@@ -13,7 +13,7 @@ from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.opening import Opened
 from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.plan.batchers import Cursor
-from lightning_sampling.plan.layout import Layout, Readers
+from lightning_sampling.plan.layout import Layout
 from lightning_sampling.report.plot import draw
 from lightning_sampling.report.table import as_html, as_text
 
@@ -65,7 +65,7 @@ def make_preview(
     )
     eras = {era: counts.of_epoch(era).tolist() for era in counts.eras()}
     losses, starved = plan.most_left_out(layout), plan.starved(layout)
-    readers = Readers(0, layout.world_size, max(mixture.config.num_workers, 1))
+    readers = layout.readers(0)
     unshared, shares = columns.unshared(), _token_shares(mixture, samples)
     sources = {}
     for number, (name, opened) in enumerate(mixture.opened.items()):
@@ -90,6 +90,7 @@ def make_preview(
             }
     figures = {
         "epoch": epoch,
+        "seed": mixture.config.seed,
         "epoch_size": counts.epoch_size,
         "world_size": layout.world_size,
         "batch_size": layout.batch_size,

@@ -84,7 +84,7 @@ def _headline(figures: Figures) -> str:
     ranks = f"{figures['world_size']:,} rank{'s' * (figures['world_size'] > 1)}"
     return (
         f"Epoch {figures['epoch']}: {figures['epoch_size']:,} samples in {figures['steps']:,} "
-        f"steps on {ranks}, batch size {figures['batch_size']:,}"
+        f"steps on {ranks}, batch size {figures['batch_size']:,}, seed {figures['seed']}"
     )
 
 

@@ -1,0 +1,88 @@
+"""The loader as Accelerate and the Hugging Face `Trainer` want it.
+
+`Accelerator.prepare` would rebuild a loader and shard it again, unless that is prepared already. So
+ours says that it is, and from then on does what a prepared one does.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.loading.loader import SamplingLoader
+from lightning_sampling.loading.samplers import TrainingSampler
+
+
+class AcceleratedLoader(SamplingLoader):
+    _accelerator: Any = None
+    end_of_dataloader, remainder = False, 0
+    """Accelerate reads these, to step the optimizer at an epoch's last batch."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """As `sampler.set_epoch`, for callers that resume by the number of the epoch alone."""
+        if not isinstance(sampler := self.steps, TrainingSampler):
+            return
+        start = sampler.tracker.start
+        if start.streams and not sampler.tracker.handed_out and epoch > start.cursor.epoch:
+            raise SamplingError(
+                f"{listing(f'sources.{name}' for name in start.streams)}: the first epoch asked for "
+                f"is {epoch}, but nothing says how far the stream had come, so its rows would "
+                "repeat. Call the loader's load_state_dict first. The Hugging Face Trainer cannot "
+                "resume a stream: use Lightning's, or a loop under Accelerate."
+            )
+        sampler.epoch = epoch
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Being asked this is the only sign that a loader gets of `prepare`."""
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "prepare_data_loader" and self._accelerator is None:
+            self._join(caller.f_locals["self"], caller.f_locals.get("device_placement"))
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, value: bool) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return super().__iter__() if self._accelerator is None else self._prepared_batches()
+
+    def _join(self, accelerator: Any, places: bool | None) -> None:
+        parallel = getattr(accelerator, "parallelism_config", None)
+        ranks = parallel.data_parallel_size if parallel else accelerator.num_processes
+        if self.steps.num_replicas != ranks:
+            raise SamplingError(
+                f"This loader was made for {self.steps.num_replicas} data-parallel ranks, and "
+                f"Accelerate has {ranks}. Make it after the Accelerator, or give train_dataloader "
+                "its rank and world_size."
+            )
+        for option in ("split_batches", "dispatch_batches"):
+            if getattr(accelerator, option):
+                raise SamplingError(
+                    f"Accelerate's {option} does not apply: this loader shards by itself, and its "
+                    "batch_size is that of one rank. Turn the option off."
+                )
+        if isinstance(self.steps, TrainingSampler):
+            # Not as a stateful loader, whose one file every rank would write at once.
+            accelerator.register_for_checkpointing(self)
+        self._accelerator = accelerator
+        self._is_placed = accelerator.device_placement if places is None else places
+
+    def _prepared_batches(self) -> Iterator[Any]:
+        from accelerate.utils import send_to_device
+
+        accelerator, sampler, left = self._accelerator, self.steps, len(self.steps)
+        if isinstance(sampler, TrainingSampler):
+            if sampler.tracker.is_epoch_over:
+                sampler.epoch += 1
+            left = sampler.next_iteration().steps
+        self.end_of_dataloader = False
+        accelerator.gradient_state._add_dataloader(self)
+        try:
+            for done, batch in enumerate(super().__iter__(), start=1):
+                self.end_of_dataloader = done == left
+                if self._is_placed:
+                    batch = send_to_device(batch, accelerator.device, accelerator.non_blocking)
+                yield batch
+        finally:
+            accelerator.gradient_state._remove_dataloader(self)

@@ -1,0 +1,68 @@
+"""A module's options as plain data for a checkpoint, without secrets or objects."""
+
+import numbers
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_sampling.config.options import plain
+from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.redaction import is_secret, without_secrets
+
+_UNSAVED = "_unsaved"
+"""By option that is left out, the places in it that could not be saved."""
+
+
+def saved_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    saved, unsaved = {}, {}
+    for option, value in given.items():
+        places: list[str] = []
+        copied = _copied(value, (option,), False, places)
+        if places:
+            unsaved[option] = places[:4]
+        else:
+            saved[option] = copied
+    return saved | ({_UNSAVED: unsaved} if unsaved else {})
+
+
+def check_restored(options: dict[str, Any]) -> None:
+    """Takes the note of what was left out away, and raises unless that has been given again."""
+    missing = {k: v for k, v in options.pop(_UNSAVED, {}).items() if options.get(k) is None}
+    if missing:
+        places = listing(place for places in missing.values() for place in places)
+        raise SamplingError(
+            f"The checkpoint lacks {places}, since it holds no objects, rows or secrets. Pass "
+            f"{listing(f'{option}=...' for option in missing)} to load_from_checkpoint."
+        )
+
+
+def _copied(value: Any, path: tuple[Any, ...], is_passed_on: bool, places: list[str]) -> Any:
+    """`is_passed_on` says that it goes to another library, which may take it for a credential."""
+    value = plain(value, where := ".".join(map(str, path)))
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if type(value) is dict and all(type(key) in (str, int) for key in value):
+        is_passed_on |= "_target_" in value or (len(path) == 3 and path[2] == "load")
+        return {k: _copied(v, (*path, k), is_passed_on, places) for k, v in value.items()}
+    if type(value) in (list, tuple) and not _holds_rows(value, path, is_passed_on):
+        return [_copied(v, (*path, at), is_passed_on, places) for at, v in enumerate(value)]
+    if isinstance(value, str):
+        is_credential = is_passed_on and any(map(is_secret, path[2:] or path))
+        if not is_credential and without_secrets(value) == value:
+            return str(value)
+    elif value is None or isinstance(value, bool):
+        return value
+    elif isinstance(value, numbers.Integral):
+        return int(value)
+    elif isinstance(value, numbers.Real):
+        # A fraction such as 1/3 is exact only as text.
+        return float(value) if isinstance(value, float) else str(value)
+    places.append(where)
+    return None
+
+
+def _holds_rows(value: Any, path: tuple[Any, ...], is_passed_on: bool) -> bool:
+    if path[0] != "sources" or is_passed_on:
+        return False
+    if len(path) == 2:
+        return not all(isinstance(item, str | os.PathLike) for item in value)
+    return path[2:3] == ("dataset",)

@@ -1,0 +1,65 @@
+"""Keep a loader in step with the Trainer when something between them reads ahead.
+
+XLA's loader does, in a thread that starts before the epoch is set. So the wrapper is wrapped in turn.
+It is then started late, and a batch counts as handed out only when the Trainer takes it.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_sampling.loading.loader import SamplingLoader
+from lightning_sampling.loading.samplers import TrainingSampler
+
+_MOST_WRAPPERS = 3
+
+
+def follow_wrappers(trainer: Trainer) -> None:
+    strategy = trainer.strategy
+    if not isinstance(strategy.process_dataloader, _Process):
+        strategy.process_dataloader = _Process(strategy.process_dataloader)  # type: ignore[method-assign]
+
+
+class _Process:
+    def __init__(self, process: Callable[[Any], Any]) -> None:
+        self._process = process
+
+    def __call__(self, dataloader: Any) -> Any:
+        if isinstance(dataloader, _InStep):
+            return dataloader
+        processed, loaders = self._process(dataloader), set(_ours_in(dataloader, _MOST_WRAPPERS))
+        if len(loaders) != 1 or processed is (loader := loaders.pop()):
+            return processed
+        # With another length, its batches are not ours one for one.
+        is_alike = isinstance(processed, Sized) and len(processed) == len(loader)
+        return _InStep(processed, loader) if is_alike else processed
+
+
+class _InStep:
+    def __init__(self, wrapper: Any, loader: SamplingLoader) -> None:
+        self._wrapper, self._loader, self.sampler = wrapper, loader, loader.steps
+        if isinstance(loader.steps, TrainingSampler):
+            self.state_dict, self.load_state_dict = loader.state_dict, loader.load_state_dict
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_wrapper"), name)
+
+    def __len__(self) -> int:
+        return len(self._wrapper)
+
+    def __iter__(self) -> Iterator[Any]:
+        waiting = self._loader.deferred = deque[Callable[[], None]]()
+        for batch in self._wrapper:
+            if waiting:
+                waiting.popleft()()
+            yield batch
+
+
+def _ours_in(value: Any, depth: int) -> Iterator[SamplingLoader]:
+    if isinstance(value, SamplingLoader):
+        yield value
+    elif depth and hasattr(type(value), "__iter__"):
+        for held in getattr(value, "__dict__", {}).values():
+            yield from _ours_in(held, depth - 1)
