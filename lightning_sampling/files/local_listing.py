@@ -36,6 +36,10 @@ def list_local(source: SourceConfig, path: str) -> Listing:
             names, closed = _matches(root)
             names, closed = (names, closed) if names else _matches(root.replace("[", "[[]"))
         files = [DataFile.local(source.where, source.load, name) for name in sorted(names)]
+    except ValueError as error:
+        raise SamplingError(
+            f"{source.where}.path: {path} is no pattern ({error}). Write it as folder/**/*.jsonl."
+        ) from error
     except OSError as error:
         raise SamplingError(f"{source.where}.path: {_problem(path, error)}") from error
     return Listing(root, is_folder, files, closed)

@@ -71,7 +71,11 @@ def find(source: SourceConfig, paths: list[str], unread: list[str]) -> list[Foun
                 f"{source.where}.path: names {' or '.join(names)} {places[entry.place]} times, "
                 "which would repeat its rows. Name it once, and use fraction to repeat a source."
             )
-    return found
+    tops = [e.file.path.removesuffix(e.inner) for e in found if e.file.path.endswith(e.inner)]
+    shared = os.path.commonprefix(tops).rpartition("/")[0]
+    below = [e.file.path.partition("?")[0].removeprefix(shared) if tops else "" for e in found]
+    files = with_partitions([entry.file for entry in found], below)
+    return [entry._replace(file=file) for entry, file in zip(found, files, strict=True)]
 
 
 def data_among(source: SourceConfig, found: list[Found], unread: list[str]) -> list[Found]:
@@ -99,8 +103,7 @@ def files_of(found: list[Found], unread: list[str]) -> list[DataFile]:
     for entry in sorted(found, key=lambda entry: not entry.is_unlinked):
         if (first := kept.setdefault(entry.place, entry)) is not entry:
             unread.append(f"{entry.inner} (the same file as {first.inner})")
-    found = [entry for entry in found if kept[entry.place] is entry]
-    return with_partitions([entry.file for entry in found], [entry.inner for entry in found])
+    return [entry.file for entry in found if kept[entry.place] is entry]
 
 
 def _is_remote(path: str) -> bool:

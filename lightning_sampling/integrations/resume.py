@@ -1,5 +1,6 @@
 """The callback that keeps the Trainer's counters in step with the tracker."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -46,7 +47,8 @@ class ExactResume(Callback):
         self._mixture: dict[str, Any] = {**data.codec.signature, "left out": left_out}
         if earlier and not differences(earlier._mixture, self._mixture):
             self.tracker, self._counters = earlier.tracker, earlier._counters
-            self._held_out = [digest for digest in self._held_out if digest in earlier._held_out]
+            before = {"mixture": earlier._mixture, "held_out": earlier._held_out}
+            self._held_out = never_trained_on(data.mixture, before)
 
     @property
     def position(self) -> Position | None:
@@ -59,7 +61,7 @@ class ExactResume(Callback):
         position = self.position or Position(Cursor(trainer.current_epoch))
         state = self._data.codec.save(position, self.sampler(trainer).layout)
         counters = self._counters or internals.read_counters(trainer, inside_step=False)
-        state["held_out"] = list(self._held_out)
+        state["held_out"] = copy.deepcopy(self._held_out)
         return {**state, "trainer": counters._asdict(), "plateau": self._plateau.due(trainer)}
 
     def sampler(self, trainer: Trainer) -> TrainingSampler:

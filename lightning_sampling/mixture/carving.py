@@ -41,6 +41,8 @@ class Carved(NamedTuple):
 class _Split:
     holdings: Sequence[Holding] = ()
     classes: Callable[[], Classes] = dict
+    is_custom: bool = False
+    """Whether reading a row runs the user's code."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,6 @@ class SizedSplit(_Split):
     """Whether Arrow's types shaped its rows."""
     remainder: int = 0
     """Tokens at the ends of token files, which fill no row."""
-    is_custom: bool = False
-    """Whether reading a row runs the user's code."""
 
     def some_rows(self, most: int) -> list[Any]:
         return self.rows.read(spread(len(self.rows), most))
@@ -72,7 +72,9 @@ class SizedSplit(_Split):
             if size > len(rows):
                 raise recipe.too_few(role, size, len(rows))
             held, rows = rows.split(size, recipe.key(role))
-            held_out[role] = HeldOut(held, None if self.is_custom else as_loaded)
+            held_out[role] = HeldOut(
+                held, as_loaded if self.is_table or not self.is_custom else None
+            )
             selections[role] = recipe.capped(held, source.hold_out(role)[1], f"max_{role}_samples")
         selections["train"] = rows
         by_role = {

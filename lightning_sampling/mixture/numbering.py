@@ -14,24 +14,32 @@ from lightning_sampling.files.features import file_features
 from lightning_sampling.files.formats import format_of
 from lightning_sampling.files.identity import files_identity
 from lightning_sampling.mixture.carving import Use
-from lightning_sampling.sources.classes import Classes, Column, Renumbering, declared_in, labels_in
+from lightning_sampling.mixture.held_out import spread
+from lightning_sampling.sources.classes import (
+    Classes,
+    Column,
+    Renumbering,
+    columns_of,
+    declared_in,
+    labels_in,
+)
+from lightning_sampling.sources.kept import copied
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.storage.cache import remembered
 from lightning_sampling.storage.stored import features_of
 
-_PROBED_ROWS = 32
+_PROBED_ROWS, _PROBED_CLASSES = 8, 128
 
 
 class _Labels(NamedTuple):
     use: Use
     column: Column
+    """In a finished sample."""
     names: list[str]
 
     @property
     def key(self) -> str:
-        """What the column is called in a batch."""
-        path, fields = ".".join(map(str, self.column)), self.use.recipe.source.fields or {}
-        return next((key for key, column in fields.items() if str(column) == path), path)
+        return ".".join(map(str, self.column))
 
 
 class Numbering:
@@ -43,9 +51,21 @@ class Numbering:
         self.notes: list[str] = []
         self._names: dict[tuple[str, str], list[str]] = {}
         by_key = defaultdict(list)
-        for use in sorted(uses, key=lambda use: "train" not in use.sources):
-            for column, names in use.split.classes().items():
-                labels = _Labels(use, column, names)
+        ordered = sorted(uses, key=lambda use: "train" not in use.sources)
+        declared = [(use, *pair) for use in ordered for pair in use.split.classes().items()]
+        lists = {tuple(names) for *_, names in declared}
+        for use, column, names in declared:
+            is_disputed = any(list(other) != names and set(other) & set(names) for other in lists)
+            columns = _followed(use, column, names) if is_disputed else _picked(use, column)
+            if not columns and is_disputed and _has_functions(use):
+                self.notes.append(
+                    f"{use} numbers its classes unlike others, and is left so, since its map or "
+                    f"transform does not pass on the numbers in {column[-1]}. Check that they "
+                    "agree."
+                )
+                warn(self.notes[-1])
+            for each in sorted(columns, key=str):
+                labels = _Labels(use, each, names)
                 by_key[labels.key].append(labels)
         for key, having in by_key.items():
             groups = _groups(having)
@@ -81,23 +101,13 @@ class Numbering:
                 if number_of.setdefault(name, len(shared)) == len(shared):
                     shared.append(name)
         for labels in group:
-            use, names = labels.use, shared
             if labels.names != shared[: len(labels.names)]:
-                if _keeps_labels(labels):
-                    renumbering = Renumbering(labels.column, [number_of[n] for n in labels.names])
-                    for source in use.sources.values():
-                        renumberings = (*source.finish.renumberings, renumbering)
-                        source.finish = replace(source.finish, renumberings=renumberings)
-                    renumbered.append(use)
-                else:
-                    names = labels.names
-                    self.notes.append(
-                        f"{use} numbers the classes under {key} unlike {group[0].use}, and is left "
-                        "so, since its rows do not hold those numbers after map. Check that they "
-                        "agree."
-                    )
-                    warn(self.notes[-1])
-            self._names.setdefault((use.recipe.source.name, key), names)
+                renumbering = Renumbering(labels.column, [number_of[n] for n in labels.names])
+                for source in labels.use.sources.values():
+                    renumberings = (*source.finish.renumberings, renumbering)
+                    source.finish = replace(source.finish, renumberings=renumberings)
+                renumbered.append(labels.use)
+            self._names.setdefault((labels.use.recipe.source.name, key), shared)
         if any(labels.names != shared for labels in group):
             self.notes.append(
                 f"Under {key}, {listing(labels.use for labels in group)} share one numbering of "
@@ -110,19 +120,25 @@ def classes_in_files(files: list[DataFile], converted: pa.Schema | None = None) 
     tables = [file for file in files if format_of(file) in ("parquet", "arrow")]
 
     def read() -> Classes:
-        classes = declared_in(file_features(tables[0]))
-        for file in tables[1:] if classes else ():
-            if declared_in(file_features(file)) not in (classes, {}):
+        first, classes = None, Classes()
+        for file in tables:
+            if (declared := declared_in(file_features(file))) and first is None:
+                first, classes = file, declared
+            elif declared and first and declared != classes:
                 raise file.error(
-                    f"numbers its classes unlike {tables[0].name}. Make them two sources, which "
-                    "are given one numbering by name."
+                    f"numbers its classes unlike {first.name}. Make them two sources, which are "
+                    "given one numbering by name."
                 )
+            elif not (classes or is_read_anyway):
+                break
         return classes
 
     if not tables:
         return {}
+    is_local = tables[0].url is None
+    is_read_anyway = is_local and converted is not None and len(tables) > 1
     # Most files name no classes, and that shows without a request or an entry in the cache.
-    if converted is not None or tables[0].url is None:
+    if not is_read_anyway and (is_local or converted is not None):
         features = file_features(tables[0]) if converted is None else features_of(converted)
         if not (first := declared_in(features)) or len(tables) == 1:
             return first
@@ -139,18 +155,31 @@ def _groups(having: list[_Labels]) -> list[list[_Labels]]:
     return [[having[at] for at in members] for members in sorted(sorted(m) for _, m in groups)]
 
 
-def _keeps_labels(labels: _Labels) -> bool:
-    """Whether rows still hold the dataset's own numbers after `map`, as far as a few show."""
-    preprocessor, column = labels.use.recipe.preprocessor, labels.column
-    if preprocessor.map is None and isinstance(column[0], str):
-        return True
+def _has_functions(use: Use) -> bool:
+    source = use.recipe.source
+    return bool(source.map or source.transform or use.split.is_custom)
+
+
+def _picked(use: Use, column: Column) -> set[Column]:
+    """Where `fields` puts a column, if the functions before it leave that alone."""
+    fields, path = use.recipe.source.fields, ".".join(map(str, column))
+    return {(key,) for key in fields if str(fields[key]) == path} if fields else {column}
+
+
+def _followed(use: Use, column: Column, names: list[str]) -> set[Column]:
+    """Where a finished sample holds a label's own number. To see that, one row is given each class
+    in turn, and goes through `map`, `transform` and `fields`."""
+    if not _has_functions(use):
+        return _picked(use, column)
+    finish = replace(next(iter(use.sources.values())).finish, renumberings=())
     # A broken row is reported, with its number, if and when it is really used.
     with borrowed(0), suppress(Exception):
-        for row in labels.use.split.some_rows(_PROBED_ROWS):
-            before = list(labels_in(row, column))
-            if not before and not isinstance(column[0], str):
-                return False
-            if preprocessor.keeps(row, 0):
-                if list(labels_in(preprocessor.changed(row, 0), column)) != before:
-                    return False
-    return True
+        rows = use.split.some_rows(_PROBED_ROWS)
+        row = next(r for r in rows if any(n in range(len(names)) for n in labels_in(r, column)))
+        found = []
+        for number in spread(len(names), _PROBED_CLASSES).tolist():
+            labelled = Renumbering(column, [number] * len(names))(copied(row))
+            found.append(columns_of(finish(use.recipe.preprocessor.changed(labelled, 0)), number))
+        # With one class, any column of zeros would pass.
+        return set.intersection(*found, *[_picked(use, column)] * (len(names) < 2))
+    return set()

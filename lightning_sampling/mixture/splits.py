@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import PurePath
 from typing import Any
 
 import datasets
@@ -22,13 +23,16 @@ from lightning_sampling.files.convert import count_rows, read_files
 from lightning_sampling.files.data_file import shown
 from lightning_sampling.files.formats import check_load, format_of
 from lightning_sampling.files.formats.tokens import TokenRows
+from lightning_sampling.files.local_listing import real_place
 from lightning_sampling.files.paths import Found
 from lightning_sampling.files.split_words import SPLIT_OF, by_split, is_plainly_named, split_words
 from lightning_sampling.mixture.by_datasets import (
+    CHOOSING,
+    files_by_split,
     is_media,
     load_by_name,
     load_saved,
-    media_mismatch,
+    media_doubts,
 )
 from lightning_sampling.mixture.carving import SizedSplit, Split, StreamedSplit
 from lightning_sampling.mixture.numbering import classes_in_files
@@ -37,7 +41,7 @@ from lightning_sampling.plan.integers import make_key
 from lightning_sampling.sources.classes import classes_of
 from lightning_sampling.sources.datasets import DatasetRows
 from lightning_sampling.sources.functions import build
-from lightning_sampling.sources.hugging_face import HuggingFaceRows
+from lightning_sampling.sources.hugging_face import HuggingFaceRows, whole_files
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.streams.parts import FilePart, iterable_parts
 
@@ -184,7 +188,8 @@ class Splits:
             if isinstance(built, datasets.Dataset):
                 place = built._fingerprint
             holding = Holding(place or (repr(given) if is_target(given) else id(given)), where)
-            return replace(self._wrap(built, False), holdings=[holding])
+            files = whole_files(built) if isinstance(built, datasets.Dataset) else []
+            return replace(self._wrap(built, False), holdings=[holding, *_holdings(files)])
 
         built, config = self._built(dataset, where), is_target(dataset) and repr(dataset)
         if not is_split_mapping(built):
@@ -201,16 +206,20 @@ class Splits:
         with borrowed(make_key(self._config.split_seed, "build", self._source.name)):
             return build(value, where)
 
-    def _wrap(self, dataset: Any, is_by_name: bool) -> Split:
+    def _wrap(self, dataset: Any, is_by_name: bool, files: Sequence[str] = ()) -> Split:
         source, classes = self._source, partial(classes_of, dataset)
         if isinstance(dataset, datasets.Dataset):
-            return SizedSplit(HuggingFaceRows(source.where, dataset), True, classes=classes)
+            table, is_custom = (
+                HuggingFaceRows(source.where, dataset),
+                dataset.format["type"] == "custom",
+            )
+            return SizedSplit(table, True, is_custom=is_custom, classes=classes)
         if not is_stream(dataset):
             rows = DatasetRows(f"{source.where}.dataset", dataset)
             is_custom = type(dataset) not in _IN_MEMORY
             return SizedSplit(rows, False, is_custom=is_custom, classes=classes)
         seed = make_key(self._config.split_seed, "iterable", source.name)
-        parts = iterable_parts(source.where, dataset, seed, bool(source.self_sharding))
+        parts = iterable_parts(source.where, dataset, seed, bool(source.self_sharding), list(files))
         known = hasattr(dataset, "__len__") and not source.self_sharding
         size = len(dataset) if known else None
         if is_by_name and (split := (dataset.info.splits or {}).get(str(dataset.split))):
@@ -228,52 +237,67 @@ class Splits:
                 )
             return self._of_saved(path)
         if len(given) == 1 and paths.is_hub_name(path):
-            return self._by_name(path, [])
+            return self._by_name(path, [], [])
         unread: list[str] = []
         found = paths.find(source, given, unread)
         if len(given) == 1 and os.path.isdir(path):
             if is_media(found) or source.load.get("name") is not None:
-                return self._by_name(path, found)
+                return self._by_name(path, found, unread)
         self._in_folder = by_split(paths.data_among(source, found, unread))
         self._unread += unread
         return {name: partial(self._of_files, found) for name, found in self._in_folder.items()}
 
     def _of_saved(self, path: str) -> Openers:
-        def opened(dataset: Any, folder: str) -> Split:
-            place = (
-                shown(folder) if "://" in folder else os.path.realpath(os.path.expanduser(folder))
-            )
-            return replace(self._wrap(dataset, False), holdings=[Holding(place, shown(folder))])
+        def opened(dataset: datasets.Dataset, folder: str) -> Split:
+            files = [file["filename"] for file in dataset.cache_files]
+            holdings = [] if "://" in folder else _holdings(files)
+            if self._source.streaming:
+                dataset = dataset.to_iterable_dataset(max(min(len(files), len(dataset)), 1))
+            split = self._wrap(dataset, False, files)
+            return replace(split, holdings=holdings or [Holding(shown(folder), shown(folder))])
 
         if not isinstance(saved := load_saved(self._source, path), Mapping):
             return {"train": partial(opened, saved, path)}
         return {str(name): partial(opened, rows, f"{path}/{name}") for name, rows in saved.items()}
 
-    def _by_name(self, path: str, found: list[Found]) -> Openers:
+    def _by_name(self, path: str, found: list[Found], unread: list[str]) -> Openers:
+        """`found` and `unread` are what it holds, if it is a local folder."""
         source, self._loaded_by_name = self._source, path
-        splits, has_media = load_by_name(source, path), is_media(found)
-        chosen = [repr(source.load.get(key)) for key in ("name", "data_dir", "data_files")]
-        is_whole = has_media and set(chosen) == {"None"}
-        if is_whole and (mismatch := media_mismatch(found, splits)):
-            warn(f"{source.where}.path: {mismatch}")
-            self._notes.append(mismatch)
-        for name in splits if has_media else ():
-            self._in_folder[name] = [e for e in found if name in map(SPLIT_OF.get, split_words(e))]
+        splits, files = load_by_name(source, path), files_by_split(source, path) if found else {}
+        holdings = {name: _holdings(of_split) for name, of_split in files.items()}
+        read = {holding.place for held in holdings.values() for holding in held}
+        others = [entry for entry in found if entry.place not in read]
+        entered = {
+            part for held in files.values() for file in held for part in PurePath(file).parts
+        }
+        self._unread += [name for name in unread if PurePath(name).name not in entered]
+        self._unread += [entry.inner for entry in others]
+        if is_media(found):
+            for name in splits:
+                self._in_folder[name] = [
+                    e for e in found if name in map(SPLIT_OF.get, split_words(e))
+                ]
+            is_chosen = any(source.load.get(key) for key in CHOOSING)
+            every = [file for of_split in files.values() for file in of_split]
+            for doubt in media_doubts(found, [] if is_chosen else others, every, splits):
+                warn(f"{source.where}.path: {doubt}")
+                self._notes.append(doubt)
 
         def opened(name: str) -> Split:
-            place = os.path.realpath(path) if found else path
-            holdings = [Holding((place, *chosen, name), f"{path}'s {name}")]
-            if is_whole and len(splits) == 1:
-                holdings = [Holding(entry.place, entry.file.name) for entry in found]
-            return replace(self._wrap(splits[name], True), holdings=holdings)
+            place = path, *(repr(source.load.get(key)) for key in CHOOSING), name
+            # The splits of a folder of pictures may share one file of metadata.
+            held = [h for h in holdings.get(name, ()) if PurePath(h.name).stem != "metadata"]
+            split = self._wrap(splits[name], True, files.get(name, ()))
+            return replace(split, holdings=held or [Holding(place, f"{path}'s {name}")])
 
         return {str(name): partial(opened, name) for name in splits}
 
     def _named(self, name: str, given: list[str]) -> Split:
         source, path = self._source, given[0]
         if len(given) > 1 or not (paths.is_hub_name(path) or paths.is_saved_dataset(source, path)):
-            found = paths.find(source, given, self._unread)
+            found = paths.find(source, given, unread := list[str]())
             if not is_media(found):
+                self._unread += unread
                 return self._of_files(paths.data_among(source, found, self._unread))
         openers, self._in_folder = self._of_paths(given), {}
         if name not in openers and len(openers) > 1:
@@ -306,3 +330,10 @@ class Splits:
             classes()  # Raises if the files number their classes differently.
         holdings = [Holding(entry.place, entry.file.name) for entry in found]
         return replace(split, holdings=holdings, classes=classes)
+
+
+def _holdings(files: Iterable[str]) -> list[Holding]:
+    real_folder = cache(os.path.realpath)
+    return [
+        Holding(real_place(file, real_folder)[0], file) for file in files if os.path.exists(file)
+    ]

@@ -131,14 +131,17 @@ def _source(
 ) -> dict[str, Any]:
     size, resample, sources = opened.training_samples, opened.config.resample, opened.sources
     rows = {role: sources[role].rows if role in sources else 0 for role in ("train", "val", "test")}
+    is_stream = any(source.is_stream for source in sources.values())
+    # A stream's length counts the rows before its filter.
+    is_counted = size and not (is_stream and opened.config.filter)
     return {
-        "is_stream": any(source.is_stream for source in sources.values()),
+        "is_stream": is_stream,
         "rows": opened.loaded_rows,
         **{f"{role}_rows": count for role, count in rows.items()},
         "available_samples": size,
         "samples": samples,
         "share": samples / epoch_size,
-        "repeats": samples / size if size else None,
+        "repeats": samples / size if size and is_counted else None,
         "resample": resample,
         "epochs_to_see_all": _coverage(size, eras, resample),
         "unused": dict(opened.unused),

@@ -1,11 +1,20 @@
 """Class labels: which columns name their classes, and giving a row other numbers for them."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
 import torch
+from torch.utils.data import Subset
+
+from lightning_sampling.sources.randomness import borrowed
+
+_PROBED_ROWS = 32
+_MOST_LABELS = 1 << 14
+"""An array with more values is a picture or a sound."""
+_UNLABELLED = {-1, -100}
 
 Column = tuple[str | int, ...]
 """The keys or positions that lead to it in a row. Lists are passed through."""
@@ -24,7 +33,10 @@ def declared_in(feature: Any, column: Column = ()) -> Classes:
 
 def classes_of(dataset: Any) -> Classes:
     if isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
-        return declared_in(dataset.features)
+        declared = declared_in(dataset.features).items()
+        return {column: names for column, names in declared if not _is_reset(dataset, column)}
+    if isinstance(dataset, Subset):
+        return classes_of(dataset.dataset)
     # How torchvision's datasets name the classes of their (image, label) rows.
     numbers = getattr(dataset, "class_to_idx", None)
     if not isinstance(numbers, Mapping) or getattr(dataset, "target_transform", None):
@@ -32,6 +44,17 @@ def classes_of(dataset: Any) -> Classes:
     names = sorted(numbers, key=numbers.__getitem__)
     is_list = [numbers[name] for name in names] == list(range(len(names)))
     return {(1,): list(map(str, names))} if is_list else {}
+
+
+def _is_reset(dataset: Any, column: Column) -> bool:
+    """Whether the dataset's own `with_transform` gives the column other numbers."""
+    if not isinstance(dataset, datasets.Dataset) or dataset.format["type"] != "custom":
+        return False
+    some = list(range(0, len(dataset), max(len(dataset) // _PROBED_ROWS, 1)))
+    stored = dataset.with_format(None, columns=[column[0]]).__getitems__(some)
+    with borrowed(0):
+        given = list(labels_in(dataset.__getitems__(some), column))
+    return bool(given) and given != list(labels_in(stored, column))
 
 
 class Renumbering(NamedTuple):
@@ -69,3 +92,17 @@ def labels_in(value: Any, steps: Column) -> Iterator[Any]:
         yield from labels_in(value.tolist(), steps)
     elif not steps:
         yield value
+
+
+def columns_of(value: Any, number: int, column: Column = ()) -> set[Column]:
+    """Those of a row in which every label is this number."""
+    if isinstance(value, Mapping) or type(value) is tuple:
+        cells = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return {found for key, cell in cells for found in columns_of(cell, number, (*column, key))}
+    if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
+        return set.intersection(*(columns_of(item, number, column) for item in value))
+    if math.prod(getattr(value, "shape", ())) > _MOST_LABELS:
+        return set()
+    labels = list(labels_in(value, ()))
+    is_whole = all(type(label) is int for label in labels)
+    return {column} if is_whole and set(labels) - _UNLABELLED == {number} else set()

@@ -7,11 +7,13 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
+import numpy as np
 from torch.utils.data import Dataset
 
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.storage.fingerprint import examine, fingerprint
+from lightning_sampling.storage.mapped import MappedFiles
 from lightning_sampling.storage.rows import Rows
 
 _MOST_FILES = 10_000
@@ -24,9 +26,16 @@ class DatasetRows(Rows):
     def __init__(self, where: str, dataset: Any) -> None:
         self._dataset, self._where = dataset, where
         self._size = len(dataset)
+        held = dataset, *getattr(dataset, "__dict__", {}).values()
+        maps = [str(a.filename) for a in held if isinstance(a, np.memmap) and a.mode in ("r", "c")]
+        self._files = MappedFiles(where, [(0, maps)], is_mapped_for_good=True) if maps else None
 
     def __len__(self) -> int:
         return self._size
+
+    def check(self, indices: Ints | None) -> None:
+        if self._files:
+            self._files.check(indices)
 
     def read(self, indices: Ints) -> list[Any]:
         read_many = getattr(self._dataset, "__getitems__", None)

@@ -24,10 +24,9 @@ class HuggingFaceRows(DatasetRows):
         self._files = MappedFiles(where, blocks, is_mapped_for_good=True) if is_mapped else None
 
     def check(self, indices: Ints | None) -> None:
-        if self._files:
-            if indices is not None and self._indices is not None:
-                indices = self._indices[indices]
-            self._files.check(indices)
+        if self._files and indices is not None and self._indices is not None:
+            indices = self._indices[indices]
+        super().check(indices)
 
     @cached_property
     def identity(self) -> str:
@@ -55,3 +54,11 @@ class HuggingFaceRows(DatasetRows):
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("arrow", "_indices")}
+
+
+def whole_files(dataset: datasets.Dataset) -> list[str]:
+    """Its Arrow files, unless it has only some of their rows."""
+    tables = (t for row in getattr(dataset.data, "blocks", [[dataset.data]]) for t in row)
+    steps = (step for table in tables for step, *_ in getattr(table, "replays", ()))
+    is_part = dataset._indices is not None or "slice" in steps
+    return [] if is_part else [file["filename"] for file in dataset.cache_files]

@@ -3,6 +3,7 @@
 Decoded, they would take tens of times the room of their files.
 """
 
+import pickle
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from lightning_sampling.plan.integers import Ints
+from lightning_sampling.sources.kept import copied
 from lightning_sampling.storage.rows import ArrowView, Rows
 
 
@@ -68,9 +70,12 @@ class ReferringRows(Rows):
         referring = np.flatnonzero(list(map(bool, keys)))
         loaded = self._loaded.read(self._addresses(indices[referring])) if len(referring) else []
         for at, source in zip(referring.tolist(), loaded, strict=True):
-            rows[at] = _replaced(
-                rows[at], {key: source[column] for key, column in keys[at].items()}
-            )
+            # A picture under two keys is two, or a transform of one would change the other.
+            firsts = {column: key for key, column in reversed(keys[at].items())}
+            cells = {
+                k: source[c] if firsts[c] == k else copied(source[c]) for k, c in keys[at].items()
+            }
+            rows[at] = _replaced(rows[at], cells)
         return rows
 
 
@@ -101,4 +106,4 @@ def _content(value: Any) -> Any:
     """A picture can be edited in place, and a decoder cannot."""
     if type(value) is list:
         return list(map(_content, value))
-    return (value.mode, value.size, value.tobytes()) if hasattr(value, "tobytes") else id(value)
+    return pickle.dumps(value) if hasattr(value, "tobytes") else id(value)

@@ -71,14 +71,15 @@ class Finish:
         return bool(self.transform or self.renumberings)
 
     def __call__(self, row: Any) -> Any:
-        for renumbering in self.renumberings:
-            row = renumbering(row)
         if self.transform:
             # A function that edits its argument must not edit the user's own dataset.
             row = self.transform(dict(row) if type(row) is dict else row)
             if row is None:
                 raise SamplingError("transform returned None. Return the row.")
-        return pick(row, self.fields)
+        row = pick(row, self.fields)
+        for renumbering in self.renumberings:
+            row = renumbering(row)
+        return row
 
 
 class Source(ABC):

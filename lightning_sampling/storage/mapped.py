@@ -1,6 +1,10 @@
-"""Users' files that are memory-mapped. A change to one shows in the rows, or ends in SIGBUS."""
+"""Users' files that are memory-mapped, or that another library reads for us.
+
+A change to one would show in the rows, or end in SIGBUS.
+"""
 
 import os
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,6 +12,8 @@ import numpy as np
 
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.plan.integers import Ints
+
+_FEW_FILES = 16
 
 
 class MappedFiles:
@@ -23,10 +29,18 @@ class MappedFiles:
         self._where, self._is_mapped_for_good = where, is_mapped_for_good
         self._ends = np.cumsum([rows for rows, _ in blocks])
         self._states = [{path: _state(path) for path in paths} for _, paths in blocks]
+        self._next_sweep = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process maps them anew."""
-        return {**vars(self), "_is_mapped_for_good": False}
+        return {**vars(self), "_is_mapped_for_good": False, "_next_sweep": 0.0}
+
+    def sweep(self) -> None:
+        """For a reader whose place is not known: all files, in at most a tenth of its time."""
+        if (begin := time.monotonic()) >= self._next_sweep:
+            self.check(None)
+            if sum(map(len, self._states)) > _FEW_FILES:
+                self._next_sweep = begin + 10 * (time.monotonic() - begin)
 
     def check(self, rows: Ints | None) -> None:
         """Call this before each read. It looks at the files that hold these rows, or at all."""

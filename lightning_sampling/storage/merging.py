@@ -109,4 +109,8 @@ def _conform(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
             pairs = zip(batch.column(second).to_pylist(), values, strict=True)
             values = [as_written(pickle.loads(exact), v) if exact else v for exact, v in pairs]
         return pickles(values)
-    return column.cast(field.type)
+    if column.type != field.type:
+        column = column.cast(field.type)
+        # Arrow's cast can garble lists of nulls.
+        column.validate()
+    return column

@@ -17,6 +17,7 @@ from lightning_sampling.files.formats.chunks import Bookmark, Chunk
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.selection import row_error
+from lightning_sampling.storage.mapped import MappedFiles
 from lightning_sampling.storage.stored import row_maker
 
 _CHUNK_ROWS = 64
@@ -76,11 +77,14 @@ class IterablePart:
     self_sharding: bool = False
     shard: int | None = None
     size: int | None = None
+    files: MappedFiles | None = None
 
     def chunks(self, start: Bookmark, lap: int) -> Iterator[Chunk]:
         rows, done = self._rows(lap), 0
         for number in count():
             chunk: list[Any] = []
+            if self.files:
+                self.files.sweep()
             try:
                 with borrowed(make_key(self.seed, number)), self._worker_hidden():
                     chunk.extend(islice(rows, _CHUNK_ROWS))
@@ -112,7 +116,11 @@ class IterablePart:
             worker._worker_info = info
 
 
-def iterable_parts(where: str, dataset: Any, seed: int, self_sharding: bool) -> list[Part]:
+def iterable_parts(
+    where: str, dataset: Any, seed: int, self_sharding: bool, paths: list[str]
+) -> list[Part]:
+    """`paths` are the local files that it is known to read."""
+    files = MappedFiles(where, [(0, paths)], is_mapped_for_good=False) if paths else None
     if isinstance(dataset, datasets.IterableDataset) and not self_sharding:
         if getattr(dataset, "_distributed", None):
             raise SamplingError(
@@ -121,10 +129,17 @@ def iterable_parts(where: str, dataset: Any, seed: int, self_sharding: bool) -> 
             )
         if _shards_stand_alone(dataset):
             return [
-                IterablePart(where, f"shard {shard}", dataset, make_key(seed, shard), shard=shard)
+                IterablePart(
+                    where,
+                    f"shard {shard}",
+                    dataset,
+                    make_key(seed, shard),
+                    shard=shard,
+                    files=files,
+                )
                 for shard in range(dataset.num_shards)
             ]
-    return [IterablePart(where, type(dataset).__name__, dataset, seed, self_sharding)]
+    return [IterablePart(where, type(dataset).__name__, dataset, seed, self_sharding, files=files)]
 
 
 def _shards_stand_alone(dataset: datasets.IterableDataset) -> bool:

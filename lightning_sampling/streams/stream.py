@@ -124,6 +124,6 @@ class Stream:
 def emptied(where: str, parts: list[Part]) -> SamplingError:
     return SamplingError(
         f"{where}: the stream ({listing((part.name for part in parts), 3)}) gives nothing to train "
-        f"on, in a whole pass or in {MOST_IN_VAIN:,} rows on end. It is empty, or its filter, "
-        "limit or hold-out leaves no rows: check those."
+        f"on, in a whole pass or in {MOST_IN_VAIN:,} rows on end. It is empty or has a header but "
+        "no rows, or its filter, limit or hold-out leaves no rows: check those."
     )

@@ -117,6 +117,7 @@ def test_small_rows_with_no_line_feed_are_not_read_whole(
     name, form, between, encoding, load, whole, monkeypatch
 ):
     monkeypatch.setattr(text, "CHUNK_BYTES", 1 << 12)
+    monkeypatch.setattr("lightning_sampling.files.data_file._LOCAL_BLOCK", 1 << 12)
     rows = (json.dumps({"id": number, "text": "a" * 999}) for number in range(700))
     write(name, form % between.join(rows), encoding)
     found = []

@@ -96,7 +96,8 @@ class Folder(list):
 
 
 def test_torchvisions_convention():
-    data = SamplingDataModule({"a": Folder("cat", "dog"), "b": Folder("ant", "cat")}, 4)
+    part = torch.utils.data.Subset(Folder("ant", "cat", "elk"), [0, 1])
+    data = SamplingDataModule({"a": Folder("cat", "dog"), "b": part}, 4)
     shades, labels = next(iter(data.train_dataloader()))
     assert [SHADES[data.class_names()[label]] for label in labels] == shades.tolist()
 
@@ -119,14 +120,46 @@ def test_a_third_source_may_join_two():
     assert "Under" not in preview(SamplingDataModule({"a": table("ant"), "b": table("ant")}))
 
 
-def test_labels_that_map_has_set_are_left_with_a_warning():
-    second = {"dataset": table("dog", "cat"), "map": lambda row: {"label": 1 - row["label"]}}
+def align(row):
+    return {**row, "label": 1 - row["label"]}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"map": align},
+        {"transform": align},
+        {"map": align, "filter": lambda row: row["label"]},
+        {"map": lambda row: {"label": int(row["name"] == "dog")}},
+    ],
+)
+def test_labels_that_a_function_has_set_are_left_with_a_warning(options):
+    second = {"dataset": table("dog", "cat"), **options}
     data = SamplingDataModule({"a": table("cat", "dog"), "b": second})
-    with pytest.warns(match="b numbers the classes under label unlike a, and is left so"):
+    with pytest.warns(match="b numbers its classes unlike others, and is left so"):
         assert set(pairs(data.train_dataloader())) == {("cat", 0), ("dog", 1)}
 
 
+def test_labels_that_the_datasets_own_transform_has_set_are_left():
+    second = table("dog", "cat").with_transform(
+        lambda b: b | {"label": [1 - n for n in b["label"]]}
+    )
+    data = SamplingDataModule({"a": table("cat", "dog"), "b": second})
+    assert set(pairs(data.train_dataloader())) == {("cat", 0), ("dog", 1)}
+
+
+@pytest.mark.parametrize("function", ["map", "transform"])
+def test_a_label_is_followed_to_the_key_that_a_function_gives_it(function):
+    def move(row):
+        return {"name": row["name"], "y": torch.tensor(row["tag"]), "zero": 0}
+
+    second = {"dataset": table("dog", "cat", column="tag"), function: move}
+    data = SamplingDataModule({"a": table("cat", "dog", column="y"), "b": second})
+    assert set(pairs(data.train_dataloader(), "y")) == {("cat", 0), ("dog", 1)}
+
+
 def test_files_of_one_split_must_agree():
+    datasets.Dataset.from_dict({"name": ["ant"]}).to_parquet("d/-.parquet")
     table("cat", "dog").to_parquet("d/0.parquet"), table("dog", "cat").to_parquet("d/1.parquet")
     with pytest.raises(SamplingError, match="1.parquet: numbers its classes unlike .*0.parquet"):
         SamplingDataModule({"a": "d/"}).preview()

@@ -4,6 +4,7 @@ import os
 import pickle
 import warnings
 from functools import partial
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -253,3 +254,46 @@ def test_a_checkpoint_of_weights_alone_and_one_without_our_state():
     torch.save({k: v for k, v in torch.load("a.ckpt").items() if "Sampling" not in k}, "a.ckpt")
     (said,) = doubts(sources)
     assert "cannot be checked" in said
+
+
+def test_a_source_that_was_dropped_and_comes_back_is_in_doubt():
+    first, other = {"dataset": numbers(50)}, {"dataset": numbers(9)}
+    train({"a": first, "b": other})
+    train({"b": other}, "a.ckpt", 2, on_mismatch="next_epoch")
+    train(sources := {"a": first | HOLD_OUTS, "b": other}, "a.ckpt", 3, on_mismatch="next_epoch")
+    assert doubts(sources)
+
+
+def named_folder():
+    Path("d").mkdir(), write_jsonl("d/train.jsonl", numbers(200))
+    Path("d/README.md").write_text(
+        "---\nconfigs:\n- {config_name: en, data_files: '*.jsonl'}\n---\n"
+    )
+    return {"path": "d/", "load": {"name": "en"}}, "d/train.jsonl"
+
+
+@pytest.mark.parametrize("make", [named_folder, lambda: save_dataset([[1]] * 200)])
+def test_files_that_datasets_reads_are_checked_and_known(make):
+    source, path = make()
+    stream = source | {"streaming": True, "max_samples": 200, "shuffle_buffer": 1}
+    assert leaks(SamplingDataModule({"a": stream, "b": {"path": path, "split": None}}).preview)
+    next(batches := iter(SamplingDataModule({"a": stream}).train_dataloader()))
+    os.truncate(path, 0)
+    with pytest.raises(SamplingError, match=f"{path} has changed since setup"):
+        list(batches)
+
+
+def test_a_saved_dataset_is_known_as_an_object_but_its_parts_are_apart():
+    source, _ = save_dataset([[1]] * 9)
+    rows = datasets.load_from_disk("saved")
+    assert leaks(SamplingDataModule({"a": source, "b": {"dataset": rows, "split": None}}).preview)
+    halves = {"a": rows.select(range(4)), "b": {"dataset": rows.select(range(4, 9)), "split": None}}
+    assert leaks(SamplingDataModule(halves).preview) == []
+
+
+def test_an_array_that_the_user_has_mapped():
+    _, path = save_tokens([[1, 2]] * 9)
+    loader = SamplingDataModule({"a": {"dataset": np.load(path, mmap_mode="r")}}).train_dataloader()
+    os.truncate(path, 0)
+    with pytest.raises(SamplingError, match="t.npy has changed since setup"):
+        list(loader)

@@ -135,3 +135,9 @@ def test_a_long_schedule_prints_a_few_lines():
     preview = numbered({"a": 50, "b": 50}, {"a": {"max_samples": 40}}, schedule=stages).preview()
     assert len(str(preview).splitlines()) < 45 and "291 more stages" in str(preview)
     assert len(preview.to_dict()["stages"]) == 300
+
+
+def test_a_filtered_streams_repeats_are_not_known():
+    write_shards("d", [10], ".parquet")
+    source = {"path": "d", "streaming": True, "filter": lambda row: row["id"] % 2}
+    assert SamplingDataModule({"a": source}).preview().to_dict()["sources"]["a"]["repeats"] is None

@@ -73,3 +73,14 @@ def test_a_picture_that_the_dataset_draws_at_random_is_stored():
 
     rows = read_all({"dataset": Random(), "map": lambda row: {"top": np.max(row["image"])}})
     assert [np.max(row["image"]) for row in rows] == [row["top"] for row in rows]
+
+
+def test_a_palette_is_an_edit_and_two_keys_are_two_pictures():
+    def recolour(row):
+        row["indexed"].putpalette([9, 9, 9])
+        return {"copy": row["image"]}
+
+    rows = datasets.Dataset.from_dict({"image": [picture(1)], "indexed": [picture(1).convert("P")]})
+    (row,) = read_all({"dataset": rows, "map": recolour})
+    assert row["indexed"].getpalette()[:3] == [9, 9, 9]
+    assert row["copy"] is not row["image"] and row["copy"].tobytes() == row["image"].tobytes()

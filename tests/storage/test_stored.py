@@ -26,11 +26,15 @@ def value_maker(rng, depth=0):
     kind = rng.choice(["number", "text", "any"] + ["list", "mapping", "mapping"] * (depth < 3))
     if kind == "list":
         item = value_maker(rng, depth + 1)
-        return lambda: [item() for _ in range(rng.randrange(3))]
+        return lambda: [item() for _ in range(rng.randrange(4))]
     if kind == "mapping":
         makers = {key: value_maker(rng, depth + 1) for key in "abc"}
         return lambda: {key: makers[key]() for key in rng.sample("abc", rng.choice([1, 2, 3, 3]))}
-    values = {"number": [7, 2.5, 0, 2.0, None], "text": ["x", None], "any": [1, True, "1", 2**60]}
+    values = {
+        "number": [7, 2.5, 0, 2.0, None],
+        "text": rng.choice([["x", None], [None]]),
+        "any": [1, True, "1", 2**60],
+    }
     return lambda: rng.choice(values[kind])
 
 
