@@ -94,8 +94,7 @@ class Data:
         return self._loader(sampler, new)
 
     def evaluation_loaders(self, purpose: str, layout: Layout, rank: int, new: NewLoader) -> Any:
-        """For `val`, `test` or `predict`: a loader, a dict of them under `eval_loaders: per_source`,
-        or `[]` with no rows."""
+        """For `val`, `test` or `predict`: a loader, a dict of them by source, or `[]`."""
         role = "val" if purpose == "val" else "test"
         sources = self.mixture.sources(role)
         if purpose == "predict" and not sources:

@@ -1,5 +1,6 @@
 """Every example in the README, the docs and the notebooks is run."""
 
+import os
 import re
 import shlex
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import nbformat
 import numpy as np
 import pytest
+from accelerate.state import AcceleratorState
 from fsspec.implementations.memory import MemoryFileSystem
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
@@ -67,6 +69,10 @@ def readers_data(hub, monkeypatch):
 @pytest.mark.network
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_examples_run_and_print_what_it_shows(page, capsys, monkeypatch, readers_data):
+    # The examples seed everything and start an Accelerator, which outlive a test.
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(sys, "argv", ["example.py"])
+    AcceleratorState._reset_state(reset_partial_state=True)
     Path("docs").symlink_to(ROOT / "docs")
     namespace = {"__name__": "__main__"}
     for language, text in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):

@@ -25,8 +25,8 @@ class AcceleratedLoader(SamplingLoader):
         start = sampler.tracker.start
         if start.streams and not sampler.tracker.handed_out and epoch > start.cursor.epoch:
             raise SamplingError(
-                f"{listing(f'sources.{name}' for name in start.streams)}: the first epoch asked for "
-                f"is {epoch}, but nothing says how far the stream had come, so its rows would "
+                f"{listing(f'sources.{name}' for name in start.streams)}: the first epoch asked "
+                f"for is {epoch}, but nothing says how far the stream had come, so its rows would "
                 "repeat. Call the loader's load_state_dict first. The Hugging Face Trainer cannot "
                 "resume a stream: use Lightning's, or a loop under Accelerate."
             )

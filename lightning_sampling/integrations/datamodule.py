@@ -21,6 +21,7 @@ from lightning_sampling.integrations.announce import Announce
 from lightning_sampling.integrations.batch_size import BatchSize
 from lightning_sampling.integrations.fabric import is_called_by_fabric
 from lightning_sampling.integrations.held_out import HeldOutCheck
+from lightning_sampling.integrations.lightning_cli import refuse_cut_sources
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
 from lightning_sampling.integrations.resume import ExactResume
 from lightning_sampling.integrations.saved_options import check_restored, saved_options
@@ -85,6 +86,7 @@ class SamplingDataModule(LightningDataModule):
         }
         super().__init__()
         check_restored(given := given | unknown)
+        refuse_cut_sources(sources)
         awaits_seed = isinstance(seed, str) and seed == "global" and _SEED not in os.environ
         if isinstance(seed, str) and seed == "global":
             given["seed"] = 0 if awaits_seed else _global_seed()

@@ -1,7 +1,7 @@
 """Keep a loader in step with the Trainer when something between them reads ahead.
 
-XLA's loader does, in a thread that starts before the epoch is set. So the wrapper is wrapped in turn.
-It is then started late, and a batch counts as handed out only when the Trainer takes it.
+XLA's loader does, in a thread that starts before the epoch is set. So the wrapper is wrapped in
+turn. It is then started late, and a batch counts as handed out only when the Trainer takes it.
 """
 
 from collections import deque

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import Logger
 from lightning_sampling import SourceMean
 
 
-class Recorder(LightningModule):
+class Recording:
     """Its weights depend on every sample and on their order."""
 
     def __init__(self, scheduled=False):
@@ -60,6 +60,10 @@ class Recorder(LightningModule):
         self.evaluated.append(self.trainer.datamodule.origin)
 
 
+class Recorder(Recording, LightningModule):
+    pass
+
+
 class Evaluator(Recorder):
     def __init__(self, names):
         super().__init__()
@@ -94,7 +98,7 @@ class ListLogger(Logger):
         self.params.update(params)
 
 
-def trainer(**options):
+def trainer(trainer_class=Trainer, **options):
     quiet = {
         "accelerator": "cpu",
         "logger": ListLogger(),
@@ -103,7 +107,7 @@ def trainer(**options):
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    return Trainer(**quiet | options)
+    return trainer_class(**quiet | options)
 
 
 def fit(data, model=None, ckpt_path=None, **options):
