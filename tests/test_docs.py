@@ -1,6 +1,5 @@
 """Every example in the README, the docs and the notebooks is run."""
 
-import os
 import re
 import shlex
 import sys
@@ -70,7 +69,8 @@ def readers_data(hub, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_examples_run_and_print_what_it_shows(page, capsys, monkeypatch, readers_data):
     # The examples seed everything and start an Accelerator, which outlive a test.
-    monkeypatch.setattr(os, "environ", os.environ.copy())
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        monkeypatch.setenv(name, "0"), monkeypatch.delenv(name)
     monkeypatch.setattr(sys, "argv", ["example.py"])
     AcceleratorState._reset_state(reset_partial_state=True)
     Path("docs").symlink_to(ROOT / "docs")
