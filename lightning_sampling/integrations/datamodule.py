@@ -286,8 +286,8 @@ class SamplingDataModule(LightningDataModule):
             whole = "test_split: train beside split: null" if purpose == "test" else "split: null"
             raise SamplingError(
                 f"sources: none has the rows that {trainer.state.fn.value} needs. "  # type: ignore[union-attr]
-                f"To use all of a source, give it {whole}. To hold out some of one that is "
-                f"trained on, set {'val' if purpose == 'val' else 'test'}_split."
+                f"Set {'val' if purpose == 'val' else 'test'}_split to hold out some of a source "
+                f"that is trained on. To use all of one, give it {whole}."
             )
         return loaders
 
