@@ -23,9 +23,9 @@ class Gather:
     """
 
     def __init__(self, views: Mapping[int, ArrowView], keys: Sequence[str], room: int) -> None:
-        self._checks = {s: view.check for s, view in views.items() if view.check}
-        for check in self._checks.values():
-            check(None)
+        self._files = {s: view.files for s, view in views.items() if view.files}
+        for files in self._files.values():
+            files.check(None)
         self._keys, self._reader = keys, ArrowReader([view.table for view in views.values()])
         self._reader.join_numbers(room)
         self._indices = {s: view.indices for s, view in views.items() if view.indices is not None}
@@ -51,12 +51,13 @@ class Gather:
         return cls(views, keys.pop(), room) if len(keys) == 1 else None
 
     def __call__(self, sources: Ints, rows: Ints) -> dict[str, Any] | None:
-        for source in self._checks.keys() & set(sources.tolist()) if self._checks else ():
-            self._checks[source](rows[sources == source])
         if self._indices:
             rows = rows.copy()
             for source in self._indices.keys() & set(sources.tolist()):
                 rows[sources == source] = self._indices[source][rows[sources == source]]
+        for source in self._files.keys() & set(sources.tolist()) if self._files else ():
+            files = self._files[source]
+            files.check(rows[sources == source] if files.has_blocks else None)
         columns = self._reader.columns(rows + self._first_rows[sources])
         if columns is None:
             return None

@@ -44,8 +44,7 @@ class HuggingFaceRows(DatasetRows):
         if type(dataset) is not datasets.Dataset or not is_plain:
             return None
         table = dataset.data.table.select(undecoded(dataset.features))
-        check = self.check if self._files else None
-        return ArrowView(table, dataset.column_names, self._indices, check)
+        return ArrowView(table, dataset.column_names, self._indices, self._files)
 
     @cached_property
     def _indices(self) -> Ints | None:

@@ -30,6 +30,7 @@ class MappedFiles:
         self._ends = np.cumsum([rows for rows, _ in blocks])
         self._states = [{path: _state(path) for path in paths} for _, paths in blocks]
         self._next_sweep = 0.0
+        self.has_blocks = len(blocks) > 1
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process maps them anew."""
@@ -45,7 +46,7 @@ class MappedFiles:
     def check(self, rows: Ints | None) -> None:
         """Call this before each read. It looks at the files that hold these rows, or at all."""
         blocks: Iterable[int] = range(len(self._states))
-        if rows is not None and len(self._states) > 1:
+        if rows is not None and self.has_blocks:
             blocks = set(self._ends.searchsorted(rows, "right").tolist())
         for block in blocks:
             for path, before in self._states[block].items():

@@ -1,7 +1,6 @@
 """Random access to rows, whatever holds them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ import pyarrow as pa
 from datasets.features.features import require_decoding
 
 from lightning_sampling.plan.integers import Ints
+from lightning_sampling.storage.mapped import MappedFiles
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class ArrowView:
     """With those that `read` decodes."""
     indices: Ints | None = None
     """Where each row is in the table, if not at its own number."""
-    check: Callable[[Ints | None], None] | None = None
-    """`Rows.check`, where there is something to check."""
+    files: MappedFiles | None = None
+    """The user's, if the table is mapped from those."""
 
 
 class Rows(ABC):
