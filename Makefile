@@ -1,7 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PINS := requirements-dev.txt
+TOOLS := requirements-dev.in
 OLDEST_LIGHTNING := $(shell sed -n 's/.*"lightning>=\([0-9.]*\),.*/\1/p' pyproject.toml)
+
+# The pins are for one Python. Any other gets the newest releases that pyproject.toml admits.
+# An environment that exists keeps its Python, so that one is asked.
+pinned = $(filter 3.11.%,$(shell $(firstword $(wildcard $(@D)/bin/python) $(PYTHON)) -V))
 
 .PHONY: demo test test-quick lint test-oldest bench chat-matrix notebooks
 
@@ -38,17 +43,17 @@ notebooks: .venv/installed-dev
 
 .venv/installed: pyproject.toml $(PINS)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c $(PINS) -e .
+	$(BIN)/pip install -q $(if $(pinned),-c $(PINS)) -e .
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q -r $(PINS)
+.venv/installed-dev: .venv/installed $(TOOLS)
+	$(BIN)/pip install -q $(if $(pinned),-r $(PINS),-r $(TOOLS) -e ".[transformers,plot]")
 	touch $@
 
 # litdata asks for torchvision, which no benchmark uses and which does not load beside every
 # build of torch.
 .venv-bench/installed: pyproject.toml $(PINS)
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install -q -c $(PINS) -e ".[bench]"
+	.venv-bench/bin/pip install -q $(if $(pinned),-c $(PINS)) -e ".[bench]"
 	.venv-bench/bin/pip uninstall -q -y torchvision
 	touch $@

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import tempfile
 
@@ -15,6 +16,10 @@ os.environ.update(
 )
 _datasets_cache = tempfile.TemporaryDirectory()
 os.environ["HF_DATASETS_CACHE"] = _datasets_cache.name
+
+# The same on every Python: tests give workers lambdas and mocks, and one that is not forked takes
+# seconds to start. tests/loading/test_start_methods.py has those.
+multiprocessing.set_start_method("fork", force=True)
 
 import pytest  # noqa: E402
 

@@ -167,6 +167,7 @@ main()
 
 
 @pytest.mark.slow
+@pytest.mark.xfail(sys.version_info >= (3, 14), reason="argparse refuses Hydra 1.3's own flags")
 def test_a_users_own_app_gets_the_data_group_and_nothing_else():
     Path("app.py").write_text(APP), Path("conf").mkdir()
     Path("conf/config.yaml").write_text(

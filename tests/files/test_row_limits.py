@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from lightning_sampling import SamplingDataModule, SamplingError
+from lightning_sampling.files import data_file
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import delimited, read_chunks, text
 from lightning_sampling.files.formats.chunks import Bookmark
@@ -93,6 +94,7 @@ def test_a_row_may_have_exactly_the_limit(name, before, row, after, load, stream
 )
 def test_an_endless_row_is_refused_before_it_fills_memory(name, head, unit, load, monkeypatch):
     monkeypatch.setattr(text, "CHUNK_BYTES", 1 << 13)
+    monkeypatch.setattr(data_file, "_LOCAL_BLOCK", 1 << 13)
     Path(f"{name}.gz").write_bytes(gzip.compress(head) + gzip.compress(unit * 100_000) * 999)
 
     def refused():
@@ -117,6 +119,7 @@ def test_small_rows_with_no_line_feed_are_not_read_whole(
     name, form, between, encoding, load, whole, monkeypatch
 ):
     monkeypatch.setattr(text, "CHUNK_BYTES", 1 << 12)
+    monkeypatch.setattr(data_file, "_LOCAL_BLOCK", 1 << 12)
     rows = (json.dumps({"id": number, "text": "a" * 999}) for number in range(700))
     write(name, form % between.join(rows), encoding)
     found = []
