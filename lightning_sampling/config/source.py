@@ -131,6 +131,13 @@ class SourceConfig:
     def is_off(self) -> bool:
         return self.split is None or 0 in (self.fraction, self.max_samples, self.limit)
 
+    @property
+    def objects(self) -> dict[str, Any]:
+        """By config path, the options that are set and may hold any object."""
+        keys = "dataset", "filter", "map", "transform", "collate_fn"
+        given = {key: getattr(self, key) for key in keys} | {"load": self.load or None}
+        return {f"{self.where}.{key}": value for key, value in given.items() if value is not None}
+
     def hold_out(self, role: str) -> tuple[HoldOut, int | None]:
         """The split and the cap of `val` or `test`."""
         return getattr(self, f"{role}_split"), getattr(self, f"max_{role}_samples")

@@ -1,6 +1,7 @@
 """Turn a task into a batch: read, transform, pick fields, collate. This runs in the workers."""
 
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -9,6 +10,7 @@ from lightning_sampling.errors import SamplingError, cause, harmless, listing
 from lightning_sampling.lm.batch import LanguageModelBatch
 from lightning_sampling.loading.collate import collate
 from lightning_sampling.loading.gather import Gather
+from lightning_sampling.loading.sending import for_worker, parts_of
 from lightning_sampling.loading.tasks import Receipts, Task
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import Plan
@@ -35,6 +37,7 @@ class BatchReader(Dataset[Any]):
             }
         self._gathers: dict[int | None, Gather | None] = {}
         self._readers: dict[int, Callable[[Request], Reading]] = {}
+        self._parts = parts_of(plan.sources.values(), config)
 
     def __getstate__(self) -> dict[str, Any]:
         """Views and open files mean nothing in another process."""
@@ -99,3 +102,7 @@ class BatchReader(Dataset[Any]):
 
     def _names(self, task: Task) -> str:
         return listing(self._sources[number].where for number, *_ in task.requests())
+
+
+# Not `__reduce__`: a parcel is for one process, and a copy or a plain pickle must stay whole.
+ForkingPickler.register(BatchReader, lambda reader: for_worker(reader, reader._parts))

@@ -5,12 +5,11 @@ import os
 import pickle
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from lightning_sampling.errors import SamplingError, harmless
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.media import ReferringRows, has_media, with_references
+from lightning_sampling.sources.parcel import Failure, Parcel, Receiver, title
 from lightning_sampling.sources.randomness import borrowed, generator_states
 from lightning_sampling.sources.selection import Selection, row_error
 from lightning_sampling.storage.cache import SavedInts, cached, progress
@@ -31,6 +31,9 @@ from lightning_sampling.storage.fingerprint import Examined, examine, fingerprin
 from lightning_sampling.storage.rows import Rows
 from lightning_sampling.storage.stored import StoredRows, write_rows
 
+# Forking, where it is safe, lets lambdas and closures through without pickling.
+_START_METHOD = "fork" if sys.platform == "linux" else None
+_PROCESS = Receiver("a process of num_proc", "leave out num_proc")
 _CHUNK_ROWS = 256
 _ADDRESSES = "addresses.npy"
 _RANDOM = "random"
@@ -56,6 +59,8 @@ class Preprocessor:
     identity: str
     """The digest, unless they may have changed unseen: then no other run has it."""
     num_proc: int = 1
+    titles: Mapping[str, str] = field(default_factory=dict)
+    """By config path, for what cannot be sent to its processes."""
 
     @classmethod
     def of(cls, source: SourceConfig, split_seed: int) -> "Preprocessor":
@@ -68,7 +73,9 @@ class Preprocessor:
             examined = {"filter": examine(keep), "map": examine(change)}
         digest = fingerprint([each.digest for each in examined.values()], split_seed)
         identity = fingerprint([each.identity() for each in examined.values()], split_seed)
-        return cls(source.where, keep, change, examined, digest, identity, source.num_proc or 1)
+        num_proc = source.num_proc or 1
+        titles = {option: title(option, value) for option, value in source.objects.items()}
+        return cls(source.where, keep, change, examined, digest, identity, num_proc, titles)
 
     def key(self, *rows: object) -> str:
         """For the cache, of what it makes of some rows."""
@@ -182,9 +189,14 @@ class Preprocessor:
                 yield result
 
     def _in_parallel(self, rows: Selection, chunks: Iterator[Ints]) -> Iterator[Result]:
-        # Forking, where it is safe, lets lambdas and closures through without pickling.
-        context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
-        with ProcessPoolExecutor(self.num_proc, context, _adopt, (self, rows)) as pool:
+        context = multiprocessing.get_context(_START_METHOD)
+        work: Any = self, rows
+        if context.get_start_method() != "fork":
+            parts = {"filter": self.filter, "map": self.map, "dataset": work}
+            other = f"{self.where}: its data"
+            titled = [(self.titles.get(f"{self.where}.{k}", other), v) for k, v in parts.items()]
+            work = Parcel(titled, _PROCESS)
+        with ProcessPoolExecutor(self.num_proc, context, _adopt, (work,)) as pool:
             running: deque[Future[bytes]] = deque()
             for addresses in chunks:
                 running.append(pool.submit(_run_adopted, addresses))
@@ -193,24 +205,28 @@ class Preprocessor:
             yield from (pickle.loads(future.result()) for future in running)
 
 
-_adopted: tuple[Preprocessor, Selection]
+_adopted: tuple[Preprocessor, Selection] | Failure
 
 
-def _adopt(preprocessor: Preprocessor, rows: Selection) -> None:
+def _adopt(work: tuple[Preprocessor, Selection] | Failure) -> None:
     global _adopted
-    _adopted = preprocessor, rows
+    _adopted = work
     torch.set_num_threads(1)
     # An orphan would wait for work for ever, holding the cache's lock that it inherited.
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
-def _exit_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
+def _exit_with_parent() -> None:
+    # Not `os.getppid`, which may be a fork server that lives as long as this process does.
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
     os._exit(1)
 
 
 def _run_adopted(addresses: Ints) -> bytes:
     """Pickled here, or each tensor would travel as a file descriptor of its own."""
+    if isinstance(_adopted, Failure):
+        raise _adopted.error
     preprocessor, rows = _adopted
     return dumps(preprocessor.run(rows, addresses))

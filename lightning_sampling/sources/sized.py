@@ -46,6 +46,9 @@ class SizedSource(Source):
     def arrow(self) -> ArrowView | None:
         return self.selection.rows.arrow
 
+    def by_option(self) -> dict[str, Any]:
+        return super().by_option() | {"dataset": self.selection}
+
     def _reading(self, request: Request) -> Reading:
         return Reading(self._read(request), ((request.epoch, int(n)) for n in request.draws))
 

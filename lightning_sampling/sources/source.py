@@ -149,6 +149,10 @@ class Source(ABC):
         """Its samples by address, if they are rows of a table."""
         return None
 
+    def by_option(self) -> dict[str, Any]:
+        """What it holds of the user's objects, or the parts of it that hold them."""
+        return {"transform": self.finish.transform, "collate_fn": self.finish.collate_fn}
+
     def finished(self, request: Request, reading: Reading, seed: int) -> list[Any]:
         """The values after `transform` and `fields`."""
         if not (self.finish.changes_rows or self.finish.fields):

@@ -116,6 +116,17 @@ class StreamedSource(Source):
         self._digest = self.stream.digest() if self._digest is None else self._digest
         return self._digest
 
+    def by_option(self) -> dict[str, Any]:
+        stream = self.stream
+        return super().by_option() | {
+            "filter": stream.preprocessor.filter,
+            "map": stream.preprocessor.map,
+            "lm.tokenizer": stream.packer,
+            # A stream has one of these two.
+            "dataset": stream.parts,
+            "load": stream.parts,
+        }
+
     def tally(self, position: StreamPosition | None = None) -> Counter[str] | None:
         return (position.tally() if position else Counter()) if self.stream.packer else None
 
