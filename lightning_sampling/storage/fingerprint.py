@@ -274,7 +274,8 @@ def _own(owner: type | ModuleType) -> dict[str, object]:
     return {
         name: member
         for name, member in vars(owner).items()
-        if callable(member)
+        # From Python 3.14 annotations are a function, which holds all that is left out here.
+        if (callable(member) and not name.startswith("__annotate_"))
         or isinstance(member, classmethod | property)
         or not name.startswith(("__", "_abc_"))
     }
