@@ -4,9 +4,10 @@ PINS := requirements-dev.txt
 TOOLS := requirements-dev.in
 OLDEST_LIGHTNING := $(shell sed -n 's/.*"lightning>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 
+# An environment that exists keeps its Python.
+python = $(firstword $(wildcard $(@D)/bin/python) $(PYTHON))
 # The pins are for one Python. Any other gets the newest releases that pyproject.toml admits.
-# An environment that exists keeps its Python, so that one is asked.
-pinned = $(filter 3.11.%,$(shell $(firstword $(wildcard $(@D)/bin/python) $(PYTHON)) -V))
+pinned = $(filter 3.11.%,$(shell $(python) -V))
 
 .PHONY: demo test test-quick lint test-oldest bench chat-matrix notebooks
 
@@ -42,7 +43,7 @@ notebooks: .venv/installed-dev
 	PATH=$(CURDIR)/$(BIN):$$PATH jupyter execute --inplace notebooks/*.ipynb
 
 .venv/installed: pyproject.toml $(PINS)
-	$(PYTHON) -m venv .venv
+	$(python) -m venv .venv
 	$(BIN)/pip install -q $(if $(pinned),-c $(PINS)) -e .
 	touch $@
 
@@ -53,7 +54,7 @@ notebooks: .venv/installed-dev
 # litdata asks for torchvision, which no benchmark uses and which does not load beside every
 # build of torch.
 .venv-bench/installed: pyproject.toml $(PINS)
-	$(PYTHON) -m venv .venv-bench
+	$(python) -m venv .venv-bench
 	.venv-bench/bin/pip install -q $(if $(pinned),-c $(PINS)) -e ".[bench]"
 	.venv-bench/bin/pip uninstall -q -y torchvision
 	touch $@
