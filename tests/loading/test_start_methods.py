@@ -4,8 +4,11 @@ import copy
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import threading
+import time
+import traceback
 from functools import partial
 from pathlib import Path
 
@@ -65,6 +68,8 @@ def loaded(data, method="forkserver"):
 def refusal(source, method="forkserver", **module):
     with pytest.raises(SamplingError) as caught:
         loaded(SamplingDataModule({"s": source}, 4, num_workers=1, **module), method)
+    # Left to the garbage collector, the loader would wait five seconds for its worker.
+    traceback.clear_frames(caught.tb)
     return str(caught.value)
 
 
@@ -234,6 +239,21 @@ def test_num_proc(from_notebook, monkeypatch):
         read_all({**source, "map": from_notebook})
     with pytest.raises(SamplingError, match="^sources.s.dataset: the Locked cannot be sent"):
         read_all({**source, "dataset": Locked(3)})
+
+
+def kills_its_parent(row):
+    os.kill(multiprocessing.parent_process().pid, signal.SIGKILL)
+    time.sleep(60)
+
+
+def test_the_processes_of_num_proc_end_with_their_parent():
+    source = {"dataset": Numbers(3), "map": kills_its_parent, "num_proc": 2}
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.Process(target=read_all, args=(source,))
+    process.start(), theirs.close()
+    assert ours.poll(30), "a process still holds the other end"
+    process.join(30)
+    assert process.exitcode == -signal.SIGKILL
 
 
 SCRIPT = """
