@@ -30,6 +30,7 @@ from lightning_sampling.integrations.wrappers import follow_wrappers
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.origin import Origin
 from lightning_sampling.loading.samplers import TrainingSampler
+from lightning_sampling.loading.sending import state_for_rank
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.report.preview import Preview
 from lightning_sampling.report.samples import ShownSamples
@@ -109,6 +110,9 @@ class SamplingDataModule(LightningDataModule):
         module = object.__new__(type(self))
         vars(module).update(vars(self), _core=copy.copy(self._core))
         return module
+
+    def __getstate__(self) -> dict[str, Any]:
+        return state_for_rank(self, self._core.config)
 
     @property
     def trainer(self) -> Trainer | None:
