@@ -9,6 +9,8 @@ epoch: null
 world_size: null
 # Show this step's rows, counted from 0 in its epoch. With ckpt_path, the next step is the default.
 step: null
+# Show all the rows of this optimizer step, as the run in ckpt_path had them or would have.
+global_step: null
 # Show this source's first samples whole, with the trained tokens marked.
 show: null
 # table, json or html

@@ -1,23 +1,31 @@
 """The core: a config in; loaders, previews, origins and state out. It knows no Lightning."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import astuple, replace
+from fractions import Fraction
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
+from weakref import WeakSet
 
+from lightning_sampling.checkpoint.agreement import agreed
 from lightning_sampling.checkpoint.position import Position
+from lightning_sampling.checkpoint.resuming import resumed
 from lightning_sampling.checkpoint.state import StateCodec
+from lightning_sampling.checkpoint.steering import Steering, begun
 from lightning_sampling.config.module import Config
+from lightning_sampling.config.options import Options
+from lightning_sampling.config.schedule import read_weights
 from lightning_sampling.errors import warn
 from lightning_sampling.loading.loader import SamplingLoader
+from lightning_sampling.loading.lookup import Found, Lookup
 from lightning_sampling.loading.origin import LatestOrigin, Origin, origin_of
 from lightning_sampling.loading.reader import BatchReader
 from lightning_sampling.loading.samplers import StepSampler, TrainingSampler
-from lightning_sampling.loading.tasks import task_at
+from lightning_sampling.mixture.changes import check_step_stages, in_samples, shares_at
 from lightning_sampling.mixture.columns import Columns
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import EvaluationPlan, TrainingPlan
-from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.report.excerpts import step_rows
 from lightning_sampling.report.preview import Preview, make_preview
@@ -43,6 +51,17 @@ class Data:
         """Of the latest training loader."""
         self.loaded: Mapping[str, Any] | None = None
         """A state that waits for the next training loader or `fit`."""
+        self.recalled: Mapping[str, Any] | None = None
+        """One that is only for looking back."""
+        self.asked: Mapping[str, Fraction] = {}
+        """Weights that wait for the next `fit`."""
+        self._samplers = WeakSet[TrainingSampler]()
+        self._opened: tuple[Mapping[str, Any], Position] | None = None
+
+    def __copy__(self) -> "Data":
+        other = object.__new__(Data)
+        vars(other).update(vars(self), _samplers=WeakSet())
+        return other
 
     @cached_property
     def mixture(self) -> Mixture:
@@ -70,12 +89,22 @@ class Data:
         """Raise now what would otherwise be raised by the first batch."""
         for role in ("train", "val") if trains else ("val", "test"):
             self._columns.shared(role)
+        for stage in self.config.step_stages if trains else ():
+            where = f"{stage.where}.weights"
+            weights = in_samples(self.mixture, stage.weights, where)
+            self._columns.check_joining(filter(weights.get, weights), where)
+        if trains:
+            check_step_stages(self.plan)
 
     def summary(self, trains: bool) -> dict[str, Any]:
         """What all ranks must agree on."""
         summary = dict(self.codec.signature if trains else {})
         for source in self.plan.sources.values() if trains else ():
             summary[f"{source.where}'s digest of first rows"] = source.digest()
+        if trains:
+            stages = [begun(stage) for stage in self.config.step_stages]
+            skips = [(skip.at_step, skip.steps) for skip in self.config.skip]
+            summary |= {"stages from a step": stages, "skip": skips, "weights": dict(self.asked)}
         for role in ("val", "test"):
             summary[f"{role} rows"] = {
                 source.name: source.size for source in self.mixture.sources(role).values()
@@ -84,10 +113,26 @@ class Data:
 
     def new_sampler(self, layout: Layout, rank: int, overfits: bool = False) -> TrainingSampler:
         plan = TrainingPlan(self.mixture, repeats_first_epoch=True) if overfits else self.plan
-        return TrainingSampler(plan, layout, rank, self.codec, self._is_counting)
+        sampler = TrainingSampler(plan, layout, rank, self.codec, self._is_counting)
+        for where in self.config.at_steps:
+            sampler.steering.refuse_overfitting(where)
+        return sampler
+
+    def place(self, sampler: TrainingSampler, state: Mapping[str, Any] | None) -> None:
+        """Start a plain loop's sampler from a state, or else with the run's changes so far."""
+        latest = self.sampler.tracker if self.sampler else None
+        if state:
+            sampler.load_state_dict(state)
+        elif latest and not latest.is_held:
+            if (history := latest.latest.cursor.history) and history.changes:
+                sampler.inherit(latest.position)
+            return
+        if self.asked:
+            sampler.reweighted(self.asked)()
 
     def training_loader(self, sampler: TrainingSampler, new: NewLoader) -> SamplingLoader:
-        self.sampler = sampler
+        self.sampler, self.recalled = sampler, None
+        self._samplers.add(sampler)
         len(sampler)  # Raises if the epoch has no batch.
         for message in sampler.plan.starved(sampler.layout).values() if not sampler.rank else ():
             warn(message)
@@ -118,32 +163,75 @@ class Data:
     def origin(self) -> Origin:
         return self._latest.get()
 
-    def origin_at(self, layout: Layout, epoch: int, batch_idx: int) -> Origin:
-        cursor = Cursor(epoch)
-        if self.sampler and self.sampler.layout == layout:
-            # After a resume with another global batch, steps are cut from where it went on.
-            resumed = self.sampler.tracker.resumed_at
-            cursor = resumed if resumed.epoch == epoch else cursor
-        return origin_of(task_at(self.plan, layout, cursor, batch_idx), {}, self.plan.sources)
+    def present(self, layout: Layout) -> Position:
+        """Where the next batch comes from, as far as no Trainer holds that."""
+        if self.sampler and not self.sampler.tracker.is_held and not self.recalled:
+            return self.sampler.tracker.present
+        if not (state := self.recalled or self.loaded):
+            return self.with_asked(Position(), layout)
+        # Kept, since opening a state warns and may take a while.
+        if self._opened is None or self._opened[0] is not state:
+            saved = replace(layout, **state["layout"])
+            self._opened = state, resumed(state, self.codec, Steering(self.plan, saved))
+        return self.with_asked(self._opened[1], layout)
 
-    def rows_at(self, layout: Layout, cursor: Cursor, batch_idx: int) -> list[dict[str, Any]]:
-        return step_rows(self.plan, layout, cursor, batch_idx)
+    def with_asked(self, position: Position, layout: Layout) -> Position:
+        if not self.asked:
+            return position
+        return Steering(self.plan, layout).reweighted(position, self.asked, "weights", False)
 
-    def preview(self, layout: Layout, epoch: int, *, so_far: bool = True) -> Preview:
-        """`so_far` counts what the latest training loader has left out of its streams."""
-        position = self.sampler.tracker.position if self.sampler and so_far else Position()
-        return make_preview(self.plan, self._columns, layout, epoch, position)
+    def reweight(
+        self, given: Any, layout: Layout, present: Position, held: TrainingSampler | None
+    ) -> None:
+        """`held` is the sampler of a Trainer that is training. Without one, it is for every loader
+        that this module has made, and for the next `fit`."""
+
+        def work() -> tuple[list[Callable[[], None]], str]:
+            weights = read_weights(
+                Options({"weights": given}, "", ["weights"]), "weights", self.config.sources, set()
+            )
+            self._columns.check_joining(
+                filter(weights.get, in_samples(self.mixture, weights, "weights")), "weights"
+            )
+            samplers = [held] if held else [s for s in self._samplers if not s.tracker.is_held]
+            changes = [sampler.reweighted(weights) for sampler in samplers]
+            if not samplers:
+                Steering(self.plan, layout).reweighted(present, weights, "weights", False)
+            if not held:
+                changes.append(partial(setattr, self, "asked", {**self.asked, **weights}))
+            shown = {name: float(weights[name]) for name in sorted(weights)}
+            return changes, f"{shown} at epoch {present.cursor.epoch}, batch {present.batch:,}"
+
+        for change in agreed(work, 2 * present.timeline.rate[0] + 1):
+            change()
+
+    def weights(self, position: Position) -> dict[str, float]:
+        return shares_at(self.plan, position.cursor)
+
+    def origin_of(self, position: Position, batches: list[Found]) -> Origin:
+        lookup = Lookup(self.plan, position)
+        origins = [origin_of(task, {}, sources) for task, sources in map(lookup.task, batches)]
+        return Origin(*(list(chain(*lists)) for lists in zip(*map(astuple, origins), strict=True)))
+
+    def rows_of(self, position: Position, batch: Found) -> list[dict[str, Any]]:
+        return step_rows(Lookup(self.plan, position), batch, self.mixture)
+
+    def preview(
+        self, layout: Layout, epoch: int, position: Position, most_changes: int = 500
+    ) -> Preview:
+        return make_preview(self.plan, self._columns, layout, epoch, position, most_changes)
 
     def show(self, source: str, count: int) -> ShownSamples:
         return show_samples(self.mixture, source, count)
 
-    def resumed_at(self, state: Mapping[str, Any], layout: Layout) -> tuple[Cursor, int]:
-        """The cursor and the `batch_idx` with which a run would go on from a state."""
-        cursor = self.codec.load(state, layout.readers(0)).cursor
-        return cursor, self.plan.batch_idx(layout, cursor)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.sampler.state_dict() if self.sampler else dict(self.loaded or {})
+    def state_dict(self, layout: Layout) -> dict[str, Any]:
+        if self.sampler:
+            return self.sampler.state_dict()
+        if not self.asked:
+            return dict(self.loaded or {})
+        sampler = self.new_sampler(layout, 0)
+        self.place(sampler, self.loaded)
+        return sampler.state_dict()
 
     def take_loaded(self) -> Mapping[str, Any] | None:
         state, self.loaded = self.loaded, None

@@ -15,6 +15,7 @@ shuffle: true
 epoch_size: null
 temperature: null
 schedule: null
+skip: null
 weigh_by: samples
 batching: mixed
 drop_last: false

@@ -15,7 +15,7 @@ _OPAQUE = {
 
 def signature(mixture: Mixture) -> dict[str, Any]:
     """No path is in it, so data may move. `options` only serve to explain a difference."""
-    config, counts, lm = mixture.config, mixture.counts, mixture.config.lm
+    config, counts = mixture.config, mixture.counts
     sources = {}
     for number, source in mixture.sources("train").items():
         opened = mixture.opened[source.name]
@@ -23,7 +23,7 @@ def signature(mixture: Mixture) -> dict[str, Any]:
             "samples per epoch": [int(stage.counts[number]) for stage in counts.stages],
             "resample": opened.config.resample,
             "options": {key: _plain(getattr(opened.config, key)) for key in _SOURCE_OPTIONS},
-            **source.signature(opened.loaded_rows),
+            **mixture.signature(source),
         }
     return {
         "seed": config.seed,
@@ -31,9 +31,16 @@ def signature(mixture: Mixture) -> dict[str, Any]:
         "batching": config.batching,
         "epoch_size": counts.epoch_size,
         "schedule": [stage.start for stage in counts.stages[1:]],
-        "lm": lm and {key: getattr(lm, key) for key in ("max_length", "packing", "overflow")},
+        "lm": mixture.settings["lm"],
         "sources": sources,
         "options": {"temperature": _plain(config.temperature), "split_seed": config.split_seed},
+    }
+
+
+def of_source(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """The source's own part of its entry in a signature."""
+    return {
+        key: entry[key] for key in entry if key not in ("samples per epoch", "resample", "options")
     }
 
 

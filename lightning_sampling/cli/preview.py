@@ -16,11 +16,11 @@ from lightning_sampling.cli.command import command
 from lightning_sampling.config.options import Options
 from lightning_sampling.errors import SamplingError, cause
 from lightning_sampling.integrations.datamodule import core_of
-from lightning_sampling.plan.batchers import Cursor
+from lightning_sampling.loading.lookup import Lookup
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.report.excerpts import rows_as_html, rows_as_text
 
-_KEYS = ("epoch", "world_size", "step", "show", "format", "plot", "ckpt_path")
+_KEYS = ("epoch", "world_size", "step", "global_step", "show", "format", "plot", "ckpt_path")
 
 
 @command("preview")
@@ -29,7 +29,9 @@ def main(config: DictConfig) -> None:
     seed_everything(config.seed, verbose=False)
     form, data = options.choice("format", ("table", "json", "html")), instantiate(config.data)
     if source := options.text("show"):
-        options.refuse(["step", "plot", "ckpt_path"], "does not go with show. Give one of them.")
+        options.refuse(
+            ["step", "global_step", "plot", "ckpt_path"], "does not go with show. Give one of them."
+        )
         shown = data.show(source)
         documents = [document._asdict() for document in shown.documents]
         forms = {"table": shown, "html": shown._repr_html_()}
@@ -43,16 +45,26 @@ def main(config: DictConfig) -> None:
         data.batch_size = state["layout"]["batch_size"]
     core = core_of(data)
     ranks = world_size or (state["layout"]["world_size"] if state else _ranks(config))
-    layout, cursor = (
-        Layout(data.batch_size, ranks, data.drop_last, data.num_workers),
-        Cursor(epoch or 0),
-    )
+    layout = Layout(data.batch_size, ranks, data.drop_last, data.num_workers)
     if state:
-        saved, next_step = core.resumed_at(state, layout)
-        if epoch in (None, saved.epoch):
-            cursor, step = saved, next_step if step is None else step
+        data.load_state_dict(state)
+    present = core.present(layout)
+    if not state:
+        accumulation = OmegaConf.select(config, "trainer.accumulate_grad_batches", default=1)
+        present = present.paced(0, (accumulation, 1))
+    lookup, batches = Lookup(core.plan, present), []
+    if (global_step := options.whole("global_step")) is not None:
+        options.refuse(["epoch", "step"], "does not go with global_step. Give one of them.")
+        batches = lookup.step(layout, global_step)
+        epoch = batches[0].cursor.epoch
+    elif state and step is None and epoch in (None, present.cursor.epoch):
+        batches = lookup.step(layout, present.step, is_same_layout=False)[:1]
+        epoch = batches[0].cursor.epoch
+    elif step is not None:
+        epoch = present.cursor.epoch if epoch is None else epoch
+        batches = [lookup.batch(layout, epoch, step, is_any_layout=world_size is None)]
 
-    preview = data.preview(cursor.epoch, layout.world_size)
+    preview = core.preview(layout, epoch or 0, present)
     if plot := options.text("plot"):
         figure = preview.plot()
         try:
@@ -61,14 +73,20 @@ def main(config: DictConfig) -> None:
             options.fail(
                 "plot", f"cannot be written ({cause(error)}). Name a file such as mix.png."
             )
-    if step is None:
+    if not batches:
         forms = {"table": str(preview), "html": preview._repr_html_()}
         print(forms.get(form) or json.dumps(preview.to_dict(), indent=2))
         return
-    rows = core.rows_at(layout, cursor, step)
-    title = f"Epoch {cursor.epoch}, step {step}, world size {layout.world_size}"
-    title += f", batch size {layout.batch_size}"
-    figures = {"epoch": cursor.epoch, "step": step, "world_size": layout.world_size, "rows": rows}
+    rows = [row for batch in batches for row in core.rows_of(present, batch)]
+    layout, step, last = batches[0].layout, batches[0].batch_idx, batches[-1].batch_idx
+    title = f"Epoch {epoch}, step {step}{f' to {last}' * (last > step)}"
+    title += f", world size {layout.world_size}, batch size {layout.batch_size}"
+    figures = {"epoch": epoch, "step": step, "world_size": layout.world_size, "rows": rows}
+    if global_step is not None:
+        title, figures = (
+            f"Global step {global_step}. {title}",
+            {"global_step": global_step, **figures},
+        )
     forms = {"table": rows_as_text(title, rows), "html": rows_as_html(title, rows)}
     print(forms.get(form) or json.dumps(figures, indent=2))
 

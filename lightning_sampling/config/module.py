@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_sampling.config.lm import LanguageModelConfig, read_lm
 from lightning_sampling.config.options import Options, choice, names_of, option
-from lightning_sampling.config.schedule import StageConfig, read_schedule
+from lightning_sampling.config.schedule import SkipConfig, StageConfig, read_schedule, read_skips
 from lightning_sampling.config.source import OTHER_TRAINERS, SourceConfig, read_source
 from lightning_sampling.errors import SamplingError, brief, listing
 
@@ -34,12 +34,22 @@ class Config(LoaderConfig):
     epoch_size: int | None = option(Options.whole, least=1)
     temperature: Fraction | None = option(Options.number, least=Fraction(1, 100))
     schedule: tuple[StageConfig, ...] = option(Options.get)
+    """The stages whose sample is known in advance."""
+    step_stages: tuple[StageConfig, ...]
+    """The others, which take effect as `reweight` would at their optimizer step."""
+    skip: tuple[SkipConfig, ...] = option(read_skips, ())
     weigh_by: str = choice("samples", "tokens", "trained_tokens")
     batching: str = choice("mixed", "per_source")
     eval_loaders: str = choice("combined", "per_source")
-    on_mismatch: str = choice("error", "next_epoch")
+    on_mismatch: str = choice("error", "next_epoch", "continue")
     lm: LanguageModelConfig | None = option(read_lm)
     collate_fn: Any = option(Options.function)
+
+    @property
+    def at_steps(self) -> dict[str, int]:
+        """By config path, the optimizer step of each stage and skip that waits for one."""
+        stages = {stage.where: stage.from_step or 0 for stage in self.step_stages}
+        return stages | {skip.where: skip.at_step for skip in self.skip}
 
     @property
     def shares_epoch(self) -> bool:
@@ -54,7 +64,10 @@ def parse(values: Mapping[str, Any]) -> Config:
     hints |= dict.fromkeys(names_of(LanguageModelConfig), "Put it under lm.")
     options = Options(values, "", names_of(Config), hints)
     sources = _sources(options)
-    config = options.read(Config, sources=sources, schedule=read_schedule(options, sources))
+    stages = read_schedule(options, sources)
+    schedule = tuple(stage for stage in stages if stage.from_step is None)
+    step_stages = tuple(stage for stage in stages if stage.from_step is not None)
+    config = options.read(Config, sources=sources, schedule=schedule, step_stages=step_stages)
     _check_workers(config, options)
     _check_weights(config, options)
     for source in sources.values():
@@ -117,15 +130,18 @@ def _check_weights(config: Config, options: Options) -> None:
     if config.weigh_by != "samples":
         if config.lm is None:
             options.fail("weigh_by", "needs lm, which makes the tokens. Set lm, or remove it.")
-        if not (positive or config.temperature or config.schedule):
+        if not (positive or config.temperature or config.schedule or config.step_stages):
             options.fail("weigh_by", "has no weights to apply to. Give each source a weight.")
     if positive and missing:
         raise SamplingError(
             f"sources.{missing[0]}.weight: is missing. There is a weight on {listing(weighted)} "
             f"but not on {listing(missing)}. Give every source a weight, or none."
         )
-    if config.schedule and (unset := [n for n in missing if n not in config.schedule[0].weights]):
-        raise SamplingError(
-            f"schedule.0.weights: leaves out {listing(unset)}, with no weight to keep. Name every "
-            "source in the first stage, or give every source a weight."
-        )
+    # Which kind of stage comes first is not known in advance, unless one starts the run.
+    is_named = config.schedule and not config.schedule[0].start(1)
+    for stage in (*config.schedule[:1], *(() if is_named else config.step_stages[:1])):
+        if unset := [name for name in missing if name not in stage.weights]:
+            raise SamplingError(
+                f"{stage.where}.weights: leaves out {listing(unset)}, with no weight to keep. Name "
+                "every source in the first stage, or give every source a weight."
+            )

@@ -1,55 +1,87 @@
-"""The stages under `schedule`."""
+"""What is to happen during the run: the stages under `schedule`, and the jumps under `skip`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Any
 
 from lightning_sampling.config.options import Options, names_of, option
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, brief, suggestion
 
+_STARTS = "from_epoch", "from_sample", "from_step"
+
 
 @dataclass(frozen=True, kw_only=True)
 class StageConfig:
+    where: str
     from_epoch: int | None = option(Options.whole)
     from_sample: int | None = option(Options.whole)
+    from_step: int | None = option(Options.whole)
     weights: Mapping[str, Fraction] = option(Options.get)
 
     def start(self, epoch_size: int) -> int:
         return self.from_sample or (self.from_epoch or 0) * epoch_size
 
 
-def read_schedule(options: Options, sources: Mapping[str, SourceConfig]) -> tuple[StageConfig, ...]:
-    given = options.get("schedule", [])
-    if not isinstance(given, list | tuple):
-        options.fail("schedule", "is not a list. Write [{from_epoch: 2, weights: {web: 1}}].")
-    stages: list[StageConfig] = []
-    for number, value in enumerate(given):
-        stage_options = Options(value, f"schedule.{number}", names_of(StageConfig))
-        if ("from_epoch" in stage_options) == ("from_sample" in stage_options):
+@dataclass(frozen=True, kw_only=True)
+class SkipConfig:
+    where: str
+    at_step: int = option(Options.whole)
+    steps: int = option(Options.whole, least=1)
+
+
+def read_schedule(options: Options, sources: Mapping[str, SourceConfig]) -> list[StageConfig]:
+    removed = {name for name, source in options.get("sources").items() if source is None}
+    stages, latest = [], dict.fromkeys(_STARTS, -1)
+    for where, value in _listed(options, "schedule", "{from_epoch: 2, weights: {web: 1}}"):
+        stage_options = Options(value, where, names_of(StageConfig))
+        if len(keys := [key for key in _STARTS if key in stage_options]) != 1:
             raise SamplingError(
-                f"schedule.{number}: {brief(value)} needs either from_epoch or from_sample."
+                f"{where}: {brief(value)} needs either from_epoch or from_sample or from_step."
             )
-        named = stage_options.get("weights")
-        if not (isinstance(named, Mapping) and named):
-            stage_options.fail("weights", "does not map sources to weights. Write it as {web: 1}.")
-        removed = {name for name, source in options.get("sources").items() if source is None}
-        named = {name: weight for name, weight in named.items() if name not in removed}
-        for name in named:
-            if name not in sources or sources[name].split is None:
-                trained = [key for key, source in sources.items() if source.split]
-                stage_options.fail(
-                    "weights", f"names {name}, no training source. {suggestion(name, trained)}"
-                )
-        weights = Options(named, stage_options.where("weights"), sources)
-        numbers = {name: weights.number(name) for name in named if name in weights}
-        stage = stage_options.read(StageConfig, weights=numbers)
-        key = "from_epoch" if "from_epoch" in stage_options else "from_sample"
-        if any(
-            getattr(other, key) is not None and other.start(1) >= stage.start(1) for other in stages
-        ):
+        weights = read_weights(stage_options, "weights", sources, removed)
+        stage = stage_options.read(StageConfig, where=where, weights=weights)
+        if (start := getattr(stage, keys[0])) <= latest[keys[0]]:
             stage_options.fail(
-                key, "is not after the stages before it. List them in the order they start."
+                keys[0], "is not after the stages before it. List them in the order they start."
             )
-        stages.append(stage)
-    return tuple(stages)
+        latest[keys[0]] = start
+        stages.append(
+            stage if start else replace(stage, from_step=None, from_sample=0, from_epoch=None)
+        )
+    return stages
+
+
+def read_weights(
+    options: Options, key: str, sources: Mapping[str, SourceConfig], removed: set[str]
+) -> dict[str, Fraction]:
+    named = options.get(key)
+    if not (isinstance(named, Mapping) and named):
+        options.fail(key, "does not map sources to weights. Write it as {web: 1}.")
+    named = {name: weight for name, weight in named.items() if name not in removed}
+    for name in named:
+        if name not in sources or sources[name].split is None:
+            trained = [other for other, source in sources.items() if source.split]
+            options.fail(key, f"names {name}, no training source. {suggestion(name, trained)}")
+    weights = Options(named, options.where(key), sources)
+    return {name: number for name in named if (number := weights.number(name)) is not None}
+
+
+def read_skips(options: Options, key: str) -> tuple[SkipConfig, ...]:
+    skips: dict[int, SkipConfig] = {}
+    for where, value in _listed(options, key, "{at_step: 500, steps: 20}"):
+        skip_options = Options(value, where, names_of(SkipConfig))
+        if not ("at_step" in skip_options and "steps" in skip_options):
+            raise SamplingError(f"{where}: {brief(value)} needs both at_step and steps.")
+        skip = skip_options.read(SkipConfig, where=where)
+        if skips.setdefault(skip.at_step, skip) is not skip:
+            skip_options.fail("at_step", "has a skip already. Make them one, with all the steps.")
+    return tuple(skips[step] for step in sorted(skips))
+
+
+def _listed(options: Options, key: str, example: str) -> list[tuple[str, Any]]:
+    given = options.get(key, [])
+    if not isinstance(given, list | tuple):
+        options.fail(key, f"is not a list. Write [{example}].")
+    return [(f"{key}.{number}", value) for number, value in enumerate(given)]

@@ -63,6 +63,13 @@ class AcceleratedLoader(SamplingLoader):
                     "batch_size is that of one rank. Turn the option off."
                 )
         if isinstance(self.steps, TrainingSampler):
+            if accelerator.gradient_accumulation_steps > 1:
+                for where in self.config.at_steps:
+                    raise SamplingError(
+                        f"{where}: counts optimizer steps, which this loader does not see "
+                        "under Accelerate's gradient accumulation. Use from_sample or reweight "
+                        "for a stage, and exclude in place of a skip."
+                    )
             # Not as a stateful loader, whose one file every rank would write at once.
             accelerator.register_for_checkpointing(self)
         self._accelerator = accelerator
@@ -71,16 +78,17 @@ class AcceleratedLoader(SamplingLoader):
     def _prepared_batches(self) -> Iterator[Any]:
         from accelerate.utils import send_to_device
 
-        accelerator, sampler, left = self._accelerator, self.steps, len(self.steps)
-        if isinstance(sampler, TrainingSampler):
-            if sampler.tracker.is_epoch_over:
-                sampler.epoch += 1
-            left = sampler.next_iteration().steps
+        accelerator, sampler = self._accelerator, self.steps
+        if isinstance(sampler, TrainingSampler) and sampler.tracker.is_epoch_over:
+            sampler.epoch += 1
         self.end_of_dataloader = False
         accelerator.gradient_state._add_dataloader(self)
         try:
             for done, batch in enumerate(super().__iter__(), start=1):
-                self.end_of_dataloader = done == left
+                if isinstance(sampler, TrainingSampler):
+                    self.end_of_dataloader = sampler.tracker.is_epoch_over
+                else:
+                    self.end_of_dataloader = done == len(sampler)
                 if self._is_placed:
                     batch = send_to_device(batch, accelerator.device, accelerator.non_blocking)
                 yield batch

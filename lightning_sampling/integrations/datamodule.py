@@ -10,8 +10,10 @@ from typing import Any, Literal
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.ranks import agree_on, is_distributed
 from lightning_sampling.checkpoint.state import check_format, find_state
+from lightning_sampling.checkpoint.tracker import Tracker
 from lightning_sampling.config.module import LoaderConfig, parse, parse_loader
 from lightning_sampling.config.options import Options, names_of
 from lightning_sampling.data import Data, NewLoader
@@ -28,6 +30,7 @@ from lightning_sampling.integrations.saved_options import check_restored, saved_
 from lightning_sampling.integrations.varlen import Varlen
 from lightning_sampling.integrations.wrappers import follow_wrappers
 from lightning_sampling.loading.loader import SamplingLoader
+from lightning_sampling.loading.lookup import Lookup
 from lightning_sampling.loading.origin import Origin
 from lightning_sampling.loading.samplers import TrainingSampler
 from lightning_sampling.loading.sending import state_for_rank
@@ -67,6 +70,7 @@ class SamplingDataModule(LightningDataModule):
         epoch_size: int | None = None,
         temperature: float | None = None,
         schedule: Sequence[Mapping[str, Any]] | None = None,
+        skip: Sequence[Mapping[str, int]] | None = None,
         weigh_by: str = "samples",
         batching: str = "mixed",
         drop_last: bool = False,
@@ -136,14 +140,45 @@ class SamplingDataModule(LightningDataModule):
         """Of the batch most recently handed out on this rank: inside a `*_step`, that step's."""
         return self._core.origin
 
-    def origin_at(self, epoch: int, batch_idx: int, world_size: int = 1) -> Origin:
-        """Of a whole global training batch, rank by rank. No row is read."""
-        layout, epoch = self._layout(world_size), _whole("epoch", epoch)
-        return self._core.origin_at(layout, epoch, _whole("batch_idx", batch_idx))
+    @property
+    def weights(self) -> dict[str, float]:
+        """Each training source's share of the batches to come, after any ceilings."""
+        return self._core.weights(self._present())
+
+    def reweight(self, weights: Mapping[str, float]) -> None:
+        """Start a stage with the next batch. A source that is not named keeps its weight.
+
+        Every rank must make the same call at the same batch.
+        """
+        trainer, holder, present = self._running_trainer, self._holder, self._present()
+        held = holder.in_training(trainer) if trainer and holder else None
+        self._core.reweight(weights, self._layout(self._place(None, None)[1]), present, held)
+        if trainer and holder and held:
+            holder.reload_if_length_changes(trainer)
+
+    def origin_at(self, epoch: int, batch_idx: int, world_size: int | None = None) -> Origin:
+        """Of a whole global training batch, rank by rank, as it was trained on. No row is read."""
+        layout, present = self._layout(1 if world_size is None else world_size), self._present()
+        found = Lookup(self._core.plan, present).batch(
+            layout,
+            _whole("epoch", epoch),
+            _whole("batch_idx", batch_idx),
+            is_any_layout=world_size is None,
+        )
+        return self._core.origin_of(present, [found])
+
+    def origin_at_step(self, global_step: int) -> Origin:
+        """Of all that an optimizer step held or will hold, batch by batch and rank by rank."""
+        present = self._present()
+        lookup = Lookup(self._core.plan, present)
+        layout = self._core.sampler.layout if self._core.sampler else self._layout(1)
+        return self._core.origin_of(
+            present, lookup.step(layout, _whole("global_step", global_step))
+        )
 
     def preview(self, epoch: int = 0, world_size: int = 1) -> Preview:
-        """What an epoch will hold, and what is left out. It prints as a table."""
-        return self._core.preview(self._layout(world_size), _whole("epoch", epoch))
+        """What an epoch held or will hold, and what is left out. It prints as a table."""
+        return self._core.preview(self._layout(world_size), _whole("epoch", epoch), self._present())
 
     def show(self, source: str, n: int = 3) -> ShownSamples:
         """A source's first samples, whole, with what is trained on marked. Text, or HTML."""
@@ -194,9 +229,11 @@ class SamplingDataModule(LightningDataModule):
         """The layout comes from the arguments, else the Trainer, else `torch.distributed`."""
         sampler, trainer = self._new_sampler(rank, world_size), self._running_trainer
         if trainer and self._holder:
-            sampler.epoch = trainer.current_epoch
-        elif state := self._core.take_loaded():
-            sampler.load_state_dict(state)
+            # Lightning reads its length, which depends on the history, before it is held.
+            cursor = self._holder.present(trainer).cursor.at_epoch(trainer.current_epoch)
+            sampler.tracker = Tracker(sampler.steering.localized(Position(cursor)))
+        else:
+            self._core.place(sampler, self._core.take_loaded())
         return self._core.training_loader(sampler, self._new_loader())
 
     def val_dataloader(self, rank: int | None = None, world_size: int | None = None) -> Any:
@@ -213,7 +250,7 @@ class SamplingDataModule(LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         if self.trainer and self._holder and not self._is_moved_by_hand:
             return self._holder.saved_state(self.trainer)
-        return self._core.state_dict()
+        return self._core.state_dict(self._layout(self._place(None, None)[1]))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The next `fit`, or else the latest and the next training loader, go on from here."""
@@ -226,9 +263,9 @@ class SamplingDataModule(LightningDataModule):
                     callback.state = find_state(state_dict)
             return
         check_format(state_dict)
-        self._core.loaded = state_dict
+        self._core.loaded, self._core.recalled = state_dict, None
         if not (trainer and self._holder):
-            self._is_moved_by_hand = True
+            self._is_moved_by_hand, self._core.asked = True, {}
             if self._core.sampler:
                 self._core.sampler.load_state_dict(state_dict)
 
@@ -244,7 +281,7 @@ class SamplingDataModule(LightningDataModule):
                 "The checkpoint holds no options of this module. Pass sources=... and the others "
                 "to load_from_checkpoint."
             ) from None
-        data._core.take_loaded()
+        data._core.recalled = data._core.take_loaded()
         return data
 
     @property
@@ -256,6 +293,11 @@ class SamplingDataModule(LightningDataModule):
         """The callback that holds this module's position under its Trainer."""
         callbacks = getattr(self.trainer, "callbacks", ())
         return next((c for c in callbacks if isinstance(c, ExactResume) and c.module is self), None)
+
+    def _present(self) -> Position:
+        if self.trainer and self._holder and not self._is_moved_by_hand:
+            return self._holder.present(self.trainer)
+        return self._core.present(self._layout(1))
 
     def _add_callbacks(self, trainer: Trainer, trains: bool) -> None:
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]

@@ -91,6 +91,27 @@ def start_at_batch(trainer: Trainer, batch_idx: int) -> None:
     loop.reset = reset_once  # type: ignore[method-assign]
 
 
+def before_each_batch(trainer: Trainer, pass_over: Callable[[], int] | None) -> None:
+    """`pass_over` gives the batches that it skipped. No hook comes before a batch is fetched."""
+    loop: Any = trainer.fit_loop.epoch_loop
+
+    def advance(fetcher: Any) -> None:
+        if pass_over and (skipped := pass_over()):
+            loop.batch_progress.current.increment_by(skipped)
+            fetcher.fetched += skipped
+            if loop.batch_progress.current.ready >= trainer.num_training_batches:
+                # The epoch ends as after its last batch. Lightning then counts a step for that.
+                fetcher.done = loop.batch_progress.is_last_batch = True
+                loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+                loop._batches_that_stepped -= not loop._should_accumulate()
+                return
+        type(loop).advance(loop, fetcher)
+
+    vars(loop).pop("advance", None)
+    if pass_over:
+        vars(loop)["advance"] = advance
+
+
 def set_batch_size(trainer: Trainer, size: int) -> None:
     """For this batch's `self.log` calls that give none."""
     if trainer._results is not None:

@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -9,8 +11,10 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_sampling.checkpoint.held_out import never_trained_on
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.ranks import is_distributed, report_failure
+from lightning_sampling.checkpoint.resuming import resumed
 from lightning_sampling.checkpoint.signature import differences
 from lightning_sampling.checkpoint.state import FORMAT, find_state, is_state
+from lightning_sampling.checkpoint.timeline import Pace
 from lightning_sampling.checkpoint.tracker import Tracker
 from lightning_sampling.data import Data
 from lightning_sampling.errors import listing, warn
@@ -19,6 +23,7 @@ from lightning_sampling.integrations.namespaces import Callback, LightningDataMo
 from lightning_sampling.integrations.plateau import PlateauStep
 from lightning_sampling.loading.samplers import TrainingSampler
 from lightning_sampling.plan.batchers import Cursor
+from lightning_sampling.streams.source import StreamedSource
 
 
 class ExactResume(Callback):
@@ -44,7 +49,8 @@ class ExactResume(Callback):
         self._plateau = PlateauStep()
         # Now, since a checkpoint that is saved on an exception must not wait for a file.
         self._held_out = never_trained_on(data.mixture, None)
-        left_out = {name: probe.left_out for name, probe in data.codec.probes.items()}
+        streams = (s.name for s in data.plan.sources.values() if isinstance(s, StreamedSource))
+        left_out = {name: data.codec.probe(name).left_out for name in streams}
         self._mixture: dict[str, Any] = {**data.codec.signature, "left out": left_out}
         if earlier and not differences(earlier._mixture, self._mixture):
             self.tracker, self._counters = earlier.tracker, earlier._counters
@@ -55,20 +61,32 @@ class ExactResume(Callback):
     def position(self) -> Position | None:
         return self.tracker.committed if self.tracker else None
 
+    def present(self, trainer: Trainer) -> Position:
+        """Where the next batch comes from."""
+        if self.tracker and self._global_step is not None:
+            return self._rated(trainer, self.tracker.present)
+        return self._data.with_asked(self.position or Position(), self._new_sampler().layout)
+
+    def in_training(self, trainer: Trainer) -> TrainingSampler | None:
+        return self._in_use(trainer) if self._global_step is not None else None
+
     def saved_state(self, trainer: Trainer) -> dict[str, Any]:
         # Under manual optimization, a checkpoint may be saved inside the step that has just run.
         if self._global_step not in (None, trainer.global_step):
             self._commit(trainer, inside_step=True)
-        position = self.position or Position(Cursor(trainer.current_epoch))
-        state = self._data.codec.save(position, self.sampler(trainer).layout)
+        position, sampler = (
+            self.position or Position(Cursor(trainer.current_epoch)),
+            self.sampler(trainer),
+        )
+        position = self._rated(trainer, self._with_asked(position, sampler))
+        state = self._data.codec.save(position, sampler.layout)
         counters = self._counters or internals.read_counters(trainer, inside_step=False)
         state["held_out"] = copy.deepcopy(self._held_out)
         return {**state, "trainer": counters._asdict(), "plateau": self._plateau.due(trainer)}
 
     def sampler(self, trainer: Trainer) -> TrainingSampler:
         """The one that is being trained on, or else one like the next."""
-        in_use = self._in_use(trainer) if self._global_step is not None else None
-        return in_use or self._new_sampler()
+        return self.in_training(trainer) or self._new_sampler()
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -105,16 +123,24 @@ class ExactResume(Callback):
         if position and (state or (position.cursor.position and not self._is_loop_rewritten)):
             internals.rewrite_live_loop(trainer, *self._settle(trainer, position), self._counters)
         else:
-            self._reload_if_length_changes(trainer)
+            if self._data.asked:
+                start = self._with_asked(position or Position(), self._new_sampler())
+                self.tracker = Tracker(start, is_held=True)
+            self.reload_if_length_changes(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._global_step = None
         if not self._is_ours(trainer):
             return
-        resumed = self.position if self._is_loop_rewritten else None
+        settled = self.position if self._is_loop_rewritten else None
         self._is_loop_rewritten = False
         if sampler := self._follow(trainer):
             self._global_step = trainer.global_step
+            asked, self._data.asked = self._data.asked, {}
+            if asked:
+                sampler.reweighted(asked)()
+            if self._data.config.at_steps:
+                internals.before_each_batch(trainer, partial(self._make_due, trainer))
             if trainer.lr_scheduler_configs:
                 _warn_of_uneven_epochs(sampler)
             if len(internals.train_loaders(trainer)) > 1:
@@ -125,10 +151,10 @@ class ExactResume(Callback):
                     "per_source if their batches differ."
                 )
         self._plateau.make_up(trainer)
-        if resumed:
+        if settled:
             sampler = sampler or self._new_sampler()
             internals.start_at_batch(
-                trainer, sampler.plan.batch_idx(sampler.layout, resumed.cursor)
+                trainer, sampler.plan.batch_idx(sampler.layout, settled.cursor)
             )
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -152,14 +178,16 @@ class ExactResume(Callback):
         out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
         if trainer.is_last_batch or not (trainer.should_stop or out_of_steps):
             self._commit(trainer, inside_step=False)
-            self._reload_if_length_changes(trainer)
+            self.reload_if_length_changes(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._global_step, self._plateau.is_ending_epoch = None, False
+        internals.before_each_batch(trainer, None)
         # A state that was loaded in mid-run came too late for this `fit`, and is not for the next.
         self._data.take_loaded()
 
     def on_exception(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        internals.before_each_batch(trainer, None)
         if is_distributed():
             internals.guard_barrier(trainer, report_failure())
 
@@ -172,13 +200,15 @@ class ExactResume(Callback):
 
     def _commit(self, trainer: Trainer, *, inside_step: bool) -> None:
         assert self.tracker is not None
-        self.tracker.commit(ends_epoch=trainer.is_last_batch or not inside_step)
+        self.tracker.commit(
+            trainer.global_step, ends_epoch=trainer.is_last_batch or not inside_step
+        )
         self._counters = internals.read_counters(trainer, inside_step=inside_step)
         # Last, so that a signal handler which saves in between commits again.
         self._global_step = trainer.global_step
 
     def _load(self, state: Mapping[str, Any]) -> Position:
-        position = self._data.codec.load(state, self._new_sampler().readers)
+        position = resumed(state, self._data.codec, self._new_sampler().steering)
         self._counters = internals.Counters(**state["trainer"]) if "trainer" in state else None
         self._plateau = PlateauStep(state.get("plateau", {}))
         self._held_out = never_trained_on(self._data.mixture, state)
@@ -186,13 +216,14 @@ class ExactResume(Callback):
 
     def _settle(self, trainer: Trainer, position: Position) -> tuple[int, bool]:
         """Hold a position for the coming `fit`. Gives its epoch, and whether that is begun."""
-        sampler, cursor, limit = self._new_sampler(), position.cursor, trainer.limit_train_batches
-        whole = sampler.plan.steps(sampler.layout, cursor.epoch)
+        sampler, limit = self._new_sampler(), trainer.limit_train_batches
+        cursor = (position := self._with_asked(position, sampler)).cursor
+        whole = sampler.plan.steps(sampler.layout, cursor)
         runs = min(whole, limit) if isinstance(limit, int) else int(whole * limit)
         if cursor.position and sampler.plan.batch_idx(sampler.layout, cursor) >= runs:
             position = position.at_epoch(cursor.epoch + 1)
         self.tracker, self._is_loop_rewritten = Tracker(position, is_held=True), True
-        self._reload_if_length_changes(trainer)
+        self.reload_if_length_changes(trainer)
         return position.cursor.epoch, position.cursor.position > 0
 
     def _in_use(self, trainer: Trainer) -> TrainingSampler | None:
@@ -203,25 +234,55 @@ class ExactResume(Callback):
         """Share the tracker with the loader that the Trainer really uses. That may be new."""
         sampler = self._in_use(trainer)
         self.tracker = self.tracker or Tracker(Position())
-        self.tracker.hold_at(trainer.current_epoch)
         if sampler and sampler.tracker is not self.tracker:
-            start = sampler.localized(self.tracker.start)
+            start = sampler.steering.localized(self.tracker.committed or self.tracker.start)
             self.tracker = sampler.tracker = Tracker(start, is_held=True)
-            if trainer.num_training_batches < len(sampler):
-                sampler.step_limit = int(trainer.num_training_batches)
+        cursor = self.tracker.latest.cursor.at_epoch(trainer.current_epoch)
+        whole, runs = (
+            sampler.plan.steps(sampler.layout, cursor) if sampler else 0,
+            trainer.num_training_batches,
+        )
+        rate = self._rated(trainer, self.tracker.committed or self.tracker.start).timeline.rate
+        self.tracker.hold_at(
+            cursor.epoch, trainer.global_step, rate, int(runs) if runs < whole else None
+        )
         return sampler
 
-    def _reload_if_length_changes(self, trainer: Trainer) -> None:
-        """Under `batching: per_source`, a schedule can change the number of short batches."""
+    def _make_due(self, trainer: Trainer) -> int:
+        """The stages and skips of the coming optimizer step. Gives the batches skipped."""
+        sampler, step = self._in_use(trainer), trainer.global_step
+        assert sampler is not None
+        tracker, steering = sampler.tracker, sampler.steering
+        if (due := steering.next_due(tracker.latest)) is None or due > step:
+            return 0
+        before = tracker.latest.timeline.skipped
+        tracker.amended(lambda at, _: steering.with_due(self._rated(trainer, at), step), steering)()
+        return tracker.latest.timeline.skipped - before
+
+    def _rated(self, trainer: Trainer, position: Position) -> Position:
+        """Only its recent steps tell how a model steps that does so itself."""
+        rate, paces = (trainer.accumulate_grad_batches, 1), position.timeline.paces
+        if trainer.lightning_module and not trainer.lightning_module.automatic_optimization:
+            rate = max(pace[2:] for pace in (Pace(), *paces.latest[-3:]) if pace.steps)
+        return replace(position, timeline=replace(position.timeline, rate=rate))
+
+    def _with_asked(self, position: Position, sampler: TrainingSampler) -> Position:
+        if not (asked := self._data.asked):
+            return position
+        return sampler.steering.reweighted(position, asked, "weights", False)
+
+    def reload_if_length_changes(self, trainer: Trainer) -> None:
+        """A change can alter an epoch's size, or under `per_source` its short batches."""
         for sampler in _samplers_in_use(trainer):
-            epoch = self.position.cursor.epoch if self.position else sampler.epoch
-            if sampler.plan.steps(sampler.layout, epoch) != len(sampler):
+            cursor = self.position.cursor if self.position else Cursor(sampler.epoch)
+            if sampler.plan.steps(sampler.layout, cursor) != len(sampler):
                 internals.reload_train_loader(trainer)
 
 
 def _warn_of_uneven_epochs(sampler: TrainingSampler) -> None:
     plan = sampler.plan
-    steps = {era: plan.steps(sampler.layout, era) for era in plan.mixture.counts.eras()}
+    eras = plan.course(Cursor()).schedule.eras
+    steps = {era: plan.steps(sampler.layout, Cursor(era)) for era in eras}
     if len(set(steps.values())) > 1:
         warn(
             "Under batching: per_source this schedule changes the steps in an epoch ("

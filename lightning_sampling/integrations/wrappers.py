@@ -4,13 +4,12 @@ XLA's loader does, in a thread that starts before the epoch is set. So the wrapp
 turn. It is then started late, and a batch counts as handed out only when the Trainer takes it.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_sampling.loading.loader import SamplingLoader
+from lightning_sampling.loading.loader import Relay, SamplingLoader
 from lightning_sampling.loading.samplers import TrainingSampler
 
 _MOST_WRAPPERS = 3
@@ -50,11 +49,18 @@ class _InStep:
         return len(self._wrapper)
 
     def __iter__(self) -> Iterator[Any]:
-        waiting = self._loader.deferred = deque[Callable[[], None]]()
-        for batch in self._wrapper:
-            if waiting:
-                waiting.popleft()()
-            yield batch
+        relay = Relay()
+        while True:
+            self._loader.relay = relay
+            relay.waiting.clear()
+            for batch in self._wrapper:
+                # What was read ahead of an amendment is drained, so that the wrapper ends.
+                if not relay.is_stale:
+                    if relay.waiting:
+                        relay.waiting.popleft()()
+                    yield batch
+            if not relay.is_stale:
+                return
 
 
 def _ours_in(value: Any, depth: int) -> Iterator[SamplingLoader]:

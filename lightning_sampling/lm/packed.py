@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain, islice
+from itertools import accumulate, chain, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +116,7 @@ class _TokenSource(SizedSource):
 
 
 class PackedSource(_TokenSource):
-    """Its ticket is the deal, one of the arrangements that its rows have. 0 is the standing one."""
+    """Its ticket has each draw's deal, one of the arrangements that its rows have."""
 
     def __init__(
         self,
@@ -124,16 +124,16 @@ class PackedSource(_TokenSource):
         documents: Documents,
         lm: LanguageModelConfig,
         folder: Path,
-        deal_seed: int | None,
+        is_dealt: bool,
         keeps_tail: bool,
     ) -> None:
         super().__init__(unpacked.name, unpacked.finish, unpacked.selection)
-        self._documents, self._folder, self._deal_seed = documents, folder, deal_seed
+        self._documents, self._folder = documents, folder
         # The tokenizer's work is done, and a worker need not be sent it.
         self._lm, self._keeps_tail = replace(lm, tokenizer=None), keeps_tail
         self._tally = Counter(json.loads((folder / "tally.json").read_text()))
         self.size = self._arrangement.packing.count() if self._tally["kept_tokens"] else 0
-        self.is_direct, self.has_tickets = True, deal_seed is not None
+        self.is_direct, self.has_tickets, self.is_seeded = True, is_dealt, lm.packing != "none"
         _count_rows(self._tally, self.size, lm)
 
     @cached_property
@@ -148,21 +148,25 @@ class PackedSource(_TokenSource):
         return numbers
 
     def with_ticket(self, request: Request, occasion: Occasion) -> Request:
-        """It is dealt anew only in epochs that take it whole. Otherwise a document could move into
-        a row that has been drawn already, or out of one that has not."""
-        if self._deal_seed is None or occasion.batcher.samples[occasion.source] % self.size:
-            return request
-        deal = make_key(self._deal_seed, "deal", self.name, request.epoch) or 1
-        return request._replace(ticket=deal)
+        assert occasion.deals is not None
+        deals = zip(request.draws.tolist(), occasion.deals.tolist(), strict=True)
+        return request._replace(ticket=dict(deals))
 
     def origins(self, request: Request, receipt: Any) -> list[list[RowId]]:
-        held = self._arrangement.documents_in(request.addresses, request.ticket or 0)
+        held = _by_deal(self._arrangement.documents_in, request)
         addresses = self.selection.locate(ints(list(chain.from_iterable(held))))
         numbers = iter(self.selection.origin_rows(addresses).tolist())
         return [[(None, next(numbers)) for _ in documents] for documents in held]
 
     def _read(self, request: Request) -> list[Any]:
-        return self._arrangement.read(request.addresses, request.ticket or 0)
+        return _by_deal(self._arrangement.read, request)
+
+
+def _by_deal(get: Callable[[Ints, int], list[Any]], request: Request) -> list[Any]:
+    """A batch may reach from one lap into the next."""
+    deals = [request.ticket[draw] if request.ticket else 0 for draw in request.draws.tolist()]
+    runs = pairwise([0, *accumulate(len(list(run)) for _, run in groupby(deals))])
+    return [item for begin, end in runs for item in get(request.addresses[begin:end], deals[begin])]
 
 
 class TokenFileSource(_TokenSource):
@@ -203,7 +207,7 @@ def pack(
     key = None if seed is None else make_key(seed, "pack", source.name)
     settings = fingerprint(identity, lm.max_length, lm.packing, lm.overflow, key)
     folder = cached(source.where, "packed", settings, build)
-    return PackedSource(source, documents, lm, folder, seed, keeps_tail)
+    return PackedSource(source, documents, lm, folder, seed is not None, keeps_tail)
 
 
 def nothing_to_train(

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,13 +11,26 @@ from torch.utils.data import DataLoader
 
 from lightning_sampling.config.module import Config
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.loading.bundles import Bundles
+from lightning_sampling.loading.bundles import Bundles, Rounds
 from lightning_sampling.loading.origin import LatestOrigin
 from lightning_sampling.loading.reader import BatchReader
-from lightning_sampling.loading.samplers import SampleNumbers, StepSampler, TrainingSampler
+from lightning_sampling.loading.samplers import SampleNumbers, Steps, StepSampler, TrainingSampler
 from lightning_sampling.loading.tasks import Receipts, Task
 from lightning_sampling.loading.transport import for_sending
 from lightning_sampling.plan.integers import make_key
+
+
+@dataclass
+class Relay:
+    """The loader stops at an amendment, and goes on from it when iterated with the same relay."""
+
+    waiting: deque[Callable[[], None]] = field(default_factory=deque)
+    """A batch counts as handed out only when its entry is called."""
+    steps: Steps | None = None
+
+    @property
+    def is_stale(self) -> bool:
+        return self.steps is not None and self.steps.is_amended()
 
 
 class SamplingLoader(DataLoader[Any]):
@@ -26,9 +40,8 @@ class SamplingLoader(DataLoader[Any]):
     dataset: BatchReader
     batch_sampler: Any
     _iterations = 0
-    deferred: deque[Callable[[], None]] | None = None
-    """Set by one who reads ahead of the steps, for the next iteration. Each batch then counts as
-    handed out only when its entry here is called."""
+    relay: Relay | None = None
+    """Set by one who reads ahead of the steps, for the next iteration."""
 
     def __init__(
         self,
@@ -80,36 +93,48 @@ class SamplingLoader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator: Lightning calls `iter` before `set_epoch`, and workers must start after it.
-        steps, deferred, self.deferred = self.steps, self.deferred, None
-        steps.check_ranks()
-        tasks, turn, hand_out = steps.begin()
+        sampler, relay, self.relay = self.steps, self.relay, None
+        sampler.check_ranks()
+        steps = (relay and relay.steps) or sampler.begin()
         iteration = self._iterations = self._iterations + 1
         assert self.generator is not None
-        self.generator.manual_seed(make_key(self.config.seed, "workers", steps.epoch, steps.rank))
-        results: Iterator[tuple[Task, Any]] = ((task, self.dataset.read(task)) for task in tasks)
-        if self.num_workers or self.pin_memory:
-            if self.config.batching == "mixed":
-                # Before the fork, so that workers share it and do not each build one.
-                self.dataset.gather_for(None)
-            results = self._bundles.run(tasks, turn, super().__iter__)
+        self.generator.manual_seed(
+            make_key(self.config.seed, "workers", sampler.epoch, sampler.rank)
+        )
         # In `predict` this is Lightning's, which notes the numbers that are drawn from it.
         numbers = None if type(self.batch_sampler) is SampleNumbers else iter(self.batch_sampler)
 
         def count(task: Task, receipts: Receipts) -> None:
-            if hand_out:
-                hand_out(task, receipts)
+            steps.hand_out(task, receipts)
             if numbers:
                 next(numbers)
-            self.latest.set(task, receipts, steps.plan.sources)
+            self.latest.set(task, receipts, steps.sources)
 
-        for task, (batch, receipts) in results:
-            if deferred is None:
-                count(task, receipts)
-            else:
-                deferred.append(partial(count, task, receipts))
-            yield self.finish(batch)
-            if self.persistent_workers and iteration != self._iterations:
-                raise SamplingError(
-                    "This loader was iterated again while in use, which took its persistent "
-                    "workers. To look at a batch, make another loader with train_dataloader()."
-                )
+        rounds, is_amended = Rounds(self._bundles, super().__iter__), True
+        while is_amended:
+            tasks = steps.tasks()
+            if self.dataset.admit(steps.sources, self.config):
+                # Workers that are running do not have the new source.
+                rounds, self._iterator = Rounds(self._bundles, super().__iter__), None
+            results: Iterator[tuple[Task, Any]] = ((t, self.dataset.read(t)) for t in tasks)
+            if self.num_workers or self.pin_memory:
+                if self.config.batching == "mixed":
+                    # Before the fork, so that workers share it and do not each build one.
+                    self.dataset.gather_for(None)
+                results = rounds.run(tasks, steps.turn)
+            is_amended = False
+            for task, (batch, receipts) in results:
+                if relay is None:
+                    count(task, receipts)
+                else:
+                    relay.steps = steps
+                    relay.waiting.append(partial(count, task, receipts))
+                yield self.finish(batch)
+                if self.persistent_workers and iteration != self._iterations:
+                    raise SamplingError(
+                        "This loader was iterated again while in use, which took its persistent "
+                        "workers. To look at a batch, make another loader with train_dataloader()."
+                    )
+                if steps.is_amended():
+                    is_amended = relay is None
+                    break

@@ -1,11 +1,12 @@
 """Turn a task into a batch: read, transform, pick fields, collate. This runs in the workers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from torch.utils.data import Dataset
 
+from lightning_sampling.config.module import Config
 from lightning_sampling.errors import SamplingError, cause, harmless, listing
 from lightning_sampling.lm.batch import LanguageModelBatch
 from lightning_sampling.loading.collate import collate
@@ -15,7 +16,7 @@ from lightning_sampling.loading.tasks import Receipts, Task
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import Plan
 from lightning_sampling.plan.integers import make_key
-from lightning_sampling.sources.source import Reading, Request
+from lightning_sampling.sources.source import Reading, Request, Source
 
 _MOST_COPIED_BYTES = 64 << 20
 
@@ -42,6 +43,14 @@ class BatchReader(Dataset[Any]):
     def __getstate__(self) -> dict[str, Any]:
         """Views and open files mean nothing in another process."""
         return {**vars(self), "_gathers": {}, "_readers": {}}
+
+    def admit(self, sources: Mapping[int, Source], config: Config) -> bool:
+        """Whether any of these is new, as one is that a change has turned on."""
+        if sources.keys() <= self._sources.keys():
+            return False
+        self._sources, self._gathers = {**self._sources, **sources}, {}
+        self._parts = parts_of(self._sources.values(), config)
+        return True
 
     def __len__(self) -> int:
         return self._size

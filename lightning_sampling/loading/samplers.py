@@ -2,14 +2,19 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from fractions import Fraction
+from typing import Any
 
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from lightning_sampling.checkpoint.position import Iteration, Position, Progress
+from lightning_sampling.checkpoint.agreement import count_batch, unconfirmed
+from lightning_sampling.checkpoint.board import Board
+from lightning_sampling.checkpoint.position import Position, Progress, Stint
 from lightning_sampling.checkpoint.ranks import is_distributed
+from lightning_sampling.checkpoint.resuming import resumed
 from lightning_sampling.checkpoint.state import StateCodec
+from lightning_sampling.checkpoint.steering import Steering
 from lightning_sampling.checkpoint.tracker import Tracker
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.loading.tasks import Receipts, Task, tasks
@@ -38,12 +43,64 @@ class SampleNumbers:
         return ((firsts[task.sources] + task.draws).tolist() for task in self.sampler)
 
 
-class Begun(NamedTuple):
-    """What a loader needs for one iteration."""
+class Steps:
+    """What a loader needs for one iteration. As it stands it serves evaluation."""
 
-    tasks: Iterator[Task]
-    turn: int = 0
-    hand_out: Callable[[Task, Receipts], None] | None = None
+    turn = 0
+
+    def __init__(self, sampler: "StepSampler") -> None:
+        self._sampler, self.sources = sampler, sampler.plan.sources
+
+    def tasks(self) -> Iterator[Task]:
+        """Those that remain. `turn` and `sources` are then theirs."""
+        return iter(self._sampler)
+
+    def hand_out(self, task: Task, receipts: Receipts) -> None:
+        pass
+
+    def is_amended(self) -> bool:
+        """Whether the tasks are no longer those to come."""
+        return False
+
+
+class TrainingSteps(Steps):
+    _sampler: "TrainingSampler"
+
+    def __init__(self, sampler: "TrainingSampler", board: Board) -> None:
+        super().__init__(sampler)
+        self._stint, self._tracker, self._board = sampler.next_stint(), sampler.tracker, board
+        self._iteration = self._tracker.begin(self._stint)
+        self._due: int | None = None
+
+    def tasks(self) -> Iterator[Task]:
+        stint = self._stint = self._iteration.progress.stint
+        self.turn, self.sources = stint.start.turn * bool(stint.start.streams), stint.sources
+        # A Trainer says when an optimizer step is due. Without one, each batch is a step.
+        due = None if self._tracker.is_held else self._sampler.steering.next_due(stint.start)
+        self._due = due and due - stint.start.step
+        return _tasks(stint, self._sampler.rank)
+
+    def hand_out(self, task: Task, receipts: Receipts) -> None:
+        if unconfirmed:
+            count_batch()
+        stint, done, streams, counted = self._iteration.progress
+        for number, receipt in receipts.items():
+            source, request = stint.sources[number], task.request(number, task.sources == number)
+            streams = {**streams, source.name: streams[source.name].after(request, receipt)}
+            source.notice(receipt, self._sampler.rank)
+        progress = Progress(stint, done + 1, streams, counted)
+        if streams and any(stream.others for stream in streams.values()):
+            if (progress.done - counted) * stint.batcher.layout.global_batch >= _MOST_UNCOUNTED:
+                progress = progress.caught_up()
+            self._board.post(streams, at_once=progress.done == stint.steps)
+        self._iteration.progress, self._tracker.handed_out = progress, self._iteration
+
+    def is_amended(self) -> bool:
+        stint, done, *_ = self._iteration.progress
+        if self._due is not None and stint is self._stint and self._due <= done < stint.steps:
+            steering = self._sampler.steering
+            self._tracker.amended(lambda at, _: steering.with_due(at, at.step), steering)()
+        return self._iteration.progress.stint is not self._stint
 
 
 class StepSampler(DistributedSampler[Any]):
@@ -71,10 +128,11 @@ class StepSampler(DistributedSampler[Any]):
         return self.plan.batcher(self.layout, Cursor()).count
 
     def __iter__(self) -> Iterator[Task]:
-        return tasks(self.plan, Position(), self.layout, self.rank, range(len(self)))
+        batcher = self.plan.batcher(self.layout, Cursor())
+        return tasks(batcher, self.plan.sources, Position(), self.rank, range(batcher.count))
 
-    def begin(self) -> Begun:
-        return Begun(iter(self))
+    def begin(self) -> Steps:
+        return Steps(self)
 
 
 class TrainingSampler(StepSampler):
@@ -95,12 +153,9 @@ class TrainingSampler(StepSampler):
     ) -> None:
         super().__init__(plan, layout, rank)
         self._codec, self._is_counting = codec, is_counting
-        self.readers = layout.readers(rank)
-        self.tracker = Tracker(self.localized(Position()))
-        _ = codec.probes  # Now, since a save may come in a signal handler or after an error.
+        self.steering = Steering(plan, layout, rank, codec.probe)
+        self.tracker = Tracker(self.steering.localized(Position()))
         self.has_streams = bool(self.tracker.start.streams)
-        self.step_limit: int | None = None
-        """Where the Trainer ends an epoch early. Workers would otherwise read streams past it."""
 
     @property
     def epoch(self) -> int:
@@ -120,7 +175,7 @@ class TrainingSampler(StepSampler):
     def __len__(self) -> int:
         """Always the whole epoch's, since Lightning counts a resumed epoch's batches against it."""
         layout, plan = self.layout, self.plan
-        if not (count := plan.steps(layout, self.epoch)):
+        if not (count := plan.steps(layout, self.tracker.latest.cursor.at_epoch(self.epoch))):
             need = f"world size {layout.world_size}" + " and drop_last" * layout.drop_last
             names = listing(source.name for source in plan.sources.values())
             raise SamplingError(
@@ -131,56 +186,52 @@ class TrainingSampler(StepSampler):
         return count
 
     def __iter__(self) -> Iterator[Task]:
-        return self._tasks(self.next_iteration())
+        return _tasks(self.next_stint(), self.rank)
 
-    def begin(self) -> Begun:
-        tracker, iteration = self.tracker, self.next_iteration()
-        progress = tracker.begin(iteration)
-        has_others = any(stream.others for stream in progress.streams.values())
-
-        def hand_out(task: Task, receipts: Receipts) -> None:
-            nonlocal progress
-            streams = progress.streams
-            for number, receipt in receipts.items():
-                source, request = (
-                    self.plan.sources[number],
-                    task.request(number, task.sources == number),
-                )
-                streams = {**streams, source.name: streams[source.name].after(request, receipt)}
-                source.notice(receipt, self.rank)
-            progress = Progress(iteration, progress.done + 1, streams, progress.counted)
-            if has_others:
-                if (progress.done - progress.counted) * self.layout.global_batch >= _MOST_UNCOUNTED:
-                    progress = progress.caught_up()
-                self._codec.board.post(streams, at_once=progress.done == iteration.steps)
-            tracker.hand_out(progress)
-
-        return Begun(self._tasks(iteration), iteration.start.turn * self.has_streams, hand_out)
-
-    def localized(self, position: Position) -> Position:
-        """With each stream's lanes for this layout, of which it reads this rank's."""
-        sources = self.plan.sources.values()
-        starts = {
-            source.name: source.start(position.streams.get(source.name), self.readers)
-            for source in sources
-        }
-        return replace(position, streams={name: at for name, at in starts.items() if at})
+    def begin(self) -> Steps:
+        return TrainingSteps(self, self._codec.board)
 
     def state_dict(self) -> dict[str, Any]:
         return self._codec.save(self.tracker.position, self.layout)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.tracker = Tracker(self.localized(self._codec.load(state, self.readers)))
+        self.tracker = Tracker(self.steering.localized(resumed(state, self._codec, self.steering)))
 
-    def next_iteration(self) -> Iteration:
-        start, epoch = self.tracker.next_start(), self.epoch
+    def inherit(self, other: Position) -> None:
+        """The history of another loader's position. Streams start again, as for any new loader."""
+        other = other.at_epoch(other.cursor.epoch + (other.cursor.position > 0))
+        self.tracker = Tracker(
+            self.steering.localized(replace(other, streams={})), is_inherited=True
+        )
+
+    def reweighted(self, weights: Mapping[str, Fraction]) -> Callable[[], None]:
+        """Raises, or gives what makes the change."""
+
+        def amendment(position: Position, epoch: int) -> Position:
+            keeps_steps = self.tracker.is_held and position.cursor.epoch == epoch
+            return self.steering.reweighted(position, weights, "weights", keeps_steps)
+
+        return self.tracker.amended(amendment, self.steering)
+
+    def next_stint(self) -> Stint:
+        tracker, steering, epoch = self.tracker, self.steering, self.epoch
+        start = tracker.next_start()
         if self.plan.repeats_first_epoch and not start.cursor.position:
-            start = self.localized(Position(start.cursor))
-        batcher = self.plan.batcher(self.layout, start.cursor)
-        steps = batcher.count if start.cursor.epoch == epoch else 0
-        if self.step_limit is not None:
-            steps = min(steps, self.step_limit - (len(self) - batcher.count))
-        return Iteration(self.plan.sources, batcher, start, epoch, steps)
+            start = steering.localized(Position(start.cursor))
+        if start.cursor.point < tracker.position.cursor.point and not start.cursor.position:
+            start = steering.rewound(start)
+        if not tracker.is_held and start.cursor.epoch == epoch:
+            if not tracker.handed_out and steering.next_due(start) is not None:
+                # A loop that resumes by its epoch alone has had the steps of those before.
+                start = (
+                    steering.foreseen(tracker.start, epoch)
+                    if tracker.start.cursor.epoch < epoch
+                    else start
+                )
+            if (due := steering.next_due(start)) is not None and due <= start.step:
+                start = steering.with_due(start, start.step)
+        return steering.stint(start, epoch)
 
-    def _tasks(self, iteration: Iteration) -> Iterator[Task]:
-        return tasks(self.plan, iteration.start, self.layout, self.rank, range(iteration.steps))
+
+def _tasks(stint: Stint, rank: int) -> Iterator[Task]:
+    return tasks(stint.batcher, stint.sources, stint.start, rank, range(stint.steps))

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_sampling.checkpoint.position import Position
-from lightning_sampling.errors import SamplingError
-from lightning_sampling.mixture.plans import Plan, TrainingPlan
-from lightning_sampling.plan.batchers import Block, Cursor
+from lightning_sampling.plan.batchers import Batcher, Block
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.sources.source import Occasion, Request, Source
@@ -55,42 +53,31 @@ def _unpack(packed: bytes, *rest: Any) -> Task:
 
 
 def tasks(
-    plan: Plan, position: Position, layout: Layout, rank: int | None, steps: range
+    batcher: Batcher,
+    sources: Mapping[int, Source],
+    position: Position,
+    rank: int | None,
+    steps: range,
 ) -> Iterator[Task]:
     """Steps count from the position. Without a rank, whole global batches."""
-    batcher, streams = plan.batcher(layout, position.cursor), dict(position.streams)
-    ticketed = {number for number, source in plan.sources.items() if source.has_tickets}
-    for numbers in _blocks(steps, layout):
+    streams = dict(position.streams)
+    ticketed = {number for number, source in sources.items() if source.has_tickets}
+    for numbers in _blocks(steps, batcher.layout):
         block = batcher.block(numbers, rank)
-        addresses, turn = _located(block, plan.sources), position.turn + int(numbers[0])
+        addresses, turn = _located(block, sources), position.turn + int(numbers[0])
         for step, (begin, end) in enumerate(pairwise([0, *np.cumsum(block.sizes).tolist()])):
             tickets: dict[int, Any] = {}
             batch = block.sources[begin:end], addresses[begin:end], block.draws[begin:end]
             task = Task(*batch, batcher.epoch, tickets, step in block.fillers)
             for number in sorted(ticketed.intersection(task.sources.tolist())) if ticketed else ():
-                source, chosen = plan.sources[number], task.sources == number
-                occasion = Occasion(batcher, number, turn + step, streams.get(source.name))
+                source, chosen = sources[number], task.sources == number
+                deals = None if block.deals is None else block.deals[begin:end][chosen]
+                occasion = Occasion(batcher, number, turn + step, streams.get(source.name), deals)
                 request = source.with_ticket(task.request(number, chosen), occasion)
                 task.addresses[chosen], tickets[number] = request.addresses, request.ticket
                 if occasion.position:
                     streams[source.name] = occasion.position.after(request, None)
             yield task
-
-
-def task_at(
-    plan: TrainingPlan, layout: Layout, cursor: Cursor, batch_idx: int, rank: int | None = None
-) -> Task:
-    """In the run that goes on from `cursor`, or that led up to it."""
-    first, count = plan.batch_idx(layout, cursor), plan.steps(layout, cursor.epoch)
-    if batch_idx < first:
-        cursor, first = Cursor(cursor.epoch), 0
-    if not 0 <= batch_idx < count:
-        raise SamplingError(
-            f"batch_idx: there is no step {batch_idx:,} in epoch {cursor.epoch}, which has "
-            f"{count:,} on {layout.world_size} ranks. Count from 0 in each epoch."
-        )
-    step = batch_idx - first
-    return next(tasks(plan, Position(cursor), layout, rank, range(step, step + 1)))
 
 
 def _blocks(steps: range, layout: Layout) -> Iterator[Ints]:

@@ -1,6 +1,7 @@
 """Which columns the sources in a batch can share."""
 
 from collections.abc import Iterable, Mapping
+from itertools import product
 from typing import Any
 
 from lightning_sampling.errors import SamplingError, harmless, listing
@@ -49,6 +50,24 @@ class Columns:
             f"sources: a batch mixes sources with no column in common ({listing(has, 6)}). Give "
             "them the same keys with fields, use a collate_fn, or set batching: per_source."
         )
+
+    def check_joining(self, names: Iterable[str], where: str) -> None:
+        """Sources that the config does not draw on must fit the batches that it makes."""
+        mixture, config = self._mixture, self._mixture.config
+        drawn = {source.name for source in mixture.sources("train").values()}
+        for name in (name for name in names if name not in drawn):
+            with borrowed(0):
+                rows = self._example("train", mixture.opened[name].sources["train"])
+                if config.lm or config.collate_fn or config.batching == "per_source":
+                    continue
+                shared, first = self.shared("train"), list(self._columns("train").values())[:1]
+            for row, kept in product(rows, [shared] if shared else first):
+                has = list(as_mapping(row) or ())
+                if not (set(kept) <= set(has) if shared else set(kept) == set(has)):
+                    raise SamplingError(
+                        f"{where}.{name}: turns on a source with the columns {listing(has)}, and "
+                        f"the batches have {listing(kept)}. Give it those with fields."
+                    )
 
     def unshared(self) -> dict[str, list[str]]:
         shared = self.shared("train")

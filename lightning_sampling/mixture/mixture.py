@@ -1,18 +1,27 @@
 """All sources, opened, and how many samples each gives."""
 
+import copy
+import json
+from collections.abc import Mapping
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
+from itertools import compress
+from typing import Any
 
 import numpy as np
 
 from lightning_sampling.config.module import Config
+from lightning_sampling.config.schedule import StageConfig
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.tokenizer import open_tokenizer
 from lightning_sampling.mixture.numbering import Numbering
 from lightning_sampling.mixture.opening import Opened, open_source, warn_of_leaks
 from lightning_sampling.mixture.recipe import Recipe
 from lightning_sampling.plan.counts import Counts
-from lightning_sampling.plan.order import EpochOrder
+from lightning_sampling.plan.integers import make_key
+from lightning_sampling.plan.schedule import Schedule
+from lightning_sampling.plan.terms import Terms
 from lightning_sampling.sources.functions import resolve
 from lightning_sampling.sources.source import Source
 
@@ -38,7 +47,6 @@ class Mixture:
         # A split by itself has nothing to agree with, and asking it may take a request.
         if len(self._classified) > 1:
             self.notes += self.numbering.notes
-        self._order: EpochOrder | None = None
 
     @cached_property
     def numbering(self) -> Numbering:
@@ -48,24 +56,63 @@ class Mixture:
     @cached_property
     def counts(self) -> Counts:
         """Asked for only by training, so that a module may be all evaluation."""
-        sizes = {name: opened.training_samples for name, opened in self.opened.items()}
-        counts = Counts(self.config, sizes, self._worth)
+        counts = self._count()
         for message in list(dict.fromkeys(counts.warnings))[:_MOST_WARNINGS]:
             warn(message)
         return counts
 
-    def order(self, epoch: int) -> EpochOrder:
-        if self._order is None or self._order.epoch != epoch:
-            self._order = EpochOrder(self.config, self.counts, epoch)
-        return self._order
+    @cached_property
+    def trainable(self) -> dict[int, Source]:
+        """Those that a weight can draw on, by number."""
+        return {
+            number: opened.sources["train"]
+            for number, opened in enumerate(self.opened.values())
+            if not opened.config.is_off and opened.training_samples != 0
+        }
+
+    @cached_property
+    def terms(self) -> Terms:
+        return self.counts.terms(self._identities)
+
+    @cached_property
+    def _identities(self) -> dict[str, str]:
+        return {
+            source.name: identity(source, self.signature(source), self.settings)
+            for source in self.trainable.values()
+        }
+
+    @cached_property
+    def _drawn(self) -> set[str]:
+        schedule = Schedule(self.terms)
+        is_drawn = np.any([schedule.of_epoch(era) for era in schedule.eras], axis=0)
+        return set(compress(self.terms.sources, is_drawn))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The module's options that may decide what a source's samples are."""
+        config, keys = self.config, ("max_length", "packing", "overflow")
+        lm = config.lm and {key: getattr(config.lm, key) for key in keys}
+        return {"seed": config.seed, "shuffle": config.shuffle, "lm": lm}
+
+    def signature(self, source: Source) -> dict[str, Any]:
+        return source.signature(self.opened[source.name].loaded_rows)
+
+    def with_schedule(self, schedule: tuple[StageConfig, ...]) -> "Mixture":
+        other = copy.copy(self)
+        for derived in ("counts", "terms", "_drawn"):
+            vars(other).pop(derived, None)
+        other.config = replace(self.config, schedule=schedule)
+        other.counts = other._count()
+        return other
 
     def sources(self, role: str) -> dict[int, Source]:
-        """Those that have anything for `train`, `val` or `test`, by number."""
+        """Those that the config gives anything for `train`, `val` or `test`, by number."""
         numbered = enumerate(opened.sources.get(role) for opened in self.opened.values())
         if role != "train":
             return {number: source for number, source in numbered if source and source.size}
-        drawn = np.any([self.counts.of_epoch(era) for era in self.counts.eras()], axis=0)
-        return {number: source for number, source in numbered if source and drawn[number]}
+        return {
+            number: source for number, source in numbered if source and source.name in self._drawn
+        }
 
     def tokens_per_sample(self, name: str) -> dict[str, Fraction] | None:
         """The mean `tokens` and `trained_tokens` of a source's training samples, if known."""
@@ -76,7 +123,12 @@ class Mixture:
         totals = {"tokens": tally["kept_tokens"], "trained_tokens": tally["trained_tokens"]}
         return {unit: Fraction(total, tally["rows"]) for unit, total in totals.items()}
 
-    def _worth(self, name: str) -> Fraction:
+    def _count(self) -> Counts:
+        sizes = {name: opened.training_samples for name, opened in self.opened.items()}
+        return Counts(self.config, sizes, self.worth)
+
+    def worth(self, name: str) -> Fraction:
+        """How much of what the weights are shares of is in a mean sample."""
         if self.config.weigh_by == "samples":
             return Fraction(1)
         if self.config.sources[name].self_sharding:
@@ -87,3 +139,9 @@ class Mixture:
         means = self.tokens_per_sample(name)
         # A source with no rows gets its own error from the counts.
         return (means and means[self.config.weigh_by]) or Fraction(1)
+
+
+def identity(source: Source, signature: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
+    """Of a source with this signature, under these of `Mixture.settings`."""
+    seeding = (settings["seed"], settings["shuffle"]) if source.is_seeded else ()
+    return f"{make_key(json.dumps([signature, settings['lm'], *seeding], sort_keys=True)):x}"

@@ -1,4 +1,4 @@
-"""Which sample comes when: (config, seed, epoch, position) -> (source, row), in integers only.
+"""Which sample comes when: (config, history, position) -> (source, row), in integers only.
 
 Checkpoints store positions, so a change to any result of this package breaks them.
 """

@@ -1,14 +1,15 @@
 """Cut what remains of an epoch's order into steps, and a step into ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from lightning_sampling.plan.integers import Ints, ints
+from lightning_sampling.plan.history import History
+from lightning_sampling.plan.integers import Ints, Keys, ints
 from lightning_sampling.plan.interleave import Interleave
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.plan.order import EpochOrder
@@ -21,7 +22,16 @@ class Cursor:
     """Samples of this epoch that are behind us, over all ranks."""
     legs: tuple[tuple[int, int], ...] = ()
     """With `batching: per_source` the order depends on the global batch, so the way here is kept:
-    (global batch, batches passed) for each size that this epoch has run with."""
+    (global batch, batches passed) for each size that this epoch has had since its last change."""
+    history: History | None = None
+    """None for a run that has had the config's terms and no change."""
+
+    @property
+    def point(self) -> tuple[int, int]:
+        return self.epoch, self.position
+
+    def at_epoch(self, epoch: int) -> "Cursor":
+        return Cursor(epoch, history=self.history)
 
 
 class Block(NamedTuple):
@@ -35,11 +45,14 @@ class Block(NamedTuple):
     """Of each step."""
     fillers: Collection[int] = ()
     """The steps, counted in this block, whose one sample only repeats another rank's."""
+    deals: Keys | None = None
+    """For the samples of packed sources."""
 
 
 class Batcher(ABC):
     """Steps are numbered from 0, at the cursor where there is one."""
 
+    layout: Layout
     count: int
     samples: Ints
     """Each source's, in the whole epoch."""
@@ -71,7 +84,7 @@ class TrainingBatcher(Batcher):
 
     def cursor_after(self, done: int) -> Cursor:
         if done >= self.count:
-            return Cursor(self.cursor.epoch + 1)
+            return self.cursor.at_epoch(self.cursor.epoch + 1)
         return self._cursor_within(done) if done else self.cursor
 
     def since_cursor(self, source: int, draws: Ints) -> Ints:
@@ -85,9 +98,6 @@ class TrainingBatcher(Batcher):
     def _without_gaps(self, source: int, draws: Ints) -> Ints:
         """Renumber draws so that those in left-out batches take no number."""
         return draws
-
-    def _block(self, sources: Ints, draws: Ints, sizes: Ints) -> Block:
-        return Block(sources, draws, self.order.rows(sources, draws), sizes)
 
 
 class _Segments:
@@ -135,13 +145,36 @@ def _by_segment(starts: Ints, positions: Ints) -> Iterator[tuple[int, Ints, Ints
         yield number, chosen, positions[chosen] - starts[number]
 
 
-class MixedBatcher(TrainingBatcher):
-    """Each global batch is the next stretch of the epoch's order."""
+class _Mixed:
+    """An epoch's order, sample by sample."""
 
-    def __init__(self, order: EpochOrder, layout: Layout, cursor: Cursor) -> None:
-        super().__init__(order, layout, cursor)
-        counts = np.stack(order.segments)
-        self._first_draws, self._segments = _sums_before(counts), _Segments(order, counts)
+    def __init__(self, order: EpochOrder) -> None:
+        self.order, counts = order, np.stack(order.segments)
+        self._first_draws = order.drawn + _sums_before(counts)
+        self._segments = _Segments(order, counts)
+
+    def locate(self, positions: Ints) -> tuple[Ints, Ints, Ints, Keys]:
+        """Sources, draws, rows and deals."""
+        segments, sources, draws = self._segments.locate(positions - self.order.start)
+        draws += self._first_draws[segments, sources]
+        return sources, draws, *self.order.grants.locate(sources, draws)
+
+    def before(self, position: int) -> Ints:
+        segment, draws = self._segments.before(position - self.order.start)
+        return ints(self._first_draws[segment] + draws)
+
+
+class MixedBatcher(TrainingBatcher):
+    """Each global batch is the next stretch of the epoch's order.
+
+    `order_at` gives the order that holds at a position, since a change may lie inside a batch.
+    """
+
+    def __init__(
+        self, order_at: Callable[[int], EpochOrder], layout: Layout, cursor: Cursor
+    ) -> None:
+        super().__init__(order := order_at(cursor.position), layout, cursor)
+        self._order_at, self._mixed = order_at, _Mixed(order)
         self.count = layout.steps(order.size - cursor.position)
         self.left_out = order.size - self._position(self.count)
 
@@ -149,15 +182,25 @@ class MixedBatcher(TrainingBatcher):
         begins = self.cursor.position + steps * self.layout.global_batch
         sizes = np.minimum(self.layout.global_batch, self.order.size - begins)
         positions, sizes = self.layout.cut(begins, sizes, rank)
-        segments, sources, draws = self._segments.locate(positions)
-        return self._block(sources, draws + self._first_draws[segments, sources], sizes)
+        found = []
+        while len(positions):
+            mixed = self._mixed_at(int(positions[-1]))
+            first = positions.searchsorted(mixed.order.start)
+            found.append(mixed.locate(positions[first:]))
+            positions = positions[:first]
+        sources, draws, rows, deals = map(np.concatenate, zip(*found[::-1], strict=True))
+        return Block(sources, draws, rows, sizes, (), deals)
 
     def drawn(self, done: int) -> Ints:
-        segment, draws = self._segments.before(self._position(done))
-        return ints(self._first_draws[segment] + draws)
+        return self._mixed_at(self._position(done)).before(self._position(done))
+
+    def _mixed_at(self, position: int) -> _Mixed:
+        if (order := self._order_at(position)) is not self._mixed.order:
+            self._mixed = _Mixed(order)
+        return self._mixed
 
     def _cursor_within(self, done: int) -> Cursor:
-        return Cursor(self.cursor.epoch, self._position(done))
+        return replace(self.cursor, position=self._position(done))
 
     def _position(self, done: int) -> int:
         return min(self.cursor.position + done * self.layout.global_batch, self.order.size)
@@ -173,7 +216,7 @@ class PerSourceBatcher(TrainingBatcher):
     def __init__(self, order: EpochOrder, layout: Layout, cursor: Cursor) -> None:
         super().__init__(order, layout, cursor)
         self._left = np.stack(order.segments)
-        self._ends = np.cumsum(self._left, axis=0)
+        self._ends = order.drawn + np.cumsum(self._left, axis=0)
         self._legs, self._first_slot = cursor.legs, 0
         if self._legs and self._legs[-1][0] == layout.global_batch:
             self._legs, self._first_slot = self._legs[:-1], self._legs[-1][1]
@@ -201,7 +244,9 @@ class PerSourceBatcher(TrainingBatcher):
         left = self._left[segments, sources] - batches * self.layout.global_batch
         begins = self._ends[segments, sources] - left
         draws, sizes = self.layout.cut(begins, np.minimum(self.layout.global_batch, left), rank)
-        return self._block(np.repeat(sources, sizes), draws, sizes)
+        sources = np.repeat(sources, sizes)
+        rows, deals = self.order.grants.locate(sources, draws)
+        return Block(sources, draws, rows, sizes, (), deals)
 
     def drawn(self, done: int) -> Ints:
         segment, batches = self._segments.before(self._slots_passed(done))
@@ -214,7 +259,8 @@ class PerSourceBatcher(TrainingBatcher):
 
     def _cursor_within(self, done: int) -> Cursor:
         leg = self.layout.global_batch, self._slots_passed(done)
-        return Cursor(self.cursor.epoch, int(self.drawn(done).sum()), (*self._legs, leg))
+        position = self.order.start + int((self.drawn(done) - self.order.drawn).sum())
+        return replace(self.cursor, position=position, legs=(*self._legs, leg))
 
     def _slots(self, size: int, leg: int) -> _Segments:
         return _Segments(self.order, -(-self._left // size), leg)

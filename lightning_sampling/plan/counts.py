@@ -1,18 +1,17 @@
-"""How many samples each source gives in each epoch."""
+"""From a config and the sizes of its sources to the terms of the order, with every check."""
 
 import math
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
-from operator import attrgetter
 
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.plan.integers import MAX_SIZE, Ints, ints
 from lightning_sampling.plan.shares import apportion, quotas, tempered
+from lightning_sampling.plan.terms import SourceTerms, StageTerms, Terms
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,6 @@ class Stage:
     """A stretch of the run with one set of weights."""
 
     start: int
-    quotas: list[Fraction]
     counts: Ints
     """Of a whole epoch in this stage."""
 
@@ -45,7 +43,6 @@ class Counts:
         self._budgets = list(map(_budget, self._sources, self.sizes))
         self.warnings: list[str] = []
         self.notes: list[str] = []
-        self._partial_epochs: dict[int, list[Ints]] = {}
 
         weights = self._weights(worth)
         drawn = [any(by_stage) for by_stage in zip(*(stage for _, stage in weights), strict=True)]
@@ -59,56 +56,35 @@ class Counts:
                 "needs between 1 and 2**55. Change a fraction, max_samples or weight."
             )
         starts = [0] + [stage.start(self.epoch_size) for stage in config.schedule]
-        for number, (earlier, later) in enumerate(pairwise(starts[1:]), start=1):
+        for stage, (earlier, later) in zip(config.schedule[1:], pairwise(starts[1:]), strict=True):
             if later <= earlier:
                 raise SamplingError(
-                    f"schedule.{number}: starts at sample {later:,}, not after the stage before "
+                    f"{stage.where}: starts at sample {later:,}, not after the stage before "
                     f"it ({earlier:,}). List the stages in the order in which they start."
                 )
         self.stages = [
             self._stage(where, start, of_stage)
             for (where, of_stage), start in zip(weights, starts[-len(weights) :], strict=True)
         ]
-        firsts = {stage.start // self.epoch_size for stage in self.stages}
-        self._eras = sorted(firsts | {epoch + 1 for epoch in firsts})
-        self._before_eras = [[0] * len(self.names)]
+        self._by_stage = [dict(zip(self.names, of_stage, strict=True)) for _, of_stage in weights]
 
-    def segments(self, epoch: int) -> list[Ints]:
-        """The counts of each stage's part of an epoch, in order."""
-        begin, end = epoch * self.epoch_size, (epoch + 1) * self.epoch_size
-        start = attrgetter("start")
-        current = bisect_right(self.stages, begin, key=start) - 1
-        stages = self.stages[current : bisect_left(self.stages, end, key=start)]
-        if len(stages) == 1:
-            return [stages[0].counts]
-        if epoch not in self._partial_epochs:
-            bounds = [begin, *(stage.start for stage in stages[1:]), end]
-            room, segments = self._ceilings, []
-            for stage, (first, last) in zip(stages, pairwise(bounds), strict=True):
-                segment = apportion(last - first, stage.quotas, room)
-                room = [None if r is None else r - n for r, n in zip(room, segment, strict=True)]
-                segments.append(ints(segment))
-            self._partial_epochs[epoch] = segments
-        return self._partial_epochs[epoch]
-
-    def of_epoch(self, epoch: int) -> Ints:
-        return ints(sum(self.segments(epoch)))
-
-    def eras(self) -> list[int]:
-        """The epochs at which the counts may change."""
-        return self._eras
-
-    def before(self, epoch: int) -> list[int]:
-        """Each source's samples in all earlier epochs."""
-        era = bisect_right(self._eras, epoch) - 1
-        for earlier in range(len(self._before_eras) - 1, era):
-            self._before_eras.append(self._before_in(earlier, self._eras[earlier + 1]))
-        return self._before_in(era, epoch)
-
-    def _before_in(self, era: int, epoch: int) -> list[int]:
-        first = self._eras[era]
-        columns = self._before_eras[era], self.of_epoch(first).tolist()
-        return [total + (epoch - first) * count for total, count in zip(*columns, strict=True)]
+    def terms(self, identities: Mapping[str, str]) -> Terms:
+        """`identities` has the sources that can be trained on."""
+        config, columns = self._config, (self._sources, self.sizes, self._ceilings)
+        sources = {
+            source.name: SourceTerms(size, source.resample, ceiling, identities[source.name])
+            for source, size, ceiling in zip(*columns, strict=True)
+            if source.name in identities
+        }
+        first, *later = self._by_stage
+        stages = [StageTerms(0, None, {name: first[name] for name in sources})]
+        for stage, weights in zip(config.schedule[::-1], later[::-1], strict=False):
+            named = {name: weights[name] for name in stage.weights if name in sources}
+            stages.insert(1, StageTerms(stage.from_epoch, stage.from_sample, named))
+        per_source = config.batching == "per_source"
+        return Terms(
+            config.seed, config.shuffle, per_source, self.epoch_size, sources, tuple(stages)
+        )
 
     def _weights(self, worth: Callable[[str], Fraction]) -> list[tuple[str, list[Fraction]]]:
         """Each stage's config path and weights, in samples. A source that is off has none."""
@@ -116,9 +92,9 @@ class Counts:
         current = {source.name: source.weight for source in self._sources}
         if not config.schedule or config.schedule[0].start(1):
             stages.append(("sources", current))
-        for number, stage in enumerate(config.schedule):
+        for stage in config.schedule:
             current = {**current, **stage.weights}
-            stages.append((f"schedule.{number}", current))
+            stages.append((stage.where, current))
         return [
             (
                 where,
@@ -216,7 +192,7 @@ class Counts:
                     "effect, because fraction and max_samples settle every count. Set a smaller "
                     "epoch_size, or raise those ceilings."
                 )
-        return Stage(start, exact, ints(counts))
+        return Stage(start, ints(counts))
 
 
 def _ceiling(source: SourceConfig, size: int | None) -> int | None:

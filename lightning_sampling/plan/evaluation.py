@@ -14,7 +14,7 @@ from lightning_sampling.plan.layout import Layout
 
 class EvaluationBatcher(Batcher):
     def __init__(self, sizes: Ints, layout: Layout, *, per_source: bool, interleaved: bool) -> None:
-        self._layout, self.samples = layout, sizes
+        self.layout, self.samples = layout, sizes
         self._source_starts = np.cumsum(sizes) - sizes
         # No batch crosses from one group into the next.
         self._groups = sizes if per_source else ints([sizes.sum()])
@@ -24,13 +24,13 @@ class EvaluationBatcher(Batcher):
         self._interleave = Interleave(sizes, make_key("evaluation")) if mixes else None
 
     def block(self, steps: Ints, rank: int | None) -> Block:
-        whole, ranks = self._layout.global_batch, self._layout.world_size
+        whole, ranks = self.layout.global_batch, self.layout.world_size
         step_ends = np.cumsum(self._group_steps)
         group = np.searchsorted(step_ends, steps, side="right")
         size, count = self._groups[group], self._group_steps[group]
         step = steps - (step_ends[group] - count)
         last_begin = (count - 1) * whole
-        if self._layout.batch_size > 1:
+        if self.layout.batch_size > 1:
             last_begin = np.clip(size - ranks, 0, last_begin)
         is_last = step == count - 1
         begins = np.where(is_last, last_begin, step * whole)
@@ -38,7 +38,7 @@ class EvaluationBatcher(Batcher):
 
         offsets = (np.cumsum(self._groups) - self._groups)[group]
         padded = np.maximum(ends - begins, ranks)
-        positions, sizes = self._layout.cut(begins + offsets, padded, rank)
+        positions, sizes = self.layout.cut(begins + offsets, padded, rank)
         positions = np.minimum(positions, np.repeat(ends + offsets - 1, sizes))
         if self._interleave:
             sources, rows = self._interleave.locate(positions)

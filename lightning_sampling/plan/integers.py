@@ -38,6 +38,11 @@ def hashed(key: int | Keys, values: Ints | Keys) -> Keys:
     return state
 
 
+def advanced(key: int, outputs: int) -> int:
+    """The key of the same generator after that many outputs."""
+    return (key + outputs * int(_GOLDEN)) % 2**64
+
+
 def below(bound: int | Ints, key: int | Keys, values: Ints) -> Ints:
     """A keyed random number in [0, bound) for each value."""
     return (hashed(key, values) % np.asarray(bound, dtype=np.uint64)).view(np.int64)

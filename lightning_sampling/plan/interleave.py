@@ -28,10 +28,14 @@ _FIRST_PATTERN = np.cumsum(_CHOOSE[_BLOCK]) - _CHOOSE[_BLOCK]
 
 
 class Interleave:
-    def __init__(self, counts: Sequence[int] | Ints, key: int) -> None:
+    """`ranking` lists the sources in the order of their leaves, if that is not of their numbers."""
+
+    def __init__(self, counts: Sequence[int] | Ints, key: int, ranking: Ints | None = None) -> None:
         self.counts = ints(counts)
         self.total = int(self.counts.sum())
-        self._drawn = np.flatnonzero(self.counts)
+        self._drawn = (
+            np.flatnonzero(self.counts) if ranking is None else ranking[self.counts[ranking] > 0]
+        )
         self._depth = max(len(self._drawn) - 1, 0).bit_length()
         leaves = 1 << self._depth
         # A heap: the children of node n are 2n and 2n + 1.

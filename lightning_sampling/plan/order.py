@@ -1,72 +1,120 @@
-"""Which row a source's k-th draw of an epoch is.
+"""The order from one change on, or from the start of the run."""
 
-An epoch goes through a source in laps. A whole lap is a fresh permutation of all rows. The last,
-partial lap is a shuffled window on a lasting permutation, and `resample` only decides where that
-window lies: `rotate` moves it on, `never` leaves it, and `random` changes the permutation under it.
-"""
-
-import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
-from lightning_sampling.config.module import Config
-from lightning_sampling.plan.counts import Counts
-from lightning_sampling.plan.integers import MAX_SIZE, Ints, Keys, hashed, ints, make_key
+from lightning_sampling.plan.grants import NO_GRANT, Grant, Grants, carried_on, grant_for
+from lightning_sampling.plan.history import Change, Standing
+from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.plan.interleave import Interleave
-from lightning_sampling.plan.permutation import permute
-from lightning_sampling.plan.subset import Subset
+from lightning_sampling.plan.schedule import Outset, Schedule
+from lightning_sampling.plan.terms import Terms
+
+
+class Course:
+    """What would come if there were no further change. Sources are numbered as in `names`."""
+
+    def __init__(self, terms: Terms, change: Change | None, names: Sequence[str]) -> None:
+        self.terms, self.change, self.names = terms, change, names
+        self._standings = change.standings if change else {}
+        if change is None:
+            self.schedule = Schedule(terms)
+        else:
+            drawn = [self._standings[n].drawn if n in self._standings else 0 for n in terms.sources]
+            self.schedule = Schedule(terms, change.outset, change.reweighted, drawn)
+        numbers = {name: number for number, name in enumerate(names)}
+        self.numbers = ints([numbers[name] for name in terms.sources])
+        """Of the terms' sources."""
+        self._order: EpochOrder | None = None
+
+    def order(self, epoch: int) -> "EpochOrder":
+        if self._order is None or self._order.epoch != epoch:
+            self._order = EpochOrder(self, epoch)
+        return self._order
+
+    def numbered(self, counts: Sequence[int] | Ints) -> Ints:
+        """From the numbering of the terms."""
+        result = np.zeros(len(self.names), np.int64)
+        result[self.numbers] = counts
+        return result
+
+    def standings(self, epoch: int) -> dict[str, Standing]:
+        """At the start of an epoch, or of this course."""
+        schedule, is_first = self.schedule, epoch == self.schedule.outset.epoch
+        result = {n: at if is_first else at.in_next_epoch() for n, at in self._standings.items()}
+        columns = (
+            self.terms.sources.items(),
+            schedule.of_epoch(epoch).tolist(),
+            schedule.before(epoch),
+        )
+        for (name, source), count, earlier in zip(*columns, strict=True):
+            if name in result and (is_first or source.resample == "rotate"):
+                _, grant, drawn = result[name]
+                grant = grant._replace(offset=grant.offset + earlier) if earlier else grant
+            else:
+                grant, drawn = grant_for(self.terms, name, epoch, count, earlier), 0
+            result[name] = Standing(source.identity, grant, drawn)
+        return result
+
+    def change_at(
+        self,
+        epoch: int,
+        position: int,
+        drawn: Ints,
+        terms: Terms,
+        reweighted: Mapping[str, float],
+        *,
+        ends_epoch: bool = False,
+    ) -> Change:
+        """To other terms or weights, once the epoch has drawn this much of each source."""
+        standings = dict(self.order(epoch).standings)
+        for name, count in zip(self.names, drawn.tolist(), strict=True):
+            if name in standings:
+                standings[name] = standings[name]._replace(drawn=count)
+        if ends_epoch:
+            epoch, position = epoch + 1, 0
+            standings = {name: standing.in_next_epoch() for name, standing in standings.items()}
+
+        for name, source in terms.sources.items():
+            identity, grant, count = standings.pop(name, None) or (None, NO_GRANT, 0)
+            if source.resample != "rotate" and not position:
+                continue
+            if identity != source.identity:
+                grant = grant_for(terms, name, epoch, 0, 0)._replace(offset=-count)
+            elif source.resample == "rotate" and not grant.offset + count:
+                # Its window might lie across the end of the lasting permutation.
+                grant = grant._replace(size=0)
+            standings[name] = Standing(
+                source.identity, carried_on(grant, terms, name, count), count
+            )
+        length = self.schedule.length(epoch) if position else terms.epoch_size
+        outset = Outset(epoch, position, self.schedule.first_sample(epoch), length)
+        return Change(outset, 0, reweighted, standings)
 
 
 class EpochOrder:
-    """Sources are numbered as in `Counts.names`."""
+    """A course's part of an epoch, from the position `start` on."""
 
-    def __init__(self, config: Config, counts: Counts, epoch: int) -> None:
-        self.epoch = epoch
-        self.size = counts.epoch_size
-        self.segments = counts.segments(epoch)
-        self.counts = counts.of_epoch(epoch)
-        self._config = config
-        self._sizes = ints([size or MAX_SIZE for size in counts.sizes])
-        self._lap_keys = _keys([make_key(config.seed, "lap", name, epoch) for name in counts.names])
-        self._is_random = np.array([config.sources[n].resample == "random" for n in counts.names])
-
-        starts, keys = [], []
-        columns = counts.names, self._sizes.tolist(), self.counts.tolist(), counts.before(epoch)
-        for name, size, count, earlier in zip(*columns, strict=True):
-            resample = config.sources[name].resample
-            cycle = epoch if resample == "random" else 0
-            if resample == "rotate" and count and len(counts.stages) == 1:
-                # Once the window is back at the start it would revisit the same subsets.
-                cycle = earlier // math.lcm(size, count)
-            starts.append(earlier % size if resample == "rotate" else 0)
-            keys.append(make_key(config.seed, "subset", name, cycle))
-        self._window_starts, self._window_keys = ints(starts), _keys(keys)
+    def __init__(self, course: Course, epoch: int) -> None:
+        self.course, self.epoch, self.standings = course, epoch, course.standings(epoch)
+        self.start = max(course.schedule.outset[:2], (epoch, 0))[1]
+        self.segments = list(map(course.numbered, course.schedule.segments(epoch)))
+        self._by_number = [self.standings.get(name) for name in course.names]
+        self.drawn = ints([standing.drawn if standing else 0 for standing in self._by_number])
+        """Before its start."""
+        self.counts = ints(self.drawn + sum(self.segments))
+        self.size = self.start + int((self.counts - self.drawn).sum())
 
     def interleave(self, counts: Ints, *label: int | str) -> Interleave:
-        varying = (self._config.seed, self.epoch) if self._config.shuffle else ()
-        return Interleave(counts, make_key(*varying, "interleave", *label))
+        terms = self.course.terms
+        varying = (terms.seed, self.epoch) if terms.shuffle else ()
+        label = (*label, "from", self.start) if self.start else label
+        return Interleave(counts, make_key(*varying, "interleave", *label), self.course.numbers)
 
-    def rows(self, sources: Ints, draws: Ints) -> Ints:
-        """Numbers among each source's training rows."""
-        sizes = self._sizes[sources]
-        laps, indices = np.divmod(draws, sizes)
-        lap_sizes = np.minimum(sizes, self.counts[sources] - laps * sizes)
-        partial = lap_sizes < sizes
-        if not self._config.shuffle:
-            rows = (self._window_starts[sources] + indices) % sizes
-            for source in np.unique(sources[partial & self._is_random[sources]]).tolist():
-                size, chosen = int(self._sizes[source]), partial & (sources == source)
-                subset = Subset(
-                    size, int(self.counts[source]) % size, int(self._window_keys[source])
-                )
-                rows[chosen] = subset(indices[chosen])
-            return rows
-        rows = permute(indices, lap_sizes, hashed(self._lap_keys[sources], laps))
-        sources, sizes = sources[partial], sizes[partial]
-        windowed = (self._window_starts[sources] + rows[partial]) % sizes
-        rows[partial] = permute(windowed, sizes, self._window_keys[sources])
-        return rows
-
-
-def _keys(values: list[int]) -> Keys:
-    return np.array(values, dtype=np.uint64)
+    @cached_property
+    def grants(self) -> Grants:
+        sources = self.course.terms.sources
+        grants: list[Grant] = [at.grant if at else NO_GRANT for at in self._by_number]
+        return Grants(grants, [sources[n].size if n in sources else 1 for n in self.course.names])

@@ -5,30 +5,23 @@ from typing import Any
 
 from lightning_sampling.errors import printable
 from lightning_sampling.lm.batch import LanguageModelBatch
-from lightning_sampling.loading.tasks import task_at
+from lightning_sampling.loading.lookup import Found, Lookup
 from lightning_sampling.mixture.mixture import Mixture
-from lightning_sampling.mixture.plans import TrainingPlan
-from lightning_sampling.plan.batchers import Cursor
-from lightning_sampling.plan.layout import Layout
 from lightning_sampling.report.table import WIDTH, html_page
 from lightning_sampling.sources.fields import as_mapping
 
 _CHARACTERS = 2 * (WIDTH - 4)
 
 
-def step_rows(
-    plan: TrainingPlan, layout: Layout, cursor: Cursor, batch_idx: int
-) -> list[dict[str, Any]]:
+def step_rows(lookup: Lookup, found: Found, mixture: Mixture) -> list[dict[str, Any]]:
     """One entry for each of the step's origin, with the row as it is before any `transform`."""
     entries = []
-    for rank in range(layout.world_size):
-        task = task_at(plan, layout, cursor, batch_idx, rank)
+    for rank in range(found.layout.world_size):
+        task, sources = lookup.task(found, rank)
         for index, number in enumerate(task.sources.tolist()):
-            source, request = plan.sources[number], task.request(number, [index])
+            source, request = sources[number], task.request(number, [index])
             value = source.reader()(request).values[0]
-            texts = _excerpts(
-                value if source.finish.transform else source.finish(value), plan.mixture
-            )
+            texts = _excerpts(value if source.finish.transform else source.finish(value), mixture)
             for (_, row), text in zip(source.origins(request, None)[0], texts, strict=True):
                 short = text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS - 3]}..."
                 entries.append({"rank": rank, "source": source.name, "row": row, "excerpt": short})

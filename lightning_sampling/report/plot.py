@@ -24,14 +24,16 @@ def draw(figures: Mapping[str, Any]) -> "Figure":
         ) from error
 
     stages = figures["stages"]
-    peak = {name: max(stage["counts"][name] for stage in stages) for name in figures["sources"]}
+    known = dict.fromkeys(name for stage in stages for name in stage["counts"])
+    peak = {name: max(stage["counts"].get(name, 0) for stage in stages) for name in known}
     names = sorted(
-        filter(peak.__getitem__, peak), key=lambda name: (-figures["counts"][name], -peak[name])
+        filter(peak.__getitem__, peak),
+        key=lambda name: (-figures["counts"].get(name, 0), -peak[name]),
     )
     height = max(3.6, 1.4 + 0.2 * min(len(names), _MOST_BARS))
     figure = Figure(figsize=(12, height), layout="constrained")
     left, right = figure.subplots(1, 2)
-    _size_against_share(left, figures, names)
+    _size_against_share(left, figures, [name for name in names if name in figures["sources"]])
     _mix_over_training(right, figures, names)
     for axes in (left, right):
         axes.spines[["top", "right"]].set_visible(False)
@@ -64,12 +66,15 @@ def _size_against_share(axes: Any, figures: Mapping[str, Any], names: list[str])
 
 
 def _mix_over_training(axes: Any, figures: Mapping[str, Any], names: list[str]) -> None:
-    size, stages = figures["epoch_size"], figures["stages"]
-    starts = [stage["from_sample"] / size for stage in stages]
+    stages = [(stage, sum(stage["counts"].values())) for stage in figures["stages"]]
+    starts = [stage["epoch"] + min(stage["position"] / size, 1) for stage, size in stages]
     end = max(starts[-1] * 1.25, starts[-1] + 1, figures["epoch"] + 1, 3)
+    # A run that is steered inside its first epoch may never have a second.
+    end = min(starts[-1] * 1.25, 1) if 0 < starts[-1] < 1 and not figures["epoch"] else end
     named = names if len(names) <= _MOST_BANDS + 1 else names[:_MOST_BANDS]
     bands = [
-        [100 * stage["counts"][name] / size for stage in (*stages, stages[-1])] for name in named
+        [100 * stage["counts"].get(name, 0) / size for stage, size in (*stages, stages[-1])]
+        for name in named
     ]
     labels, colours = list(map(_label, named)), [f"C{n}" for n in (0, 1, 2, 3, 4, 5, 6, 8, 9, 7)]
     if len(named) < len(names):

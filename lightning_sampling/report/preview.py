@@ -2,24 +2,27 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from lightning_sampling.checkpoint.position import Position
+from lightning_sampling.checkpoint.steering import Steering
 from lightning_sampling.lm.notes import Note
 from lightning_sampling.mixture.columns import Columns
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.opening import Opened
 from lightning_sampling.mixture.plans import TrainingPlan
-from lightning_sampling.plan.batchers import Cursor
+from lightning_sampling.plan.integers import MAX_SIZE
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.report.plot import draw
+from lightning_sampling.report.stages import stages_of
 from lightning_sampling.report.table import as_html, as_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_EPOCHS_AHEAD = 100
 _TALLY = (
     "documents", "tokens", "rows", "kept_tokens", "truncated_documents", "truncated_tokens",
     "dropped_documents", "untrainable_documents", "dropped_tokens", "empty_documents",
@@ -56,25 +59,55 @@ class Preview:
 
 
 def make_preview(
-    plan: TrainingPlan, columns: Columns, layout: Layout, epoch: int, position: Position
+    plan: TrainingPlan,
+    columns: Columns,
+    layout: Layout,
+    epoch: int,
+    position: Position,
+    most_changes: int,
 ) -> Preview:
-    mixture, batcher = plan.mixture, plan.batcher(layout, Cursor(epoch))
-    counts, samples = (
-        mixture.counts,
-        dict(zip(mixture.names, batcher.samples.tolist(), strict=True)),
-    )
-    eras = {era: counts.of_epoch(era).tolist() for era in counts.eras()}
+    mixture, counts = plan.mixture, plan.mixture.counts
+    position, waiting = _foreseen(Steering(plan, layout), position, epoch)
+    history, first = plan.history(position.cursor), position.cursor.at_epoch(epoch)
+    last = plan.course(replace(first, position=MAX_SIZE)).order(epoch)
+    batcher = plan.batcher(layout, replace(first, position=last.start))
+    gaps = [gap for gap in position.timeline.gaps if gap.epoch == epoch]
+    samples = {
+        name: count - sum(gap.samples.get(name, 0) for gap in gaps)
+        for name, count in zip(last.course.names, last.counts.tolist(), strict=True)
+        if count or name in mixture.opened
+    }
+    total, steps = sum(samples.values()), plan.steps(layout, first) - sum(g.batches for g in gaps)
+    course = plan.course_after(plan.unchanged, 0)
+    eras = {
+        era: course.numbered(course.schedule.of_epoch(era)).tolist() for era in course.schedule.eras
+    }
+    is_steered = bool(history.changes or position.timeline.gaps or waiting)
+    stages, notes = stages_of(plan, history, most_changes)
+    notes += waiting + [
+        f"Batches {gap.batch_idx:,} to {gap.batch_idx + gap.batches - 1:,} are passed over, and "
+        "not counted."
+        for gap in gaps
+        if gap.batches
+    ]
+    notes += [
+        f"{name}, which is no longer in the config, gave {samples[name]:,} samples."
+        for name in samples
+        if name not in mixture.opened
+    ]
     losses, starved = plan.most_left_out(layout), plan.starved(layout)
     readers = layout.readers(0)
     unshared, shares = columns.unshared(), _token_shares(mixture, samples)
     sources = {}
     for number, (name, opened) in enumerate(mixture.opened.items()):
         by_era = {era: of_era[number] for era, of_era in eras.items()}
-        sources[name] = _source(opened, samples[name], counts.epoch_size, by_era)
+        sources[name] = _source(opened, samples[name], total or 1, by_era)
         source, size = opened.sources.get("train"), opened.training_samples or 0
-        # Left-out samples, and lanes that run ahead of others, leave rows unseen for any time.
-        if losses[number] > max(by_era[0] - size, 0) or (
-            source and not source.has_whole_passes(readers)
+        # Changes, left-out samples and lanes that run ahead leave rows unseen for any time.
+        if (
+            is_steered
+            or losses[number] > max(by_era[0] - size, 0)
+            or (source and not source.has_whole_passes(readers))
         ):
             sources[name]["epochs_to_see_all"] = None
         sources[name] |= {"is_never_trained": name in starved, "notes": opened.notes}
@@ -91,25 +124,35 @@ def make_preview(
     figures = {
         "epoch": epoch,
         "seed": mixture.config.seed,
-        "epoch_size": counts.epoch_size,
+        "epoch_size": total,
         "world_size": layout.world_size,
         "batch_size": layout.batch_size,
-        "steps": batcher.count,
+        "steps": steps,
         "counts": samples,
         "left_out_samples": batcher.left_out,
         "sources": sources,
-        "stages": [
-            {
-                "from_sample": stage.start,
-                "counts": dict(zip(mixture.names, stage.counts.tolist(), strict=True)),
-            }
-            for stage in counts.stages
-        ],
+        "stages": stages,
         "notes": list(
-            dict.fromkeys([*starved.values(), *mixture.notes, *counts.warnings, *counts.notes])
+            dict.fromkeys(
+                [*starved.values(), *notes, *mixture.notes, *counts.warnings, *counts.notes]
+            )
         ),
     }
-    return Preview(dict(samples), batcher.count, figures)
+    return Preview(dict(samples), steps, figures)
+
+
+def _foreseen(steering: Steering, position: Position, epoch: int) -> tuple[Position, list[str]]:
+    """Past the stages and skips at optimizer steps, and a note for each that is too far off."""
+    config, ahead = steering.plan.mixture.config, replace(position, streams={})
+    horizon = max(epoch, position.cursor.epoch + _EPOCHS_AHEAD)
+    while (due := steering.next_due(ahead)) is not None and ahead.cursor.epoch <= horizon:
+        ahead = steering.foreseen(ahead, horizon + 1, max(due, ahead.step) + 1)
+    notes = [
+        f"{where} waits for step {step:,}."
+        for where, step in config.at_steps.items()
+        if step > ahead.step
+    ]
+    return replace(ahead, streams=position.streams), notes
 
 
 def _token_shares(mixture: Mixture, samples: Mapping[str, int]) -> dict[str, dict[str, Any]]:

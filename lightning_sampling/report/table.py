@@ -124,8 +124,8 @@ def _tables(figures: Figures) -> list[Table]:
 def _notes(figures: Figures) -> list[str]:
     notes, stages = _first(figures["notes"], "notes"), []
     for stage in figures["stages"][1:]:
-        epoch, offset = divmod(stage["from_sample"], figures["epoch_size"])
-        shares = (f"{name} {n / figures['epoch_size']:.0%}" for name, n in stage["counts"].items())
+        epoch, offset, size = stage["epoch"], stage["position"], sum(stage["counts"].values())
+        shares = (f"{name} {n / size:.0%}" for name, n in stage["counts"].items())
         start = f"epoch {epoch}" + (f", sample {offset:,}" if offset else "")
         stages.append(f"From {start}: {listing(shares, 8)}.")
     notes += _first(stages, "stages")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from lightning_sampling.errors import SamplingError, harmless, listing
 from lightning_sampling.plan.batchers import Batcher
-from lightning_sampling.plan.integers import Ints, make_key
+from lightning_sampling.plan.integers import Ints, Keys, make_key
 from lightning_sampling.plan.layout import Readers
 from lightning_sampling.sources.classes import Renumbering
 from lightning_sampling.sources.fields import Fields, pick
@@ -47,6 +47,7 @@ class Occasion(NamedTuple):
     turn: int
     position: Any
     """The source's own, if `start` gave it one."""
+    deals: Keys | None
 
 
 class Reading(NamedTuple):
@@ -92,6 +93,8 @@ class Source(ABC):
     is_direct = True
     """Whether `locate` changes nothing."""
     has_tickets = False
+    is_seeded = False
+    """Whether `seed` and `shuffle` decide what its samples are, and not only their order."""
 
     def __init__(self, name: str, finish: Finish) -> None:
         self.name, self.where, self.finish = name, f"sources.{name}", finish

@@ -57,10 +57,14 @@ class StreamPosition:
         state, serial = self.known[0]
         return replace(self, known={0: (state, serial + samples)})
 
-    def dealt(self, samples: Sequence[int]) -> "StreamPosition":
-        """After each lane has given this many more. This rank's own have moved with `after`."""
-        others = {lane: (state, at + samples[lane]) for lane, (state, at) in self.others.items()}
-        return replace(self, others=others)
+    def dealt(self, samples: Sequence[int], with_own: bool) -> "StreamPosition":
+        """After each lane has given this many more. This rank's own move with `after`, unless
+        their samples are skipped."""
+        known, others = (
+            {lane: (state, at + samples[lane]) for lane, (state, at) in lanes.items()}
+            for lanes in (self.known, self.others)
+        )
+        return replace(self, known=known if with_own else self.known, others=others)
 
     def branched(self, reason: str | int) -> "StreamPosition":
         """With a lineage of its own, for lanes that may give other samples from here on."""

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class StreamedSource(Source):
-    is_stream = has_tickets = True
+    is_stream = has_tickets = is_seeded = True
 
     def __init__(
         self,

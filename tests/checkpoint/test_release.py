@@ -18,7 +18,7 @@ RECORDED = json.loads((ROOT / "tests/fixtures/release_1.json").read_text())
 
 
 def without_newer_keys(mapping):
-    newer = "encoding", "trained_tokens", "probe", "lineage"
+    newer = "encoding", "trained_tokens", "probe", "lineage", "identity", "history"
     return {key: mapping[key] for key in mapping if key not in newer}
 
 

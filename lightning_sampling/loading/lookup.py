@@ -1,0 +1,121 @@
+"""What a training step held or will hold, from a run's position alone."""
+
+from collections.abc import Iterator, Mapping
+from operator import attrgetter
+from typing import NamedTuple
+
+from lightning_sampling.checkpoint.position import Position
+from lightning_sampling.checkpoint.steering import Steering
+from lightning_sampling.checkpoint.timeline import Start
+from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.loading.tasks import Task, tasks
+from lightning_sampling.mixture.plans import TrainingPlan
+from lightning_sampling.plan.batchers import Cursor
+from lightning_sampling.plan.integers import ints
+from lightning_sampling.plan.layout import Layout
+from lightning_sampling.sources.source import Source
+
+
+class Found(NamedTuple):
+    """A global batch, some steps after a cursor."""
+
+    layout: Layout
+    cursor: Cursor
+    steps: int
+    batch_idx: int
+
+
+class Lookup:
+    def __init__(self, plan: TrainingPlan, position: Position) -> None:
+        self._plan, self._position = plan, position
+
+    def batch(self, layout: Layout, epoch: int, batch_idx: int, *, is_any_layout: bool) -> Found:
+        """As it was trained on. One that was not, or not on these ranks, is cut by `layout`."""
+        position, steering = self._position, Steering(self._plan, layout)
+        starts = position.timeline.starts
+        ranks = starts[-1].layout[1] if starts else None
+        if found := _trained(position, epoch, batch_idx):
+            if is_any_layout or layout.world_size in (found.layout.world_size, ranks):
+                return found
+        if steering.next_due(position) is not None and position.cursor.epoch <= epoch:
+            position = steering.foreseen(position, epoch + 1)
+            if (found := _trained(position, epoch, batch_idx)) and found.layout == layout:
+                return found
+        for gap in position.timeline.gaps if ranks in (None, layout.world_size) else ():
+            if gap.epoch == epoch and 0 <= batch_idx - gap.batch_idx < gap.batches:
+                raise SamplingError(
+                    f"batch_idx: step {batch_idx:,} of epoch {epoch} is among those that the run "
+                    f"passes over, {gap.batch_idx:,} to {gap.batch_idx + gap.batches - 1:,}. To "
+                    "see it, look from an earlier checkpoint, without the skip."
+                )
+        cursor = position.cursor
+        if cursor.epoch != epoch or batch_idx < self._plan.batch_idx(layout, cursor):
+            cursor = cursor.at_epoch(epoch)
+        if not 0 <= batch_idx < (count := self._plan.steps(layout, cursor)):
+            raise SamplingError(
+                f"batch_idx: there is no step {batch_idx:,} in epoch {epoch}, which has "
+                f"{count:,} on {layout.world_size} ranks. Count from 0 in each epoch."
+            )
+        return Found(layout, cursor, batch_idx - self._plan.batch_idx(layout, cursor), batch_idx)
+
+    def step(self, layout: Layout, step: int, *, is_same_layout: bool = True) -> list[Found]:
+        """The batches of an optimizer step. One to come has the run's last layout, if any."""
+        if is_same_layout and (starts := self._position.timeline.starts):
+            layout = Layout(*starts[-1].layout)
+        position = Steering(self._plan, layout).foreseen(self._position, None, step + 1)
+        starts, paces = position.timeline.starts, position.timeline.paces
+        known = paces.count_until(step, attrgetter("step"))
+        found = []
+        for batch in paces[known - 1].batches_of(step) if known else ():
+            if count := starts.count_until(batch, attrgetter("batch")):
+                found.append(_found(starts[count - 1], position, batch - starts[count - 1].batch))
+        if not found:
+            raise SamplingError(
+                f"global_step: {step:,} is not in the history, because the run went back to an "
+                "earlier epoch, or began on the first release. Use origin_at(epoch, batch_idx)."
+            )
+        return found
+
+    def task(self, found: Found, rank: int | None = None) -> tuple[Task, Mapping[int, Source]]:
+        """With the sources that can answer it."""
+        batcher, mixture = self._plan.batcher(found.layout, found.cursor), self._plan.mixture
+        course, steps = batcher.order.course, range(found.steps, found.steps + 1)
+        drawn = set(batcher.block(ints(steps), rank).sources.tolist())
+        sources, gone = {}, []
+        for number in sorted(drawn):
+            name = course.names[number]
+            then, now = course.terms.sources.get(name), mixture.terms.sources.get(name)
+            if now and (then is None or then.identity == now.identity):
+                sources[number] = mixture.trainable[number]
+            else:
+                gone.append(f"sources.{name}")
+        if gone:
+            raise SamplingError(
+                f"{listing(gone)}: has changed or gone since this step, whose rows cannot be named "
+                "without it. Load a checkpoint from before that change, under its own config."
+            )
+        return next(tasks(batcher, sources, Position(found.cursor), rank, steps)), sources
+
+
+def _trained(position: Position, epoch: int, batch_idx: int) -> Found | None:
+    """After a resume with a larger batch an index may have run twice, and the later one counts."""
+    for start, batches in _starts_in(position, epoch):
+        if 0 <= batch_idx - start.batch_idx < batches:
+            return _found(start, position, batch_idx - start.batch_idx)
+    return None
+
+
+def _starts_in(position: Position, epoch: int) -> Iterator[tuple[Start, int]]:
+    """From the last to the first, each with its number of batches."""
+    starts = position.timeline.starts
+    count = starts.count_until(epoch, attrgetter("epoch"))
+    end = starts[count].batch if count < len(starts) else position.batch
+    for index in reversed(range(starts.count_until(epoch - 1, attrgetter("epoch")), count)):
+        start = starts[index]
+        yield start, end - start.batch
+        end = start.batch
+
+
+def _found(start: Start, position: Position, steps: int) -> Found:
+    cursor = start.cursor(position.cursor.history)
+    return Found(Layout(*start.layout), cursor, steps, start.batch_idx + steps)

@@ -1,0 +1,83 @@
+"""A list that only grows, and stays cheap to copy, save and open however long it is.
+
+>>> log = Log(tuple)
+>>> for number in range(100):
+...     log = log.plus((number, "a"))
+>>> opened = Log.from_plain(tuple, log.to_plain())
+>>> len(opened), opened[3], opened.cut(70)[-1]
+(100, (3, 'a'), (69, 'a'))
+"""
+
+import base64
+import json
+import zlib
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+_CHUNK = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Log(Generic[T]):
+    """Entries are what `json` can write, and `read` makes one of what `json` has read."""
+
+    read: Callable[[Any], T]
+    sealed: tuple[str, ...] = ()
+    """Whole chunks, compressed. They are opened only to look back."""
+    latest: tuple[T, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.sealed) * _CHUNK + len(self.latest)
+
+    def __getitem__(self, index: int) -> T:
+        chunk, inside = divmod(range(len(self))[index], _CHUNK)
+        if chunk == len(self.sealed):
+            return self.latest[inside]
+        return self.read(_entries(self.sealed[chunk])[inside])
+
+    def plus(self, entry: T) -> "Log[T]":
+        if len(self.latest) < _CHUNK:
+            return Log(self.read, self.sealed, (*self.latest, entry))
+        return Log(self.read, (*self.sealed, self._latest_packed), (entry,))
+
+    def cut(self, length: int) -> "Log[T]":
+        if length >= len(self):
+            return self
+        chunks = max(length - 1, 0) // _CHUNK
+        latest = tuple(self[index] for index in range(chunks * _CHUNK, length))
+        return Log(self.read, self.sealed[:chunks], latest)
+
+    def count_until(self, most: Any, key: Callable[[T], Any]) -> int:
+        """The entries whose key is at most this. Keys must ascend."""
+        is_recent = self.latest and key(self.latest[0]) <= most
+        return bisect_right(self, most, len(self.sealed) * _CHUNK if is_recent else 0, key=key)
+
+    def to_plain(self) -> list[str]:
+        return [*self.sealed, self._latest_packed] if self.latest else []
+
+    @classmethod
+    def from_plain(cls, read: Callable[[Any], T], chunks: Sequence[str]) -> "Log[T]":
+        return cls(
+            read, tuple(chunks[:-1]), tuple(map(read, _entries(chunks[-1]) if chunks else ()))
+        )
+
+    @cached_property
+    def _latest_packed(self) -> str:
+        return packed(self.latest)
+
+
+def packed(value: Any) -> str:
+    text = json.dumps(value, separators=(",", ":"))
+    return base64.b64encode(zlib.compress(text.encode())).decode()
+
+
+def unpacked(text: str) -> Any:
+    return json.loads(zlib.decompress(base64.b64decode(text)))
+
+
+_entries = lru_cache(32)(unpacked)

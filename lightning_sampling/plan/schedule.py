@@ -1,0 +1,162 @@
+"""Each source's count in each stage's part of an epoch, from some point of a run on."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from itertools import pairwise
+from typing import NamedTuple
+
+from lightning_sampling.plan.integers import Ints, ints
+from lightning_sampling.plan.shares import apportion, quotas
+from lightning_sampling.plan.terms import StageTerms, Terms
+
+Point = tuple[int, int]
+"""An epoch, and a position in it."""
+
+
+class Outset(NamedTuple):
+    """Where a schedule begins. The epoch under way may have begun under other terms."""
+
+    epoch: int
+    position: int
+    first_sample: int
+    """Of that epoch, counted over the run."""
+    length: int
+    kept_steps: tuple[int, int] | None = None
+    """The steps that the rest of the epoch must have, and their global batch. It is then shared out
+    in whole batches, since short ones would change their number."""
+
+
+class Schedule:
+    """Sources are numbered as in `terms.sources`.
+
+    `reweighted` overrides the stages that have begun. `drawn` counts against the epoch's ceilings.
+    """
+
+    def __init__(
+        self,
+        terms: Terms,
+        outset: Outset | None = None,
+        reweighted: Mapping[str, float] = {},
+        drawn: Sequence[int] | None = None,
+    ) -> None:
+        self.outset = outset = outset or Outset(0, 0, 0, terms.epoch_size)
+        self.size, self._reweighted = terms.epoch_size, reweighted
+        self.ceilings = [source.ceiling for source in terms.sources.values()]
+        self._drawn = drawn or [0] * len(self.ceilings)
+
+        point, weights = outset[:2], dict.fromkeys(terms.sources, Fraction(0))
+        self._later = [stage for stage in terms.stages if self.start_of(stage) > point]
+        self._later.sort(key=self.start_of)
+        for stage in terms.stages:
+            weights |= stage.weights if self.start_of(stage) <= point else {}
+        weights |= {name: Fraction(repr(w)) for name, w in reweighted.items() if name in weights}
+        self.starts: list[Point] = [point, *map(self.start_of, self._later)]
+        self.weights = [weights]
+        """Of each stage."""
+        for stage in self._later:
+            self.weights.append({**self.weights[-1], **stage.weights})
+
+        firsts = {epoch for epoch, _ in self.starts}
+        self.eras = sorted(firsts | {epoch + 1 for epoch in firsts})
+        """The epochs at which the counts may change."""
+        self._before_eras = [[0] * len(self.ceilings)]
+        self._segments: dict[int, list[Ints]] = {}
+
+    def start_of(self, stage: StageTerms) -> Point:
+        if stage.from_sample is None:
+            return stage.from_epoch or 0, 0
+        epoch, _, first_sample, length, _ = self.outset
+        if stage.from_sample < first_sample + length:
+            return epoch, stage.from_sample - first_sample
+        later, position = divmod(stage.from_sample - first_sample - length, self.size)
+        return epoch + 1 + later, position
+
+    def length(self, epoch: int) -> int:
+        return self.outset.length if epoch == self.outset.epoch else self.size
+
+    def first_sample(self, epoch: int) -> int:
+        later = epoch - self.outset.epoch
+        return self.outset.first_sample + (later and self.outset.length + (later - 1) * self.size)
+
+    def stage_at(self, point: Point) -> int:
+        return bisect_right(self.starts, point) - 1
+
+    def reweighted_at(self, point: Point) -> dict[str, float]:
+        """Those that no stage has named since."""
+        named = {name for stage in self._later[: self.stage_at(point)] for name in stage.weights}
+        return {name: weight for name, weight in self._reweighted.items() if name not in named}
+
+    def quotas(self, stage: int) -> list[Fraction]:
+        """Of a whole epoch."""
+        return quotas(self.size, list(self.weights[stage].values()), self.ceilings)
+
+    def counts(self, stage: int) -> list[int]:
+        """Of a whole epoch."""
+        return apportion(self.size, list(self.weights[stage].values()), self.ceilings)
+
+    def segments(self, epoch: int) -> list[Ints]:
+        """The counts of each stage's part of an epoch, in order."""
+        era = self.eras[bisect_right(self.eras, epoch) - 1]
+        if era not in self._segments:
+            self._segments[era] = self._shared_out(era)
+        return self._segments[era]
+
+    def of_epoch(self, epoch: int) -> Ints:
+        return ints(sum(self.segments(epoch)))
+
+    def before(self, epoch: int) -> list[int]:
+        """Each source's samples from the outset up to an epoch."""
+        era = bisect_right(self.eras, epoch) - 1
+        for earlier in range(len(self._before_eras) - 1, era):
+            self._before_eras.append(self._before_in(earlier, self.eras[earlier + 1]))
+        return self._before_in(era, epoch)
+
+    def _before_in(self, era: int, epoch: int) -> list[int]:
+        first = self.eras[era]
+        columns = self._before_eras[era], self.of_epoch(first).tolist()
+        return [total + (epoch - first) * count for total, count in zip(*columns, strict=True)]
+
+    def _shared_out(self, epoch: int) -> list[Ints]:
+        begin = max((epoch, 0), self.outset[:2])
+        end = max(self.length(epoch), begin[1] + 1)
+        stages = range(self.stage_at(begin), bisect_left(self.starts, (epoch, end)))
+        bounds = [begin[1], *(self.starts[stage][1] for stage in stages[1:]), end]
+        lengths = [last - first for first, last in pairwise(bounds)]
+        room: Sequence[int | None] = self.ceilings
+        if epoch == self.outset.epoch:
+            # Ceilings are for an epoch of the terms' own size, and might not fill another.
+            room = (
+                _less(room, self._drawn) if self.outset.length == self.size else [None] * len(room)
+            )
+            if self.outset.kept_steps:
+                return self._in_whole_batches(stages, lengths, room, *self.outset.kept_steps)
+        segments = []
+        for stage, length in zip(stages, lengths, strict=True):
+            segments.append(self._apportion(length, stage, room))
+            room = _less(room, segments[-1])
+        return list(map(ints, segments))
+
+    def _in_whole_batches(
+        self, stages: range, lengths: list[int], room: Sequence[int | None], steps: int, size: int
+    ) -> list[Ints]:
+        room, segments = [left and left // size for left in room], []
+        by_stage = apportion(steps, list(map(Fraction, lengths)), [None] * len(lengths))
+        for stage, batches in zip(stages, by_stage, strict=True):
+            segments.append(self._apportion(batches, stage, room))
+            room = _less(room, segments[-1])
+        return [ints(segment) * size for segment in segments]
+
+    def _apportion(self, total: int, stage: int, room: Sequence[int | None]) -> list[int]:
+        exact = self.quotas(stage)
+        fits = can_fill(total, exact, room)
+        return apportion(total, exact, room if fits else [None] * len(room))
+
+
+def can_fill(total: int, weights: Sequence[Fraction], room: Sequence[int | None]) -> bool:
+    drawn = (left for weight, left in zip(weights, room, strict=True) if weight)
+    return sum(total if left is None else left for left in drawn) >= total
+
+
+def _less(room: Sequence[int | None], counts: Sequence[int]) -> list[int | None]:
+    return [left and max(left - count, 0) for left, count in zip(room, counts, strict=True)]

@@ -1,0 +1,64 @@
+"""All that the order takes from a config and its sources, so that a history can keep it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, NamedTuple
+
+
+class SourceTerms(NamedTuple):
+    size: int | None
+    resample: str
+    ceiling: int | None
+    identity: str
+    """The same for as long as a number among its samples means the same sample."""
+
+
+class StageTerms(NamedTuple):
+    """It has one of the two starts."""
+
+    from_epoch: int | None
+    from_sample: int | None
+    weights: Mapping[str, Fraction]
+    """In samples. A source that is not named keeps its weight, and begins with none."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    seed: int
+    shuffle: bool
+    per_source: bool
+    epoch_size: int
+    sources: Mapping[str, SourceTerms]
+    """Those that can be trained on, by name, in order."""
+    stages: tuple[StageTerms, ...]
+
+    @cached_property
+    def plain(self) -> dict[str, Any]:
+        stages = [
+            [
+                *stage[:2],
+                {name: f"{w.numerator:x}/{w.denominator:x}" for name, w in stage[2].items()},
+            ]
+            for stage in self.stages
+        ]
+        scalars = {
+            key: getattr(self, key) for key in ("seed", "shuffle", "per_source", "epoch_size")
+        }
+        return {**scalars, "sources": dict(self.sources), "stages": stages}
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Terms":
+        sources = {name: SourceTerms(*source) for name, source in plain["sources"].items()}
+        stages = tuple(
+            StageTerms(epoch, sample, {name: _fraction(text) for name, text in weights.items()})
+            for epoch, sample, weights in plain["stages"]
+        )
+        return cls(**{**plain, "sources": sources, "stages": stages})
+
+
+def _fraction(text: str) -> Fraction:
+    """In hexadecimal, since Python limits the decimal digits and a low temperature has many."""
+    numerator, denominator = text.split("/")
+    return Fraction(int(numerator, 16), int(denominator, 16))
