@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_sampling.errors import SamplingError
@@ -62,11 +63,7 @@ class SizedSplit(_Split):
         recipe.unused["tokens at the ends of files"] += self.remainder
         rows = Selection.whole(source.where, self.rows)
         rows = recipe.preprocessed(recipe.capped(rows, source.limit, "limit"))
-        total, origin_rows = len(rows), rows.origin_rows
-
-        def as_loaded(addresses: Ints) -> list[Any]:
-            return self.rows.read(origin_rows(addresses))
-
+        total, as_loaded = len(rows), partial(self._as_loaded, rows)
         for role, amount in amounts.items():
             size = math.ceil(amount * total) if isinstance(amount, Fraction) else amount
             if size > len(rows):
@@ -88,13 +85,16 @@ class SizedSplit(_Split):
         rows = Selection.whole(recipe.source.where, self.rows)
         return recipe.preprocessed(recipe.capped(rows, cap, f"max_{role}_samples"))
 
+    def _as_loaded(self, rows: Selection, addresses: Ints) -> list[Any]:
+        return self.rows.read(rows.origin_rows(addresses))
+
 
 @dataclass(frozen=True)
 class StreamedSplit(_Split):
     parts: list[Part]
     is_table: bool
-    count: Callable[[], int | None]
-    """Its rows according to its metadata, which may be slow to ask."""
+    count: int | Callable[[], int | None] | None
+    """Its rows according to its metadata: a function where that is slow to ask."""
     files: list[DataFile] | None = None
     """An arbitrary iterable has none, and so nothing tells when its rows change."""
 
@@ -115,7 +115,7 @@ class StreamedSplit(_Split):
             last, last_row, total = find_end(parts, self._identity, source.where, source.limit)
             parts = parts[: last + 1]
         elif total is None and (source.fraction or not has_count):
-            total = self.count()
+            total = self.count() if callable(self.count) else self.count
 
         sizes = {role: int(amounts[role]) for role in ("val", "test") if role in amounts}
         held = sum(sizes.values())

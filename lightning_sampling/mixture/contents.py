@@ -112,7 +112,7 @@ class Contents:
         if is_by_name and (split := (dataset.info.splits or {}).get(str(dataset.split))):
             size = split.num_examples or None
         is_table = isinstance(dataset, datasets.IterableDataset)
-        return StreamedSplit(parts, is_table, lambda: size, classes=classes)
+        return StreamedSplit(parts, is_table, size, classes=classes)
 
     def _of_paths(self, given: list[str]) -> Openers:
         source, path = self._source, given[0]
@@ -201,20 +201,21 @@ class Contents:
         formats = set(map(format_of, files))
         is_table = not formats.isdisjoint(("parquet", "arrow"))
         split: Split
-        classes = cache(partial(classes_in_files, files))
+        classes = partial(classes_in_files, files)
         if formats == {"tokens"}:
             if self._source.streaming:
                 raise files[0].error("is memory-mapped, not streamed. Remove streaming: true.")
             tokens = TokenRows(files, self._config.lm.max_length if self._config.lm else None)
             split = SizedSplit(tokens, is_table, tokens.remainder)
         elif self._source.streaming:
-            count = partial(count_rows, files) if formats == {"parquet"} else lambda: None
+            count = partial(count_rows, files) if formats == {"parquet"} else None
             split = StreamedSplit([FilePart(file) for file in files], is_table, count, files)
         else:
             split = SizedSplit(rows := read_files(files), is_table)
-            classes = cache(partial(classes_in_files, files, rows.table.schema))
+            classes = partial(classes_in_files, files, rows.table.schema)
         if not (self._source.streaming and files[0].url):
-            classes()  # Raises if the files number their classes differently.
+            # Now, since it raises if the files number their classes differently.
+            classes = partial(dict, classes())
         holdings = [Holding(entry.place, entry.file.name) for entry in found]
         return replace(split, holdings=holdings, classes=classes)
 

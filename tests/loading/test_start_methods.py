@@ -119,6 +119,32 @@ def test_a_copy_and_a_plain_pickle_of_a_reader_hold_their_own_tensors():
     assert not tensor.is_shared()
 
 
+class Counted:
+    def __iter__(self):
+        return ({"id": number} for number in range(9))
+
+
+@pytest.mark.parametrize(
+    "source, options",
+    [
+        ("set", {}),
+        ({"path": "set", "val_split": 3, "filter": is_odd, "map": doubled}, {}),
+        ({"path": "set", "val_split": 3}, {"lm": BYTES}),
+        ({**STREAM, "val_split": 2}, {}),
+        ({"path": "tables", "streaming": True}, {}),
+        ({"dataset": Numbers(9), "test_split": 2}, {}),
+        ({"dataset": Counted(), "max_samples": 5}, {}),
+    ],
+)
+def test_a_module_that_has_been_used_can_be_pickled_and_copied(source, options):
+    """As `ddp_spawn` does, to one that was previewed."""
+    write_shards("tables", [5, 4], ".parquet")
+    data = SamplingDataModule({"s": source}, 4, **options)
+    preview, batches = str(data.preview()), repr(loaded(data))
+    for other in (pickle.loads(pickle.dumps(data)), copy.deepcopy(data)):
+        assert str(other.preview()) == preview and repr(loaded(other)) == batches
+
+
 def labelled(*names):
     features = datasets.Features(label=datasets.ClassLabel(names=list(names)))
     return datasets.Dataset.from_dict({"label": range(len(names))}, features)
