@@ -28,7 +28,8 @@ lint: .venv/installed-dev
 
 # Exact resume leans on Lightning's private layout.
 test-oldest: .venv/installed-dev
-	$(BIN)/pip install -q --no-deps --upgrade --target .venv-oldest lightning==$(OLDEST_LIGHTNING)
+	$(BIN)/pip install -q --no-deps --upgrade --target .venv-oldest \
+		lightning==$(OLDEST_LIGHTNING) pytorch-lightning==$(OLDEST_LIGHTNING)
 	PYTHONPATH=$(CURDIR)/.venv-oldest $(BIN)/python -m pytest -n 2 \
 		tests/integrations tests/streams
 

@@ -83,6 +83,23 @@ def test_the_other_namespace_resumes_exactly_with_our_callbacks():
     assert trained(pytorch_lightning, OldRecorder()) == trained(lightning.pytorch, Recorder())
 
 
+def test_the_models_hooks_run_where_the_namespaces_differ_in_version(monkeypatch):
+    def of_another_version(self, batch, dataloader_idx):
+        return batch
+
+    hooks = pytorch_lightning.core.hooks.DataHooks
+    monkeypatch.setattr(hooks, "on_after_batch_transfer", of_another_version)
+    model = fit(mixture(), OldRecorder(), trainer_class=pytorch_lightning.Trainer, max_steps=1)
+    assert len(model.steps) == 1
+
+    class Doubling(SamplingDataModule):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return {"id": 2 * super().on_after_batch_transfer(batch, dataloader_idx)["id"]}
+
+    doubled = fit(mixture(Doubling), max_steps=1).steps[0]["values"]
+    assert doubled == [2 * value for value in model.steps[0]["values"]]
+
+
 class ReadAhead:
     """As torch_xla's MpDeviceLoader: it has no sampler, and `iter` starts a thread."""
 
@@ -252,7 +269,8 @@ def test_load_from_checkpoint_with_plain_options(form):
     data.batch_size = 5
     path = saved(data)
     del os.environ["PL_GLOBAL_SEED"]
-    loaded = SamplingDataModule.load_from_checkpoint(path, weights_only=True)
+    assert torch.load(path, weights_only=True)[SamplingDataModule.CHECKPOINT_HYPER_PARAMS_KEY]
+    loaded = SamplingDataModule.load_from_checkpoint(path)
     assert loaded.batch_size == 5 and order(loaded) == order(data)
     assert SamplingDataModule.load_from_checkpoint(path, batch_size=7).batch_size == 7
 

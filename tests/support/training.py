@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 
 from lightning_sampling import SourceMean
+from lightning_sampling.integrations.namespaces import Callback
 
 
 class Recording:
