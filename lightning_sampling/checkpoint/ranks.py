@@ -23,7 +23,7 @@ _SETUP_PATIENCE = timedelta(days=1)
 
 _FAILURE_PATIENCE = 30.0
 
-_failures = count(1)
+_failures, _posts = count(1), count()
 _groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -71,6 +71,13 @@ def agree_on(summarize: Callable[[], Mapping[str, Any]]) -> None:
                 f"Ranks 0 and {odd[0]} have different data: {listing(changes)}. Give every rank "
                 "the same config and files; a value such as ${now:} differs by rank."
             )
+
+
+def first_posted(name: str, value: int) -> int:
+    """The value of whichever rank made this call first. No rank waits for another."""
+    key = f"lightning_sampling/{name}/{next(_posts)}"
+    answers = ask_store(lambda store: [store.compare_set(key, "", str(value))], 10.0)
+    return int(answers[0]) if answers else value
 
 
 def report_failure() -> Callable[[], bool]:

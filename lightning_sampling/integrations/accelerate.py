@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.errors import SamplingError, listing, warn
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.samplers import TrainingSampler
 
@@ -75,6 +75,13 @@ class AcceleratedLoader(SamplingLoader):
         if isinstance(sampler, TrainingSampler):
             if sampler.tracker.is_epoch_over:
                 sampler.epoch += 1
+            # One batch is only a look.
+            elif sampler.tracker.asked_epoch is None and (last := sampler.tracker.handed_out):
+                if last.done > 1:
+                    warn(
+                        f"Epoch {sampler.epoch} was left after {last.done:,} batches and starts "
+                        "again with the same rows. Call loader.set_epoch(epoch), or set epoch_size."
+                    )
             left = sampler.next_iteration().steps
         self.end_of_dataloader = False
         accelerator.gradient_state._add_dataloader(self)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_sampling.checkpoint.ranks import agree_on, is_distributed
+from lightning_sampling.checkpoint.ranks import agree_on, first_posted, is_distributed
 from lightning_sampling.checkpoint.state import check_format, find_state
 from lightning_sampling.config.module import LoaderConfig, parse, parse_loader
 from lightning_sampling.config.options import Options, names_of
@@ -51,6 +51,8 @@ class SamplingDataModule(LightningDataModule):
     The constructor checks the options and reads nothing. docs/options.md describes each one.
     """
 
+    batch_size: int
+    eval_batch_size: int | None
     _trainer: Trainer | None = None
     _is_set_up = False
     """For the Trainer's present call."""
@@ -88,15 +90,21 @@ class SamplingDataModule(LightningDataModule):
         super().__init__()
         check_restored(given := given | unknown)
         refuse_cut_sources(sources)
-        awaits_seed = isinstance(seed, str) and seed == "global" and _SEED not in os.environ
-        if isinstance(seed, str) and seed == "global":
+        self._is_seed_global = isinstance(seed, str) and seed == "global"
+        awaits_seed = self._is_seed_global and _SEED not in os.environ
+        if self._is_seed_global:
             given["seed"] = 0 if awaits_seed else _global_seed()
         config, self._given = parse(given), given
         # Read whenever a loader is made, because the Tuner and subclasses set them.
-        self.batch_size, self.eval_batch_size = config.batch_size, config.eval_batch_size
-        for name in names_of(LoaderConfig):
-            if not hasattr(self, name):
-                setattr(self, name, getattr(config, name))
+        for name in ("batch_size", "eval_batch_size", *names_of(LoaderConfig)):
+            value = getattr(config, name)
+            if (preset := getattr(self, name, value)) != value:
+                warn(
+                    f"data.{name} was {brief(preset)} before the constructor ran, which has "
+                    f"{brief(value)}. Pass it to super().__init__, or set it afterwards."
+                )
+            if name.endswith("batch_size") or not hasattr(self, name):
+                setattr(self, name, value)
         varlen = config.lm.varlen if config.lm else False
         self._finish = Varlen(varlen, partial(getattr, self, "_running_trainer"))
         self._core = Data(config, is_called_by_fabric)
@@ -193,6 +201,8 @@ class SamplingDataModule(LightningDataModule):
     ) -> SamplingLoader:
         """The layout comes from the arguments, else the Trainer, else `torch.distributed`."""
         sampler, trainer = self._new_sampler(rank, world_size), self._running_trainer
+        if self._is_seed_global:
+            _check_global_seed(self._core.mixture.config.seed, is_agreed=bool(trainer))
         if trainer and self._holder:
             sampler.epoch = trainer.current_epoch
         elif state := self._core.take_loaded():
@@ -310,7 +320,8 @@ class SamplingDataModule(LightningDataModule):
         options = self._options()
         for name in self._given.keys() & vars(self).keys():
             now = vars(self)[name]
-            if (isinstance(now, int | float | str) or callable(now)) and now != options[name]:
+            is_simple = isinstance(now, int | float | str) or callable(now)
+            if now != options[name] if is_simple else now is not options[name]:
                 warn(
                     f"data.{name} is {brief(now)}, but only the constructor reads that option, and "
                     f"it had {brief(options[name])}. Pass it there."
@@ -363,6 +374,19 @@ def _global_seed() -> int:
             "before the data is used, or give a number."
         )
     return int(os.environ[_SEED])
+
+
+def _check_global_seed(seed: int, is_agreed: bool) -> None:
+    if not is_agreed and is_distributed() and (other := first_posted("seed", seed)) != seed:
+        raise SamplingError(
+            f"seed: 'global' is {seed} on this rank and {other} on another, so they would repeat "
+            "and skip rows. Give a number, or make the module before seeding each rank apart."
+        )
+    if not is_distributed() and (now := int(os.environ.get(_SEED, seed))) != seed:
+        warn(
+            f"seed: 'global' took {seed}, but seed_everything has since been given {now}. In a "
+            "sweep, call it before the module is made."
+        )
 
 
 def _whole(name: str, value: int, least: int = 0) -> int:

@@ -102,6 +102,13 @@ def train_loaders(trainer: Trainer) -> list[Any]:
     return list(combined.flattened) if combined is not None else []
 
 
+def loader_sources(trainer: Trainer) -> list[Any]:
+    """Each has a `dataloader()`, which calls the hook."""
+    loops = [trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop]
+    loops += [trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
+    return [loop._data_source for loop in loops]  # type: ignore[attr-defined]
+
+
 def reload_train_loader(trainer: Trainer) -> None:
     """Lightning keeps a loader's length until it asks for the loader again."""
     trainer.fit_loop._combined_loader = None

@@ -117,6 +117,12 @@ class ExactResume(Callback):
             self._global_step = trainer.global_step
             if trainer.lr_scheduler_configs:
                 _warn_of_uneven_epochs(sampler)
+            if not any(True for _ in _samplers_in_use(trainer)):
+                warn(
+                    "train_dataloader hides our loader, so if it is read ahead, a resume or a "
+                    "stream repeats or skips rows. Hold it as an attribute of a wrapper with the "
+                    "same __len__."
+                )
             if len(internals.train_loaders(trainer)) > 1:
                 warn(
                     "train_dataloader gives our loader beside others, so a resume in mid-epoch is "

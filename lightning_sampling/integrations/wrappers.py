@@ -6,10 +6,14 @@ turn. It is then started late, and a batch counts as handed out only when the Tr
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sized
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader
 
+from lightning_sampling.errors import warn
+from lightning_sampling.integrations.lightning_internals import loader_sources
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.samplers import TrainingSampler
 
@@ -20,6 +24,38 @@ def follow_wrappers(trainer: Trainer) -> None:
     strategy = trainer.strategy
     if not isinstance(strategy.process_dataloader, _Process):
         strategy.process_dataloader = _Process(strategy.process_dataloader)  # type: ignore[method-assign]
+    for source in loader_sources(trainer):
+        source.dataloader = partial(_from_hook, source)
+
+
+def _from_hook(source: Any) -> Any:
+    return _unstarted(type(source).dataloader(source))
+
+
+def _unstarted(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _unstarted(held) for key, held in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_unstarted, value))
+    if hasattr(type(value), "flattened"):  # The CombinedLoader of either namespace.
+        value.flattened = _unstarted(value.flattened)
+    elif not isinstance(value, DataLoader | _InStep | _Unstarted):
+        return _Unstarted(value) if set(_ours_in(value, _MOST_WRAPPERS)) else value
+    return value
+
+
+class _Unstarted:
+    """Lightning calls `iter` just to see that it can, and a thread that started then would go on
+    handing out batches beside the real iteration."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self.wrapper = wrapper
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "wrapper"), name)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.wrapper
 
 
 class _Process:
@@ -29,12 +65,22 @@ class _Process:
     def __call__(self, dataloader: Any) -> Any:
         if isinstance(dataloader, _InStep):
             return dataloader
+        if isinstance(dataloader, _Unstarted):
+            dataloader = dataloader.wrapper
         processed, loaders = self._process(dataloader), set(_ours_in(dataloader, _MOST_WRAPPERS))
-        if len(loaders) != 1 or processed is (loader := loaders.pop()):
+        if not loaders or isinstance(processed, SamplingLoader):
             return processed
+        loader, *others = loaders
         # With another length, its batches are not ours one for one.
-        is_alike = isinstance(processed, Sized) and len(processed) == len(loader)
-        return _InStep(processed, loader) if is_alike else processed
+        if not others and isinstance(processed, Sized) and len(processed) == len(loader):
+            return _InStep(processed, loader)
+        if any(isinstance(each.steps, TrainingSampler) for each in loaders):
+            warn(
+                f"train_dataloader: {type(processed).__name__} cannot be followed step by step, so "
+                "data.origin may be another batch's, and a resume or a stream may repeat or skip "
+                "rows. Have it wrap one loader, with the same __len__ and a batch for each of ours."
+            )
+        return processed
 
 
 class _InStep:
