@@ -68,9 +68,9 @@ def read_weights(
     return {name: number for name in named if (number := weights.number(name)) is not None}
 
 
-def read_skips(options: Options, key: str) -> tuple[SkipConfig, ...]:
+def read_skips(options: Options) -> tuple[SkipConfig, ...]:
     skips: dict[int, SkipConfig] = {}
-    for where, value in _listed(options, key, "{at_step: 500, steps: 20}"):
+    for where, value in _listed(options, "skip", "{at_step: 500, steps: 20}"):
         skip_options = Options(value, where, names_of(SkipConfig))
         if not ("at_step" in skip_options and "steps" in skip_options):
             raise SamplingError(f"{where}: {brief(value)} needs both at_step and steps.")

@@ -147,6 +147,9 @@ class PackedSource(_TokenSource):
     def locate(self, numbers: Ints) -> Ints:
         return numbers
 
+    def subsets(self) -> None:
+        return None
+
     def with_ticket(self, request: Request, occasion: Occasion) -> Request:
         assert occasion.deals is not None
         deals = zip(request.draws.tolist(), occasion.deals.tolist(), strict=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
+from typing import Any
 
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.source import SourceConfig
@@ -68,11 +69,11 @@ class Counts:
         ]
         self._by_stage = [dict(zip(self.names, of_stage, strict=True)) for _, of_stage in weights]
 
-    def terms(self, identities: Mapping[str, str]) -> Terms:
-        """`identities` has the sources that can be trained on."""
+    def terms(self, identities: Mapping[str, tuple[str, Any]]) -> Terms:
+        """`identities` has the `identity` and `subsets` of the sources that can be trained on."""
         config, columns = self._config, (self._sources, self.sizes, self._ceilings)
         sources = {
-            source.name: SourceTerms(size, source.resample, ceiling, identities[source.name])
+            source.name: SourceTerms(size, source.resample, ceiling, *identities[source.name])
             for source, size, ceiling in zip(*columns, strict=True)
             if source.name in identities
         }

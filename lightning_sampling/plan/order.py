@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
 from lightning_sampling.plan.grants import NO_GRANT, Grant, Grants, carried_on, grant_for
 from lightning_sampling.plan.history import Change, Standing
-from lightning_sampling.plan.integers import Ints, ints, make_key
+from lightning_sampling.plan.integers import MAX_SIZE, Ints, ints, make_key
 from lightning_sampling.plan.interleave import Interleave
 from lightning_sampling.plan.schedule import Outset, Schedule
 from lightning_sampling.plan.terms import Terms
@@ -77,21 +78,30 @@ class Course:
             epoch, position = epoch + 1, 0
             standings = {name: standing.in_next_epoch() for name, standing in standings.items()}
 
+        length = self.schedule.length(epoch) if position else terms.epoch_size
+        outset = Outset(epoch, position, self.schedule.first_sample(epoch), length)
+        in_laps = set() if position else _in_whole_laps(terms, Schedule(terms, outset, reweighted))
         for name, source in terms.sources.items():
             identity, grant, count = standings.pop(name, None) or (None, NO_GRANT, 0)
-            if source.resample != "rotate" and not position:
-                continue
             if identity != source.identity:
                 grant = grant_for(terms, name, epoch, 0, 0)._replace(offset=-count)
             elif source.resample == "rotate" and not grant.offset + count:
                 # Its window might lie across the end of the lasting permutation.
                 grant = grant._replace(size=0)
-            standings[name] = Standing(
-                source.identity, carried_on(grant, terms, name, count), count
-            )
-        length = self.schedule.length(epoch) if position else terms.epoch_size
-        outset = Outset(epoch, position, self.schedule.first_sample(epoch), length)
+            taken = grant.offset + count
+            ends_lap = taken >= grant.size and not (grant.start + taken) % (source.size or MAX_SIZE)
+            # With no standing, a source has a grant in each epoch.
+            if not (ends_lap and name in in_laps) and (position or source.resample == "rotate"):
+                grant = carried_on(grant, terms, name, count)
+                standings[name] = Standing(source.identity, grant, count)
         return Change(outset, 0, reweighted, standings)
+
+
+def _in_whole_laps(terms: Terms, schedule: Schedule) -> set[str]:
+    """The sources of which every epoch takes whole laps."""
+    sizes = ints([source.size or MAX_SIZE for source in terms.sources.values()])
+    is_whole = np.all([schedule.of_epoch(era) % sizes == 0 for era in schedule.eras], axis=0)
+    return set(compress(terms.sources, is_whole))
 
 
 class EpochOrder:

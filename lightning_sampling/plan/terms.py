@@ -13,6 +13,8 @@ class SourceTerms(NamedTuple):
     ceiling: int | None
     identity: str
     """The same for as long as a number among its samples means the same sample."""
+    subsets: tuple[tuple[int, int, int, bool], ...] | None = None
+    """That lead from such a number to its row, if nothing else is needed for that."""
 
 
 class StageTerms(NamedTuple):
@@ -50,7 +52,16 @@ class Terms:
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Terms":
-        sources = {name: SourceTerms(*source) for name, source in plain["sources"].items()}
+        sources = {
+            name: SourceTerms(
+                size,
+                resample,
+                ceiling,
+                identity,
+                None if subsets is None else tuple(map(tuple, subsets)),
+            )
+            for name, (size, resample, ceiling, identity, subsets) in plain["sources"].items()
+        }
         stages = tuple(
             StageTerms(epoch, sample, {name: _fraction(text) for name, text in weights.items()})
             for epoch, sample, weights in plain["stages"]

@@ -1,11 +1,13 @@
 """A source with random access, whose samples are its rows."""
 
 from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
 
 from lightning_sampling.plan.integers import Ints, make_key
+from lightning_sampling.plan.subset import Subset
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.source import Finish, Reading, Request, RowId, Source
 from lightning_sampling.storage.rows import ArrowView
@@ -41,6 +43,12 @@ class SizedSource(Source):
         probes = selection.origin_rows(selection.locate(np.arange(64) * (len(selection) - 1) // 63))
         selected = f"{make_key(*probes.tolist()):x}"
         return {"rows": loaded_rows, "training rows": len(selection), "selection": selected}
+
+    def subsets(self) -> tuple[tuple[int, int, int, bool], ...] | None:
+        steps = self.selection.to_address
+        if self.selection.to_origin or not all(isinstance(step, Subset) for step in steps):
+            return None
+        return tuple(astuple(step) for step in steps if isinstance(step, Subset))
 
     @property
     def arrow(self) -> ArrowView | None:

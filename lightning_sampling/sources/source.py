@@ -136,6 +136,10 @@ class Source(ABC):
     def signature(self, loaded_rows: int | None) -> dict[str, Any]:
         """What its order depends on, in plain values. Saved states hold these keys."""
 
+    def subsets(self) -> tuple[tuple[int, int, int, bool], ...] | None:
+        """Those by which `locate` leads to the rows as loaded, if that is all that it takes."""
+        return None
+
     def digest(self) -> str:
         """Of content that ranks could disagree on, though their signatures agree."""
         return ""

@@ -87,7 +87,9 @@ def test_the_constructor_and_the_config_group_have_each_option_with_its_default(
         parameter.name: parameter.default for parameter in parameters if parameter.name != "unknown"
     }
     group = OmegaConf.to_container(OmegaConf.load(ROOT / "conf/data/sampling.yaml"))
-    assert defaults == {field.name: field.metadata["default"] for field in fields(Config)}
+    assert defaults == {
+        field.name: field.metadata["default"] for field in fields(Config) if field.metadata
+    }
     assert defaults | {"sources": {}} == {key: group[key] for key in defaults}
 
 

@@ -1,0 +1,20 @@
+"""A source that the config has lost or changed, as far as a history can still name its rows."""
+
+from typing import Any
+
+from lightning_sampling.plan.subset import Subset
+from lightning_sampling.plan.terms import SourceTerms
+from lightning_sampling.sources.datasets import SequenceRows
+from lightning_sampling.sources.selection import Selection
+from lightning_sampling.sources.sized import SizedSource
+from lightning_sampling.sources.source import Finish
+
+
+class GoneSource(SizedSource):
+    """Its rows are their own numbers."""
+
+    def __init__(self, name: str, terms: SourceTerms) -> None:
+        steps = tuple(Subset(*subset) for subset in terms.subsets or ())
+        rows: Any = SequenceRows(range(steps[-1].total if steps else terms.size or 0))
+        selection = Selection(f"sources.{name}", rows, terms.size or 0, steps)
+        super().__init__(name, Finish(None, None, None), selection)
