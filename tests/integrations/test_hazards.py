@@ -1,6 +1,7 @@
 """Set-ups that would lose, repeat or misname rows unannounced."""
 
 import time
+from itertools import islice
 
 import pytest
 from accelerate import Accelerator
@@ -49,7 +50,7 @@ def test_a_break_under_accelerate():
     )
     with pytest.warns(match="same rows"):
         for _ in range(2):
-            list(zip(range(3), loader))
+            list(islice(loader, 3))
 
 
 def test_a_hidden_loader():
