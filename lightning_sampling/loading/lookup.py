@@ -94,9 +94,9 @@ class Lookup:
                 gone.append(f"sources.{name}")
         if gone:
             raise SamplingError(
-                f"{listing(gone)}: has changed or gone since this step, and the rows of a filtered, "
-                "packed or streamed source cannot be named without it. Load a checkpoint from "
-                "before that change, under its own config."
+                f"{listing(gone)}: has changed or gone since this step, and the rows of a "
+                "filtered, packed or streamed source cannot be named without it. Load a checkpoint "
+                "from before that change, under its own config."
             )
         return next(tasks(batcher, sources, Position(found.cursor), rank, steps)), sources
 
