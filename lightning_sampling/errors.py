@@ -15,6 +15,9 @@ _LONGEST_SECRET = 4096
 class SamplingError(ValueError):
     """A config, a source or a checkpoint cannot be used. The message says where, and a fix."""
 
+    is_fault_of_row = False
+    """Whether `max_bad_rows` may pass over the row that it names."""
+
     def __init__(self, message: str) -> None:
         super().__init__("\n".join(printable(line) for line in scrubbed(message).split("\n")))
 

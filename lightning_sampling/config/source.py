@@ -1,5 +1,6 @@
 """A source's options, and which kinds of source they suit."""
 
+import numbers
 import os
 import re
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any
 
 from lightning_sampling.config.datasets import check_dataset, is_split_mapping, is_stream
 from lightning_sampling.config.options import Options, choice, is_target, names_of, option, plain
-from lightning_sampling.errors import SamplingError
+from lightning_sampling.errors import SamplingError, brief
 
 HoldOut = Fraction | int | str | None
 """A share of the rows, a number of rows, or the name of a split."""
@@ -90,6 +91,19 @@ def _hold_out(options: Options, key: str) -> HoldOut:
     return options.whole(key, fix=" of rows. Use a share below 1, a whole number or a split name.")
 
 
+def _exclude(options: Options, key: str) -> tuple[int, ...] | str | None:
+    value = options.get(key)
+    if isinstance(value, str | os.PathLike) and value != "":
+        return str(os.fspath(value))
+    rows = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(rows, list | tuple | set | frozenset | range):
+        options.fail(key, "is not a list of row numbers. Give one, such as [3,5], or a file.")
+    for row in rows:
+        if isinstance(row, bool) or not isinstance(row, numbers.Integral) or int(row) < 0:
+            options.fail(key, f"holds {brief(row)}. Give whole numbers from 0, as in origin.rows.")
+    return tuple(map(int, rows)) or None
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class SourceConfig:
     name: str
@@ -118,6 +132,8 @@ class SourceConfig:
     max_samples: int | None = option(_max_samples)
     weight: Fraction | None = option(Options.number)
     resample: str = choice("rotate", "random", "never")
+    exclude: tuple[int, ...] | str | None = option(_exclude)
+    max_bad_rows: int = option(Options.whole, 0)
 
     def __repr__(self) -> str:
         """`path`, `load` and any `_target_` may hold secrets."""
@@ -159,6 +175,10 @@ class SourceConfig:
                     "needs random access, and a stream goes on where it stopped. Remove it; for "
                     "the same rows in every epoch, use limit."
                 )
+            if self.exclude:
+                reasons["exclude"] = (
+                    "needs random access, which a stream has not. Leave those rows out with filter."
+                )
             if self.num_proc:
                 reasons["num_proc"] = (
                     "does not apply to a stream, which workers map. Use num_workers."
@@ -178,7 +198,8 @@ class SourceConfig:
         for key, reason in reasons.items():
             value = getattr(self, key)
             shown = float(value) if isinstance(value, Fraction) else value
-            raise SamplingError(f"{self.where}.{key}: {shown!r} {reason}")
+            shown = list(value) if isinstance(value, tuple) else shown
+            raise SamplingError(f"{self.where}.{key}: {brief(shown)} {reason}")
 
 
 def read_source(name: str, value: Any) -> SourceConfig:
@@ -221,5 +242,6 @@ def _check_splits(source: SourceConfig, options: Options) -> None:
     if sum(shares) >= 1 and source.split is not None:
         options.fail("test_split", "and val_split leave no rows to train on. Lower them.")
     if source.split is None:
-        given = [key for key in ("fraction", "max_samples", "weight") if getattr(source, key)]
+        keys = "fraction", "max_samples", "weight", "exclude"
+        given = [key for key in keys if getattr(source, key)]
         options.refuse(given, "conflicts with split: null, which is never trained on. Remove it.")

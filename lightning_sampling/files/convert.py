@@ -12,25 +12,68 @@ from lightning_sampling.files.formats.columnar import count_parquet
 from lightning_sampling.files.formats.delimited import text_columns
 from lightning_sampling.files.identity import files_identity
 from lightning_sampling.storage.cache import cached, progress, remembered
+from lightning_sampling.storage.failures import (
+    NO_PART,
+    BadRow,
+    Failure,
+    Failures,
+    save_failures,
+    saved_failures,
+)
 from lightning_sampling.storage.stored import Batch, StoredRows, write_rows
 
 
-def read_files(files: list[DataFile]) -> StoredRows:
+def read_files(files: list[DataFile]) -> tuple[StoredRows, list[Failure]]:
+    """All rows, and those among them that could not be parsed and must not be used."""
+    where, failures = files[0].where, Failures(files[0].max_bad_rows)
+
     def batches() -> Iterator[Batch]:
-        with progress(f"{files[0].where}: reading") as bar:
-            for file in _with_shared_types(files):
-                rows = 0
-                for chunk in read_chunks(file, Bookmark(), whole=True):
-                    rows += len(chunk.rows)
-                    bar.update(len(chunk.rows))
-                    yield chunk.rows
-                if not rows and format_of(file) not in ("parquet", "arrow"):
+        done = 0
+        with progress(f"{where}: reading") as bar:
+            for part, file in enumerate(_with_shared_types(files)):
+                first = done
+                for rows, _ in read_chunks(file, Bookmark(), whole=True):
+                    if file.max_bad_rows and isinstance(rows, list):
+                        for number, row in enumerate(rows, done):
+                            failures.notes(row, number, part)
+                    done += len(rows)
+                    bar.update(len(rows))
+                    yield rows
+                if done == first and format_of(file) not in ("parquet", "arrow"):
                     raise file.error("is empty. Write it again, or leave it out of path.")
 
-    def convert(folder: Path) -> None:
-        write_rows(folder, batches())
+    def opening(part: int) -> str:
+        return f"{where}: {files[part].name}"
 
-    return StoredRows(cached(files[0].where, "files", files_identity(files, whole=True), convert))
+    def convert(folder: Path) -> None:
+        write_rows(folder, _filled(batches()) if files[0].max_bad_rows else batches())
+        save_failures(folder, failures, opening)
+
+    folder = cached(where, "files", files_identity(files, whole=True), convert)
+    return StoredRows(folder), [f._replace(part=NO_PART) for f in saved_failures(folder, opening)]
+
+
+def _filled(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """A copy of a good row holds each bad one's place. Unlike a blank, it changes no column's type,
+    and the rows keep their numbers when a line is mended."""
+    good: Batch = []
+    owed = 0
+    for batch in batches:
+        is_list = isinstance(batch, list)
+        kept = [row for row in batch if type(row) is not BadRow] if is_list else batch
+        good = kept[:1] if len(kept) else good
+        if not len(good):
+            owed += len(batch)
+            continue
+        yield from [good] * owed
+        owed = 0
+        if len(kept) == len(batch):
+            yield batch
+        elif kept:
+            yield [good[0] if type(row) is BadRow else row for row in batch]
+        else:
+            yield from [good] * len(batch)
+    yield [{"text": ""}] * owed
 
 
 def _with_shared_types(files: list[DataFile]) -> list[DataFile]:

@@ -19,6 +19,7 @@ from lightning_sampling.files import compression
 from lightning_sampling.files.raw import FileChangedError, LocalFile, RawFile
 from lightning_sampling.files.remote import PinnedFile, StoredFile, describe
 from lightning_sampling.files.web import WebFile, is_web, make_session
+from lightning_sampling.storage.failures import BadRow
 
 T = TypeVar("T", bound=FileOptions)
 
@@ -41,6 +42,7 @@ class DataFile:
     """Columns that its folders' names give to all its rows, as in `lang=en/`."""
     pinned: str | None = None
     """The path at the commit that was listed, which is what is read."""
+    max_bad_rows: int = 0
 
     @classmethod
     def local(cls, where: str, load: Mapping[str, Any], path: str) -> "DataFile":
@@ -92,6 +94,12 @@ class DataFile:
     def error(self, problem: str, line: int | None = None) -> SamplingError:
         place = self.name if line is None else f"{self.name}, line {line}"
         return SamplingError(f"{self.where}: {place}: {problem}")
+
+    def bad_row(self, error: SamplingError) -> BadRow:
+        """What a reader gives for a row that it cannot parse, if it may go on with the next."""
+        if not self.max_bad_rows:
+            raise error from None
+        return BadRow(error)
 
     @contextmanager
     def open(self, offset: int = 0, *, read_ahead: bool = True) -> Iterator[Any]:

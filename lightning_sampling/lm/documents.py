@@ -22,10 +22,12 @@ from lightning_sampling.lm.pairs import both_trained
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.lm.token_ids import MASKS
 from lightning_sampling.plan.integers import Ints, ints
+from lightning_sampling.sources.bad_rows import BadRows
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.storage.arrow import ArrowReader
 from lightning_sampling.storage.cache import cached, progress
+from lightning_sampling.storage.failures import BadRow, save_failures, saved_failures
 from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.storage.rows import ArrowView
 from lightning_sampling.storage.stored import StoredRows, write_rows
@@ -101,10 +103,12 @@ class _UncheckedIds(InPlace):
     def _copy(self, begin: int, end: int) -> Ints:
         ids = super()._copy(begin, end)
         if len(ids) and ids[ids.argmin()] < 0:
-            raise SamplingError(
+            error = SamplingError(
                 f"{name_of(self._rows, self._number)}: input_ids holds {ids.min()}, which is no "
                 "token. Take padding out in map, and mask tokens with labels."
             )
+            error.is_fault_of_row = True
+            raise error
         return ids
 
 
@@ -158,15 +162,19 @@ class TokenFileIds:
 class _Encoded:
     """`layout` holds the kind, the trained tokens, the first document's length and span edges."""
 
-    def __init__(self, rows: Selection, encoder: Encoder, key: str) -> None:
-        notes = Counter[str]()
+    def __init__(self, rows: Selection, encoder: Encoder, key: str, bad_rows: BadRows) -> None:
+        notes, failures, goes_on = Counter[str](), bad_rows.new_failures(), bool(bad_rows.limit)
 
         def batches() -> Iterator[pa.RecordBatch]:
             with progress(f"{rows.where}: tokenizing", len(rows)) as bar:
                 for addresses in rows.chunks(_CHUNK_ROWS):
                     with borrowed(0):
-                        values = rows.read(addresses)
-                    samples, noted = encoder(values, rows.origin_rows(addresses).tolist())
+                        values = (rows.read_tolerantly if goes_on else rows.read)(addresses)
+                    numbers = rows.origin_rows(addresses).tolist()
+                    encoded, noted = encoder(values, numbers, goes_on=goes_on)
+                    for sample, number in zip(encoded, numbers, strict=True):
+                        failures.notes(sample, number)
+                    samples = emptied(encoded)
                     notes.update(noted)
                     bar.update(len(samples))
                     tokens = _list_array([sample.tokens.numpy() for sample in samples])
@@ -176,8 +184,10 @@ class _Encoded:
         def build(folder: Path) -> None:
             write_rows(folder, batches())
             (folder / "notes.json").write_text(json.dumps(notes))
+            save_failures(folder, failures, lambda _: rows.where)
 
         self._folder = cached(rows.where, "encoded", key, build)
+        bad_rows.count_at_setup(saved_failures(self._folder, lambda _: rows.where))
         self._stored = StoredRows(self._folder)
 
     def measure(self) -> Measures:
@@ -192,6 +202,11 @@ class _Encoded:
             kind, _, first = layout[:3].tolist()
             spans = None if kind == Kind.PLAIN else layout[3:].reshape(-1, 2)
             yield InPlace(tokens, spans, first if kind == Kind.PAIR else None)
+
+
+def emptied(encoded: list[Any]) -> list[LanguageModelSample]:
+    """A bad row is a document with no tokens, which is in no sample."""
+    return [LanguageModelSample([]) if type(sample) is BadRow else sample for sample in encoded]
 
 
 def name_of(rows: Selection, document: int) -> str:
@@ -213,13 +228,15 @@ def _list_array(arrays: list[Ints]) -> pa.Array:
     return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, arrays)]), values)
 
 
-def open_documents(rows: Selection, encoder: Encoder) -> tuple[Documents, str]:
+def open_documents(rows: Selection, encoder: Encoder, bad_rows: BadRows) -> tuple[Documents, str]:
     """The documents of some rows, and a key that changes when they do."""
     key = fingerprint(rows.identity, encoder.identity)
     if isinstance(rows.rows, TokenRows) and encoder.fields in (None, {"input_ids": "input_ids"}):
         return TokenFileIds(rows, rows.rows.length), key
     column = _plain_ids_column(rows, encoder)
-    return _Encoded(rows, encoder, key) if column is None else _ArrowIds(rows, column), key
+    if column is None:
+        return _Encoded(rows, encoder, key, bad_rows), key
+    return _ArrowIds(rows, column), key
 
 
 def _plain_ids_column(rows: Selection, encoder: Encoder) -> str | None:

@@ -17,6 +17,7 @@ from lightning_sampling.lm.surrogates import half_character
 from lightning_sampling.lm.tokenizer import Encoded, Tokenizer
 from lightning_sampling.sources.fields import Fields, pick
 from lightning_sampling.sources.selection import row_error
+from lightning_sampling.storage.failures import BadRow, attempt
 from lightning_sampling.storage.fingerprint import fingerprint
 
 ENCODING = 2
@@ -39,9 +40,27 @@ class Encoder:
         return fingerprint(ENCODING, self.fields, vars(self.forms), tokenizer)
 
     def __call__(
+        self, rows: list[Any], places: Sequence[object], *, goes_on: bool = False
+    ) -> tuple[list[Any], Counter[str]]:
+        """One sample for each row, with no tokens for an empty one, and the rows with each note.
+
+        `goes_on` makes a `BadRow` of a failure. Rows may then be such already.
+        """
+        if not goes_on:
+            return self._all(rows, places)
+        if BadRow not in map(type, rows):
+            if not isinstance(together := attempt(self._all, rows, places), BadRow):
+                return together
+        samples, notes = list[Any](), Counter[str]()
+        for row, place in zip(rows, places, strict=True):
+            alone = attempt(lambda row, place: self._all([row], [place]), row, place)
+            samples += [alone] if isinstance(alone, BadRow) else alone[0]
+            notes.update(["bad_documents"] if isinstance(alone, BadRow) else alone[1])
+        return samples, notes
+
+    def _all(
         self, rows: list[Any], places: Sequence[object]
     ) -> tuple[list[LanguageModelSample], Counter[str]]:
-        """One sample for each row, with no tokens for an empty one, and the rows with each note."""
         try:
             read = list(map(self._read, rows))
             encoded = self._encode(read)

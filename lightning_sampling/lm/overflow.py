@@ -26,7 +26,7 @@ def cut(
     size, tally = lm.max_length, Counter(notes)
     tally.update(documents=len(lengths), tokens=int(lengths.sum()))
     tally["pairs"] = int((kinds == Kind.PAIR).sum())
-    tally["empty_documents"] = int((lengths == 0).sum())
+    tally["empty_documents"] = int((lengths == 0).sum()) - tally["bad_documents"]
 
     untrained = (lengths > 0) & (
         (kinds == Kind.UNTRAINED) | ((lengths == 1) & (lm.packing == "none"))

@@ -2,10 +2,10 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from lightning_sampling.lm.documents import (
     Documents,
     ListedDocuments,
     TokenFileIds,
+    emptied,
     name_of,
     open_documents,
 )
@@ -25,12 +26,14 @@ from lightning_sampling.lm.in_place import InPlace
 from lightning_sampling.lm.notes import NoteWarnings
 from lightning_sampling.lm.overflow import SHORTENED, cut, shorten
 from lightning_sampling.lm.packing import PACKINGS, Concat, PackingPlan
+from lightning_sampling.lm.padding import has_label, pad_id_of, padding, with_padding
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.plan.permutation import shuffled
-from lightning_sampling.sources.sized import SizedSource
-from lightning_sampling.sources.source import Occasion, Request, RowId
+from lightning_sampling.sources.sized import Barred, Flags, SizedSource
+from lightning_sampling.sources.source import Entries, Occasion, Request, RowId
 from lightning_sampling.storage.cache import SavedInts, cached
+from lightning_sampling.storage.failures import BadRow, attempt
 from lightning_sampling.storage.fingerprint import fingerprint
 
 
@@ -52,16 +55,23 @@ class _Arrangement:
         rows = self.packing.rows(numbers, deal)
         return [self._pieces[0, [piece for piece, *_ in row]].tolist() for row in rows]
 
-    def read(self, numbers: Ints, deal: int) -> list[LanguageModelSample]:
+    def read(
+        self, numbers: Ints, deal: int, padded: Sequence[Entries] = ()
+    ) -> list[LanguageModelSample]:
+        """`padded` is by row, if any has such pieces. Their documents are not opened."""
         rows = self.packing.rows(numbers, deal)
         ranges = list(chain.from_iterable(rows))
         documents, firsts, _ = self._pieces[:, [piece for piece, *_ in ranges]].tolist()
+        samples: list[Any] = [None] * len(ranges)
+        for first, entries in zip(accumulate(map(len, rows), initial=0), padded, strict=False):
+            for place in (first + entry for entry in entries):
+                samples[place] = padding(ranges[place][2] - ranges[place][1], self._lm.pad_id or 0)
         # A document is opened once, however many pieces it gives.
         places = defaultdict(list)
         for place, number in enumerate(documents):
-            places[number].append(place)
-        samples: list[Any] = [None] * len(ranges)
-        opened = self._documents.read(ints(list(places)))
+            if samples[place] is None:
+                places[number].append(place)
+        opened = self._documents.read(ints(list(places))) if places else ()
         for document, wanted in zip(opened, places.values(), strict=True):
             for place in wanted:
                 samples[place] = self._piece(document, firsts[place], *ranges[place][1:])
@@ -127,7 +137,7 @@ class PackedSource(_TokenSource):
         deal_seed: int | None,
         keeps_tail: bool,
     ) -> None:
-        super().__init__(unpacked.name, unpacked.finish, unpacked.selection)
+        super().__init__(unpacked.name, unpacked.finish, unpacked.bad_rows, unpacked.selection)
         self._documents, self._folder, self._deal_seed = documents, folder, deal_seed
         # The tokenizer's work is done, and a worker need not be sent it.
         self._lm, self._keeps_tail = replace(lm, tokenizer=None), keeps_tail
@@ -157,19 +167,42 @@ class PackedSource(_TokenSource):
 
     def origins(self, request: Request, receipt: Any) -> list[list[RowId]]:
         held = self._arrangement.documents_in(request.addresses, request.ticket or 0)
+        for index, entries in enumerate(request.padded_by_sample()):
+            held[index] = [number for at, number in enumerate(held[index]) if at not in entries]
         addresses = self.selection.locate(ints(list(chain.from_iterable(held))))
         numbers = iter(self.selection.origin_rows(addresses).tolist())
         return [[(None, next(numbers)) for _ in documents] for documents in held]
 
     def _read(self, request: Request) -> list[Any]:
-        return self._arrangement.read(request.addresses, request.ticket or 0)
+        padded = request.padded_by_sample()
+        return self._arrangement.read(request.addresses, request.ticket or 0, padded)
+
+    def _are_lost(self, request: Request, barred: Barred) -> Flags:
+        """A batch of such samples would have no label, and a mean loss of NaN."""
+        lost = np.zeros(len(request.draws), bool)
+        for index, entries in enumerate(self._barred_entries(request, barred)):
+            if entries:
+                padded = {int(request.draws[index]): entries}
+                rest = attempt(self._read, request.only([index])._replace(padded=padded))
+                lost[index] = not (isinstance(rest, BadRow) or has_label(rest[0]))
+        return lost
+
+    def _padded(self, request: Request, barred: Barred) -> Mapping[int, Entries]:
+        by_draw = zip(request.draws.tolist(), self._barred_entries(request, barred), strict=True)
+        return {draw: entries for draw, entries in by_draw if entries}
+
+    def _barred_entries(self, request: Request, barred: Barred) -> list[Entries]:
+        held = self.origins(request, None)
+        rows = ints([row for _, row in chain.from_iterable(held)])
+        flags = iter(barred(rows, request.draws.repeat(list(map(len, held)))).tolist())
+        return [frozenset(entry for entry in range(len(some)) if next(flags)) for some in held]
 
 
 class TokenFileSource(_TokenSource):
     """Rows of a token file that are samples as they stand. They need no plan, however many."""
 
     def __init__(self, unpacked: SizedSource, length: int) -> None:
-        super().__init__(unpacked.name, unpacked.finish, unpacked.selection)
+        super().__init__(unpacked.name, unpacked.finish, unpacked.bad_rows, unpacked.selection)
         rows, tokens = self.size, self.size * length
         self._tally = Counter(documents=rows, rows=rows, tokens=tokens, kept_tokens=tokens)
         self._tally["trained_tokens"] = tokens - rows
@@ -188,7 +221,7 @@ def pack(
 ) -> PackedSource | TokenFileSource:
     """`seed` shuffles the documents before they are packed, and deals them anew."""
     rows = source.selection
-    documents, identity = open_documents(rows, encoder)
+    documents, identity = open_documents(rows, encoder, source.bad_rows)
     if isinstance(documents, TokenFileIds) and 1 < documents.length <= lm.max_length:
         if lm.packing == "none" or documents.length == lm.max_length:
             return TokenFileSource(source, documents.length)
@@ -203,6 +236,7 @@ def pack(
     key = None if seed is None else make_key(seed, "pack", source.name)
     settings = fingerprint(identity, lm.max_length, lm.packing, lm.overflow, key)
     folder = cached(source.where, "packed", settings, build)
+    lm = replace(lm, pad_id=pad_id_of(lm, encoder.tokenizer))
     return PackedSource(source, documents, lm, folder, seed, keeps_tail)
 
 
@@ -210,6 +244,7 @@ def nothing_to_train(
     where: str, tally: Mapping[str, int], lm: LanguageModelConfig
 ) -> SamplingError:
     reasons = {
+        "bad_documents": "are bad",
         "empty_documents": "are empty",
         "untrainable_documents": "have no trained token (within lm.max_length)",
         "long_prompt_documents": "of these lose their answer to a long prompt",
@@ -235,9 +270,17 @@ class WindowPacker:
     notice: NoteWarnings
 
     def __call__(
-        self, values: list[Any], places: list[str], key: int | None
+        self,
+        values: list[Any],
+        places: list[str],
+        key: int | None,
+        pass_over: Callable[[int, BadRow], object] | None,
     ) -> tuple[list[tuple[Any, list[int]]], Mapping[str, int]]:
-        documents = ListedDocuments(*self.encoder(values, places))
+        encoded, notes = self.encoder(values, places, goes_on=pass_over is not None)
+        for index, sample in enumerate(encoded):
+            if pass_over and isinstance(sample, BadRow):
+                pass_over(index, sample)
+        documents = ListedDocuments(emptied(encoded), notes)
         where = self.encoder.where
         plan, tally = _plan(documents, self.lm, None, lambda at: f"{where}, row {places[at]}")
         if plan is None:
@@ -247,3 +290,9 @@ class WindowPacker:
         _count_rows(tally, count, self.lm)
         order = np.arange(count) if key is None else shuffled(count, make_key(key, "rows"))
         return list(zip(rows.read(order, 0), rows.documents_in(order, 0), strict=True)), tally
+
+    def with_padding(self, sample: LanguageModelSample, entries: Entries) -> Any:
+        return with_padding(sample, entries, pad_id_of(self.lm, self.encoder.tokenizer))
+
+    def has_label(self, sample: LanguageModelSample) -> bool:
+        return has_label(sample)

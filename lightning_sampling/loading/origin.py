@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from lightning_sampling.checkpoint.bad_rows import hear
+from lightning_sampling.loading.bad_rows import BatchFailures
 from lightning_sampling.loading.tasks import Receipts, Task
 from lightning_sampling.sources.source import RowId, Source
 
@@ -14,7 +16,8 @@ class Origin:
     Attributes:
         sources: The source's name.
         rows: The row's number in the source as loaded. For a stream's training row, in its file.
-        is_filler: Whether it only repeats a row, so that a rank has something to evaluate.
+        is_filler: Whether it stands in for a row that is excluded or bad, or only repeats a row so
+            that a rank has something to evaluate.
         files: For a stream's training row, its file or shard. Otherwise None.
     """
 
@@ -27,15 +30,27 @@ class Origin:
         return len(self.sources)
 
 
-def origin_of(task: Task, receipts: Receipts, sources: Mapping[int, Source]) -> Origin:
-    held: dict[int, list[RowId]] = {}
-    for number, indices, request in task.requests():
-        rows = sources[number].origins(request, receipts.get(number))
-        held.update(zip(indices, rows, strict=True))
+def origin_of(
+    task: Task,
+    receipts: Receipts,
+    sources: Mapping[int, Source],
+    failures: BatchFailures | None = None,
+) -> Origin:
+    """`failures` are those of the task's reading. If it is only looked up, the ledgers tell."""
+    held: dict[int, tuple[list[RowId], bool]] = {}
+    for number, indices, drawn in task.requests():
+        source, receipt = sources[number], receipts.get(number)
+        if failures is None:
+            hear(source.bad_rows.ledger)
+        request = source.settled(drawn, None if failures is None else failures.get(number, ()))
+        stand_ins = source.stand_ins(request, receipt)
+        fillers = (task.is_filler or draw in stand_ins for draw in request.draws.tolist())
+        samples = zip(source.origins(request, receipt), fillers, strict=True)
+        held.update(zip(indices, samples, strict=True))
     entries = [
-        (sources[number].name, row, task.is_filler, file)
+        (sources[number].name, row, held[index][1], file)
         for index, number in enumerate(task.sources.tolist())
-        for file, row in held[index]
+        for file, row in held[index][0]
     ]
     return Origin(*map(list, zip(*entries, strict=True)))
 
@@ -45,10 +60,12 @@ class LatestOrigin:
 
     def __init__(self) -> None:
         self._origin = Origin()
-        self._pending: tuple[Task, Receipts, Mapping[int, Source]] | None = None
+        self._pending: tuple[Task, Receipts, Mapping[int, Source], BatchFailures] | None = None
 
-    def set(self, task: Task, receipts: Receipts, sources: Mapping[int, Source]) -> None:
-        self._pending = task, receipts, sources
+    def set(
+        self, task: Task, receipts: Receipts, sources: Mapping[int, Source], failures: BatchFailures
+    ) -> None:
+        self._pending = task, receipts, sources, failures
 
     def get(self) -> Origin:
         if self._pending:

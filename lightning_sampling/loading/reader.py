@@ -8,14 +8,16 @@ from torch.utils.data import Dataset
 
 from lightning_sampling.errors import SamplingError, cause, harmless, listing
 from lightning_sampling.lm.batch import LanguageModelBatch
+from lightning_sampling.lm.padding import pad_id_of
+from lightning_sampling.loading.bad_rows import BatchFailures
 from lightning_sampling.loading.collate import collate
 from lightning_sampling.loading.gather import Gather
 from lightning_sampling.loading.sending import for_worker, parts_of
 from lightning_sampling.loading.tasks import Receipts, Task
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import Plan
-from lightning_sampling.plan.integers import make_key
-from lightning_sampling.sources.source import Reading, Request
+from lightning_sampling.plan.integers import Ints, make_key
+from lightning_sampling.sources.source import Request, Served
 
 _MOST_COPIED_BYTES = 64 << 20
 
@@ -28,25 +30,25 @@ class BatchReader(Dataset[Any]):
         self._per_source = config.batching == "per_source"
         self._padding: dict[str, Any] | None = None
         if lm:
-            default_pad = mixture.tokenizer.pad_id if mixture.tokenizer else 0
             self._padding = {
-                "pad_id": default_pad if lm.pad_id is None else lm.pad_id,
+                "pad_id": pad_id_of(lm, mixture.tokenizer),
                 "pad_side": lm.pad_side,
                 "pad_to_multiple_of": lm.pad_to_multiple_of,
                 "length": None if lm.packing == "none" else lm.max_length,
             }
         self._gathers: dict[int | None, Gather | None] = {}
-        self._readers: dict[int, Callable[[Request], Reading]] = {}
+        self._servers: dict[int, Callable[[Request], Served]] = {}
+        self._excluding = {n for n, source in plan.sources.items() if len(source.excluded)}
         self._parts = parts_of(plan.sources.values(), config)
 
     def __getstate__(self) -> dict[str, Any]:
         """Views and open files mean nothing in another process."""
-        return {**vars(self), "_gathers": {}, "_readers": {}}
+        return {**vars(self), "_gathers": {}, "_servers": {}}
 
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, bundle: list[Task | None]) -> list[tuple[Any, Receipts]]:
+    def __getitem__(self, bundle: list[Task | None]) -> list[tuple[Any, Receipts, BatchFailures]]:
         if not isinstance(bundle, list):
             raise SamplingError(
                 "This loader was taken apart and rebuilt around its dataset, as skip_first_batches "
@@ -54,30 +56,31 @@ class BatchReader(Dataset[Any]):
                 "itself, and resume with its load_state_dict. Under that Trainer, resume from a "
                 "checkpoint at the end of an epoch (save_strategy='epoch')."
             )
-        return [self.read(task) if task else (None, {}) for task in bundle]
+        return [self.read(task) if task else (None, {}, {}) for task in bundle]
 
-    def read(self, task: Task) -> tuple[Any, Receipts]:
+    def read(self, task: Task) -> tuple[Any, Receipts, BatchFailures]:
         gather = self.gather_for(int(task.sources[0]) if self._per_source else None)
-        if gather and (batch := gather(task.sources, task.addresses)) is not None:
-            return batch, {}
-        rows, receipts = self.rows(task)
-        return self._collate(rows, task), receipts
+        if gather and (batch := gather(task.sources, self._addresses(task))) is not None:
+            return batch, {}, {}
+        rows, receipts, failures = self.rows(task)
+        return self._collate(rows, task), receipts, failures
 
-    def rows(self, task: Task) -> tuple[list[Any], Receipts]:
+    def rows(self, task: Task) -> tuple[list[Any], Receipts, BatchFailures]:
         rows: list[Any] = [None] * len(task.sources)
-        receipts = {}
+        receipts, failures = {}, {}
         for number, indices, request in task.requests():
-            if number not in self._readers:
-                self._readers[number] = self._sources[number].reader()
-            reading = self._readers[number](request)
-            if reading.receipt:
-                receipts[number] = reading.receipt
-            values = self._sources[number].finished(request, reading, self._seed)
+            if number not in self._servers:
+                self._servers[number] = self._sources[number].server(self._seed)
+            values, receipt, failed = self._servers[number](request)
+            if receipt:
+                receipts[number] = receipt
+            if failed:
+                failures[number] = failed
             if len(indices) == len(rows):
-                return values, receipts
+                return values, receipts, failures
             for index, value in zip(indices, values, strict=True):
                 rows[index] = value
-        return rows, receipts
+        return rows, receipts, failures
 
     def gather_for(self, source: int | None) -> Gather | None:
         """The fast path for one source's batches, or for mixed ones, if they have one."""
@@ -86,6 +89,16 @@ class BatchReader(Dataset[Any]):
             room = _MOST_COPIED_BYTES * len(sources) // len(self._sources)
             self._gathers[source] = Gather.of(sources, self._columns, room)
         return self._gathers[source]
+
+    def _addresses(self, task: Task) -> Ints:
+        """With the stand-ins of excluded rows."""
+        if not self._excluding:
+            return task.addresses
+        addresses = task.addresses.copy()
+        for number in self._excluding.intersection(task.sources.tolist()):
+            request = task.request(number, chosen := task.sources == number)
+            addresses[chosen] = self._sources[number].settled(request, ()).addresses
+        return addresses
 
     def _collate(self, rows: list[Any], task: Task) -> Any:
         if collate_fn := self._sources[int(task.sources[0])].finish.collate_fn:

@@ -19,6 +19,7 @@ from lightning_sampling.sources.classes import Classes
 from lightning_sampling.sources.kept import KeptRows, copied
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.source import Source
+from lightning_sampling.storage.failures import BadRow, Failure
 from lightning_sampling.storage.rows import Rows
 from lightning_sampling.streams.head import Head, find_end, read_head
 from lightning_sampling.streams.parts import Part, PartReader
@@ -52,6 +53,7 @@ class SizedSplit(_Split):
     """Whether Arrow's types shaped its rows."""
     remainder: int = 0
     """Tokens at the ends of token files, which fill no row."""
+    unparsed: Sequence[Failure] = ()
 
     def some_rows(self, most: int) -> list[Any]:
         return self.rows.read(spread(len(self.rows), most))
@@ -60,7 +62,7 @@ class SizedSplit(_Split):
         source, selections, held_out = recipe.source, {}, {}
         source.check_kind(is_stream=False)
         recipe.unused["tokens at the ends of files"] += self.remainder
-        rows = Selection.whole(source.where, self.rows)
+        rows = recipe.parsed(self.rows, self.unparsed)
         rows = recipe.preprocessed(recipe.capped(rows, source.limit, "limit"))
         total, origin_rows = len(rows), rows.origin_rows
 
@@ -76,16 +78,19 @@ class SizedSplit(_Split):
                 held, as_loaded if self.is_table or not self.is_custom else None
             )
             selections[role] = recipe.capped(held, source.hold_out(role)[1], f"max_{role}_samples")
+        excluded = recipe.excluded(rows, len(self.rows))
         selections["train"] = rows
         by_role = {
             role: recipe.sized(rows, role, self.is_table) for role, rows in selections.items()
         }
+        if len(excluded):
+            by_role["train"] = by_role["train"].excluding(excluded)
         return Carved(by_role, len(self.rows), held_out)
 
     def evaluated(self, recipe: Recipe, role: str, cap: int | None) -> Selection:
         if recipe.source.split is None:
             recipe.source.check_kind(is_stream=False)
-        rows = Selection.whole(recipe.source.where, self.rows)
+        rows = recipe.parsed(self.rows, self.unparsed)
         return recipe.preprocessed(recipe.capped(rows, cap, f"max_{role}_samples"))
 
 
@@ -103,7 +108,8 @@ class StreamedSplit(_Split):
         return files_identity(self.files) if self.files else None
 
     def some_rows(self, most: int) -> list[Any]:
-        return PartReader(self.parts[0], 0, 0, Bookmark(), None).take(most)
+        rows = PartReader(self.parts[0], 0, 0, Bookmark(), None).take(most)
+        return [row for row in rows if type(row) is not BadRow]
 
     def carve(self, recipe: Recipe, amounts: Amounts) -> Carved:
         source, config, by_role, held_out = recipe.source, recipe.config, {}, {}
@@ -142,6 +148,7 @@ class StreamedSplit(_Split):
             seed=make_key(config.seed, "stream", source.name) if config.shuffle else None,
             window=max(buffer, 1),
             self_sharding=bool(source.self_sharding),
+            first_part=first,
             first_row=first_row,
             last_row=last_row,
             is_trusted=source.path is not None,
@@ -160,8 +167,7 @@ class StreamedSplit(_Split):
         if source.split is None:
             source.check_kind(is_stream=True)
         if cap is None and self.files:
-            rows = Selection.whole(source.where, read_files(self.files))
-            return recipe.preprocessed(rows)
+            return recipe.preprocessed(recipe.parsed(*read_files(self.files)))
         if source.self_sharding:
             raise SamplingError(
                 f"{source.where}.{role}_split: under self_sharding no reader sees all of this "
@@ -176,7 +182,9 @@ class StreamedSplit(_Split):
         return _selection(source.where, head, slice(None))
 
     def _head(self, recipe: Recipe, size: int, limit: int | None) -> Head:
-        return read_head(self.parts, self._identity, recipe.preprocessor, size, limit)
+        head = read_head(self.parts, self._identity, recipe.preprocessor, size, limit)
+        recipe.leave_out(head.failures)
+        return head
 
 
 Split = SizedSplit | StreamedSplit

@@ -195,7 +195,11 @@ class Contents:
         return openers.get(name, next(iter(openers.values())))()
 
     def of_files(self, found: list[Found]) -> Split:
-        files = paths.files_of(found, self.unread)
+        limit = self._source.max_bad_rows
+        files = [
+            replace(f, max_bad_rows=limit) if limit else f
+            for f in paths.files_of(found, self.unread)
+        ]
         self.read.update(entry.place for entry in found)
         check_load(files)
         formats = set(map(format_of, files))
@@ -211,7 +215,8 @@ class Contents:
             count = partial(count_rows, files) if formats == {"parquet"} else lambda: None
             split = StreamedSplit([FilePart(file) for file in files], is_table, count, files)
         else:
-            split = SizedSplit(rows := read_files(files), is_table)
+            rows, unparsed = read_files(files)
+            split = SizedSplit(rows, is_table, unparsed=unparsed)
             classes = cache(partial(classes_in_files, files, rows.table.schema))
         if not (self._source.streaming and files[0].url):
             classes()  # Raises if the files number their classes differently.

@@ -11,6 +11,7 @@ from lightning_sampling.mixture.held_out import HeldOut
 from lightning_sampling.mixture.overlap import Holders
 from lightning_sampling.mixture.recipe import Recipe
 from lightning_sampling.mixture.splits import Splits
+from lightning_sampling.sources.bad_rows import Ledger
 from lightning_sampling.sources.source import Source
 
 
@@ -27,6 +28,7 @@ class Opened:
     notes: list[str]
     encoder: Encoder
     """Of the training rows, under `lm`."""
+    ledger: Ledger
 
     @property
     def training_samples(self) -> int | None:
@@ -44,14 +46,15 @@ def open_source(recipe: Recipe) -> tuple[Opened, list[Use]]:
     carved, is_table, uses = Carved({}, None, {}), False, []
     if source.split is not None or amounts:
         split = splits.open(name := source.split or splits.only("train"), "split")
-        carved, is_table = split.carve(recipe, amounts), split.is_table
+        carved, is_table = split.carve(recipe.for_split(name), amounts), split.is_table
         if source.split is None:
             del carved.sources["train"]
         uses.append(Use(recipe, name, split, carved.sources))
     for role, held in wanted.items():
         if isinstance(held, str):
             split = splits.open(held, f"{role}_split")
-            uses.append(Use(recipe, held, split, {role: _evaluated(split, recipe, role)}))
+            evaluated = _evaluated(split, recipe.for_split(held), role)
+            uses.append(Use(recipe, held, split, {role: evaluated}))
     opened = Opened(
         config=source,
         sources={role: made for use in uses for role, made in use.sources.items()},
@@ -60,6 +63,7 @@ def open_source(recipe: Recipe) -> tuple[Opened, list[Use]]:
         unused=dict(+recipe.unused),
         notes=splits.notes(),
         encoder=recipe.encoder(is_table),
+        ledger=recipe.bad_rows.ledger,
     )
     return opened, uses
 

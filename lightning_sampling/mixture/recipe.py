@@ -1,6 +1,8 @@
 """What one source's config makes of the rows of any of its splits."""
 
+import copy
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +14,16 @@ from lightning_sampling.lm.forms import Forms
 from lightning_sampling.lm.notes import NoteWarnings
 from lightning_sampling.lm.packed import WindowPacker, nothing_to_train, pack
 from lightning_sampling.lm.tokenizer import Tokenizer
-from lightning_sampling.plan.integers import make_key
+from lightning_sampling.mixture.exclusions import excluded_rows
+from lightning_sampling.plan.integers import Ints, ints, make_key
+from lightning_sampling.sources.bad_rows import BadRows, Ledger
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.preprocess import Preprocessor
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Finish, Source
+from lightning_sampling.storage.failures import Failure
+from lightning_sampling.storage.rows import Rows
 from lightning_sampling.streams.source import StreamedSource
 from lightning_sampling.streams.stream import Stream
 
@@ -38,6 +44,7 @@ class Recipe:
         self.preprocessor = Preprocessor.of(source, config.split_seed)
         self.unused = Counter[str]()
         """What is neither trained on nor evaluated, by reason."""
+        self.bad_rows = BadRows(Ledger(source.max_bad_rows), "")
         self._note_warnings = NoteWarnings(source.where)
         self._finish = Finish(
             resolve(source.transform, f"{source.where}.transform"),
@@ -45,6 +52,12 @@ class Recipe:
             None if config.lm else source.fields,
             resolve(source.collate_fn, f"{source.where}.collate_fn") or collate_fn,
         )
+
+    def for_split(self, name: str) -> "Recipe":
+        """Each split numbers its own rows. All else is shared."""
+        recipe = copy.copy(self)
+        recipe.bad_rows = self.bad_rows._replace(split=name)
+        return recipe
 
     def key(self, purpose: str) -> int:
         return make_key(self.config.split_seed, purpose, self.source.name)
@@ -55,9 +68,28 @@ class Recipe:
         return kept
 
     def preprocessed(self, rows: Selection) -> Selection:
-        kept = self.preprocessor.apply(rows)
-        self.unused["rows filtered out"] += len(rows) - len(kept)
+        kept, failures = self.preprocessor.apply(rows)
+        self.leave_out(failures)
+        self.unused["rows filtered out"] += len(rows) - len(kept) - len(failures)
         return kept
+
+    def parsed(self, rows: Rows, unparsed: Sequence[Failure]) -> Selection:
+        self.leave_out(unparsed)
+        return Selection.whole(self.source.where, rows).without(ints([f.row for f in unparsed]))
+
+    def leave_out(self, failures: Sequence[Failure]) -> None:
+        self.bad_rows.count_at_setup(failures)
+        self.unused["bad rows"] += len(failures)
+
+    def excluded(self, training: Selection, loaded_rows: int) -> Ints:
+        rows = excluded_rows(self.source, loaded_rows)
+        count = self.unused["rows excluded"] = training.count_among(rows)
+        if 0 < count == len(training):
+            raise SamplingError(
+                f"{self.source.where}.exclude: names all {count:,} training rows, so none can "
+                "stand in for them. Exclude fewer, or turn the source off with fraction: 0."
+            )
+        return rows
 
     def encoder(self, is_table: bool) -> Encoder:
         source = self.source
@@ -66,7 +98,7 @@ class Recipe:
         )
 
     def sized(self, rows: Selection, role: str, is_table: bool) -> Source:
-        source = SizedSource(self.source.name, self._finish, rows)
+        source = SizedSource(self.source.name, self._finish, self.bad_rows, rows)
         lm, trains = self.config.lm, role == "train"
         if lm is None or not len(rows) or (trains and self.source.is_off):
             return source
@@ -95,12 +127,15 @@ class Recipe:
             stream, size = replace(stream, window=window), None
         if lm:
             encoder = self.encoder(is_table)
-            # A row of no known form fails now, and not in a worker.
-            self._note_warnings(encoder(first_row, [0] * len(first_row))[1])
+            # A row of no known form fails now, and not in a worker. A bad one is counted there.
+            noted = encoder(first_row, [0] * len(first_row), goes_on=bool(source.max_bad_rows))[1]
+            self._note_warnings(noted)
             packer = WindowPacker(encoder, replace(lm, tokenizer=None), self._note_warnings)
             stream = replace(stream, packer=packer)
         weighed = 1 if self.config.weigh_by == "samples" else _ROWS_TO_WEIGH
-        return StreamedSource(source.name, self._finish, stream, size, first_row, weighed)
+        return StreamedSource(
+            source.name, self._finish, self.bad_rows, stream, size, first_row, weighed
+        )
 
     def too_few(self, role: str, size: int, available: int) -> SamplingError:
         return SamplingError(

@@ -83,7 +83,7 @@ def _first_samples(
     sources = [opened.sources[role] for role in roles if role in opened.sources]
     if (source := next((source for source in sources if source.size != 0), None)) is None:
         raise SamplingError(f"show: {name!r} has no samples. Turn it on, or hold some rows out.")
-    request = source.first(count)
+    request = source.settled(source.first(count), None)
     reading = source.reader()(request)
     finished = source.finished(request, reading, mixture.config.seed)
     origins = source.origins(request, reading.receipt)

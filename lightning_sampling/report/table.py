@@ -69,6 +69,7 @@ def losses(tally: Mapping[str, Any]) -> list[str]:
             "(lm.overflow: truncate_left keeps them): {long_prompt_documents:,}"
         ),
         "dropped_tokens": "tokens dropped: {dropped_tokens:,}",
+        "bad_documents": "rows that could not be encoded: {bad_documents:,}",
         "empty_documents": "empty rows: {empty_documents:,}",
         "tail_tokens": "tokens in the short last row: {tail_tokens:,}",
     }

@@ -20,13 +20,22 @@ import torch
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, harmless
 from lightning_sampling.plan.integers import Ints, ints, make_key
+from lightning_sampling.sources import parcel
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.media import ReferringRows, has_media, with_references
-from lightning_sampling.sources.parcel import Failure, Parcel, Receiver, title
+from lightning_sampling.sources.parcel import Parcel, Receiver, title
 from lightning_sampling.sources.randomness import borrowed, generator_states
 from lightning_sampling.sources.selection import Selection, row_error
 from lightning_sampling.storage.cache import SavedInts, cached, progress
 from lightning_sampling.storage.columns import dumps
+from lightning_sampling.storage.failures import (
+    BadRow,
+    Failure,
+    Failures,
+    attempt,
+    save_failures,
+    saved_failures,
+)
 from lightning_sampling.storage.fingerprint import Examined, examine, fingerprint
 from lightning_sampling.storage.rows import Rows
 from lightning_sampling.storage.stored import StoredRows, write_rows
@@ -45,6 +54,7 @@ class Result(NamedTuple):
     changed: list[Any]
     is_random: bool
     has_references: bool
+    failures: list[Failure]
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,7 @@ class Preprocessor:
     """The same in every run while the functions seem to be. Empty if there are none."""
     identity: str
     """The digest, unless they may have changed unseen: then no other run has it."""
+    max_bad_rows: int
     num_proc: int = 1
     titles: Mapping[str, str] = field(default_factory=dict)
     """By config path, for what cannot be sent to its processes."""
@@ -67,7 +78,7 @@ class Preprocessor:
         keep = resolve(source.filter, f"{source.where}.filter")
         change = resolve(source.map, f"{source.where}.map")
         if keep is None and change is None:
-            return cls(source.where, None, None, {}, "", "")
+            return cls(source.where, None, None, {}, "", "", source.max_bad_rows)
         # The modules that they import are imported now, and may draw or seed.
         with borrowed(0):
             examined = {"filter": examine(keep), "map": examine(change)}
@@ -75,7 +86,17 @@ class Preprocessor:
         identity = fingerprint([each.identity() for each in examined.values()], split_seed)
         num_proc = source.num_proc or 1
         titles = {option: title(option, value) for option, value in source.objects.items()}
-        return cls(source.where, keep, change, examined, digest, identity, num_proc, titles)
+        return cls(
+            source.where,
+            keep,
+            change,
+            examined,
+            digest,
+            identity,
+            source.max_bad_rows,
+            num_proc,
+            titles,
+        )
 
     def key(self, *rows: object) -> str:
         """For the cache, of what it makes of some rows."""
@@ -104,9 +125,9 @@ class Preprocessor:
         both_named = isinstance(row, Mapping) and isinstance(result, Mapping)
         return {**row, **result} if both_named else result
 
-    def apply(self, rows: Selection) -> Selection:
+    def apply(self, rows: Selection) -> tuple[Selection, list[Failure]]:
         if not self.identity or not len(rows):
-            return rows
+            return rows, []
 
         key = self.key(rows.identity)
         own_key = fingerprint(key, self.where)
@@ -125,42 +146,55 @@ class Preprocessor:
         folder = cached(self.where, "prepared", key, build_shared)
         if (folder / _RANDOM).exists():
             folder = cached(self.where, "prepared", own_key, lambda own: self._write(rows, own))
-        kept = SavedInts(folder / "kept.npy")
+        kept, failures = (
+            SavedInts(folder / "kept.npy"),
+            saved_failures(folder, lambda _: self.where),
+        )
         if self.map:
             changed: Rows = StoredRows(folder)
             if (folder / _ADDRESSES).exists():
                 changed = ReferringRows(changed, rows.rows, SavedInts(folder / _ADDRESSES))
-            return Selection(self.where, changed, len(kept.values), to_origin=kept)
-        return Selection(self.where, rows.rows, len(kept.values), (kept,), rows.to_origin)
+            return Selection(self.where, changed, len(kept.values), to_origin=kept), failures
+        return Selection(self.where, rows.rows, len(kept.values), (kept,), rows.to_origin), failures
 
     def run(self, rows: Selection, addresses: Ints) -> Result:
-        kept, changed = [], []
+        kept, changed, failures = [], [], Failures(self.max_bad_rows)
         # Seeded, so that nodes which each prepare a source agree even if a function is random.
         with borrowed(make_key("preprocess", self.where, int(addresses[0]))):
             before, numbers = generator_states(), rows.origin_rows(addresses).tolist()
-            loaded = rows.read(addresses)
+            loaded = (rows.read_tolerantly if self.max_bad_rows else rows.read)(addresses)
             # A dataset that crops at random would give another picture when it is read again.
             may_refer = any(map(has_media, loaded[:8])) and generator_states() == before
             has_references = False
             for address, number, row in zip(addresses, numbers, loaded, strict=True):
-                if not self.keeps(row, number):
-                    continue
-                kept.append(address)
-                if self.map and may_refer:
-                    row, refers = with_references(row, partial(self.changed, number=number))
-                    changed.append(row)
-                    has_references |= refers
-                elif self.map:
-                    changed.append(self.changed(row, number))
-            return Result(ints(kept), changed, generator_states() != before, has_references)
+                result = attempt(self._processed, row, number, may_refer)
+                if isinstance(result, BadRow):
+                    failures.notes(result, number)
+                elif result:
+                    kept.append(address)
+                    changed += [result[0]] * bool(self.map)
+                    has_references |= result[1]
+            is_random = generator_states() != before
+            return Result(ints(kept), changed, is_random, has_references, list(failures))
+
+    def _processed(self, row: Any, number: int, may_refer: bool) -> tuple[Any, bool] | None:
+        """A row that is kept, and whether it refers to the one that was loaded."""
+        if not self.keeps(row, number):
+            return None
+        if self.map and may_refer:
+            return with_references(row, partial(self.changed, number=number))
+        return self.changed(row, number), False
 
     def _write(self, rows: Selection, folder: Path) -> bool:
         """Returns whether random numbers were drawn."""
         kept, is_random, has_references = [], False, False
+        failures = Failures(self.max_bad_rows)
 
         def batches() -> Iterator[list[Any]]:
             nonlocal is_random, has_references
             for result in self._results(rows):
+                for failure in result.failures:
+                    failures.add(failure)
                 kept.append(result.kept)
                 is_random |= result.is_random
                 has_references |= result.has_references
@@ -174,6 +208,7 @@ class Preprocessor:
                 "exited, or was killed for want of memory. Lower num_proc, or leave it out to see "
                 "the failure in this process."
             ) from harmless(error)
+        save_failures(folder, failures, lambda _: self.where)
         addresses = np.concatenate(kept)
         np.save(folder / "kept.npy", rows.origin_rows(addresses) if self.map else addresses)
         if has_references:
@@ -205,10 +240,10 @@ class Preprocessor:
             yield from (pickle.loads(future.result()) for future in running)
 
 
-_adopted: tuple[Preprocessor, Selection] | Failure
+_adopted: tuple[Preprocessor, Selection] | parcel.Failure
 
 
-def _adopt(work: tuple[Preprocessor, Selection] | Failure) -> None:
+def _adopt(work: tuple[Preprocessor, Selection] | parcel.Failure) -> None:
     global _adopted
     _adopted = work
     torch.set_num_threads(1)
@@ -226,7 +261,7 @@ def _exit_with_parent() -> None:
 
 def _run_adopted(addresses: Ints) -> bytes:
     """Pickled here, or each tensor would travel as a file descriptor of its own."""
-    if isinstance(_adopted, Failure):
+    if isinstance(_adopted, parcel.Failure):
         raise _adopted.error
     preprocessor, rows = _adopted
     return dumps(preprocessor.run(rows, addresses))

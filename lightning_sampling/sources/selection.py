@@ -9,10 +9,21 @@ import numpy as np
 from lightning_sampling.errors import SamplingError, cause, harmless, listing
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.plan.subset import Subset
+from lightning_sampling.sources.faults import is_fault_of_row
+from lightning_sampling.storage.failures import attempt_each
 from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.storage.rows import Rows
 
 IndexMap = Callable[[Ints], Ints]
+
+
+@dataclass(frozen=True)
+class _Skipping:
+    gaps: Ints
+    """For each index that is left out, how many that are kept come before it."""
+
+    def __call__(self, indices: Ints) -> Ints:
+        return indices + self.gaps.searchsorted(indices, "right")
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,24 @@ class Selection:
     def narrow(self, chosen: IndexMap, size: int) -> "Selection":
         return replace(self, size=size, to_address=(chosen, *self.to_address))
 
+    def without(self, indices: Ints) -> "Selection":
+        """These ascend."""
+        if not len(indices):
+            return self
+        return self.narrow(_Skipping(indices - np.arange(len(indices))), self.size - len(indices))
+
+    def count_among(self, numbers: Ints) -> int:
+        """How many of these row numbers it has. It bisects for all at once, and lists no rows."""
+        if not self.size:
+            return 0
+        low, high = np.zeros_like(numbers), np.full_like(numbers, self.size - 1)
+        while (low < high).any():
+            middle = (low + high) // 2
+            is_beyond = self.origin_rows(self.locate(middle)) < numbers
+            low = np.where(is_beyond, np.minimum(middle + 1, high), low)
+            high = np.where(is_beyond, high, middle)
+        return int((self.origin_rows(self.locate(low)) == numbers).sum())
+
     def split(self, size: int | None, key: int) -> tuple["Selection", "Selection"]:
         """A random `size` of the rows, or all if there are no more, and the others."""
         if size is None or size >= self.size:
@@ -61,6 +90,10 @@ class Selection:
     def origin_rows(self, addresses: Ints) -> Ints:
         return self.to_origin(addresses) if self.to_origin else addresses
 
+    def read_tolerantly(self, addresses: Ints) -> list[Any]:
+        """With a `BadRow` for each that fails."""
+        return attempt_each(lambda some: self.read(addresses[some]), len(addresses))
+
     def read(self, addresses: Ints, *, is_uniform: bool = False) -> list[Any]:
         self.rows.check(addresses)
         try:
@@ -77,6 +110,7 @@ class Selection:
 
 
 def row_error(where: str, row: int | str, doing: str, error: Exception) -> SamplingError:
-    if isinstance(error, SamplingError):
-        return SamplingError(f"{where}, row {row}: {error}")
-    return SamplingError(f"{where}, row {row}: {doing} failed with {cause(error)}")
+    reason = error if isinstance(error, SamplingError) else f"{doing} failed with {cause(error)}"
+    named = SamplingError(f"{where}, row {row}: {reason}")
+    named.is_fault_of_row = is_fault_of_row(error)
+    return named

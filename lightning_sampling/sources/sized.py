@@ -1,26 +1,72 @@
 """A source with random access, whose samples are its rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
+import xxhash
+from numpy.typing import NDArray
 
-from lightning_sampling.plan.integers import Ints, make_key
+from lightning_sampling.plan.integers import Ints, below, make_key
+from lightning_sampling.plan.permutation import permute
+from lightning_sampling.sources.bad_rows import BadRows
 from lightning_sampling.sources.selection import Selection
-from lightning_sampling.sources.source import Finish, Reading, Request, RowId, Source
+from lightning_sampling.sources.source import (
+    Entries,
+    Finish,
+    Reading,
+    Request,
+    RowId,
+    Served,
+    Source,
+    culprits,
+)
+from lightning_sampling.storage.failures import BadRow, Failure, Failures, attempt, attempt_each
 from lightning_sampling.storage.rows import ArrowView
+
+Flags = NDArray[np.bool_]
+Barred = Callable[[Ints, Ints], Flags]
+"""Of rows and their draws: which are excluded, or have failed there."""
+
+_MOST_CANDIDATES = 1024
+"""For one draw at a time."""
 
 
 class SizedSource(Source):
     size: int
 
-    def __init__(self, name: str, finish: Finish, selection: Selection) -> None:
-        super().__init__(name, finish)
+    def __init__(self, name: str, finish: Finish, bad_rows: BadRows, selection: Selection) -> None:
+        super().__init__(name, finish, bad_rows)
         self.selection, self.is_direct = selection, not selection.to_address
         self.size = self.rows = len(selection)
 
     def locate(self, numbers: Ints) -> Ints:
         return self.selection.locate(numbers)
+
+    def settled(self, request: Request, failures: Iterable[Failure] | None) -> Request:
+        failed = {(failure.row, failure.draw) for failure in failures or ()}
+        asks_ledger = failures is None and bool(self.bad_rows.ledger.met)
+        if not (len(self.excluded) or failed or asks_ledger):
+            return request
+
+        def has_failed(row: int, draw: int) -> bool:
+            if asks_ledger:
+                return self.bad_rows.fails(row, (request.epoch, draw))
+            return (row, draw) in failed
+
+        def barred(rows: Ints, draws: Ints) -> Flags:
+            flags = self.excluded.searchsorted(rows) < self.excluded.searchsorted(rows, "right")
+            if failed or asks_ledger:
+                flags |= np.fromiter(map(has_failed, rows.tolist(), draws.tolist()), bool)
+            return flags
+
+        if (lost := self._are_lost(request, barred)).any():
+            addresses = request.addresses.copy()
+            addresses[lost] = self._stand_ins(request.only(lost), barred, failures)
+            stand_ins = frozenset(request.draws[lost].tolist())
+            request = request._replace(addresses=addresses, stand_ins=stand_ins)
+        return request._replace(padded=self._padded(request, barred))
 
     def reader(self) -> Callable[[Request], Reading]:
         return self._reading
@@ -32,15 +78,17 @@ class SizedSource(Source):
         numbers = np.arange(min(count, self.size))
         return Request(self.locate(numbers), numbers)
 
-    def example(self) -> list[tuple[Any, int]]:
-        request = self.first(1)
-        return [(self._read(request)[0], self.origins(request, None)[0][0][1])]
-
     def signature(self, loaded_rows: int | None) -> dict[str, Any]:
         selection = self.selection
         probes = selection.origin_rows(selection.locate(np.arange(64) * (len(selection) - 1) // 63))
         selected = f"{make_key(*probes.tolist()):x}"
         return {"rows": loaded_rows, "training rows": len(selection), "selection": selected}
+
+    def digest(self) -> str:
+        rows = self.excluded
+        return f"{len(rows):,} excluded ({xxhash.xxh32_hexdigest(rows.tobytes())})" * bool(
+            len(rows)
+        )
 
     @property
     def arrow(self) -> ArrowView | None:
@@ -49,9 +97,83 @@ class SizedSource(Source):
     def by_option(self) -> dict[str, Any]:
         return super().by_option() | {"dataset": self.selection}
 
+    def _first_values(self, count: int) -> Iterator[tuple[Any, int]]:
+        first = self.first(count)
+        for index in range(len(first.draws)):
+            request = self.settled(first.only([index]), ())
+            values = attempt(self._read, request)
+            row = self.origins(request, None)[0][0][1]
+            yield values if isinstance(values, BadRow) else values[0], row
+
     def _reading(self, request: Request) -> Reading:
-        return Reading(self._read(request), ((request.epoch, int(n)) for n in request.draws))
+        return Reading(self._read(request), _seeds(request))
 
     def _read(self, request: Request) -> list[Any]:
         has_function = self.finish.transform or self.finish.collate_fn
         return self.selection.read(request.addresses, is_uniform=not has_function)
+
+    def _are_lost(self, request: Request, barred: Barred) -> Flags:
+        """Which samples have nothing left to train on."""
+        return barred(self.selection.origin_rows(request.addresses), request.draws)
+
+    def _padded(self, request: Request, barred: Barred) -> Mapping[int, Entries]:
+        return {}
+
+    def _stand_ins(self, lost: Request, barred: Barred, failures: Iterable[Failure] | None) -> Ints:
+        """Each draw goes round the epoch's permutation of all samples, from a place of its own, to
+        the first that will do. So to bar another row moves no stand-in but that row."""
+        key, size = make_key("stand-in", self.name, lost.epoch), self.size
+        addresses, waiting, begin = lost.addresses.copy(), np.arange(len(lost.draws)), 0
+        while len(waiting):
+            if begin == size:
+                raise self._without_stand_in(failures or ())
+            steps = np.arange(begin, min(begin + min(begin + 1, _MOST_CANDIDATES), size))
+            draws = lost.draws[waiting]
+            places = (below(size, key, draws)[:, None] + steps) % size
+            candidates = self.locate(permute(places.ravel(), size, key))
+            request = lost._replace(addresses=candidates, draws=draws.repeat(len(steps)))
+            will_do = ~self._are_lost(request, barred).reshape(places.shape)
+            found = will_do.any(axis=1)
+            addresses[waiting[found]] = candidates.reshape(places.shape)[
+                found, will_do[found].argmax(axis=1)
+            ]
+            waiting, begin = waiting[~found], begin + len(steps)
+        return addresses
+
+    def _tolerant_server(self, seed: int) -> Callable[[Request], Served]:
+        def serve(request: Request) -> Served:
+            values = self._attempted(self.settled(request, ()), seed)
+            failures = self.bad_rows.new_failures()
+            for index, value in enumerate(values):
+                if isinstance(value, BadRow):
+                    values[index] = self._mended(request.only([index]), value, failures, seed)
+            return Served(values, None, list(failures))
+
+        return serve
+
+    def _attempted(self, request: Request, seed: int) -> list[Any]:
+        values = attempt_each(lambda some: self._read(request.only(some)), len(request.draws))
+        return self.finished(request, Reading(values, _seeds(request)), seed, goes_on=True)
+
+    def _mended(self, drawn: Request, value: Any, failures: Failures, seed: int) -> Any:
+        """For one draw that has failed: bar the rows at fault, until what is left can be read."""
+        (draw,) = drawn.draws.tolist()
+
+        def with_padding(request: Request, entries: Entries) -> Any:
+            return self._attempted(request._replace(padded={draw: entries}), seed)[0]
+
+        request = self.settled(drawn, ())
+        while isinstance(value, BadRow):
+            rows = [row for _, row in self.origins(request._replace(padded={}), None)[0]]
+            padded = request.padded.get(draw, frozenset())
+            for row, bad in culprits(rows, padded, value, partial(with_padding, request)).items():
+                failures.notes(bad, row, draw=draw)
+            request = self.settled(drawn, failures)
+            (value,) = self._attempted(request, seed)
+        return value
+
+
+def _seeds(request: Request) -> Iterator[tuple[int, ...]]:
+    """A stand-in has its own, or random numbers that failed one row could fail every other."""
+    for draw, address in zip(request.draws.tolist(), request.addresses.tolist(), strict=True):
+        yield (request.epoch, draw, address) if draw in request.stand_ins else (request.epoch, draw)

@@ -1,28 +1,41 @@
 """The one interface of sized, packed and streamed sources. Nothing above it asks which it has.
 
     draws -> request      pure, in the main process
+    request -> request    pure: `settled` puts stand-ins in place of excluded and bad rows
     request -> reading    in a worker
     request, receipt -> origins
 
 A source serves one role. A name in the config has one for each of `train`, `val` and `test`.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from lightning_sampling.errors import SamplingError, harmless, listing
 from lightning_sampling.plan.batchers import Batcher
-from lightning_sampling.plan.integers import Ints, make_key
+from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.plan.layout import Readers
+from lightning_sampling.sources.bad_rows import BadRows
 from lightning_sampling.sources.classes import Renumbering
 from lightning_sampling.sources.fields import Fields, pick
 from lightning_sampling.sources.functions import Function
 from lightning_sampling.sources.randomness import map_seeded
 from lightning_sampling.sources.selection import row_error
+from lightning_sampling.storage.failures import BadRow, Failure, attempt
 from lightning_sampling.storage.rows import ArrowView
+
+T = TypeVar("T")
+
+_MOST_EXAMPLES = 1000
+
+Entries = frozenset[int]
+"""Some of a packed sample's documents, by their places in its origin."""
 
 RowId = tuple[str | None, int]
 """A row's file, if it is a stream's, and its number."""
@@ -37,6 +50,17 @@ class Request(NamedTuple):
     epoch: int = 0
     ticket: Any = None
     """What else it needs to find them: a packed source's deal, or a stream's lane."""
+    stand_ins: frozenset[int] = frozenset()
+    """The draws whose addresses are not those that were drawn."""
+    padded: Mapping[int, Entries] = {}
+    """By draw, the documents that become padding."""
+
+    def only(self, chosen: Any) -> "Request":
+        return self._replace(addresses=self.addresses[chosen], draws=self.draws[chosen])
+
+    def padded_by_sample(self) -> list[Entries]:
+        """Empty if there is no such padding."""
+        return [self.padded.get(d, frozenset()) for d in self.draws.tolist()] if self.padded else []
 
 
 class Occasion(NamedTuple):
@@ -55,6 +79,13 @@ class Reading(NamedTuple):
     """For each value, what sets its random numbers apart on any layout."""
     receipt: Any = None
     """What only the reader knows. It goes back with the batch."""
+
+
+class Served(NamedTuple):
+    values: list[Any]
+    """Ready to be collated."""
+    receipt: Any
+    failures: Sequence[Failure] = ()
 
 
 @dataclass(frozen=True)
@@ -92,9 +123,18 @@ class Source(ABC):
     is_direct = True
     """Whether `locate` changes nothing."""
     has_tickets = False
+    excluded: Ints = ints([])
+    """Row numbers, in ascending order."""
 
-    def __init__(self, name: str, finish: Finish) -> None:
+    def __init__(self, name: str, finish: Finish, bad_rows: BadRows) -> None:
         self.name, self.where, self.finish = name, f"sources.{name}", finish
+        self.bad_rows = bad_rows
+
+    def excluding(self, rows: Any) -> "Source":
+        """With these in place of its excluded rows. It shares all else, its ledger too."""
+        source = copy.copy(self)
+        source.excluded = np.unique(ints(rows))
+        return source
 
     def start(self, saved: Any, readers: Readers) -> Any:
         """A rank's share of a saved position or a first one, for a source that keeps one."""
@@ -109,6 +149,30 @@ class Source(ABC):
 
     def with_ticket(self, request: Request, occasion: Occasion) -> Request:
         return request
+
+    def settled(self, request: Request, failures: Iterable[Failure] | None) -> Request:
+        """What is read for a request, given the rows that failed in it. None asks the ledger."""
+        return request
+
+    def stand_ins(self, request: Request, receipt: Any) -> Collection[int]:
+        """Of a settled request's draws."""
+        return request.stand_ins
+
+    def server(self, seed: int) -> Callable[[Request], Served]:
+        """A reader that also settles each request, and finishes its values."""
+        if self.bad_rows.limit:
+            return self._tolerant_server(seed)
+        read = self.reader()
+
+        def serve(request: Request) -> Served:
+            reading = read(request := self.settled(request, ()))
+            return Served(self.finished(request, reading, seed), reading.receipt)
+
+        return serve
+
+    @abstractmethod
+    def _tolerant_server(self, seed: int) -> Callable[[Request], Served]:
+        """One that passes over bad rows."""
 
     @abstractmethod
     def reader(self) -> Callable[[Request], Reading]:
@@ -125,9 +189,21 @@ class Source(ABC):
     def first(self, count: int) -> Request:
         """Of its first samples."""
 
+    def example(self) -> list[Any]:
+        """One finished sample, if it can show one before training. Bad rows are counted only if
+        and when they are drawn."""
+        limit = self.bad_rows.limit
+        for value, row in self._first_values(min(limit + 1, _MOST_EXAMPLES)):
+            result = attempt(self._finished, value, lambda row=row: str(row))
+            if not isinstance(result, BadRow):
+                return [result]
+            if not limit:
+                raise result.error
+        return []
+
     @abstractmethod
-    def example(self) -> list[tuple[Any, int]]:
-        """One sample and its row's number, if it can show one at no cost."""
+    def _first_values(self, count: int) -> Iterator[tuple[Any, int]]:
+        """Each with its row's number, and read only when it is asked for."""
 
     @abstractmethod
     def signature(self, loaded_rows: int | None) -> dict[str, Any]:
@@ -154,20 +230,48 @@ class Source(ABC):
         """What it holds of the user's objects, or the parts of it that hold them."""
         return {"transform": self.finish.transform, "collate_fn": self.finish.collate_fn}
 
-    def finished(self, request: Request, reading: Reading, seed: int) -> list[Any]:
-        """The values after `transform` and `fields`."""
+    def finished(
+        self, request: Request, reading: Reading, seed: int, *, goes_on: bool = False
+    ) -> list[Any]:
+        """The values after `transform` and `fields`. `goes_on` makes a `BadRow` of a failure."""
         if not (self.finish.changes_rows or self.finish.fields):
             return reading.values
 
         def finish(index: int, value: Any) -> Any:
-            try:
-                return self.finish(value)
-            except Exception as error:
-                rows = named(self.origins(request, reading.receipt)[index])
-                raise row_error(self.where, rows, "transform", error) from harmless(error)
+            def place() -> str:
+                return named(self.origins(request, reading.receipt)[index])
+
+            return (
+                attempt(self._finished, value, place) if goes_on else self._finished(value, place)
+            )
 
         keys = (make_key(seed, "transform", self.name, *draw) for draw in reading.seeds)
         return map_seeded(finish, reading.values, keys if self.finish.transform else None)
+
+    def _finished(self, value: Any, place: Callable[[], str]) -> Any:
+        try:
+            return self.finish(value)
+        except Exception as error:
+            raise row_error(self.where, place(), "transform", error) from harmless(error)
+
+    def _without_stand_in(self, failures: Iterable[Failure]) -> SamplingError:
+        last = [f"\n{failure.message}" for failure in failures][-1:]
+        return SamplingError(
+            f"{self.where}: has no row left to stand in for those that are excluded or bad. Mend "
+            f"them, or exclude fewer.{''.join(last)}"
+        )
+
+
+def culprits(
+    rows: Sequence[T], padded: Entries, bad: BadRow, with_padding: Callable[[Entries], Any]
+) -> dict[T, BadRow]:
+    """Of a sample that has failed, the rows that fail alone too, or else all that it holds."""
+    held = dict.fromkeys((row for entry, row in enumerate(rows) if entry not in padded), bad)
+    alone = {
+        row: with_padding(frozenset(entry for entry, other in enumerate(rows) if other != row))
+        for row in (held if len(held) > 1 else ())
+    }
+    return {row: value for row, value in alone.items() if isinstance(value, BadRow)} or held
 
 
 def named(rows: list[RowId]) -> str:

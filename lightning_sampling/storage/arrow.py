@@ -103,7 +103,7 @@ class ArrowReader:
                     )
                 else:
                     return None
-        except _HasNulls:
+        except (_HasNulls, UnicodeDecodeError):
             return None
         return columns
 

@@ -113,10 +113,15 @@ def remembered(where: str, kind: str, key: str, compute: Callable[[], T]) -> T:
     return pickle.loads((folder / "value").read_bytes())  # type: ignore[no-any-return]
 
 
+def is_first_rank() -> bool:
+    """By the environment, since data may be prepared before the ranks have met."""
+    ranks = filter(None, map(os.environ.get, ("RANK", "LOCAL_RANK", "SLURM_PROCID")))
+    return next(ranks, "0") == "0"
+
+
 def progress(label: str, total: int | None = None) -> "tqdm[Any]":
     """A bar on the first rank, which appears only once the work has proved long."""
-    ranks = filter(None, map(os.environ.get, ("RANK", "LOCAL_RANK", "SLURM_PROCID")))
-    quiet = next(ranks, "0") != "0"
+    quiet = not is_first_rank()
     return tqdm(desc=printable(label), total=total, unit=" rows", delay=1, disable=quiet)
 
 

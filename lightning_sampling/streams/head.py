@@ -1,13 +1,23 @@
 """A stream's first rows, which `limit` and the hold-outs take. `identity` lets them be cached."""
 
-from collections.abc import Iterator
+import pickle
+from collections.abc import Iterator, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.sources.preprocess import Preprocessor
 from lightning_sampling.sources.randomness import borrowed
-from lightning_sampling.storage.cache import progress, remembered
+from lightning_sampling.storage.cache import cached, progress, remembered
+from lightning_sampling.storage.failures import (
+    BadRow,
+    Failure,
+    Failures,
+    attempt,
+    save_failures,
+    saved_failures,
+)
 from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.streams.parts import Part, PartReader
 from lightning_sampling.streams.stream import MOST_IN_VAIN, Item, emptied
@@ -21,6 +31,7 @@ class Head(NamedTuple):
     """Their row numbers in the stream as loaded."""
     ends: list[tuple[int, int]]
     """The part and row that follow each."""
+    failures: Sequence[Failure] = ()
 
 
 def read_head(
@@ -30,26 +41,40 @@ def read_head(
     size: int,
     limit: int | None,
 ) -> Head:
+    def processed(value: Any, number: int) -> list[Any]:
+        return [preprocessor.changed(value, number)] if preprocessor.keeps(value, number) else []
+
     def read() -> Head:
-        head, misses = Head([], [], []), 0
+        head, misses, failures = Head([], [], []), 0, Failures(preprocessor.max_bad_rows)
         rows = enumerate(islice(_in_order(parts, preprocessor.where), limit))
         for number, (value, part, row) in rows if size else ():
-            misses = 0 if preprocessor.keeps(value, number) else misses + 1
+            kept = attempt(processed, value, number)
+            if isinstance(kept, BadRow):
+                failures.notes(kept, row, part)
+                continue
+            misses = 0 if kept else misses + 1
             if misses >= MOST_IN_VAIN:
                 raise emptied(preprocessor.where, parts)
-            if not misses:
-                head.values.append(preprocessor.changed(value, number))
+            if kept:
+                head.values.extend(kept)
                 head.numbers.append(number)
                 head.ends.append((part, row + 1))
                 if len(head.values) == size:
                     break
-        return head
+        return head._replace(failures=list(failures))
+
+    def build(folder: Path) -> None:
+        head = read()
+        (folder / "value").write_bytes(pickle.dumps(head[:3]))
+        save_failures(folder, head.failures, lambda _: preprocessor.where)
 
     with borrowed(0):
         if identity is None or not size:
             return read()
         key = preprocessor.key(identity, size, limit)
-        return Head(*remembered(preprocessor.where, "first-rows", key, lambda: tuple(read())))
+        folder = cached(preprocessor.where, "first-rows", key, build)
+        saved = pickle.loads((folder / "value").read_bytes())
+        return Head(*saved)._replace(failures=saved_failures(folder, lambda _: preprocessor.where))
 
 
 def find_end(

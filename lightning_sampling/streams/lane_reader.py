@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain, count, islice, repeat
@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.permutation import shuffled
+from lightning_sampling.sources.kept import copied
 from lightning_sampling.sources.randomness import map_seeded, untouched
+from lightning_sampling.storage.failures import BadRow, Failures, attempt
 from lightning_sampling.streams.lanes import LaneState, Place, Window
 from lightning_sampling.streams.parts import PartReader
 from lightning_sampling.streams.stream import MOST_IN_VAIN, Item, Stream
@@ -27,6 +29,11 @@ class HeldRows(NamedTuple):
     sizes: list[int]
     """How many rows each sample holds."""
 
+    @classmethod
+    def of(cls, held: list[list[tuple[int, int]]]) -> "HeldRows":
+        parts, rows = zip(*chain.from_iterable(held), strict=True)
+        return cls(list(parts), list(rows), list(map(len, held)))
+
     def by_sample(self) -> list[list[tuple[int, int]]]:
         pairs = zip(self.parts, self.rows, strict=True)
         return [list(islice(pairs, size)) for size in self.sizes]
@@ -36,6 +43,12 @@ class Drawn(NamedTuple):
     values: list[Any]
     laps: list[int]
     rows: HeldRows
+    windows: list[list[Any]]
+    """For each sample, all those of its window."""
+
+    @classmethod
+    def empty(cls) -> "Drawn":
+        return cls([], [], HeldRows([], [], []), [])
 
 
 class LaneReader:
@@ -45,13 +58,15 @@ class LaneReader:
         self._readers: dict[tuple[int, int, int], PartReader] = {}
         self._assigned: tuple[int, list[int]] = (-1, [])
         self._samples: list[Any] | None = None
+        self._limit = stream.preprocessor.max_bad_rows
+        self._failures = Failures(self._limit)
         self._vain_rows = 0
         self._vain_parts: set[int] = set()
         self._begun_in_vain: set[int] = set()
 
     def take(self, serials: list[int]) -> Drawn:
         """Serials ascend, and must not go back before the current window."""
-        drawn, stream = Drawn([], [], HeldRows([], [], [])), self._stream
+        drawn = Drawn.empty()
         while serials:
             self.reach(serials[0])
             window, inside = self.state.current, bisect_left(serials, self.state.end)
@@ -60,21 +75,37 @@ class LaneReader:
                 self._samples = self._replay(window)
             shift = window.begin - self.state.serial
             samples = [self._samples[serial + shift] for serial in serials[:inside]]
-            if stream.packer:
-                values, held = zip(*samples, strict=True)
-                parts, rows = zip(*chain.from_iterable(held), strict=True)
-                drawn.values.extend(values)
-                drawn.rows.sizes.extend(map(len, held))
-            else:
-                _, parts, rows = zip(*samples, strict=True)
-                # Mapped only now, so that readers who share a lane each map their own rows alone.
-                drawn.values.extend(self._mapped(samples))
-                drawn.rows.sizes.extend([1] * inside)
-            drawn.rows.parts.extend(parts)
-            drawn.rows.rows.extend(rows)
-            drawn.laps.extend([window.lap] * inside)
+            self._add(drawn, samples, window.lap)
+            drawn.windows.extend([self._samples] * inside)
             serials = serials[inside:]
         return drawn
+
+    def take_failures(self) -> Failures:
+        """The bad rows that have been left out of windows since this was last called."""
+        failures, self._failures = self._failures, Failures(self._limit)
+        return failures
+
+    def spares(self, window: list[Any], lap: int, key: int) -> Iterator[Drawn]:
+        """Copies of a window's samples, one at a time, from a place that the key gives."""
+        for step in range(len(window)):
+            value, *held = window[(key + step) % len(window)]
+            self._add(drawn := Drawn.empty(), [(copied(value), *held)], lap)
+            yield drawn
+
+    def _add(self, drawn: Drawn, samples: list[Any], lap: int) -> None:
+        if self._stream.packer:
+            values, held = zip(*samples, strict=True)
+            parts, rows = zip(*chain.from_iterable(held), strict=True)
+            drawn.values.extend(values)
+            drawn.rows.sizes.extend(map(len, held))
+        else:
+            _, parts, rows = zip(*samples, strict=True)
+            # Mapped only now, so that readers who share a lane each map their own rows alone.
+            drawn.values.extend(self._mapped(samples))
+            drawn.rows.sizes.extend([1] * len(samples))
+        drawn.rows.parts.extend(parts)
+        drawn.rows.rows.extend(rows)
+        drawn.laps.extend([lap] * len(samples))
 
     def reach(self, serial: int) -> None:
         """Move on to the window that holds a sample."""
@@ -169,12 +200,10 @@ class LaneReader:
         if len(values) == wanted:
             self._readers[after[:3]] = reader
         items = list(zip(values, repeat(place.part), count(place.row)))
-        if stream.preprocessor.filter:
-            keeps, kept = stream.preprocessor.keeps, () if place.lap else stream.kept_by_probe
+        if stream.preprocessor.filter or BadRow in map(type, values):
+            kept = () if place.lap else stream.kept_by_probe
             items = [
-                item
-                for item in items
-                if keeps(item[0], stream.name_of_row(item)) or item[1:] in kept
+                item for item in items if stream.keeps(item, self._failures) or item[1:] in kept
             ]
         return items, after
 
@@ -189,7 +218,11 @@ class LaneReader:
             return items, {}
         places = [stream.name_of_row(item) for item in items]
         values = self._mapped(items)
-        packed, lost = stream.packer(values, places, key)
+
+        def pass_over(index: int, bad: BadRow) -> None:
+            stream.notes(self._failures, bad, *items[index][1:])
+
+        packed, lost = stream.packer(values, places, key, pass_over if self._limit else None)
         return [(sample, [items[index][1:] for index in held]) for sample, held in packed], lost
 
     def _mapped(self, items: list[Item]) -> list[Any]:
@@ -200,7 +233,8 @@ class LaneReader:
             return values
 
         def changed(index: int, value: Any) -> Any:
-            return stream.preprocessor.changed(value, stream.name_of_row(items[index]))
+            change, name = stream.preprocessor.changed, stream.name_of_row(items[index])
+            return attempt(change, value, name) if self._limit else change(value, name)
 
         keys = (make_key("map", stream.where, *item[1:]) for item in items)
         return map_seeded(changed, values, keys)

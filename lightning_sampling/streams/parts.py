@@ -17,6 +17,7 @@ from lightning_sampling.files.formats.chunks import Bookmark, Chunk
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.selection import row_error
+from lightning_sampling.storage.failures import attempt_each
 from lightning_sampling.storage.mapped import MappedFiles
 from lightning_sampling.storage.stored import row_maker
 
@@ -162,7 +163,7 @@ class PartReader:
         self._chunk_row = bookmark.row
 
     def take(self, wanted: int) -> list[Any]:
-        """The next rows. There are fewer than wanted only at the part's end."""
+        """The next rows. There are fewer than wanted only at the part's end. Any may be bad."""
         rows: list[Any] = []
         wanted = wanted if self._end is None else min(wanted, self._end - self.row)
         while len(rows) < wanted:
@@ -180,13 +181,12 @@ class PartReader:
 
     def _rows_of(self, batch: pa.RecordBatch) -> list[Any]:
         to_rows = row_maker(batch.schema)
-        try:
-            return to_rows(batch)
-        except Exception:
-            for index in range(len(batch)):
-                try:
-                    to_rows(batch.slice(index, 1))
-                except Exception as error:
-                    row = f"{self.row + index} of {self._part.name}"
-                    raise row_error(self._part.where, row, "reading it", error) from harmless(error)
-            raise
+
+        def read(some: slice) -> list[Any]:
+            try:
+                return to_rows(batch[some])
+            except Exception as error:
+                row = f"{self.row + (some.start or 0)} of {self._part.name}"
+                raise row_error(self._part.where, row, "reading it", error) from harmless(error)
+
+        return attempt_each(read, len(batch))

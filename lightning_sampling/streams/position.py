@@ -30,6 +30,8 @@ class Receipt(NamedTuple):
     state: LaneState
     """After this batch."""
     rows: HeldRows
+    stand_ins: tuple[int, ...] = ()
+    """By draw."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.sources.randomness import untouched
+from lightning_sampling.storage.failures import Failures
 from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.streams.stream import Item, Stream
 
@@ -21,9 +22,10 @@ class Probe(NamedTuple):
 def probe(stream: Stream) -> Probe:
     preprocessor, left_out = stream.preprocessor, 0
     items = _steady_items(stream) if preprocessor.filter else []
+    failures = Failures(preprocessor.max_bad_rows)  # They are counted when training meets them.
     with untouched(f"{stream.where}.filter"):
         for bit, item in enumerate(items):
-            if preprocessor.keeps(item[0], stream.name_of_row(item)):
+            if stream.keeps(item, failures):
                 stream.kept_by_probe.add(item[1:])
             else:
                 left_out |= 1 << bit

@@ -2,9 +2,9 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
-from functools import cached_property
-from itertools import accumulate
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property, partial
+from itertools import accumulate, chain, count, islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,20 @@ import numpy as np
 from lightning_sampling.errors import SamplingError, printable
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.layout import Readers
-from lightning_sampling.sources.source import Finish, Occasion, Reading, Request, RowId, Source
-from lightning_sampling.streams.lane_reader import LaneReader
+from lightning_sampling.sources.bad_rows import BadRows
+from lightning_sampling.sources.source import (
+    Entries,
+    Finish,
+    Occasion,
+    Reading,
+    Request,
+    RowId,
+    Served,
+    Source,
+    culprits,
+)
+from lightning_sampling.storage.failures import BadRow, Failures
+from lightning_sampling.streams.lane_reader import Drawn, HeldRows, LaneReader
 from lightning_sampling.streams.lanes import LaneState, count_lanes
 from lightning_sampling.streams.position import Receipt, StreamPosition, Ticket, for_readers
 from lightning_sampling.streams.stream import Stream
@@ -28,13 +40,14 @@ class StreamedSource(Source):
         self,
         name: str,
         finish: Finish,
+        bad_rows: BadRows,
         stream: Stream,
         size: int | None,
         first_row: list[Any],
         rows_to_weigh: int,
     ) -> None:
         """`first_row` is empty unless setup has read one."""
-        super().__init__(name, finish)
+        super().__init__(name, finish, bad_rows)
         self.stream, self._first_row, self._rows_to_weigh = stream, first_row, rows_to_weigh
         self.size = self.rows = size
         self._has_ended = False
@@ -63,22 +76,89 @@ class StreamedSource(Source):
         return Request(serial + ahead, request.draws, request.epoch, ticket)
 
     def reader(self) -> Callable[[Request], Reading]:
+        take = self._taker()
+        return lambda request: _reading(*take(request))
+
+    def stand_ins(self, request: Request, receipt: Receipt) -> Collection[int]:
+        return receipt.stand_ins
+
+    def _taker(self) -> Callable[[Request], tuple[LaneReader, Drawn]]:
         open_lanes: dict[int, tuple[int, LaneReader]] = {}
 
-        def read(request: Request) -> Reading:
+        def take(request: Request) -> tuple[LaneReader, Drawn]:
             ticket, serials = request.ticket, request.addresses.tolist()
             lineage, lane = open_lanes.pop(ticket.lane, (None, None))
             if lane is None or lineage != ticket.lineage or lane.state.serial > serials[0]:
                 lane = LaneReader(self.stream, ticket.lane, ticket.lanes, ticket.state)
-            values, laps, rows = lane.take(serials)
+            drawn = lane.take(serials)
             # Put back only now, so that a lane which failed half-way is not used again.
             open_lanes[ticket.lane] = ticket.lineage, lane
-            # By the row itself, since which draw it is depends on the layout.
-            firsts = zip(laps, accumulate(rows.sizes, initial=0), strict=False)
-            seeds = ((lap, rows.parts[at], rows.rows[at]) for lap, at in firsts)
-            return Reading(values, seeds, Receipt(lane.state, rows))
+            return lane, drawn
 
-        return read
+        return take
+
+    def _tolerant_server(self, seed: int) -> Callable[[Request], Served]:
+        take = self._taker()
+
+        def serve(request: Request) -> Served:
+            lane, drawn = take(request)
+            reading, failures = _reading(lane, drawn), lane.take_failures()
+            values = list(self.finished(request, reading, seed, goes_on=True))
+            if BadRow not in map(type, values):
+                return Served(values, reading.receipt, list(failures))
+            held, stand_ins = drawn.rows.by_sample(), []
+            for index in [index for index, value in enumerate(values) if type(value) is BadRow]:
+                lap, rows, bad = drawn.laps[index], held[index], values[index]
+                own = Drawn([drawn.values[index]], [lap], HeldRows.of([rows]), [])
+                spares = lane.spares(drawn.windows[index], lap, make_key("stand-in", lap, *rows[0]))
+                finish = partial(self._finished_alone, request, lane, seed)
+                # A window may be as small as the one row that has failed.
+                for sample in chain([own], spares, self._from_start()):
+                    if mended := self._mended(sample, bad, failures, finish):
+                        values[index], held[index] = mended
+                        stand_ins += [int(request.draws[index])] * (sample is not own)
+                        break
+                    bad = None
+                else:
+                    raise self._without_stand_in(failures)
+            receipt = Receipt(lane.state, HeldRows.of(held), tuple(stand_ins))
+            return Served(values, receipt, list(failures))
+
+        return serve
+
+    def _mended(
+        self,
+        sample: Drawn,
+        bad: BadRow | None,
+        failures: Failures,
+        finish: Callable[[Drawn, Entries], Any],
+    ) -> tuple[Any, list[tuple[int, int]]] | None:
+        """A sample with padding for its bad rows, and the other rows, unless nothing is left."""
+        (rows,), padded, packer = sample.rows.by_sample(), frozenset[int](), self.stream.packer
+        value = bad or finish(sample, padded)
+        while isinstance(value, BadRow):
+            at_fault = culprits(rows, padded, value, partial(finish, sample))
+            for row, reason in at_fault.items():
+                self.stream.notes(failures, reason, *row)
+            padded |= {entry for entry, row in enumerate(rows) if row in at_fault}
+            if not (packer and packer.has_label(packer.with_padding(sample.values[0], padded))):
+                return None
+            value = finish(sample, padded)
+        return value, [row for entry, row in enumerate(rows) if entry not in padded]
+
+    def _finished_alone(
+        self, request: Request, lane: LaneReader, seed: int, sample: Drawn, padded: Entries
+    ) -> Any:
+        if padded and (packer := self.stream.packer):
+            rows = [row for at, row in enumerate(sample.rows.by_sample()[0]) if at not in padded]
+            value = packer.with_padding(sample.values[0], padded)
+            sample = sample._replace(values=[value], rows=HeldRows.of([rows]))
+        return self.finished(request, _reading(lane, sample), seed, goes_on=True)[0]
+
+    def _from_start(self) -> Iterator[Drawn]:
+        """The samples of one pass, one at a time."""
+        lane = LaneReader(self.stream, 0, 1, LaneState())
+        return takewhile(lambda drawn: not drawn.laps[0], (lane.take([at]) for at in count()))
 
     def origins(self, request: Request, receipt: Receipt) -> list[list[RowId]]:
         name_of = self.stream.name_of
@@ -97,8 +177,10 @@ class StreamedSource(Source):
     def has_whole_passes(self, readers: Readers) -> bool:
         return count_lanes(self.stream, readers.ranks, readers.workers) == 1
 
-    def example(self) -> list[tuple[Any, int]]:
-        return [(row, 0) for row in self._first_row]
+    def _first_values(self, count: int) -> Iterator[tuple[Any, int]]:
+        for row in self._first_row:
+            yield row, 0
+            yield from ((d.values[0], d.rows.rows[0]) for d in islice(self._from_start(), count))
 
     def signature(self, loaded_rows: int | None) -> dict[str, Any]:
         stream = self.stream
@@ -146,3 +228,11 @@ class StreamedSource(Source):
             tally = Counter(reader.state.tally)
         self.stream.packer.notice(tally)
         return tally
+
+
+def _reading(lane: LaneReader, drawn: Drawn) -> Reading:
+    # By the row itself, since which draw it is depends on the layout.
+    rows = drawn.rows
+    firsts = zip(drawn.laps, accumulate(rows.sizes, initial=0), strict=False)
+    seeds = ((lap, rows.parts[at], rows.rows[at]) for lap, at in firsts)
+    return Reading(drawn.values, seeds, Receipt(lane.state, rows))

@@ -10,6 +10,8 @@ from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.plan.integers import below, ints, make_key
 from lightning_sampling.plan.permutation import shuffled
 from lightning_sampling.sources.preprocess import Preprocessor
+from lightning_sampling.sources.source import Entries
+from lightning_sampling.storage.failures import BadRow, Failures, attempt
 from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.streams.parts import IterablePart, Part, PartReader
 
@@ -23,9 +25,20 @@ Item = tuple[Any, int, int]
 
 class Packer(Protocol):
     def __call__(
-        self, values: list[Any], places: list[str], key: int | None
+        self,
+        values: list[Any],
+        places: list[str],
+        key: int | None,
+        pass_over: Callable[[int, BadRow], object] | None,
     ) -> tuple[list[tuple[Any, list[int]]], Mapping[str, int]]:
-        """Samples, each with the indices of the values in it, and counts of what was lost."""
+        """Samples, each with the indices of the values in it, and counts of what was lost.
+
+        `pass_over` is told of each value that is bad, by its index. Without it that is an error.
+        """
+
+    def with_padding(self, sample: Any, entries: Entries) -> Any: ...
+
+    def has_label(self, sample: Any) -> bool: ...
 
     @property
     def notice(self) -> Callable[[Mapping[str, int]], None]:
@@ -41,6 +54,8 @@ class Stream:
     """None reads the parts and their rows in order."""
     window: int
     self_sharding: bool
+    first_part: int = 0
+    """How many parts of the split were held out whole."""
     first_row: int = 0
     """Of the first part."""
     last_row: int | None = None
@@ -89,6 +104,14 @@ class Stream:
             return PartReader(seeded, lap, row, bookmark, None)
         end = self.last_row if part == len(self.parts) - 1 else None
         return PartReader(self.parts[part], lap, row, bookmark, end)
+
+    def keeps(self, item: Item, failures: Failures) -> bool | None:
+        """What the filter says of a row. None for one that is bad, and so has been noted."""
+        verdict = attempt(self.preprocessor.keeps, item[0], self.name_of_row(item))
+        return None if self.notes(failures, verdict, *item[1:]) else bool(verdict)
+
+    def notes(self, failures: Failures, value: object, part: int, row: int) -> bool:
+        return failures.notes(value, row, self.first_part + part)
 
     def name_of_row(self, item: Item) -> str:
         return f"{item[2]} of {self.name_of(item[1])}"

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_sampling.config.load import DelimitedOptions
 from lightning_sampling.errors import listing
 from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.storage.failures import BadRow
 
 _MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "NaN", "nan"})
 _DTYPES = {"str": "text", "string": "text", "int": "int", "int64": "int", "bool": "bool"}
@@ -75,7 +76,12 @@ class ColumnTypes:
     def convert(self, columns: Sequence[Sequence[str]], lines: list[int]) -> list[Any]:
         self._kinds = self._kinds or self._settle()
         typed = [self._convert(index, cells, lines) for index, cells in enumerate(columns)]
-        return [dict(zip(self._names, row, strict=True)) for row in zip(*typed, strict=True)]
+        rows: list[Any] = [
+            dict(zip(self._names, row, strict=True)) for row in zip(*typed, strict=True)
+        ]
+        for values in typed if self._file.max_bad_rows else ():
+            rows = [v if type(v) is BadRow else row for v, row in zip(values, rows, strict=True)]
+        return rows
 
     def _bare(self, cell: str) -> str:
         return cell.strip().replace(self._thousands, "") if self._thousands else cell.strip()
@@ -135,9 +141,7 @@ class ColumnTypes:
                     raise ValueError(value)
                 values.append(None if value in _MISSING else parse(value))
             except ValueError:
-                raise self._file.error(
-                    f"{value!r} does not fit the type of the column {name!r}. Set "
-                    f"load.dtype: {{{name}: str}}, or float.",
-                    line,
-                ) from None
+                problem = f"{value!r} does not fit the type of the column {name!r}."
+                fix = f"Set load.dtype: {{{name}: str}}, or float."
+                values.append(self._file.bad_row(self._file.error(f"{problem} {fix}", line)))
         return values

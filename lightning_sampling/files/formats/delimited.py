@@ -9,13 +9,14 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from lightning_sampling.config.load import DelimitedOptions
-from lightning_sampling.errors import brief, listing, warn
+from lightning_sampling.errors import SamplingError, brief, listing, warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.cells import ColumnTypes
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
 from lightning_sampling.files.formats.records import read_records
 from lightning_sampling.files.formats.table_doubts import Doubts, warn_once
-from lightning_sampling.files.formats.text import Lines, read_lines
+from lightning_sampling.files.formats.text import Lines, check_decoded, read_lines
+from lightning_sampling.storage.failures import BadRow
 
 _DELIMITERS = ",;\t|"
 _HEAD_LINES, _LOOKED_AT = 5000, 200
@@ -23,7 +24,7 @@ _CHUNK_ROWS = 4096
 _HELD_CHARACTERS = 64 << 20
 """The head and a chunk end early at this, or long rows would add up to thousands of limits."""
 
-_Row = tuple[int, list[str], int]
+_Row = tuple[int, list[str] | BadRow, int]
 """Its first line, its cells, and their characters."""
 
 
@@ -32,6 +33,8 @@ class _Cells(NamedTuple):
     """On which each row starts."""
     columns: list[tuple[str, ...]]
     is_cut_short: bool
+    bad: list[tuple[int, BadRow]]
+    """The other rows, each with its place among all."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,15 @@ def read_delimited(file: DataFile, *, prefer_tabs: bool, whole: bool) -> Iterato
         warn_once(file, problem, whole)
     # A stream's types come from so many rows, even where they are too long to hold at once.
     if whole or (first and first[0].is_cut_short):
-        rows = _rows(file, read_lines(file, Bookmark()), shape)
+        rows = _rows(file, read_lines(file, Bookmark(), by_row=True), shape)
         types = _types(file, shape, _cells(islice(rows, None if whole else _CHUNK_ROWS)), whole)
     else:
         types = _types(file, shape, first, whole)
-    for lines, columns, _ in chain(first, chunks):
-        yield Chunk(types.convert(columns, lines))
+    for lines, columns, _, bad in chain(first, chunks):
+        converted = types.convert(columns, lines)
+        for place, row in bad:
+            converted.insert(place, row)
+        yield Chunk(converted)
 
 
 def text_columns(file: DataFile, *, prefer_tabs: bool) -> dict[str, bool]:
@@ -78,7 +84,7 @@ def text_columns(file: DataFile, *, prefer_tabs: bool) -> dict[str, bool]:
 def _open(file: DataFile, prefer_tabs: bool) -> tuple[_Shape | None, Iterator[Lines]]:
     # The default refuses a cell of 128 KiB, which is an ordinary document.
     csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
-    blocks, held, head = read_lines(file, Bookmark()), [], list[str]()
+    blocks, held, head = read_lines(file, Bookmark(), by_row=True), [], list[str]()
     for block in blocks:
         held.append(block)
         head += block.lines[: _HEAD_LINES - len(head)]
@@ -90,7 +96,7 @@ def _open(file: DataFile, prefer_tabs: bool) -> tuple[_Shape | None, Iterator[Li
 def _types(file: DataFile, shape: _Shape, chunks: Iterable[_Cells], whole: bool) -> ColumnTypes:
     types = ColumnTypes(file, shape.names, shape.dialect["delimiter"])
     doubts = Doubts(file, types, shape.names, shape.header)
-    for lines, columns, _ in chunks:
+    for lines, columns, *_ in (chunk for chunk in chunks if chunk.lines):
         types.observe(columns)
         doubts.observe(columns, lines)
     doubts.warn(whole)
@@ -116,6 +122,7 @@ def _find_shape(file: DataFile, head: list[str], prefer_tabs: bool) -> _Shape | 
     is_told = load.skiprows is not None
     end, cells = records[0 if is_told or not delimiter else _header_index(records)]
     header = [cell.strip() for cell in _trimmed(cells)]
+    check_decoded(file, "".join(header), skipped + end)
     if end != records[0][0]:
         warn(
             f"{file.where}: {file.name}: line {skipped + end} is read as the header, and the "
@@ -219,24 +226,34 @@ def _rows(file: DataFile, blocks: Iterable[Lines], shape: _Shape) -> Iterator[_R
                 f"{file.where}: {file.name}: a quote on line {line} joins several lines into "
                 "one row. Set load.quotechar to '\"' to confirm, or to '' if quotes are text."
             )
-        if (text := "".join(cells)).strip(" \t\x1a"):
+        if not (text := "".join(cells)).strip(" \t\x1a"):
+            continue
+        try:
+            check_decoded(file, text, line)
             if len(cells) != width and not len(_trimmed(cells)) <= width < len(cells):
                 raise file.error(
                     f"has {len(cells)} cells for the {width} columns {brief(shape.names)}. "
                     "Mend the line, or set load.delimiter, load.skiprows or load.quotechar.",
                     line,
                 )
+        except SamplingError as error:
+            yield line, file.bad_row(error), 0
+        else:
             yield line, cells[:width], len(text)
 
 
 def _cells(rows: Iterable[_Row]) -> Iterator[_Cells]:
-    lines, held, characters = [], [], 0
+    lines, held, bad, characters = [], list[list[str]](), list[tuple[int, BadRow]](), 0
     for line, cells, length in rows:
-        lines.append(line)
-        held.append(cells)
+        if isinstance(cells, BadRow):
+            bad.append((len(held) + len(bad), cells))
+        else:
+            lines.append(line)
+            held.append(cells)
         characters += length
-        if len(held) == _CHUNK_ROWS or characters >= _HELD_CHARACTERS:
-            yield _Cells(lines, list(zip(*held, strict=True)), len(held) < _CHUNK_ROWS)
-            lines, held, characters = [], [], 0
-    if held:
-        yield _Cells(lines, list(zip(*held, strict=True)), False)
+        if len(held) + len(bad) == _CHUNK_ROWS or characters >= _HELD_CHARACTERS:
+            is_cut_short = len(held) + len(bad) < _CHUNK_ROWS
+            yield _Cells(lines, list(zip(*held, strict=True)), is_cut_short, bad)
+            lines, held, bad, characters = [], [], [], 0
+    if held or bad:
+        yield _Cells(lines, list(zip(*held, strict=True)), False, bad)

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from typing import Any
 
 from lightning_sampling.config.load import JsonOptions
-from lightning_sampling.errors import brief, listing
+from lightning_sampling.errors import SamplingError, brief, listing
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
 from lightning_sampling.files.formats.json_values import (
@@ -20,8 +20,16 @@ from lightning_sampling.files.formats.json_values import (
     is_too_deep,
     unreadable,
 )
-from lightning_sampling.files.formats.text import Block, Lines, as_lines, read_blocks
+from lightning_sampling.files.formats.text import (
+    Block,
+    Lines,
+    as_lines,
+    check_decoded,
+    has_escapes,
+    read_blocks,
+)
 from lightning_sampling.storage.columns import MOST_SPARE_KEYS
+from lightning_sampling.storage.failures import BadRow
 
 _ENDS = ("\n", "\r\n", "")
 _HELD_CHUNKS = 16
@@ -29,13 +37,13 @@ _decode, _decode_start = json.JSONDecoder().decode, json.JSONDecoder().raw_decod
 
 
 def read_json(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chunk]:
-    rest = read_blocks(file, start)
+    rest = read_blocks(file, start, by_row=True)
     first = next(rest, None)
     if first is None:
         return
     blocks = chain([first], rest)
     if not start.offset and _is_document(file, first.lines()):
-        chunks = _document_chunks(file, blocks)
+        chunks = _document_chunks(file, _decoded(file, blocks))
         yield from map(Chunk, chunks if whole else _with_keys_of_file(file, chunks))
         return
     row = start.row
@@ -51,14 +59,15 @@ def read_json(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chunk
 def _nulls(chunks: Iterable[list[Any]]) -> dict[str, None]:
     """A key that a row lacks is null, as in a cached source, if any row near it has the key."""
     nulls, count, cells = dict[str, None](), 0, 0
-    for rows in chunks:
+    for chunk in chunks:
+        rows = [row for row in chunk if type(row) is not BadRow]
         nulls.update(dict.fromkeys(chain.from_iterable(rows)))
         count, cells = count + len(rows), cells + sum(map(len, rows))
     return nulls if 0 < len(nulls) * count - cells <= MOST_SPARE_KEYS * count else {}
 
 
 def _filled(rows: list[Any], nulls: dict[str, None]) -> list[Any]:
-    return [nulls | row for row in rows] if nulls else rows
+    return [row if type(row) is BadRow else nulls | row for row in rows] if nulls else rows
 
 
 def _with_keys_of_file(file: DataFile, chunks: Iterator[list[Any]]) -> Iterator[list[Any]]:
@@ -91,22 +100,39 @@ def _line_rows(file: DataFile, block: Lines) -> list[Any]:
         parsed = zip(map(_decode_start, block.lines), block.lines, strict=True)
         clean = [row for (row, end), line in parsed if type(row) is dict and line[end:] in _ENDS]
         if len(clean) == len(block.lines) and not is_too_deep(clean):
-            return clean
+            if not has_escapes(file, block.lines):
+                return clean
     rows = []
     for number, line in enumerate(block.lines, start=block.before + 1):
         try:
-            row = _decode(line)
-        except (ValueError, RecursionError) as error:
-            # Files joined with `cat` keep their byte-order marks, and DOS ends one with Ctrl-Z.
-            if not (bare := line.strip().strip("\ufeff\x1a")):
-                continue
-            try:
-                row = _decode(bare)
-            except (ValueError, RecursionError):
-                raise unreadable(file, error, number) from None
-        check_nesting(file, row, number)
-        rows.append(row if type(row) is dict else _as_row(file, row, number))
+            rows += _line_row(file, line, number)
+        except SamplingError as error:
+            rows.append(file.bad_row(error))
     return rows
+
+
+def _line_row(file: DataFile, line: str, number: int) -> list[Any]:
+    """A blank line has none."""
+    check_decoded(file, line, number)
+    try:
+        row = _decode(line)
+    except (ValueError, RecursionError) as error:
+        # Files joined with `cat` keep their byte-order marks, and DOS ends one with Ctrl-Z.
+        if not (bare := line.strip().strip("\ufeff\x1a")):
+            return []
+        try:
+            row = _decode(bare)
+        except (ValueError, RecursionError):
+            raise unreadable(file, error, number) from None
+    check_nesting(file, row, number)
+    return [row if type(row) is dict else _as_row(file, row, number)]
+
+
+def _decoded(file: DataFile, blocks: Iterable[Block]) -> Iterator[Block]:
+    """In a document, no line is known to be a row."""
+    for block in blocks:
+        check_decoded(file, block.text, block.before + 1)
+        yield block
 
 
 def _document_chunks(file: DataFile, blocks: Iterable[Block]) -> Iterator[list[Any]]:
@@ -170,5 +196,6 @@ def _as_row(file: DataFile, value: Any, line: int | None) -> Any:
     if isinstance(value, str):
         return {"text": value}
     if not isinstance(value, dict):
-        raise file.error(f'{brief(value)} is not a row. Write an object: {{"text": ...}}.', line)
+        problem = f'{brief(value)} is not a row. Write an object: {{"text": ...}}.'
+        return file.bad_row(file.error(problem, line))
     return value

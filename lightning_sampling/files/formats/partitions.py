@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import Chunk
+from lightning_sampling.storage.failures import BadRow
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -34,7 +35,12 @@ def partitioned(
     """A column that the file has itself stays as it is."""
     for rows, bookmark in chunks:
         if isinstance(rows, list):
-            rows = [row | {k: v for k, v in partition.items() if k not in row} for row in rows]
+            rows = [
+                row
+                if type(row) is BadRow
+                else row | {k: v for k, v in partition.items() if k not in row}
+                for row in rows
+            ]
         else:
             for key in (key for key in partition if key not in rows.schema.names):
                 rows = rows.append_column(key, pa.repeat(partition[key], len(rows)))

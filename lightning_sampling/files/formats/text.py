@@ -11,7 +11,7 @@ import charset_normalizer
 import numpy as np
 
 from lightning_sampling.config.load import EncodedOptions, TextOptions
-from lightning_sampling.errors import warn
+from lightning_sampling.errors import SamplingError, brief, warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
 from lightning_sampling.files.formats.row_text import RowText
@@ -25,6 +25,7 @@ _WIDE_STARTS = {
 _NOT_ACCENTS = re.compile(rb"[\x80-\xff]{4}|\A[\0-\x7f]*[\xc2-\xf4][\x80-\xbf]+\Z")
 """A word in another script, or a last character of UTF-8 that is cut off."""
 _FEW_WORDS = 64
+_ESCAPED = re.compile("[\udc80-\udcff]+")
 
 
 class Block(NamedTuple):
@@ -52,7 +53,9 @@ class Lines(NamedTuple):
     offset: int | None
 
 
-def read_blocks(file: DataFile, start: Bookmark) -> Iterator[Block]:
+def read_blocks(file: DataFile, start: Bookmark, *, by_row: bool = False) -> Iterator[Block]:
+    """With `by_row`, bytes that cannot be decoded may come as escapes, for `check_decoded`."""
+    errors = "surrogateescape" if by_row and file.max_bad_rows else "strict"
     encoding, before, offset = file.options(EncodedOptions).encoding, start.line, start.offset
     with file.open(offset) as stream:
         wide = _wide_encoding(b"" if offset else stream.peek(4), encoding)
@@ -69,17 +72,31 @@ def read_blocks(file: DataFile, start: Bookmark) -> Iterator[Block]:
                     following = stream.peek(1)[:1] if is_cut else b""
                     encoding = _guess_encoding(file, block + following)
                 if encoding and not decoder:
-                    decoder = codecs.getincrementaldecoder(encoding)()
+                    decoder = codecs.getincrementaldecoder(encoding)(errors)
                 try:
                     block = decoder.decode(block, not is_cut) if decoder else block.decode()
                 except UnicodeDecodeError as error:
-                    raise _undecodable(file, error, encoding, before) from error
+                    line = before + count_lines(error.object[: error.start]) + 1
+                    bad = error.object[error.start : error.end]
+                    raise _undecodable(file, bad, encoding, line) from error
             yield Block(block, before, None if wide or was_cut else offset, is_cut, line_ends)
             before, offset, was_cut = before + line_ends, offset + size, is_cut
 
 
-def read_lines(file: DataFile, start: Bookmark) -> Iterator[Lines]:
-    return as_lines(file, read_blocks(file, start))
+def read_lines(file: DataFile, start: Bookmark, *, by_row: bool = False) -> Iterator[Lines]:
+    return as_lines(file, read_blocks(file, start, by_row=by_row))
+
+
+def has_escapes(file: DataFile, texts: Iterable[str]) -> bool:
+    return bool(file.max_bad_rows) and any(not t.isascii() and _ESCAPED.search(t) for t in texts)
+
+
+def check_decoded(file: DataFile, text: str, line: int) -> None:
+    """Of text that was read `by_row`, and starts on this line."""
+    if file.max_bad_rows and not text.isascii() and (found := _ESCAPED.search(text)):
+        bad = found[0].encode(errors="surrogateescape")
+        encoding = file.options(EncodedOptions).encoding or "of the file's encoding"
+        raise _undecodable(file, bad, encoding, line + count_lines(text[: found.start()]))
 
 
 def as_lines(file: DataFile, blocks: Iterable[Block]) -> Iterator[Lines]:
@@ -124,9 +141,14 @@ def read_text(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
         for texts in _paragraphs(file, read_lines(file, start)):
             yield Chunk([{"text": text.rstrip("\r\n")} for text in texts])
     else:
-        for lines, before, offset in read_lines(file, start):
-            bookmark = None if offset is None else Bookmark(row, offset, before)
-            yield Chunk([{"text": line.rstrip("\r\n")} for line in lines], bookmark)
+        for lines, before, offset in read_lines(file, start, by_row=True):
+            rows: list[Any] = [{"text": line.rstrip("\r\n")} for line in lines]
+            for index, line in enumerate(lines if has_escapes(file, lines) else ()):
+                try:
+                    check_decoded(file, line, before + index + 1)
+                except SamplingError as error:
+                    rows[index] = file.bad_row(error)
+            yield Chunk(rows, None if offset is None else Bookmark(row, offset, before))
             row += len(lines)
 
 
@@ -186,11 +208,9 @@ def _encoding_of(block: bytes) -> str:
     return "cp1252" if fits or len(block) < _FEW_WORDS else "utf-8"
 
 
-def _undecodable(
-    file: DataFile, error: UnicodeDecodeError, encoding: str | None, before: int
-) -> Exception:
+def _undecodable(file: DataFile, bad: bytes, encoding: str | None, line: int) -> Exception:
     return file.error(
-        f"the bytes {error.object[error.start : error.end]!r} are not {encoding}. Mend the "
+        f"the bytes {brief(bad)} are not {encoding}. Mend the "
         "line, or set load.encoding to the file's encoding, such as cp1252 or shift_jis.",
-        before + count_lines(error.object[: error.start]) + 1,
+        line,
     )

@@ -1,0 +1,34 @@
+"""Count the bad rows of a loader's batches, on the rank, as those are handed out."""
+
+from collections.abc import Mapping, Sequence
+
+from lightning_sampling.checkpoint.bad_rows import count, open_channel
+from lightning_sampling.loading.tasks import Task
+from lightning_sampling.mixture.plans import Plan
+from lightning_sampling.storage.failures import Failure
+
+BatchFailures = Mapping[int, Sequence[Failure]]
+"""By source, for those that had any."""
+
+
+class BadRowCounter:
+    """For one iteration."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._trains = plan.role == "train"
+        self._watched = {
+            number: source.bad_rows
+            for number, source in plan.sources.items()
+            if source.bad_rows.limit or source.bad_rows.ledger.met
+        }
+        for number, bad_rows in self._watched.items():
+            open_channel(plan.sources[number].name, bad_rows.ledger)
+
+    def __call__(self, task: Task, failures: BatchFailures) -> None:
+        for number, of_source in failures.items():
+            count(self._watched[number], of_source, task.epoch if self._trains else None)
+        if self._trains and self._watched:
+            last_draws = dict(zip(task.sources.tolist(), task.draws.tolist(), strict=True))
+            for number, draw in last_draws.items():
+                if bad_rows := self._watched.get(number):
+                    bad_rows.ledger.reached = max(bad_rows.ledger.reached, (task.epoch, draw))
