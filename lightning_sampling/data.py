@@ -75,7 +75,7 @@ class Data:
         """What all ranks must agree on."""
         summary = dict(self.codec.signature if trains else {})
         for source in self.plan.sources.values() if trains else ():
-            summary[f"{source.where}'s digest of first rows"] = source.digest()
+            summary[f"{source.where}'s digest of first or excluded rows"] = source.digest()
         for role in ("val", "test"):
             summary[f"{role} rows"] = {
                 source.name: source.size for source in self.mixture.sources(role).values()

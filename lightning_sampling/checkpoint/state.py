@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from lightning_sampling.checkpoint.bad_rows import Ledgers
 from lightning_sampling.checkpoint.board import Board
 from lightning_sampling.checkpoint.first_encoding import REASON, retokenized
 from lightning_sampling.checkpoint.position import Position
@@ -61,6 +62,7 @@ def _stream_from_plain(saved: Mapping[str, Any]) -> StreamPosition:
 class StateCodec:
     def __init__(self, mixture: Mixture) -> None:
         self._mixture = mixture
+        self._ledgers = Ledgers({name: opened.ledger for name, opened in mixture.opened.items()})
 
     @cached_property
     def signature(self) -> dict[str, Any]:
@@ -93,6 +95,7 @@ class StateCodec:
             "layout": {"batch_size": layout.batch_size, "world_size": layout.world_size},
             "mixture": copy.deepcopy(self.signature),
             **({"encoding": ENCODING} if self._mixture.config.lm else {}),
+            **self._ledgers.save(),
         }
 
     def load(self, state: Mapping[str, Any], readers: Readers) -> Position:
@@ -135,6 +138,8 @@ class StateCodec:
         cut_short = [name for name in streams if name in cut_short]
         streams |= {name: streams[name].without_windows() for name in cut_short}
         position = Position(cursor, state["turn"], streams)
+        if not changes or self._mixture.config.on_mismatch != "error":
+            self._ledgers.load(state)
         if not changes:
             return position
 

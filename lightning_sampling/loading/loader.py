@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from lightning_sampling.config.module import Config
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.loading.bad_rows import BadRowCounter, BatchFailures
 from lightning_sampling.loading.bundles import Bundles
 from lightning_sampling.loading.origin import LatestOrigin
 from lightning_sampling.loading.reader import BatchReader
@@ -94,19 +95,21 @@ class SamplingLoader(DataLoader[Any]):
             results = self._bundles.run(tasks, turn, super().__iter__)
         # In `predict` this is Lightning's, which notes the numbers that are drawn from it.
         numbers = None if type(self.batch_sampler) is SampleNumbers else iter(self.batch_sampler)
+        count_bad_rows = BadRowCounter(steps.plan)
 
-        def count(task: Task, receipts: Receipts) -> None:
+        def count(task: Task, receipts: Receipts, failures: BatchFailures) -> None:
+            count_bad_rows(task, failures)  # First: a batch with one too many is not handed out.
             if hand_out:
                 hand_out(task, receipts)
             if numbers:
                 next(numbers)
-            self.latest.set(task, receipts, steps.plan.sources)
+            self.latest.set(task, receipts, steps.plan.sources, failures)
 
-        for task, (batch, receipts) in results:
+        for task, (batch, receipts, failures) in results:
             if deferred is None:
-                count(task, receipts)
+                count(task, receipts, failures)
             else:
-                deferred.append(partial(count, task, receipts))
+                deferred.append(partial(count, task, receipts, failures))
             yield self.finish(batch)
             if self.persistent_workers and iteration != self._iterations:
                 raise SamplingError(

@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning_sampling.errors import SamplingError, harmless, listing
+from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.sources.fields import as_mapping
 from lightning_sampling.sources.randomness import borrowed
-from lightning_sampling.sources.selection import row_error
 from lightning_sampling.sources.source import Source
 
 
@@ -70,13 +69,7 @@ class Columns:
     def _example(self, role: str, source: Source) -> list[Any]:
         """One finished row, if the source can show one before training."""
         if (role, source.name) not in self._examples:
-            examples = []
-            for value, row in source.example():
-                try:
-                    examples.append(source.finish(value))
-                except Exception as error:
-                    raise row_error(source.where, row, "transform", error) from harmless(error)
-            self._examples[role, source.name] = examples
+            self._examples[role, source.name] = source.example()
         return self._examples[role, source.name]
 
 

@@ -24,7 +24,8 @@ def step_rows(
     for rank in range(layout.world_size):
         task = task_at(plan, layout, cursor, batch_idx, rank)
         for index, number in enumerate(task.sources.tolist()):
-            source, request = plan.sources[number], task.request(number, [index])
+            source = plan.sources[number]
+            request = source.settled(task.request(number, [index]), None)
             value = source.reader()(request).values[0]
             texts = _excerpts(
                 value if source.finish.transform else source.finish(value), plan.mixture

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 _TALLY = (
     "documents", "tokens", "rows", "kept_tokens", "truncated_documents", "truncated_tokens",
     "dropped_documents", "untrainable_documents", "dropped_tokens", "empty_documents",
-    "tail_tokens", "trained_tokens", "long_prompt_documents", *(note.value for note in Note),
+    "tail_tokens", "trained_tokens", "long_prompt_documents", "bad_documents",
+    *(note.value for note in Note),
 )  # fmt: skip
 
 
