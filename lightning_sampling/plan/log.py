@@ -17,6 +17,10 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
+from lightning_sampling.plan.integers import Ints, ints
+
 T = TypeVar("T")
 
 _CHUNK = 64
@@ -81,3 +85,13 @@ def unpacked(text: str) -> Any:
 
 
 _entries = lru_cache(32)(unpacked)
+
+
+def packed_rows(rows: Ints) -> str:
+    """Of ascending numbers, whose differences are short."""
+    return packed(np.diff(rows, prepend=0).tolist())
+
+
+@lru_cache(8)
+def unpacked_rows(text: str) -> Ints:
+    return ints(unpacked(text) if text else []).cumsum()

@@ -20,7 +20,8 @@ def step_rows(lookup: Lookup, found: Found, mixture: Mixture) -> list[dict[str, 
     for rank in range(found.layout.world_size):
         task, sources = lookup.task(found, rank)
         for index, number in enumerate(task.sources.tolist()):
-            source, request = sources[number], task.request(number, [index])
+            source = sources[number]
+            request = source.settled(task.request(number, [index]), None)
             value = source.reader()(request).values[0]
             texts = (
                 ["(no longer in the config)"]
