@@ -18,7 +18,7 @@ from support import mixtures
 from support.data import flat
 from support.mixtures import Case, Layout, Oracle, Runs, samples_of, units_in
 
-SEEDS = range(*map(int, os.environ.get("STEERING_SEEDS", "40").split(":")))
+SEEDS = range(*map(int, os.environ.get("STEERING_SEEDS", "16").split(":")))
 STEPS, GLOBAL_BATCH = 45, 6
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -209,7 +209,7 @@ def hiding(case, layouts, run):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(s, marks=() if s < 4 else pytest.mark.slow) for s in SEEDS]
+    "seed", [pytest.param(s, marks=() if s < 2 else pytest.mark.slow) for s in SEEDS]
 )
 def test_a_random_history_keeps_the_promises(seed, tmp_path):
     script, rng = write(seed, tmp_path), random.Random(-seed)

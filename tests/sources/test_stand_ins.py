@@ -1,6 +1,7 @@
 """`exclude`, and what takes an excluded row's place."""
 
 from collections import Counter
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from hydra.utils import instantiate
 
 from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.integrations.datamodule import core_of
+from lightning_sampling.loading.lookup import Found
 from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.plan.layout import Layout
 
@@ -51,7 +53,8 @@ def test_stand_ins_are_the_same_on_any_layout_and_in_lookups(ranks, workers):
     expected, data = steps(module(6), 1), module(6 // ranks, num_workers=workers)
     assert steps(data, 1, ranks) == expected
     assert [entries(data.origin_at(1, step, ranks)) for step in range(8)] == expected
-    shown = core_of(data).rows_at(Layout(6 // ranks, ranks), Cursor(1), 2)
+    core, layout = core_of(data), Layout(6 // ranks, ranks)
+    shown = core.rows_of(core.present(layout), Found(layout, Cursor(1), 2, 2))
     assert [int(entry["excerpt"]) for entry in shown] == [row for _, row, _ in expected[2]]
 
 
@@ -83,13 +86,23 @@ def test_a_table_with_exclusions_is_still_gathered(monkeypatch):
     assert not {4, 9} & set(ids(loader))
 
 
-def test_a_copy_with_other_rows_leaves_the_source_as_it_was():
-    core = core_of(numbered({"a": 9}, {"a": {"exclude": [5, 2, 5]}}))
-    source = core.plan.sources[0]
-    other = source.excluding([7])
-    assert (source.excluded.tolist(), other.excluded.tolist()) == ([2, 5], [7])
-    assert len({source.digest(), other.digest(), source.excluding([]).digest()}) == 3
-    assert source.digest() in core.summary(trains=True).values()
+def test_ranks_compare_their_excluded_rows():
+    cores = (core_of(numbered({"a": 9}, {"a": {"exclude": rows}})) for rows in ([2], [7], []))
+    assert len({repr(core.summary(trains=True)) for core in cores}) == 3
+
+
+def test_the_past_keeps_the_exclusions_that_it_had():
+    state, trained = {}, []
+    for excluded in ([], range(20), range(10, 30), []):
+        data = numbered({"a": 40}, {"a": {"exclude": excluded}}, batch_size=4)
+        data.load_state_dict(state)
+        trained += [entries(data.origin) for _ in islice(data.train_dataloader(), 2)]
+        assert not {row for _, row, _ in flat(trained[-2:])} & set(excluded)
+        state = data.state_dict()
+    fresh = numbered({"a": 40}, {"a": {"exclude": range(1, 40)}}, batch_size=4)
+    fresh.load_state_dict(state)
+    assert [entries(fresh.origin_at_step(step)) for step in range(8)] == trained
+    assert fresh.origin_at(0, 8).rows == fresh.origin_at_step(8).rows == [0] * 4
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
