@@ -36,6 +36,7 @@ test-oldest: .venv/installed-dev
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.speed $(ARGS)
 	.venv-bench/bin/python -m benchmarks.resume_matrix
+	.venv-bench/bin/python -m benchmarks.steering
 
 chat-matrix: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.chat_matrix $(ARGS)

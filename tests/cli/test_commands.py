@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -180,3 +181,34 @@ def test_a_users_own_app_gets_the_data_group_and_nothing_else():
     assert output.endswith("False\n")
     assert "\ntrainer: ddp\n" in run("app.py", "+trainer=ddp"), "a plain value, not our group"
     assert "trainer" not in run("app.py", "--help")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint")
+def test_the_loss_spike_routine_of_the_docs(command):
+    page = (ROOT / "docs/steering.md").read_text()
+    find, skip, exclude = map(shlex.split, re.findall(r"^python -m \S+ (.*ckpt.*)", page, re.M))
+
+    def trained(name, steps, *overrides):
+        options = f"trainer.max_steps={steps}", "trainer.enable_progress_bar=false"
+        saver = "{_target_:lightning.pytorch.callbacks.ModelCheckpoint,every_n_train_steps:1}"
+        more = f"+trainer.callbacks=[{saver}]", f"hydra.run.dir={name}", "data.batch_size=2"
+        command(train, *options, *more, "trainer.limit_val_batches=0", *overrides)
+        next(Path(name).rglob("*.ckpt")).rename(f"{name}.ckpt")
+
+    def rows(step, name, *overrides):
+        arguments = f"global_step={step}", f"ckpt_path={name}.ckpt", "format=json", *overrides
+        return [(r["source"], r["row"]) for r in json.loads(command(preview, *arguments))["rows"]]
+
+    trained("earlier", 25)
+    trained("last", 36, "ckpt_path=earlier.ckpt")
+    assert "Global step 30" in command(preview, *find)
+    trained("skipped", 31, *skip)
+    assert rows(27, "skipped") == rows(27, "last")
+    assert rows(30, "skipped") == rows(35, "last")
+
+    source, row = rows(30, "last")[0]
+    blocked = exclude[1].replace("code", source).replace("17,204", str(row))
+    trained("excluded", 31, exclude[0], blocked)
+    assert (source, row) not in rows(30, "excluded")
+    assert (source, row) in rows(30, "last", blocked)
