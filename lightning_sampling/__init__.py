@@ -1,6 +1,7 @@
 """A LightningDataModule that mixes, samples, shards and resumes several datasets."""
 
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.integrations.adaptive_mixing import AdaptiveMixing
 from lightning_sampling.integrations.datamodule import SamplingDataModule
 from lightning_sampling.integrations.step_mean import StepMean
 from lightning_sampling.lm.batch import LanguageModelBatch
@@ -11,6 +12,7 @@ from lightning_sampling.report.metric import SourceMean
 from lightning_sampling.report.preview import Preview
 
 __all__ = [
+    "AdaptiveMixing",
     "LanguageModelBatch",
     "LanguageModelSample",
     "Origin",

@@ -1,7 +1,9 @@
-"""Real text that comes with Python itself."""
+"""Real text that comes with Python itself, and two sources that are made up."""
 
 import ast
 import inspect
+import random
+import string
 from importlib import import_module
 from pydoc_data.topics import topics
 
@@ -37,3 +39,10 @@ def library_code() -> list[dict[str, str]]:
 
 def additions() -> list[dict[str, str]]:
     return [{"prompt": f"{a}+{b}=", "completion": str(a + b)} for a in range(60) for b in range(60)]
+
+
+def random_letters() -> list[dict[str, str]]:
+    """Nothing to learn but the alphabet, and too many to memorize in the demo."""
+    generator = random.Random(0)
+    texts = ("".join(generator.choices(string.ascii_lowercase, k=127)) for _ in range(10_000))
+    return [{"text": text} for text in texts]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lightning_sampling.errors import printable
+from lightning_sampling.integrations.adaptive_mixing import AdaptiveMixing
 from lightning_sampling.integrations.step_mean import StepMean
 from lightning_sampling.lm.batch import LanguageModelBatch
 from lightning_sampling.report.metric import SourceMean
@@ -73,6 +74,9 @@ class LanguageModelTask(LightningModule):
     def _step(self, batch: LanguageModelBatch, name: str) -> Tensor:
         losses, weights = self.losses(batch)
         self._mean(name).update(losses, self._data.origin, weights)
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, AdaptiveMixing):
+                callback.update(losses, self._data.origin, weights)
         return (losses * weights).sum() / weights.sum().clamp(min=1)
 
     def _mean(self, name: str) -> SourceMean:

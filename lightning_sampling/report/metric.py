@@ -49,13 +49,7 @@ class SourceMean(Metric):
 
     def update(self, values: Tensor, origin: Origin, weights: Tensor | None = None) -> None:
         """`values` has one number for each entry of `origin`, and `weights` such as its tokens."""
-        weights = torch.ones_like(values) if weights is None else weights
-        if values.shape != (len(origin),) or weights.shape != values.shape:
-            raise SamplingError(
-                f"SourceMean: values of shape {tuple(values.shape)} and weights of shape "
-                f"{tuple(weights.shape)} do not match an origin of {len(origin)}. Give one number "
-                "for each entry, such as a loss with reduction='none'."
-            )
+        weights = checked_weights("SourceMean", values, origin, weights)
         if unknown := set(origin.sources) - self._numbers.keys():
             raise SamplingError(
                 f"SourceMean: was not told of {listing(sorted(unknown))}. Pass data.source_names."
@@ -84,3 +78,14 @@ class SourceMean(Metric):
             [*self._numbers, OVERALL], (sums / weights).float(), weights.tolist(), strict=True
         )
         return {self._prefix + name: mean for name, mean, weight in columns if weight}
+
+
+def checked_weights(caller: str, values: Tensor, origin: Origin, weights: Tensor | None) -> Tensor:
+    weights = torch.ones_like(values) if weights is None else weights
+    if values.shape != (len(origin),) or weights.shape != values.shape:
+        raise SamplingError(
+            f"{caller}: values of shape {tuple(values.shape)} and weights of shape "
+            f"{tuple(weights.shape)} do not match an origin of {len(origin)}. Give one number "
+            "for each entry, such as a loss with reduction='none'."
+        )
+    return weights

@@ -1,0 +1,1 @@
+"""The arithmetic of Adaptive Data Optimization (Jiang et al., arXiv 2410.11820)."""
