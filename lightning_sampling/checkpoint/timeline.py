@@ -77,8 +77,14 @@ class Timeline:
     """Batches."""
 
     def started(self, batch: int, batch_idx: int, cursor: Cursor, layout: Layout) -> "Timeline":
+        """A stint that only goes on with the last one, as after a resume, is not noted."""
         starts = self.starts.cut(self.starts.count_until(batch - 1, attrgetter("batch")))
         sizes = layout.batch_size, layout.world_size, layout.drop_last
+        if starts and (last := starts[-1]).epoch == cursor.epoch and last.layout == sizes:
+            history, points = cursor.history, ((last.epoch, last.position), cursor.point)
+            is_changed = history and len(set(map(history.count_until, points))) > 1
+            if batch_idx - last.batch_idx == batch - last.batch and not is_changed:
+                return replace(self, starts=starts)
         start = Start(batch, batch_idx, *cursor.point, cursor.legs, sizes)
         return replace(self, starts=starts.plus(start))
 

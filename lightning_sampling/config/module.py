@@ -37,7 +37,7 @@ class Config(LoaderConfig):
     """The stages whose sample is known in advance."""
     step_stages: tuple[StageConfig, ...]
     """The others, which take effect as `reweight` would at their optimizer step."""
-    skip: tuple[SkipConfig, ...] = option(read_skips, ())
+    skip: tuple[SkipConfig, ...] = option(Options.get)
     weigh_by: str = choice("samples", "tokens", "trained_tokens")
     batching: str = choice("mixed", "per_source")
     eval_loaders: str = choice("combined", "per_source")
@@ -67,7 +67,13 @@ def parse(values: Mapping[str, Any]) -> Config:
     stages = read_schedule(options, sources)
     schedule = tuple(stage for stage in stages if stage.from_step is None)
     step_stages = tuple(stage for stage in stages if stage.from_step is not None)
-    config = options.read(Config, sources=sources, schedule=schedule, step_stages=step_stages)
+    config = options.read(
+        Config,
+        sources=sources,
+        schedule=schedule,
+        step_stages=step_stages,
+        skip=read_skips(options),
+    )
     _check_workers(config, options)
     _check_weights(config, options)
     for source in sources.values():

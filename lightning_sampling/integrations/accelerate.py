@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.errors import SamplingError, listing, warn
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.samplers import TrainingSampler
 
@@ -79,8 +79,16 @@ class AcceleratedLoader(SamplingLoader):
         from accelerate.utils import send_to_device
 
         accelerator, sampler = self._accelerator, self.steps
-        if isinstance(sampler, TrainingSampler) and sampler.tracker.is_epoch_over:
-            sampler.epoch += 1
+        if isinstance(sampler, TrainingSampler):
+            if sampler.tracker.is_epoch_over:
+                sampler.epoch += 1
+            # One batch is only a look.
+            elif sampler.tracker.asked_epoch is None and (last := sampler.tracker.handed_out):
+                if (done := last.progress.done) > 1:
+                    warn(
+                        f"Epoch {sampler.epoch} was left after {done:,} batches and starts "
+                        "again with the same rows. Call loader.set_epoch(epoch), or set epoch_size."
+                    )
         self.end_of_dataloader = False
         accelerator.gradient_state._add_dataloader(self)
         try:

@@ -13,6 +13,7 @@ from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.plan.integers import ints
 from lightning_sampling.plan.layout import Layout
+from lightning_sampling.sources.gone import GoneSource
 from lightning_sampling.sources.source import Source
 
 
@@ -87,12 +88,15 @@ class Lookup:
             then, now = course.terms.sources.get(name), mixture.terms.sources.get(name)
             if now and (then is None or then.identity == now.identity):
                 sources[number] = mixture.trainable[number]
+            elif then and then.subsets is not None:
+                sources[number] = GoneSource(name, then)
             else:
                 gone.append(f"sources.{name}")
         if gone:
             raise SamplingError(
-                f"{listing(gone)}: has changed or gone since this step, whose rows cannot be named "
-                "without it. Load a checkpoint from before that change, under its own config."
+                f"{listing(gone)}: has changed or gone since this step, and the rows of a filtered, "
+                "packed or streamed source cannot be named without it. Load a checkpoint from "
+                "before that change, under its own config."
             )
         return next(tasks(batcher, sources, Position(found.cursor), rank, steps)), sources
 

@@ -75,9 +75,9 @@ class Mixture:
         return self.counts.terms(self._identities)
 
     @cached_property
-    def _identities(self) -> dict[str, str]:
+    def _identities(self) -> dict[str, tuple[str, Any]]:
         return {
-            source.name: identity(source, self.signature(source), self.settings)
+            source.name: (identity(source, self.signature(source), self.settings), source.subsets())
             for source in self.trainable.values()
         }
 

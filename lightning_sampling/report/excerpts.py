@@ -9,6 +9,7 @@ from lightning_sampling.loading.lookup import Found, Lookup
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.report.table import WIDTH, html_page
 from lightning_sampling.sources.fields import as_mapping
+from lightning_sampling.sources.gone import GoneSource
 
 _CHARACTERS = 2 * (WIDTH - 4)
 
@@ -21,7 +22,11 @@ def step_rows(lookup: Lookup, found: Found, mixture: Mixture) -> list[dict[str, 
         for index, number in enumerate(task.sources.tolist()):
             source, request = sources[number], task.request(number, [index])
             value = source.reader()(request).values[0]
-            texts = _excerpts(value if source.finish.transform else source.finish(value), mixture)
+            texts = (
+                ["(no longer in the config)"]
+                if isinstance(source, GoneSource)
+                else _excerpts(value if source.finish.transform else source.finish(value), mixture)
+            )
             for (_, row), text in zip(source.origins(request, None)[0], texts, strict=True):
                 short = text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS - 3]}..."
                 entries.append({"rank": rank, "source": source.name, "row": row, "excerpt": short})
