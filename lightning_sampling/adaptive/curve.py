@@ -17,6 +17,8 @@ FEWEST_SPANS = 5
 
 _MOST_SPANS = 128
 _EXPONENTS = np.arange(5, 80) / 100
+_ROUNDING = 1e-6
+"""Falls are only compared, so without this the rounding of flat losses would decide the shares."""
 
 
 class Span(NamedTuple):
@@ -55,6 +57,8 @@ def extended(curve: Sequence[Span], span: Span) -> list[Span]:
 def fit(curve: Sequence[Span]) -> Law:
     """By weighted least squares, which is linear for each exponent of a grid."""
     begins, ends, losses, weights = np.array(curve, np.float64).T
+    if np.ptp(losses) <= _ROUNDING * abs(losses[0]):
+        return Law(float(losses[0]), 0.0, float(_EXPONENTS[0]))
     weights = weights / weights.sum()
     powers = ((begins + ends) / 2) ** -_EXPONENTS[:, None]
     mean_powers, mean_loss = (powers * weights).sum(1), (losses * weights).sum()

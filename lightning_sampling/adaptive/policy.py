@@ -32,6 +32,10 @@ class Account(NamedTuple):
     mean: float
     recent_share: float
 
+    @classmethod
+    def new(cls, weight: float, share: float) -> "Account":
+        return cls(weight, weight, weight, share)
+
 
 class Policy(NamedTuple):
     accounts: Mapping[str, Account]
@@ -58,8 +62,9 @@ class Policy(NamedTuple):
             for name, account in self.accounts.items()
             if math.isclose(account.weight, weights.get(name, 0))
         }
+        # After a change the mean is counted afresh, or late in a run it would hardly move again.
         updates = 1 + (self.updates if len(kept) == len(names) == len(self.accounts) else 0)
-        accounts = [kept.get(n) or Account(*[weights[n]] * 3, shares[n]) for n in names]
+        accounts = [kept.get(n) or Account.new(weights[n], shares[n]) for n in names]
         given, _, mean, recent = np.array(accounts).T
         total, prior, mean = given.sum(), _normalized(given), _normalized(mean)
         recent += (1 - _MEMORY**steps) * ([shares[name] for name in names] - recent)

@@ -96,6 +96,15 @@ def test_the_demo_shows_its_mixture_and_a_falling_loss_by_source():
 
 
 @pytest.mark.slow
+def test_the_adaptive_experiment_logs_its_shares(command):
+    intervals = "trainer.callbacks.every_n_steps=1", "trainer.callbacks.warmup_steps=0"
+    command(train, "experiment=adaptive", "trainer.max_steps=10", "data.batch_size=8", *intervals)
+    rows = csv.DictReader(next(Path().rglob("metrics.csv")).read_text().splitlines())
+    shares = [float(row["share/noise"]) for row in rows if row["share/noise"]]
+    assert len({1 / 3, *shares}) == 3
+
+
+@pytest.mark.slow
 def test_a_sweep_gives_each_job_its_own_ranks():
     sweep = "trainer=ddp,fsdp", "data.sources.code.max_samples=96", *SHORT, "--multirun"
     output = run("-m", "lightning_sampling.train", *sweep)
