@@ -26,6 +26,7 @@ from lightning_sampling.mixture.changes import check_step_stages, in_samples, sh
 from lightning_sampling.mixture.columns import Columns
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import EvaluationPlan, TrainingPlan
+from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.report.excerpts import step_rows
 from lightning_sampling.report.preview import Preview, make_preview
@@ -102,6 +103,8 @@ class Data:
         for source in self.plan.sources.values() if trains else ():
             summary[f"{source.where}'s digest of first rows"] = source.digest()
         if trains:
+            for name, rows in self.mixture.exclusions.items():
+                summary[f"sources.{name}'s digest of excluded rows"] = f"{make_key(rows):x}"
             stages = [begun(stage) for stage in self.config.step_stages]
             skips = [(skip.at_step, skip.steps) for skip in self.config.skip]
             summary |= {"stages from a step": stages, "skip": skips, "weights": dict(self.asked)}

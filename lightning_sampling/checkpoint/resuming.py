@@ -27,7 +27,9 @@ from lightning_sampling.streams.probe import Probe
 
 
 def resumed(state: Mapping[str, Any], codec: StateCodec, steering: Steering) -> Position:
-    return _Resume(state, codec, steering).position()
+    position = _Resume(state, codec, steering).position()
+    codec.ledgers.load(state)
+    return position
 
 
 class _Resume:

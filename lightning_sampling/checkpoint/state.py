@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from lightning_sampling.checkpoint.bad_rows import Ledgers
 from lightning_sampling.checkpoint.board import Board
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.signature import signature
@@ -65,6 +66,7 @@ class StateCodec:
     def __init__(self, mixture: Mixture) -> None:
         self._mixture = mixture
         self._probes: dict[str, Probe] = {}
+        self.ledgers = Ledgers(mixture.ledgers)
 
     @cached_property
     def signature(self) -> dict[str, Any]:
@@ -109,6 +111,7 @@ class StateCodec:
             # One string, which `weights_only` loads at once and a sharded save leaves whole.
             "history": json.dumps({**way_here, "parked": position.parked}),
             **({"encoding": ENCODING} if self._mixture.config.lm else {}),
+            **self.ledgers.save(),
         }
 
 

@@ -27,7 +27,7 @@ class Steering:
     probe: Callable[[str], object] = str
     """Called for each stream that is followed, since a save may come in a signal handler."""
     is_timed: bool = True
-    """Whether the config's stages and skips at optimizer steps apply."""
+    """Whether the config's exclusions, and its stages and skips at optimizer steps, apply."""
 
     def localized(self, position: Position) -> Position:
         """With each stream's lanes for this layout, of which it reads this rank's."""
@@ -53,6 +53,8 @@ class Steering:
         batch_idx = self.plan.batch_idx(self.layout, cursor) if batch_idx is None else batch_idx
         steps = batcher.count if limit is None else max(min(batcher.count, limit - batch_idx), 0)
         timeline = start.timeline.started(start.batch, batch_idx, cursor, self.layout)
+        if self.is_timed:
+            timeline = timeline.excluding(start.batch, self.plan.mixture.exclusions)
         return Stint(sources, batcher, replace(start, timeline=timeline), epoch, batch_idx, steps)
 
     def reweighted(

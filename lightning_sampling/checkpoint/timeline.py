@@ -75,6 +75,20 @@ class Timeline:
     gaps: tuple[Gap, ...] = ()
     skipped: int = 0
     """Batches."""
+    exclusions: tuple[tuple[int, str, str], ...] = ()
+    """A batch, a source, and the rows that it excluded from then on."""
+
+    def exclusions_at(self, batch: int) -> dict[str, str]:
+        return {name: rows for since, name, rows in self.exclusions if since <= batch}
+
+    def excluding(self, batch: int, exclusions: Mapping[str, str]) -> "Timeline":
+        if not (exclusions or self.exclusions):
+            return self
+        before = self.exclusions_at(batch - 1)
+        now = dict.fromkeys(before, "") | dict(exclusions)
+        changed = ((batch, name, rows) for name, rows in now.items() if rows != before.get(name))
+        kept = (entry for entry in self.exclusions if entry[0] < batch)
+        return replace(self, exclusions=(*kept, *changed))
 
     def started(self, batch: int, batch_idx: int, cursor: Cursor, layout: Layout) -> "Timeline":
         """A stint that only goes on with the last one, as after a resume, is not noted."""
@@ -118,6 +132,7 @@ class Timeline:
             "rate": tuple(plain["rate"]),
             "stages": tuple(map(tuple, plain["stages"])),
             "skips": tuple(map(tuple, plain["skips"])),
+            "exclusions": tuple(map(tuple, plain["exclusions"])),
             "gaps": tuple(map(Gap._make, plain["gaps"])),
         }
         return cls(**{**plain, **read})

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from lightning_sampling.config.module import Config
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.loading.bad_rows import BadRowCounter, BatchFailures
 from lightning_sampling.loading.bundles import Bundles, Rounds
 from lightning_sampling.loading.origin import LatestOrigin
 from lightning_sampling.loading.reader import BatchReader
@@ -103,12 +104,14 @@ class SamplingLoader(DataLoader[Any]):
         )
         # In `predict` this is Lightning's, which notes the numbers that are drawn from it.
         numbers = None if type(self.batch_sampler) is SampleNumbers else iter(self.batch_sampler)
+        count_bad_rows = BadRowCounter(sampler.plan)
 
-        def count(task: Task, receipts: Receipts) -> None:
+        def count(task: Task, receipts: Receipts, failures: BatchFailures) -> None:
+            count_bad_rows(task, failures)  # First: a batch with one too many is not handed out.
             steps.hand_out(task, receipts)
             if numbers:
                 next(numbers)
-            self.latest.set(task, receipts, steps.sources)
+            self.latest.set(task, receipts, steps.sources, failures)
 
         rounds, is_amended = Rounds(self._bundles, super().__iter__), True
         while is_amended:
@@ -123,12 +126,12 @@ class SamplingLoader(DataLoader[Any]):
                     self.dataset.gather_for(None)
                 results = rounds.run(tasks, steps.turn)
             is_amended = False
-            for task, (batch, receipts) in results:
+            for task, (batch, receipts, failures) in results:
                 if relay is None:
-                    count(task, receipts)
+                    count(task, receipts, failures)
                 else:
                     relay.steps = steps
-                    relay.waiting.append(partial(count, task, receipts))
+                    relay.waiting.append(partial(count, task, receipts, failures))
                 yield self.finish(batch)
                 if self.persistent_workers and iteration != self._iterations:
                     raise SamplingError(

@@ -13,6 +13,7 @@ from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.plan.integers import ints
 from lightning_sampling.plan.layout import Layout
+from lightning_sampling.plan.log import unpacked_rows
 from lightning_sampling.sources.gone import GoneSource
 from lightning_sampling.sources.source import Source
 
@@ -24,6 +25,8 @@ class Found(NamedTuple):
     cursor: Cursor
     steps: int
     batch_idx: int
+    exclusions: Mapping[str, str] | None = None
+    """Those that held then, if the timeline has the batch."""
 
 
 class Lookup:
@@ -89,9 +92,12 @@ class Lookup:
             if now and (then is None or then.identity == now.identity):
                 sources[number] = mixture.trainable[number]
             elif then and then.subsets is not None:
-                sources[number] = GoneSource(name, then)
+                sources[number] = GoneSource(name, then, mixture.ledgers.get(name))
             else:
                 gone.append(f"sources.{name}")
+            if number in sources and found.exclusions is not None:
+                rows = unpacked_rows(found.exclusions.get(name, ""))
+                sources[number] = sources[number].excluding(rows)
         if gone:
             raise SamplingError(
                 f"{listing(gone)}: has changed or gone since this step, and the rows of a "
@@ -122,4 +128,5 @@ def _starts_in(position: Position, epoch: int) -> Iterator[tuple[Start, int]]:
 
 def _found(start: Start, position: Position, steps: int) -> Found:
     cursor = start.cursor(position.cursor.history)
-    return Found(Layout(*start.layout), cursor, steps, start.batch_idx + steps)
+    exclusions = position.timeline.exclusions_at(start.batch + steps)
+    return Found(Layout(*start.layout), cursor, steps, start.batch_idx + steps, exclusions)

@@ -20,6 +20,7 @@ from lightning_sampling.mixture.opening import Opened, open_source, warn_of_leak
 from lightning_sampling.mixture.recipe import Recipe
 from lightning_sampling.plan.counts import Counts
 from lightning_sampling.plan.integers import make_key
+from lightning_sampling.plan.log import packed_rows
 from lightning_sampling.plan.schedule import Schedule
 from lightning_sampling.plan.terms import Terms
 from lightning_sampling.sources.functions import resolve
@@ -43,6 +44,8 @@ class Mixture:
                 Recipe(source, config, self.tokenizer, collate_fn)
             )
             uses += used
+        self.ledgers = {name: opened.ledger for name, opened in self.opened.items()}
+        """A state adds those of the sources that the config has lost."""
         self.notes, self._classified = warn_of_leaks(uses), [] if config.lm else uses
         # A split by itself has nothing to agree with, and asking it may take a request.
         if len(self._classified) > 1:
@@ -69,6 +72,12 @@ class Mixture:
             for number, opened in enumerate(self.opened.values())
             if not opened.config.is_off and opened.training_samples != 0
         }
+
+    @cached_property
+    def exclusions(self) -> dict[str, str]:
+        """As a timeline keeps them."""
+        excluding = (source for source in self.trainable.values() if len(source.excluded))
+        return {source.name: packed_rows(source.excluded) for source in excluding}
 
     @cached_property
     def terms(self) -> Terms:
