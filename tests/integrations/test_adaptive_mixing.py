@@ -204,7 +204,11 @@ def test_fillers_and_entries_without_weight_are_left_out():
 
 def test_the_stand_ins_of_excluded_rows_are_left_out():
     model = learn(mixture({"slow": {"exclude": list(range(1, 900))}}))
-    assert len(model.adaptive.state_dict()["curves"]["slow"]) <= 1 < len(rows_of(model.drawn(), "slow"))
+    assert (
+        len(model.adaptive.state_dict()["curves"]["slow"])
+        <= 1
+        < len(rows_of(model.drawn(), "slow"))
+    )
 
 
 def test_a_source_of_weight_0_stays_off():
