@@ -242,3 +242,9 @@ def test_a_random_history_keeps_the_promises(seed, tmp_path):
     resized = play(script, {stop: Layout(1, rng.randint(6, 9)) for stop in stops})
     the_past_is_known(script, resized)
     nothing_repeats_before_all_is_given(script, resized, oracle)
+
+
+def test_weights_of_a_temperature_that_no_float_holds_can_be_replaced():
+    data = SamplingDataModule({"a": range(2000), "b": range(1990)}, temperature=0.01)
+    data.reweight({"a": 1, "b": 3})
+    assert data.weights == {"a": 0.25, "b": 0.75}

@@ -1,5 +1,6 @@
 """Add a change to a cursor's history: other weights, or the config's own terms."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
@@ -52,7 +53,7 @@ def reweighted(
                 "the first time, or give every source a weight."
             )
     now = weights_at(course.schedule, cursor)
-    if all(float(now.get(name, 0)) == weight for name, weight in weights.items()):
+    if all(float(min(now.get(n, 0), sys.float_info.max)) == weights[n] for n in weights):
         if has_weights or kept or any(source.weight for source in config.sources.values()):
             return cursor
     moved = changed(plan, layout, cursor, {**kept, **weights}, where, keeps_steps=keeps_steps)
