@@ -88,7 +88,7 @@ def test_a_pages_examples_run_and_print_what_it_shows(page, capsys, monkeypatch,
                 drawn.update(data.origin.sources)
             assert drawn == +Counter(preview_counts)
         for line in re.findall(r"^python -m lightning_sampling\.\w+ (?!.*ckpt)(.*)", text, re.M):
-            # Training and checkpoints have their own tests; here its overrides must give data that loads.
+            # Training and checkpoints have their own tests. Here the data must load.
             monkeypatch.setattr(sys, "argv", ["preview", *shlex.split(line)])
             preview.main()
             assert re.search(r'Epoch \d|"epoch"', capsys.readouterr().out)

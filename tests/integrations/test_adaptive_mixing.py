@@ -246,7 +246,7 @@ def test_ceilings_that_settle_every_count_are_pointed_out():
         assert learn(data, max_steps=14).shares[-1] == dict.fromkeys(NAMES, 1 / 3)
 
 
-@pytest.mark.parametrize("temperature", [None, 2, 0.02])
+@pytest.mark.parametrize("temperature", [None, 2, 0.01])
 def test_without_weights_it_starts_from_the_shares_of_the_sizes(temperature):
     sizes = zip(NAMES, (2000, 2000, 1990), strict=True)
     changes = {name: {"weight": None, "dataset": Numbers(size)} for name, size in sizes}
