@@ -6,13 +6,13 @@ from fractions import Fraction
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
-from weakref import WeakSet
 
 from lightning_sampling.checkpoint.agreement import agreed
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.resuming import resumed
 from lightning_sampling.checkpoint.state import StateCodec
 from lightning_sampling.checkpoint.steering import Steering, begun
+from lightning_sampling.checkpoint.tracker import Living
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.options import Options
 from lightning_sampling.config.schedule import read_weights
@@ -56,12 +56,12 @@ class Data:
         """One that is only for looking back."""
         self.asked: Mapping[str, Fraction] = {}
         """Weights that wait for the next `fit`."""
-        self._samplers = WeakSet[TrainingSampler]()
+        self._samplers = Living[TrainingSampler]()
         self._opened: tuple[Mapping[str, Any], Position] | None = None
 
     def __copy__(self) -> "Data":
         other = object.__new__(Data)
-        vars(other).update(vars(self), _samplers=WeakSet())
+        vars(other).update(vars(self), _samplers=Living())
         return other
 
     @cached_property

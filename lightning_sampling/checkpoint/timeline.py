@@ -122,7 +122,8 @@ class Timeline:
         return replace(self, starts=self.starts.cut(0), gaps=gaps)
 
     def to_plain(self) -> dict[str, Any]:
-        return {**vars(self), "starts": self.starts.to_plain(), "paces": self.paces.to_plain()}
+        plain = {key: value for key, value in vars(self).items() if value}
+        return plain | {"starts": self.starts.to_plain(), "paces": self.paces.to_plain()}
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Timeline":
@@ -130,9 +131,9 @@ class Timeline:
             "starts": Log.from_plain(_start, plain["starts"]),
             "paces": Log.from_plain(Pace._make, plain["paces"]),
             "rate": tuple(plain["rate"]),
-            "stages": tuple(map(tuple, plain["stages"])),
-            "skips": tuple(map(tuple, plain["skips"])),
-            "exclusions": tuple(map(tuple, plain["exclusions"])),
-            "gaps": tuple(map(Gap._make, plain["gaps"])),
+            "stages": tuple(map(tuple, plain.get("stages", ()))),
+            "skips": tuple(map(tuple, plain.get("skips", ()))),
+            "exclusions": tuple(map(tuple, plain.get("exclusions", ()))),
+            "gaps": tuple(map(Gap._make, plain.get("gaps", ()))),
         }
         return cls(**{**plain, **read})

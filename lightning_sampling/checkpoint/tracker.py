@@ -11,14 +11,24 @@ commits, so that a look at its loader uses nothing up. To load a state is to mak
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from lightning_sampling.checkpoint.position import Position, Progress, Stint
 from lightning_sampling.checkpoint.steering import Steering
 from lightning_sampling.checkpoint.timeline import Pace
 
+T = TypeVar("T")
+
 Amendment = Callable[[Position, int], Position]
 """It is also told the epoch that is running, which the position may just have left."""
+
+
+class Living(WeakSet[T]):
+    """Unlike its base it can be pickled, as a module must be to reach a spawned rank."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Living, (list(self),)
 
 
 class Iteration:
@@ -42,7 +52,7 @@ class Tracker:
         self._paced = self.start.timeline
         """Its paces run up to the last commit."""
         self._last_commit = start.step, start.batch
-        self._iterations = WeakSet[Iteration]()
+        self._iterations = Living[Iteration]()
         self._is_inherited = is_inherited
         self.asked_epoch = 0 if is_inherited else None
         """What `set_epoch` has said since the last iteration began."""
