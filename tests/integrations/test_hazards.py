@@ -6,7 +6,7 @@ from itertools import islice
 import pytest
 from accelerate import Accelerator
 from lightning import Fabric, seed_everything
-from test_setups import Prefetching, ReadAhead, mixture
+from test_setups import Prefetching, ReadAhead
 
 from lightning_sampling import SamplingDataModule, SamplingError
 
@@ -103,7 +103,7 @@ def test_a_wrapper_that_cannot_be_followed_gets_a_warning(wrapper, loaders):
             return wrapper(*(new() for _ in range(loaders)))
 
     with pytest.warns(match=f"{wrapper.__name__} cannot be followed .* repeat or skip rows"):
-        fit(mixture(Wrapping), max_steps=1)
+        fit(Wrapping({"a": Numbers(20)}), max_steps=1)
 
 
 def slowly(row):
