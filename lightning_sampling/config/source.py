@@ -10,10 +10,26 @@ from typing import Any
 
 from lightning_sampling.config.datasets import check_dataset, is_split_mapping, is_stream
 from lightning_sampling.config.options import Options, choice, is_target, names_of, option, plain
+from lightning_sampling.config.partitions import PartitionWeights, read_partition_weights
 from lightning_sampling.errors import SamplingError, brief
 
-HoldOut = Fraction | int | str | None
-"""A share of the rows, a number of rows, or the name of a split."""
+
+@dataclass(frozen=True)
+class Fold:
+    number: int
+    count: int
+
+
+Amount = Fraction | int | Fold
+"""A share of the rows, a number of rows, or one of some folds."""
+HoldOut = Amount | str | None
+"""An amount, or the name of a split."""
+
+TRANSFORMS = {
+    "train": ("transform", "train_transform"),
+    **dict.fromkeys(("val", "test"), ("transform", "eval_transform")),
+}
+"""By role, the options whose functions run on each draw, in order."""
 
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+|/\d+|%)?")
 
@@ -68,6 +84,13 @@ def _fields(options: Options, key: str) -> dict[str, str | int]:
     return dict(value)
 
 
+def _column(options: Options, key: str) -> str | int:
+    value = options.get(key)
+    if type(value) not in (str, int) or value == "":
+        options.fail(key, "is not a column. Give one name, a dotted path or a tuple's position.")
+    return value  # type: ignore[no-any-return]
+
+
 def _max_samples(options: Options, key: str) -> int | None:
     return options.cap(
         key, f" of rows. For a part of the source, use fraction: {options.get(key)}."
@@ -119,18 +142,27 @@ class SourceConfig:
     limit: int | None = option(Options.cap)
     filter: Any = option(Options.function)
     map: Any = option(Options.function)
+    batched: bool = option(Options.flag, False)
     num_proc: int | None = option(Options.whole, least=1)
     transform: Any = option(Options.function)
+    train_transform: Any = option(Options.function)
+    eval_transform: Any = option(Options.function)
     fields: Mapping[str, str | int] | None = option(_fields)
     as_chat: bool = option(Options.flag, False)
     collate_fn: Any = option(Options.function)
     val_split: HoldOut = option(_hold_out)
     test_split: HoldOut = option(_hold_out)
+    folds: int | None = option(Options.whole, least=2)
+    fold: int | None = option(Options.whole)
+    hold_out_by: str | int | None = option(_column)
+    stratify_by: str | int | None = option(_column)
     max_val_samples: int | None = option(Options.cap)
     max_test_samples: int | None = option(Options.cap)
     fraction: Fraction | None = option(Options.number)
     max_samples: int | None = option(_max_samples)
     weight: Fraction | None = option(Options.number)
+    partition_by: str | int | None = option(_column)
+    partition_weights: PartitionWeights = option(read_partition_weights, PartitionWeights())
     resample: str = choice("rotate", "random", "never")
     exclude: tuple[int, ...] | str | None = option(_exclude)
     max_bad_rows: int = option(Options.whole, 0)
@@ -150,13 +182,14 @@ class SourceConfig:
     @property
     def objects(self) -> dict[str, Any]:
         """By config path, the options that are set and may hold any object."""
-        keys = "dataset", "filter", "map", "transform", "collate_fn"
+        keys = "dataset", "filter", "map", *TRANSFORMS["train"], "eval_transform", "collate_fn"
         given = {key: getattr(self, key) for key in keys} | {"load": self.load or None}
         return {f"{self.where}.{key}": value for key, value in given.items() if value is not None}
 
     def hold_out(self, role: str) -> tuple[HoldOut, int | None]:
         """The split and the cap of `val` or `test`."""
-        return getattr(self, f"{role}_split"), getattr(self, f"max_{role}_samples")
+        fold = Fold(self.fold or 0, self.folds) if self.folds and role == "val" else None
+        return fold or getattr(self, f"{role}_split"), getattr(self, f"max_{role}_samples")
 
     def check_kind(self, is_stream: bool) -> None:
         """Refuse what this kind of source cannot do. A `_target_` shows its kind only at setup."""
@@ -179,6 +212,12 @@ class SourceConfig:
                 reasons["exclude"] = (
                     "needs random access, which a stream has not. Leave those rows out with filter."
                 )
+            for key in ("folds", "hold_out_by", "stratify_by", "partition_by"):
+                if getattr(self, key) is not None:
+                    reasons[key] = (
+                        "needs a pass over all rows, which a stream does not make in advance. "
+                        "Remove streaming: true, or make a source of each side or value with filter."
+                    )
             if self.num_proc:
                 reasons["num_proc"] = (
                     "does not apply to a stream, which workers map. Use num_workers."
@@ -219,7 +258,10 @@ def read_source(name: str, value: Any) -> SourceConfig:
     else:
         raise SamplingError(f"{where}: has no data. Give it a path or a dataset.")
     if "filter" not in options and "map" not in options:
-        options.refuse(["num_proc"], "has no filter or map to run. Remove it.")
+        given = ["num_proc", *["batched"] * bool(options.get("batched"))]
+        options.refuse(given, "has no filter or map to run. Remove it.")
+    if "partition_by" not in options:
+        options.refuse(["partition_weights"], "has no partitions to weigh. Set partition_by too.")
     source = options.read(SourceConfig, name=name)
     source = replace(source, split=None) if options.is_null("split") else source
     _check_splits(source, options)
@@ -231,17 +273,35 @@ def read_source(name: str, value: Any) -> SourceConfig:
 
 
 def _check_splits(source: SourceConfig, options: Options) -> None:
+    if source.folds is None:
+        options.refuse(["fold"], "is one of no folds. Set folds too.")
+    elif source.val_split is not None:
+        options.fail(
+            "val_split", "conflicts with folds, which choose the validation rows. Keep one."
+        )
+    elif (source.fold or 0) >= source.folds:
+        options.fail("fold", f"is not below folds, {source.folds}. Count them from 0.")
+    # A share of 0 is how a hold-out is turned off for one run.
+    given = [options.get(key) for key in ("val_split", "test_split", "folds") if key in options]
+    if source.split is not None and not given:
+        options.refuse(["eval_transform"], "has no rows to run on. Set val_split too.")
+    if all(isinstance(held, str) and not _NUMBER.fullmatch(held) for held in given):
+        options.refuse(
+            ["hold_out_by", "stratify_by"],
+            "chooses the rows of a share, and none is held out. Set val_split or test_split to a "
+            "share, or set folds.",
+        )
     for role in ("val", "test"):
         split, cap = source.hold_out(role)
         if split is not None and split == source.split:
             options.fail(f"{role}_split", "is also the training split. Name another, or a share.")
         implied = source.split is None and role == "val" and source.test_split is None
-        if cap is not None and options.get(f"{role}_split") is None and not implied:
+        if cap is not None and split is None and f"{role}_split" not in options and not implied:
             options.fail(f"max_{role}_samples", f"has no rows to cap. Set {role}_split too.")
     shares = [held for held in (source.val_split, source.test_split) if isinstance(held, Fraction)]
     if sum(shares) >= 1 and source.split is not None:
         options.fail("test_split", "and val_split leave no rows to train on. Lower them.")
     if source.split is None:
-        keys = "fraction", "max_samples", "weight", "exclude"
-        given = [key for key in keys if getattr(source, key)]
+        keys = "fraction", "max_samples", "weight", "exclude", "train_transform"
+        given = [key for key in keys if getattr(source, key)] + ["partition_weights"]
         options.refuse(given, "conflicts with split: null, which is never trained on. Remove it.")

@@ -18,6 +18,7 @@ from lightning_sampling.loading.tasks import Receipts, Task
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import Plan
 from lightning_sampling.plan.integers import Ints, make_key
+from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.source import Request, Served, Source
 
 _MOST_COPIED_BYTES = 64 << 20
@@ -111,9 +112,13 @@ class BatchReader(Dataset[Any]):
         return addresses
 
     def _collate(self, rows: list[Any], task: Task) -> Any:
-        if collate_fn := self._sources[int(task.sources[0])].finish.collate_fn:
+        first = self._sources[int(task.sources[0])]
+        if collate_fn := first.finish.collate_fn:
+            # No other batch of the epoch, on any rank, begins with this draw.
+            key = make_key(self._seed, "collate", first.name, task.epoch, int(task.draws[0]))
             try:
-                return collate_fn(rows)
+                with borrowed(key):
+                    return collate_fn(rows)
             except StopIteration as error:
                 # A DataLoader would take it for the end of the epoch.
                 raise SamplingError(

@@ -157,7 +157,8 @@ def _groups(having: list[_Labels]) -> list[list[_Labels]]:
 
 def _has_functions(use: Use) -> bool:
     source = use.recipe.source
-    return bool(source.map or source.transform or use.split.is_custom)
+    functions = source.map, source.transform, source.train_transform, source.eval_transform
+    return any(functions) or use.split.is_custom
 
 
 def _picked(use: Use, column: Column) -> set[Column]:

@@ -4,10 +4,11 @@ import copy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from lightning_sampling.config.module import Config
-from lightning_sampling.config.source import SourceConfig
+from lightning_sampling.config.source import TRANSFORMS, SourceConfig
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.forms import Forms
@@ -46,12 +47,15 @@ class Recipe:
         """What is neither trained on nor evaluated, by reason."""
         self.bad_rows = BadRows(Ledger(source.max_bad_rows), "")
         self._note_warnings = NoteWarnings(source.where)
-        self._finish = Finish(
-            resolve(source.transform, f"{source.where}.transform"),
-            # Under `lm` the fields are picked before tokenizing.
-            None if config.lm else source.fields,
-            resolve(source.collate_fn, f"{source.where}.collate_fn") or collate_fn,
-        )
+        options = dict.fromkeys(chain(*TRANSFORMS.values()))
+        given = {key: resolve(getattr(source, key), f"{source.where}.{key}") for key in options}
+        collate_fn = resolve(source.collate_fn, f"{source.where}.collate_fn") or collate_fn
+        # Under `lm` the fields are picked before tokenizing.
+        fields = None if config.lm else source.fields
+        self._finishes = {
+            role: Finish({key: f for key in keys if (f := given[key])}, fields, collate_fn)
+            for role, keys in TRANSFORMS.items()
+        }
 
     def for_split(self, name: str) -> "Recipe":
         """Each split numbers its own rows. All else is shared."""
@@ -98,7 +102,7 @@ class Recipe:
         )
 
     def sized(self, rows: Selection, role: str, is_table: bool) -> Source:
-        source = SizedSource(self.source.name, self._finish, self.bad_rows, rows)
+        source = SizedSource(self.source.name, self._finishes[role], self.bad_rows, rows)
         lm, trains = self.config.lm, role == "train"
         if lm is None or not len(rows) or (trains and self.source.is_off):
             return source
@@ -134,7 +138,7 @@ class Recipe:
             stream = replace(stream, packer=packer)
         weighed = 1 if self.config.weigh_by == "samples" else _ROWS_TO_WEIGH
         return StreamedSource(
-            source.name, self._finish, self.bad_rows, stream, size, first_row, weighed
+            source.name, self._finishes["train"], self.bad_rows, stream, size, first_row, weighed
         )
 
     def too_few(self, role: str, size: int, available: int) -> SamplingError:

@@ -26,7 +26,7 @@ def step_rows(lookup: Lookup, found: Found, mixture: Mixture) -> list[dict[str, 
             texts = (
                 ["(no longer in the config)"]
                 if isinstance(source, GoneSource)
-                else _excerpts(value if source.finish.transform else source.finish(value), mixture)
+                else _excerpts(value if source.finish.transforms else source.finish(value), mixture)
             )
             for (_, row), text in zip(source.origins(request, None)[0], texts, strict=True):
                 short = text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS - 3]}..."

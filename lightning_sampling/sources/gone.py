@@ -20,4 +20,4 @@ class GoneSource(SizedSource):
         ledger = ledger or Ledger(0)
         # Only training rows are noted with their draws.
         split = next((row[0] for row, draws in ledger.met.items() if draws), "")
-        super().__init__(name, Finish(None, None, None), BadRows(ledger, split), selection)
+        super().__init__(name, Finish({}, None, None), BadRows(ledger, split), selection)

@@ -110,7 +110,7 @@ class SizedSource(Source):
         return Reading(self._read(request), _seeds(request))
 
     def _read(self, request: Request) -> list[Any]:
-        has_function = self.finish.transform or self.finish.collate_fn
+        has_function = self.finish.transforms or self.finish.collate_fn
         return self.selection.read(request.addresses, is_uniform=not has_function)
 
     def _are_lost(self, request: Request, barred: Barred) -> Flags:

@@ -91,21 +91,22 @@ class Served(NamedTuple):
 class Finish:
     """What happens to a sample after it is read."""
 
-    transform: Function | None
+    transforms: Mapping[str, Function]
+    """By option, in order."""
     fields: Fields | None
     collate_fn: Function | None
     renumberings: tuple[Renumbering, ...] = ()
 
     @property
     def changes_rows(self) -> bool:
-        return bool(self.transform or self.renumberings)
+        return bool(self.transforms or self.renumberings)
 
     def __call__(self, row: Any) -> Any:
-        if self.transform:
+        for option, transform in self.transforms.items():
             # A function that edits its argument must not edit the user's own dataset.
-            row = self.transform(dict(row) if type(row) is dict else row)
+            row = transform(dict(row) if type(row) is dict else row)
             if row is None:
-                raise SamplingError("transform returned None. Return the row.")
+                raise SamplingError(f"{option} returned None. Return the row.")
         row = pick(row, self.fields)
         for renumbering in self.renumberings:
             row = renumbering(row)
@@ -233,7 +234,7 @@ class Source(ABC):
 
     def by_option(self) -> dict[str, Any]:
         """What it holds of the user's objects, or the parts of it that hold them."""
-        return {"transform": self.finish.transform, "collate_fn": self.finish.collate_fn}
+        return {**self.finish.transforms, "collate_fn": self.finish.collate_fn}
 
     def finished(
         self, request: Request, reading: Reading, seed: int, *, goes_on: bool = False
@@ -251,13 +252,14 @@ class Source(ABC):
             )
 
         keys = (make_key(seed, "transform", self.name, *draw) for draw in reading.seeds)
-        return map_seeded(finish, reading.values, keys if self.finish.transform else None)
+        return map_seeded(finish, reading.values, keys if self.finish.transforms else None)
 
     def _finished(self, value: Any, place: Callable[[], str]) -> Any:
         try:
             return self.finish(value)
         except Exception as error:
-            raise row_error(self.where, place(), "transform", error) from harmless(error)
+            doing = " or ".join(self.finish.transforms or ["fields"])
+            raise row_error(self.where, place(), doing, error) from harmless(error)
 
     def _without_stand_in(self, failures: Iterable[Failure]) -> SamplingError:
         last = [f"\n{failure.message}" for failure in failures][-1:]
