@@ -171,7 +171,9 @@ class Data:
         if self.sampler and not self.sampler.tracker.is_held and not self.recalled:
             return self.sampler.tracker.present
         if not (state := self.recalled or self.loaded):
-            return self.with_asked(Position(), layout)
+            # Another Trainer, such as one that validates, may have replaced the one that trained.
+            trained = self.sampler and self.sampler.tracker.committed
+            return self.with_asked(trained or Position(), layout)
         # Kept, since opening a state warns and may take a while.
         if self._opened is None or self._opened[0] is not state:
             saved = replace(layout, **state["layout"])

@@ -248,3 +248,49 @@ def test_weights_of_a_temperature_that_no_float_holds_can_be_replaced():
     data = SamplingDataModule({"a": range(2000), "b": range(1990)}, temperature=0.01)
     data.reweight({"a": 1, "b": 3})
     assert data.weights == {"a": 0.25, "b": 0.75}
+
+
+def test_a_reweight_at_every_step_delays_no_skip_and_no_stage():
+    def run(**options):
+        sources = {name: {"dataset": range(99), "weight": 1} for name in "ab"}
+        data, seen = SamplingDataModule(sources, 4, epoch_size=48, **options), []
+        for step, _ in enumerate(data.train_dataloader()):
+            seen.append(set(data.origin.sources))
+            data.reweight({"a": step + 2})
+        return seen, data
+
+    seen, data = run(skip=[{"at_step": 4, "steps": 2}])
+    assert len(seen) == 10
+    with pytest.raises(SamplingError, match="passes over, 4 to 5"):
+        data.origin_at(0, 4)
+    seen, _ = run(schedule=[{"from_step": 4, "weights": {"a": 0}}])
+    assert seen[4] == {"b"} and "a" in seen[3] & seen[5]
+
+
+def _texts(rows, weight=1):
+    return {"dataset": [{"text": "x" * (3 + n % 9)} for n in range(rows)], "weight": weight}
+
+
+_BY_TOKENS = {"lm": {"tokenizer": "bytes", "max_length": 16}, "weigh_by": "tokens"}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "options", "shares"),
+    [
+        (range(200), {"c": range(100)}, {}, {"a": 0.8, "b": 0, "c": 0.2}),
+        (range(200), {"a": range(201)}, {}, {"a": 1, "b": 0}),
+        (_texts(200), {"a": _texts(211)}, _BY_TOKENS, {"a": 1, "b": 0}),
+        (_texts(200), {"a": _texts(211, weight=3)}, {}, {"a": 0.75, "b": 0.25}),
+        (_texts(200), {"a": _texts(200, weight=3)}, {}, {"a": 0.75, "b": 0.25}),
+    ],
+)
+def test_reweights_outlast_all_but_new_weights_in_the_config(before, after, options, shares):
+    sources, options = dict.fromkeys("ab", before), options | {"epoch_size": 24}
+    data = SamplingDataModule(sources, 4, **options)
+    next(iter(data.train_dataloader()))
+    data.reweight({"a": 1, "b": 0})
+    changed = SamplingDataModule(sources | after, 4, on_mismatch="continue", **options)
+    changed.load_state_dict(data.state_dict())
+    with pytest.warns(match="The mixture changed") as caught:
+        assert changed.weights == pytest.approx(shares)
+    assert ("replace what reweight gave to a, b" in str(caught[0].message)) == bool(shares["b"])

@@ -68,4 +68,5 @@ def first_timeline(state: Mapping[str, Any], saved: Position, steering: Steering
         found = Steering(steering.plan, layout, is_timed=False).foreseen(start, None, step)
         if (found.turn, found.cursor.point) == (saved.turn, saved.cursor.point):
             return found.timeline
-    return Timeline().paced(Pace(step, saved.turn))
+    sizes = layout.batch_size, layout.world_size, layout.drop_last
+    return Timeline(first_layout=sizes).paced(Pace(step, saved.turn))

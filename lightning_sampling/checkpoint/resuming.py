@@ -1,5 +1,6 @@
 """Where a run goes on from a state, under a config that may have changed since."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -200,16 +201,30 @@ class _Resume:
         """What was reweighted stays, unless the config now has other weights for its sources."""
         cursor, terms = self._saved.cursor, self._mixture.terms
         course, config = self._plan.course(cursor), self._mixture.config
-        if not (kept := course.schedule.reweighted_at(cursor.point)):
+        reweighted = course.schedule.reweighted_at(cursor.point)
+        if not (kept := {name: reweighted[name] for name in reweighted if name in terms.sources}):
             return {}
-        outset = course.schedule.outset
+        outset, saved = course.schedule.outset, self._state["mixture"]["sources"]
         before, now = (weights_at(Schedule(t, outset), cursor) for t in (course.terms, terms))
-        is_same = all(before[name] == now[name] for name in before.keys() & now.keys())
-        # Budgets are on another scale than weights that were given.
+        for name in before.keys() & now.keys():
+            # A weight in samples also moves with a source's size, or its tokens in a sample.
+            if course.terms.sources[name].identity == terms.sources[name].identity:
+                if before[name] != now[name]:
+                    return {}
+            elif name in saved and name in self._codec.signature["sources"]:
+                then, given = (
+                    s[name]["options"] for s in (saved, self._codec.signature["sources"])
+                )
+                if then["weight"] != given["weight"]:
+                    return {}
         is_weighted = config.schedule or any(source.weight for source in config.sources.values())
+        if not is_weighted and now.keys() - kept.keys() and any(kept.values()):
+            # A new source has its budget, so the others together must have theirs.
+            budgets = float(min(sum(now[name] for name in kept), sys.float_info.max))
+            kept = {name: weight / sum(kept.values()) * budgets for name, weight in kept.items()}
         weights = list(weights_at(Schedule(terms, outset, kept), cursor).values())
         fills = can_fill(terms.epoch_size, weights, [s.ceiling for s in terms.sources.values()])
-        return kept if is_same and fills and (is_weighted or now.keys() <= kept.keys()) else {}
+        return kept if fills else {}
 
     def _notes_on_sources(self, position: Position) -> list[str]:
         saved = self._saved.cursor
@@ -223,7 +238,15 @@ class _Resume:
             or standings[name].identity != self._mixture.terms.sources[name].identity
         ]
         cut = [f"sources.{name}" for name in position.streams if name in self._cut_short]
+        reweighted = [
+            self._plan.course(cursor).schedule.reweighted_at(cursor.point)
+            for cursor in (saved, position.cursor)
+        ]
+        dropped = sorted(
+            reweighted[0].keys() & self._mixture.terms.sources.keys() - {*reweighted[1]}
+        )
         notes = {
+            f"The config's weights replace what reweight gave to {listing(dropped)}.": dropped,
             f"These are new or changed, and start afresh: {listing(afresh)}.": afresh,
             f"These go on after the rest of their shuffle buffers: {listing(cut)}.": cut,
         }

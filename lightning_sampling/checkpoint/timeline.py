@@ -78,6 +78,17 @@ class Timeline:
     exclusions: tuple[tuple[int, str, str], ...] = ()
     """A batch, a source, and the rows that it excluded from then on."""
 
+    first_layout: tuple[int, int, bool] | None = None
+    """For the batches of a first release's run that the logs do not have."""
+
+    def in_epoch(self, epoch: int, batches: int) -> list[tuple[Start, int]]:
+        """Its stints, each with its number of batches, once the run has had that many."""
+        first, end = (self.starts.count_until(e, attrgetter("epoch")) for e in (epoch - 1, epoch))
+        starts = [self.starts[index] for index in range(first, end)]
+        last = self.starts[end].batch if end < len(self.starts) else batches
+        ends = [*(start.batch for start in starts[1:]), last]
+        return [(start, at - start.batch) for start, at in zip(starts, ends, strict=False)]
+
     def exclusions_at(self, batch: int) -> dict[str, str]:
         return {name: rows for since, name, rows in self.exclusions if since <= batch}
 
@@ -134,6 +145,7 @@ class Timeline:
             "stages": tuple(map(tuple, plain.get("stages", ()))),
             "skips": tuple(map(tuple, plain.get("skips", ()))),
             "exclusions": tuple(map(tuple, plain.get("exclusions", ()))),
+            "first_layout": tuple(plain.get("first_layout", ())) or None,
             "gaps": tuple(map(Gap._make, plain.get("gaps", ()))),
         }
         return cls(**{**plain, **read})

@@ -1,7 +1,7 @@
 """All that depends on Lightning's private layout. `make test-oldest` checks the oldest we admit."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import lightning
 from lightning.pytorch import Trainer
@@ -91,25 +91,59 @@ def start_at_batch(trainer: Trainer, batch_idx: int) -> None:
     loop.reset = reset_once  # type: ignore[method-assign]
 
 
-def before_each_batch(trainer: Trainer, pass_over: Callable[[], int] | None) -> None:
-    """`pass_over` gives the batches that it skipped. No hook comes before a batch is fetched."""
+class Skipper(Protocol):
+    def pass_over(self, trainer: Trainer) -> int:
+        """Gives the batches that it skipped."""
+
+    def is_validated(self, trainer: Trainer) -> bool:
+        """Whether validation has run since the last optimizer step."""
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None: ...
+
+
+def before_each_batch(trainer: Trainer, skipper: Skipper | None) -> None:
+    """No hook comes before a batch is fetched."""
     loop: Any = trainer.fit_loop.epoch_loop
+    trained_in = None
 
     def advance(fetcher: Any) -> None:
-        if pass_over and (skipped := pass_over()):
+        nonlocal trained_in
+        assert skipper is not None
+        if skipped := skipper.pass_over(trainer):
             loop.batch_progress.current.increment_by(skipped)
             fetcher.fetched += skipped
-            if loop.batch_progress.current.ready >= trainer.num_training_batches:
-                # The epoch ends as after its last batch. Lightning then counts a step for that.
-                fetcher.done = loop.batch_progress.is_last_batch = True
-                loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
-                loop._batches_that_stepped -= not loop._should_accumulate()
-                return
-        type(loop).advance(loop, fetcher)
+        if not skipped or loop.batch_progress.current.ready < trainer.num_training_batches:
+            trained_in = trainer.current_epoch
+            type(loop).advance(loop, fetcher)
+            return
+        fetcher.done = loop.batch_progress.is_last_batch = True
+        loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+        if is_idle := trained_in != trainer.current_epoch:
+            _end_epoch_unseen(trainer, skipper)
+        # Early stopping would count a second validation of the same weights against them.
+        if is_idle or skipper.is_validated(trainer):
+            raise StopIteration
+        # Lightning now does what follows an epoch's last batch, and counts a step for that.
+        loop._batches_that_stepped -= not loop._should_accumulate()
 
     vars(loop).pop("advance", None)
-    if pass_over:
+    if skipper:
         vars(loop)["advance"] = advance
+
+
+def _end_epoch_unseen(trainer: Trainer, skipper: Skipper) -> None:
+    """Hooks and monitors at the end of an epoch expect its training metrics, and this has none."""
+    fit_loop, logging = trainer.fit_loop, trainer._logger_connector
+
+    def end_once() -> None:
+        del fit_loop.on_advance_end
+        logging.epoch_end_reached()
+        fit_loop.epoch_progress.increment_processed()
+        skipper.on_train_epoch_end(trainer, trainer.lightning_module)
+        logging.on_epoch_end()
+        fit_loop.epoch_progress.increment_completed()
+
+    fit_loop.on_advance_end = end_once  # type: ignore[method-assign]
 
 
 def set_batch_size(trainer: Trainer, size: int) -> None:

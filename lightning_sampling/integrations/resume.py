@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -45,6 +44,7 @@ class ExactResume(Callback):
         """Lightning's, as they stood at what is committed."""
         self._global_step: int | None = None
         """That of the last commit, while the tracker's loader is being trained on."""
+        self._validated_step: int | None = None
         self._is_loop_rewritten = False
         self._plateau = PlateauStep()
         # Now, since a checkpoint that is saved on an exception must not wait for a file.
@@ -139,8 +139,8 @@ class ExactResume(Callback):
             asked, self._data.asked = self._data.asked, {}
             if asked:
                 sampler.reweighted(asked)()
-            if self._data.config.at_steps:
-                internals.before_each_batch(trainer, partial(self._make_due, trainer))
+            if sampler.steering.next_due(sampler.tracker.latest) is not None:
+                internals.before_each_batch(trainer, self)
             if trainer.lr_scheduler_configs:
                 _warn_of_uneven_epochs(sampler)
             if not any(True for _ in _samplers_in_use(trainer)):
@@ -176,6 +176,12 @@ class ExactResume(Callback):
         if self._global_step is not None:
             if trainer.global_step != self._global_step or trainer.is_last_batch:
                 self._commit(trainer, inside_step=True)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validated_step = trainer.global_step
+
+    def is_validated(self, trainer: Trainer) -> bool:
+        return self._validated_step == trainer.global_step
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._global_step is None:
@@ -254,7 +260,7 @@ class ExactResume(Callback):
         )
         return sampler
 
-    def _make_due(self, trainer: Trainer) -> int:
+    def pass_over(self, trainer: Trainer) -> int:
         """The stages and skips of the coming optimizer step. Gives the batches skipped."""
         sampler, step = self._in_use(trainer), trainer.global_step
         assert sampler is not None
@@ -270,6 +276,7 @@ class ExactResume(Callback):
         rate, paces = (trainer.accumulate_grad_batches, 1), position.timeline.paces
         if trainer.lightning_module and not trainer.lightning_module.automatic_optimization:
             rate = max(pace[2:] for pace in (Pace(), *paces.latest[-3:]) if pace.steps)
+            rate = rate if trainer.global_step else (1, len(trainer.optimizers) or 1)
         return replace(position, timeline=replace(position.timeline, rate=rate))
 
     def _with_asked(self, position: Position, sampler: TrainingSampler) -> Position:

@@ -1,6 +1,6 @@
 """What a training step held or will hold, from a run's position alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -52,7 +52,12 @@ class Lookup:
                     f"passes over, {gap.batch_idx:,} to {gap.batch_idx + gap.batches - 1:,}. To "
                     "see it, look from an earlier checkpoint, without the skip."
                 )
-        cursor = position.cursor
+        cursor, first = position.cursor, position.timeline.first_layout
+        if first and (is_any_layout or layout.world_size == first[1]):
+            # What lies before the first stint that is known ran under the first release.
+            known = starts[0].cursor(cursor.history) if starts else cursor
+            if (epoch, batch_idx) < (known.epoch, self._plan.batch_idx(Layout(*first), known)):
+                layout = Layout(*first)
         if cursor.epoch != epoch or batch_idx < self._plan.batch_idx(layout, cursor):
             cursor = cursor.at_epoch(epoch)
         if not 0 <= batch_idx < (count := self._plan.steps(layout, cursor)):
@@ -109,21 +114,10 @@ class Lookup:
 
 def _trained(position: Position, epoch: int, batch_idx: int) -> Found | None:
     """After a resume with a larger batch an index may have run twice, and the later one counts."""
-    for start, batches in _starts_in(position, epoch):
+    for start, batches in reversed(position.timeline.in_epoch(epoch, position.batch)):
         if 0 <= batch_idx - start.batch_idx < batches:
             return _found(start, position, batch_idx - start.batch_idx)
     return None
-
-
-def _starts_in(position: Position, epoch: int) -> Iterator[tuple[Start, int]]:
-    """From the last to the first, each with its number of batches."""
-    starts = position.timeline.starts
-    count = starts.count_until(epoch, attrgetter("epoch"))
-    end = starts[count].batch if count < len(starts) else position.batch
-    for index in reversed(range(starts.count_until(epoch - 1, attrgetter("epoch")), count)):
-        start = starts[index]
-        yield start, end - start.batch
-        end = start.batch
 
 
 def _found(start: Start, position: Position, steps: int) -> Found:

@@ -70,14 +70,11 @@ class TrainingSteps(Steps):
         super().__init__(sampler)
         self._stint, self._tracker, self._board = sampler.next_stint(), sampler.tracker, board
         self._iteration = self._tracker.begin(self._stint)
-        self._due: int | None = None
+        self._due: tuple[Stint | None, int | None] = None, None
 
     def tasks(self) -> Iterator[Task]:
         stint = self._stint = self._iteration.progress.stint
         self.turn, self.sources = stint.start.turn * bool(stint.start.streams), stint.sources
-        # A Trainer says when an optimizer step is due. Without one, each batch is a step.
-        due = None if self._tracker.is_held else self._sampler.steering.next_due(stint.start)
-        self._due = due and due - stint.start.step
         return _tasks(stint, self._sampler.rank)
 
     def hand_out(self, task: Task, receipts: Receipts) -> None:
@@ -97,8 +94,12 @@ class TrainingSteps(Steps):
 
     def is_amended(self) -> bool:
         stint, done, *_ = self._iteration.progress
-        if self._due is not None and stint is self._stint and self._due <= done < stint.steps:
-            steering = self._sampler.steering
+        steering = self._sampler.steering
+        if self._due[0] is not stint:
+            # A Trainer says when an optimizer step is due. Without one, each batch is a step.
+            due = None if self._tracker.is_held else steering.next_due(stint.start)
+            self._due = stint, due and due - stint.start.step
+        if (due := self._due[1]) is not None and due <= done < stint.steps:
             self._tracker.amended(lambda at, _: steering.with_due(at, at.step), steering)()
         return self._iteration.progress.stint is not self._stint
 

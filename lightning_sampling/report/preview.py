@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.steering import Steering
+from lightning_sampling.errors import listing
 from lightning_sampling.lm.notes import Note
 from lightning_sampling.mixture.columns import Columns
 from lightning_sampling.mixture.mixture import Mixture
@@ -85,6 +86,14 @@ def make_preview(
     }
     is_steered = bool(history.changes or position.timeline.gaps or waiting)
     stages, notes = stages_of(plan, history, most_changes)
+    stints = [stint for stint in position.timeline.in_epoch(epoch, position.batch) if stint[1]]
+    sizes = {start.layout[:2] for start, _ in stints} - {(layout.batch_size, layout.world_size)}
+    # Another world size than the run's asks what the epoch would be there.
+    if sizes and position.timeline.starts[-1].layout[1] == layout.world_size:
+        rest = plan.batcher(layout, position.cursor).count * (position.cursor.epoch == epoch)
+        steps = rest + sum(batches for _, batches in stints)
+        earlier = listing(f"batch size {size:,} at world size {n:,}" for size, n in sorted(sizes))
+        notes.append(f"The steps include those that ran with {earlier}.")
     notes += waiting + [
         f"Batches {gap.batch_idx:,} to {gap.batch_idx + gap.batches - 1:,} are passed over, and "
         "not counted."

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 
 from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.checkpoint import agreement
@@ -221,6 +221,8 @@ def test_a_model_that_steps_two_optimizers_itself():
     make = partial(two, skip=[{"at_step": 8, "steps": 4}])
     steps = check_every_resume(make, Manual)
     assert rows(steps) == rows(whole[:4] + whole[6:])
+    at_once = fit(two(skip=[{"at_step": 0, "steps": 4}]), Manual(), max_steps=2).steps
+    assert rows(at_once) == rows(whole[2:3])
     data = recalled(make(), "after-10.ckpt")
     assert [pairs(data.origin_at_step(n)) for n in range(20)] == [
         origin for origin in rows(steps) for _ in range(2)
@@ -230,9 +232,12 @@ def test_a_model_that_steps_two_optimizers_itself():
 def test_the_past_is_known_after_a_change_of_batch_size_and_accumulation():
     first = fit(two(), max_steps=4, accumulate_grad_batches=2)
     first.trainer.save_checkpoint("first.ckpt")
-    second = fit(two(batch_size=3), ckpt_path="first.ckpt", max_epochs=3)
+    second = fit(two(batch_size=2), ckpt_path="first.ckpt", max_epochs=3)
     second.trainer.save_checkpoint("second.ckpt")
     assert_known(recalled(two(batch_size=5), "second.ckpt"), first.steps + second.steps)
+    epochs = Counter(step["at"][0] for step in first.steps + second.steps)
+    previews = [second.trainer.datamodule.preview(epoch) for epoch in range(3)]
+    assert [preview.steps for preview in previews] == list(epochs.values()) == [6, 10, 12]
 
 
 def test_a_wrapper_that_reads_ahead_does_not_delay_a_change():
@@ -302,6 +307,61 @@ def test_the_logger_and_the_preview_have_the_real_shares():
 def test_steering_is_refused_under_overfit_batches():
     with pytest.raises(SamplingError, match="weights: cannot be used under overfit_batches"):
         fit(two(), Steers({(0, 0): ONLY_A}), overfit_batches=2, max_epochs=1)
+
+
+def test_another_trainer_that_validates_leaves_the_history():
+    data = two({"val_split": 4})
+    model = fit(data, Steers({(0, 2): ONLY_B}), max_steps=9)
+    trainer().validate(model, datamodule=data, verbose=False)
+    assert data.weights == ONLY_B
+    assert_known(data, model.steps)
+
+
+def test_a_skip_that_an_epoch_left_unfinished_is_finished_without_the_config():
+    whole, saver = fit(two(), max_epochs=2).steps, ModelCheckpoint(".", "ended")
+    options = {"enable_checkpointing": True, "callbacks": [saver], "max_epochs": 1}
+    fit(two(skip=[{"at_step": 4, "steps": 5}]), **options)
+    assert rows(fit(two(), ckpt_path="ended.ckpt", max_epochs=2).steps) == rows(whole[9:])
+
+
+class Improves(Recorder):
+    def training_step(self, batch, batch_idx):
+        self.log("train", -float(self.global_step), on_step=False, on_epoch=True, batch_size=1)
+        return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val", -float(self.global_step), batch_size=1)
+        self.evaluated.append(self.global_step)
+
+
+@pytest.mark.parametrize(
+    ("steps", "interval", "validated"), [(20, 1.0, [4, 10]), (2, 2, [2, 4, 6, 8, 10])]
+)
+def test_a_skip_does_not_try_the_patience_of_early_stopping(steps, interval, validated):
+    data = two({"val_split": 4}, skip=[{"at_step": 4, "steps": steps}])
+    options = {"val_check_interval": interval, "num_sanity_val_steps": 0, "max_steps": 10}
+    model = fit(data, Improves(), callbacks=[EarlyStopping("val", patience=1)], **options)
+    assert (model.evaluated, len(model.steps)) == (validated, 10)
+
+
+def test_a_resume_that_skips_the_rest_of_its_epoch_needs_no_training_metric():
+    whole = fit(two(), Improves(), max_steps=12).steps
+    fit(two(), Improves(), max_steps=4).trainer.save_checkpoint("4.ckpt")
+    data, stopper = two(skip=[{"at_step": 4, "steps": 3}]), EarlyStopping("train")
+    assert rows(fit(data, Improves(), "4.ckpt", callbacks=[stopper], max_steps=9).steps) == rows(
+        whole[7:]
+    )
+
+
+def test_a_first_release_state_whose_steps_are_unknown_keeps_its_batch_size():
+    first = fit(two(), limit_train_batches=4, max_steps=10)
+    state = first.trainer.datamodule.state_dict()
+    del state["history"]
+    data = two(batch_size=3)
+    data.load_state_dict(state)
+    assert [pairs(data.origin_at(*step["at"][:2])) for step in first.steps] == rows(first.steps)
+    list(data.train_dataloader())
+    assert [pairs(data.origin_at(*s["at"][:2])) for s in first.steps[:8]] == rows(first.steps[:8])
 
 
 def _killed(folder):
