@@ -1,10 +1,10 @@
 """The core: a config in; loaders, previews, origins and state out. It knows no Lightning."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import astuple, replace
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
-from itertools import chain
+from itertools import islice
 from typing import Any
 
 from lightning_sampling.checkpoint.agreement import agreed
@@ -19,7 +19,7 @@ from lightning_sampling.config.schedule import read_weights
 from lightning_sampling.errors import warn
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.lookup import Found, Lookup
-from lightning_sampling.loading.origin import LatestOrigin, Origin, origin_of
+from lightning_sampling.loading.origin import LatestOrigin, Origin, joined, origin_of
 from lightning_sampling.loading.reader import BatchReader
 from lightning_sampling.loading.samplers import StepSampler, TrainingSampler
 from lightning_sampling.mixture.changes import check_step_stages, in_samples, shares_at
@@ -32,6 +32,8 @@ from lightning_sampling.report.excerpts import step_rows
 from lightning_sampling.report.preview import Preview, make_preview
 from lightning_sampling.report.samples import ShownSamples, show_samples
 from lightning_sampling.sources.source import Source
+
+_MOST_WARNINGS = 12
 
 NewLoader = Callable[[BatchReader, StepSampler, LatestOrigin], SamplingLoader]
 
@@ -137,7 +139,8 @@ class Data:
         self.sampler, self.recalled = sampler, None
         self._samplers.add(sampler)
         len(sampler)  # Raises if the epoch has no batch.
-        for message in sampler.plan.starved(sampler.layout).values() if not sampler.rank else ():
+        starved = sampler.plan.starved(sampler.layout)
+        for message in islice(starved.values(), 0 if sampler.rank else _MOST_WARNINGS):
             warn(message)
         return self._loader(sampler, new)
 
@@ -148,7 +151,7 @@ class Data:
         if purpose == "predict" and not sources:
             role, configs = "val", self.config.sources
             held = self.mixture.sources(role).items()
-            sources = {n: source for n, source in held if configs[source.name].split is None}
+            sources = {n: source for n, source in held if configs[source.whole].split is None}
 
         def loader(sources: Mapping[int, Source]) -> SamplingLoader:
             # Interleaved, so that a sanity check or `limit_val_batches` sees every source.
@@ -195,9 +198,8 @@ class Data:
             weights = read_weights(
                 Options({"weights": given}, "", ["weights"]), "weights", self.config.sources, set()
             )
-            self._columns.check_joining(
-                filter(weights.get, in_samples(self.mixture, weights, "weights")), "weights"
-            )
+            numbers = in_samples(self.mixture, weights, "weights")
+            self._columns.check_joining(filter(numbers.get, numbers), "weights")
             samplers = [held] if held else [s for s in self._samplers if not s.tracker.is_held]
             changes = [sampler.reweighted(weights) for sampler in samplers]
             if not samplers:
@@ -216,7 +218,7 @@ class Data:
     def origin_of(self, position: Position, batches: list[Found]) -> Origin:
         lookup = Lookup(self.plan, position)
         origins = [origin_of(task, {}, sources) for task, sources in map(lookup.task, batches)]
-        return Origin(*(list(chain(*lists)) for lists in zip(*map(astuple, origins), strict=True)))
+        return joined(origins)
 
     def rows_of(self, position: Position, batch: Found) -> list[dict[str, Any]]:
         return step_rows(Lookup(self.plan, position), batch, self.mixture)

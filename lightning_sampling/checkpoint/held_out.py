@@ -13,12 +13,15 @@ def never_trained_on(mixture: Mixture, resumed: Mapping[str, Any] | None) -> dic
     earlier = set[str]()
     if resumed:
         earlier = {*resumed["mixture"]["sources"], *resumed.get("held_out", {}).get("earlier", ())}
+    wholes = {opened.config.name: opened for opened in mixture.opened.values()}
+    # A partition may come and go with its rows.
+    was = {_whole_of(name, wholes) for name in earlier}
     # A source under a new name may be one that was trained on under its old name.
     digests = [
         held.digest
-        for name, opened in mixture.opened.items()
+        for name, opened in wholes.items()
         for role, held in opened.held_out.items()
-        if (name not in earlier and earlier <= mixture.opened.keys())
+        if (name not in was and was <= wholes.keys())
         or (resumed and _was_held_out(opened, role, resumed))
     ]
     return {"digests": digests, "earlier": sorted(earlier)}
@@ -28,10 +31,16 @@ def in_doubt(mixture: Mixture, role: str, state: Mapping[str, Any] | None) -> li
     """The sources whose rows for a role may have been trained on."""
     return [
         name
-        for name, opened in mixture.opened.items()
+        for name, opened in {each.config.name: each for each in mixture.opened.values()}.items()
         if role in opened.held_out
         if state is None or not _was_held_out(opened, role, state)
     ]
+
+
+def _whole_of(name: str, wholes: Mapping[str, Opened]) -> str:
+    """Whether or not it is still partitioned."""
+    longer = (whole for whole in wholes if name.startswith(f"{whole}/"))
+    return name if name in wholes else next(longer, name)
 
 
 def _was_held_out(opened: Opened, role: str, state: Mapping[str, Any]) -> bool:

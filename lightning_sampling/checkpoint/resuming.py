@@ -21,7 +21,7 @@ from lightning_sampling.mixture.changes import (
 )
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.plan.history import History
-from lightning_sampling.plan.schedule import Schedule, can_fill
+from lightning_sampling.plan.schedule import Schedule
 from lightning_sampling.plan.terms import StageTerms
 from lightning_sampling.streams.position import StreamPosition
 from lightning_sampling.streams.probe import Probe
@@ -109,7 +109,7 @@ class _Resume:
             before = saved.get("identity") or identity_in(state["mixture"], name, mixture)
             if name not in mixture.terms.sources:
                 parked[name] = {**saved, "identity": before}
-            elif mixture.config.sources[name].self_sharding and saved["lanes"] != lanes:
+            elif mixture.opened[name].config.self_sharding and saved["lanes"] != lanes:
                 self._changes.append(
                     f"sources.{name} shards itself, over {lanes} readers (ranks x workers) "
                     f"where there were {saved['lanes']}"
@@ -223,8 +223,7 @@ class _Resume:
             budgets = float(min(sum(now[name] for name in kept), sys.float_info.max))
             kept = {name: weight / sum(kept.values()) * budgets for name, weight in kept.items()}
         weights = list(weights_at(Schedule(terms, outset, kept), cursor).values())
-        fills = can_fill(terms.epoch_size, weights, [s.ceiling for s in terms.sources.values()])
-        return kept if fills else {}
+        return kept if terms.ceilings.can_fill(terms.epoch_size, weights) else {}
 
     def _notes_on_sources(self, position: Position) -> list[str]:
         saved = self._saved.cursor

@@ -7,7 +7,13 @@ from typing import Any
 
 from lightning_sampling.config.lm import LanguageModelConfig, read_lm
 from lightning_sampling.config.options import Options, choice, names_of, option
-from lightning_sampling.config.schedule import SkipConfig, StageConfig, read_schedule, read_skips
+from lightning_sampling.config.schedule import (
+    SkipConfig,
+    StageConfig,
+    read_schedule,
+    read_skips,
+    whole_of,
+)
 from lightning_sampling.config.source import OTHER_TRAINERS, SourceConfig, read_source
 from lightning_sampling.errors import SamplingError, brief, listing
 
@@ -146,7 +152,8 @@ def _check_weights(config: Config, options: Options) -> None:
     # Which kind of stage comes first is not known in advance, unless one starts the run.
     is_named = config.schedule and not config.schedule[0].start(1)
     for stage in (*config.schedule[:1], *(() if is_named else config.step_stages[:1])):
-        if unset := [name for name in missing if name not in stage.weights]:
+        named = {s.name for name in stage.weights if (s := whole_of(name, config.sources))}
+        if unset := [name for name in missing if name not in named]:
             raise SamplingError(
                 f"{stage.where}.weights: leaves out {listing(unset)}, with no weight to keep. Name "
                 "every source in the first stage, or give every source a weight."

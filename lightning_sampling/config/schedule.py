@@ -59,13 +59,21 @@ def read_weights(
     named = options.get(key)
     if not (isinstance(named, Mapping) and named):
         options.fail(key, "does not map sources to weights. Write it as {web: 1}.")
-    named = {name: weight for name, weight in named.items() if name not in removed}
+    gone = {n for n in named if n not in sources and {n, str(n).partition("/")[0]} & removed}
+    named = {name: weight for name, weight in named.items() if name not in gone}
     for name in named:
-        if name not in sources or sources[name].split is None:
+        if (source := whole_of(name, sources)) is None or source.split is None:
             trained = [other for other, source in sources.items() if source.split]
             options.fail(key, f"names {name}, no training source. {suggestion(name, trained)}")
-    weights = Options(named, options.where(key), sources)
+    weights = Options(named, options.where(key), named)
     return {name: number for name in named if (number := weights.number(name)) is not None}
+
+
+def whole_of(name: object, sources: Mapping[str, SourceConfig]) -> SourceConfig | None:
+    """The source with this name, or one that may have such a partition. Only its rows can tell."""
+    partitioned = (source for source in sources.values() if source.partition_by is not None)
+    fitting = (source for source in partitioned if str(name).startswith(f"{source.name}/"))
+    return sources[name] if isinstance(name, str) and name in sources else next(fitting, None)
 
 
 def read_skips(options: Options) -> tuple[SkipConfig, ...]:

@@ -216,7 +216,7 @@ class SourceConfig:
                 if getattr(self, key) is not None:
                     reasons[key] = (
                         "needs a pass over all rows, which a stream does not make in advance. "
-                        "Remove streaming: true, or make a source of each side or value with filter."
+                        "Remove streaming: true, or make a source of each side with filter."
                     )
             if self.num_proc:
                 reasons["num_proc"] = (

@@ -140,8 +140,10 @@ class SamplingDataModule(LightningDataModule):
 
     @property
     def source_names(self) -> list[str]:
-        """The sources' names, sorted."""
-        return list(self._core.config.sources)
+        """The sources' names, sorted. Those of partitions are known only by reading the data."""
+        sources = self._core.config.sources
+        is_partitioned = any(source.partition_by is not None for source in sources.values())
+        return list(self._core.mixture.names if is_partitioned else sources)
 
     @property
     def origin(self) -> Origin:

@@ -23,7 +23,7 @@ class BadRowCounter:
             if source.bad_rows.limit or source.bad_rows.ledger.met
         }
         for number, bad_rows in self._watched.items():
-            open_channel(sources[number].name, bad_rows.ledger)
+            open_channel(sources[number].whole, bad_rows.ledger)
 
     def __call__(self, task: Task, failures: BatchFailures) -> None:
         for number, of_source in failures.items():

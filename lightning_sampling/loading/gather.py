@@ -19,10 +19,19 @@ from lightning_sampling.storage.rows import ArrowView
 class Gather:
     """`views` are by source, each with the batch's columns in the order of `keys`.
 
+    Partitions share a view, and `viewed` says whose each source uses.
     `room` is the bytes that it may copy.
     """
 
-    def __init__(self, views: Mapping[int, ArrowView], keys: Sequence[str], room: int) -> None:
+    def __init__(
+        self,
+        views: Mapping[int, ArrowView],
+        viewed: Mapping[int, int],
+        keys: Sequence[str],
+        room: int,
+    ) -> None:
+        self._viewed = np.zeros(max(viewed) + 1, np.int64)
+        self._viewed[list(viewed)] = list(viewed.values())
         self._files = {s: view.files for s, view in views.items() if view.files}
         for files in self._files.values():
             files.check(None)
@@ -38,7 +47,9 @@ class Gather:
     ) -> "Gather | None":
         """None unless all the sources' samples are plain rows of tables with the same keys."""
         views, keys = {}, set()
-        for number, source in sources.items():
+        firsts = {source.whole: number for number, source in reversed(list(sources.items()))}
+        for number in sorted(firsts.values()):
+            source = sources[number]
             view, finish = source.arrow, source.finish
             if view is None or finish.changes_rows or finish.collate_fn:
                 return None
@@ -48,9 +59,11 @@ class Gather:
                 return None
             views[number] = replace(view, table=view.table.select(columns))
             keys.add(tuple(kept or named))
-        return cls(views, keys.pop(), room) if len(keys) == 1 else None
+        viewed = {number: firsts[source.whole] for number, source in sources.items()}
+        return cls(views, viewed, keys.pop(), room) if len(keys) == 1 else None
 
     def __call__(self, sources: Ints, rows: Ints) -> dict[str, Any] | None:
+        sources = self._viewed[sources]
         if self._indices:
             rows = rows.copy()
             for source in self._indices.keys() & set(sources.tolist()):

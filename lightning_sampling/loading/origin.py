@@ -1,7 +1,9 @@
 """Where a batch came from."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, field
+from itertools import chain
+from typing import ClassVar
 
 from lightning_sampling.checkpoint.bad_rows import hear
 from lightning_sampling.loading.bad_rows import BatchFailures
@@ -26,8 +28,23 @@ class Origin:
     is_filler: list[bool] = field(default_factory=list)
     files: list[str | None] = field(default_factory=list)
 
+    _wholes: ClassVar[Mapping[str, str]] = {}
+    """By the name of each source in it. No field, so that an origin is still four lists."""
+
     def __len__(self) -> int:
         return len(self.sources)
+
+
+def whole_in(origin: Origin, name: str) -> str:
+    """The source of which a name is a partition, or that name. Only its form can tell for an origin
+    that was made by hand."""
+    return origin._wholes.get(name) or name.partition("/")[0]
+
+
+def joined(origins: Sequence[Origin]) -> Origin:
+    origin = Origin(*(list(chain(*lists)) for lists in zip(*map(astuple, origins), strict=True)))
+    vars(origin)["_wholes"] = dict(chain.from_iterable(each._wholes.items() for each in origins))
+    return origin
 
 
 def origin_of(
@@ -38,11 +55,11 @@ def origin_of(
 ) -> Origin:
     """`failures` are those of the task's reading. If it is only looked up, the ledgers tell."""
     held: dict[int, tuple[list[RowId], bool]] = {}
-    for number, indices, drawn in task.requests():
+    for number, indices, wanted in task.requests():
         source, receipt = sources[number], receipts.get(number)
         if failures is None:
             hear(source.bad_rows.ledger)
-        request = source.settled(drawn, None if failures is None else failures.get(number, ()))
+        request = source.settled(wanted, None if failures is None else failures.get(number, ()))
         stand_ins = source.stand_ins(request, receipt)
         fillers = (task.is_filler or draw in stand_ins for draw in request.draws.tolist())
         samples = zip(source.origins(request, receipt), fillers, strict=True)
@@ -52,7 +69,9 @@ def origin_of(
         for index, number in enumerate(task.sources.tolist())
         for file, row in held[index][0]
     ]
-    return Origin(*map(list, zip(*entries, strict=True)))
+    origin, drawn = Origin(*map(list, zip(*entries, strict=True))), set(task.sources.tolist())
+    vars(origin)["_wholes"] = {sources[number].name: sources[number].whole for number in drawn}
+    return origin
 
 
 class LatestOrigin:

@@ -38,7 +38,7 @@ class BatchReader(Dataset[Any]):
                 "pad_to_multiple_of": lm.pad_to_multiple_of,
                 "length": None if lm.packing == "none" else lm.max_length,
             }
-        self._gathers: dict[int | None, Gather | None] = {}
+        self._gathers: dict[str | None, Gather | None] = {}
         self._servers: dict[int, Callable[[Request], Served]] = {}
         self._excluding = {n for n, source in plan.sources.items() if len(source.excluded)}
         self._parts = parts_of(plan.sources.values(), config)
@@ -95,11 +95,12 @@ class BatchReader(Dataset[Any]):
 
     def gather_for(self, source: int | None) -> Gather | None:
         """The fast path for one source's batches, or for mixed ones, if they have one."""
-        if source not in self._gathers:
-            sources = self._sources if source is None else {source: self._sources[source]}
+        whole = None if source is None else self._sources[source].whole
+        if whole not in self._gathers:
+            sources = {n: each for n, each in self._sources.items() if whole in (None, each.whole)}
             room = _MOST_COPIED_BYTES * len(sources) // len(self._sources)
-            self._gathers[source] = Gather.of(sources, self._columns, room)
-        return self._gathers[source]
+            self._gathers[whole] = Gather.of(sources, self._columns, room)
+        return self._gathers[whole]
 
     def _addresses(self, task: Task) -> Ints:
         """With the stand-ins of excluded rows."""

@@ -19,10 +19,12 @@ def parts_of(sources: Iterable[Source], config: Config) -> Titled:
     """What may keep these sources from a worker."""
     parts = []
     for source in sources:
-        given = _objects(config) | config.sources[source.name].objects
+        given = _objects(config) | config.sources[source.whole].objects
         for key, value in source.by_option().items():
             # The source's own option, or else the module's.
-            if option := next((o for o in (f"{source.where}.{key}", key) if o in given), None):
+            if option := next(
+                (o for o in (f"sources.{source.whole}.{key}", key) if o in given), None
+            ):
                 parts.append((title(option, given[option]), value))
         parts.append((f"{source.where}: its data", source))
     return parts

@@ -1,23 +1,26 @@
 """Carve a split into rows for training and rows that are held out, or evaluate it whole."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from lightning_sampling.config.source import Amount
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.convert import read_files
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.files.identity import files_identity
 from lightning_sampling.mixture.held_out import HeldOut, spread
+from lightning_sampling.mixture.holding import Holder
 from lightning_sampling.mixture.overlap import Holding
 from lightning_sampling.mixture.recipe import Recipe
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.sources.classes import Classes
 from lightning_sampling.sources.kept import KeptRows, copied
+from lightning_sampling.sources.keys import KeyColumn, key_of, read_keys
+from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.source import Source
 from lightning_sampling.storage.failures import BadRow, Failure
@@ -26,15 +29,15 @@ from lightning_sampling.streams.head import Head, find_end, read_head
 from lightning_sampling.streams.parts import Part, PartReader
 from lightning_sampling.streams.stream import MOST_IN_VAIN, Stream
 
-_SHUFFLE_BUFFER = 1000
+_SHUFFLE_BUFFER, _PROBED_LABELS = 1000, 64
 
-Amounts = Mapping[str, Fraction | int]
-"""By role, the share or number of rows to hold out."""
+Amounts = Mapping[str, Amount]
+"""By role, what to hold out."""
 
 
 class Carved(NamedTuple):
-    sources: dict[str, Source]
-    """By role."""
+    sources: dict[str, list[Source]]
+    """By role, one for each partition."""
     loaded_rows: int | None
     held_out: dict[str, HeldOut]
 
@@ -45,6 +48,30 @@ class _Split:
     classes: Callable[[], Classes] = dict
     is_custom: bool = False
     """Whether reading a row runs the user's code."""
+
+    def keyed(
+        self, recipe: Recipe, rows: Selection, options: Sequence[str]
+    ) -> tuple[Selection, dict[str, KeyColumn]]:
+        """The columns that those options name, and the rows in which they could be read."""
+        keys = {}
+        for option in options:
+            if (column := getattr(recipe.source, option)) is not None:
+                names = self._class_names(recipe, rows, column)
+                keys[option] = read_keys(rows, option, column, names, recipe.bad_rows)
+                recipe.leave_out(keys[option].failures)
+                rows = keys[option].readable(rows)
+        return rows, keys
+
+    def _class_names(self, recipe: Recipe, rows: Selection, column: str | int) -> list[str]:
+        """Splits may number their classes differently, so a key is a class's name."""
+        named = {".".join(map(str, path)): names for path, names in self.classes().items()}
+        if (names := named.get(str(column), [])) and recipe.source.map:
+            return names if self._keeps(rows, column) else []
+        return names
+
+    def _keeps(self, rows: Selection, column: str | int) -> bool:
+        """Whether `map` has left a column as it was loaded."""
+        return False
 
 
 @dataclass(frozen=True)
@@ -65,12 +92,11 @@ class SizedSplit(_Split):
         recipe.unused["tokens at the ends of files"] += self.remainder
         rows = recipe.parsed(self.rows, self.unparsed)
         rows = recipe.preprocessed(recipe.capped(rows, source.limit, "limit"))
-        total, as_loaded = len(rows), partial(self._as_loaded, rows)
+        options = ("hold_out_by", "stratify_by") if amounts else ()
+        rows, keys = self.keyed(recipe, rows, (*options, "partition_by"))
+        holder, as_loaded = Holder(recipe, rows, keys), partial(self._as_loaded, rows)
         for role, amount in amounts.items():
-            size = math.ceil(amount * total) if isinstance(amount, Fraction) else amount
-            if size > len(rows):
-                raise recipe.too_few(role, size, len(rows))
-            held, rows = rows.split(size, recipe.key(role))
+            held, rows = holder.split(rows, role, amount)
             held_out[role] = HeldOut(
                 held, as_loaded if self.is_table or not self.is_custom else None
             )
@@ -78,10 +104,11 @@ class SizedSplit(_Split):
         excluded = recipe.excluded(rows, len(self.rows))
         selections["train"] = rows
         by_role = {
-            role: recipe.sized(rows, role, self.is_table) for role, rows in selections.items()
+            role: recipe.sized(rows, role, self.is_table, keys.get("partition_by"))
+            for role, rows in selections.items()
         }
         if len(excluded):
-            by_role["train"] = by_role["train"].excluding(excluded)
+            by_role["train"] = [recipe.excluding(each, excluded) for each in by_role["train"]]
         return Carved(by_role, len(self.rows), held_out)
 
     def evaluated(self, recipe: Recipe, role: str, cap: int | None) -> Selection:
@@ -89,6 +116,14 @@ class SizedSplit(_Split):
             recipe.source.check_kind(is_stream=False)
         rows = recipe.parsed(self.rows, self.unparsed)
         return recipe.preprocessed(recipe.capped(rows, cap, f"max_{role}_samples"))
+
+    def _keeps(self, rows: Selection, column: str | int) -> bool:
+        some = rows.locate(spread(len(rows), _PROBED_LABELS))
+        # A broken row or a missing column is reported when all rows are read.
+        with borrowed(0), suppress(Exception):
+            pairs = zip(rows.read(some), self._as_loaded(rows, some), strict=True)
+            return all(key_of(a, "", column) == key_of(b, "", column) for a, b in pairs)
+        return False
 
     def _as_loaded(self, rows: Selection, addresses: Ints) -> list[Any]:
         return self.rows.read(rows.origin_rows(addresses))
@@ -123,7 +158,7 @@ class StreamedSplit(_Split):
         elif total is None and (source.fraction or not has_count):
             total = self.count() if callable(self.count) else self.count
 
-        sizes = {role: int(amounts[role]) for role in ("val", "test") if role in amounts}
+        sizes = {role: cast(int, amounts[role]) for role in ("val", "test") if role in amounts}
         held = sum(sizes.values())
         shares_columns = len(config.sources) > 1 and not config.collate_fn
         probes = bool(source.fields or shares_columns or config.lm) and not source.self_sharding
@@ -155,9 +190,9 @@ class StreamedSplit(_Split):
         )
         passed = head.numbers[held - 1] + 1 if held else 0
         left = None if total is None else max(total - passed, 0)
-        by_role["train"] = recipe.streamed(stream, left, copied(head.values[:1]), self.is_table)
+        by_role["train"] = [recipe.streamed(stream, left, copied(head.values[:1]), self.is_table)]
         if held or source.limit:
-            by_role["train"].digest()  # Raises if other rows would come first in training.
+            by_role["train"][0].digest()  # Raises if other rows would come first in training.
         if probes and not head.values and not source.is_off:
             raise stream.emptied()
         return Carved(by_role, total, held_out)
@@ -197,7 +232,7 @@ class Use:
     recipe: Recipe
     name: str
     split: Split
-    sources: dict[str, Source]
+    sources: dict[str, list[Source]]
 
     def __str__(self) -> str:
         return self.recipe.source.name + f"'s {self.name}" * (self.name != "train")

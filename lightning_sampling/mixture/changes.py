@@ -10,11 +10,12 @@ from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.plan.layout import Layout
-from lightning_sampling.plan.schedule import Schedule, can_fill
+from lightning_sampling.plan.schedule import Schedule
 
 
 def in_samples(mixture: Mixture, weights: Mapping[str, Fraction], where: str) -> dict[str, float]:
     """As a history keeps them."""
+    weights = mixture.counts.by_partition(weights, where)
     for name in weights:
         if weights[name] and name not in mixture.terms.sources:
             raise SamplingError(
@@ -46,7 +47,8 @@ def reweighted(
     stages = course.terms.stages[1:]
     has_weights = any(course.schedule.start_of(stage) <= cursor.point for stage in stages)
     if not (has_weights or (config.schedule and not config.schedule[0].start(1))):
-        unweighted = (n for n in plan.mixture.terms.sources if config.sources[n].weight is None)
+        opened = plan.mixture.opened
+        unweighted = (n for n in plan.mixture.terms.sources if opened[n].config.weight is None)
         if unset := [name for name in unweighted if name not in {**kept, **weights}]:
             raise SamplingError(
                 f"{where}: leaves out {listing(unset)}, with no weight to keep. Name every source "
@@ -58,7 +60,7 @@ def reweighted(
             return cursor
     moved = changed(plan, layout, cursor, {**kept, **weights}, where, keeps_steps=keeps_steps)
     schedule = plan.course(moved).schedule
-    drawn = [c for c, w in zip(schedule.ceilings, schedule.weights[0].values(), strict=True) if w]
+    drawn = schedule.ceilings.drawn(list(schedule.weights[0].values()))
     if len(drawn) > 1 and None not in drawn and sum(filter(None, drawn)) == plan.size:
         warn(
             f"{where}: have no effect, because fraction and max_samples settle every count. Set a "
@@ -147,8 +149,8 @@ def shares_at(plan: TrainingPlan, cursor: Cursor) -> dict[str, float]:
     amounts = {
         n: q and q * mixture.worth(n) for n, q in zip(course.terms.sources, quotas, strict=True)
     }
-    total, trained = sum(amounts.values()), (s for s in mixture.config.sources.values() if s.split)
-    return {source.name: float(amounts.get(source.name, 0) / total) for source in trained}
+    total, trained = sum(amounts.values()), (n for n, o in mixture.opened.items() if o.config.split)
+    return {name: float(amounts.get(name, 0) / total) for name in trained}
 
 
 def _check(schedule: Schedule, where: str) -> None:
@@ -159,8 +161,8 @@ def _check(schedule: Schedule, where: str) -> None:
             raise SamplingError(
                 f"{where}: would leave no source a weight{when}. Raise one above 0."
             )
-        if not can_fill(size, list(weights.values()), schedule.ceilings):
-            ceilings = zip(weights.items(), schedule.ceilings, strict=True)
+        if not schedule.ceilings.can_fill(size, list(weights.values())):
+            ceilings = zip(weights.items(), schedule.ceilings.limits, strict=True)
             allowed = listing(f"{name}: {most:,}" for (name, weight), most in ceilings if weight)
             raise SamplingError(
                 f"{where}: cannot fill an epoch of {size:,} samples{when} from the sources that "

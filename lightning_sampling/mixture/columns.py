@@ -25,7 +25,8 @@ class Columns:
         return self._shared[role]
 
     def _find_shared(self, role: str) -> list[str] | None:
-        sources, config = self._mixture.sources(role), self._mixture.config
+        config = self._mixture.config
+        sources = {source.whole: source for source in self._mixture.sources(role).values()}
         for source in sources.values():
             if source.finish.fields:
                 self._example(role, source)
@@ -80,16 +81,16 @@ class Columns:
 
     def _columns(self, role: str) -> Mapping[str, list[str]]:
         return {
-            source.name: list(as_mapping(row) or ())
+            source.whole: list(as_mapping(row) or ())
             for source in self._mixture.sources(role).values()
             for row in self._example(role, source)
         }
 
     def _example(self, role: str, source: Source) -> list[Any]:
         """One finished row, if the source can show one before training."""
-        if (role, source.name) not in self._examples:
-            self._examples[role, source.name] = source.example()
-        return self._examples[role, source.name]
+        if (role, source.whole) not in self._examples:
+            self._examples[role, source.whole] = source.example()
+        return self._examples[role, source.whole]
 
 
 def _shared(columns: Iterable[list[str]]) -> list[str]:

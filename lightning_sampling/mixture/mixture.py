@@ -17,6 +17,7 @@ from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.tokenizer import open_tokenizer
 from lightning_sampling.mixture.numbering import Numbering
 from lightning_sampling.mixture.opening import Opened, open_source, warn_of_leaks
+from lightning_sampling.mixture.partitions import shares_of
 from lightning_sampling.mixture.recipe import Recipe
 from lightning_sampling.plan.counts import Counts
 from lightning_sampling.plan.integers import make_key
@@ -31,25 +32,39 @@ _MOST_WARNINGS = 12
 
 
 class Mixture:
-    """Sources are numbered in the order of their names."""
+    """Sources are numbered in the order of their names. Partitions replace their whole."""
 
     def __init__(self, config: Config) -> None:
-        self.config, self.names = config, list(config.sources)
+        self.config = config
         collate_fn = resolve(config.collate_fn, "collate_fn")
         self.tokenizer = open_tokenizer(config.lm) if config.lm else None
-        self.opened: dict[str, Opened] = {}
-        uses = []
-        for name, source in config.sources.items():
-            self.opened[name], used = open_source(
-                Recipe(source, config, self.tokenizer, collate_fn)
-            )
+        by_name, uses = dict[str, Opened](), []
+        for source in config.sources.values():
+            made, used = open_source(Recipe(source, config, self.tokenizer, collate_fn))
+            for name in made.keys() & (by_name.keys() | config.sources.keys() - {source.name}):
+                raise SamplingError(
+                    f"{source.where}.partition_by: makes a source {name}, and there is one of "
+                    "that name. Rename it."
+                )
+            by_name |= made
             uses += used
-        self.ledgers = {name: opened.ledger for name, opened in self.opened.items()}
+        self.names = sorted(by_name)
+        self.opened = {name: by_name[name] for name in self.names}
+        self.ledgers = {opened.config.name: opened.ledger for opened in by_name.values()}
         """A state adds those of the sources that the config has lost."""
         self.notes, self._classified = warn_of_leaks(uses), [] if config.lm else uses
         # A split by itself has nothing to agree with, and asking it may take a request.
         if len(self._classified) > 1:
             self.notes += self.numbering.notes
+
+    @cached_property
+    def partitions(self) -> dict[str, list[str]]:
+        """Their names, by that of each source that has any."""
+        found: dict[str, list[str]] = {}
+        for name, opened in self.opened.items():
+            if name != opened.config.name:
+                found.setdefault(opened.config.name, []).append(name)
+        return found
 
     @cached_property
     def numbering(self) -> Numbering:
@@ -134,13 +149,17 @@ class Mixture:
 
     def _count(self) -> Counts:
         sizes = {name: opened.training_samples for name, opened in self.opened.items()}
-        return Counts(self.config, sizes, self.worth)
+        partitions = {
+            whole: shares_of(self.config.sources[whole], {n: sizes[n] or 0 for n in of}, self.worth)
+            for whole, of in self.partitions.items()
+        }
+        return Counts(self.config, sizes, self.worth, partitions)
 
     def worth(self, name: str) -> Fraction:
         """How much of what the weights are shares of is in a mean sample."""
         if self.config.weigh_by == "samples":
             return Fraction(1)
-        if self.config.sources[name].self_sharding:
+        if self.opened[name].config.self_sharding:
             raise SamplingError(
                 f"weigh_by: {self.config.weigh_by!r} needs the length of sources.{name}'s samples, "
                 "and under self_sharding no reader sees all of them. Weigh by samples."

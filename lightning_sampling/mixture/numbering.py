@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -103,7 +104,7 @@ class Numbering:
         for labels in group:
             if labels.names != shared[: len(labels.names)]:
                 renumbering = Renumbering(labels.column, [number_of[n] for n in labels.names])
-                for source in labels.use.sources.values():
+                for source in chain.from_iterable(labels.use.sources.values()):
                     renumberings = (*source.finish.renumberings, renumbering)
                     source.finish = replace(source.finish, renumberings=renumberings)
                 renumbered.append(labels.use)
@@ -172,7 +173,7 @@ def _followed(use: Use, column: Column, names: list[str]) -> set[Column]:
     in turn, and goes through `map`, `transform` and `fields`."""
     if not _has_functions(use):
         return _picked(use, column)
-    finish = replace(next(iter(use.sources.values())).finish, renumberings=())
+    finish = use.recipe.finishes[next(iter(use.sources))]
     # A broken row is reported, with its number, if and when it is really used.
     with borrowed(0), suppress(Exception):
         rows = use.split.some_rows(_PROBED_ROWS)

@@ -1,7 +1,9 @@
 """Open one source of the config: a `Source` for each role that it has rows for."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import listing, warn
@@ -17,6 +19,8 @@ from lightning_sampling.sources.source import Source
 
 @dataclass(frozen=True)
 class Opened:
+    """All but `sources` is the same for the partitions of one source."""
+
     config: SourceConfig
     sources: Mapping[str, Source]
     """By role."""
@@ -36,7 +40,8 @@ class Opened:
         return self.sources["train"].size if "train" in self.sources else 0
 
 
-def open_source(recipe: Recipe) -> tuple[Opened, list[Use]]:
+def open_source(recipe: Recipe) -> tuple[dict[str, Opened], list[Use]]:
+    """By the name of each partition, or by its own."""
     source, splits = recipe.source, Splits(recipe.source, recipe.config)
     # Test rows go first, so that they stay the same when the validation share is changed.
     wanted = {role: held for role in ("test", "val") if (held := splits.hold_out(role))}
@@ -57,7 +62,7 @@ def open_source(recipe: Recipe) -> tuple[Opened, list[Use]]:
             uses.append(Use(recipe, held, split, {role: evaluated}))
     opened = Opened(
         config=source,
-        sources={role: made for use in uses for role, made in use.sources.items()},
+        sources={},
         loaded_rows=carved.loaded_rows,
         held_out=carved.held_out,
         unused=dict(+recipe.unused),
@@ -65,7 +70,12 @@ def open_source(recipe: Recipe) -> tuple[Opened, list[Use]]:
         encoder=recipe.encoder(is_table),
         ledger=recipe.bad_rows.ledger,
     )
-    return opened, uses
+    by_name = defaultdict[str, dict[str, Source]](dict)
+    for role, made in chain.from_iterable(use.sources.items() for use in uses):
+        for partition in made:
+            by_name[partition.name][role] = partition
+    partitions = {name: replace(opened, sources=by_role) for name, by_role in by_name.items()}
+    return partitions or {source.name: opened}, uses
 
 
 def warn_of_leaks(uses: list[Use]) -> list[str]:
@@ -88,11 +98,11 @@ def warn_of_leaks(uses: list[Use]) -> list[str]:
     return leaks
 
 
-def _evaluated(split: Split, recipe: Recipe, role: str) -> Source:
+def _evaluated(split: Split, recipe: Recipe, role: str) -> list[Source]:
     source = recipe.source
     caps = source.hold_out(role)[1], source.limit if source.split is None else None
     cap = min((cap for cap in caps if cap is not None), default=None)
-    rows = split.evaluated(recipe, role, cap)
+    rows, keys = split.keyed(recipe, split.evaluated(recipe, role, cap), ["partition_by"])
     if not len(rows) and cap != 0:
         warn(f"{source.where}.{role}_split: has no rows to evaluate. Check it and the filter.")
-    return recipe.sized(rows, role, split.is_table)
+    return recipe.sized(rows, role, split.is_table, keys.get("partition_by"))

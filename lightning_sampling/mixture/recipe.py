@@ -9,16 +9,18 @@ from typing import Any
 
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.source import TRANSFORMS, SourceConfig
-from lightning_sampling.errors import SamplingError, warn
+from lightning_sampling.errors import SamplingError, listing, warn
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.forms import Forms
 from lightning_sampling.lm.notes import NoteWarnings
 from lightning_sampling.lm.packed import WindowPacker, nothing_to_train, pack
 from lightning_sampling.lm.tokenizer import Tokenizer
 from lightning_sampling.mixture.exclusions import excluded_rows
+from lightning_sampling.mixture.partitions import among, partitioned
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.sources.bad_rows import BadRows, Ledger
 from lightning_sampling.sources.functions import Function, resolve
+from lightning_sampling.sources.keys import KeyColumn
 from lightning_sampling.sources.preprocess import Preprocessor
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.sized import SizedSource
@@ -52,7 +54,7 @@ class Recipe:
         collate_fn = resolve(source.collate_fn, f"{source.where}.collate_fn") or collate_fn
         # Under `lm` the fields are picked before tokenizing.
         fields = None if config.lm else source.fields
-        self._finishes = {
+        self.finishes = {
             role: Finish({key: f for key in keys if (f := given[key])}, fields, collate_fn)
             for role, keys in TRANSFORMS.items()
         }
@@ -101,19 +103,43 @@ class Recipe:
             source.where, source.fields, Forms(source.as_chat, is_table), self._tokenizer
         )
 
-    def sized(self, rows: Selection, role: str, is_table: bool) -> Source:
-        source = SizedSource(self.source.name, self._finishes[role], self.bad_rows, rows)
+    def excluding(self, source: Source, rows: Ints) -> Source:
+        if source.name != source.whole and isinstance(source, SizedSource):
+            rows = among(source.selection, rows)
+            # Nothing could stand in for them, and to exclude one row must not end a run.
+            if len(rows) == len(source.selection):
+                self.unused["rows excluded"] -= len(rows)
+                self.unused["rows excluded, with their whole partition"] += len(rows)
+                return self._unpacked(source.name, replace(source.selection, size=0), "train")
+        return source.excluding(rows)
+
+    def sized(
+        self, rows: Selection, role: str, is_table: bool, keys: KeyColumn | None = None
+    ) -> list[Source]:
+        """One for each partition."""
+        parts = partitioned(self.source.name, rows, keys)
+        sources = [self._unpacked(name, part, role) for name, part in parts.items()]
         lm, trains = self.config.lm, role == "train"
         if lm is None or not len(rows) or (trains and self.source.is_off):
-            return source
+            return [*sources]
         seed = self.config.seed if trains and self.config.shuffle else None
-        packed = pack(source, self.encoder(is_table), lm, seed, keeps_tail=not trains)
-        if trains and not packed.size:
-            raise nothing_to_train(source.where, packed.tally(), lm)
-        if not packed.size:
-            warn(f"{source.where}.{role}_split: none of its rows has a token to evaluate.")
-        self._note_warnings(packed.tally())
-        return packed
+        packed = [pack(s, self.encoder(is_table), lm, seed, keeps_tail=not trains) for s in sources]
+        tally = sum((source.tally() for source in packed), Counter[str]())
+        if len(empty := [source.name for source in packed if not source.size]) < len(packed):
+            if empty and trains:
+                warn(
+                    f"{self.source.where}: {listing(empty)} have too few tokens for a sample, and "
+                    "are not trained on. Join them with map, or use another lm.packing."
+                )
+        elif trains:
+            raise nothing_to_train(self.source.where, tally, lm)
+        else:
+            warn(f"{self.source.where}.{role}_split: none of its rows has a token to evaluate.")
+        self._note_warnings(tally)
+        return [*packed]
+
+    def _unpacked(self, name: str, rows: Selection, role: str) -> SizedSource:
+        return SizedSource(name, self.finishes[role], self.bad_rows, rows)
 
     def streamed(
         self, stream: Stream, size: int | None, first_row: list[Any], is_table: bool
@@ -138,7 +164,7 @@ class Recipe:
             stream = replace(stream, packer=packer)
         weighed = 1 if self.config.weigh_by == "samples" else _ROWS_TO_WEIGH
         return StreamedSource(
-            source.name, self._finishes["train"], self.bad_rows, stream, size, first_row, weighed
+            source.name, self.finishes["train"], self.bad_rows, stream, size, first_row, weighed
         )
 
     def too_few(self, role: str, size: int, available: int) -> SamplingError:

@@ -6,8 +6,9 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import NamedTuple
 
+from lightning_sampling.plan.ceilings import Ceilings
 from lightning_sampling.plan.integers import Ints, ints
-from lightning_sampling.plan.shares import apportion, quotas
+from lightning_sampling.plan.shares import apportion
 from lightning_sampling.plan.terms import StageTerms, Terms
 
 Point = tuple[int, int]
@@ -42,8 +43,8 @@ class Schedule:
     ) -> None:
         self.outset = outset = outset or Outset(0, 0, 0, terms.epoch_size)
         self.size, self._reweighted = terms.epoch_size, reweighted
-        self.ceilings = [source.ceiling for source in terms.sources.values()]
-        self._drawn = drawn or [0] * len(self.ceilings)
+        self.ceilings = terms.ceilings
+        self._drawn = drawn or [0] * len(terms.sources)
 
         point, weights = outset[:2], dict.fromkeys(terms.sources, Fraction(0))
         self._later = [stage for stage in terms.stages if self.start_of(stage) > point]
@@ -60,7 +61,7 @@ class Schedule:
         firsts = {epoch for epoch, _ in self.starts}
         self.eras = sorted(firsts | {epoch + 1 for epoch in firsts})
         """The epochs at which the counts may change."""
-        self._before_eras = [[0] * len(self.ceilings)]
+        self._before_eras = [[0] * len(terms.sources)]
         self._segments: dict[int, list[Ints]] = {}
 
     def start_of(self, stage: StageTerms) -> Point:
@@ -89,11 +90,11 @@ class Schedule:
 
     def quotas(self, stage: int) -> list[Fraction]:
         """Of a whole epoch."""
-        return quotas(self.size, list(self.weights[stage].values()), self.ceilings)
+        return self.ceilings.quotas(self.size, list(self.weights[stage].values()))
 
     def counts(self, stage: int) -> list[int]:
         """Of a whole epoch."""
-        return apportion(self.size, list(self.weights[stage].values()), self.ceilings)
+        return self.ceilings.apportion(self.size, list(self.weights[stage].values()))
 
     def segments(self, epoch: int) -> list[Ints]:
         """The counts of each stage's part of an epoch, in order."""
@@ -123,40 +124,28 @@ class Schedule:
         stages = range(self.stage_at(begin), bisect_left(self.starts, (epoch, end)))
         bounds = [begin[1], *(self.starts[stage][1] for stage in stages[1:]), end]
         lengths = [last - first for first, last in pairwise(bounds)]
-        room: Sequence[int | None] = self.ceilings
+        room = self.ceilings
         if epoch == self.outset.epoch:
             # Ceilings are for an epoch of the terms' own size, and might not fill another.
-            room = (
-                _less(room, self._drawn) if self.outset.length == self.size else [None] * len(room)
-            )
+            room = room.less(self._drawn) if self.outset.length == self.size else room.lifted()
             if self.outset.kept_steps:
                 return self._in_whole_batches(stages, lengths, room, *self.outset.kept_steps)
         segments = []
         for stage, length in zip(stages, lengths, strict=True):
             segments.append(self._apportion(length, stage, room))
-            room = _less(room, segments[-1])
+            room = room.less(segments[-1])
         return list(map(ints, segments))
 
     def _in_whole_batches(
-        self, stages: range, lengths: list[int], room: Sequence[int | None], steps: int, size: int
+        self, stages: range, lengths: list[int], room: Ceilings, steps: int, size: int
     ) -> list[Ints]:
-        room, segments = [left and left // size for left in room], []
+        room, segments = room.in_batches(size), []
         by_stage = apportion(steps, list(map(Fraction, lengths)), [None] * len(lengths))
         for stage, batches in zip(stages, by_stage, strict=True):
             segments.append(self._apportion(batches, stage, room))
-            room = _less(room, segments[-1])
+            room = room.less(segments[-1])
         return [ints(segment) * size for segment in segments]
 
-    def _apportion(self, total: int, stage: int, room: Sequence[int | None]) -> list[int]:
+    def _apportion(self, total: int, stage: int, room: Ceilings) -> list[int]:
         exact = self.quotas(stage)
-        fits = can_fill(total, exact, room)
-        return apportion(total, exact, room if fits else [None] * len(room))
-
-
-def can_fill(total: int, weights: Sequence[Fraction], room: Sequence[int | None]) -> bool:
-    drawn = (left for weight, left in zip(weights, room, strict=True) if weight)
-    return sum(total if left is None else left for left in drawn) >= total
-
-
-def _less(room: Sequence[int | None], counts: Sequence[int]) -> list[int | None]:
-    return [left and max(left - count, 0) for left, count in zip(room, counts, strict=True)]
+        return (room if room.can_fill(total, exact) else room.lifted()).apportion(total, exact)

@@ -6,6 +6,8 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from lightning_sampling.plan.ceilings import Ceilings
+
 
 class SourceTerms(NamedTuple):
     size: int | None
@@ -15,6 +17,8 @@ class SourceTerms(NamedTuple):
     """The same for as long as a number among its samples means the same sample."""
     subsets: tuple[tuple[int, int, int, bool], ...] | None = None
     """That lead from such a number to its row, if nothing else is needed for that."""
+    whole: str | None = None
+    """The source of which it is a partition. The ceiling is that one's."""
 
 
 class StageTerms(NamedTuple):
@@ -35,6 +39,11 @@ class Terms:
     sources: Mapping[str, SourceTerms]
     """Those that can be trained on, by name, in order."""
     stages: tuple[StageTerms, ...]
+
+    @cached_property
+    def ceilings(self) -> Ceilings:
+        wholes = [source.whole or name for name, source in self.sources.items()]
+        return Ceilings(wholes, [source.ceiling for source in self.sources.values()])
 
     @cached_property
     def plain(self) -> dict[str, Any]:
@@ -59,8 +68,11 @@ class Terms:
                 ceiling,
                 identity,
                 None if subsets is None else tuple(map(tuple, subsets)),
+                whole,
             )
-            for name, (size, resample, ceiling, identity, subsets) in plain["sources"].items()
+            for name, (size, resample, ceiling, identity, subsets, whole) in plain[
+                "sources"
+            ].items()
         }
         stages = tuple(
             StageTerms(epoch, sample, {name: _fraction(text) for name, text in weights.items()})

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_sampling.errors import SamplingError, listing
-from lightning_sampling.loading.origin import Origin
+from lightning_sampling.loading.origin import Origin, whole_in
 
 OVERALL = "overall"
 
@@ -25,7 +25,8 @@ class SourceMean(Metric):
     A source with no samples since the last reset is left out of the result.
 
     Args:
-        sources: The names, such as `data.source_names`.
+        sources: The names, such as `data.source_names`. That of a partitioned source means all of
+            its partitions.
         prefix: Put before every key of the result, such as `val_loss/`.
     """
 
@@ -33,6 +34,8 @@ class SourceMean(Metric):
     is_differentiable = False
     sums: Tensor
     weights: Tensor
+    doubled: Tensor
+    """The sum and the weight of what has counted for both a partition and its whole."""
 
     def __init__(self, sources: Iterable[str], prefix: str = "", **options: Any) -> None:
         super().__init__(**options)
@@ -46,16 +49,22 @@ class SourceMean(Metric):
         dtype = torch.float32 if torch.backends.mps.is_available() else torch.float64
         for name in ("sums", "weights"):
             self.add_state(name, torch.zeros(len(self._numbers), dtype=dtype), dist_reduce_fx="sum")
+        self.add_state("doubled", torch.zeros(2, dtype=dtype), dist_reduce_fx="sum")
 
     def update(self, values: Tensor, origin: Origin, weights: Tensor | None = None) -> None:
         """`values` has one number for each entry of `origin`, and `weights` such as its tokens."""
         weights = checked_weights("SourceMean", values, origin, weights)
-        if unknown := set(origin.sources) - self._numbers.keys():
+        known, device = self._numbers, self.sums.device
+        places = {
+            name: [known[each] for each in {name, whole_in(origin, name)} if each in known]
+            for name in set(origin.sources)
+        }
+        if unknown := [name for name in sorted(places) if not places[name]]:
             raise SamplingError(
-                f"SourceMean: was not told of {listing(sorted(unknown))}. Pass data.source_names."
+                f"SourceMean: was not told of {listing(unknown)}. Pass data.source_names."
             )
-        device = self.sums.device
-        numbers = torch.tensor([self._numbers[name] for name in origin.sources], device=device)
+        pairs = [(at, number) for at, name in enumerate(origin.sources) for number in places[name]]
+        entries, numbers = torch.tensor(pairs, dtype=torch.long, device=device).reshape(-1, 2).T
         weights = (
             weights.detach()
             .to(self.sums)
@@ -63,8 +72,10 @@ class SourceMean(Metric):
         )
         # What has no weight may well be NaN, as the mean loss over no tokens is.
         weighted = torch.where(weights != 0, values.detach().to(self.sums) * weights, 0)
-        self.sums = self.sums.index_add(0, numbers, weighted)
-        self.weights = self.weights.index_add(0, numbers, weights)
+        self.sums = self.sums.index_add(0, numbers, weighted[entries])
+        self.weights = self.weights.index_add(0, numbers, weights[entries])
+        if twice := [at for at, name in enumerate(origin.sources) if len(places[name]) > 1]:
+            self.doubled = self.doubled + torch.stack([weighted[twice], weights[twice]]).sum(1)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         """Follow the model's device but not its precision, in which sums would soon stall."""
@@ -72,8 +83,8 @@ class SourceMean(Metric):
         return super()._apply(lambda tensor: tensor.to(device), *args, **kwargs)
 
     def compute(self) -> dict[str, Tensor]:
-        sums = torch.cat([self.sums, self.sums.sum()[None]])
-        weights = torch.cat([self.weights, self.weights.sum()[None]])
+        sums = torch.cat([self.sums, self.sums.sum() - self.doubled[:1]])
+        weights = torch.cat([self.weights, self.weights.sum() - self.doubled[1:]])
         columns = zip(
             [*self._numbers, OVERALL], (sums / weights).float(), weights.tolist(), strict=True
         )

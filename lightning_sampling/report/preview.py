@@ -1,9 +1,9 @@
 """What a config will really feed the model."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
 from lightning_sampling.checkpoint.position import Position
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _EPOCHS_AHEAD = 100
+_SUMMED = {
+    "train_rows", "val_rows", "test_rows", "available_samples", "samples", "share", "token_share",
+    "trained_token_share",
+}  # fmt: skip
 _TALLY = (
     "documents", "tokens", "rows", "kept_tokens", "truncated_documents", "truncated_tokens",
     "dropped_documents", "untrainable_documents", "dropped_tokens", "empty_documents",
@@ -121,11 +125,14 @@ def make_preview(
         ):
             sources[name]["epochs_to_see_all"] = None
         sources[name] |= {"is_never_trained": name in starved, "notes": opened.notes}
-        sources[name] |= {"unshared_columns": unshared.get(name, []), **shares.get(name, {})}
+        sources[name] |= {
+            "unshared_columns": unshared.get(opened.config.name, []),
+            **shares.get(name, {}),
+        }
         if lm := mixture.config.lm:
             at = position.streams.get(name)
             tallies = {role: source.tally(at) for role, source in opened.sources.items()}
-            tallies["opening"] = opened.sources["train"].opening_tally() if samples[name] else None
+            tallies["opening"] = source.opening_tally() if source and samples[name] else None
             sources[name]["lm"] = {
                 role: _tally(tally, lm.max_length)
                 for role, tally in tallies.items()
@@ -141,6 +148,10 @@ def make_preview(
         "counts": samples,
         "left_out_samples": batcher.left_out,
         "sources": sources,
+        "partitioned": {
+            whole: _whole({name: sources[name] for name in names}, mixture)
+            for whole, names in mixture.partitions.items()
+        },
         "stages": stages,
         "notes": list(
             dict.fromkeys(
@@ -149,6 +160,27 @@ def make_preview(
         ),
     }
     return Preview(dict(samples), steps, figures)
+
+
+def _whole(partitions: Mapping[str, dict[str, Any]], mixture: Mixture) -> dict[str, Any]:
+    """Their sums. What they all have of their source is taken from them, and stands here once."""
+    parts = list(partitions.values())
+    whole = {**parts[0], "partitions": list(partitions)}
+    for key in whole.keys() & _SUMMED:
+        whole[key] = None if whole[key] is None else sum(part[key] for part in parts)
+    epochs = [part["epochs_to_see_all"] for part in parts if part["available_samples"]]
+    whole["epochs_to_see_all"] = None if None in epochs else max(epochs, default=None)
+    whole["repeats"] = whole["available_samples"] and whole["samples"] / whole["available_samples"]
+    whole["is_never_trained"] = all(part["is_never_trained"] for part in parts)
+    if lm := mixture.config.lm:
+        tallies = defaultdict[str, Counter[str]](Counter)
+        for role, tally in chain.from_iterable(part["lm"].items() for part in parts):
+            tallies[role].update({key: tally[key] for key in _TALLY})
+        whole["lm"] = {role: _tally(tally, lm.max_length) for role, tally in tallies.items()}
+    for part in parts:
+        rows = part["train_rows"] + part["val_rows"] + part["test_rows"]
+        part |= {"rows": rows, "unused": {}, "notes": [], "unshared_columns": []}
+    return whole
 
 
 def _foreseen(steering: Steering, position: Position, epoch: int) -> tuple[Position, list[str]]:

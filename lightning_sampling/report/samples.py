@@ -5,7 +5,7 @@ from itertools import accumulate, groupby, pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from lightning_sampling.errors import SamplingError, printable, suggestion
+from lightning_sampling.errors import SamplingError, listing, printable, suggestion
 from lightning_sampling.lm.batch import IGNORED, LanguageModelBatch
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.mixture.mixture import Mixture
@@ -71,6 +71,8 @@ def _first_samples(
     mixture: Mixture, name: str, count: int
 ) -> Iterator[tuple[LanguageModelSample, list[str]]]:
     """Each after any `transform`, with the rows that it holds."""
+    if partitions := mixture.partitions.get(name):
+        raise SamplingError(f"show: {name!r} has partitions. Name one of {listing(partitions)}.")
     if name not in mixture.names:
         raise SamplingError(f"show: {name!r} is no source. {suggestion(name, mixture.names)}")
     if mixture.config.lm is None:

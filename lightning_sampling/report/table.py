@@ -11,7 +11,7 @@ from lightning_sampling.errors import listing, printable
 from lightning_sampling.lm.notes import noted
 
 WIDTH = 80
-_MOST_NOTES = 8
+_MOST_NOTES, _MOST_PARTITIONS = 8, 10
 
 Figures = Mapping[str, Any]
 Table = list[list[str]]
@@ -19,7 +19,7 @@ Table = list[list[str]]
 
 def as_text(figures: Figures, most: int | None = None) -> str:
     """`most` keeps to the sources with the largest shares."""
-    sources = figures["sources"]
+    sources = (figures := _folded(figures))["sources"]
     if most is not None and len(sources) > most:
         largest = set(sorted(sources, key=lambda name: -sources[name]["samples"])[:most])
         rest = (
@@ -34,7 +34,26 @@ def as_text(figures: Figures, most: int | None = None) -> str:
 
 
 def as_html(figures: Figures) -> str:
+    figures = _folded(figures)
     return html_page(_headline(figures), _tables(figures), _notes(figures))
+
+
+def _folded(figures: Figures) -> Figures:
+    """Each partitioned source, and under it its partitions: of many, the largest and smallest."""
+    sources, notes = dict(figures["sources"]), []
+    for name, whole in figures["partitioned"].items():
+        by_size = sorted(whole["partitions"], key=lambda part: -sources[part]["rows"])
+        hidden = by_size[_MOST_PARTITIONS // 2 : -_MOST_PARTITIONS // 2]
+        for part in by_size:
+            sources[part] = {**sources[part], "is_partition": True}
+        for part in hidden:
+            del sources[part]
+        sources[name] = whole
+        notes += [
+            f"{name} has {len(by_size):,} partitions. These are its largest and smallest, and "
+            "to_dict() has them all."
+        ] * bool(hidden)
+    return {**figures, "sources": dict(sorted(sources.items())), "notes": notes + figures["notes"]}
 
 
 def html_page(headline: str, tables: list[Table], notes: list[str]) -> str:
@@ -135,6 +154,8 @@ def _notes(figures: Figures) -> list[str]:
             f"Samples left out, in a last batch that is too short: {figures['left_out_samples']:,}."
         )
     for name, source in figures["sources"].items():
+        if "is_partition" in source:
+            continue
         notes += [f"In {name}. {note}" for note in source["notes"]]
         items = [f"{reason}: {count:,}" for reason, count in source["unused"].items()]
         if source["unshared_columns"]:

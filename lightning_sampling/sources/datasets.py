@@ -8,6 +8,8 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from lightning_sampling.plan.integers import Ints, ints
@@ -16,6 +18,7 @@ from lightning_sampling.storage.fingerprint import examine, fingerprint
 from lightning_sampling.storage.mapped import MappedFiles
 from lightning_sampling.storage.rows import Rows
 
+_PROBED_LABELS = 32
 _MOST_FILES = 10_000
 """Of a dataset's list of files, as many as are checked for changes at each start."""
 
@@ -45,6 +48,18 @@ class DatasetRows(Rows):
         if not isinstance(rows, list | tuple) or len(rows) != len(indices):
             raise TypeError("__getitems__ must return a list with one row for each index")
         return list(rows)
+
+    def column(self, column: str | int) -> pa.ChunkedArray | None:
+        """torchvision's datasets list their labels, which saves decoding every picture."""
+        labels = getattr(self._dataset, "targets", ())
+        has_labels = isinstance(labels, list | np.ndarray | Tensor) and len(labels) == self._size
+        if str(column) != "1" or not has_labels or (labels := np.asarray(labels)).ndim != 1:
+            return None
+        some = np.linspace(0, self._size - 1, _PROBED_LABELS, dtype=np.int64)
+        with borrowed(0), suppress(Exception):
+            if [row[1] for row in self.read(some)] == labels[some].tolist():
+                return pa.chunked_array([labels])
+        return None
 
     @cached_property
     def identity(self) -> str:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from lightning_sampling.errors import SamplingError, cause, harmless, listing
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.plan.subset import Subset
 from lightning_sampling.sources.faults import is_fault_of_row
+from lightning_sampling.storage.cache import SavedInts, cached
 from lightning_sampling.storage.failures import attempt_each
 from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.storage.rows import Rows
@@ -24,6 +27,15 @@ class _Skipping:
 
     def __call__(self, indices: Ints) -> Ints:
         return indices + self.gaps.searchsorted(indices, "right")
+
+
+@dataclass(frozen=True)
+class _Listed:
+    addresses: SavedInts
+    begin: int
+
+    def __call__(self, indices: Ints) -> Ints:
+        return self.addresses(indices + self.begin)
 
 
 @dataclass(frozen=True)
@@ -81,6 +93,24 @@ class Selection:
         for step in self.to_address:
             indices = step(indices)
         return indices
+
+    def addresses(self) -> Ints:
+        return np.concatenate([np.arange(0), *self.chunks(1 << 16)])
+
+    def grouped(self, key: str, numbers: Callable[[], Ints], count: int) -> list["Selection"]:
+        """The rows that `numbers` gives 0, 1 and so on. `key` names that function's result."""
+
+        def build(folder: Path) -> None:
+            given = numbers().astype(np.min_scalar_type(count))
+            np.save(folder / "addresses.npy", self.addresses()[given.argsort(kind="stable")])
+            np.save(folder / "sizes.npy", np.bincount(given, minlength=count))
+
+        folder = cached(self.where, "groups", fingerprint(self.identity, key), build)
+        saved, sizes = SavedInts(folder / "addresses.npy"), np.load(folder / "sizes.npy").tolist()
+        return [
+            replace(self, size=size, to_address=(_Listed(saved, begin),))
+            for size, begin in zip(sizes, accumulate(sizes, initial=0), strict=False)
+        ]
 
     def chunks(self, size: int) -> Iterator[Ints]:
         """All addresses, a few at a time."""

@@ -39,6 +39,7 @@ class SizedSource(Source):
 
     def __init__(self, name: str, finish: Finish, bad_rows: BadRows, selection: Selection) -> None:
         super().__init__(name, finish, bad_rows)
+        self.whole = selection.where.removeprefix("sources.")
         self.selection, self.is_direct = selection, not selection.to_address
         self.size = self.rows = len(selection)
 

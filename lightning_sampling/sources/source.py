@@ -131,6 +131,8 @@ class Source(ABC):
     def __init__(self, name: str, finish: Finish, bad_rows: BadRows) -> None:
         self.name, self.where, self.finish = name, f"sources.{name}", finish
         self.bad_rows = bad_rows
+        self.whole = name
+        """Its name in the config, which for a partition is not its own."""
 
     def excluding(self, rows: Ints) -> "Source":
         """With these in place of its excluded rows. It shares all else, its ledger too."""

@@ -36,6 +36,10 @@ class Rows(ABC):
         """With one type for each column, so that all batches have one dtype."""
         return self.read(indices)
 
+    def column(self, column: str | int) -> pa.ChunkedArray | None:
+        """One of plain values, if those can be had from neither rows nor `arrow`."""
+        return None
+
     def check(self, indices: Ints | None) -> None:  # noqa: B027
         """Raise if the files that hold these rows, or any, have changed."""
 
