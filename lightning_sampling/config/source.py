@@ -8,7 +8,13 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
-from lightning_sampling.config.datasets import check_dataset, is_split_mapping, is_stream
+from lightning_sampling.config.datasets import (
+    check_dataset,
+    column_hints,
+    is_bare_table,
+    is_split_mapping,
+    is_stream,
+)
 from lightning_sampling.config.options import Options, choice, is_target, names_of, option, plain
 from lightning_sampling.config.partitions import PartitionWeights, read_partition_weights
 from lightning_sampling.errors import SamplingError, brief
@@ -75,13 +81,21 @@ def _dataset(options: Options, key: str) -> Any:
     return value
 
 
-def _fields(options: Options, key: str) -> dict[str, str | int]:
+def _fields(options: Options, key: str) -> dict[str, str | int | tuple[str | int, ...]]:
+    def is_columns(given: Any) -> bool:
+        columns = given if isinstance(given, list | tuple) and given else [given]
+        return all(type(column) in (str, int) for column in columns)
+
     value = options.get(key)
     if not (isinstance(value, Mapping) and value) or not all(
-        isinstance(name, str) and type(column) in (str, int) for name, column in value.items()
+        isinstance(name, str) and is_columns(given) for name, given in value.items()
     ):
-        options.fail(key, "does not map batch keys to columns. Write it as {text: question}.")
-    return dict(value)
+        options.fail(
+            key,
+            "does not map batch keys to columns. Write it as {text: question}, or as "
+            "{x: [age, height]} to stack numbers.",
+        )
+    return {name: tuple(given) if type(given) is list else given for name, given in value.items()}
 
 
 def _column(options: Options, key: str) -> str | int:
@@ -147,7 +161,7 @@ class SourceConfig:
     transform: Any = option(Options.function)
     train_transform: Any = option(Options.function)
     eval_transform: Any = option(Options.function)
-    fields: Mapping[str, str | int] | None = option(_fields)
+    fields: Mapping[str, str | int | tuple[str | int, ...]] | None = option(_fields)
     as_chat: bool = option(Options.flag, False)
     collate_fn: Any = option(Options.function)
     val_split: HoldOut = option(_hold_out)
@@ -248,7 +262,10 @@ def read_source(name: str, value: Any) -> SourceConfig:
         value = {"path": value}
     elif not isinstance(value, Mapping) or type(value).__name__.endswith("DatasetDict"):
         value = {"dataset": value}
-    options = Options(value, where, names_of(SourceConfig), OTHER_TRAINERS)
+    elif is_bare_table(value):
+        value = {"dataset": value}
+    known = names_of(SourceConfig)
+    options = Options(value, where, known, column_hints(value, known) | OTHER_TRAINERS)
     if "path" in options:
         options.refuse(["dataset"], "conflicts with path. Keep one of them.")
         options.refuse(["self_sharding"], "only applies to an iterable dataset. Remove it.")

@@ -37,6 +37,9 @@ def _column(values: list[Any], path: str) -> Any:
         return torch.tensor(values, dtype=dtype) if fits else values
     if kinds == {torch.Tensor}:
         return _stack(values, path)
+    if len(kinds) == 1 and isinstance(values[0], np.floating | np.integer):
+        if (array := np.array(values)).dtype.kind in "iuf":
+            return torch.from_numpy(array)
     if kinds == {str} or type(None) in kinds:
         return values
     if all(issubclass(kind, tuple) for kind in kinds) and len(kinds) == 1:

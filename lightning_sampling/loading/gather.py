@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
+from lightning_sampling.loading.keys import Key, batch_of, keys_of, stacked_among
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.sources.source import Source
 from lightning_sampling.storage.arrow import ArrowReader
@@ -22,12 +22,12 @@ class Gather:
     `room` is the bytes that it may copy.
     """
 
-    def __init__(self, views: Mapping[int, ArrowView], keys: Sequence[str], room: int) -> None:
+    def __init__(self, views: Mapping[int, ArrowView], keys: Sequence[Key], room: int) -> None:
         self._files = {s: view.files for s, view in views.items() if view.files}
         for files in self._files.values():
             files.check(None)
         self._keys, self._reader = keys, ArrowReader([view.table for view in views.values()])
-        self._reader.join_numbers(room)
+        self._reader.join_numbers(room, stacked_among(keys))
         self._indices = {s: view.indices for s, view in views.items() if view.indices is not None}
         self._first_rows = np.zeros(max(views) + 1, np.int64)
         self._first_rows[list(views)] = np.cumsum([0, *(len(v.table) for v in views.values())])[:-1]
@@ -42,12 +42,11 @@ class Gather:
             view, finish = source.arrow, source.finish
             if view is None or finish.changes_rows or finish.collate_fn:
                 return None
-            named = finish.fields or {name: name for name in view.all_columns}
-            columns = [named.get(key) for key in kept or named]
-            if not columns or not set(columns) <= set(view.table.column_names):
+            own_keys, columns = keys_of(view, finish.fields, kept)
+            if not columns:
                 return None
             views[number] = replace(view, table=view.table.select(columns))
-            keys.add(tuple(kept or named))
+            keys.add(own_keys)
         return cls(views, keys.pop(), room) if len(keys) == 1 else None
 
     def __call__(self, sources: Ints, rows: Ints) -> dict[str, Any] | None:
@@ -59,9 +58,4 @@ class Gather:
             files = self._files[source]
             files.check(rows[sources == source] if files.has_blocks else None)
         columns = self._reader.columns(rows + self._first_rows[sources])
-        if columns is None:
-            return None
-        return {
-            key: column if isinstance(column, list) else torch.from_numpy(column)
-            for key, column in zip(self._keys, columns, strict=True)
-        }
+        return None if columns is None else batch_of(self._keys, columns)

@@ -1,6 +1,7 @@
 """What a source's `path` or `dataset` holds: its splits, each as rows or as a stream's parts."""
 
 import os
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -12,7 +13,15 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from lightning_sampling.config.datasets import check_dataset, is_split_mapping, is_stream
+from lightning_sampling.config.datasets import (
+    check_dataset,
+    doubt_of_pair,
+    has_columns,
+    is_frame,
+    is_series,
+    is_split_mapping,
+    is_stream,
+)
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.options import is_target
 from lightning_sampling.config.source import SourceConfig
@@ -42,6 +51,7 @@ from lightning_sampling.sources.datasets import DatasetRows
 from lightning_sampling.sources.functions import build
 from lightning_sampling.sources.hugging_face import HuggingFaceRows, whole_files
 from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.tables import TableRows
 from lightning_sampling.streams.parts import FilePart, iterable_parts
 
 Openers = dict[str, Callable[[], Split]]
@@ -76,17 +86,34 @@ class Contents:
             check_dataset(built, where)
             if isinstance(built, datasets.Dataset):
                 place = built._fingerprint
+            elif type(given) is dict and not is_target(given):
+                place = place or tuple(map(id, given.values()))
+            if doubt := doubt_of_pair(built):
+                warn(f"{where}: {doubt}")
+                self.doubts.append(doubt)
             holding = Holding(place or (repr(given) if is_target(given) else id(given)), where)
             files = whole_files(built) if isinstance(built, datasets.Dataset) else []
-            return replace(self.wrap(built, False), holdings=[holding, *_holdings(files)])
+            return replace(
+                self.wrap(built, False, where=where), holdings=[holding, *_holdings(files)]
+            )
 
         built, config = self._built(dataset, where), is_target(dataset) and repr(dataset)
-        if not is_split_mapping(built):
+        if not is_split_mapping(built) or (has_columns(built) and not self._names_split(built)):
             return {"train": partial(opened, built, where, config)}
         return {
             str(name): partial(opened, given, f"{where}.{name}", config and (config, name))
             for name, given in built.items()
         }
+
+    def _names_split(self, mapping: Mapping[Any, Any]) -> bool:
+        """Whether a mapping of arrays holds splits, and not columns."""
+        source, names = self._source, set(map(str, mapping))
+        wanted = {str(split) for split in (source.split, source.val_split, source.test_split)}
+        wanted |= {name for spec in wanted for name in re.split(r"\s*(?:\[.*?\]|\+)\s*", spec)}
+        # `val_split: 2024` also names 2_024, and `split: null` an only split of any name.
+        names |= {str(int(name)) for name in names if re.fullmatch(r"\d+(_\d+)*", name)}
+        is_only = source.split is None and len(mapping) == 1
+        return is_only or not names.isdisjoint({*wanted, *SPLIT_OF.values()} - {"None"})
 
     def _built(self, value: Any, where: str) -> Any:
         # A constructor that shuffles or generates must give every rank the same rows.
@@ -95,8 +122,12 @@ class Contents:
         with borrowed(make_key(self._config.split_seed, "build", self._source.name)):
             return build(value, where)
 
-    def wrap(self, dataset: Any, is_by_name: bool, files: Sequence[str] = ()) -> Split:
+    def wrap(
+        self, dataset: Any, is_by_name: bool, files: Sequence[str] = (), where: str = ""
+    ) -> Split:
         source, classes = self._source, partial(classes_of, dataset)
+        if is_frame(dataset) or is_series(dataset) or has_columns(dataset):
+            return SizedSplit(TableRows(where or source.where, dataset), is_frame(dataset))
         if isinstance(dataset, datasets.Dataset):
             table = HuggingFaceRows(source.where, dataset)
             is_custom = dataset.format["type"] == "custom"

@@ -64,6 +64,12 @@ class Numbering:
                     "agree."
                 )
                 warn(self.notes[-1])
+            if is_disputed and _is_stacked(use, column):
+                self.notes.append(
+                    f"{use} numbers its classes unlike others, and fields stacks its own numbers "
+                    f"of {column[-1]}. Give that column a key of its own, or check that they agree."
+                )
+                warn(self.notes[-1])
             for each in sorted(columns, key=str):
                 labels = _Labels(use, each, names)
                 by_key[labels.key].append(labels)
@@ -165,6 +171,11 @@ def _picked(use: Use, column: Column) -> set[Column]:
     """Where `fields` puts a column, if the functions before it leave that alone."""
     fields, path = use.recipe.source.fields, ".".join(map(str, column))
     return {(key,) for key in fields if str(fields[key]) == path} if fields else {column}
+
+
+def _is_stacked(use: Use, column: Column) -> bool:
+    stacks = (given for given in (use.recipe.source.fields or {}).values() if type(given) is tuple)
+    return any(".".join(map(str, column)) in map(str, stack) for stack in stacks)
 
 
 def _followed(use: Use, column: Column, names: list[str]) -> set[Column]:

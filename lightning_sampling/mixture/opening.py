@@ -8,6 +8,7 @@ from lightning_sampling.errors import listing, warn
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.mixture.carving import Carved, Split, Use
 from lightning_sampling.mixture.held_out import HeldOut
+from lightning_sampling.mixture.nulls import null_notes
 from lightning_sampling.mixture.overlap import Holders
 from lightning_sampling.mixture.recipe import Recipe
 from lightning_sampling.mixture.splits import Splits
@@ -61,7 +62,7 @@ def open_source(recipe: Recipe) -> tuple[Opened, list[Use]]:
         loaded_rows=carved.loaded_rows,
         held_out=carved.held_out,
         unused=dict(+recipe.unused),
-        notes=splits.notes(),
+        notes=splits.notes() + null_notes(uses),
         encoder=recipe.encoder(is_table),
         ledger=recipe.bad_rows.ledger,
     )

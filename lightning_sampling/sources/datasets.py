@@ -1,7 +1,7 @@
 """Users' datasets as rows."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -26,9 +26,7 @@ class DatasetRows(Rows):
     def __init__(self, where: str, dataset: Any) -> None:
         self._dataset, self._where = dataset, where
         self._size = len(dataset)
-        held = dataset, *getattr(dataset, "__dict__", {}).values()
-        maps = [str(a.filename) for a in held if isinstance(a, np.memmap) and a.mode in ("r", "c")]
-        self._files = MappedFiles(where, [(0, maps)], is_mapped_for_good=True) if maps else None
+        self._files = mapped_files(where, [dataset, *getattr(dataset, "__dict__", {}).values()])
 
     def __len__(self) -> int:
         return self._size
@@ -62,6 +60,12 @@ class DatasetRows(Rows):
                 probes += self.read(ints([index]))
         files = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
         return fingerprint(examined.identity(), files, self._size, probes)
+
+
+def mapped_files(where: str, held: Iterable[Any]) -> MappedFiles | None:
+    """Those of any read-only memory maps among these."""
+    maps = [str(a.filename) for a in held if isinstance(a, np.memmap) and a.mode in ("r", "c")]
+    return MappedFiles(where, [(0, maps)], is_mapped_for_good=True) if maps else None
 
 
 def _paths(value: Any, depth: int = 5) -> Iterator[str | os.PathLike[str]]:

@@ -1,13 +1,21 @@
-"""Pick and rename the columns of a row, whatever kind of object it is."""
+"""Pick, rename and stack the columns of a row, whatever kind of object it is."""
 
 import dataclasses
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
-from lightning_sampling.errors import SamplingError, listing
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lightning_sampling.errors import SamplingError, brief, listing
 from lightning_sampling.storage.columns import Sparse
 
-Fields = Mapping[str, str | int]
+Fields = Mapping[str, str | int | tuple[str | int, ...]]
+"""By batch key, a column or the columns to stack."""
+
+_PLAIN = {float, int, bool, type(None)}
 
 
 def as_mapping(row: Any) -> Mapping[Any, Any] | None:
@@ -22,11 +30,42 @@ def as_mapping(row: Any) -> Mapping[Any, Any] | None:
 def pick(row: Any, fields: Fields | None) -> Any:
     if fields is None:
         return row
-    return {key: _column(row, key, column) for key, column in fields.items()}
+    return {
+        key: _stacked(row, key, column) if isinstance(column, tuple) else _column(row, key, column)
+        for key, column in fields.items()
+    }
+
+
+def _stacked(row: Any, key: str, columns: tuple[str | int, ...]) -> NDArray[np.float32]:
+    values = [_column(row, key, column) for column in columns]
+    if not _PLAIN.issuperset(map(type, values)):
+        pairs = zip(columns, values, strict=True)
+        return np.concatenate([_numbers(value, key, column) for column, value in pairs])
+    # NumPy makes NaN of None.
+    return np.array(values, np.float32)
+
+
+def _numbers(value: Any, key: str, column: str | int) -> NDArray[np.float32]:
+    """Text is refused even if it reads as a number, as a postcode does."""
+    if isinstance(value, torch.Tensor) and not value.is_complex():
+        value = value.detach().float().cpu().numpy()
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return value.astype(np.float32).reshape(-1)
+    if value is None or isinstance(value, int | float | Decimal):
+        return np.array([value], np.float32)
+    if isinstance(value, list | tuple):
+        if _PLAIN.issuperset(map(type, value)):
+            return np.array(value, np.float32)
+        return np.concatenate([_numbers(item, key, column) for item in value])
+    raise SamplingError(
+        f"fields.{key}: the column {column!r} holds {'the text ' * isinstance(value, str)}"
+        f"{brief(value, 40)}, and only numbers stack. Give it a key of its own, or make numbers "
+        "of it in map."
+    )
 
 
 def _column(row: Any, key: str, column: str | int) -> Any:
-    if isinstance(row, Mapping) and column in row:
+    if (type(row) is dict or isinstance(row, Mapping)) and column in row:
         return row[column]
     value = row
     for step in str(column).split(".") if column != "." else ():

@@ -8,7 +8,7 @@ Arrow's own `take` first joins all chunks of a table, and a slice costs microsec
 and column. A view is made when its chunk is first read, and taking a row from it copies nothing.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import getitem
@@ -20,7 +20,13 @@ from numpy.typing import NDArray
 
 from lightning_sampling.plan.integers import Ints
 
-_DTYPES = {"int": np.int64, "float": np.float64, "int list": np.int64, "float list": np.float32}
+_DTYPES = {
+    "bool": bool,
+    "int": np.int64,
+    "float": np.float64,
+    "int list": np.int64,
+    "float list": np.float32,
+}
 
 
 class _HasNulls(Exception):
@@ -61,13 +67,18 @@ class ArrowReader:
         self._views = [_Views(self._chunks, column) for column in range(tables[0].num_columns)]
         self._joined: dict[int, NDArray[Any]] = {}
 
-    def join_numbers(self, most_bytes: int) -> None:
+    def join_numbers(self, most_bytes: int, stacked: Collection[int] = ()) -> None:
         """Copy columns of single numbers into one array each, as far as they fit. A lookup there is
-        several times quicker than a view for each number."""
-        numbers = [column for column, kind in enumerate(self._kinds) if kind in ("int", "float")]
+        several times quicker than a view for each number. `stacked` ones have NaN for nulls."""
+        numbers = [c for c, kind in enumerate(self._kinds) if kind in ("int", "float", "bool")]
         for column in numbers[: most_bytes // (8 * max(self._starts[-1], 1))]:
+            arrays = [chunk.column(column) for chunk in self._chunks]
+            if column in stacked:
+                floats = pa.chunked_array([a.cast(pa.float64(), safe=False) for a in arrays])
+                self._joined[column] = floats.to_numpy()
+                continue
             with suppress(_HasNulls):
-                views = [_view(chunk.column(column)) for chunk in self._chunks]
+                views = list(map(_view, arrays))
                 self._joined[column] = np.concatenate(views, dtype=_DTYPES[self._kinds[column]])
 
     def table(self, rows: Ints) -> pa.Table:
@@ -121,7 +132,7 @@ def _view(array: pa.Array) -> Any:
         edge_type = np.int64 if pa.types.is_large_string(array.type) else np.int32
         edges = np.frombuffer(array.buffers()[1], edge_type, array.offset + len(array) + 1)
         return _Ragged(edges[array.offset :].data, memoryview(array.buffers()[2] or b""))
-    flat = values.to_numpy()
+    flat = values.to_numpy(zero_copy_only=False)
     if not _is_list(array.type):
         return flat
     if not pa.types.is_fixed_size_list(array.type):
@@ -135,6 +146,8 @@ def _kind(arrow_type: pa.DataType) -> str:
     """Empty for a type that `columns` cannot give. The largest uint64 do not fit int64."""
     if pa.types.is_string(arrow_type) or pa.types.is_large_string(arrow_type):
         return "text"
+    if pa.types.is_boolean(arrow_type):
+        return "bool"
     is_list = _is_list(arrow_type)
     value_type = arrow_type.value_type if is_list else arrow_type
     if pa.types.is_floating(value_type):

@@ -1,7 +1,8 @@
 """Random access to rows, whatever holds them."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import datasets
@@ -23,6 +24,8 @@ class ArrowView:
     """Where each row is in the table, if not at its own number."""
     files: MappedFiles | None = None
     """The user's, if the table is mapped from those."""
+    dtypes: Mapping[str, Any] = field(default_factory=dict)
+    """Of the columns that `read` gives as arrays or tensors, whose NumPy dtype a batch keeps."""
 
 
 class Rows(ABC):
