@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
+from lightning_sampling.loading.keys import Key, batch_of, keys_of, stacked_among
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.sources.source import Source
 from lightning_sampling.storage.arrow import ArrowReader
@@ -27,7 +27,7 @@ class Gather:
         self,
         views: Mapping[int, ArrowView],
         viewed: Mapping[int, int],
-        keys: Sequence[str],
+        keys: Sequence[Key],
         room: int,
     ) -> None:
         self._viewed = np.zeros(max(viewed) + 1, np.int64)
@@ -36,7 +36,7 @@ class Gather:
         for files in self._files.values():
             files.check(None)
         self._keys, self._reader = keys, ArrowReader([view.table for view in views.values()])
-        self._reader.join_numbers(room)
+        self._reader.join_numbers(room, stacked_among(keys))
         self._indices = {s: view.indices for s, view in views.items() if view.indices is not None}
         self._first_rows = np.zeros(max(views) + 1, np.int64)
         self._first_rows[list(views)] = np.cumsum([0, *(len(v.table) for v in views.values())])[:-1]
@@ -53,12 +53,11 @@ class Gather:
             view, finish = source.arrow, source.finish
             if view is None or finish.changes_rows or finish.collate_fn:
                 return None
-            named = finish.fields or {name: name for name in view.all_columns}
-            columns = [named.get(key) for key in kept or named]
-            if not columns or not set(columns) <= set(view.table.column_names):
+            own_keys, columns = keys_of(view, finish.fields, kept)
+            if not columns:
                 return None
             views[number] = replace(view, table=view.table.select(columns))
-            keys.add(tuple(kept or named))
+            keys.add(own_keys)
         viewed = {number: firsts[source.whole] for number, source in sources.items()}
         return cls(views, viewed, keys.pop(), room) if len(keys) == 1 else None
 
@@ -72,9 +71,4 @@ class Gather:
             files = self._files[source]
             files.check(rows[sources == source] if files.has_blocks else None)
         columns = self._reader.columns(rows + self._first_rows[sources])
-        if columns is None:
-            return None
-        return {
-            key: column if isinstance(column, list) else torch.from_numpy(column)
-            for key, column in zip(self._keys, columns, strict=True)
-        }
+        return None if columns is None else batch_of(self._keys, columns)
