@@ -37,6 +37,7 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.speed $(ARGS)
 	.venv-bench/bin/python -m benchmarks.resume_matrix
 	.venv-bench/bin/python -m benchmarks.steering
+	.venv-bench/bin/python -m benchmarks.partitions
 
 chat-matrix: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.chat_matrix $(ARGS)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import nbformat
 import numpy as np
+import pandas as pd
 import pytest
 from accelerate.state import AcceleratorState
 from fsspec.implementations.memory import MemoryFileSystem
@@ -15,6 +16,7 @@ from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 from nbclient import NotebookClient
 from omegaconf import OmegaConf
+from PIL import Image
 
 from lightning_sampling import SamplingDataModule, preview
 from lightning_sampling.config import Config, LanguageModelConfig, SourceConfig
@@ -35,6 +37,7 @@ def from_yaml(text):
     return SamplingDataModule(**config)
 
 
+PETS = [(n, 0, "cat") for n in range(32)] + [(n, 1, "dog") for n in range(8)]
 LAB = """
 def is_english(row): return row["text"].isascii()
 def Notes(root): return [(root, 0), (root, 1)]
@@ -50,6 +53,11 @@ def readers_data(hub, monkeypatch):
     for name in ("chat.jsonl.gz", "chat-dev.jsonl"):
         write_jsonl(name, [{"text": name}] * 3)
     np.arange(5000, dtype=np.uint16).tofile("tokens/0.npy")
+    pets = [(f"pets/{kind}/{n}.png", label, f"{kind} owner {n // 2}") for n, label, kind in PETS]
+    for file, *_ in pets:
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (40, 30)).save(file)
+    pd.DataFrame(pets, columns=["file", "label", "owner"]).to_csv("pets.csv", index=False)
     Path("my_lab.py").write_text(LAB)
     monkeypatch.syspath_prepend(Path.cwd())
 

@@ -22,6 +22,7 @@ from support.mixtures import (
     rows_in,
     run,
     units_in,
+    whole_of,
 )
 
 SEEDS = range(*map(int, os.environ.get("MIXTURE_SEEDS", "40").split(":")))
@@ -53,14 +54,20 @@ def batches_hold_the_rows_that_origin_names(case, runs, oracle):
 
 @promise
 def held_out_rows_are_evaluated_once(case, runs, oracle):
-    for name, source in case.sources.items():
-        left = set(source.kept)
-        for option, samples in runs.held_out.items():
-            rows = rows_in(samples, name)
-            assert len(rows) == oracle.held_out_count(name, option) and rows <= left
-            assert units_in(s for s in samples if s.source == name) == oracle.units(name, rows)
+    for whole, source in case.wholes.items():
+        left, options = set(source.kept), ["val_split", "test_split"]
+        own = [name for name in case.sources if whole_of(name) == whole]
+        for option in options if source.is_stream else options[::-1]:
+            samples = runs.held_out[option]
+            rows = set().union(*(rows_in(samples, name) for name in own))
+            assert len(rows) in oracle.held_out_counts(source, option, len(left)) and rows <= left
+            for name in own:
+                expected = oracle.units(name, rows.intersection(case.sources[name].kept))
+                assert units_in(s for s in samples if s.source == name) == expected
             assert not source.is_stream or sorted(rows) == sorted(left)[: len(rows)]
             left -= rows
+            if "hold_out_by" in source.options:
+                assert not {row // 3 for row in rows} & {row // 3 for row in left}
 
 
 @promise
@@ -73,8 +80,12 @@ def no_held_out_or_filtered_row_is_trained_on(case, runs, oracle):
 def a_transform_draws_anew_for_its_own_source(case, runs, oracle):
     for each, (name, source) in product(runs, case.sources.items()):
         samples = each.samples(source=name)
-        assert {bool(sample.noise) for sample in samples} <= {"transform" in source.options}
-        assert "transform" not in source.options or len(set(samples)) == len(samples)
+        is_noisy = bool(source.options.keys() & {"transform", "train_transform"})
+        assert {bool(sample.noise) for sample in samples} <= {is_noisy}
+        assert not is_noisy or len(set(samples)) == len(samples)
+    for sample in flat(runs.held_out.values()):
+        options = case.sources[sample.source].options
+        assert bool(sample.noise) == bool(options.keys() & {"transform", "eval_transform"})
 
 
 @promise

@@ -12,10 +12,13 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
-from itertools import islice, pairwise
+from itertools import islice, pairwise, product
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -41,6 +44,8 @@ class Source:
     is_stream: bool
     starts: dict[str, int] = field(default_factory=dict)
     """By the name of each file, the number of its first row."""
+    part: str | None = None
+    """For a partition, which shares all else with its whole."""
 
     def __repr__(self):
         options = {key: value for key, value in self.options.items() if key != "dataset"}
@@ -49,8 +54,9 @@ class Source:
 
     @property
     def kept(self):
-        keeps = self.options.get("filter", bool)
-        return [number for number, row in enumerate(self.rows) if keeps(row)]
+        keeps = is_kept if "filter" in self.options else bool
+        own = ((n, row) for n, row in enumerate(self.rows) if self.part in (None, row["part"]))
+        return [number for number, row in own if keeps(row)]
 
 
 @dataclass
@@ -65,6 +71,11 @@ class Case:
     """The steps that each layout but the last runs for."""
 
     @property
+    def wholes(self):
+        """The sources as the config has them."""
+        return {whole_of(name): replace(source, part=None) for name, source in self.sources.items()}
+
+    @property
     def packing(self):
         return self.options.get("lm", {}).get("packing")
 
@@ -73,7 +84,7 @@ class Case:
         return self.options.get("batching") == "per_source"
 
     def module(self, layout, **changes):
-        sources = {name: source.options for name, source in self.sources.items()}
+        sources = {name: source.options for name, source in self.wholes.items()}
         options = self.options | {"num_workers": layout.workers} | changes
         return SamplingDataModule(sources, layout.batch_size, **options)
 
@@ -90,6 +101,10 @@ class Case:
             if 4 < 4 * ranks * max(workers, 1) <= len(source.starts)
             or (ranks > 1 and len(source.starts) >= 64)
         }
+
+
+def whole_of(name):
+    return name.partition("/")[0]
 
 
 # Features, in the order in which they are drawn.
@@ -137,7 +152,10 @@ def new_rows(case, rng, count):
     """No letter comes twice in a text, so a row and a token name one place in the data."""
     texts = ("".join(rng.sample(string.ascii_letters, rng.randint(2, 30))) for _ in range(count))
     first = 1000 * len(case.sources)
-    return [{"id": first + n, "text": text, "noise": 0} for n, text in enumerate(texts)]
+    return [
+        {"id": first + n, "text": text, "noise": 0, "group": n // 3, "part": "xyy"[n % 3]}
+        for n, text in enumerate(texts)
+    ]
 
 
 def in_files(case, rng, sizes, is_stream):
@@ -255,6 +273,54 @@ def layouts(case, rng):
         batch_size = rng.randint(1, 6 // ranks if case.options["drop_last"] else 5)
         case.layouts.append(Layout(ranks, batch_size, rng.choice(workers)))
     case.stops = [rng.choice([0, 1, 2, 3, 4, 5, 7, 11]) for _ in case.layouts[1:]]
+
+
+def some_sized(case, rng, odds):
+    return [source for source in some_sources(case, rng, odds) if not source.is_stream]
+
+
+@feature
+def tables(case, rng):
+    makers = pd.DataFrame, pl.DataFrame, pa.Table.from_pylist, _as_columns
+    for source in some_sized(case, rng, 0.5):
+        if "dataset" in source.options:
+            source.options["dataset"] = rng.choice(makers)(source.rows)
+
+
+def _as_columns(rows):
+    return {key: np.array([row[key] for row in rows]) for key in rows[0]}
+
+
+@feature
+def one_sided_transforms(case, rng):
+    for source in some_sources(case, rng, 0.4):
+        if "transform" in source.options:
+            holds_out = source.options.keys() & {"val_split", "test_split"}
+            side = rng.choice(["train", "eval"]) if holds_out else "train"
+            source.options[f"{side}_transform"] = source.options.pop("transform")
+
+
+@feature
+def hold_outs_by_column(case, rng):
+    for options in (source.options for source in some_sized(case, rng, 0.6)):
+        if rng.random() < 0.4:
+            options.pop("val_split", None)
+            options |= {"folds": 4, "fold": rng.randrange(4)}
+        if options.keys() & {"val_split", "test_split", "folds"}:
+            options |= {"stratify_by": "part"} if rng.random() < 0.5 else {}
+            # A hash of so few groups may leave a small share empty, which is an error.
+            if 0.1 not in map(options.get, ("val_split", "test_split")) and rng.random() < 0.5:
+                options["hold_out_by"] = "group"
+
+
+@feature
+def partitions(case, rng):
+    for name, source in list(case.sources.items()):
+        if not source.is_stream and rng.random() < 0.3:
+            weights = {"x": rng.randint(1, 3), "y": rng.randint(1, 3)}
+            source.options |= {"partition_by": "part", "partition_weights": {"weights": weights}}
+            del case.sources[name]
+            case.sources |= {f"{name}/{part}": replace(source, part=part) for part in weights}
 
 
 # Running a case.
@@ -436,10 +502,15 @@ class Oracle:
     def units(self, name, rows):
         return Counter((row, value) for row in rows for value in self.values(name, row))
 
-    def held_out_count(self, name, option):
-        source = self.case.sources[name]
+    def held_out_counts(self, source, option, left):
+        """Those that will do for a whole source, once there are only so many rows `left`."""
+        is_fold = option == "val_split" and "folds" in source.options
         asked = source.options.get(option, 0)
-        return asked if asked >= 1 else math.ceil(Fraction(str(asked)) * len(source.kept))
+        if "hold_out_by" in source.options and (asked or is_fold):
+            return range(1, left)
+        if is_fold:
+            return left // 4, -(-left // 4)
+        return [asked if asked >= 1 else math.ceil(Fraction(str(asked)) * len(source.kept))]
 
     def training_rows(self, name):
         return set(self.case.sources[name].kept) - rows_in(self._held_out, name)
@@ -454,17 +525,26 @@ class Oracle:
         return sum(math.ceil(length / MAX_LENGTH) for length in lengths)
 
     def budget(self, name):
-        source = self.case.sources[name]
+        source = self.case.wholes[name]
         most = source.options.get("max_samples", math.inf)
         fraction = Fraction(str(source.options.get("fraction", 1)))
-        return most if source.is_stream else min(math.floor(self.size(name) * fraction), most)
+        sizes = (self.size(own) for own in self.case.sources if whole_of(own) == name)
+        return most if source.is_stream else min(math.floor(sum(sizes) * fraction), most)
 
     def stages(self, epoch):
         """The counts by source in each stage that an epoch touches."""
+        stages = self._stages_of_wholes(epoch)
+        for counts, (name, source) in product(stages, self.case.wholes.items()):
+            for weights in source.options.get("partition_weights", {}).values():
+                parts = {f"{name}/{part}": weight for part, weight in weights.items()}
+                counts += shared_out(counts.pop(name, 0), parts)
+        return stages
+
+    def _stages_of_wholes(self, epoch):
         case = self.case
         if not (size := case.options.get("epoch_size")):
-            return [Counter({name: self.budget(name) for name in case.sources})]
-        weights = {name: source.options["weight"] for name, source in case.sources.items()}
+            return [Counter({name: self.budget(name) for name in case.wholes})]
+        weights = {name: source.options["weight"] for name, source in case.wholes.items()}
         by_start = {epoch * size: weights}
         for stage in case.options.get("schedule", []):
             start = stage.get("from_sample") or stage["from_epoch"] * size
