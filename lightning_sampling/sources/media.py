@@ -26,11 +26,16 @@ def has_media(row: Any) -> bool:
     return any(_is_media(value) for _, value in _cells(row))
 
 
-def with_references(row: Any, change: Callable[[Any], Any]) -> tuple[Any, bool]:
-    """The changed row, and whether it refers to this one."""
+def with_references(
+    rows: list[Any], change: Callable[[list[Any]], list[Any]]
+) -> list[tuple[Any, bool]]:
+    """Each changed row, and whether it refers to the one that it was made of."""
     # The value is held, or a new one could be given its id.
-    media = {id(v): (key, v, _content(v)) for key, v in _cells(row) if _is_media(v)}
-    changed = change(row)
+    media = [{id(v): (k, v, _content(v)) for k, v in _cells(row) if _is_media(v)} for row in rows]
+    return [_referring(*pair) for pair in zip(change(rows), media, strict=True)]
+
+
+def _referring(changed: Any, media: Mapping[int, tuple[Any, Any, Any]]) -> tuple[Any, bool]:
     references = {
         key: _Reference(media[id(value)][0])
         for key, value in (_cells(changed) if media else ())

@@ -6,11 +6,10 @@ import pickle
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, harmless
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.sources import parcel
+from lightning_sampling.sources.batched import Batched
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.media import ReferringRows, has_media, with_references
 from lightning_sampling.sources.parcel import Parcel, Receiver, title
@@ -43,7 +43,8 @@ from lightning_sampling.storage.stored import StoredRows, write_rows
 # Forking, where it is safe, lets lambdas and closures through without pickling.
 _START_METHOD = "fork" if sys.platform == "linux" else None
 _PROCESS = Receiver("a process of num_proc", "leave out num_proc")
-_CHUNK_ROWS = 256
+BATCH_ROWS = 256
+"""Seeds depend on it, and so do the rows of a batched function that looks at their neighbours."""
 _ADDRESSES = "addresses.npy"
 _RANDOM = "random"
 """All that an entry holds if its rows depend on the source's name, and so are kept under that."""
@@ -72,6 +73,7 @@ class Preprocessor:
     num_proc: int = 1
     titles: Mapping[str, str] = field(default_factory=dict)
     """By config path, for what cannot be sent to its processes."""
+    batched: Batched | None = None
 
     @classmethod
     def of(cls, source: SourceConfig, split_seed: int) -> "Preprocessor":
@@ -82,8 +84,9 @@ class Preprocessor:
         # The modules that they import are imported now, and may draw or seed.
         with borrowed(0):
             examined = {"filter": examine(keep), "map": examine(change)}
-        digest = fingerprint([each.digest for each in examined.values()], split_seed)
-        identity = fingerprint([each.identity() for each in examined.values()], split_seed)
+        settings = (split_seed, "batched") if source.batched else (split_seed,)
+        digest = fingerprint([each.digest for each in examined.values()], *settings)
+        identity = fingerprint([each.identity() for each in examined.values()], *settings)
         num_proc = source.num_proc or 1
         titles = {option: title(option, value) for option, value in source.objects.items()}
         return cls(
@@ -96,6 +99,7 @@ class Preprocessor:
             source.max_bad_rows,
             num_proc,
             titles,
+            Batched(source.where, bool(source.max_bad_rows)) if source.batched else None,
         )
 
     def key(self, *rows: object) -> str:
@@ -114,6 +118,11 @@ class Preprocessor:
         """As in `datasets`, columns that `map` returns are added to the row's own."""
         if self.map is None:
             return row
+        if self.batched:
+            (alone,) = self.batched.changed(self.map, [row], [number], False)
+            if isinstance(alone, BadRow):
+                raise alone.error
+            return alone[0]
         try:
             # A function that edits its argument must not edit the user's own dataset.
             row = dict(row) if type(row) is dict else row
@@ -124,6 +133,36 @@ class Preprocessor:
             raise row_error(self.where, str(number), "map", error) from harmless(error)
         both_named = isinstance(row, Mapping) and isinstance(result, Mapping)
         return {**row, **result} if both_named else result
+
+    def verdicts(self, rows: list[Any], names: Sequence[object]) -> list[Any]:
+        """For each row, whether it is kept, or a `BadRow`."""
+        if self.batched and self.filter:
+            return self.batched.verdicts(self.filter, rows, names)
+        return [attempt(self.keeps, *pair) for pair in zip(rows, names, strict=True)]
+
+    def processed(
+        self, rows: list[Any], names: Sequence[object], may_refer: bool = False
+    ) -> Iterable[Any]:
+        """For each row: a `BadRow`, None if it is left out, or what it becomes and whether that
+        refers to the one that was loaded."""
+        if not self.batched:
+            pairs = zip(rows, names, strict=True)
+            return (attempt(self._processed, row, name, may_refer) for row, name in pairs)
+        return self.after_filter(self.verdicts(rows, names), rows, names, may_refer)
+
+    def after_filter(
+        self, verdicts: list[Any], rows: list[Any], names: Sequence[object], may_refer: bool = False
+    ) -> list[Any]:
+        """The rest of `processed`, under `batched`."""
+        assert self.batched
+        kept = [at for at, verdict in enumerate(verdicts) if verdict is True]
+        rows, names = [rows[at] for at in kept], [names[at] for at in kept]
+        changed = iter(
+            self.batched.changed(self.map, rows, names, may_refer)
+            if self.map
+            else [(row, False) for row in rows]
+        )
+        return [next(changed) if verdict is True else verdict or None for verdict in verdicts]
 
     def apply(self, rows: Selection) -> tuple[Selection, list[Failure]]:
         if not self.identity or not len(rows):
@@ -166,8 +205,8 @@ class Preprocessor:
             # A dataset that crops at random would give another picture when it is read again.
             may_refer = any(map(has_media, loaded[:8])) and generator_states() == before
             has_references = False
-            for address, number, row in zip(addresses, numbers, loaded, strict=True):
-                result = attempt(self._processed, row, number, may_refer)
+            results = self.processed(loaded, numbers, may_refer)
+            for address, number, result in zip(addresses, numbers, results, strict=True):
                 if isinstance(result, BadRow):
                     failures.notes(result, number)
                 elif result:
@@ -177,12 +216,11 @@ class Preprocessor:
             is_random = generator_states() != before
             return Result(ints(kept), changed, is_random, has_references, list(failures))
 
-    def _processed(self, row: Any, number: int, may_refer: bool) -> tuple[Any, bool] | None:
-        """A row that is kept, and whether it refers to the one that was loaded."""
+    def _processed(self, row: Any, number: object, may_refer: bool) -> tuple[Any, bool] | None:
         if not self.keeps(row, number):
             return None
         if self.map and may_refer:
-            return with_references(row, partial(self.changed, number=number))
+            return with_references([row], lambda _: [self.changed(row, number)])[0]
         return self.changed(row, number), False
 
     def _write(self, rows: Selection, folder: Path) -> bool:
@@ -217,10 +255,10 @@ class Preprocessor:
 
     def _results(self, rows: Selection) -> Iterator[Result]:
         with progress(f"{self.where}: filter and map", len(rows)) as bar:
-            chunks = rows.chunks(_CHUNK_ROWS)
+            chunks = rows.chunks(BATCH_ROWS)
             serial = (self.run(rows, addresses) for addresses in chunks)
             for result in self._in_parallel(rows, chunks) if self.num_proc > 1 else serial:
-                bar.update(min(_CHUNK_ROWS, len(rows) - bar.n))
+                bar.update(min(BATCH_ROWS, len(rows) - bar.n))
                 yield result
 
     def _in_parallel(self, rows: Selection, chunks: Iterator[Ints]) -> Iterator[Result]:

@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from lightning_sampling.storage.failures import (
     saved_failures,
 )
 from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.streams.batched import Gap, as_mapped, open_part
 from lightning_sampling.streams.parts import Part, PartReader
 from lightning_sampling.streams.stream import MOST_IN_VAIN, Item, emptied
 
@@ -42,13 +42,15 @@ def read_head(
     limit: int | None,
 ) -> Head:
     def processed(value: Any, number: int) -> list[Any]:
+        if preprocessor.batched:
+            return [] if value is Gap.FILTERED else [value]
         return [preprocessor.changed(value, number)] if preprocessor.keeps(value, number) else []
 
     def read() -> Head:
         head, misses, failures = Head([], [], []), 0, Failures(preprocessor.max_bad_rows)
-        rows = enumerate(islice(_in_order(parts, preprocessor.where), limit))
+        rows = enumerate(_in_order(parts, preprocessor.where, limit, preprocessor))
         for number, (value, part, row) in rows if size else ():
-            kept = attempt(processed, value, number)
+            kept = attempt(processed, as_mapped(value), number)
             if isinstance(kept, BadRow):
                 failures.notes(kept, row, part)
                 continue
@@ -71,7 +73,9 @@ def read_head(
     with borrowed(0):
         if identity is None or not size:
             return read()
-        key = preprocessor.key(identity, size, limit)
+        # Batches are seeded by the source's name.
+        seeded_by = [preprocessor.where] if preprocessor.batched else []
+        key = preprocessor.key(identity, size, limit, *seeded_by)
         folder = cached(preprocessor.where, "first-rows", key, build)
         saved = pickle.loads((folder / "value").read_bytes())
         return Head(*saved)._replace(failures=saved_failures(folder, lambda _: preprocessor.where))
@@ -84,7 +88,7 @@ def find_end(
 
     def find() -> tuple[int, int, int]:
         found = 0, 0, 0
-        for number, (_, part, row) in enumerate(islice(_in_order(parts, where), limit), start=1):
+        for number, (_, part, row) in enumerate(_in_order(parts, where, limit), start=1):
             found = part, row + 1, number
         return found
 
@@ -93,11 +97,15 @@ def find_end(
     return remembered(where, "limit", fingerprint(identity, limit), find)
 
 
-def _in_order(parts: list[Part], where: str) -> Iterator[Item]:
+def _in_order(
+    parts: list[Part], where: str, limit: int | None, preprocessor: Preprocessor | None = None
+) -> Iterator[Item]:
     with progress(f"{where}: reading the stream's start") as bar:
         for index, part in enumerate(parts):
-            reader = PartReader(part, 0, 0, Bookmark(), None)
+            start = part, 0, 0, Bookmark(), limit
+            reader = open_part(*start, preprocessor, index) if preprocessor else PartReader(*start)
             while values := reader.take(64):
                 bar.update(len(values))
                 first = reader.row - len(values)
                 yield from ((value, index, first + at) for at, value in enumerate(values))
+            limit = None if limit is None else limit - reader.row

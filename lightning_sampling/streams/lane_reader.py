@@ -14,6 +14,7 @@ from lightning_sampling.plan.permutation import shuffled
 from lightning_sampling.sources.kept import copied
 from lightning_sampling.sources.randomness import map_seeded, untouched
 from lightning_sampling.storage.failures import BadRow, Failures, attempt
+from lightning_sampling.streams.batched import as_mapped
 from lightning_sampling.streams.lanes import LaneState, Place, Window
 from lightning_sampling.streams.parts import PartReader
 from lightning_sampling.streams.stream import MOST_IN_VAIN, Item, Stream
@@ -201,7 +202,7 @@ class LaneReader:
             self._readers[after[:3]] = reader
         items = list(zip(values, repeat(place.part), count(place.row)))
         if stream.preprocessor.filter or BadRow in map(type, values):
-            kept = () if place.lap else stream.kept_by_probe
+            kept = () if place.lap or stream.preprocessor.batched else stream.kept_by_probe
             items = [
                 item for item in items if stream.keeps(item, self._failures) or item[1:] in kept
             ]
@@ -229,6 +230,8 @@ class LaneReader:
         """Seeded by the row, so that a random `map` gives it one result, as when cached."""
         stream = self._stream
         values = [item[0] for item in items]
+        if stream.preprocessor.batched:
+            return list(map(as_mapped, values))
         if not stream.preprocessor.map:
             return values
 

@@ -13,6 +13,7 @@ from lightning_sampling.sources.preprocess import Preprocessor
 from lightning_sampling.sources.source import Entries
 from lightning_sampling.storage.failures import BadRow, Failures, attempt
 from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.streams.batched import Gap, open_part
 from lightning_sampling.streams.parts import IterablePart, Part, PartReader
 
 MOST_IN_VAIN = 1_000_000
@@ -97,16 +98,19 @@ class Stream:
         return self.first_row if part == 0 else 0
 
     def reader(self, part: int, lap: int, row: int, bookmark: Bookmark) -> PartReader:
+        number = self.first_part + part
         if self.self_sharding:
             whole = self.parts[0]
             assert isinstance(whole, IterablePart)
             seeded = replace(whole, seed=make_key(whole.seed, lap, part))
-            return PartReader(seeded, lap, row, bookmark, None)
+            return open_part(seeded, lap, row, bookmark, None, self.preprocessor, number)
         end = self.last_row if part == len(self.parts) - 1 else None
-        return PartReader(self.parts[part], lap, row, bookmark, end)
+        return open_part(self.parts[part], lap, row, bookmark, end, self.preprocessor, number)
 
     def keeps(self, item: Item, failures: Failures) -> bool | None:
         """What the filter says of a row. None for one that is bad, and so has been noted."""
+        if self.preprocessor.batched:
+            return None if self.notes(failures, *item) else item[0] is not Gap.FILTERED
         verdict = attempt(self.preprocessor.keeps, item[0], self.name_of_row(item))
         return None if self.notes(failures, verdict, *item[1:]) else bool(verdict)
 
