@@ -55,6 +55,8 @@ class SizedSplit(_Split):
     remainder: int = 0
     """Tokens at the ends of token files, which fill no row."""
     unparsed: Sequence[Failure] = ()
+    spans: Sequence[tuple[int, int]] | None = None
+    """Of its rows, if it is a slice of them."""
 
     def some_rows(self, most: int) -> list[Any]:
         return self.rows.read(spread(len(self.rows), most))
@@ -63,7 +65,7 @@ class SizedSplit(_Split):
         source, selections, held_out = recipe.source, {}, {}
         source.check_kind(is_stream=False)
         recipe.unused["tokens at the ends of files"] += self.remainder
-        rows = recipe.parsed(self.rows, self.unparsed)
+        rows = recipe.parsed(self.rows, self.unparsed).within(self.spans)
         rows = recipe.preprocessed(recipe.capped(rows, source.limit, "limit"))
         total, as_loaded = len(rows), partial(self._as_loaded, rows)
         for role, amount in amounts.items():
@@ -87,7 +89,7 @@ class SizedSplit(_Split):
     def evaluated(self, recipe: Recipe, role: str, cap: int | None) -> Selection:
         if recipe.source.split is None:
             recipe.source.check_kind(is_stream=False)
-        rows = recipe.parsed(self.rows, self.unparsed)
+        rows = recipe.parsed(self.rows, self.unparsed).within(self.spans)
         return recipe.preprocessed(recipe.capped(rows, cap, f"max_{role}_samples"))
 
     def _as_loaded(self, rows: Selection, addresses: Ints) -> list[Any]:

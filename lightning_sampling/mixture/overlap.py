@@ -16,6 +16,13 @@ class Holding(NamedTuple):
     name: str
     begin: float = 0
     end: float = math.inf
+    frame: Hashable = None
+    """The whole split that those two count in. Where a file lies in it is not known."""
+
+    def meets(self, other: "Holding") -> bool:
+        if self.frame != other.frame:
+            return self.begin < self.end and other.begin < other.end
+        return max(self.begin, other.begin) < min(self.end, other.end)
 
 
 class Holders(Generic[T]):
@@ -30,5 +37,5 @@ class Holders(Generic[T]):
         """Each holder that has rows of one of these, and that one."""
         for holding in holdings:
             for holder, held in self._by_place.get(holding.place, ()):
-                if max(held.begin, holding.begin) < min(held.end, holding.end):
+                if held.meets(holding):
                     yield holder, holding

@@ -1,13 +1,14 @@
 """Some of a source's rows, chosen without copying them."""
 
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from lightning_sampling.errors import SamplingError, cause, harmless, listing
-from lightning_sampling.plan.integers import Ints
+from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.plan.subset import Subset
 from lightning_sampling.sources.faults import is_fault_of_row
 from lightning_sampling.storage.failures import attempt_each
@@ -24,6 +25,16 @@ class _Skipping:
 
     def __call__(self, indices: Ints) -> Ints:
         return indices + self.gaps.searchsorted(indices, "right")
+
+
+@dataclass(frozen=True)
+class _Runs:
+    ends: Ints
+    """For each run of indices that are kept, how many are kept up to its end."""
+    shifts: Ints
+
+    def __call__(self, indices: Ints) -> Ints:
+        return indices + self.shifts[self.ends[:-1].searchsorted(indices, "right")]
 
 
 @dataclass(frozen=True)
@@ -55,6 +66,21 @@ class Selection:
         if not len(indices):
             return self
         return self.narrow(_Skipping(indices - np.arange(len(indices))), self.size - len(indices))
+
+    def within(self, spans: Sequence[tuple[int, int]] | None) -> "Selection":
+        """The rows whose numbers lie in these, which ascend and are apart. None means all."""
+        if spans is None:
+            return self
+
+        def number(index: int) -> int:
+            return int(self.origin_rows(self.locate(ints([index])))[0])
+
+        begins, ends = (
+            ints([bisect_left(range(self.size), bound, key=number) for bound in bounds])
+            for bounds in zip(*spans, strict=True)
+        )
+        kept = np.cumsum(ends - begins)
+        return self.narrow(_Runs(kept, ends - kept), int(kept[-1]))
 
     def count_among(self, numbers: Ints) -> int:
         """How many of these row numbers it has. It bisects for all at once, and lists no rows."""
