@@ -81,7 +81,7 @@ class DataFile:
 
     @property
     def is_compressed(self) -> bool:
-        return PurePosixPath(self.name).suffix.lower() in compression.SUFFIXES
+        return PurePosixPath(self.name).suffix.lower() in (*compression.SUFFIXES, ".tgz")
 
     @property
     def block(self) -> int:

@@ -12,6 +12,8 @@ from typing import TypeVar
 
 from lightning_sampling.errors import SamplingError, cause
 from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats import format_of
+from lightning_sampling.files.formats.webdataset import shard_name
 from lightning_sampling.storage.cache import remembered
 from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.storage.manifest import content_hash
@@ -31,6 +33,8 @@ def files_identity(files: list[DataFile], *, whole: bool = False) -> str:
     given = files[0].load.items()
     load = sorted((key, value) for key, value in given if key not in _ACCESS and value is not None)
     forms = [[f.url is None, f.suffix, f.is_compressed, dict(f.partition)] for f in files]
+    # A shard's name is in its rows.
+    forms += [[shard_name(f)] for f in files if format_of(f) == "webdataset"]
     remote = [(f.address, f.size, f.version) for f in files if f.url]
     return fingerprint(load, forms, remote, _local([f for f in files if not f.url], whole))
 

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from lightning_sampling.config.load import FileOptions
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, listing, warn
+from lightning_sampling.files.braces import expand, has_braces
 from lightning_sampling.files.data_file import DataFile, shown
-from lightning_sampling.files.formats import SUFFIXES
+from lightning_sampling.files.formats import SHARD_SUFFIXES, SUFFIXES
 from lightning_sampling.files.formats.partitions import with_partitions
 from lightning_sampling.files.listing import is_hidden
 from lightning_sampling.files.local_listing import list_local, local_root, real_place
@@ -57,6 +58,21 @@ def is_saved_dataset(source: SourceConfig, path: str) -> bool:
     return has("state.json", "dataset_info.json") or has("dataset_dict.json")
 
 
+def expanded(source: SourceConfig, paths: list[str]) -> list[str]:
+    """With each path that has braces as those that it stands for, unless it exists as written."""
+
+    def names(path: str) -> list[str]:
+        if not has_braces(path):
+            return [path]
+        try:
+            _list(source, path)
+        except SamplingError:
+            return expand(path, f"{source.where}.path: {shown(path)}")
+        return [path]
+
+    return [name for path in paths for name in names(path)]
+
+
 def find(source: SourceConfig, paths: list[str], unread: list[str]) -> list[Found]:
     """The files in a fixed order. The names of those that are passed over go into `unread`."""
     with ThreadPoolExecutor(min(len(paths), 16)) as pool:
@@ -80,21 +96,26 @@ def find(source: SourceConfig, paths: list[str], unread: list[str]) -> list[Foun
 
 def data_among(source: SourceConfig, found: list[Found], unread: list[str]) -> list[Found]:
     """Leave out what a folder holds beside its data, and say so."""
-    if FileOptions.of(source.load, source.where).format:
+    named, suffixes = (
+        FileOptions.of(source.load, source.where).format,
+        {e.file.suffix for e in found},
+    )
+    may_be_shards = named == "webdataset" or (not named and suffixes.isdisjoint(SUFFIXES))
+    known = SHARD_SUFFIXES if may_be_shards and suffixes & SHARD_SUFFIXES.keys() else SUFFIXES
+    if named and known is SUFFIXES:
         return found
-    others = [e.inner for e in found if e.is_in_folder and e.file.suffix not in SUFFIXES]
+    others = [e.inner for e in found if e.is_in_folder and e.file.suffix not in known]
     if len(others) == len(found):
         raise SamplingError(
             f"{source.where}.path: none of {listing(others)} has a known extension "
-            f"({listing(SUFFIXES, 30)}). Set load.format."
+            f"({listing(SUFFIXES | SHARD_SUFFIXES, 30)}). Set load.format."
         )
     if others:
-        warn(
-            f"{source.where}.path: not reading {listing(others)}, of no known format. Use a glob "
-            "to pick."
-        )
+        has_shards = not suffixes.isdisjoint(SHARD_SUFFIXES)
+        reason = "of another kind than the rest" if has_shards else "of no known format"
+        warn(f"{source.where}.path: not reading {listing(others)}, {reason}. Use a glob to pick.")
     unread += others
-    return [entry for entry in found if not entry.is_in_folder or entry.file.suffix in SUFFIXES]
+    return [entry for entry in found if not entry.is_in_folder or entry.file.suffix in known]
 
 
 def files_of(found: list[Found], unread: list[str]) -> list[DataFile]:

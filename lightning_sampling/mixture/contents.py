@@ -68,7 +68,7 @@ class Contents:
                 name: partial(self._named, name, given) for name, given in source.path.items()
             }
         else:
-            self.openers = self._of_paths(source.path)
+            self.openers = self._of_paths(paths.expanded(source, source.path))
 
     def _of_dataset(self, dataset: Any, where: str) -> Openers:
         def opened(given: Any, where: str, place: Hashable = None) -> Split:
@@ -180,6 +180,7 @@ class Contents:
         return {str(name): partial(opened, name) for name in splits}
 
     def _named(self, name: str, given: list[str]) -> Split:
+        given = paths.expanded(self._source, given)
         source, path = self._source, given[0]
         if len(given) > 1 or not (paths.is_hub_name(path) or paths.is_saved_dataset(source, path)):
             found = paths.find(source, given, unread := list[str]())

@@ -23,12 +23,15 @@ from lightning_sampling.files.formats.delimited import read_delimited
 from lightning_sampling.files.formats.json_rows import read_json
 from lightning_sampling.files.formats.partitions import partitioned
 from lightning_sampling.files.formats.text import read_text
+from lightning_sampling.files.formats.webdataset import read_webdataset
 
 SUFFIXES = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "tsv",
     ".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow", ".feather": "arrow",
     ".txt": "text", ".text": "text", ".npy": "tokens", ".bin": "tokens",
 }  # fmt: skip
+SHARD_SUFFIXES = {".tar": "webdataset", ".tgz": "webdataset"}
+"""Apart from the others, since a tar file beside other data is most often a copy of that."""
 
 _OPTIONS: Mapping[str, type[FileOptions]] = {
     "json": JsonOptions,
@@ -39,11 +42,12 @@ _OPTIONS: Mapping[str, type[FileOptions]] = {
     "arrow": ColumnarOptions,
     "text": TextOptions,
     "tokens": TokenOptions,
+    "webdataset": ColumnarOptions,
 }
 
 
 def format_of(file: DataFile) -> str:
-    name = file.options(FileOptions).format or SUFFIXES.get(file.suffix)
+    name = file.options(FileOptions).format or (SUFFIXES | SHARD_SUFFIXES).get(file.suffix)
     if name not in _OPTIONS:
         what = f"load.format {name!r}" if name else f"the extension {file.suffix!r}"
         raise file.error(f"{what} is no known format. Set load.format to {', '.join(_OPTIONS)}.")
@@ -54,7 +58,7 @@ def check_load(files: list[DataFile]) -> None:
     """Refuse a `load` option that none of these files' readers would use."""
     formats = sorted({format_of(file) for file in files})
     where = files[0].where
-    if "tokens" in formats and len(formats) > 1:
+    if {"tokens", "webdataset"}.intersection(formats) and len(formats) > 1:
         raise SamplingError(f"{where}.path: mixes {', '.join(formats)}. Use a source for each.")
     known = dict.fromkeys(key for name in formats for key in names_of(_OPTIONS[name]))
     options = Options(files[0].load, f"{where}.load", known)
@@ -77,5 +81,7 @@ def _read_file(file: DataFile, start: Bookmark, whole: bool) -> Iterator[Chunk]:
     name = format_of(file)
     if name in ("csv", "tsv"):
         return read_delimited(file, prefer_tabs=name == "tsv", whole=whole)
+    if name == "webdataset":
+        return read_webdataset(file, start, whole=whole)
     readers = {"parquet": read_parquet, "arrow": read_arrow, "text": read_text}
     return readers[name](file, start) if name in readers else read_json(file, start, whole=whole)

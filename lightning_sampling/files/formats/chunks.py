@@ -12,7 +12,7 @@ class Bookmark(NamedTuple):
 
     row: int = 0
     offset: int = 0
-    """A byte of the decompressed text, or a Parquet row group."""
+    """A byte of the decompressed file, or a Parquet row group."""
     line: int = 0
 
 

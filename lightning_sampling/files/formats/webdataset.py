@@ -1,0 +1,179 @@
+"""WebDataset shards: tar files in which neighbours that share a name are one row.
+
+`datasets` makes the row of a sample's files. Its builder is not used, since it takes the columns
+from five samples, and takes a shard that is cut between two files for a whole one.
+"""
+
+import io
+import re
+import tarfile
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+import datasets
+from datasets.packaged_modules.webdataset.webdataset import WebDataset, base_plus_ext
+
+from lightning_sampling.config.load import ColumnarOptions
+from lightning_sampling.errors import SamplingError, cause, harmless, listing, warn
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
+from lightning_sampling.storage.failures import BadRow
+
+_HIDDEN = re.compile(r"(^|/)\.[^/]*$|^(\./)?__[^/]*__(/|$)")
+_MEDIA = {
+    **dict.fromkeys(WebDataset.VIDEO_EXTENSIONS, "Video"),
+    **dict.fromkeys(WebDataset.AUDIO_EXTENSIONS, "Audio"),
+    **dict.fromkeys(WebDataset.IMAGE_EXTENSIONS, "Image"),
+}
+
+
+class _Reader(WebDataset):  # type: ignore[misc]
+    # A .pth file is a pickle, and nothing in a data file is unpickled.
+    DECODERS = {key: decode for key, decode in WebDataset.DECODERS.items() if key != "pth"} | {
+        "npz": lambda data: dict(WebDataset.DECODERS["npz"](data))
+    }
+
+
+class _Header(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
+        """`tarfile` takes a header that is missing or damaged for the end of the archive."""
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise ValueError(f"it is cut short, damaged or no tar file: {error}") from None
+
+
+class _Member(NamedTuple):
+    key: str
+    column: str
+    offset: int
+    size: int
+    content: bytes | None
+    """None for a link, and in a column that is not wanted."""
+
+
+class _Encoded:
+    """A picture, sound or film. The cache keeps its file's bytes, and reading them decodes it."""
+
+    def __init__(self, feature: str, content: bytes) -> None:
+        self.arguments = feature, content
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return decoded, self.arguments
+
+
+def decoded(feature: str, content: bytes) -> Any:
+    """Caches name this function, so it must stay where it is."""
+    return getattr(datasets, feature)().decode_example({"path": None, "bytes": content})
+
+
+def shard_name(file: DataFile) -> str:
+    """Without its folder, so that the rows stay the same when the data moves."""
+    return PurePosixPath(file.name).name
+
+
+def read_webdataset(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chunk]:
+    columns = file.options(ColumnarOptions).columns
+    rows: list[Any] = []
+    bookmark, size = start, 0
+    for number, members in enumerate(_samples(file, start), start.row):
+        if size >= CHUNK_BYTES:
+            yield Chunk(_evened(rows, columns), bookmark)
+            rows, bookmark, size = [], Bookmark(number, members[0].offset), 0
+        rows.append(_row(file, number, members, columns, whole))
+        size += sum(member.size + tarfile.BLOCKSIZE for member in members)
+    if rows:
+        yield Chunk(_evened(rows, columns), bookmark)
+
+
+def _samples(file: DataFile, start: Bookmark) -> Iterator[list[_Member]]:
+    by_key: dict[str, set[str]] = {}
+    met = {"__key__", "__url__", *file.partition}
+    for key, group in groupby(_members(file, start.offset), lambda member: member.key):
+        members = list(group)
+        columns = {member.column for member in members}
+        # A key may come again for another sample, which then has the same kinds of files.
+        if key in by_key and by_key[key].isdisjoint(columns):
+            raise file.error(
+                f"the files of sample {key!r} are not next to each other, so each would be a row. "
+                "Write it again with tar --sort=name."
+            )
+        by_key[key] = columns
+        met |= columns
+        yield members
+    wanted = file.options(ColumnarOptions).columns or ()
+    if by_key and not start.row and (missing := [name for name in wanted if name not in met]):
+        raise file.error(
+            f"load.columns names {listing(missing)}, but it has {listing(sorted(met))}."
+        )
+
+
+def _members(file: DataFile, offset: int) -> Iterator[_Member]:
+    options, nameless = file.options(ColumnarOptions), []
+    last_key, size = None, 0
+    with file.open(offset) as stream:
+        tar: Any = tarfile.open(fileobj=stream, mode="r|", tarinfo=_Header, encoding="utf-8")
+        while (header := tar.next()) is not None:
+            tar.members.clear()
+            if header.isdir() or _HIDDEN.search(header.name):
+                continue
+            key, column = base_plus_ext(header.name)
+            if key is None:
+                nameless.append(header.name)
+                continue
+            is_read = header.isreg() and column in (options.columns or [column])
+            last_key, size = key, size * (key == last_key) + header.size * is_read
+            if size > options.max_row_bytes:
+                raise file.error(
+                    f"sample {key!r} is larger than {options.max_row_bytes:,} bytes. Leave a file "
+                    "of it out of load.columns, or raise load.max_row_bytes."
+                )
+            content = tar.extractfile(header).read() if is_read else None
+            yield _Member(key, column, offset + header.offset, header.size, content)
+        while rest := tar.fileobj.read(CHUNK_BYTES):
+            if rest.strip(b"\0"):
+                raise file.error(
+                    "goes on after its end mark, so rows would be lost. If it is not damaged, join "
+                    "shards with tar --concatenate and not with cat."
+                )
+    if nameless:
+        warn(f"{file.where}: {file.name}: not reading {listing(nameless, 4)}, with no extension.")
+
+
+def _row(
+    file: DataFile, number: int, members: list[_Member], columns: list[str] | None, whole: bool
+) -> Any:
+    key, wanted = members[0].key, [m for m in members if m.column in (columns or [m.column])]
+
+    def error(problem: str) -> SamplingError:
+        return file.error(f"row {number}, sample {key!r}, {problem}")
+
+    if links := [member.column for member in wanted if member.content is None]:
+        fix = "Write the shard with tar --dereference --hard-dereference."
+        return file.bad_row(error(f"has a link for its {listing(links)}. {fix}"))
+    if len({member.column for member in wanted}) < len(wanted):
+        return file.bad_row(error("has two files of one name. Give each sample a key of its own."))
+    files = ((f"{key}.{member.column}", io.BytesIO(member.content or b"")) for member in wanted)
+    try:
+        row: dict[str, Any] = next(_Reader._get_pipeline_from_tar(shard_name(file), files), {})
+        for column, value in row.items():
+            if isinstance(value, bytes) and (kind := _MEDIA.get(column.split(".")[-1].lower())):
+                row[column] = (_Encoded if whole else decoded)(kind, value)
+    except (ImportError, MemoryError) as reason:
+        fix = "Install what is missing, or leave that file out of load.columns."
+        raise error(f"cannot be decoded here ({cause(reason)}). {fix}") from harmless(reason)
+    except Exception as reason:
+        return file.bad_row(error(f"cannot be decoded ({cause(reason)}). Mend or remove it."))
+    own = {column: value for column, value in row.items() if column not in ("__key__", "__url__")}
+    return own | {"__key__": key, "__url__": shard_name(file)}
+
+
+def _evened(rows: list[Any], columns: list[str] | None) -> list[Any]:
+    """A file that a sample lacks is null, as in the cache, if a sample near it has one."""
+    keys = columns or dict.fromkeys(key for r in rows if type(r) is not BadRow for key in r)
+    return [row if type(row) is BadRow else {key: row.get(key) for key in keys} for row in rows]
