@@ -4,10 +4,12 @@ A feature is a function under `@feature` that changes the case. Each has a gener
 that a new one leaves what the others draw for a seed as it is.
 """
 
+import io
 import json
 import math
 import random
 import string
+import tarfile
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -137,7 +139,20 @@ class Stream:
 
 
 def is_kept(row):
-    return row["id"] % 4 != 1
+    return row.get("json", row)["id"] % 4 != 1
+
+
+def are_kept(columns):
+    rows = (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
+    return list(map(is_kept, rows))
+
+
+def unpacked(row):
+    return row["json"]
+
+
+def all_unpacked(columns):
+    return {key: [row[key] for row in columns["json"]] for key in columns["json"][0]}
 
 
 def noisy(sample):
@@ -311,6 +326,36 @@ def hold_outs_by_column(case, rng):
             # A hash of so few groups may leave a small share empty, which is an error.
             if 0.1 not in map(options.get, ("val_split", "test_split")) and rng.random() < 0.5:
                 options["hold_out_by"] = "group"
+
+
+@feature
+def slices(case, rng):
+    for options in (source.options for source in some_sized(case, rng, 0.6)):
+        if not options.keys() & {"val_split", "test_split", "folds"}:
+            options |= {"split": "train[:-5]", "val_split": "train[-5:]"}
+
+
+@feature
+def tar_shards(case, rng):
+    for source in (source for source in some_sources(case, rng, 0.25) if source.starts):
+        folder, bounds = Path(f"{source.options['path']}-tars"), [*source.starts.values(), None]
+        folder.mkdir()
+        source.starts = {f"{number:02}.tar": start for number, start in enumerate(bounds[:-1])}
+        for name, (start, end) in zip(source.starts, pairwise(bounds), strict=True):
+            with tarfile.open(folder / name, "w") as tar:
+                for row in source.rows[start:end]:
+                    member, content = tarfile.TarInfo(f"{row['id']}.json"), json.dumps(row).encode()
+                    member.size = len(content)
+                    tar.addfile(member, io.BytesIO(content))
+        path = f"{folder}/{{00..{len(source.starts) - 1:02}}}.tar"
+        source.options |= {"path": path, "map": unpacked}
+
+
+@feature
+def batched(case, rng):
+    for options in (source.options for source in some_sources(case, rng, 0.4)):
+        for key in options.keys() & {"filter", "map"}:
+            options |= {"batched": True, key: are_kept if key == "filter" else all_unpacked}
 
 
 @feature
@@ -506,6 +551,8 @@ class Oracle:
         """Those that will do for a whole source, once there are only so many rows `left`."""
         is_fold = option == "val_split" and "folds" in source.options
         asked = source.options.get(option, 0)
+        if isinstance(asked, str):
+            return [sum(row >= len(source.rows) - 5 for row in source.kept)]
         if "hold_out_by" in source.options and (asked or is_fold):
             return range(1, left)
         if is_fold:
