@@ -8,6 +8,7 @@ from lightning_sampling.lm.batch import LanguageModelBatch
 from lightning_sampling.lm.models import check_packing
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.loading.origin import Origin
+from lightning_sampling.loading.pad_collate import PadCollate
 from lightning_sampling.report.metric import SourceMean
 from lightning_sampling.report.preview import Preview
 
@@ -16,6 +17,7 @@ __all__ = [
     "LanguageModelBatch",
     "LanguageModelSample",
     "Origin",
+    "PadCollate",
     "Preview",
     "SamplingDataModule",
     "SamplingError",

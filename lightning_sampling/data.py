@@ -27,13 +27,15 @@ from lightning_sampling.mixture.columns import Columns
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import EvaluationPlan, TrainingPlan
 from lightning_sampling.plan.integers import make_key
-from lightning_sampling.plan.layout import Layout
+from lightning_sampling.plan.layout import Buckets, Layout
 from lightning_sampling.report.excerpts import step_rows
 from lightning_sampling.report.preview import Preview, make_preview
 from lightning_sampling.report.samples import ShownSamples, show_samples
 from lightning_sampling.sources.source import Source
 
 _MOST_WARNINGS = 12
+_WINDOW, _WINDOW_PER_RANK, _WINDOW_STEPS = 10_000, 2_000, 100
+"""A window of some hundred batches leaves about 1% padding. It needs many steps to shuffle."""
 
 NewLoader = Callable[[BatchReader, StepSampler, LatestOrigin], SamplingLoader]
 
@@ -109,12 +111,31 @@ class Data:
                 summary[f"sources.{name}'s digest of excluded rows"] = f"{make_key(rows):x}"
             stages = [begun(stage) for stage in self.config.step_stages]
             skips = [(skip.at_step, skip.steps) for skip in self.config.skip]
+            if self.config.bucketing:
+                summary["digests of lengths"] = self.mixture.digests_of_lengths
             summary |= {"stages from a step": stages, "skip": skips, "weights": dict(self.asked)}
         for role in ("val", "test"):
             summary[f"{role} rows"] = {
                 source.name: source.size for source in self.mixture.sources(role).values()
             }
         return summary
+
+    def layout(self, given: Layout, *, trains: bool = True, has_own_sizes: bool = True) -> Layout:
+        """With all that the config says of batches."""
+        config, ranks = self.config, given.world_size
+        if config.quotas and (trains or (has_own_sizes and given.batch_size == 1)):
+            return replace(given, batch_size=sum(config.quotas.values()))
+        if config.batching == "per_source" and has_own_sizes:
+            own = tuple((s.name, s.batch_size) for s in config.sources.values() if s.batch_size)
+            given = replace(given, own_sizes=own)
+        if not (bucketing := config.bucketing):
+            return given
+        largest = max([given.batch_size, *dict(given.own_sizes).values()])
+        each_rank = _WINDOW_PER_RANK if bucketing.max_total else _WINDOW_STEPS * largest
+        window = bucketing.window or max(_WINDOW, each_rank * ranks)
+        most = float(bucketing.max_total) if bucketing.max_total else None
+        digests = self.mixture.digests_of_lengths if trains else ()
+        return replace(given, buckets=Buckets(most, window, digests))
 
     def new_sampler(self, layout: Layout, rank: int, overfits: bool = False) -> TrainingSampler:
         plan = TrainingPlan(self.mixture, repeats_first_epoch=True) if overfits else self.plan
@@ -138,7 +159,9 @@ class Data:
     def training_loader(self, sampler: TrainingSampler, new: NewLoader) -> SamplingLoader:
         self.sampler, self.recalled = sampler, None
         self._samplers.add(sampler)
-        len(sampler)  # Raises if the epoch has no batch.
+        # Counting a large epoch's buckets takes seconds, and a resume may yet make it needless.
+        if not (buckets := sampler.layout.buckets) or sampler.plan.size <= buckets.window:
+            len(sampler)  # Raises if the epoch has no batch.
         starved = sampler.plan.starved(sampler.layout)
         for message in islice(starved.values(), 0 if sampler.rank else _MOST_WARNINGS):
             warn(message)
@@ -179,7 +202,7 @@ class Data:
             return self.with_asked(trained or Position(), layout)
         # Kept, since opening a state warns and may take a while.
         if self._opened is None or self._opened[0] is not state:
-            saved = replace(layout, **state["layout"])
+            saved = self.layout(replace(layout, **state["layout"]))
             self._opened = state, resumed(state, self.codec, Steering(self.plan, saved))
         return self.with_asked(self._opened[1], layout)
 

@@ -18,6 +18,7 @@ schedule: null
 skip: null
 weigh_by: samples
 batching: mixed
+bucketing: null
 drop_last: false
 eval_loaders: combined
 on_mismatch: error

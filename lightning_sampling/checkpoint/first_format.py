@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -11,6 +10,7 @@ from lightning_sampling.checkpoint.signature import of_source
 from lightning_sampling.checkpoint.steering import Steering
 from lightning_sampling.checkpoint.timeline import Pace, Timeline
 from lightning_sampling.mixture.mixture import Mixture, identity
+from lightning_sampling.plan.layout import Layout
 from lightning_sampling.plan.schedule import Point
 from lightning_sampling.plan.shares import apportion
 from lightning_sampling.plan.terms import SourceTerms, StageTerms, Terms
@@ -55,18 +55,17 @@ def first_terms(
         edges = (edge for edge in starts[number : number + 2] if edge % size)
         is_sure &= bool(fitting) or not any((edge // size, 0) < point for edge in edges)
         stages.append(StageTerms(None, start, given))
-    per_source = saved["batching"] == "per_source"
-    return Terms(saved["seed"], saved["shuffle"], per_source, size, sources, tuple(stages)), is_sure
+    settings = saved["seed"], saved["shuffle"], saved["batching"]
+    return Terms(*settings, size, sources, tuple(stages)), is_sure
 
 
 def first_timeline(state: Mapping[str, Any], saved: Position, steering: Steering) -> Timeline:
     """That of an unbroken run on the saved layout, if that leads to the saved place and step."""
     step = state.get("trainer", {}).get("logger_step", saved.turn)
-    layout = replace(steering.layout, **state["layout"])
+    layout = Layout(drop_last=steering.layout.drop_last, **state["layout"])
     if step and saved.cursor.epoch <= _MOST_EPOCHS:
         start = Position(saved.cursor.at_epoch(0)).paced(0, (-(-saved.turn // step) or 1, 1))
         found = Steering(steering.plan, layout, is_timed=False).foreseen(start, None, step)
         if (found.turn, found.cursor.point) == (saved.turn, saved.cursor.point):
             return found.timeline
-    sizes = layout.batch_size, layout.world_size, layout.drop_last
-    return Timeline(first_layout=sizes).paced(Pace(step, saved.turn))
+    return Timeline(first_layout=layout.plain).paced(Pace(step, saved.turn))

@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_sampling.checkpoint.timeline import Pace, Timeline
 from lightning_sampling.plan.batchers import Cursor, TrainingBatcher
+from lightning_sampling.plan.layout import by_rank
 from lightning_sampling.sources.source import Source
 from lightning_sampling.streams.position import StreamPosition
 
@@ -72,10 +73,7 @@ class Progress(NamedTuple):
         if self.counted < self.done and behind:
             steps, size = np.arange(self.counted, self.done), stint.batcher.layout.world_size
             block = stint.batcher.block(steps, None)
-            # As `Layout.cut` shares a batch out, for all ranks at once.
-            each, extra = np.divmod(block.sizes[:, None], size)
-            shares = (each + (np.arange(size) < extra)).ravel()
-            ranks = np.repeat(np.tile(np.arange(size), len(steps)), shares)
+            ranks = np.repeat(np.tile(np.arange(size), len(steps)), by_rank(block.sizes, size))
             turns = np.repeat(stint.start.turn + steps, block.sizes)
             for number, source in stint.sources.items():
                 if source.name in behind:

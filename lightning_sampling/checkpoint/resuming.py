@@ -20,7 +20,10 @@ from lightning_sampling.mixture.changes import (
     with_added_stages,
 )
 from lightning_sampling.mixture.mixture import Mixture
+from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.plan.history import History
+from lightning_sampling.plan.integers import ints
+from lightning_sampling.plan.log import packed_rows, unpacked_rows
 from lightning_sampling.plan.schedule import Schedule
 from lightning_sampling.plan.terms import StageTerms
 from lightning_sampling.streams.position import StreamPosition
@@ -192,7 +195,21 @@ class _Resume:
         cursor = changed(
             self._plan, steering.layout, cursor, weights, "sources", ends_epoch=ends_epoch
         )
-        return replace(position, cursor=cursor, timeline=timeline)
+        return replace(position, cursor=self._readable(cursor), timeline=timeline)
+
+    def _readable(self, cursor: Cursor) -> Cursor:
+        """Without those of an open window's samples whose source has changed or gone."""
+        if not cursor.window:
+            return cursor
+        now, kept = self._mixture.terms, []
+        positions = unpacked_rows(cursor.window.positions)
+        sources = self._plan.positions(cursor).locate(positions)[0].tolist()
+        for position, number in zip(positions.tolist(), sources, strict=True):
+            course = self._plan.course(replace(cursor, position=position))
+            then, source = (t.sources.get(course.names[number]) for t in (course.terms, now))
+            kept += [position] * bool(then and source and then.identity == source.identity)
+        window = cursor.window._replace(positions=packed_rows(ints(kept)))
+        return replace(cursor, window=None if now.batching == "quota" else window)
 
     def _has_begun(self, step: int) -> bool:
         return step <= self._last_step or step in dict(self._saved.timeline.stages)

@@ -28,7 +28,7 @@ def signature(mixture: Mixture) -> dict[str, Any]:
     return {
         "seed": config.seed,
         "shuffle": config.shuffle,
-        "batching": config.batching,
+        "batching": config.order_kind,
         "epoch_size": counts.epoch_size,
         "schedule": [stage.start for stage in counts.stages[1:]],
         "lm": mixture.settings["lm"],

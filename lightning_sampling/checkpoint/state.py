@@ -15,7 +15,7 @@ from lightning_sampling.checkpoint.timeline import Timeline
 from lightning_sampling.errors import SamplingError, brief
 from lightning_sampling.lm.encoder import ENCODING
 from lightning_sampling.mixture.mixture import Mixture
-from lightning_sampling.plan.batchers import Cursor
+from lightning_sampling.plan.batchers import Cursor, OpenWindow
 from lightning_sampling.plan.history import History
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.layout import Layout
@@ -91,9 +91,11 @@ class StateCodec:
         way_here = {**history.to_plain(), "timeline": position.timeline.to_plain()}
         # The first release would not see a history, and so must refuse one that decides the order.
         is_steered = history.made or history.terms[0].stages[1:] != terms.stages[1:]
+        window = {"window": position.cursor.window} if position.cursor.window else {}
+        has_own_sizes = any(isinstance(key, str) for key, _ in position.cursor.legs)
         return {
             "format": FORMAT,
-            "version": VERSION if is_steered else 1,
+            "version": VERSION if is_steered or window or has_own_sizes else 1,
             "epoch": position.cursor.epoch,
             "position": position.cursor.position,
             "legs": [list(leg) for leg in position.cursor.legs],
@@ -109,7 +111,7 @@ class StateCodec:
             "layout": {"batch_size": layout.batch_size, "world_size": layout.world_size},
             "mixture": copy.deepcopy(self.signature),
             # One string, which `weights_only` loads at once and a sharded save leaves whole.
-            "history": json.dumps({**way_here, "parked": position.parked}),
+            "history": json.dumps({**way_here, "parked": position.parked, **window}),
             **({"encoding": ENCODING} if self._mixture.config.lm else {}),
             **self.ledgers.save(),
         }
@@ -122,6 +124,7 @@ def position_in(state: Mapping[str, Any]) -> Position:
     if "history" not in state:
         return Position(cursor, state["turn"], parked=state["streams"])
     way_here = json.loads(state["history"])
-    cursor = replace(cursor, history=History.from_plain(way_here))
+    window = OpenWindow.from_plain(way_here["window"]) if "window" in way_here else None
+    cursor = replace(cursor, history=History.from_plain(way_here), window=window)
     timeline, parked = Timeline.from_plain(way_here["timeline"]), way_here["parked"]
     return Position(cursor, state["turn"], {}, timeline, {**parked, **state["streams"]})

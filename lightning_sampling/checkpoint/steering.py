@@ -60,7 +60,7 @@ class Steering:
     def reweighted(
         self, position: Position, weights: Mapping[str, Fraction], where: str, keeps_steps: bool
     ) -> Position:
-        self.refuse_overfitting(where)
+        self.check_reweighting(where)
         numbers = in_samples(self.plan.mixture, weights, where)
         cursor = reweighted(self.plan, self.layout, position.cursor, numbers, where, keeps_steps)
         return (
@@ -142,9 +142,17 @@ class Steering:
 
     def gap(self, stint: Stint, batches: int) -> Gap:
         batcher = stint.batcher
-        counts = (batcher.drawn(batches) - batcher.drawn(0)).tolist()
+        counts = (batcher.given(batches) - batcher.given(0)).tolist()
         samples = {n: c for n, c in zip(batcher.order.course.names, counts, strict=True) if c}
         return Gap(stint.epoch, stint.batch_idx, batches, samples)
+
+    def check_reweighting(self, where: str) -> None:
+        self.refuse_overfitting(where)
+        if self.plan.mixture.config.quotas:
+            raise SamplingError(
+                f"{where}: cannot be used under batching: quota, where each source's batch_size "
+                "sets its share. Resume with others, under on_mismatch: continue."
+            )
 
     def refuse_overfitting(self, where: str) -> None:
         if self.plan.repeats_first_epoch:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from lightning_sampling.plan.batchers import Cursor
+from lightning_sampling.plan.batchers import Cursor, OpenWindow
 from lightning_sampling.plan.history import History
-from lightning_sampling.plan.layout import Layout
+from lightning_sampling.plan.layout import Layout, SizesKey
 from lightning_sampling.plan.log import Log
 
 
@@ -21,11 +21,13 @@ class Start(NamedTuple):
     batch_idx: int
     epoch: int
     position: int
-    legs: tuple[tuple[int, int], ...]
-    layout: tuple[int, int, bool]
+    legs: tuple[tuple[SizesKey, int], ...]
+    layout: tuple[Any, ...]
+    """As `Layout.plain`."""
+    window: OpenWindow | None = None
 
     def cursor(self, history: History | None) -> Cursor:
-        return Cursor(self.epoch, self.position, self.legs, history)
+        return Cursor(self.epoch, self.position, self.legs, history, self.window)
 
 
 class Pace(NamedTuple):
@@ -54,8 +56,9 @@ class Gap(NamedTuple):
 
 
 def _start(plain: list[Any]) -> Start:
-    *numbers, legs, layout = plain
-    return Start._make([*numbers, tuple(map(tuple, legs)), tuple(layout)])
+    *numbers, legs, layout, window = plain
+    legs, layout = tuple(map(tuple, legs)), Layout.from_plain(layout).plain
+    return Start._make([*numbers, legs, layout, window and OpenWindow.from_plain(window)])
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ class Timeline:
     exclusions: tuple[tuple[int, str, str], ...] = ()
     """A batch, a source, and the rows that it excluded from then on."""
 
-    first_layout: tuple[int, int, bool] | None = None
+    first_layout: tuple[Any, ...] | None = None
     """For the batches of a first release's run that the logs do not have."""
 
     def in_epoch(self, epoch: int, batches: int) -> list[tuple[Start, int]]:
@@ -104,13 +107,16 @@ class Timeline:
     def started(self, batch: int, batch_idx: int, cursor: Cursor, layout: Layout) -> "Timeline":
         """A stint that only goes on with the last one, as after a resume, is not noted."""
         starts = self.starts.cut(self.starts.count_until(batch - 1, attrgetter("batch")))
-        sizes = layout.batch_size, layout.world_size, layout.drop_last
-        if starts and (last := starts[-1]).epoch == cursor.epoch and last.layout == sizes:
+        if starts and (last := starts[-1]).epoch == cursor.epoch and last.layout == layout.plain:
             history, points = cursor.history, ((last.epoch, last.position), cursor.point)
-            is_changed = history and len(set(map(history.count_until, points))) > 1
+            counts = set(map(history.count_until, points)) if history else set()
+            if history and cursor.window:
+                # Windows run on through a reweight, and a start would have to list the open one.
+                counts = {count and history.changes[count - 1].terms for count in counts}
+            is_changed = len(counts) > 1
             if batch_idx - last.batch_idx == batch - last.batch and not is_changed:
                 return replace(self, starts=starts)
-        start = Start(batch, batch_idx, *cursor.point, cursor.legs, sizes)
+        start = Start(batch, batch_idx, *cursor.point, cursor.legs, layout.plain, cursor.window)
         return replace(self, starts=starts.plus(start))
 
     def paced(self, pace: Pace) -> "Timeline":

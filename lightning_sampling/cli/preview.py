@@ -45,7 +45,7 @@ def main(config: DictConfig) -> None:
         data.batch_size = state["layout"]["batch_size"]
     core = core_of(data)
     ranks = world_size or (state["layout"]["world_size"] if state else _ranks(config))
-    layout = Layout(data.batch_size, ranks, data.drop_last, data.num_workers)
+    layout = core.layout(Layout(data.batch_size, ranks, data.drop_last, data.num_workers))
     if state:
         data.load_state_dict(state)
     present = core.present(layout)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from lightning_sampling.config.batches import BucketingConfig, check_batches, read_bucketing
 from lightning_sampling.config.lm import LanguageModelConfig, read_lm
 from lightning_sampling.config.options import Options, choice, names_of, option
 from lightning_sampling.config.schedule import (
@@ -45,7 +46,8 @@ class Config(LoaderConfig):
     """The others, which take effect as `reweight` would at their optimizer step."""
     skip: tuple[SkipConfig, ...] = option(Options.get)
     weigh_by: str = choice("samples", "tokens", "trained_tokens")
-    batching: str = choice("mixed", "per_source")
+    batching: str = choice("mixed", "per_source", "quota")
+    bucketing: BucketingConfig | None = option(read_bucketing)
     eval_loaders: str = choice("combined", "per_source")
     on_mismatch: str = choice("error", "next_epoch", "continue")
     lm: LanguageModelConfig | None = option(read_lm)
@@ -56,6 +58,18 @@ class Config(LoaderConfig):
         """By config path, the optimizer step of each stage and skip that waits for one."""
         stages = {stage.where: stage.from_step or 0 for stage in self.step_stages}
         return stages | {skip.where: skip.at_step for skip in self.skip}
+
+    @property
+    def quotas(self) -> dict[str, int]:
+        """Under `batching: quota`, each source's rows in a rank's batch."""
+        trained = (s for s in self.sources.values() if self.batching == "quota" and not s.is_off)
+        return {source.name: source.batch_size or 0 for source in trained}
+
+    @property
+    def order_kind(self) -> str:
+        """Under `per_source`, buckets are cut from another order than plain batches are."""
+        is_sorted = self.batching == "per_source" and self.bucketing
+        return "per_source in buckets" if is_sorted else self.batching
 
     @property
     def shares_epoch(self) -> bool:
@@ -81,13 +95,14 @@ def parse(values: Mapping[str, Any]) -> Config:
         skip=read_skips(options),
     )
     _check_workers(config, options)
+    check_batches(options, sources, config.bucketing, config.lm)
     _check_weights(config, options)
     for source in sources.values():
         if source.as_chat and not (config.lm and config.lm.tokenizer is not None):
             raise SamplingError(
                 f"{source.where}.as_chat: True needs a tokenizer. Set lm.tokenizer, or remove it."
             )
-        if source.collate_fn is not None and config.batching == "mixed":
+        if source.collate_fn is not None and config.batching != "per_source":
             raise SamplingError(
                 f"{source.where}.collate_fn: {brief(source.collate_fn)} cannot collate a batch "
                 "that mixes sources. Set batching: per_source, or use the module's collate_fn."

@@ -177,6 +177,7 @@ class SourceConfig:
     weight: Fraction | None = option(Options.number)
     partition_by: str | int | None = option(_column)
     partition_weights: PartitionWeights = option(read_partition_weights, PartitionWeights())
+    batch_size: int | None = option(Options.whole, least=1)
     resample: str = choice("rotate", "random", "never")
     exclude: tuple[int, ...] | str | None = option(_exclude)
     max_bad_rows: int = option(Options.whole, 0)

@@ -103,7 +103,7 @@ class AdaptiveMixing(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data, resume = _parts(trainer)
         sampler, step = resume.sampler(trainer), trainer.global_step
-        sampler.steering.refuse_overfitting("AdaptiveMixing")
+        sampler.steering.check_reweighting("AdaptiveMixing")
         self._global_batch = sampler.layout.global_batch
         if not 0 < self._step <= step:
             self._start(step, step * trainer.accumulate_grad_batches * self._global_batch)

@@ -21,6 +21,7 @@ from lightning_sampling.errors import SamplingError, brief, warn
 from lightning_sampling.integrations.accelerate import AcceleratedLoader
 from lightning_sampling.integrations.announce import Announce
 from lightning_sampling.integrations.batch_size import BatchSize
+from lightning_sampling.integrations.estimate import estimate_by_counting
 from lightning_sampling.integrations.fabric import is_called_by_fabric
 from lightning_sampling.integrations.held_out import HeldOutCheck
 from lightning_sampling.integrations.lightning_cli import refuse_cut_sources
@@ -75,6 +76,7 @@ class SamplingDataModule(LightningDataModule):
         skip: Sequence[Mapping[str, int]] | None = None,
         weigh_by: str = "samples",
         batching: str = "mixed",
+        bucketing: Mapping[str, Any] | None = None,
         drop_last: bool = False,
         eval_loaders: str = "combined",
         on_mismatch: str = "error",
@@ -164,7 +166,7 @@ class SamplingDataModule(LightningDataModule):
         held = holder.in_training(trainer) if trainer and holder else None
         self._core.reweight(weights, self._layout(self._place(None, None)[1]), present, held)
         if trainer and holder and held:
-            holder.reload_if_length_changes(trainer)
+            holder.follow_length(trainer)
 
     def origin_at(self, epoch: int, batch_idx: int, world_size: int | None = None) -> Origin:
         """Of a whole global training batch, rank by rank, as it was trained on. No row is read."""
@@ -228,6 +230,9 @@ class SamplingDataModule(LightningDataModule):
         if trainer:
             self._add_callbacks(trainer, trains)
             follow_wrappers(trainer)
+            if trains and (bucketing := self._core.config.bucketing):
+                if bucketing.max_total or self._core.config.batching == "per_source":
+                    estimate_by_counting(trainer)
             self._is_set_up = True
             # A subclass with other arguments saves its own.
             if type(self).__init__ is SamplingDataModule.__init__:
@@ -242,7 +247,8 @@ class SamplingDataModule(LightningDataModule):
             _check_global_seed(self._core.mixture.config.seed, is_agreed=bool(trainer))
         if trainer and self._holder:
             # Lightning reads its length, which depends on the history, before it is held.
-            cursor = self._holder.present(trainer).cursor.at_epoch(trainer.current_epoch)
+            cursor = self._holder.present(trainer).cursor
+            cursor = cursor if cursor.window else cursor.at_epoch(trainer.current_epoch)
             sampler.tracker = Tracker(sampler.steering.localized(Position(cursor)))
         else:
             self._core.place(sampler, self._core.take_loaded())
@@ -336,9 +342,11 @@ class SamplingDataModule(LightningDataModule):
     def _evaluation(self, purpose: str, rank: int | None, world_size: int | None) -> Any:
         rank, world_size = self._place(rank, world_size)
         size = _whole("eval_batch_size", self.eval_batch_size or self.batch_size, least=1)
-        loaders = self._core.evaluation_loaders(
-            purpose, Layout(size, world_size), rank, self._new_loader()
+        has_own_sizes = self.eval_batch_size is None
+        layout = self._core.layout(
+            Layout(size, world_size), trains=False, has_own_sizes=has_own_sizes
         )
+        loaders = self._core.evaluation_loaders(purpose, layout, rank, self._new_loader())
         trainer = self._running_trainer
         if loaders == [] and trainer and trainer.state.fn != "fit":
             whole = "test_split: train beside split: null" if purpose == "test" else "split: null"
@@ -355,7 +363,7 @@ class SamplingDataModule(LightningDataModule):
             _whole("world_size", world_size, least=1),
         )
         options = self._loader_config()
-        return Layout(*sizes, options.drop_last, options.num_workers)
+        return self._core.layout(Layout(*sizes, options.drop_last, options.num_workers))
 
     def _loader_config(self) -> LoaderConfig:
         return parse_loader({name: getattr(self, name) for name in names_of(LoaderConfig)})

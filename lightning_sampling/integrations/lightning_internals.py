@@ -169,6 +169,23 @@ def reload_train_loader(trainer: Trainer) -> None:
     trainer.fit_loop._combined_loader = None
 
 
+def limited(trainer: Trainer, batches: int) -> int:
+    limit = trainer.limit_train_batches
+    return min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+
+
+def set_epoch_length(trainer: Trainer, batches: int) -> None:
+    """Lightning reads it when it asks for the loader, and keeps it in several places."""
+    loop: Any = trainer.fit_loop
+    combined, fetcher = loop._combined_loader, loop._data_fetcher
+    loop.max_batches, combined.limits = batches, [batches]
+    if combined._iterator is not None:
+        combined._iterator.limits = combined.limits
+    fetcher.length, fetcher.done = batches, fetcher.fetched >= batches
+    if isinstance(interval := trainer.val_check_interval, float) and trainer.val_check_batch:
+        trainer.val_check_batch = max(int(batches * interval), 1)
+
+
 def guard_barrier(trainer: Trainer, will_all_come: Callable[[], bool]) -> None:
     """While the Trainer handles an exception, `save_checkpoint` must not wait for ranks that have
     none. They are in a collective of the model's, and go on waiting until this process ends."""

@@ -126,7 +126,7 @@ class ExactResume(Callback):
             if self._data.asked:
                 start = self._with_asked(position or Position(), self._new_sampler())
                 self.tracker = Tracker(start, is_held=True)
-            self.reload_if_length_changes(trainer)
+            self.follow_length(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._global_step = None
@@ -141,7 +141,7 @@ class ExactResume(Callback):
                 sampler.reweighted(asked)()
             if sampler.steering.next_due(sampler.tracker.latest) is not None:
                 internals.before_each_batch(trainer, self)
-            if trainer.lr_scheduler_configs:
+            if trainer.lr_scheduler_configs and not sampler.layout.buckets:
                 _warn_of_uneven_epochs(sampler)
             if not any(True for _ in _samplers_in_use(trainer)):
                 warn(
@@ -190,7 +190,7 @@ class ExactResume(Callback):
         out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
         if trainer.is_last_batch or not (trainer.should_stop or out_of_steps):
             self._commit(trainer, inside_step=False)
-            self.reload_if_length_changes(trainer)
+            self.follow_length(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._global_step, self._plateau.is_ending_epoch = None, False
@@ -228,14 +228,14 @@ class ExactResume(Callback):
 
     def _settle(self, trainer: Trainer, position: Position) -> tuple[int, bool]:
         """Hold a position for the coming `fit`. Gives its epoch, and whether that is begun."""
-        sampler, limit = self._new_sampler(), trainer.limit_train_batches
+        sampler = self._new_sampler()
         cursor = (position := self._with_asked(position, sampler)).cursor
         whole = sampler.plan.steps(sampler.layout, cursor)
-        runs = min(whole, limit) if isinstance(limit, int) else int(whole * limit)
+        runs = internals.limited(trainer, whole)
         if cursor.position and sampler.plan.batch_idx(sampler.layout, cursor) >= runs:
             position = position.at_epoch(cursor.epoch + 1)
         self.tracker, self._is_loop_rewritten = Tracker(position, is_held=True), True
-        self.reload_if_length_changes(trainer)
+        self.follow_length(trainer)
         return position.cursor.epoch, position.cursor.position > 0
 
     def _in_use(self, trainer: Trainer) -> TrainingSampler | None:
@@ -249,15 +249,19 @@ class ExactResume(Callback):
         if sampler and sampler.tracker is not self.tracker:
             start = sampler.steering.localized(self.tracker.committed or self.tracker.start)
             self.tracker = sampler.tracker = Tracker(start, is_held=True)
-        cursor = self.tracker.latest.cursor.at_epoch(trainer.current_epoch)
-        whole, runs = (
-            sampler.plan.steps(sampler.layout, cursor) if sampler else 0,
-            trainer.num_training_batches,
-        )
-        rate = self._rated(trainer, self.tracker.committed or self.tracker.start).timeline.rate
-        self.tracker.hold_at(
-            cursor.epoch, trainer.global_step, rate, int(runs) if runs < whole else None
-        )
+        position = self.tracker.committed or self.tracker.start
+        cursor = position.cursor.in_epoch(trainer.current_epoch)
+        whole = sampler.plan.steps(sampler.layout, cursor) if sampler else 0
+        runs, limit = trainer.num_training_batches, trainer.limit_train_batches
+        if sampler and _is_bucketed(trainer, sampler, cursor):
+            runs = internals.limited(trainer, whole)
+            # A change may lengthen the epoch.
+            most = limit if isinstance(limit, int) else runs if limit < 1 else None
+        else:
+            most = int(runs) if runs < whole else None
+        rate = self._rated(trainer, position).timeline.rate
+        self.tracker.hold_at(cursor.epoch, trainer.global_step, rate, most)
+        self._set_length(trainer)
         return sampler
 
     def pass_over(self, trainer: Trainer) -> int:
@@ -269,6 +273,7 @@ class ExactResume(Callback):
             return 0
         before = tracker.latest.timeline.skipped
         tracker.amended(lambda at, _: steering.with_due(self._rated(trainer, at), step), steering)()
+        self._set_length(trainer)
         return tracker.latest.timeline.skipped - before
 
     def _rated(self, trainer: Trainer, position: Position) -> Position:
@@ -284,12 +289,30 @@ class ExactResume(Callback):
             return position
         return sampler.steering.reweighted(position, asked, "weights", False)
 
-    def reload_if_length_changes(self, trainer: Trainer) -> None:
+    def follow_length(self, trainer: Trainer) -> None:
         """A change can alter an epoch's size, or under `per_source` its short batches."""
+        self._set_length(trainer)
         for sampler in _samplers_in_use(trainer):
             cursor = self.position.cursor if self.position else Cursor(sampler.epoch)
-            if sampler.plan.steps(sampler.layout, cursor) != len(sampler):
-                internals.reload_train_loader(trainer)
+            if not _is_bucketed(trainer, sampler, cursor):
+                if sampler.plan.steps(sampler.layout, cursor) != len(sampler):
+                    internals.reload_train_loader(trainer)
+
+    def _set_length(self, trainer: Trainer) -> None:
+        """Buckets differ in number from epoch to epoch, and after a change."""
+        for sampler in _samplers_in_use(trainer) if self.tracker else ():
+            position = sampler.tracker.latest
+            is_running = sampler.tracker.is_held and position.cursor.epoch == trainer.current_epoch
+            if is_running and _is_bucketed(trainer, sampler, position.cursor):
+                whole = sampler.plan.steps(sampler.layout, position.cursor)
+                internals.set_epoch_length(trainer, min(whole, position.timeline.limit or whole))
+
+
+def _is_bucketed(trainer: Trainer, sampler: TrainingSampler, cursor: Cursor) -> bool:
+    """Beside other loaders, ours does not say how long an epoch is."""
+    return (
+        bool(sampler.layout.buckets or cursor.window) and len(internals.train_loaders(trainer)) == 1
+    )
 
 
 def _warn_of_uneven_epochs(sampler: TrainingSampler) -> None:

@@ -1,6 +1,7 @@
 """A source of documents as a source of rows of tokens."""
 
 import json
+from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -48,12 +49,12 @@ class _Arrangement:
         tally: Mapping[str, int],
         keeps_tail: bool,
     ) -> None:
-        self._documents, self._lm, self._pieces = documents, lm, plan["pieces"]
+        self._documents, self._lm, self.pieces = documents, lm, plan["pieces"]
         self.packing = _packing(lm, tally)(plan, lm.max_length, keeps_tail)
 
     def documents_in(self, numbers: Ints, deal: int) -> list[list[int]]:
         rows = self.packing.rows(numbers, deal)
-        return [self._pieces[0, [piece for piece, *_ in row]].tolist() for row in rows]
+        return [self.pieces[0, [piece for piece, *_ in row]].tolist() for row in rows]
 
     def read(
         self, numbers: Ints, deal: int, padded: Sequence[Entries] = ()
@@ -61,7 +62,7 @@ class _Arrangement:
         """`padded` is by row, if any has such pieces. Their documents are not opened."""
         rows = self.packing.rows(numbers, deal)
         ranges = list(chain.from_iterable(rows))
-        documents, firsts, _ = self._pieces[:, [piece for piece, *_ in ranges]].tolist()
+        documents, firsts, _ = self.pieces[:, [piece for piece, *_ in ranges]].tolist()
         samples: list[Any] = [None] * len(ranges)
         for first, entries in zip(accumulate(map(len, rows), initial=0), padded, strict=False):
             for place in (first + entry for entry in entries):
@@ -108,10 +109,19 @@ def _count_rows(tally: Counter[str], rows: int, lm: LanguageModelConfig) -> None
         tally["trained_tokens"] -= round(tally["trained_tokens"] * unlabelled / kept)
 
 
-class _TokenSource(SizedSource):
+class TokenSource(SizedSource):
     """A source whose rows are documents, and whose samples are rows of tokens."""
 
     _tally: Counter[str]
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """Changes when its samples do."""
+
+    @abstractmethod
+    def tokens(self) -> Ints:
+        """Of each sample, if they are not packed."""
 
     def signature(self, loaded_rows: int | None) -> dict[str, Any]:
         counted = {"tokens": self._tally["tokens"], "packed rows": self._tally["rows"]}
@@ -125,7 +135,7 @@ class _TokenSource(SizedSource):
         return None
 
 
-class PackedSource(_TokenSource):
+class PackedSource(TokenSource):
     """Its ticket has each draw's deal, one of the arrangements that its rows have."""
 
     def __init__(
@@ -156,6 +166,16 @@ class PackedSource(_TokenSource):
 
     def locate(self, numbers: Ints) -> Ints:
         return numbers
+
+    @property
+    def identity(self) -> str:
+        return fingerprint(self.selection.identity, self._folder.name)
+
+    def documents(self) -> Ints:
+        return ints(self._arrangement.pieces[0])
+
+    def tokens(self) -> Ints:
+        return ints(self._arrangement.pieces[2])
 
     def subsets(self) -> None:
         return None
@@ -212,7 +232,7 @@ def _by_deal(request: Request) -> Iterator[tuple[Request, int]]:
         yield request.only(slice(begin, end)), deals[begin]
 
 
-class TokenFileSource(_TokenSource):
+class TokenFileSource(TokenSource):
     """Rows of a token file that are samples as they stand. They need no plan, however many."""
 
     def __init__(self, unpacked: SizedSource, length: int) -> None:
@@ -220,6 +240,14 @@ class TokenFileSource(_TokenSource):
         rows, tokens = self.size, self.size * length
         self._tally = Counter(documents=rows, rows=rows, tokens=tokens, kept_tokens=tokens)
         self._tally["trained_tokens"] = tokens - rows
+        self._length = length
+
+    @property
+    def identity(self) -> str:
+        return fingerprint(self.size, self._length)
+
+    def tokens(self) -> Ints:
+        return np.full(self.size, self._length)
 
     def _read(self, request: Request) -> list[Any]:
         return [LanguageModelSample(row["input_ids"]) for row in super()._read(request)]

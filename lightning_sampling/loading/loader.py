@@ -121,7 +121,7 @@ class SamplingLoader(DataLoader[Any]):
                 rounds, self._iterator = Rounds(self._bundles, super().__iter__), None
             results: Iterator[tuple[Task, Any]] = ((t, self.dataset.read(t)) for t in tasks)
             if self.num_workers or self.pin_memory:
-                if self.config.batching == "mixed":
+                if self.config.batching != "per_source":
                     # Before the fork, so that workers share it and do not each build one.
                     self.dataset.gather_for(None)
                 results = rounds.run(tasks, steps.turn)

@@ -56,8 +56,11 @@ class Lookup:
         if first and (is_any_layout or layout.world_size == first[1]):
             # What lies before the first stint that is known ran under the first release.
             known = starts[0].cursor(cursor.history) if starts else cursor
-            if (epoch, batch_idx) < (known.epoch, self._plan.batch_idx(Layout(*first), known)):
-                layout = Layout(*first)
+            if (epoch, batch_idx) < (
+                known.epoch,
+                self._plan.batch_idx(Layout.from_plain(first), known),
+            ):
+                layout = Layout.from_plain(first)
         if cursor.epoch != epoch or batch_idx < self._plan.batch_idx(layout, cursor):
             cursor = cursor.at_epoch(epoch)
         if not 0 <= batch_idx < (count := self._plan.steps(layout, cursor)):
@@ -70,7 +73,7 @@ class Lookup:
     def step(self, layout: Layout, step: int, *, is_same_layout: bool = True) -> list[Found]:
         """The batches of an optimizer step. One to come has the run's last layout, if any."""
         if is_same_layout and (starts := self._position.timeline.starts):
-            layout = Layout(*starts[-1].layout)
+            layout = Layout.from_plain(starts[-1].layout)
         position = Steering(self._plan, layout).foreseen(self._position, None, step + 1)
         starts, paces = position.timeline.starts, position.timeline.paces
         known = paces.count_until(step, attrgetter("step"))
@@ -88,6 +91,13 @@ class Lookup:
     def task(self, found: Found, rank: int | None = None) -> tuple[Task, Mapping[int, Source]]:
         """With the sources that can answer it."""
         batcher, mixture = self._plan.batcher(found.layout, found.cursor), self._plan.mixture
+        lengths = dict(mixture.digests_of_lengths)
+        before = found.layout.buckets.digests if found.layout.buckets else ()
+        if changed := [f"sources.{name}" for name, digest in before if lengths.get(name) != digest]:
+            raise SamplingError(
+                f"{listing(changed)}: no longer has the lengths by which this step was bucketed. "
+                "Load a checkpoint from before that change, under its own config."
+            )
         course, steps = batcher.order.course, range(found.steps, found.steps + 1)
         drawn = set(batcher.block(ints(steps), rank).sources.tolist())
         sources, gone = {}, []
@@ -103,6 +113,8 @@ class Lookup:
             if number in sources and found.exclusions is not None:
                 rows = unpacked_rows(found.exclusions.get(name, ""))
                 sources[number] = sources[number].excluding(rows)
+                # Stand-ins were chosen by length only under bucketing.
+                sources[number].lengths = found.layout.buckets and sources[number].lengths
         if gone:
             raise SamplingError(
                 f"{listing(gone)}: has changed or gone since this step, and the rows of a "
@@ -123,4 +135,5 @@ def _trained(position: Position, epoch: int, batch_idx: int) -> Found | None:
 def _found(start: Start, position: Position, steps: int) -> Found:
     cursor = start.cursor(position.cursor.history)
     exclusions = position.timeline.exclusions_at(start.batch + steps)
-    return Found(Layout(*start.layout), cursor, steps, start.batch_idx + steps, exclusions)
+    layout = Layout.from_plain(start.layout)
+    return Found(layout, cursor, steps, start.batch_idx + steps, exclusions)

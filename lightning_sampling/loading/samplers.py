@@ -176,7 +176,7 @@ class TrainingSampler(StepSampler):
     def __len__(self) -> int:
         """Always the whole epoch's, since Lightning counts a resumed epoch's batches against it."""
         layout, plan = self.layout, self.plan
-        if not (count := plan.steps(layout, self.tracker.latest.cursor.at_epoch(self.epoch))):
+        if not (count := plan.steps(layout, self.tracker.latest.cursor.in_epoch(self.epoch))):
             need = f"world size {layout.world_size}" + " and drop_last" * layout.drop_last
             names = listing(source.name for source in plan.sources.values())
             raise SamplingError(

@@ -83,7 +83,7 @@ def changed(
     """Under the config's terms from here on, with `weights` in place of those that they give.
 
     An epoch that has begun keeps its number of steps, and with `keeps_steps` so does one that is
-    about to: a Trainer has read its length.
+    about to: a Trainer has read its length. Only plain `per_source` batches need that seen to.
     """
     batcher, terms = plan.batcher(layout, cursor), plan.mixture.terms
     weights = {name: weight for name, weight in weights.items() if name in terms.sources}
@@ -93,12 +93,15 @@ def changed(
 
     def moved() -> Cursor:
         history = plan.history(cursor).plus(change, terms, is_coming=is_coming)
-        return Cursor(*change.point, history=history)
+        # The change comes after an open window, whose samples have been drawn.
+        window = None if ends_epoch else cursor.window and cursor.window._replace(left=None)
+        return Cursor(*change.point, history=history, window=window)
 
     _check(plan.course(result := moved()).schedule, where)
-    keeps_steps = keeps_steps or result.position > 0
+    is_fixed = terms.batching == "per_source" and not result.window
+    keeps_steps = is_fixed and (keeps_steps or result.position > 0)
     if keeps_steps and plan.batcher(layout, result).count != batcher.count:
-        kept = batcher.count, layout.global_batch
+        kept = batcher.count, layout.sizes_key
         change = change._replace(outset=change.outset._replace(kept_steps=kept))
         return moved()
     return result
@@ -115,7 +118,9 @@ def with_added_stages(plan: TrainingPlan, layout: Layout, cursor: Cursor) -> Cur
         return cursor
     epoch, position = min(starts)
     # Under per_source a position inside an epoch does not say how far each source has come.
-    at = Cursor(epoch, 0 if course.terms.per_source else position, history=cursor.history)
+    at = Cursor(
+        epoch, 0 if course.terms.batching == "per_source" else position, history=cursor.history
+    )
     weights = course.schedule.reweighted_at(max(at.point, cursor.point))
     for stage in plan.mixture.terms.stages:
         if course.schedule.start_of(stage) == (epoch, position) <= max(at.point, cursor.point):

@@ -95,6 +95,16 @@ class Mixture:
         return {source.name: packed_rows(source.excluded) for source in excluding}
 
     @cached_property
+    def digests_of_lengths(self) -> tuple[tuple[str, str], ...]:
+        """By the name of each whole, of its training samples."""
+        digests: dict[str, list[str]] = {}
+        for source in self.trainable.values():
+            digests.setdefault(source.whole, []).append(
+                source.lengths.digest if source.lengths else ""
+            )
+        return tuple((name, f"{make_key(*of_parts):x}") for name, of_parts in digests.items())
+
+    @cached_property
     def terms(self) -> Terms:
         return self.counts.terms(self._identities)
 

@@ -10,11 +10,13 @@ from lightning_sampling.errors import listing, warn
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.mixture.carving import Carved, Split, Use
 from lightning_sampling.mixture.held_out import HeldOut
+from lightning_sampling.mixture.measuring import measure
 from lightning_sampling.mixture.nulls import null_notes
 from lightning_sampling.mixture.overlap import Holders
 from lightning_sampling.mixture.recipe import Recipe
 from lightning_sampling.mixture.splits import Splits
 from lightning_sampling.sources.bad_rows import Ledger
+from lightning_sampling.sources.lengths import Ruler
 from lightning_sampling.sources.source import Source
 
 
@@ -72,9 +74,13 @@ def open_source(recipe: Recipe) -> tuple[dict[str, Opened], list[Use]]:
         ledger=recipe.bad_rows.ledger,
     )
     by_name = defaultdict[str, dict[str, Source]](dict)
+    bucketing = recipe.config.bucketing
+    ruler = Ruler(bucketing.by, source.fields) if bucketing and bucketing.by is not None else None
     for role, made in chain.from_iterable(use.sources.items() for use in uses):
         for partition in made:
             by_name[partition.name][role] = partition
+            if bucketing and not (role == "train" and source.is_off):
+                measure(partition, ruler, recipe.config)
     partitions = {name: replace(opened, sources=by_role) for name, by_role in by_name.items()}
     return partitions or {source.name: opened}, uses
 

@@ -13,13 +13,17 @@ from lightning_sampling.plan.batchers import (
     Cursor,
     MixedBatcher,
     PerSourceBatcher,
+    Positions,
     TrainingBatcher,
 )
-from lightning_sampling.plan.evaluation import EvaluationBatcher
+from lightning_sampling.plan.buckets import BucketBatcher
+from lightning_sampling.plan.evaluation import BucketedEvaluation, EvaluationBatcher
 from lightning_sampling.plan.history import History
-from lightning_sampling.plan.integers import Ints, ints
-from lightning_sampling.plan.layout import Layout
+from lightning_sampling.plan.integers import Ints
+from lightning_sampling.plan.layout import Layout, global_batches
 from lightning_sampling.plan.order import Course, EpochOrder
+from lightning_sampling.plan.quota import QuotaBatcher
+from lightning_sampling.plan.sorting import Floats
 from lightning_sampling.sources.source import Source
 
 K = TypeVar("K")
@@ -34,6 +38,16 @@ class Plan(ABC):
 
     @abstractmethod
     def batcher(self, layout: Layout, cursor: Cursor) -> Batcher: ...
+
+
+def _lengths_in(sources: Mapping[int, Source], numbers: Ints, rows: Ints) -> Floats:
+    """A source that has left the config has none, and a lookup refuses its steps."""
+    lengths, order = np.zeros(len(rows)), numbers.argsort(kind="stable")
+    for chosen in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(rows) else ():
+        source = sources.get(int(numbers[chosen[0]]))
+        if source and source.lengths:
+            lengths[chosen] = source.lengths.values.take(rows[chosen], mode="clip")
+    return lengths
 
 
 class TrainingPlan(Plan):
@@ -71,11 +85,20 @@ class TrainingPlan(Plan):
     def batcher(self, layout: Layout, cursor: Cursor) -> TrainingBatcher:
         def make() -> TrainingBatcher:
             order_at = partial(self._order_at, cursor)
-            if (order := order_at(cursor.position)).course.terms.per_source:
+            order = order_at(cursor.position)
+            if (batching := order.course.terms.batching) == "quota":
+                return QuotaBatcher(order, layout, cursor)
+            if batching == "per_source" and not cursor.window:
                 return PerSourceBatcher(order, layout, cursor)
+            if batching != "mixed" or cursor.window or layout.buckets:
+                lengths_of = partial(_lengths_in, self.mixture.trainable)
+                return BucketBatcher(order_at, layout, cursor, lengths_of)
             return MixedBatcher(order_at, layout, cursor)
 
         return _recent(self._batchers, (layout, cursor), make)
+
+    def positions(self, cursor: Cursor) -> Positions:
+        return Positions(partial(self._order_at, cursor))
 
     def _order_at(self, cursor: Cursor, position: int) -> EpochOrder:
         epoch = 0 if self.repeats_first_epoch else cursor.epoch
@@ -84,6 +107,9 @@ class TrainingPlan(Plan):
     def sources_at(self, cursor: Cursor) -> Mapping[int, Source]:
         if not (course := self.course(cursor)).change:
             return self.sources
+        if cursor.window:
+            # It may hold samples of a source that the change has turned off.
+            return self.mixture.trainable
         weighted = {
             name for weights in course.schedule.weights for name in weights if weights[name]
         }
@@ -94,37 +120,48 @@ class TrainingPlan(Plan):
 
     def steps(self, layout: Layout, cursor: Cursor) -> int:
         """Of the whole of a cursor's epoch."""
+        if isinstance(batcher := self.batcher(layout, cursor), BucketBatcher):
+            return batcher.steps_before + batcher.count
         return self.batcher(layout, cursor.at_epoch(cursor.epoch)).count
 
     def batch_idx(self, layout: Layout, cursor: Cursor) -> int:
         """That with which a run goes on from a cursor."""
-        return self.steps(layout, cursor) - self.batcher(layout, cursor).count
+        if isinstance(batcher := self.batcher(layout, cursor), BucketBatcher):
+            return batcher.steps_before
+        return self.steps(layout, cursor) - batcher.count
 
     def most_left_out(self, layout: Layout) -> Ints:
         """For each source, how many of its last draws of any epoch may be in no step."""
         course = self.course(Cursor())
-        if self.mixture.config.batching == "mixed":
-            return np.full(len(course.names), _left_out(ints(self.size), layout))
+        if self.mixture.config.batching != "per_source":
+            # Only counting a whole epoch would tell what a budget leaves, which is seldom anything.
+            is_budgeted = layout.buckets and layout.buckets.max_total
+            rest = 0 if is_budgeted else self.batcher(layout, Cursor()).left_out
+            return np.full(len(course.names), rest)
+        sizes = global_batches(layout.sizes_key, course.terms.wholes(course.terms.sources))
         most = np.zeros(len(course.numbers), np.int64)
         for era in course.schedule.eras:
             segments = np.stack(course.schedule.segments(era))
-            lost = _left_out(segments, layout)
+            lost = np.where((rests := segments % sizes) < layout.smallest_of(sizes), rests, 0)
             most = np.maximum(most, np.where(lost[:-1].any(axis=0), segments.sum(axis=0), lost[-1]))
         return course.numbered(most)
 
     def starved(self, layout: Layout) -> dict[str, str]:
         """A warning for each source whose batches are all too short to run."""
-        if self.mixture.config.batching == "mixed":
+        if self.mixture.config.batching != "per_source":
             return {}
         counts = self.mixture.counts
         fix = "drop_last: false" if layout.drop_last else "fewer ranks"
         most = np.max([stage.counts for stage in counts.stages], axis=0).tolist()
+        sizes = global_batches(layout.sizes_key, self.mixture.terms.wholes(counts.names))
         return {
             name: f"sources.{name}: is never trained on. Under batching: per_source a batch needs "
-            f"{layout.smallest_batch:,} of its samples, and an epoch has {count:,}. Raise its "
+            f"{least:,} of its samples, and an epoch has {count:,}. Raise its "
             f"fraction or weight, or use {fix}."
-            for name, count in zip(counts.names, most, strict=True)
-            if 0 < count < layout.smallest_batch
+            for name, count, least in zip(
+                counts.names, most, layout.smallest_of(sizes), strict=True
+            )
+            if 0 < count < least
         }
 
 
@@ -137,21 +174,26 @@ def _recent(kept: dict[K, T], key: K, make: Callable[[], T]) -> T:
     return value
 
 
-def _left_out(samples: Ints, layout: Layout) -> Ints:
-    rest = samples % layout.global_batch
-    return np.where(rest < layout.smallest_batch, rest, 0)
-
-
 class EvaluationPlan(Plan):
     def __init__(
         self, role: str, sources: Mapping[int, Source], per_source: bool, interleaved: bool
     ) -> None:
-        self._interleaved = interleaved
+        self._interleaved, self._batchers = interleaved, dict[Layout, Batcher]()
         self._sizes, self._per_source = np.zeros(max(sources) + 1, np.int64), per_source
         self._sizes[list(sources)] = [source.size or 0 for source in sources.values()]
         super().__init__(role, sources, int(self._sizes.sum()))
 
     def batcher(self, layout: Layout, cursor: Cursor) -> Batcher:
-        return EvaluationBatcher(
-            self._sizes, layout, per_source=self._per_source, interleaved=self._interleaved
+        return _recent(self._batchers, layout, partial(self._new_batcher, layout))
+
+    def _new_batcher(self, layout: Layout) -> Batcher:
+        wholes = [
+            self.sources[n].whole if n in self.sources else "" for n in range(len(self._sizes))
+        ]
+        own = global_batches(layout.sizes_key, wholes) if self._per_source else None
+        if not layout.buckets:
+            return EvaluationBatcher(self._sizes, layout, own, interleaved=self._interleaved)
+        lengths_of = partial(_lengths_in, self.sources)
+        return BucketedEvaluation(
+            self._sizes, layout, own, lengths_of, interleaved=self._interleaved
         )

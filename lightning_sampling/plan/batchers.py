@@ -1,30 +1,47 @@
 """Cut what remains of an epoch's order into steps, and a step into ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_sampling.plan.history import History
 from lightning_sampling.plan.integers import Ints, Keys, ints
 from lightning_sampling.plan.interleave import Interleave
-from lightning_sampling.plan.layout import Layout
+from lightning_sampling.plan.layout import Layout, SizesKey, global_batches
 from lightning_sampling.plan.order import EpochOrder
+
+
+class OpenWindow(NamedTuple):
+    """What bucketing has drawn and not yet given."""
+
+    positions: str
+    """Packed."""
+    steps: int
+    """Of the epoch so far, which no layout could work out from the position."""
+    left: tuple[str, int] | None = None
+    """A key of a layout, and the steps that remain on it. It saves a resume from counting them."""
+
+    @classmethod
+    def from_plain(cls, plain: Sequence[Any]) -> "OpenWindow":
+        positions, steps, left = plain
+        return cls(positions, steps, left and tuple(left))
 
 
 @dataclass(frozen=True)
 class Cursor:
     epoch: int = 0
     position: int = 0
-    """Samples of this epoch that are behind us, over all ranks."""
-    legs: tuple[tuple[int, int], ...] = ()
+    """Samples of this epoch that are behind us or in the open window, over all ranks."""
+    legs: tuple[tuple[SizesKey, int], ...] = ()
     """With `batching: per_source` the order depends on the global batch, so the way here is kept:
     (global batch, batches passed) for each size that this epoch has had since its last change."""
     history: History | None = None
     """None for a run that has had the config's terms and no change."""
+    window: OpenWindow | None = None
 
     @property
     def point(self) -> tuple[int, int]:
@@ -32,6 +49,9 @@ class Cursor:
 
     def at_epoch(self, epoch: int) -> "Cursor":
         return Cursor(epoch, history=self.history)
+
+    def in_epoch(self, epoch: int) -> "Cursor":
+        return self if epoch == self.epoch else self.at_epoch(epoch)
 
 
 class Block(NamedTuple):
@@ -78,6 +98,14 @@ class TrainingBatcher(Batcher):
     @abstractmethod
     def drawn(self, done: int) -> Ints:
         """The number of each source's next draw after this many steps."""
+
+    def given(self, done: int) -> Ints:
+        """Each source's samples in the epoch's steps so far."""
+        return self.drawn(done)
+
+    def _global_batches(self, key: SizesKey) -> Ints:
+        course = self.order.course
+        return global_batches(key, course.terms.wholes(course.names))
 
     @abstractmethod
     def _cursor_within(self, done: int) -> Cursor: ...
@@ -164,17 +192,43 @@ class _Mixed:
         return ints(self._first_draws[segment] + draws)
 
 
-class MixedBatcher(TrainingBatcher):
-    """Each global batch is the next stretch of the epoch's order.
+class Positions:
+    """An epoch's samples by position. `order_at` gives the order that holds at one."""
 
-    `order_at` gives the order that holds at a position, since a change may lie inside a batch.
-    """
+    def __init__(self, order_at: Callable[[int], EpochOrder]) -> None:
+        self._order_at = order_at
+        self._mixed: _Mixed | None = None
+
+    def locate(self, positions: Ints) -> tuple[Ints, Ints, Ints, Keys]:
+        """Sources, draws, rows and deals. The positions ascend, and a change may lie among them."""
+        found = []
+        while len(positions):
+            mixed = self._mixed_at(int(positions[-1]))
+            first = positions.searchsorted(mixed.order.start)
+            found.append(mixed.locate(positions[first:]))
+            positions = positions[:first]
+        nothing = ints([]), ints([]), ints([]), np.zeros(0, np.uint64)
+        sources, draws, rows, deals = map(np.concatenate, zip(nothing, *found[::-1], strict=True))
+        return sources, draws, rows, deals
+
+    def before(self, position: int) -> Ints:
+        return self._mixed_at(position).before(position)
+
+    def _mixed_at(self, position: int) -> _Mixed:
+        order = self._order_at(position)
+        if self._mixed is None or order is not self._mixed.order:
+            self._mixed = _Mixed(order)
+        return self._mixed
+
+
+class MixedBatcher(TrainingBatcher):
+    """Each global batch is the next stretch of the epoch's order."""
 
     def __init__(
         self, order_at: Callable[[int], EpochOrder], layout: Layout, cursor: Cursor
     ) -> None:
         super().__init__(order := order_at(cursor.position), layout, cursor)
-        self._order_at, self._mixed = order_at, _Mixed(order)
+        self._positions = Positions(order_at)
         self.count = layout.steps(order.size - cursor.position)
         self.left_out = order.size - self._position(self.count)
 
@@ -182,22 +236,11 @@ class MixedBatcher(TrainingBatcher):
         begins = self.cursor.position + steps * self.layout.global_batch
         sizes = np.minimum(self.layout.global_batch, self.order.size - begins)
         positions, sizes = self.layout.cut(begins, sizes, rank)
-        found = []
-        while len(positions):
-            mixed = self._mixed_at(int(positions[-1]))
-            first = positions.searchsorted(mixed.order.start)
-            found.append(mixed.locate(positions[first:]))
-            positions = positions[:first]
-        sources, draws, rows, deals = map(np.concatenate, zip(*found[::-1], strict=True))
+        sources, draws, rows, deals = self._positions.locate(positions)
         return Block(sources, draws, rows, sizes, (), deals)
 
     def drawn(self, done: int) -> Ints:
-        return self._mixed_at(self._position(done)).before(self._position(done))
-
-    def _mixed_at(self, position: int) -> _Mixed:
-        if (order := self._order_at(position)) is not self._mixed.order:
-            self._mixed = _Mixed(order)
-        return self._mixed
+        return self._positions.before(self._position(done))
 
     def _cursor_within(self, done: int) -> Cursor:
         return replace(self.cursor, position=self._position(done))
@@ -215,20 +258,21 @@ class PerSourceBatcher(TrainingBatcher):
 
     def __init__(self, order: EpochOrder, layout: Layout, cursor: Cursor) -> None:
         super().__init__(order, layout, cursor)
-        self._left = np.stack(order.segments)
+        self._left, self._sizes = np.stack(order.segments), self._global_batches(layout.sizes_key)
         self._ends = order.drawn + np.cumsum(self._left, axis=0)
         self._legs, self._first_slot = cursor.legs, 0
-        if self._legs and self._legs[-1][0] == layout.global_batch:
+        if self._legs and self._legs[-1][0] == layout.sizes_key:
             self._legs, self._first_slot = self._legs[:-1], self._legs[-1][1]
-        for leg, (size, passed) in enumerate(self._legs):
+        for leg, (key, passed) in enumerate(self._legs):
+            size = self._global_batches(key)
             segment, batches = self._slots(size, leg).before(passed)
             self._left[:segment] = 0
             self._left[segment] = np.maximum(self._left[segment] - batches * size, 0)
-        self._segments = self._slots(layout.global_batch, len(self._legs))
+        self._segments = self._slots(self._sizes, len(self._legs))
         self._first_draws = order.counts - self._left.sum(axis=0) + _sums_before(self._left)
 
-        tails = self._left % layout.global_batch
-        self._gaps = np.where(tails < layout.smallest_batch, tails, 0)
+        tails = self._left % self._sizes
+        self._gaps = np.where(tails < layout.smallest_of(self._sizes), tails, 0)
         self._gaps_before = _sums_before(self._gaps)
         self._skips: dict[int, Ints] = {}
         # These two count steps from the leg's start, and not from the cursor.
@@ -241,16 +285,16 @@ class PerSourceBatcher(TrainingBatcher):
 
     def block(self, steps: Ints, rank: int | None) -> Block:
         segments, sources, batches = self._segments.locate(self._slot(steps))
-        left = self._left[segments, sources] - batches * self.layout.global_batch
+        left = self._left[segments, sources] - batches * self._sizes[sources]
         begins = self._ends[segments, sources] - left
-        draws, sizes = self.layout.cut(begins, np.minimum(self.layout.global_batch, left), rank)
+        draws, sizes = self.layout.cut(begins, np.minimum(self._sizes[sources], left), rank)
         sources = np.repeat(sources, sizes)
         rows, deals = self.order.grants.locate(sources, draws)
         return Block(sources, draws, rows, sizes, (), deals)
 
     def drawn(self, done: int) -> Ints:
         segment, batches = self._segments.before(self._slots_passed(done))
-        draws = np.minimum(batches * self.layout.global_batch, self._left[segment])
+        draws = np.minimum(batches * self._sizes, self._left[segment])
         return ints(self._first_draws[segment] + draws)
 
     def _without_gaps(self, source: int, draws: Ints) -> Ints:
@@ -258,11 +302,11 @@ class PerSourceBatcher(TrainingBatcher):
         return ints(draws - self._gaps_before[segments, source])
 
     def _cursor_within(self, done: int) -> Cursor:
-        leg = self.layout.global_batch, self._slots_passed(done)
+        leg = self.layout.sizes_key, self._slots_passed(done)
         position = self.order.start + int((self.drawn(done) - self.order.drawn).sum())
         return replace(self.cursor, position=position, legs=(*self._legs, leg))
 
-    def _slots(self, size: int, leg: int) -> _Segments:
+    def _slots(self, size: Ints, leg: int) -> _Segments:
         return _Segments(self.order, -(-self._left // size), leg)
 
     def _skipped(self, segment: int) -> Ints:

@@ -52,8 +52,9 @@ class Ceilings:
         left = ([most and max(most - count, 0)] * len(members) for members, most, count in taken)
         return Ceilings(self._wholes, self._spread(left))
 
-    def in_batches(self, size: int) -> "Ceilings":
-        return Ceilings(self._wholes, [most and most // size for most in self.limits])
+    def in_batches(self, sizes: Sequence[int]) -> "Ceilings":
+        pairs = zip(self.limits, sizes, strict=True)
+        return Ceilings(self._wholes, [most and most // size for most, size in pairs])
 
     def lifted(self) -> "Ceilings":
         return Ceilings(self._wholes, [None] * len(self.limits))

@@ -63,9 +63,11 @@ class Counts:
         ]
         drawn = [any(by_stage) for by_stage in zip(*(stage for _, stage in weights), strict=True)]
         self._check_sizes(drawn)
-        self.epoch_size = config.epoch_size or self._default_epoch_size(
-            drawn, [w for _, w in weights]
-        )
+        if config.quotas:
+            self.epoch_size, self._ceilings = self._size_by_quota(), [None] * len(self._wholes)
+        else:
+            stages = [of_wholes for _, of_wholes in weights]
+            self.epoch_size = config.epoch_size or self._default_epoch_size(drawn, stages)
         if not 0 < self.epoch_size <= MAX_SIZE:
             raise SamplingError(
                 f"sources: an epoch of {listing(self._wholes)} has {self.epoch_size:,} samples; it "
@@ -113,10 +115,8 @@ class Counts:
             given = self.by_partition(stage.weights, stage.where)
             named = {name: weights[name] for name in given if name in sources}
             stages.insert(1, StageTerms(stage.from_epoch, stage.from_sample, named))
-        per_source = config.batching == "per_source"
-        return Terms(
-            config.seed, config.shuffle, per_source, self.epoch_size, sources, tuple(stages)
-        )
+        settings = config.seed, config.shuffle, config.order_kind
+        return Terms(*settings, self.epoch_size, sources, tuple(stages))
 
     def _shares(self, whole: str) -> Mapping[str, Fraction]:
         return self._partitions.get(whole) or {whole: Fraction(1)}
@@ -125,6 +125,7 @@ class Counts:
         """Each stage's config path and weights, in samples. A source that is off has none."""
         config, stages, result = self._config, [], []
         weighted = {s.name: s.weight for s in self._sources if s.weight is not None}
+        weighted |= {name: Fraction(rows) for name, rows in config.quotas.items()}
         current = self.by_partition(weighted, "sources")
         if not config.schedule or config.schedule[0].start(1):
             stages.append(("sources", current))
@@ -219,6 +220,27 @@ class Counts:
             f"sources.{source.name}: its share rounds down to no rows in an epoch, so it is not "
             f"trained on. Raise {fix}, or set {option}: 0 to turn it off."
         )
+
+    def _size_by_quota(self) -> int:
+        """That of whole batches of one rank, so that it holds on any number of ranks."""
+        quotas, given = self._config.quotas, self._config.epoch_size
+        trained = [index for index, name in enumerate(self._wholes) if name in quotas]
+        # A stream of unknown length goes along for as many steps as the others have.
+        known = [index for index in trained if self._budgets[index] is not None] or trained
+        if given:
+            batches = -(-given // sum(quotas.values()))
+        else:
+            batches = max(-(-self._known_budget(i) // quotas[self._wholes[i]]) for i in known)
+        for index in trained:
+            source, budget = self._sources[index], self._budgets[index] or 0
+            is_subset = source.resample == "never" and budget < (self._sizes[index] or 0)
+            if is_subset and batches * quotas[source.name] > budget:
+                raise SamplingError(
+                    f"{source.where}.resample: 'never' cannot keep to {budget:,} rows, since its "
+                    f"quota draws {batches * quotas[source.name]:,} in an epoch. Use limit for a "
+                    "fixed subset, which then goes round again."
+                )
+        return batches * sum(quotas.values())
 
     def _default_epoch_size(self, drawn: list[bool], stages: list[list[Fraction]]) -> int:
         budgets = [self._known_budget(i) if drawn[i] else 0 for i in range(len(drawn))]

@@ -9,29 +9,35 @@ import numpy as np
 from lightning_sampling.plan.batchers import Batcher, Block
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.plan.interleave import Interleave
-from lightning_sampling.plan.layout import Layout
+from lightning_sampling.plan.layout import Layout, spread
+from lightning_sampling.plan.permutation import shuffled
+from lightning_sampling.plan.sorting import LengthsOf, batches_by_length
 
 
 class EvaluationBatcher(Batcher):
-    def __init__(self, sizes: Ints, layout: Layout, *, per_source: bool, interleaved: bool) -> None:
-        self.layout, self.samples = layout, sizes
+    def __init__(
+        self, sizes: Ints, layout: Layout, own_batches: Ints | None, *, interleaved: bool
+    ) -> None:
+        """`own_batches` are the sources' global batches, if a batch is to hold only one source."""
+        self.layout, self.samples, per_source = layout, sizes, own_batches is not None
+        self._batches = ints([layout.global_batch]) if own_batches is None else own_batches
         self._source_starts = np.cumsum(sizes) - sizes
         # No batch crosses from one group into the next.
         self._groups = sizes if per_source else ints([sizes.sum()])
-        self._group_steps = -(-self._groups // layout.global_batch)
+        self._group_steps = -(-self._groups // self._batches)
         self.count = int(self._group_steps.sum())
         mixes = interleaved and not per_source
         self._interleave = Interleave(sizes, make_key("evaluation")) if mixes else None
 
     def block(self, steps: Ints, rank: int | None) -> Block:
-        whole, ranks = self.layout.global_batch, self.layout.world_size
+        ranks = self.layout.world_size
         step_ends = np.cumsum(self._group_steps)
         group = np.searchsorted(step_ends, steps, side="right")
         size, count = self._groups[group], self._group_steps[group]
+        whole = self._batches[group]
         step = steps - (step_ends[group] - count)
         last_begin = (count - 1) * whole
-        if self.layout.batch_size > 1:
-            last_begin = np.clip(size - ranks, 0, last_begin)
+        last_begin = np.where(whole > ranks, np.clip(size - ranks, 0, last_begin), last_begin)
         is_last = step == count - 1
         begins = np.where(is_last, last_begin, step * whole)
         ends = np.where(is_last, size, np.minimum(begins + whole, last_begin))
@@ -47,3 +53,37 @@ class EvaluationBatcher(Batcher):
             rows = positions - self._source_starts[sources]
         fillers = np.flatnonzero((rank or 0) >= ends - begins).tolist()
         return Block(sources, rows, rows, sizes, fillers)
+
+
+class BucketedEvaluation(Batcher):
+    """All samples are one window. Its batches come longest first, unless they are interleaved."""
+
+    def __init__(
+        self,
+        sizes: Ints,
+        layout: Layout,
+        own_batches: Ints | None,
+        lengths_of: LengthsOf,
+        *,
+        interleaved: bool,
+    ) -> None:
+        self.layout, self.samples = layout, sizes
+        self._sources, self._rows = np.arange(len(sizes)).repeat(sizes), spread(0 * sizes, sizes)
+        groups = 0 * self._sources if own_batches is None else self._sources
+        batches = ints([layout.global_batch]) if own_batches is None else own_batches
+        lengths = lengths_of(self._sources, self._rows)
+        members, counts = batches_by_length(lengths, groups, batches, layout)
+        # What is too little for all ranks makes a step with fillers.
+        rest = np.setdiff1d(np.arange(len(groups)), members, assume_unique=True)
+        self._members = np.append(members, rest)
+        counts = np.append(counts, np.unique(groups[rest], return_counts=True)[1])
+        self.count = len(counts)
+        turns = shuffled(self.count, make_key("evaluation")) if interleaved else slice(None)
+        self._begins, self._counts = (counts.cumsum() - counts)[turns], counts[turns]
+
+    def block(self, steps: Ints, rank: int | None) -> Block:
+        begins, counts = self._begins[steps], self._counts[steps]
+        places, sizes = self.layout.cut(begins, np.maximum(counts, self.layout.world_size), rank)
+        members = self._members[np.minimum(places, np.repeat(begins + counts - 1, sizes))]
+        rows, fillers = self._rows[members], np.flatnonzero((rank or 0) >= counts).tolist()
+        return Block(self._sources[members], rows, rows, sizes, fillers)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lightning_sampling.plan.ceilings import Ceilings
 from lightning_sampling.plan.integers import Ints, ints
+from lightning_sampling.plan.layout import SizesKey, global_batches
 from lightning_sampling.plan.shares import apportion
 from lightning_sampling.plan.terms import StageTerms, Terms
 
@@ -23,9 +24,9 @@ class Outset(NamedTuple):
     first_sample: int
     """Of that epoch, counted over the run."""
     length: int
-    kept_steps: tuple[int, int] | None = None
-    """The steps that the rest of the epoch must have, and their global batch. It is then shared out
-    in whole batches, since short ones would change their number."""
+    kept_steps: tuple[int, SizesKey] | None = None
+    """The steps that the rest of the epoch must have, and their global batches. It is then shared
+    out in whole batches, since short ones would change their number."""
 
 
 class Schedule:
@@ -44,6 +45,7 @@ class Schedule:
         self.outset = outset = outset or Outset(0, 0, 0, terms.epoch_size)
         self.size, self._reweighted = terms.epoch_size, reweighted
         self.ceilings = terms.ceilings
+        self._wholes = terms.wholes(terms.sources)
         self._drawn = drawn or [0] * len(terms.sources)
 
         point, weights = outset[:2], dict.fromkeys(terms.sources, Fraction(0))
@@ -120,8 +122,10 @@ class Schedule:
 
     def _shared_out(self, epoch: int) -> list[Ints]:
         begin = max((epoch, 0), self.outset[:2])
-        end = max(self.length(epoch), begin[1] + 1)
-        stages = range(self.stage_at(begin), bisect_left(self.starts, (epoch, end)))
+        beyond = epoch, max(self.length(epoch), begin[1] + 1)
+        stages = range(self.stage_at(begin), bisect_left(self.starts, beyond))
+        # A change may come when the epoch's last window has drawn all that there is.
+        end = max(self.length(epoch), begin[1])
         bounds = [begin[1], *(self.starts[stage][1] for stage in stages[1:]), end]
         lengths = [last - first for first, last in pairwise(bounds)]
         room = self.ceilings
@@ -132,20 +136,22 @@ class Schedule:
                 return self._in_whole_batches(stages, lengths, room, *self.outset.kept_steps)
         segments = []
         for stage, length in zip(stages, lengths, strict=True):
-            segments.append(self._apportion(length, stage, room))
+            segments.append(_apportion(length, self.quotas(stage), room))
             room = room.less(segments[-1])
         return list(map(ints, segments))
 
     def _in_whole_batches(
-        self, stages: range, lengths: list[int], room: Ceilings, steps: int, size: int
+        self, stages: range, lengths: list[int], room: Ceilings, steps: int, key: SizesKey
     ) -> list[Ints]:
-        room, segments = room.in_batches(size), []
+        sizes = global_batches(key, self._wholes).tolist()
+        room, segments = room.in_batches(sizes), []
         by_stage = apportion(steps, list(map(Fraction, lengths)), [None] * len(lengths))
         for stage, batches in zip(stages, by_stage, strict=True):
-            segments.append(self._apportion(batches, stage, room))
+            wanted = [quota / size for quota, size in zip(self.quotas(stage), sizes, strict=True)]
+            segments.append(_apportion(batches, wanted, room))
             room = room.less(segments[-1])
-        return [ints(segment) * size for segment in segments]
+        return [ints(segment) * sizes for segment in segments]
 
-    def _apportion(self, total: int, stage: int, room: Ceilings) -> list[int]:
-        exact = self.quotas(stage)
-        return (room if room.can_fill(total, exact) else room.lifted()).apportion(total, exact)
+
+def _apportion(total: int, weights: Sequence[Fraction], room: Ceilings) -> list[int]:
+    return (room if room.can_fill(total, weights) else room.lifted()).apportion(total, weights)

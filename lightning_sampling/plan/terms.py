@@ -1,6 +1,6 @@
 """All that the order takes from a config and its sources, so that a history can keep it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -34,16 +34,24 @@ class StageTerms(NamedTuple):
 class Terms:
     seed: int
     shuffle: bool
-    per_source: bool
+    batching: str
+    """As `Config.order_kind`."""
     epoch_size: int
     sources: Mapping[str, SourceTerms]
     """Those that can be trained on, by name, in order."""
     stages: tuple[StageTerms, ...]
 
+    @property
+    def per_source(self) -> bool:
+        return self.batching.startswith("per_source")
+
+    def wholes(self, names: Iterable[str]) -> list[str]:
+        return [(name in self.sources and self.sources[name].whole) or name for name in names]
+
     @cached_property
     def ceilings(self) -> Ceilings:
-        wholes = [source.whole or name for name, source in self.sources.items()]
-        return Ceilings(wholes, [source.ceiling for source in self.sources.values()])
+        limits = [source.ceiling for source in self.sources.values()]
+        return Ceilings(self.wholes(self.sources), limits)
 
     @cached_property
     def plain(self) -> dict[str, Any]:
@@ -54,9 +62,7 @@ class Terms:
             ]
             for stage in self.stages
         ]
-        scalars = {
-            key: getattr(self, key) for key in ("seed", "shuffle", "per_source", "epoch_size")
-        }
+        scalars = {key: getattr(self, key) for key in ("seed", "shuffle", "batching", "epoch_size")}
         return {**scalars, "sources": dict(self.sources), "stages": stages}
 
     @classmethod

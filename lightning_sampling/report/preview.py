@@ -14,6 +14,8 @@ from lightning_sampling.mixture.columns import Columns
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.opening import Opened
 from lightning_sampling.mixture.plans import TrainingPlan
+from lightning_sampling.plan.batchers import TrainingBatcher
+from lightning_sampling.plan.buckets import BucketBatcher
 from lightning_sampling.plan.integers import MAX_SIZE
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.report.plot import draw
@@ -23,7 +25,7 @@ from lightning_sampling.report.table import as_html, as_text
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_EPOCHS_AHEAD = 100
+_EPOCHS_AHEAD, _PADDING_SAMPLES = 100, 200_000
 _SUMMED = {
     "train_rows", "val_rows", "test_rows", "available_samples", "samples", "share", "token_share",
     "trained_token_share",
@@ -76,14 +78,17 @@ def make_preview(
     position, waiting = _foreseen(Steering(plan, layout), position, epoch)
     history, first = plan.history(position.cursor), position.cursor.at_epoch(epoch)
     last = plan.course(replace(first, position=MAX_SIZE)).order(epoch)
-    batcher = plan.batcher(layout, replace(first, position=last.start))
+    # From where the run stands, since counting an epoch's buckets takes time.
+    here = position.cursor.in_epoch(epoch) if position.cursor.window else first
+    batcher = plan.batcher(layout, here if layout.buckets else replace(first, position=last.start))
+    counted = batcher.samples if mixture.config.quotas else last.counts
     gaps = [gap for gap in position.timeline.gaps if gap.epoch == epoch]
     samples = {
         name: count - sum(gap.samples.get(name, 0) for gap in gaps)
-        for name, count in zip(last.course.names, last.counts.tolist(), strict=True)
+        for name, count in zip(last.course.names, counted.tolist(), strict=True)
         if count or name in mixture.opened
     }
-    total, steps = sum(samples.values()), plan.steps(layout, first) - sum(g.batches for g in gaps)
+    total, steps = sum(samples.values()), plan.steps(layout, here) - sum(g.batches for g in gaps)
     course = plan.course_after(plan.unchanged, 0)
     eras = {
         era: course.numbered(course.schedule.of_epoch(era)).tolist() for era in course.schedule.eras
@@ -146,6 +151,8 @@ def make_preview(
         "batch_size": layout.batch_size,
         "steps": steps,
         "counts": samples,
+        "batch_sizes": dict(layout.own_sizes) or mixture.config.quotas,
+        "bucketing": _bucketing(batcher),
         "left_out_samples": batcher.left_out,
         "sources": sources,
         "partitioned": {
@@ -160,6 +167,14 @@ def make_preview(
         ),
     }
     return Preview(dict(samples), steps, figures)
+
+
+def _bucketing(batcher: TrainingBatcher) -> dict[str, Any] | None:
+    if not (isinstance(batcher, BucketBatcher) and (buckets := batcher.layout.buckets)):
+        return None
+    padding = batcher.padding(1 + max(_PADDING_SAMPLES // buckets.window, 1))._asdict()
+    padding["padding"] = padding.pop("share")
+    return {"max_total": buckets.max_total, "window": buckets.window, **padding}
 
 
 def _whole(partitions: Mapping[str, dict[str, Any]], mixture: Mixture) -> dict[str, Any]:

@@ -102,9 +102,11 @@ def sentence(items: list[str]) -> str:
 
 def _headline(figures: Figures) -> str:
     ranks = f"{figures['world_size']:,} rank{'s' * (figures['world_size'] > 1)}"
+    most = (figures["bucketing"] or {}).get("max_total")
+    size = f"max_total {most:,.12g}" if most else f"batch size {figures['batch_size']:,}"
     return (
         f"Epoch {figures['epoch']}: {figures['epoch_size']:,} samples in {figures['steps']:,} "
-        f"steps on {ranks}, batch size {figures['batch_size']:,}, seed {figures['seed']}"
+        f"steps on {ranks}, {size}, seed {figures['seed']}"
     )
 
 
@@ -149,6 +151,13 @@ def _notes(figures: Figures) -> list[str]:
         start = f"epoch {epoch}" + (f", sample {offset:,}" if offset else "")
         stages.append(f"From {start}: {listing(shares, 8)}.")
     notes += _first(stages, "stages")
+    if sizes := figures["batch_sizes"]:
+        notes.append(f"Rows in a rank's batch: {listing(f'{n} {sizes[n]:,}' for n in sizes)}.")
+    if bucketing := figures["bucketing"]:
+        notes.append(
+            "Bucketed in windows of {window:,}. Over {samples:,} samples, padding is {padding:.1%} "
+            "and a rank's batch has {fewest_rows:,} to {most_rows:,} rows.".format_map(bucketing)
+        )
     if figures["left_out_samples"]:
         notes.append(
             f"Samples left out, in a last batch that is too short: {figures['left_out_samples']:,}."

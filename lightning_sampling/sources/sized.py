@@ -1,5 +1,6 @@
 """A source with random access, whose samples are its rows."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import astuple
 from functools import partial
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_sampling.plan.integers import Ints, below, make_key
+from lightning_sampling.plan.integers import Ints, below, ints, make_key
 from lightning_sampling.plan.permutation import permute
+from lightning_sampling.plan.sorting import Floats
 from lightning_sampling.plan.subset import Subset
 from lightning_sampling.sources.bad_rows import BadRows
 from lightning_sampling.sources.selection import Selection
@@ -45,6 +47,14 @@ class SizedSource(Source):
 
     def locate(self, numbers: Ints) -> Ints:
         return self.selection.locate(numbers)
+
+    def documents(self) -> Ints:
+        """For each sample, which row of the selection it is made of, or begins with."""
+        return np.arange(self.size)
+
+    def sample_rows(self) -> Ints:
+        """The same, as `origin.rows` numbers them."""
+        return self.selection.origin_rows(self.selection.addresses())[self.documents()]
 
     def settled(self, request: Request, failures: Iterable[Failure] | None) -> Request:
         failed = {(failure.row, failure.draw) for failure in failures or ()}
@@ -126,21 +136,38 @@ class SizedSource(Source):
         the first that will do. So to bar another row moves no stand-in but that row."""
         key, size = make_key("stand-in", self.name, lost.epoch), self.size
         addresses, waiting, begin = lost.addresses.copy(), np.arange(len(lost.draws)), 0
+        room = self._room(lost.addresses)
         while len(waiting):
             if begin == size:
-                raise self._without_stand_in(failures or ())
+                if room is None:
+                    raise self._without_stand_in(failures or ())
+                begin, room = 0, None
             steps = np.arange(begin, min(begin + min(begin + 1, _MOST_CANDIDATES), size))
             draws = lost.draws[waiting]
             places = (below(size, key, draws)[:, None] + steps) % size
-            candidates = self.locate(permute(places.ravel(), size, key))
+            candidates = self.locate(numbers := permute(places.ravel(), size, key))
             request = lost._replace(addresses=candidates, draws=draws.repeat(len(steps)))
             will_do = ~self._are_lost(request, barred).reshape(places.shape)
+            if room is not None and self.lengths:
+                will_do &= self.lengths.values[numbers].reshape(places.shape) <= room[waiting, None]
             found = will_do.any(axis=1)
             addresses[waiting[found]] = candidates.reshape(places.shape)[
                 found, will_do[found].argmax(axis=1)
             ]
             waiting, begin = waiting[~found], begin + len(steps)
         return addresses
+
+    def _room(self, addresses: Ints) -> Floats | None:
+        """How long their stand-ins may be, since their batches are planned already."""
+        if self.lengths is None:
+            return None
+        numbers = [
+            bisect_left(range(self.size), at, key=self._address) for at in addresses.tolist()
+        ]
+        return np.maximum(self.lengths.values[numbers], self.lengths.short)
+
+    def _address(self, number: int) -> int:
+        return int(self.locate(ints([number]))[0])
 
     def _tolerant_server(self, seed: int) -> Callable[[Request], Served]:
         def serve(request: Request) -> Served:

@@ -23,6 +23,7 @@ from lightning_sampling.sources.bad_rows import BadRows
 from lightning_sampling.sources.classes import Renumbering
 from lightning_sampling.sources.fields import Fields, pick
 from lightning_sampling.sources.functions import Function
+from lightning_sampling.sources.lengths import Lengths
 from lightning_sampling.sources.randomness import map_seeded
 from lightning_sampling.sources.selection import row_error
 from lightning_sampling.storage.failures import BadRow, Failure, attempt
@@ -127,6 +128,8 @@ class Source(ABC):
     """Whether `seed` and `shuffle` decide what its samples are, and not only their order."""
     excluded: Ints = ints([])
     """Row numbers, in ascending order."""
+    lengths: Lengths | None = None
+    """Under `bucketing`."""
 
     def __init__(self, name: str, finish: Finish, bad_rows: BadRows) -> None:
         self.name, self.where, self.finish = name, f"sources.{name}", finish

@@ -1,0 +1,63 @@
+"""Sort some samples by length, and cut them into global batches.
+
+>>> lengths, layout = np.array([2, 9, 3, 4, 2.5, 8]), Layout(1, buckets=Buckets(9, window=6))
+>>> members, sizes = batches_by_length(lengths, np.zeros(6, int), ints([1]), layout)
+>>> [lengths[batch].tolist() for batch in np.split(members, sizes.cumsum()[:-1])]
+[[9.0], [8.0], [4.0, 3.0], [2.5, 2.0]]
+
+A batch's size depends only on its own longest sample. So if whole batches are taken away and the
+rest is cut again, the others come out as they were. That is what makes a resume exact.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_sampling.plan.integers import Ints, ints
+from lightning_sampling.plan.layout import Buckets, Layout
+
+Floats = NDArray[np.float64]
+LengthsOf = Callable[[Ints, Ints], Floats]
+"""Of sources, and numbers among their samples."""
+
+
+def batches_by_length(
+    lengths: Floats, groups: Ints, global_batches: Ints, layout: Layout
+) -> tuple[Ints, Ints]:
+    """The samples' indices, batch by batch and longest first, and the batches' sizes.
+
+    No batch holds two groups. Samples that could not give every rank one are in none.
+    """
+    order = np.lexsort((-lengths, groups))
+    ranks, buckets = layout.world_size, layout.buckets or Buckets(None, 0)
+    if buckets.max_total is None:
+        room = global_batches[groups[order]]
+    else:
+        room = ranks * _fitting(lengths[order], buckets.max_total)
+    bounds = [0, *(np.flatnonzero(np.diff(groups[order])) + 1).tolist(), len(order)]
+    is_kept, sizes = np.ones(len(order), bool), []
+    for begin, end in pairwise(bounds):
+        sizes += (own := _cut(room[begin:end], ranks))
+        is_kept[begin + sum(own) : end] = False
+    return order[is_kept], ints(sizes)
+
+
+def _fitting(lengths: Floats, max_total: float) -> Ints:
+    """How many samples of each length a rank can hold."""
+    rows = np.floor(max_total / np.maximum(lengths, max_total / 2**32))
+    # The quotient may have been rounded up to a whole number.
+    return np.maximum(ints(rows - (rows * lengths > max_total)), 1)
+
+
+def _cut(room: Ints, ranks: int) -> list[int]:
+    sizes, at = [], 0
+    while at < len(room):
+        sizes.append(min(room.item(at), len(room) - at))
+        at += sizes[-1]
+    if sizes and (lacking := ranks - sizes[-1]) > 0:
+        if len(sizes) < 2 or sizes[-2] - lacking < ranks:
+            return sizes[:-1]
+        sizes[-2:] = sizes[-2] - lacking, ranks
+    return sizes

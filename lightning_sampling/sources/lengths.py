@@ -1,0 +1,138 @@
+"""How long each of a source's rows is, by `bucketing.by`. It is measured once, and cached."""
+
+import math
+import numbers
+import pkgutil
+from collections.abc import Callable, Sized
+from contextlib import suppress
+from decimal import Decimal
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from lightning_sampling.errors import SamplingError, brief, harmless
+from lightning_sampling.plan.sorting import Floats
+from lightning_sampling.sources.bad_rows import BadRows
+from lightning_sampling.sources.fields import Fields, pick
+from lightning_sampling.sources.functions import Function, resolve
+from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.selection import Selection, row_error
+from lightning_sampling.storage.cache import SavedInts, cached, progress
+from lightning_sampling.storage.failures import attempt
+from lightning_sampling.storage.fingerprint import examine, fingerprint
+
+_CHUNK_ROWS = 256
+_WHERE = "bucketing.by"
+
+
+class Lengths:
+    """By the number of a sample. It is pickled as its place in the cache."""
+
+    def __init__(self, where: str, key: str, measure: Callable[[], Floats]) -> None:
+        def build(folder: Path) -> None:
+            np.save(folder / "lengths.npy", values := np.asarray(measure(), np.float64))
+            (folder / "digest").write_text(xxhash.xxh3_64_hexdigest(values.data))
+
+        self.key, folder = key, cached(where, "lengths", key, build)
+        self._saved = SavedInts(folder / "lengths.npy")
+        self.digest = (folder / "digest").read_text()
+
+    @property
+    def values(self) -> Floats:
+        return self._saved.values.view(np.float64)
+
+    @cached_property
+    def short(self) -> float:
+        return shortest_usual(self.values)
+
+
+def shortest_usual(lengths: Floats) -> float:
+    """One in a thousand is no longer, so a stand-in of this length is soon found."""
+    return float(np.quantile(lengths, 0.001, method="lower"))
+
+
+class Ruler:
+    """A text is a function's import path if it can be imported, and otherwise a column."""
+
+    def __init__(self, by: Any, fields: Fields | None) -> None:
+        self._function: Function | None = None
+        if isinstance(by, str | int):
+            with suppress(Exception):
+                found = pkgutil.resolve_name(by) if "." in str(by) else None  # type: ignore[arg-type]
+                self._function = found if callable(found) else None
+        else:
+            self._function = resolve(by, _WHERE)
+        # A batch key, since sources that share a batch may name its column differently.
+        self._column = None if self._function else (fields or {}).get(by, by)
+        self._of_tables: dict[int, Floats | None] = {}
+
+    def lengths(self, rows: Selection, bad_rows: BadRows) -> Lengths:
+        with borrowed(0):
+            examined = examine(self._function)
+        examined.warn_of_unseen(_WHERE)
+        key = fingerprint(rows.identity, self._column, examined.identity(), bool(bad_rows.limit))
+        return Lengths(rows.where, key, lambda: self._measured(rows, bad_rows))
+
+    def _measured(self, rows: Selection, bad_rows: BadRows) -> Floats:
+        if id(rows.rows) not in self._of_tables:
+            self._of_tables[id(rows.rows)] = self._of_table(rows)
+        if (of_table := self._of_tables[id(rows.rows)]) is not None:
+            lengths = of_table[rows.addresses()]
+            if (np.isfinite(lengths) & (lengths >= 0)).all():
+                return lengths
+        # Also to name the row that is at fault.
+        found, failures = [], bad_rows.new_failures()
+        with progress(f"{rows.where}: measuring", len(rows)) as bar, borrowed(0):
+            for addresses in rows.chunks(_CHUNK_ROWS):
+                origins = rows.origin_rows(addresses).tolist()
+                for row, number in zip(rows.read_tolerantly(addresses), origins, strict=True):
+                    length = attempt(self._of_row, row, rows.where, number)
+                    found.append(math.nan if failures.notes(length, number) else length)
+                bar.update(len(addresses))
+        # A bad row is counted when it is drawn, and its stand-in needs room.
+        lengths = np.array(found, np.float64)
+        known = lengths[~np.isnan(lengths)]
+        return np.nan_to_num(lengths, nan=float(np.median(known)) if len(known) else 0)
+
+    def _of_table(self, rows: Selection) -> Floats | None:
+        view = rows.rows.arrow
+        if view is None or self._column not in view.table.column_names:
+            return None
+        rows.rows.check(None)
+        column = view.table[self._column]
+        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+            column = pc.utf8_length(column)
+        elif isinstance(column.type, pa.ListType | pa.LargeListType):
+            column = pc.list_value_length(column)
+        elif not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+            return None
+        lengths = np.asarray(column.to_numpy(), np.float64)
+        return lengths if view.indices is None else lengths[view.indices]
+
+    def _of_row(self, row: Any, where: str, number: int) -> float:
+        try:
+            value = self._function(row) if self._function else self._cell(row)
+        except Exception as error:
+            raise row_error(where, number, _WHERE, error) from harmless(error)
+        if isinstance(shape := getattr(value, "shape", None), tuple):
+            length = max(shape) if shape else value.item()
+        else:
+            length = len(value) if isinstance(value, Sized) and type(value) is not dict else value
+        if not (isinstance(length, numbers.Real | Decimal) and 0 <= float(length) < math.inf):
+            problem = SamplingError(
+                f"{_WHERE} gives {brief(value)}, which is no length. It needs a number from 0, a "
+                "list, an array or a text. Mend the row, or drop it with filter."
+            )
+            raise row_error(where, number, _WHERE, problem)
+        return float(length)
+
+    def _cell(self, row: Any) -> Any:
+        try:
+            return pick(row, {"by": self._column})["by"]  # type: ignore[dict-item]
+        except SamplingError as error:
+            raise SamplingError(_WHERE + str(error).removeprefix("fields.by")) from None
