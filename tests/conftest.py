@@ -45,7 +45,11 @@ def hub(monkeypatch):
     """Tests fetch no Hub dataset, so every name stands for a few rows with the usual columns."""
     import datasets
 
+    load_folder = datasets.load_dataset
+
     def load_dataset(path, streaming, **options):
+        if os.path.isdir(path):
+            return load_folder(path, streaming=streaming, **options)
         texts = [f"Row {number} of {path}. " * 9 for number in range(40)]
         rows = datasets.Dataset.from_dict({"text": texts, "question": texts})
         rows = rows.to_iterable_dataset() if streaming else rows

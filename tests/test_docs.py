@@ -108,7 +108,9 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists()
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else [""]
-        assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert anchor in [
+            heading.lower().replace(",", "").replace(" ", "-") for heading in headings
+        ]
 
 
 def test_every_option_is_documented():

@@ -142,7 +142,9 @@ def _check_weights(config: Config, options: Options) -> None:
     if config.weigh_by != "samples":
         if config.lm is None:
             options.fail("weigh_by", "needs lm, which makes the tokens. Set lm, or remove it.")
-        if not (positive or config.temperature or config.schedule or config.step_stages):
+        has_stages = config.schedule or config.step_stages
+        is_partitioned = any(source.partition_by is not None for source in trained)
+        if not (positive or config.temperature or has_stages or is_partitioned):
             options.fail("weigh_by", "has no weights to apply to. Give each source a weight.")
     if positive and missing:
         raise SamplingError(

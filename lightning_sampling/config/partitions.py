@@ -25,12 +25,12 @@ def read_partition_weights(options: Options, key: str) -> PartitionWeights:
         return PartitionWeights(weights={OTHERS: Fraction(1)} if value == "equal" else None)
     if not (isinstance(value, Mapping) and list(value) in (["temperature"], ["weights"])):
         options.fail(
-            key, "is not a choice. Use size, equal, {temperature: 2} or {weights: {en: 3, '*': 1}}."
+            key, "is not a choice. Use size, equal, {temperature: 2} or {weights: {en: 3, de: 1}}."
         )
     inner = Options(value, options.where(key), value)
     if "weights" not in inner:
         return PartitionWeights(inner.number("temperature", least=Fraction(1, 100)))
-    named = inner.mapping("weights", "{en: 3, '*': 1}")
+    named = inner.mapping("weights", "{en: 3, de: 1}")
     weights = Options(named, inner.where("weights"), named)
     numbers = {name: number for name in named if (number := weights.number(name)) is not None}
     if not any(numbers.values()):

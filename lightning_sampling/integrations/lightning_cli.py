@@ -3,6 +3,9 @@
 import sys
 from typing import Any
 
+from lightning_sampling.config.datasets import is_bare_table
+from lightning_sampling.config.options import names_of
+from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError
 
 
@@ -15,6 +18,8 @@ def refuse_cut_sources(sources: Any) -> None:
         if is_cut and "jsonargparse" in sys.modules:
             ((key, value),) = source.items()
             first, *inner = str(key).split(".")
+            if first not in names_of(SourceConfig) or is_bare_table(source):
+                continue
             for step in reversed(inner):
                 value = f"{{{step}: {value}}}"
             raise SamplingError(

@@ -30,6 +30,8 @@ from lightning_sampling.streams.parts import Part, PartReader
 from lightning_sampling.streams.stream import MOST_IN_VAIN, Stream
 
 _SHUFFLE_BUFFER, _PROBED_LABELS = 1000, 64
+_KEPT_SHARE = 0.75
+"""Of the labels. A map that corrects some has not renumbered the classes."""
 
 Amounts = Mapping[str, Amount]
 """By role, what to hold out."""
@@ -70,7 +72,7 @@ class _Split:
         return names
 
     def _keeps(self, rows: Selection, column: str | int) -> bool:
-        """Whether `map` has left a column as it was loaded."""
+        """Whether `map` has left a column's numbers their meaning."""
         return False
 
 
@@ -124,7 +126,8 @@ class SizedSplit(_Split):
         # A broken row or a missing column is reported when all rows are read.
         with borrowed(0), suppress(Exception):
             pairs = zip(rows.read(some), self._as_loaded(rows, some), strict=True)
-            return all(key_of(a, "", column) == key_of(b, "", column) for a, b in pairs)
+            kept = sum(key_of(a, "", column) == key_of(b, "", column) for a, b in pairs)
+            return kept >= _KEPT_SHARE * len(some)
         return False
 
     def _as_loaded(self, rows: Selection, addresses: Ints) -> list[Any]:

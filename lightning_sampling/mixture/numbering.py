@@ -37,6 +37,8 @@ class _Labels(NamedTuple):
     column: Column
     """In a finished sample."""
     names: list[str]
+    roles: list[str]
+    """Those whose samples have that column."""
 
     @property
     def key(self) -> str:
@@ -57,7 +59,12 @@ class Numbering:
         lists = {tuple(names) for *_, names in declared}
         for use, column, names in declared:
             is_disputed = any(list(other) != names and set(other) & set(names) for other in lists)
-            columns = _followed(use, column, names) if is_disputed else _picked(use, column)
+            by_role = {
+                role: _followed(use, role, column, names) if is_disputed else _picked(use, column)
+                for role in use.sources
+            }
+            # All or none, or training and evaluation would differ in their numbers.
+            columns = set[Column]().union(*by_role.values()) if all(by_role.values()) else set()
             if not columns and is_disputed and _has_functions(use):
                 self.notes.append(
                     f"{use} numbers its classes unlike others, and is left so, since its map or "
@@ -72,7 +79,7 @@ class Numbering:
                 )
                 warn(self.notes[-1])
             for each in sorted(columns, key=str):
-                labels = _Labels(use, each, names)
+                labels = _Labels(use, each, names, [r for r in by_role if each in by_role[r]])
                 by_key[labels.key].append(labels)
         for key, having in by_key.items():
             groups = _groups(having)
@@ -110,7 +117,7 @@ class Numbering:
         for labels in group:
             if labels.names != shared[: len(labels.names)]:
                 renumbering = Renumbering(labels.column, [number_of[n] for n in labels.names])
-                for source in chain.from_iterable(labels.use.sources.values()):
+                for source in chain.from_iterable(labels.use.sources[r] for r in labels.roles):
                     renumberings = (*source.finish.renumberings, renumbering)
                     source.finish = replace(source.finish, renumberings=renumberings)
                 renumbered.append(labels.use)
@@ -179,12 +186,12 @@ def _is_stacked(use: Use, column: Column) -> bool:
     return any(".".join(map(str, column)) in map(str, stack) for stack in stacks)
 
 
-def _followed(use: Use, column: Column, names: list[str]) -> set[Column]:
+def _followed(use: Use, role: str, column: Column, names: list[str]) -> set[Column]:
     """Where a finished sample holds a label's own number. To see that, one row is given each class
     in turn, and goes through `map`, `transform` and `fields`."""
     if not _has_functions(use):
         return _picked(use, column)
-    finish = use.recipe.finishes[next(iter(use.sources))]
+    finish = use.recipe.finishes[role]
     # A broken row is reported, with its number, if and when it is really used.
     with borrowed(0), suppress(Exception):
         rows = use.split.some_rows(_PROBED_ROWS)

@@ -15,6 +15,7 @@ from lightning_sampling.mixture.overlap import Holders
 from lightning_sampling.mixture.recipe import Recipe
 from lightning_sampling.mixture.splits import Splits
 from lightning_sampling.sources.bad_rows import Ledger
+from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
 
 
@@ -73,7 +74,11 @@ def open_source(recipe: Recipe) -> tuple[dict[str, Opened], list[Use]]:
     )
     by_name = defaultdict[str, dict[str, Source]](dict)
     for role, made in chain.from_iterable(use.sources.items() for use in uses):
+        largest = max(made, key=lambda partition: partition.size or 0, default=None)
         for partition in made:
+            # Packed ones have addresses of their own.
+            if type(partition) is SizedSource and type(largest) is SizedSource:
+                partition.spare = None if partition is largest else largest
             by_name[partition.name][role] = partition
     partitions = {name: replace(opened, sources=by_role) for name, by_role in by_name.items()}
     return partitions or {source.name: opened}, uses

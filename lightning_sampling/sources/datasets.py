@@ -49,13 +49,17 @@ class DatasetRows(Rows):
 
     def column(self, column: str | int) -> pa.ChunkedArray | None:
         """torchvision's datasets list their labels, which saves decoding every picture."""
-        labels = getattr(self._dataset, "targets", ())
+        labels, pairs = (getattr(self._dataset, name, ()) for name in ("targets", "samples"))
+        if isinstance(pairs, list) and all(type(p) is tuple and len(p) == 2 for p in pairs):
+            # What a folder of pictures serves. Whoever corrects those may leave `targets` stale.
+            labels = [label for _, label in pairs]
         has_labels = isinstance(labels, list | np.ndarray | Tensor) and len(labels) == self._size
-        if str(column) != "1" or not has_labels or (labels := np.asarray(labels)).ndim != 1:
+        if str(column) != "1" or not has_labels:
             return None
         some = np.linspace(0, self._size - 1, _PROBED_LABELS, dtype=np.int64)
         with borrowed(0), suppress(Exception):
-            if [row[1] for row in self.read(some)] == labels[some].tolist():
+            labels = np.asarray(labels)
+            if labels.ndim == 1 and [row[1] for row in self.read(some)] == labels[some].tolist():
                 return pa.chunked_array([labels])
         return None
 

@@ -7,8 +7,11 @@ A value counts as its text, so that 7, 7.0 and "7" are one patient in any format
 """
 
 import json
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,6 +33,7 @@ from lightning_sampling.storage.failures import Failure, Failures, save_failures
 from lightning_sampling.storage.fingerprint import fingerprint
 
 MOST_NAMED = 10_000
+_MOMENT = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(\.\d+)?(Z|[-+]\d\d:\d\d)?")
 _CHUNK_ROWS, _UNREAD = 256, -1
 
 
@@ -112,17 +116,32 @@ def read_keys(
 
 def key_text(value: Any) -> str | None:
     """None for a value that is missing."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = _plain(value)
     if isinstance(value, list | tuple):
         texts = list(map(key_text, value))
         return None if None in texts else ",".join(map(str, texts)) or None
-    if value is None or value != value:
+    if type(value).__name__ in ("NoneType", "NAType") or value != value:
         return None
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return (value.hex() if isinstance(value, bytes) else str(value)) or None
+    if isinstance(value, float | Decimal):
+        if math.isfinite(value) and value == int(value):
+            return str(int(value))
+        # A float32 that was widened, by the digits that it would be written with.
+        is_single = abs(float(value)) < 2**24 and float(np.float32(value)) == value
+        return str(float(str(np.float32(value)) if is_single else value))
+    text = value.hex() if isinstance(value, bytes) else str(value)
+    if moment := _MOMENT.fullmatch(text):
+        day, time, fraction, zone = moment.groups("")
+        time += fraction.rstrip("0").rstrip(".") + zone.replace("Z", "+00:00")
+        return day if time == "00:00:00" else f"{day} {time}"
+    return text or None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.datetime64):
+        return None if np.isnat(value) else str(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _text_in(value: Any, names: list[str]) -> str | None:
@@ -180,5 +199,5 @@ def key_of(row: Any, where: str, column: str | int) -> int | str | None:
             f"{where}: the column {column!r} holds {brief(value)}, which is no key. Name one with "
             "a number or a text, or make one with map."
         )
-    value = value.tolist() if is_array else value
+    value = _plain(value)
     return value if type(value) is int else key_text(value)

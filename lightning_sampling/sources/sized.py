@@ -36,6 +36,8 @@ _MOST_CANDIDATES = 1024
 
 class SizedSource(Source):
     size: int
+    spare: "SizedSource | None" = None
+    """Another partition of the same rows, whose stand-ins it takes if it has none of its own."""
 
     def __init__(self, name: str, finish: Finish, bad_rows: BadRows, selection: Selection) -> None:
         super().__init__(name, finish, bad_rows)
@@ -127,6 +129,13 @@ class SizedSource(Source):
         key, size = make_key("stand-in", self.name, lost.epoch), self.size
         addresses, waiting, begin = lost.addresses.copy(), np.arange(len(lost.draws)), 0
         while len(waiting):
+            if begin == size and (spare := self.spare):
+                addresses[waiting] = spare._stand_ins(
+                    lost.only(waiting),
+                    lambda rows, draws: barred(rows, draws) | np.isin(rows, spare.excluded),
+                    failures,
+                )
+                break
             if begin == size:
                 raise self._without_stand_in(failures or ())
             steps = np.arange(begin, min(begin + min(begin + 1, _MOST_CANDIDATES), size))

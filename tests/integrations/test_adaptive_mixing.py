@@ -248,7 +248,7 @@ def test_ceilings_that_settle_every_count_are_pointed_out():
 
 @pytest.mark.parametrize("temperature", [None, 2, 0.01])
 def test_without_weights_it_starts_from_the_shares_of_the_sizes(temperature):
-    sizes = zip(NAMES, (2000, 2000, 1990), strict=True)
+    sizes = zip(NAMES, (2000, 2000, 1999), strict=True)
     changes = {name: {"weight": None, "dataset": Numbers(size)} for name, size in sizes}
     shares = learn(mixture(changes, temperature=temperature)).shares
     assert shares[11] == pytest.approx(shares[0], abs=0.07) and is_ranked(shares[-1])

@@ -2,9 +2,11 @@
 
 import random
 from collections import Counter
+from decimal import Decimal
 
 import datasets
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -280,3 +282,70 @@ def test_a_random_collate_fn_repeats_after_a_resume_and_between_validations():
     assert torch.equal(before, torch.get_rng_state())
     ranks = [next(iter(module().train_dataloader(rank, 2)))["values"] for rank in range(2)]
     assert not torch.equal(*ranks)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pd.date_range("2024-01-01", periods=60),
+        pd.date_range("2024-01-01", periods=60, freq="90min"),
+        pd.date_range("2024-01-01", periods=60, freq="1500ms", tz="UTC"),
+        [Decimal(n) / 4 + Decimal("0.00") for n in range(60)],
+        np.arange(60, dtype=np.float32) / 20,
+    ],
+)
+def test_a_key_has_one_side_however_a_table_was_saved(column):
+    frame, options = pd.DataFrame({"key": column}), {"hold_out_by": "key", "val_split": 0.3}
+    frame.to_csv("rows.csv", index=False), frame.to_parquet("rows.parquet")
+    frame.astype({"key": float} if frame.key.dtype == object else {}).to_json(
+        "rows.jsonl", orient="records", lines=True, date_format="iso", double_precision=6
+    )
+    forms = "rows.csv", "rows.parquet", "rows.jsonl", [{"key": key} for key in column]
+    assert [sides(form, **options) for form in forms] == [sides(frame, **options)] * 4
+
+
+def test_a_missing_key_of_pandas_is_named():
+    with pytest.raises(SamplingError, match="'key' is null or empty in 2 of 3 rows"):
+        sides([{"key": key} for key in (1, pd.NA, pd.NaT)], hold_out_by="key", val_split=0.5)
+
+
+def _labelled(names, size=60):
+    features = datasets.Features(label=datasets.ClassLabel(names=names))
+    return datasets.Dataset.from_dict({"label": [n % len(names) for n in range(size)]}, features)
+
+
+def test_a_map_that_corrects_some_labels_moves_no_other_group():
+    rows, options = (
+        _labelled([f"s{n}" for n in range(30)]),
+        {"hold_out_by": "label", "val_split": 0.4},
+    )
+    corrected = sides(rows, map=lambda row: {"label": row["label"] or 1}, **options)
+    assert set(corrected["val"]) ^ set(sides(rows, **options)["val"]) <= {0, 30}
+
+
+def test_labels_that_were_corrected_in_a_folders_samples():
+    class Folder(Pictures):
+        def __getitem__(self, index):
+            return torch.zeros(2), self.samples[index][1]
+
+    folder = Folder(1000)
+    folder.samples = [(f"{n}.png", int(n in (3, 4))) for n in range(1000)]
+    folder.targets = [0] * 1000
+    data = SamplingDataModule({"s": {"dataset": folder, "partition_by": 1}})
+    assert data.preview().counts == {"s/cat": 998, "s/dog": 2}
+
+
+def test_classes_are_renumbered_on_both_sides_or_on_neither():
+    def module(**options):
+        pets = {"dataset": _labelled(["cat", "dog", "cow"]), "val_split": 0.2, **options}
+        farm = {"dataset": _labelled(["cow", "dog"]), "val_split": 0.2, **options}
+        return SamplingDataModule({"farm": farm, "pets": pets}, 999)
+
+    data = module(train_transform=lambda row: row | {"target": row["label"]})
+    (batch,) = data.train_dataloader()
+    assert batch["target"].tolist() == batch["label"].tolist()
+    data = module(train_transform=lambda row: {"label": row["label"] + 0.1})
+    with pytest.warns(match="pets numbers its classes unlike others, and is left so"):
+        (batch,) = data.val_dataloader()
+    own = zip(data.origin.sources, data.origin.rows, strict=True)
+    assert batch["label"].tolist() == [row % (3 if name == "pets" else 2) for name, row in own]

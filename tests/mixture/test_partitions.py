@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections import Counter
+from dataclasses import astuple
 from itertools import islice
 
 import datasets
@@ -157,7 +158,7 @@ def test_two_ranks():
 @pytest.mark.parametrize("packing", ["none", "concat", "best_fit"])
 def test_each_is_packed_by_itself_and_weighed_in_tokens(packing):
     lm = {"tokenizer": "bytes", "max_length": 16, "packing": packing}
-    options = {"weight": 1, "partition_weights": "equal", "fields": {"text": "text"}}
+    options = {"partition_weights": "equal", "fields": {"text": "text"}}
     data = web(options, lm=lm, weigh_by="tokens", epoch_size=300)
     tokens = Counter()
     for batch in data.train_dataloader():
@@ -204,6 +205,23 @@ def test_a_stand_in_is_of_the_same_partition():
     assert 0 not in rows_of(order(data), "web/de")
     data = web({"exclude": rare})
     assert by_lang(data) == [16, 100, 0] and "whole partition: 4" in str(data.preview())
+
+
+def test_a_partition_whose_rows_all_fail_takes_stand_ins_from_the_largest():
+    def failing(row):
+        return 1 / 0 if row["lang"] == "sw" else row
+
+    options = {"transform": failing, "max_bad_rows": 4, "val_split": 0.25, "stratify_by": "lang"}
+    english = [n for n, lang in enumerate(LANGS) if lang == "en"]
+    data = web(options | {"exclude": english[10:]})
+    assert set(rows_of(order(data), "web/sw")) <= set(english[:10])
+    assert rows_of(flat(batches(data)), "web/sw") == [
+        row
+        for step in range(len(data.train_dataloader()))
+        for name, row in zip(*astuple(data.origin_at(0, step))[:2], strict=True)
+        if name == "web/sw"
+    ]
+    assert flat(data.origin.is_filler for _ in data.val_dataloader()).count(True) == 1
 
 
 def test_other_partition_weights_on_resume_repeat_nothing():
