@@ -17,6 +17,7 @@ from lightning_sampling.mixture.recipe import Recipe
 from lightning_sampling.mixture.splits import Splits
 from lightning_sampling.sources.bad_rows import Ledger
 from lightning_sampling.sources.lengths import Ruler
+from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
 
 
@@ -77,7 +78,11 @@ def open_source(recipe: Recipe) -> tuple[dict[str, Opened], list[Use]]:
     bucketing = recipe.config.bucketing
     ruler = Ruler(bucketing.by, source.fields) if bucketing and bucketing.by is not None else None
     for role, made in chain.from_iterable(use.sources.items() for use in uses):
+        largest = max(made, key=lambda partition: partition.size or 0, default=None)
         for partition in made:
+            # Packed ones have addresses of their own.
+            if type(partition) is SizedSource and type(largest) is SizedSource:
+                partition.spare = None if partition is largest else largest
             by_name[partition.name][role] = partition
             if bucketing and not (role == "train" and source.is_off):
                 measure(partition, ruler, recipe.config)

@@ -38,6 +38,8 @@ _MOST_CANDIDATES = 1024
 
 class SizedSource(Source):
     size: int
+    spare: "SizedSource | None" = None
+    """Another partition of the same rows, whose stand-ins it takes if it has none of its own."""
 
     def __init__(self, name: str, finish: Finish, bad_rows: BadRows, selection: Selection) -> None:
         super().__init__(name, finish, bad_rows)
@@ -74,8 +76,8 @@ class SizedSource(Source):
             return flags
 
         if (lost := self._are_lost(request, barred)).any():
-            addresses = request.addresses.copy()
-            addresses[lost] = self._stand_ins(request.only(lost), barred, failures)
+            addresses, room = request.addresses.copy(), self._room(request.addresses[lost])
+            addresses[lost] = self._stand_ins(request.only(lost), barred, failures, room)
             stand_ins = frozenset(request.draws[lost].tolist())
             request = request._replace(addresses=addresses, stand_ins=stand_ins)
         return request._replace(padded=self._padded(request, barred))
@@ -131,25 +133,35 @@ class SizedSource(Source):
     def _padded(self, request: Request, barred: Barred) -> Mapping[int, Entries]:
         return {}
 
-    def _stand_ins(self, lost: Request, barred: Barred, failures: Iterable[Failure] | None) -> Ints:
+    def _stand_ins(
+        self, lost: Request, barred: Barred, failures: Iterable[Failure] | None, room: Floats | None
+    ) -> Ints:
         """Each draw goes round the epoch's permutation of all samples, from a place of its own, to
         the first that will do. So to bar another row moves no stand-in but that row."""
         key, size = make_key("stand-in", self.name, lost.epoch), self.size
         addresses, waiting, begin = lost.addresses.copy(), np.arange(len(lost.draws)), 0
-        room = self._room(lost.addresses)
+        most = room
         while len(waiting):
+            if begin == size and most is not None:
+                begin, most = 0, None
+            if begin == size and (spare := self.spare):
+                addresses[waiting] = spare._stand_ins(
+                    lost.only(waiting),
+                    lambda rows, draws: barred(rows, draws) | np.isin(rows, spare.excluded),
+                    failures,
+                    None if room is None else room[waiting],
+                )
+                break
             if begin == size:
-                if room is None:
-                    raise self._without_stand_in(failures or ())
-                begin, room = 0, None
+                raise self._without_stand_in(failures or ())
             steps = np.arange(begin, min(begin + min(begin + 1, _MOST_CANDIDATES), size))
             draws = lost.draws[waiting]
             places = (below(size, key, draws)[:, None] + steps) % size
             candidates = self.locate(numbers := permute(places.ravel(), size, key))
             request = lost._replace(addresses=candidates, draws=draws.repeat(len(steps)))
             will_do = ~self._are_lost(request, barred).reshape(places.shape)
-            if room is not None and self.lengths:
-                will_do &= self.lengths.values[numbers].reshape(places.shape) <= room[waiting, None]
+            if most is not None and self.lengths:
+                will_do &= self.lengths.values[numbers].reshape(places.shape) <= most[waiting, None]
             found = will_do.any(axis=1)
             addresses[waiting[found]] = candidates.reshape(places.shape)[
                 found, will_do[found].argmax(axis=1)
