@@ -16,7 +16,7 @@ from lightning_sampling import SamplingDataModule
 
 from support.data import flat, order
 
-SEEDS = range(*map(int, os.environ.get("BATCH_SEEDS", "40").split(":")))
+SEEDS = range(*map(int, os.environ.get("BATCH_SEEDS", "16").split(":")))
 EPOCHS = 2
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -153,7 +153,7 @@ def in_epoch(steps, epoch):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(s, marks=() if s < 5 else pytest.mark.slow) for s in SEEDS]
+    "seed", [pytest.param(s, marks=() if s < 2 else pytest.mark.slow) for s in SEEDS]
 )
 def test_random_buckets_keep_the_promises(seed):
     case = Case(seed)

@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+import wave
 from collections import Counter
 from pathlib import Path
 
@@ -58,6 +59,12 @@ def readers_data(hub, monkeypatch):
         Path(file).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (40, 30)).save(file)
     pd.DataFrame(pets, columns=["file", "label", "owner"]).to_csv("pets.csv", index=False)
+    for seconds in range(1, 9):
+        with wave.open(f"{seconds}.wav", "wb") as file:
+            file.setparams((1, 2, 8000, 0, "NONE", ""))
+            file.writeframes(bytes(2 * 8000 * seconds))
+    calls = [{"audio_filepath": f"{n}.wav", "duration": n, "text": "so" * n} for n in range(1, 9)]
+    write_jsonl("manifest.jsonl", calls)
     Path("my_lab.py").write_text(LAB)
     monkeypatch.syspath_prepend(Path.cwd())
 
@@ -109,7 +116,7 @@ def test_links_lead_somewhere(page):
         assert path.exists()
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else [""]
         assert anchor in [
-            heading.lower().replace(",", "").replace(" ", "-") for heading in headings
+            re.sub("[,']", "", heading.lower()).replace(" ", "-") for heading in headings
         ]
 
 

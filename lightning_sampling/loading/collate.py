@@ -71,7 +71,7 @@ def _stack(tensors: list[torch.Tensor], path: str) -> Any:
             raise
     raise SamplingError(
         f"{f'the column {path!r}' if path else 'a row'} has the shapes {shapes[0]} and "
-        f"{shapes[1]}, which do not stack. Leave it out with fields, pad it in a collate_fn or "
+        f"{shapes[1]}, which do not stack. Leave it out with fields, pad it with PadCollate or "
         "through lm, or set batching: per_source."
     )
 

@@ -142,8 +142,10 @@ class SizedSource(Source):
         addresses, waiting, begin = lost.addresses.copy(), np.arange(len(lost.draws)), 0
         most = room
         while len(waiting):
-            if begin == size and most is not None:
-                begin, most = 0, None
+            if begin == size and most is not None and self.lengths:
+                # All that are short enough have failed.
+                longer = self.lengths.values[self.lengths.values > most[waiting].min()]
+                begin, most = 0, np.maximum(1.25 * most, longer.min()) if len(longer) else None
             if begin == size and (spare := self.spare):
                 addresses[waiting] = spare._stand_ins(
                     lost.only(waiting),

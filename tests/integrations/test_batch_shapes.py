@@ -133,7 +133,7 @@ def test_the_estimate_of_steps_is_exact(options, trainer_options):
 def test_epochs_that_are_not_counted_get_a_margin(monkeypatch):
     monkeypatch.setattr("lightning_sampling.integrations.estimate._MOST_SAMPLES", 200_000)
     data, model = speech(epoch_size=100_000, bucketing={"window": None}), Recorder()
-    (planner := trainer(max_epochs=8, max_steps=-1)).datamodule = data.trainer = None
+    planner = trainer(max_epochs=8)
 
     class Stop(Exception):
         pass
@@ -225,7 +225,8 @@ def test_language_models_are_measured_in_padded_tokens():
 @pytest.mark.parametrize("option", ["exclude", "max_bad_rows"])
 def test_a_stand_in_fits_its_batch(option):
     short = [row["id"] for row in clips(40) if row["seconds"] < 4]
-    bad = short if option == "exclude" else short[::2]
+    longer = [row["id"] for row in clips(40) if 1 < row["seconds"] < 6]
+    bad = short if option == "exclude" else longer
     failing = {"transform": lambda row: 1 / 0 if row["id"] in bad else row, "max_bad_rows": 20}
     data = speech({"exclude": bad} if option == "exclude" else failing, False, epoch_size=40)
     given = list(data.train_dataloader())
@@ -290,7 +291,7 @@ def test_under_quota_all_sources_rotate_and_a_resume_on_other_ranks_loses_nothin
     assert {
         *Counter(rows_of(given, "many")).values(),
         *Counter(rows_of(given, "few")).values(),
-    } == {3, 8}
+    } == {5, 13, 14}
     first = semi()
     list(islice(first.train_dataloader(1, 2), 3))
     rest = []
