@@ -38,6 +38,7 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.resume_matrix
 	.venv-bench/bin/python -m benchmarks.steering
 	.venv-bench/bin/python -m benchmarks.partitions
+	.venv-bench/bin/python -m benchmarks.bucketing
 
 chat-matrix: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.chat_matrix $(ARGS)

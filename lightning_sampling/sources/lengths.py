@@ -82,7 +82,8 @@ class Ruler:
         if id(rows.rows) not in self._of_tables:
             self._of_tables[id(rows.rows)] = self._of_table(rows)
         if (of_table := self._of_tables[id(rows.rows)]) is not None:
-            lengths = of_table[rows.addresses()]
+            is_whole = len(rows) == len(of_table)
+            lengths = of_table if is_whole else of_table[rows.addresses()]
             if (np.isfinite(lengths) & (lengths >= 0)).all():
                 return lengths
         # Also to name the row that is at fault.

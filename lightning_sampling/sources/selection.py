@@ -18,6 +18,8 @@ from lightning_sampling.storage.failures import attempt_each
 from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.storage.rows import Rows
 
+_CHUNK_ROWS = 1 << 16
+
 IndexMap = Callable[[Ints], Ints]
 
 
@@ -121,7 +123,11 @@ class Selection:
         return indices
 
     def addresses(self) -> Ints:
-        return np.concatenate([np.arange(0), *self.chunks(1 << 16)])
+        addresses = np.arange(self.size)
+        for begin in range(0, self.size if self.to_address else 0, _CHUNK_ROWS):
+            chunk = addresses[begin : begin + _CHUNK_ROWS]
+            chunk[:] = self.locate(chunk)
+        return addresses
 
     def grouped(self, key: str, numbers: Callable[[], Ints], count: int) -> list["Selection"]:
         """The rows that `numbers` gives 0, 1 and so on. `key` names that function's result."""
