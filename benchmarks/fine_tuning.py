@@ -16,10 +16,11 @@ from lightning.pytorch import Callback
 from lightning_sampling.cli.command import CONF
 from lightning_sampling.lm.batch import IGNORED
 
+UNPACKED = "experiment=sft", "data.lm.packing=none", "data.batch_size=8"
 BATCHINGS = {
     "8 rows": [],
     "8 rows, bucketed": ["data.bucketing=true"],
-    "`max_total: 1536`": ["data.bucketing={max_total:1536}"],
+    "`max_total: 768`": ["data.bucketing={max_total:768}"],
 }
 
 
@@ -40,7 +41,7 @@ def main() -> None:
     print("| batches | padding | trained tokens/s |\n|---|---:|---:|")
     for name, overrides in BATCHINGS.items():
         with initialize_config_dir(str(CONF), version_base="1.3"):
-            given = ["experiment=sft", "data.batch_size=8", *overrides, *sys.argv[1:]]
+            given = [*UNPACKED, *overrides, *sys.argv[1:]]
             config, meter = compose("config", given), Meter()
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         trainer = instantiate(config.trainer, default_root_dir=None, **quiet)

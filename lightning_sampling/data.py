@@ -238,13 +238,17 @@ class Data:
     def weights(self, position: Position) -> dict[str, float]:
         return shares_at(self.plan, position.cursor)
 
+    def lookup(self, position: Position) -> Lookup:
+        """A loader's own plan may repeat the first epoch."""
+        return Lookup(self.sampler.plan if self.sampler else self.plan, position)
+
     def origin_of(self, position: Position, batches: list[Found]) -> Origin:
-        lookup = Lookup(self.plan, position)
+        lookup = self.lookup(position)
         origins = [origin_of(task, {}, sources) for task, sources in map(lookup.task, batches)]
         return joined(origins)
 
     def rows_of(self, position: Position, batch: Found) -> list[dict[str, Any]]:
-        return step_rows(Lookup(self.plan, position), batch, self.mixture)
+        return step_rows(self.lookup(position), batch, self.mixture)
 
     def preview(
         self, layout: Layout, epoch: int, position: Position, most_changes: int = 500

@@ -1,6 +1,7 @@
 """Where a run goes on from a state, under a config that may have changed since."""
 
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.signature import differences, signature
 from lightning_sampling.checkpoint.state import StateCodec, position_in, stream_from_plain
 from lightning_sampling.checkpoint.steering import Steering, begun
+from lightning_sampling.checkpoint.timeline import Gap
 from lightning_sampling.errors import SamplingError, listing, warn
 from lightning_sampling.mixture.changes import (
     changed,
@@ -20,9 +22,10 @@ from lightning_sampling.mixture.changes import (
     with_added_stages,
 )
 from lightning_sampling.mixture.mixture import Mixture
-from lightning_sampling.plan.batchers import Cursor
+from lightning_sampling.plan.batchers import Cursor, OpenWindow
 from lightning_sampling.plan.history import History
 from lightning_sampling.plan.integers import ints
+from lightning_sampling.plan.layout import Layout
 from lightning_sampling.plan.log import packed_rows, unpacked_rows
 from lightning_sampling.plan.schedule import Schedule
 from lightning_sampling.plan.terms import StageTerms
@@ -56,7 +59,7 @@ class _Resume:
         self._compare_steered()
         if not self._changes:
             cursor = with_added_stages(self._plan, self._steering.layout, position.cursor)
-            return replace(position, cursor=cursor)
+            return replace(position, cursor=self._counting_on(cursor))
 
         changes = listing(self._changes, 10)
         if on_mismatch == "error":
@@ -195,21 +198,40 @@ class _Resume:
         cursor = changed(
             self._plan, steering.layout, cursor, weights, "sources", ends_epoch=ends_epoch
         )
-        return replace(position, cursor=self._readable(cursor), timeline=timeline)
+        return self._readable(
+            replace(position, cursor=self._counting_on(cursor), timeline=timeline)
+        )
 
-    def _readable(self, cursor: Cursor) -> Cursor:
-        """Without those of an open window's samples whose source has changed or gone."""
-        if not cursor.window:
+    def _counting_on(self, cursor: Cursor) -> Cursor:
+        """Buckets that are turned on in mid-epoch go on from the run's own `batch_idx`."""
+        if not (self._steering.layout.buckets and cursor.position) or cursor.window:
             return cursor
-        now, kept = self._mixture.terms, []
-        positions = unpacked_rows(cursor.window.positions)
-        sources = self._plan.positions(cursor).locate(positions)[0].tolist()
-        for position, number in zip(positions.tolist(), sources, strict=True):
-            course = self._plan.course(replace(cursor, position=position))
-            then, source = (t.sources.get(course.names[number]) for t in (course.terms, now))
-            kept += [position] * bool(then and source and then.identity == source.identity)
-        window = cursor.window._replace(positions=packed_rows(ints(kept)))
-        return replace(cursor, window=None if now.batching == "quota" else window)
+        starts = self._saved.timeline.starts
+        layout = Layout.from_plain(starts[-1].layout) if starts else Layout(**self._state["layout"])
+        steps = self._plan.batch_idx(layout, self._saved.cursor)
+        return replace(cursor, window=OpenWindow("", steps))
+
+    def _readable(self, position: Position) -> Position:
+        """Without those of an open window's samples whose source has changed or gone."""
+        if not (window := (cursor := position.cursor).window):
+            return position
+        now, kept, dropped = self._mixture.terms, [], Counter[str]()
+        places = unpacked_rows(window.positions)
+        sources = self._plan.positions(cursor).locate(places)[0].tolist()
+        for place, number in zip(places.tolist(), sources, strict=True):
+            course = self._plan.course(replace(cursor, position=place))
+            name = course.names[number]
+            then, source = course.terms.sources[name], now.sources.get(name)
+            if source and then.identity == source.identity and now.batching != "quota":
+                kept.append(place)
+            else:
+                dropped[name] += 1
+        gaps = [Gap(cursor.epoch, window.steps, 0, dropped)] * bool(dropped)
+        timeline = replace(position.timeline, gaps=(*position.timeline.gaps, *gaps))
+        window = (
+            None if now.batching == "quota" else window._replace(positions=packed_rows(ints(kept)))
+        )
+        return replace(position, cursor=replace(cursor, window=window), timeline=timeline)
 
     def _has_begun(self, step: int) -> bool:
         return step <= self._last_step or step in dict(self._saved.timeline.stages)

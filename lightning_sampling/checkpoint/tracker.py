@@ -36,6 +36,7 @@ class Iteration:
 
     def __init__(self, stint: Stint) -> None:
         self.progress = Progress(stint, 0, stint.start.streams)
+        self.has_ended = False
 
 
 class Tracker:

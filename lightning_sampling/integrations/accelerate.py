@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning_sampling.errors import SamplingError, listing, warn
+from lightning_sampling.integrations.lightning_internals import tell_calling_trainer
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.samplers import TrainingSampler
 
@@ -45,6 +46,9 @@ class AcceleratedLoader(SamplingLoader):
         pass
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if isinstance(self.steps, TrainingSampler) and self.steps.layout.buckets:
+            if not self.steps.tracker.is_held:
+                tell_calling_trainer(self)
         return super().__iter__() if self._accelerator is None else self._prepared_batches()
 
     def _join(self, accelerator: Any, places: bool | None) -> None:
@@ -80,6 +84,7 @@ class AcceleratedLoader(SamplingLoader):
 
         accelerator, sampler = self._accelerator, self.steps
         if isinstance(sampler, TrainingSampler):
+            sampler.moves_on = True
             if sampler.tracker.is_epoch_over:
                 sampler.epoch += 1
             # One batch is only a look.

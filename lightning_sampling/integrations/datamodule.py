@@ -31,7 +31,6 @@ from lightning_sampling.integrations.saved_options import check_restored, saved_
 from lightning_sampling.integrations.varlen import Varlen
 from lightning_sampling.integrations.wrappers import follow_wrappers
 from lightning_sampling.loading.loader import SamplingLoader
-from lightning_sampling.loading.lookup import Lookup
 from lightning_sampling.loading.origin import Origin
 from lightning_sampling.loading.samplers import TrainingSampler
 from lightning_sampling.loading.sending import state_for_rank
@@ -171,7 +170,7 @@ class SamplingDataModule(LightningDataModule):
     def origin_at(self, epoch: int, batch_idx: int, world_size: int | None = None) -> Origin:
         """Of a whole global training batch, rank by rank, as it was trained on. No row is read."""
         layout, present = self._layout(1 if world_size is None else world_size), self._present()
-        found = Lookup(self._core.plan, present).batch(
+        found = self._core.lookup(present).batch(
             layout,
             _whole("epoch", epoch),
             _whole("batch_idx", batch_idx),
@@ -182,7 +181,7 @@ class SamplingDataModule(LightningDataModule):
     def origin_at_step(self, global_step: int) -> Origin:
         """Of all that an optimizer step held or will hold, batch by batch and rank by rank."""
         present = self._present()
-        lookup = Lookup(self._core.plan, present)
+        lookup = self._core.lookup(present)
         layout = self._core.sampler.layout if self._core.sampler else self._layout(1)
         return self._core.origin_of(
             present, lookup.step(layout, _whole("global_step", global_step))
@@ -248,7 +247,7 @@ class SamplingDataModule(LightningDataModule):
         if trainer and self._holder:
             # Lightning reads its length, which depends on the history, before it is held.
             cursor = self._holder.present(trainer).cursor
-            cursor = cursor if cursor.window else cursor.at_epoch(trainer.current_epoch)
+            cursor = cursor if cursor.position else cursor.at_epoch(trainer.current_epoch)
             sampler.tracker = Tracker(sampler.steering.localized(Position(cursor)))
         else:
             self._core.place(sampler, self._core.take_loaded())

@@ -1,6 +1,8 @@
 """All that depends on Lightning's private layout. `make test-oldest` checks the oldest we admit."""
 
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sized
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import lightning
@@ -10,6 +12,7 @@ from lightning_sampling.errors import SamplingError
 from lightning_sampling.integrations.namespaces import ACCUMULATION_SCHEDULERS
 
 _EPOCHS, _BATCHES, _LOOP = "epoch_progress", "epoch_loop.batch_progress", "epoch_loop.state_dict"
+_MOST_FRAMES = 10
 _STAGES = {"ready", "started", "processed", "completed"}
 
 
@@ -178,12 +181,23 @@ def set_epoch_length(trainer: Trainer, batches: int) -> None:
     """Lightning reads it when it asks for the loader, and keeps it in several places."""
     loop: Any = trainer.fit_loop
     combined, fetcher = loop._combined_loader, loop._data_fetcher
-    loop.max_batches, combined.limits = batches, [batches]
-    if combined._iterator is not None:
-        combined._iterator.limits = combined.limits
+    # In place, since its iterators hold the same list.
+    loop.max_batches, combined.limits[:] = batches, [batches]
     fetcher.length, fetcher.done = batches, fetcher.fetched >= batches
     if isinstance(interval := trainer.val_check_interval, float) and trainer.val_check_batch:
         trainer.val_check_batch = max(int(batches * interval), 1)
+
+
+def tell_calling_trainer(loader: Sized) -> None:
+    """A Trainer that was given a bare loader would keep its first length, and so lose batches.
+
+    Only the stack shows that it is the one who starts an epoch.
+    """
+    for frame, _ in islice(traceback.walk_stack(None), _MOST_FRAMES):
+        if frame.f_code.co_name == "on_run_start" and "data_fetcher" in frame.f_locals:
+            trainer = frame.f_locals["self"].trainer
+            if trainer.training and train_loaders(trainer) == [loader]:
+                set_epoch_length(trainer, limited(trainer, len(loader)))
 
 
 def guard_barrier(trainer: Trainer, will_all_come: Callable[[], bool]) -> None:

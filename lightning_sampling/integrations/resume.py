@@ -45,6 +45,7 @@ class ExactResume(Callback):
         self._global_step: int | None = None
         """That of the last commit, while the tracker's loader is being trained on."""
         self._validated_step: int | None = None
+        self._has_set_length = False
         self._is_loop_rewritten = False
         self._plateau = PlateauStep()
         # Now, since a checkpoint that is saved on an exception must not wait for a file.
@@ -253,7 +254,7 @@ class ExactResume(Callback):
         cursor = position.cursor.in_epoch(trainer.current_epoch)
         whole = sampler.plan.steps(sampler.layout, cursor) if sampler else 0
         runs, limit = trainer.num_training_batches, trainer.limit_train_batches
-        if sampler and _is_bucketed(trainer, sampler, cursor):
+        if sampler and self._sets_length(trainer, sampler, cursor):
             runs = internals.limited(trainer, whole)
             # A change may lengthen the epoch.
             most = limit if isinstance(limit, int) else runs if limit < 1 else None
@@ -294,25 +295,25 @@ class ExactResume(Callback):
         self._set_length(trainer)
         for sampler in _samplers_in_use(trainer):
             cursor = self.position.cursor if self.position else Cursor(sampler.epoch)
-            if not _is_bucketed(trainer, sampler, cursor):
+            if not self._sets_length(trainer, sampler, cursor):
                 if sampler.plan.steps(sampler.layout, cursor) != len(sampler):
                     internals.reload_train_loader(trainer)
 
     def _set_length(self, trainer: Trainer) -> None:
-        """Buckets differ in number from epoch to epoch, and after a change."""
+        """Buckets differ in number from epoch to epoch, and they or quotas after a change."""
         for sampler in _samplers_in_use(trainer) if self.tracker else ():
             position = sampler.tracker.latest
             is_running = sampler.tracker.is_held and position.cursor.epoch == trainer.current_epoch
-            if is_running and _is_bucketed(trainer, sampler, position.cursor):
+            if is_running and self._sets_length(trainer, sampler, position.cursor):
                 whole = sampler.plan.steps(sampler.layout, position.cursor)
                 internals.set_epoch_length(trainer, min(whole, position.timeline.limit or whole))
 
-
-def _is_bucketed(trainer: Trainer, sampler: TrainingSampler, cursor: Cursor) -> bool:
-    """Beside other loaders, ours does not say how long an epoch is."""
-    return (
-        bool(sampler.layout.buckets or cursor.window) and len(internals.train_loaders(trainer)) == 1
-    )
+    def _sets_length(self, trainer: Trainer, sampler: TrainingSampler, cursor: Cursor) -> bool:
+        """Once it has, it must go on to. Beside other loaders, ours does not say the length."""
+        self._has_set_length |= (
+            sampler.plan.batcher(sampler.layout, cursor).steps_before is not None
+        )
+        return self._has_set_length and len(internals.train_loaders(trainer)) == 1
 
 
 def _warn_of_uneven_epochs(sampler: TrainingSampler) -> None:

@@ -141,3 +141,4 @@ class SamplingLoader(DataLoader[Any]):
                 if steps.is_amended():
                     is_amended = relay is None
                     break
+        steps.end()

@@ -60,15 +60,27 @@ class PadCollate:
                 cells = [(row or {}).get(key) for row in named]
                 batch[key], lengths = self._column(cells, f"{prefix}{key}", padded)
                 if lengths is not None:
+                    if any(f"{key}_lengths" in (row or ()) for row in named):
+                        raise SamplingError(
+                            f"PadCollate.lengths: would replace the rows' own {key}_lengths. Turn "
+                            "it off, or leave that column out with fields."
+                        )
                     batch[f"{key}_lengths"] = lengths
             return batch, None
-        if {type(value) for value in values} == {tuple} and len(set(map(len, values))) == 1:
+        # Inside a row, a tuple of numbers is a sequence, even in a batch where all are as long.
+        if not path and {*map(type, values)} == {tuple} and len(set(map(len, values))) == 1:
             columns = enumerate(zip(*values, strict=True))
             pairs = [self._column(list(cells), f"{prefix}{at}", padded) for at, cells in columns]
             if any(lengths is not None for _, lengths in pairs):
                 raise _unnamed()
             return [batch for batch, _ in pairs], None
         tensors = [tensor for tensor in map(_sequence, values) if tensor is not None]
+        if any(map(torch.numel, tensors)) and len(tensors) < len(values):
+            odd = next(value for value in values if _sequence(value) is None)
+            raise SamplingError(
+                f"PadCollate: {path or 'a row'} is {brief(odd)} in one row, and numbers to pad in "
+                "others. Make it a list in map or transform, or drop the row with filter."
+            )
         if len(tensors) < len(values):
             return collate([{path: value} for value in values])[path], None
         padded.add(path)
@@ -113,10 +125,17 @@ def _sequence(value: Any) -> torch.Tensor | None:
         return value if value.ndim else None
     if not isinstance(value, list | tuple | np.ndarray):
         return None
+    leaf: Any = value
+    while isinstance(leaf, list | tuple) and leaf:
+        leaf = next((item for item in leaf if not isinstance(item, list) or item), leaf[0])
+    if not isinstance(leaf, numbers.Number | list | tuple | np.ndarray | np.generic | torch.Tensor):
+        return None
     try:
         array = np.array(value, order="C")
     except ValueError:
-        return None
+        raise SamplingError(
+            f"PadCollate: {brief(value)} holds lists of several lengths. Pad those in transform."
+        ) from None
     if array.dtype.kind not in "biufc" or not array.ndim:
         return None
     if not isinstance(value, np.ndarray) and array.dtype.kind == "f":

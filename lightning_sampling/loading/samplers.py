@@ -58,6 +58,9 @@ class Steps:
     def hand_out(self, task: Task, receipts: Receipts) -> None:
         pass
 
+    def end(self) -> None:
+        """The caller has asked for a batch after the last."""
+
     def is_amended(self) -> bool:
         """Whether the tasks are no longer those to come."""
         return False
@@ -91,6 +94,9 @@ class TrainingSteps(Steps):
                 progress = progress.caught_up()
             self._board.post(streams, at_once=progress.done == stint.steps)
         self._iteration.progress, self._tracker.handed_out = progress, self._iteration
+
+    def end(self) -> None:
+        self._iteration.has_ended = True
 
     def is_amended(self) -> bool:
         stint, done, *_ = self._iteration.progress
@@ -143,6 +149,8 @@ class TrainingSampler(StepSampler):
     """
 
     plan: TrainingPlan
+    moves_on = False
+    """Whether each iteration is the next epoch, without a word from the user."""
 
     def __init__(
         self,
@@ -167,7 +175,8 @@ class TrainingSampler(StepSampler):
         self.tracker.asked_epoch = int(epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        if not self._is_counting():
+        self.moves_on = self._is_counting()
+        if not self.moves_on:
             self.epoch = epoch
         elif self.tracker.handed_out and self.tracker.asked_epoch is None:
             # Such a count starts from 0 and knows of no resume, so we keep our own.
@@ -175,8 +184,10 @@ class TrainingSampler(StepSampler):
 
     def __len__(self) -> int:
         """Always the whole epoch's, since Lightning counts a resumed epoch's batches against it."""
-        layout, plan = self.layout, self.plan
-        if not (count := plan.steps(layout, self.tracker.latest.cursor.in_epoch(self.epoch))):
+        layout, plan, last = self.layout, self.plan, self.tracker.handed_out
+        is_between = self.moves_on and last and last.has_ended and self.tracker.asked_epoch is None
+        cursor = self.tracker.latest.cursor.in_epoch(self.epoch + bool(is_between))
+        if not (count := plan.steps(layout, cursor)):
             need = f"world size {layout.world_size}" + " and drop_last" * layout.drop_last
             names = listing(source.name for source in plan.sources.values())
             raise SamplingError(
@@ -218,7 +229,9 @@ class TrainingSampler(StepSampler):
         tracker, steering, epoch = self.tracker, self.steering, self.epoch
         start = tracker.next_start()
         if self.plan.repeats_first_epoch and not start.cursor.position:
-            start = steering.localized(Position(start.cursor))
+            # The streams and the workers' turns start again, while the timeline counts on.
+            timeline = replace(start.timeline, skipped=-start.batch)
+            start = steering.localized(Position(start.cursor, timeline=timeline))
         if start.cursor.point < tracker.position.cursor.point and not start.cursor.position:
             start = steering.rewound(start)
         if not tracker.is_held and start.cursor.epoch == epoch:

@@ -83,7 +83,7 @@ def changed(
     """Under the config's terms from here on, with `weights` in place of those that they give.
 
     An epoch that has begun keeps its number of steps, and with `keeps_steps` so does one that is
-    about to: a Trainer has read its length. Only plain `per_source` batches need that seen to.
+    about to: a Trainer has read its length. Under buckets and quotas it is told the new one.
     """
     batcher, terms = plan.batcher(layout, cursor), plan.mixture.terms
     weights = {name: weight for name, weight in weights.items() if name in terms.sources}
@@ -98,7 +98,7 @@ def changed(
         return Cursor(*change.point, history=history, window=window)
 
     _check(plan.course(result := moved()).schedule, where)
-    is_fixed = terms.batching == "per_source" and not result.window
+    is_fixed = plan.batcher(layout, result).steps_before is None
     keeps_steps = is_fixed and (keeps_steps or result.position > 0)
     if keeps_steps and plan.batcher(layout, result).count != batcher.count:
         kept = batcher.count, layout.sizes_key

@@ -3,13 +3,15 @@
 import numpy as np
 
 from lightning_sampling.config.module import Config
-from lightning_sampling.errors import SamplingError
+from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.packed import TokenSource
 from lightning_sampling.plan.sorting import Floats
 from lightning_sampling.sources.lengths import Lengths, Ruler, shortest_usual
 from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
 from lightning_sampling.storage.fingerprint import fingerprint
+
+_ENOUGH_TO_DIFFER = 20
 
 
 def measure(source: Source, ruler: Ruler | None, config: Config) -> None:
@@ -35,6 +37,11 @@ def measure(source: Source, ruler: Ruler | None, config: Config) -> None:
             f"bucketing.max_total: {most:g} is less than {source.where}, row "
             f"{source.sample_rows()[lengths.values.argmax()]}, whose length is {longest:g}. Of its "
             f"samples, {len(over):,} would fit no batch. Raise it, or {fix}."
+        )
+    if ruler and source.size >= _ENOUGH_TO_DIFFER and lengths.values.min() == longest:
+        warn(
+            f"bucketing.by: gives every row of sources.{source.whole} the length {longest:g}. If "
+            "they differ along another axis than the first, give a function that says which."
         )
     source.lengths = lengths
 

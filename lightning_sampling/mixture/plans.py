@@ -120,13 +120,13 @@ class TrainingPlan(Plan):
 
     def steps(self, layout: Layout, cursor: Cursor) -> int:
         """Of the whole of a cursor's epoch."""
-        if isinstance(batcher := self.batcher(layout, cursor), BucketBatcher):
+        if (batcher := self.batcher(layout, cursor)).steps_before is not None:
             return batcher.steps_before + batcher.count
         return self.batcher(layout, cursor.at_epoch(cursor.epoch)).count
 
     def batch_idx(self, layout: Layout, cursor: Cursor) -> int:
         """That with which a run goes on from a cursor."""
-        if isinstance(batcher := self.batcher(layout, cursor), BucketBatcher):
+        if (batcher := self.batcher(layout, cursor)).steps_before is not None:
             return batcher.steps_before
         return self.steps(layout, cursor) - batcher.count
 

@@ -90,6 +90,8 @@ class Batcher(ABC):
 class TrainingBatcher(Batcher):
     left_out: int
     """Samples in batches that are too short to run."""
+    steps_before: int | None = None
+    """The epoch's steps before the cursor, if its length does not follow from its start."""
 
     def __init__(self, order: EpochOrder, layout: Layout, cursor: Cursor) -> None:
         self.order, self.layout, self.cursor = order, layout, cursor

@@ -130,7 +130,7 @@ class BucketBatcher(TrainingBatcher):
     def _cursor_within(self, done: int) -> Cursor:
         position, waiting = self._after(done)
         left = None if self._has_change_ahead else (self._key, self.count - done)
-        window = OpenWindow(packed_rows(waiting), self.steps_before + done, left)
+        window = OpenWindow(packed_rows(waiting), self._open.steps + done, left)
         return replace(self.cursor, position=position, window=window)
 
     @property

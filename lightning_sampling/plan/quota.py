@@ -25,6 +25,7 @@ class QuotaBatcher(TrainingBatcher):
         self._first = (cursor.position - order.start) // self._round
         rounds = -(-(order.size - cursor.position) // self._round)
         self.count = rounds // ranks if layout.drop_last else -(-rounds // ranks)
+        self.steps_before = -(-cursor.position // (self._round * ranks))
         self.left_out = max(rounds - self.count * ranks, 0) * self._round
         self.samples = np.maximum(order.counts, self.drawn(self.count))
 

@@ -121,7 +121,8 @@ class Ruler:
         except Exception as error:
             raise row_error(where, number, _WHERE, error) from harmless(error)
         if isinstance(shape := getattr(value, "shape", None), tuple):
-            length = max(shape) if shape else value.item()
+            # Time comes first, or after the one channel of a sound.
+            length = next((size for size in shape if size != 1), 1) if shape else value.item()
         else:
             length = len(value) if isinstance(value, Sized) and type(value) is not dict else value
         if not (isinstance(length, numbers.Real | Decimal) and 0 <= float(length) < math.inf):

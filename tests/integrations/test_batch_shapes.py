@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+from lightning import Fabric
 
 from lightning_sampling import PadCollate, SamplingDataModule, SamplingError
 from lightning_sampling.plan.buckets import BucketBatcher
@@ -255,8 +256,45 @@ def test_bucketing_is_turned_on_and_off_and_loses_a_source_in_mid_window(batchin
     given, data = run([on, on, on | {"b": False}, on | {"b": False}])
     own = [row for row in given if row < 1000]
     assert len(set(own)) == min(len(own), 40)
+    assert data.preview().counts == {"a": len(own), "b": len(given) - len(own)}
     with pytest.raises(SamplingError, match="sources.b: no longer has the lengths"):
         data.origin_at_step(0)
+
+
+def test_a_trainer_follows_bucketing_that_is_turned_off_or_on():
+    def epochs(first, second):
+        before = fit(first, max_steps=2)
+        before.trainer.save_checkpoint("two.ckpt")
+        steps = before.steps + fit(second, None, "two.ckpt", max_epochs=3).steps
+        assert [step["at"][1] for step in steps[:4]] == [0, 1, 2, 3]
+        return list(Counter(step["at"][0] for step in steps for _ in step["origin"]).values())
+
+    def plain(batch_size):
+        return SamplingDataModule(**speech(batch_size=batch_size)._given | {"bucketing": None})
+
+    assert epochs(speech(), plain(1)) == epochs(plain(6), speech(batch_size=1)) == [36] * 3
+
+
+def test_a_bare_loader_and_fabric_have_each_epochs_length():
+    class Counts(Recorder):
+        def training_step(self, batch, batch_idx):
+            self.steps.append((self.current_epoch, len(batch["id"])))
+            return self(batch)
+
+    lengths = [len(batches(speech(), epoch)) for epoch in range(6)]
+    assert max(lengths) > lengths[0]
+    trainer(max_epochs=6).fit(model := Counts(), speech().train_dataloader())
+    assert list(Counter(epoch for epoch, _ in model.steps).values()) == lengths
+    loader = Fabric(accelerator="cpu").setup_dataloaders(speech().train_dataloader())
+    assert [(len(loader), sum(1 for _ in loader)) for _ in range(6)] == [(n, n) for n in lengths]
+
+
+def test_lookups_under_overfit_batches():
+    data = speech()
+    steps = fit(data, overfit_batches=2, max_epochs=3).steps
+    assert [data.origin_at_step(n).rows for n in range(6)] == [
+        [row for _, row in step["origin"]] for step in steps
+    ]
 
 
 def semi(labelled=None, unlabelled=None, **options):
@@ -304,6 +342,15 @@ def test_under_quota_all_sources_rotate_and_a_resume_on_other_ranks_loses_nothin
     assert len(later) == 45 and not {1000 + r for r in rows_of(order(semi())[:42], "many")} & {
         *later
     }
+
+
+@pytest.mark.parametrize(("rows", "first", "steps"), [(1, 12, [29, 60]), (9, 4, [9, 7])])
+def test_a_trainer_follows_a_changed_quota(rows, first, steps):
+    fit(semi(), max_steps=5).trainer.save_checkpoint("five.ckpt")
+    data = semi(unlabelled={"batch_size": rows}, on_mismatch="continue")
+    model = fit(data, None, "five.ckpt", max_epochs=2)
+    assert model.steps[0]["at"][1] == first
+    assert [step["at"][1] + 1 for step in (model.steps[-steps[1] - 1], model.steps[-1])] == steps
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -384,6 +431,10 @@ STREAM = {"dataset": None, "path": "rows.jsonl", "streaming": True}
         (partial(semi, {"partition_by": "id"}), "quota has no weights"),
         (partial(semi, {"max_samples": 4, "resample": "never"}), "cannot keep to 4 rows"),
         (lambda: semi().reweight({"few": 1}), "weights: cannot be used under batching: quota"),
+        (partial(speech, eval_batch_size=2), "eval_batch_size: 2 conflicts with bucketing"),
+        (lambda: PadCollate()([{"x": [1]}, {"x": None}]), "x is None in one row"),
+        (lambda: PadCollate()([{"x": [[1], [1, 2]]}]), "holds lists of several lengths"),
+        (lambda: PadCollate(lengths=True)([{"x": [1], "x_lengths": 1}]), "own x_lengths"),
         (lambda: PadCollate({"labels": "x"}), "does not map keys to numbers"),
         (lambda: PadCollate({"label": 1})([{"labels": [1]}]), "names label, but .* are labels"),
         (lambda: PadCollate({"x": -1})([{"x": np.ones(1, np.uint8)}]), "-1 does not fit .*uint8"),
@@ -421,5 +472,6 @@ def test_pad_collate():
         [["a"]] * 2,
         [0, 1],
     )
+    assert PadCollate()([{"x": (1, 2)}, {"x": (3, 4)}])["x"].tolist() == [[1, 2], [3, 4]]
     waves, labels = PadCollate({0: 9})([([1], 0), ([1, 2], 1)])
     assert (waves.tolist(), labels.tolist()) == ([[1, 9], [1, 2]], [0, 1])
