@@ -85,3 +85,5 @@ class ColumnarOptions(FileOptions):
 class TokenOptions(FileOptions):
     dtype: Any = option(_numpy_type)
     row_length: int | None = option(Options.whole, least=1)
+    documents: bool = option(Options.flag, False)
+    eos_id: int | None = option(Options.whole)

@@ -15,12 +15,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.files.formats.tokens import TokenRows
+from lightning_sampling.files.formats.tokens import TokenDocuments, TokenRows
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.in_place import InPlace, InSample
 from lightning_sampling.lm.pairs import both_trained
 from lightning_sampling.lm.sample import LanguageModelSample
-from lightning_sampling.lm.token_ids import MASKS
+from lightning_sampling.lm.token_ids import MASKS, runs_of
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.sources.bad_rows import BadRows
 from lightning_sampling.sources.randomness import borrowed
@@ -159,6 +159,23 @@ class TokenFileIds:
                 yield InPlace(row["input_ids"])
 
 
+class _TokenFileDocuments:
+    def __init__(self, rows: Selection, files: TokenDocuments) -> None:
+        self._rows, self._files = rows, files
+
+    def measure(self) -> Measures:
+        addresses = self._rows.addresses()
+        lengths, trained, labelled = (of_all[addresses] for of_all in self._files.measure())
+        masked = np.where(labelled > 0, Kind.MASKED, Kind.UNTRAINED)
+        return Measures(lengths, np.where(trained == lengths, Kind.PLAIN, masked), labelled)
+
+    def read(self, numbers: Ints) -> Iterable[InPlace]:
+        self._files.check(addresses := self._rows.locate(numbers))
+        for ids, mask in self._files.in_place(addresses):
+            is_plain = mask is None or mask.all()
+            yield InPlace(ids, None if is_plain else ints(runs_of(mask)).reshape(-1, 2))
+
+
 class _Encoded:
     """`layout` holds the kind, the trained tokens, the first document's length and span edges."""
 
@@ -233,6 +250,8 @@ def open_documents(rows: Selection, encoder: Encoder, bad_rows: BadRows) -> tupl
     key = fingerprint(rows.identity, encoder.identity)
     if isinstance(rows.rows, TokenRows) and encoder.fields in (None, {"input_ids": "input_ids"}):
         return TokenFileIds(rows, rows.rows.length), key
+    if isinstance(rows.rows, TokenDocuments) and encoder.fields is None:
+        return _TokenFileDocuments(rows, rows.rows), key
     column = _plain_ids_column(rows, encoder)
     if column is None:
         return _Encoded(rows, encoder, key, bad_rows), key

@@ -36,6 +36,10 @@ class Tokenizer(Protocol):
     @property
     def pad_id(self) -> int: ...
 
+    @property
+    def vocabulary(self) -> int:
+        """How many ids it has."""
+
     def encode_completions(self, texts: list[Completion]) -> list[Encoded]:
         """Each with the tokenizer's BOS, if it has one, and one EOS."""
 
@@ -49,6 +53,7 @@ class ByteTokenizer:
 
     identity = "bytes"
     eos_id = pad_id = 256
+    vocabulary = 257
 
     def encode_completions(self, texts: list[Completion]) -> list[Encoded]:
         results = []
@@ -97,6 +102,10 @@ class TransformersTokenizer:
     @cached_property
     def identity(self) -> str:
         return fingerprint(self._tokenizer, *self._chat_options)
+
+    @cached_property
+    def vocabulary(self) -> int:
+        return int(max(self._tokenizer.get_vocab().values())) + 1
 
     @property
     def eos_id(self) -> int:

@@ -30,7 +30,7 @@ from lightning_sampling.files import paths
 from lightning_sampling.files.convert import count_rows, read_files
 from lightning_sampling.files.data_file import shown
 from lightning_sampling.files.formats import check_load, format_of
-from lightning_sampling.files.formats.tokens import TokenRows
+from lightning_sampling.files.formats.tokens import TokenRows, open_tokens
 from lightning_sampling.files.local_listing import real_place
 from lightning_sampling.files.paths import Found
 from lightning_sampling.files.split_words import SPLIT_OF, by_split, split_words
@@ -56,6 +56,9 @@ from lightning_sampling.streams.parts import FilePart, iterable_parts
 
 Openers = dict[str, Callable[[], Split]]
 
+_ACROSS_DOCUMENTS = (
+    "Rows run across documents, which so see each other. load.documents: true keeps them apart."
+)
 _IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
 
 
@@ -241,7 +244,12 @@ class Contents:
         if formats == {"tokens"}:
             if self._source.streaming:
                 raise files[0].error("is memory-mapped, not streamed. Remove streaming: true.")
-            tokens = TokenRows(files, self._config.lm.max_length if self._config.lm else None)
+            lm = self._config.lm
+            tokens = open_tokens(
+                files, partial(paths.beside, self._source), lm.max_length if lm else None
+            )
+            if lm and isinstance(tokens, TokenRows) and tokens.is_cut_anywhere:
+                self.doubts += [_ACROSS_DOCUMENTS] * (_ACROSS_DOCUMENTS not in self.doubts)
             split = SizedSplit(tokens, is_table, tokens.remainder)
         elif self._source.streaming:
             count = partial(count_rows, files) if formats == {"parquet"} else None

@@ -10,6 +10,7 @@ from typing import Any
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.source import TRANSFORMS, SourceConfig
 from lightning_sampling.errors import SamplingError, listing, warn
+from lightning_sampling.files.formats.tokens import TokenFiles
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.forms import Forms
 from lightning_sampling.lm.notes import NoteWarnings
@@ -80,6 +81,8 @@ class Recipe:
         return kept
 
     def parsed(self, rows: Rows, unparsed: Sequence[Failure]) -> Selection:
+        if isinstance(rows, TokenFiles) and not self.source.map:
+            rows.check_ids(self._tokenizer.vocabulary if self._tokenizer else None)
         self.leave_out(unparsed)
         return Selection.whole(self.source.where, rows).without(ints([f.row for f in unparsed]))
 

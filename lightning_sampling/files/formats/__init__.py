@@ -28,7 +28,7 @@ from lightning_sampling.files.formats.webdataset import read_webdataset
 SUFFIXES = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "tsv",
     ".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow", ".feather": "arrow",
-    ".txt": "text", ".text": "text", ".npy": "tokens", ".bin": "tokens",
+    ".txt": "text", ".text": "text", ".npy": "tokens", ".bin": "tokens", ".ds": "tokens",
 }  # fmt: skip
 SHARD_SUFFIXES = {".tar": "webdataset", ".tgz": "webdataset"}
 """Apart from the others, since a tar file beside other data is most often a copy of that."""

@@ -1,57 +1,57 @@
-"""Token files: `.npy` and raw arrays, memory-mapped and cut into rows."""
+"""Token files, memory-mapped. Their rows are their documents, or cuts of one length."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from lightning_sampling.config.load import TokenOptions
+from lightning_sampling.config.options import Options
 from lightning_sampling.errors import warn
 from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats.token_layouts import (
+    Beside,
+    TokenLayout,
+    indexed_edges,
+    layout_of,
+    local,
+    mapped,
+)
 from lightning_sampling.files.identity import files_identity
-from lightning_sampling.plan.integers import Ints
-from lightning_sampling.storage.cache import cached
+from lightning_sampling.plan.integers import Ints, ints
+from lightning_sampling.storage.cache import SavedInts, cached
 from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.storage.mapped import MappedFiles
 from lightning_sampling.storage.rows import Rows
 
 _MOST_MAPS = 256
 """A corpus may have more files than a process may map."""
+_CHUNK_TOKENS = 1 << 24
+_PROBED_FILES, _PROBES, _PROBED_TOKENS = 64, 8, 512
+_LARGEST_VOCABULARY = 1 << 24
+"""Real ones have under a million ids, and two uint16 that are read as one are mostly above this."""
+
+Mapped = tuple[NDArray[Any], NDArray[np.bool_] | None]
+"""Tokens, and whether each is trained if that is noted."""
 
 
-class TokenRows(Rows):
+class TokenFiles(Rows):
     """Rows are `{"input_ids": array}`. None crosses from one file into the next."""
 
-    def __init__(self, files: list[DataFile], default_length: int | None) -> None:
-        options = files[0].options(TokenOptions)
-        self._identity = fingerprint(files_identity(files), default_length)
-        self._layouts: list[tuple[Path, np.dtype[Any], int, int]] = []
-        self._maps: dict[int, NDArray[Any]] = {}
-        lengths, sizes = set(), []
-        for file in files:
-            path = _local(file)
-            dtype, offset, shape = _header(file, path, options.dtype)
-            saved_length = shape[1] if len(shape) == 2 else default_length
-            length = options.row_length or saved_length
-            if not length:
-                raise file.error(
-                    "has no rows of its own. Set load.row_length to the tokens in one."
-                )
-            lengths.add(length)
-            if len(lengths) > 1:
-                raise file.error(
-                    f"has rows of {length}, unlike earlier files. Set load.row_length."
-                )
-            sizes.append(int(np.prod(shape)))
-            self._layouts.append((path, dtype, offset, sizes[-1] // length))
-        self.length = lengths.pop()
-        self.remainder = sum(size % self.length for size in sizes)
-        """Tokens at the ends of files that fill no row."""
-        self._starts = np.cumsum([0, *(layout[-1] for layout in self._layouts)])
-        blocks = [(rows, [str(path)]) for path, *_, rows in self._layouts]
+    remainder = 0
+    """Tokens at the ends of files that fill no row."""
+
+    def __init__(self, files: list[DataFile], layouts: list[TokenLayout], rows: list[int]) -> None:
+        self._data_files, self._layouts = files, layouts
+        self._masks = [layout.mask and local(layout.mask) for layout in layouts]
+        self._maps: dict[int, Mapped] = {}
+        self._starts = np.cumsum([0, *rows])
+        blocks = [
+            (count, [str(path) for path in (layout.path, mask) if path])
+            for count, layout, mask in zip(rows, layouts, self._masks, strict=True)
+        ]
         self._files = MappedFiles(files[0].where, blocks, is_mapped_for_good=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -60,71 +60,165 @@ class TokenRows(Rows):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    def check(self, indices: Ints | None) -> None:
+        self._files.check(indices)
+
+    def check_ids(self, vocabulary: int | None) -> None:
+        """Some of them. A wrong type shows in nearly any."""
+        most, count = vocabulary or _LARGEST_VOCABULARY, len(self._layouts)
+        for number in np.unique(np.linspace(0, count - 1, _PROBED_FILES, dtype=int)).tolist():
+            tokens = self._layouts[number].tokens()
+            begins = np.linspace(0, max(len(tokens) - _PROBED_TOKENS, 0), _PROBES, dtype=np.int64)
+            ids = np.concatenate([tokens[at : at + _PROBED_TOKENS] for at in begins.tolist()])
+            if len(odd := ids[(ids < 0) | (ids >= most)]):
+                known = f"lm.tokenizer has {most:,}" if vocabulary else "no vocabulary has that"
+                raise self._data_files[number].error(
+                    f"holds the id {int(odd[0]):,} when it is read as {tokens.dtype.name}, but "
+                    f"{known}. Check load.dtype, and which tokenizer wrote it."
+                )
+
+    def _places(self, indices: Ints) -> Iterator[tuple[int, int]]:
+        """The file of each, and its number in that."""
+        files = np.searchsorted(self._starts, indices, side="right") - 1
+        return zip(files.tolist(), (indices - self._starts[files]).tolist(), strict=True)
+
+    def _map(self, file: int) -> Mapped:
+        if file not in self._maps:
+            if len(self._maps) >= _MOST_MAPS:
+                del self._maps[next(iter(self._maps))]
+            mask = self._masks[file]
+            self._maps[file] = self._layouts[file].tokens(), mapped(mask, bool) if mask else None
+        return self._maps[file]
+
+
+class TokenRows(TokenFiles):
+    def __init__(
+        self, files: list[DataFile], layouts: list[TokenLayout], default_length: int | None
+    ) -> None:
+        self._identity = fingerprint(files_identity(files), default_length)
+        given, lengths = files[0].options(TokenOptions).row_length, set()
+        for file, layout in zip(files, layouts, strict=True):
+            if not (length := given or layout.width or default_length):
+                raise file.error(
+                    "has no rows of its own. Set load.row_length to the tokens in one."
+                )
+            lengths.add(length)
+            if len(lengths) > 1:
+                raise file.error(
+                    f"has rows of {length}, unlike earlier files. Set load.row_length."
+                )
+        self.length = lengths.pop()
+        self.remainder = sum(layout.size % self.length for layout in layouts)
+        self.is_cut_anywhere = any(layout.width is None for layout in layouts)
+        if mask := next((layout.mask for layout in layouts if layout.mask), None):
+            warn(f"{mask.where}: {mask.name} is used only with load.documents: true.")
+        super().__init__(files, layouts, [layout.size // self.length for layout in layouts])
+
     @property
     def identity(self) -> str:
         return self._identity
 
-    def check(self, indices: Ints | None) -> None:
-        self._files.check(indices)
+    def read(self, indices: Ints) -> list[Any]:
+        size = self.length
+        return [
+            {"input_ids": self._map(file)[0][row * size : (row + 1) * size].astype(np.int64)}
+            for file, row in self._places(indices)
+        ]
+
+
+class TokenDocuments(TokenFiles):
+    """A row also has a `loss_mask` if any of the files has one."""
+
+    def __init__(self, files: list[DataFile], layouts: list[TokenLayout]) -> None:
+        eos_id = files[0].options(TokenOptions).eos_id
+        others = [file for layout in layouts for file in (layout.index, layout.mask) if file]
+        self._identity = fingerprint(
+            files_identity(files),
+            [(bool(layout.index), bool(layout.mask)) for layout in layouts],
+            [files_identity([file]) for file in others],
+        )
+
+        def build(folder: Path) -> None:
+            edges = [_edges(*pair, eos_id) for pair in zip(files, layouts, strict=True)]
+            np.save(folder / "rows.npy", [len(own) - 1 for own in edges])
+            np.save(folder / "edges.npy", np.concatenate(edges))
+
+        folder = cached(files[0].where, "documents", self._identity, build)
+        self._edges = SavedInts(folder / "edges.npy")
+        """File after file, each with one more than it has documents."""
+        super().__init__(files, layouts, np.load(folder / "rows.npy").tolist())
+        self.has_masks = any(self._masks)
+
+    @property
+    def identity(self) -> str:
+        return self._identity
 
     def read(self, indices: Ints) -> list[Any]:
-        files = np.searchsorted(self._starts, indices, side="right") - 1
-        places = zip(files.tolist(), (indices - self._starts[files]).tolist(), strict=True)
-        return [{"input_ids": self._map(file)[row].astype(np.int64)} for file, row in places]
+        return [
+            {"input_ids": ids.astype(np.int64)}
+            | (
+                {"loss_mask": np.ones(len(ids), bool) if mask is None else mask.copy()}
+                if self.has_masks
+                else {}
+            )
+            for ids, mask in self.in_place(indices)
+        ]
 
-    def _map(self, file: int) -> NDArray[Any]:
-        if file not in self._maps:
-            if len(self._maps) >= _MOST_MAPS:
-                del self._maps[next(iter(self._maps))]
-            path, dtype, offset, rows = self._layouts[file]
-            # Unlike NumPy's, Arrow's maps need no file descriptor once they are made.
-            with pa.memory_map(str(path)) as mapped:
-                tokens = np.frombuffer(mapped.read_buffer(), dtype, rows * self.length, offset)
-            self._maps[file] = tokens.reshape(rows, self.length)
-        return self._maps[file]
+    def in_place(self, indices: Ints) -> Iterator[Mapped]:
+        for file, row in self._places(indices):
+            begin, end = self._edges.values[self._starts[file] + file + row :][:2].tolist()
+            tokens, mask = self._map(file)
+            yield tokens[begin:end], None if mask is None else mask[begin:end]
 
-
-def _local(file: DataFile) -> Path:
-    """A file that is remote or compressed is copied to the cache, where it can be mapped."""
-    if file.url is None and not file.is_compressed:
-        return Path(file.path)
-
-    def blocks() -> Iterator[bytes]:
-        """A generator, so that a full disk is not taken for a fault of the file."""
-        with file.open() as stream:
-            yield from iter(lambda: stream.read(file.block), b"")
-
-    def copy(folder: Path) -> None:
-        with open(folder / "tokens", "wb") as target:
-            target.writelines(blocks())
-
-    return cached(file.where, "tokens", files_identity([file]), copy) / "tokens"
+    def measure(self) -> tuple[Ints, Ints, Ints]:
+        """Of every document: its tokens, those that are trained, and those that have a label."""
+        parts = []
+        for file, (first, end) in enumerate(zip(self._starts, self._starts[1:], strict=False)):
+            edges, mask = self._edges.values[first + file : end + file + 1], self._map(file)[1]
+            lengths = np.diff(edges)
+            trained = lengths if mask is None else np.diff(_trained_before(mask, edges))
+            opens = True if mask is None else mask.take(edges[:-1], mode="clip")
+            parts.append((lengths, trained, trained - (opens & (lengths > 0))))
+        lengths, trained, labelled = map(np.concatenate, zip(*parts, strict=True))
+        return lengths, trained, labelled
 
 
-def _header(file: DataFile, path: Path, given: Any) -> tuple[np.dtype[Any], int, list[int]]:
-    size = path.stat().st_size
-    with open(path, "rb") as stream:
-        has_header = stream.read(6) == b"\x93NUMPY"
-    if not size:
-        raise file.error("is empty. Write it again, or leave it out.")
-    if has_header:
-        try:
-            array = np.load(path, mmap_mode="r", allow_pickle=False)
-        except ValueError as error:
-            raise file.error(
-                f"is cut short or holds pickled objects ({error}). Save an array of integers."
-            ) from error
-        if array.ndim not in (1, 2) or not array.flags.c_contiguous:
-            raise file.error(f"has the shape {array.shape}. Save 1 or 2 dimensions, in C order.")
-        if given is not None and given != array.dtype:
-            warn(f"{file.where}.load.dtype: {given} yields to {array.dtype}, as {file.name} says.")
-        dtype, offset, shape = array.dtype, array.offset, list(array.shape)
-    elif given is None:
-        raise file.error("has no header to give its type. Set load.dtype, such as uint16.")
-    elif size % given.itemsize:
-        raise file.error(f"has {size:,} bytes, no whole number of {given}. Check load.dtype.")
+def open_tokens(files: list[DataFile], beside: Beside, default_length: int | None) -> TokenFiles:
+    file = files[0]
+    options = Options(file.load, f"{file.where}.load", file.load)
+    if has_documents := file.options(TokenOptions).documents:
+        options.refuse(["row_length"], "conflicts with documents, which are the rows. Keep one.")
     else:
-        dtype, offset, shape = given, 0, [size // given.itemsize]
-    if dtype.kind not in "iu":
-        raise file.error(f"holds {dtype}, but tokens are integers. Save it as uint16 or uint32.")
-    return dtype, offset, shape
+        options.refuse(["eos_id"], "is for finding documents. Set load.documents: true too.")
+    layouts = [layout_of(file, beside) for file in files]
+    if has_documents:
+        return TokenDocuments(files, layouts)
+    return TokenRows(files, layouts, default_length)
+
+
+def _edges(file: DataFile, layout: TokenLayout, eos_id: int | None) -> Ints:
+    if eos_id is None:
+        if layout.index is None:
+            raise file.error(
+                "has no index beside it that says where documents end. Set load.eos_id to the "
+                "token that separates them."
+            )
+        return indexed_edges(layout)
+    tokens, shift = layout.tokens(), not layout.separator_comes_first
+    found = [
+        begin + shift + np.flatnonzero(tokens[begin : begin + _CHUNK_TOKENS] == eos_id)
+        for begin in range(0, len(tokens), _CHUNK_TOKENS)
+    ]
+    if not any(map(len, found)):
+        raise file.error(f"has no token {eos_id}. Check load.eos_id and load.dtype.")
+    return ints(np.unique(np.concatenate([[0], *found, [len(tokens)]])))
+
+
+def _trained_before(mask: NDArray[np.bool_], edges: Ints) -> Ints:
+    counts, total = np.zeros(len(edges), np.int64), 0
+    for begin in range(0, len(mask), _CHUNK_TOKENS):
+        sums = np.cumsum(mask[begin : begin + _CHUNK_TOKENS], dtype=np.int32)
+        inside = slice(*edges.searchsorted([begin, begin + len(sums)], "right"))
+        counts[inside] = total + ints(sums[edges[inside] - begin - 1])
+        total += int(sums[-1])
+    return counts
