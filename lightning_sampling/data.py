@@ -24,7 +24,7 @@ from lightning_sampling.loading.reader import BatchReader
 from lightning_sampling.loading.samplers import StepSampler, TrainingSampler
 from lightning_sampling.mixture.changes import check_step_stages, in_samples, shares_at
 from lightning_sampling.mixture.columns import Columns
-from lightning_sampling.mixture.mixture import Mixture
+from lightning_sampling.mixture.mixture import MOST_WARNINGS, Mixture
 from lightning_sampling.mixture.plans import EvaluationPlan, TrainingPlan
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.layout import Buckets, Layout
@@ -33,7 +33,6 @@ from lightning_sampling.report.preview import Preview, make_preview
 from lightning_sampling.report.samples import ShownSamples, show_samples
 from lightning_sampling.sources.source import Source
 
-_MOST_WARNINGS = 12
 _WINDOW, _WINDOW_PER_RANK, _WINDOW_STEPS = 10_000, 2_000, 100
 """A window of some hundred batches leaves about 1% padding. It needs many steps to shuffle."""
 
@@ -163,7 +162,7 @@ class Data:
         if not (buckets := sampler.layout.buckets) or sampler.plan.size <= buckets.window:
             len(sampler)  # Raises if the epoch has no batch.
         starved = sampler.plan.starved(sampler.layout)
-        for message in islice(starved.values(), 0 if sampler.rank else _MOST_WARNINGS):
+        for message in islice(starved.values(), 0 if sampler.rank else MOST_WARNINGS):
             warn(message)
         return self._loader(sampler, new)
 

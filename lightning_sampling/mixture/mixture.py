@@ -27,8 +27,8 @@ from lightning_sampling.plan.terms import Terms
 from lightning_sampling.sources.functions import resolve
 from lightning_sampling.sources.source import Source
 
-_MOST_WARNINGS = 12
-"""Each stage of a long schedule may have one. The preview holds them all."""
+MOST_WARNINGS = 12
+"""Each stage of a long schedule, or each partition, may have one. The preview holds them all."""
 
 
 class Mixture:
@@ -75,7 +75,7 @@ class Mixture:
     def counts(self) -> Counts:
         """Asked for only by training, so that a module may be all evaluation."""
         counts = self._count()
-        for message in list(dict.fromkeys(counts.warnings))[:_MOST_WARNINGS]:
+        for message in list(dict.fromkeys(counts.warnings))[:MOST_WARNINGS]:
             warn(message)
         return counts
 

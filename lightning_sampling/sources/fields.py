@@ -36,6 +36,14 @@ def pick(row: Any, fields: Fields | None) -> Any:
     }
 
 
+def pick_for(where: str, row: Any, column: str | int | tuple[str | int, ...]) -> Any:
+    """One column for another option than `fields`, which an error then names."""
+    try:
+        return pick(row, {"": column})[""]
+    except SamplingError as error:
+        raise SamplingError(where + str(error).removeprefix("fields.")) from None
+
+
 def _stacked(row: Any, key: str, columns: tuple[str | int, ...]) -> NDArray[np.float32]:
     values = [_column(row, key, column) for column in columns]
     if not _PLAIN.issuperset(map(type, values)):

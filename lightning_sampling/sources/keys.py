@@ -25,7 +25,7 @@ import xxhash
 from lightning_sampling.errors import SamplingError, brief
 from lightning_sampling.plan.integers import Ints, Keys, ints
 from lightning_sampling.sources.bad_rows import BadRows
-from lightning_sampling.sources.fields import pick
+from lightning_sampling.sources.fields import pick_for
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.storage.cache import SavedInts, cached, progress
@@ -186,10 +186,7 @@ def _by_row(
 
 def key_of(row: Any, where: str, column: str | int) -> int | str | None:
     """A whole number stays one, since it may be that of a class."""
-    try:
-        value = pick(row, {"key": column})["key"]
-    except SamplingError as error:
-        raise SamplingError(where + str(error).removeprefix("fields.key")) from None
+    value = pick_for(where, row, column)
     is_array = isinstance(value, np.ndarray | np.generic | torch.Tensor)
     is_large = is_array and np.prod(value.shape) > 64
     # The text of an arbitrary object holds its address in memory, which no other rank shares.

@@ -18,7 +18,7 @@ import xxhash
 from lightning_sampling.errors import SamplingError, brief, harmless
 from lightning_sampling.plan.sorting import Floats
 from lightning_sampling.sources.bad_rows import BadRows
-from lightning_sampling.sources.fields import Fields, pick
+from lightning_sampling.sources.fields import Fields, pick_for
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.selection import Selection, row_error
@@ -68,7 +68,7 @@ class Ruler:
         else:
             self._function = resolve(by, _WHERE)
         # A batch key, since sources that share a batch may name its column differently.
-        self._column = None if self._function else (fields or {}).get(by, by)
+        self._column: Any = None if self._function else (fields or {}).get(by, by)
         self._of_tables: dict[int, Floats | None] = {}
 
     def lengths(self, rows: Selection, bad_rows: BadRows) -> Lengths:
@@ -117,7 +117,7 @@ class Ruler:
 
     def _of_row(self, row: Any, where: str, number: int) -> float:
         try:
-            value = self._function(row) if self._function else self._cell(row)
+            value = self._function(row) if self._function else pick_for(_WHERE, row, self._column)
         except Exception as error:
             raise row_error(where, number, _WHERE, error) from harmless(error)
         if isinstance(shape := getattr(value, "shape", None), tuple):
@@ -132,9 +132,3 @@ class Ruler:
             )
             raise row_error(where, number, _WHERE, problem)
         return float(length)
-
-    def _cell(self, row: Any) -> Any:
-        try:
-            return pick(row, {"by": self._column})["by"]  # type: ignore[dict-item]
-        except SamplingError as error:
-            raise SamplingError(_WHERE + str(error).removeprefix("fields.by")) from None

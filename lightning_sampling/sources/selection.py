@@ -1,6 +1,5 @@
 """Some of a source's rows, chosen without copying them."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -85,28 +84,30 @@ class Selection:
         """The rows whose numbers lie in these, which ascend and are apart. None means all."""
         if spans is None:
             return self
-
-        def number(index: int) -> int:
-            return int(self.origin_rows(self.locate(ints([index])))[0])
-
-        begins, ends = (
-            ints([bisect_left(range(self.size), bound, key=number) for bound in bounds])
-            for bounds in zip(*spans, strict=True)
-        )
+        begins, ends = self._count_before(ints(spans)).T
         kept = np.cumsum(ends - begins)
         return self.narrow(_Runs(kept, ends - kept), int(kept[-1]))
 
     def count_among(self, numbers: Ints) -> int:
-        """How many of these row numbers it has. It bisects for all at once, and lists no rows."""
-        if not self.size:
-            return 0
-        low, high = np.zeros_like(numbers), np.full_like(numbers, self.size - 1)
-        while (low < high).any():
-            middle = (low + high) // 2
-            is_beyond = self.origin_rows(self.locate(middle)) < numbers
-            low = np.where(is_beyond, np.minimum(middle + 1, high), low)
-            high = np.where(is_beyond, high, middle)
-        return int((self.origin_rows(self.locate(low)) == numbers).sum())
+        """How many of these row numbers it has."""
+        places = self._count_before(numbers)
+        inside = places < self.size
+        return (
+            int((self._numbers_at(places[inside]) == numbers[inside]).sum()) if inside.any() else 0
+        )
+
+    def _count_before(self, numbers: Ints) -> Ints:
+        """Its rows below each row number. It bisects for all at once, and lists no rows."""
+        low, high = np.zeros_like(numbers), np.full_like(numbers, self.size)
+        while (is_open := low < high).any():
+            middle = (low[is_open] + high[is_open]) // 2
+            is_below = self._numbers_at(middle) < numbers[is_open]
+            low[is_open] = np.where(is_below, middle + 1, low[is_open])
+            high[is_open] = np.where(is_below, high[is_open], middle)
+        return low
+
+    def _numbers_at(self, indices: Ints) -> Ints:
+        return self.origin_rows(self.locate(indices))
 
     def split(self, size: int | None, key: int) -> tuple["Selection", "Selection"]:
         """A random `size` of the rows, or all if there are no more, and the others."""

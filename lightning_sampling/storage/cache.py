@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 import datasets
 import numpy as np
-import pyarrow as pa
 from filelock import FileLock
 from tqdm.auto import tqdm
 
@@ -22,6 +21,7 @@ from lightning_sampling.errors import SamplingError, cause, printable, warn
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.storage.fingerprint import ONE_RUN, fingerprint
 from lightning_sampling.storage.manifest import is_whole, write_manifest
+from lightning_sampling.storage.mapped import mapped
 
 T = TypeVar("T")
 
@@ -131,9 +131,7 @@ class SavedInts:
     def __init__(self, path: Path) -> None:
         self.path = path
         saved = np.load(path, mmap_mode="r")
-        # NumPy's map holds a file descriptor for as long as it lives, and Arrow's does not.
-        with pa.memory_map(str(path)) as file:
-            flat = np.frombuffer(file.read_buffer(), saved.dtype, saved.size, saved.offset)
+        flat = mapped(path, saved.dtype, saved.size, saved.offset)
         self.values: Ints = flat.reshape(saved.shape)
 
     @property

@@ -6,14 +6,23 @@ A change to one would show in the rows, or end in SIGBUS.
 import os
 import time
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.plan.integers import Ints
 
 _FEW_FILES = 16
+
+
+def mapped(path: Path, dtype: Any, count: int = -1, offset: int = 0) -> NDArray[Any]:
+    # Unlike NumPy's, Arrow's maps need no file descriptor once they are made.
+    with pa.memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), dtype, count, offset)
 
 
 class MappedFiles:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from lightning_sampling.config.load import TokenOptions
@@ -16,6 +15,7 @@ from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.identity import files_identity
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.storage.cache import cached
+from lightning_sampling.storage.mapped import mapped
 
 Beside = Callable[[DataFile, str], DataFile | None]
 """The file with another extension in place of this one's, if there is one."""
@@ -42,12 +42,6 @@ class TokenLayout:
 
     def tokens(self) -> NDArray[Any]:
         return mapped(self.path, self.dtype, self.size, self.offset)
-
-
-def mapped(path: Path, dtype: Any, count: int = -1, offset: int = 0) -> NDArray[Any]:
-    # Unlike NumPy's, Arrow's maps need no file descriptor once they are made.
-    with pa.memory_map(str(path)) as file:
-        return np.frombuffer(file.read_buffer(), dtype, count, offset)
 
 
 def local(file: DataFile) -> Path:

@@ -17,13 +17,12 @@ from lightning_sampling.files.formats.token_layouts import (
     indexed_edges,
     layout_of,
     local,
-    mapped,
 )
 from lightning_sampling.files.identity import files_identity
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.storage.cache import SavedInts, cached
 from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.mapped import MappedFiles
+from lightning_sampling.storage.mapped import MappedFiles, mapped
 from lightning_sampling.storage.rows import Rows
 
 _MOST_MAPS = 256
