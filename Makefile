@@ -52,7 +52,7 @@ notebooks: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: .venv/installed $(TOOLS)
-	$(BIN)/pip install -q $(if $(pinned),-r $(PINS),-r $(TOOLS) -e ".[transformers,plot]")
+	$(BIN)/pip install -q $(if $(pinned),-r $(PINS),-r $(TOOLS) -e ".[transformers,plot,dask]")
 	touch $@
 
 # litdata asks for torchvision, which no benchmark uses and which does not load beside every

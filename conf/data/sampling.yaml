@@ -24,6 +24,7 @@ eval_loaders: combined
 on_mismatch: error
 lm: null
 collate_fn: null
+executor: null
 num_workers: 0
 pin_memory: false
 persistent_workers: null

@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from lightning_sampling.config.batches import BucketingConfig, check_batches, read_bucketing
+from lightning_sampling.config.executor import GivenExecutor, read_executor
 from lightning_sampling.config.lm import LanguageModelConfig, read_lm
 from lightning_sampling.config.options import Options, choice, names_of, option
 from lightning_sampling.config.schedule import (
@@ -52,6 +53,7 @@ class Config(LoaderConfig):
     on_mismatch: str = choice("error", "next_epoch", "continue")
     lm: LanguageModelConfig | None = option(read_lm)
     collate_fn: Any = option(Options.function)
+    executor: GivenExecutor | None = option(read_executor)
 
     @property
     def at_steps(self) -> dict[str, int]:
@@ -101,6 +103,12 @@ def parse(values: Mapping[str, Any]) -> Config:
         if source.as_chat and not (config.lm and config.lm.tokenizer is not None):
             raise SamplingError(
                 f"{source.where}.as_chat: True needs a tokenizer. Set lm.tokenizer, or remove it."
+            )
+        has_parts = (source.path, source.filter, source.map, config.lm)
+        if source.num_proc and all(option is None for option in has_parts):
+            raise SamplingError(
+                f"{source.where}.num_proc: {source.num_proc} has no files to convert, no filter or "
+                "map to run and nothing to tokenize. Remove it."
             )
         if source.collate_fn is not None and config.batching != "per_source":
             raise SamplingError(

@@ -275,9 +275,8 @@ def read_source(name: str, value: Any) -> SourceConfig:
             options.fail("load", "only applies to a path. Pass these to the dataset itself.")
     else:
         raise SamplingError(f"{where}: has no data. Give it a path or a dataset.")
-    if "filter" not in options and "map" not in options:
-        given = ["num_proc", *["batched"] * bool(options.get("batched"))]
-        options.refuse(given, "has no filter or map to run. Remove it.")
+    if "filter" not in options and "map" not in options and options.get("batched"):
+        options.fail("batched", "has no filter or map to run. Remove it.")
     if "partition_by" not in options:
         options.refuse(["partition_weights"], "has no partitions to weigh. Set partition_by too.")
     source = options.read(SourceConfig, name=name)

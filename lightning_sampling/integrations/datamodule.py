@@ -81,6 +81,7 @@ class SamplingDataModule(LightningDataModule):
         on_mismatch: str = "error",
         lm: Mapping[str, Any] | None = None,
         collate_fn: Callable[[list[Any]], Any] | str | Mapping[str, Any] | None = None,
+        executor: Any = None,
         num_workers: int = 0,
         pin_memory: bool = False,
         persistent_workers: bool | None = None,
@@ -100,6 +101,8 @@ class SamplingDataModule(LightningDataModule):
         if self._is_seed_global:
             given["seed"] = 0 if awaits_seed else _global_seed()
         config, self._given = parse(given), given
+        # It says where work is done, and belongs in no checkpoint and no other process.
+        del self._given["executor"]
         # Read whenever a loader is made, because the Tuner and subclasses set them.
         for name in ("batch_size", "eval_batch_size", *names_of(LoaderConfig)):
             value = getattr(config, name)

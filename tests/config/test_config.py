@@ -36,7 +36,7 @@ STREAM = {**FILE, "streaming": True}
         ({**FILE, "dataset": range(3)}, "sources.a.dataset: .*conflicts with path"),
         ({**FILE, "fields": ["text"]}, "sources.a.fields"),
         ({**FILE, "filter": 3}, "sources.a.filter: 3 is not callable"),
-        ({**FILE, "num_proc": 2}, "sources.a.num_proc: 2"),
+        ({"dataset": range(3), "num_proc": 2}, "sources.a.num_proc: 2"),
         ({**FILE, "collate_fn": list}, "sources.a.collate_fn: .*batching: per_source"),
         ({**FILE, "shuffle_buffer": 9}, "sources.a.shuffle_buffer: 9 only applies to a stream"),
         ({**STREAM, "resample": "never"}, "sources.a.resample: 'never' .*limit"),
@@ -57,6 +57,7 @@ def test_a_bad_source_option_fails_in_the_constructor(source, message):
     ("options", "message"),
     [
         ({"sources": {}}, "sources: .*no source"),
+        ({"executor": "dask"}, "executor: 'dask' is not an executor"),
         ({"sources": [FILE]}, "sources: .*not a mapping"),
         ({"batchsize": 3}, "batchsize: 3 .*Did you mean batch_size"),
         ({"fraction": 0.5}, "fraction: 0.5 .*on a source"),
