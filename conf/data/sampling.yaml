@@ -25,6 +25,7 @@ on_mismatch: error
 lm: null
 collate_fn: null
 executor: null
+cache_limit: null
 num_workers: 0
 pin_memory: false
 persistent_workers: null

@@ -9,6 +9,7 @@ from lightning_sampling.mixture.mixture import Mixture
 _SOURCE_OPTIONS = ("fraction", "max_samples", "weight", "limit", "val_split", "test_split")
 _OPAQUE = {
     "selection": "other rows are trained on (limit, filter, a hold-out or split_seed changed)",
+    "blocks": "on_demand was switched, or its files are cut into other blocks",
     "files": "the stream's files have other sizes",
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 from lightning_sampling.config.batches import BucketingConfig, check_batches, read_bucketing
 from lightning_sampling.config.executor import GivenExecutor, read_executor
 from lightning_sampling.config.lm import LanguageModelConfig, read_lm
+from lightning_sampling.config.on_demand import read_bytes
 from lightning_sampling.config.options import Options, choice, names_of, option
 from lightning_sampling.config.schedule import (
     SkipConfig,
@@ -54,6 +55,7 @@ class Config(LoaderConfig):
     lm: LanguageModelConfig | None = option(read_lm)
     collate_fn: Any = option(Options.function)
     executor: GivenExecutor | None = option(read_executor)
+    cache_limit: int | None = option(read_bytes)
 
     @property
     def at_steps(self) -> dict[str, int]:
@@ -115,11 +117,19 @@ def parse(values: Mapping[str, Any]) -> Config:
                 f"{source.where}.collate_fn: {brief(source.collate_fn)} cannot collate a batch "
                 "that mixes sources. Set batching: per_source, or use the module's collate_fn."
             )
-        if (source.shuffle_buffer or 0) > 1 and not config.shuffle:
+        for key in ("shuffle_buffer", "shuffle_blocks"):
+            if (getattr(source, key) or 0) > 1 and not config.shuffle:
+                raise SamplingError(
+                    f"{source.where}.{key}: {getattr(source, key)} conflicts with shuffle: false. "
+                    "Remove one of them."
+                )
+        if source.on_demand and config.bucketing:
             raise SamplingError(
-                f"{source.where}.shuffle_buffer: {source.shuffle_buffer} conflicts with "
-                "shuffle: false. Remove one of them."
+                f"{source.where}.on_demand: True never reads all rows, and bucketing needs the "
+                "length of each. Remove one of them."
             )
+    if not any(source.on_demand for source in sources.values()):
+        options.refuse(["cache_limit"], "only limits sources with on_demand: true. Remove it.")
     return config
 
 

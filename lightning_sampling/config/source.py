@@ -15,6 +15,7 @@ from lightning_sampling.config.datasets import (
     is_split_mapping,
     is_stream,
 )
+from lightning_sampling.config.on_demand import check_on_demand
 from lightning_sampling.config.options import Options, choice, is_target, names_of, option, plain
 from lightning_sampling.config.partitions import PartitionWeights, read_partition_weights
 from lightning_sampling.errors import SamplingError, brief
@@ -153,6 +154,8 @@ class SourceConfig:
     num_rows: int | None = option(Options.whole, least=1)
     shuffle_buffer: int | None = option(Options.whole)
     self_sharding: bool | None = option(lambda options, key: options.flag(key) or None)
+    on_demand: bool = option(Options.flag, False)
+    shuffle_blocks: int | None = option(Options.whole, least=1)
     limit: int | None = option(Options.cap)
     filter: Any = option(Options.function)
     map: Any = option(Options.function)
@@ -280,6 +283,7 @@ def read_source(name: str, value: Any) -> SourceConfig:
     if "partition_by" not in options:
         options.refuse(["partition_weights"], "has no partitions to weigh. Set partition_by too.")
     source = options.read(SourceConfig, name=name)
+    check_on_demand(options)
     source = replace(source, split=None) if options.is_null("split") else source
     _check_splits(source, options)
     if source.path is not None:

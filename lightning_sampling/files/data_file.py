@@ -5,7 +5,7 @@ import os
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
@@ -16,8 +16,9 @@ from lightning_sampling import redaction
 from lightning_sampling.config.load import FileOptions
 from lightning_sampling.errors import SamplingError, harmless, listing
 from lightning_sampling.files import compression
-from lightning_sampling.files.raw import FileChangedError, LocalFile, RawFile
+from lightning_sampling.files.raw import FileChangedError, LocalFile, NoRangesError, RawFile
 from lightning_sampling.files.remote import PinnedFile, StoredFile, describe
+from lightning_sampling.files.spans import SpanFile
 from lightning_sampling.files.web import WebFile, is_web, make_session
 from lightning_sampling.storage.failures import BadRow
 
@@ -91,6 +92,9 @@ class DataFile:
     def options(self, kind: type[T]) -> T:
         return kind.of(self.load, self.where)
 
+    def without_retries(self) -> "DataFile":
+        return replace(self, load={**self.load, "retries": 0})
+
     def error(self, problem: str, line: int | None = None) -> SamplingError:
         place = self.name if line is None else f"{self.name}, line {line}"
         return SamplingError(f"{self.where}: {place}: {problem}")
@@ -127,6 +131,11 @@ class DataFile:
                 f"has changed since setup ({error}), so its rows are no longer those that were "
                 "counted and held out. Start again, on a copy that stays as it is."
             ) from None
+        except NoRangesError:
+            raise self.error(
+                "is on a server that does not send ranges of bytes, so each block would fetch the "
+                "whole file. Remove on_demand, or use streaming: true in its place."
+            ) from None
         except MemoryError as error:
             raise self.error(
                 "takes more memory to decode than there is. Look for a row far beyond "
@@ -137,6 +146,13 @@ class DataFile:
                 f"cannot be read ({describe(error)}). Check that it is whole, within reach and "
                 "of the format that its name or load.format says."
             ) from harmless(error)
+
+    @contextmanager
+    def open_ranges(self) -> Iterator[SpanFile]:
+        """For a file that is not compressed and has a size. Nothing else is ever fetched."""
+        with self.open(read_ahead=False) as raw:
+            raw.may_download = False
+            yield SpanFile(raw)
 
     def _open_raw(self) -> RawFile:
         if self.url is None:

@@ -5,9 +5,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lightning_sampling.config.load import ColumnarOptions
+from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import format_of
-from lightning_sampling.files.formats.spans import SpanFile
+from lightning_sampling.files.spans import SpanFile
 from lightning_sampling.storage.stored import features_of
 
 
@@ -23,3 +24,10 @@ def file_features(file: DataFile) -> datasets.Features:
     columns = file.options(ColumnarOptions).columns or schema.names
     features = (features_of(schema) or {}).items()
     return datasets.Features({name: feature for name, feature in features if name in columns})
+
+
+def unlike_classes(file: DataFile, first: DataFile) -> SamplingError:
+    return file.error(
+        f"numbers its classes unlike {first.name}. Make them two sources, which are given one "
+        "numbering by name."
+    )

@@ -9,6 +9,10 @@ class FileChangedError(ValueError):
     pass
 
 
+class NoRangesError(ValueError):
+    pass
+
+
 def check_unchanged(size: int | None, size_now: int | None, is_same_version: bool) -> None:
     if size is not None and size_now is not None and size != size_now:
         raise FileChangedError(f"from {size:,} bytes to {size_now:,}")
@@ -18,6 +22,9 @@ def check_unchanged(size: int | None, size_now: int | None, is_same_version: boo
 
 class RawFile(io.RawIOBase):
     """Seeking is free: it only says where the next read begins."""
+
+    may_download = True
+    """Whether all that comes before a read may be fetched too, if a server has no other way."""
 
     def __init__(self, size: int | None) -> None:
         self._size, self._position = size, 0

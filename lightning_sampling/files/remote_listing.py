@@ -3,6 +3,7 @@
 import glob
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, HfFileSystem
@@ -12,7 +13,7 @@ from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, harmless, warn
 from lightning_sampling.files.data_file import DataFile, file_system, shown
 from lightning_sampling.files.listing import Listing
-from lightning_sampling.files.remote import answer_in, describe, retrying, versions_in
+from lightning_sampling.files.remote import answer_in, at_once, describe, retrying, versions_in
 from lightning_sampling.files.web import is_web, web_info
 
 T = TypeVar("T")
@@ -102,8 +103,8 @@ def _pin(fs: Any, root: str) -> tuple[str, str]:
 def _on_web(fs: Any, root: str) -> Infos:
     if "*" not in root.partition("?")[0]:
         return {root: web_info(fs, root)}
-    links = _matches(fs, root).items()
-    return {name: web_info(fs, name) for name, info in links if info.get("type") != "directory"}
+    names = [name for name, info in _matches(fs, root).items() if info.get("type") != "directory"]
+    return dict(zip(names, at_once(partial(web_info, fs), names), strict=True))
 
 
 def _in_store(fs: Any, root: str) -> tuple[bool, Infos] | None:

@@ -15,7 +15,7 @@ import aiohttp
 from fsspec.asyn import sync
 from yarl import URL
 
-from lightning_sampling.files.raw import FileChangedError
+from lightning_sampling.files.raw import FileChangedError, NoRangesError
 from lightning_sampling.files.remote import RemoteFile, retrying
 
 _BLOCK = 1 << 20
@@ -129,6 +129,8 @@ class WebFile(RemoteFile):
             if data is not None:
                 return data
             self._has_ranges = False
+        if not self.may_download:
+            raise NoRangesError
         if self._jumps:
             copy = self._copied()
             copy.seek(self._position)

@@ -82,6 +82,7 @@ class SamplingDataModule(LightningDataModule):
         lm: Mapping[str, Any] | None = None,
         collate_fn: Callable[[list[Any]], Any] | str | Mapping[str, Any] | None = None,
         executor: Any = None,
+        cache_limit: int | str | None = None,
         num_workers: int = 0,
         pin_memory: bool = False,
         persistent_workers: bool | None = None,

@@ -131,7 +131,7 @@ class SizedSplit(_Split):
         return False
 
     def _as_loaded(self, rows: Selection, addresses: Ints) -> list[Any]:
-        return self.rows.read(rows.origin_rows(addresses))
+        return self.rows.witnesses(rows.origin_rows(addresses))
 
 
 @dataclass(frozen=True)

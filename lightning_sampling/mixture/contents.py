@@ -28,9 +28,10 @@ from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, listing, warn
 from lightning_sampling.files import paths
 from lightning_sampling.files.convert import count_rows, read_files
-from lightning_sampling.files.data_file import shown
+from lightning_sampling.files.data_file import DataFile, shown
 from lightning_sampling.files.formats import check_load, format_of
-from lightning_sampling.files.formats.tokens import TokenRows, open_tokens
+from lightning_sampling.files.formats.token_layouts import Bytes
+from lightning_sampling.files.formats.tokens import layouts_of, open_tokens
 from lightning_sampling.files.local_listing import real_place
 from lightning_sampling.files.paths import Found
 from lightning_sampling.files.split_words import SPLIT_OF, by_split, split_words
@@ -44,9 +45,11 @@ from lightning_sampling.mixture.by_datasets import (
 )
 from lightning_sampling.mixture.carving import SizedSplit, Split, StreamedSplit
 from lightning_sampling.mixture.numbering import classes_in_files
+from lightning_sampling.mixture.on_demand import refuse_on_demand, row_groups, token_blocks
 from lightning_sampling.mixture.overlap import Holding
+from lightning_sampling.on_demand.headers import RangedBytes
 from lightning_sampling.plan.integers import make_key
-from lightning_sampling.sources.classes import classes_of
+from lightning_sampling.sources.classes import Classes, classes_of
 from lightning_sampling.sources.datasets import DatasetRows
 from lightning_sampling.sources.functions import build
 from lightning_sampling.sources.hugging_face import HuggingFaceRows, whole_files
@@ -177,6 +180,7 @@ class Contents:
             split = self.wrap(dataset, False, files)
             return replace(split, holdings=holdings or [Holding(shown(folder), shown(folder))])
 
+        refuse_on_demand(self._source, "a saved dataset")
         if not isinstance(saved := load_saved(self._source, path), Mapping):
             return {"train": partial(opened, saved, path)}
         return {str(name): partial(opened, rows, f"{path}/{name}") for name, rows in saved.items()}
@@ -184,6 +188,7 @@ class Contents:
     def _by_name(self, path: str, found: list[Found], unread: list[str]) -> Openers:
         """`found` and `unread` are what it holds, if it is a local folder."""
         source, self.loaded_by_name = self._source, path
+        refuse_on_demand(source, "one that `datasets` loads")
         splits, files = load_by_name(source, path), files_by_split(source, path) if found else {}
         holdings = {name: _holdings(of_split) for name, of_split in files.items()}
         read = {holding.place for held in holdings.values() for holding in held}
@@ -240,17 +245,12 @@ class Contents:
         formats = set(map(format_of, files))
         is_table = not formats.isdisjoint(("parquet", "arrow"))
         split: Split
-        classes = partial(classes_in_files, files)
+        classes: Callable[[], Classes] = partial(classes_in_files, files)
         if formats == {"tokens"}:
-            if self._source.streaming:
-                raise files[0].error("is memory-mapped, not streamed. Remove streaming: true.")
-            lm = self._config.lm
-            tokens = open_tokens(
-                files, partial(paths.beside, self._source), lm.max_length if lm else None
-            )
-            if lm and isinstance(tokens, TokenRows) and tokens.is_cut_anywhere:
-                self.doubts += [_ACROSS_DOCUMENTS] * (_ACROSS_DOCUMENTS not in self.doubts)
-            split = SizedSplit(tokens, is_table, tokens.remainder)
+            split = self._of_tokens(files)
+        elif self._source.on_demand:
+            groups = row_groups(files)
+            split, classes = SizedSplit(groups, is_table), partial(dict, groups.classes)
         elif self._source.streaming:
             count = partial(count_rows, files) if formats == {"parquet"} else None
             split = StreamedSplit([FilePart(file) for file in files], is_table, count, files)
@@ -263,6 +263,21 @@ class Contents:
             classes = partial(dict, classes())
         holdings = [Holding(entry.place, entry.file.name) for entry in found]
         return replace(split, holdings=holdings, classes=classes)
+
+    def _of_tokens(self, files: list[DataFile]) -> SizedSplit:
+        source, lm = self._source, self._config.lm
+        if source.streaming:
+            raise files[0].error("is memory-mapped, not streamed. Remove streaming: true.")
+        content = RangedBytes() if source.on_demand else Bytes()
+        layouts = layouts_of(files, partial(paths.beside, source), content)
+        if lm and not source.load.get("documents") and any(e.width is None for e in layouts):
+            self.doubts += [_ACROSS_DOCUMENTS] * (_ACROSS_DOCUMENTS not in self.doubts)
+        tokens = (
+            token_blocks(files, layouts, lm)
+            if source.on_demand
+            else open_tokens(files, layouts, lm.max_length if lm else None)
+        )
+        return SizedSplit(tokens, False, tokens.remainder)
 
 
 def _holdings(files: Iterable[str]) -> list[Holding]:

@@ -9,6 +9,7 @@ import numpy as np
 from lightning_sampling.config.source import Amount, Fold
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.mixture.recipe import Recipe
+from lightning_sampling.on_demand.selection import BlockSelection
 from lightning_sampling.plan import sides
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.sources.keys import KeyColumn
@@ -70,6 +71,9 @@ class Holder:
 
         if len(rows) < fold.count:
             raise self._too_many(fold.count, f"there are only {len(rows):,} rows")
+        if isinstance(rows, BlockSelection):
+            begin, end = (len(rows) * (fold.number + side) // fold.count for side in (0, 1))
+            return rows.stretch(begin, end, self._recipe.key("folds"))
         if self._groups and not self._classes and not self._hash_fills(rows, fold.count):
             warn(
                 f"{self._groups.where}: a hash of {self._groups.column!r} would leave one of "

@@ -16,9 +16,12 @@ from lightning_sampling.config.schedule import StageConfig
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.tokenizer import open_tokenizer
 from lightning_sampling.mixture.numbering import Numbering
+from lightning_sampling.mixture.on_demand import OnDemandRecipe
 from lightning_sampling.mixture.opening import Opened, open_source, warn_of_leaks
 from lightning_sampling.mixture.partitions import shares_of
 from lightning_sampling.mixture.recipe import Recipe
+from lightning_sampling.on_demand.source import OnDemandSource
+from lightning_sampling.on_demand.windows import remarks, share_cache
 from lightning_sampling.plan.counts import Counts
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.log import packed_rows
@@ -40,7 +43,8 @@ class Mixture:
         self.tokenizer = open_tokenizer(config.lm) if config.lm else None
         by_name, uses = dict[str, Opened](), []
         for source in config.sources.values():
-            made, used = open_source(Recipe(source, config, self.tokenizer, collate_fn))
+            recipe = OnDemandRecipe if source.on_demand else Recipe
+            made, used = open_source(recipe(source, config, self.tokenizer, collate_fn))
             for name in made.keys() & (by_name.keys() | config.sources.keys() - {source.name}):
                 raise SamplingError(
                     f"{source.where}.partition_by: makes a source {name}, and there is one of "
@@ -52,6 +56,7 @@ class Mixture:
         self.opened = {name: by_name[name] for name in self.names}
         self.ledgers = {opened.config.name: opened.ledger for opened in by_name.values()}
         """A state adds those of the sources that the config has lost."""
+        share_cache({name: opened.sources for name, opened in by_name.items()}, config)
         self.notes, self._classified = warn_of_leaks(uses), [] if config.lm else uses
         # A split by itself has nothing to agree with, and asking it may take a request.
         if len(self._classified) > 1:
@@ -163,7 +168,14 @@ class Mixture:
             whole: shares_of(self.config.sources[whole], {n: sizes[n] or 0 for n in of}, self.worth)
             for whole, of in self.partitions.items()
         }
-        return Counts(self.config, sizes, self.worth, partitions)
+        counts = Counts(self.config, sizes, self.worth, partitions)
+        for number, source in self.trainable.items():
+            if isinstance(source, OnDemandSource):
+                most = max(int(stage.counts[number]) for stage in counts.stages)
+                note, warnings = remarks(source, most, self.config.shuffle)
+                counts.notes.append(note)
+                counts.warnings += warnings
+        return counts
 
     def worth(self, name: str) -> Fraction:
         """How much of what the weights are shares of is in a mean sample."""

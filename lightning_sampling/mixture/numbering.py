@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from lightning_sampling.errors import SamplingError, listing, warn
 from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.files.features import file_features
+from lightning_sampling.files.features import file_features, unlike_classes
 from lightning_sampling.files.formats import format_of
 from lightning_sampling.files.identity import files_identity
 from lightning_sampling.mixture.carving import Use
@@ -139,10 +139,7 @@ def classes_in_files(files: list[DataFile], converted: pa.Schema | None = None) 
             if (declared := declared_in(file_features(file))) and first is None:
                 first, classes = file, declared
             elif declared and first and declared != classes:
-                raise file.error(
-                    f"numbers its classes unlike {first.name}. Make them two sources, which are "
-                    "given one numbering by name."
-                )
+                raise unlike_classes(file, first)
             elif not (classes or is_read_anyway):
                 break
         return classes

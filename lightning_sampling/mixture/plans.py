@@ -78,7 +78,15 @@ class TrainingPlan(Plan):
             change = history.changes[changes - 1] if changes else None
             known = (name for terms in history.terms for name in terms.sources)
             names = list(dict.fromkeys([*self.mixture.names, *known]))
-            return Course(history.terms[change.terms if change else 0], change, names)
+            terms, now = history.terms[change.terms if change else 0], self.mixture.terms.sources
+            # A source that has changed since has other blocks, and a lookup refuses its steps.
+            in_blocks = {
+                number: source.order
+                for number, source in self.mixture.trainable.items()
+                if source.order and (then := terms.sources.get(source.name))
+                if then.identity == now[source.name].identity
+            }
+            return Course(terms, change, names, in_blocks)
 
         return _recent(self._courses, (history, changes), make)
 

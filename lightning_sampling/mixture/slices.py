@@ -11,6 +11,7 @@ import datasets
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.mixture.carving import SizedSplit
 from lightning_sampling.mixture.overlap import Holding
+from lightning_sampling.on_demand.rows import BlockRows
 from lightning_sampling.sources.joined import JoinedRows
 
 _FORM = "Write it as train[:80%], train[100:200] or train[:-10]+validation, in whole numbers."
@@ -80,6 +81,11 @@ def _joined(splits: Mapping[str, SizedSplit], first: Mapping[str, int], where: s
     members = list(splits.values())
     if len(members) == 1:
         return members[0]
+    if isinstance(members[0].rows, BlockRows):
+        raise SamplingError(
+            f"{where}: cannot join {listing(splits)} under on_demand. List their files under one "
+            "name in path."
+        )
     for (name, split), (other_name, other) in combinations(splits.items(), 2):
         if difference := _difference(split, other):
             raise SamplingError(

@@ -86,6 +86,10 @@ class Batcher(ABC):
         """How many of a source's samples all ranks are given before each of these draws."""
         return draws
 
+    def rows_at(self, source: int, draws: Ints) -> Ints:
+        """Which of a source's samples these draws of the epoch are, unless a change comes first."""
+        return draws
+
 
 class TrainingBatcher(Batcher):
     left_out: int
@@ -120,6 +124,9 @@ class TrainingBatcher(Batcher):
     def since_cursor(self, source: int, draws: Ints) -> Ints:
         first = self._without_gaps(source, self._drawn_at_cursor[[source]])
         return self._without_gaps(source, draws) - first
+
+    def rows_at(self, source: int, draws: Ints) -> Ints:
+        return self.order.grants.locate(np.full_like(draws, source), draws)[0]
 
     @cached_property
     def _drawn_at_cursor(self) -> Ints:

@@ -9,13 +9,14 @@ then the lasting permutation, and then takes whole laps one after the other, wha
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_sampling.plan.blocks import BlockOrder, IndexMap
 from lightning_sampling.plan.integers import MAX_SIZE, Ints, Keys, advanced, hashed, ints, make_key
 from lightning_sampling.plan.permutation import permute
 from lightning_sampling.plan.subset import Subset
@@ -89,9 +90,15 @@ NO_GRANT = Grant(0, Kind.IN_ORDER, 0, 0, 0, 0, 0)
 
 
 class Grants:
-    """One for each source, for many draws at once."""
+    """One for each source, for many draws at once. `in_blocks` is by source too."""
 
-    def __init__(self, grants: Sequence[Grant], sizes: Sequence[int | None]) -> None:
+    def __init__(
+        self,
+        grants: Sequence[Grant],
+        sizes: Sequence[int | None],
+        in_blocks: Mapping[int, BlockOrder],
+    ) -> None:
+        self._in_blocks = in_blocks
         columns = list(zip(*grants, strict=True))
         self._offsets, self._kinds, self._starts, self._granted = map(ints, columns[:4])
         self._lap_keys, self._window_keys, self._deals, self._later_keys = map(_keys, columns[4:])
@@ -118,7 +125,7 @@ class Grants:
         rows = (self._starts[sources] + taken) % sizes
         is_partial = taken >= self._granted[sources] // sizes * sizes
         for subset, chosen in self._subsets(sources, is_partial):
-            rows[chosen] = subset(taken[chosen] % subset.total)
+            rows[chosen] = subset(taken[chosen] % sizes[chosen])
         rows[is_shuffled] = self._shuffled(sources[is_shuffled], taken[is_shuffled])
         return rows
 
@@ -126,35 +133,59 @@ class Grants:
         sizes = self._sizes[sources]
         laps, indices = np.divmod(taken, sizes)
         lap_sizes = np.minimum(sizes, self._granted[sources] - laps * sizes)
-        rows = permute(indices, lap_sizes, hashed(self._lap_keys[sources], laps))
-        is_partial = lap_sizes < sizes
-        sources, sizes = sources[is_partial], sizes[is_partial]
-        windowed = (self._starts[sources] + rows[is_partial]) % sizes
-        rows[is_partial] = permute(windowed, sizes, self._window_keys[sources])
+        keys = hashed(self._lap_keys[sources], laps)
+        rows, is_partial = permute(indices, lap_sizes, keys), lap_sizes < sizes
+        partial, sizes = sources[is_partial], sizes[is_partial]
+        windowed = (self._starts[partial] + rows[is_partial]) % sizes
+        rows[is_partial] = permute(windowed, sizes, self._window_keys[partial])
+        if self._in_blocks:
+            for lap, chosen in self._block_laps(sources, self._starts[sources], lap_sizes, keys):
+                rows[chosen] = lap(indices[chosen])
         return rows
 
     def _after(self, sources: Ints, taken: Ints) -> tuple[Ints, Keys]:
         sizes, later_keys = self._sizes[sources], self._later_keys[sources]
         since = taken - self._granted[sources]
         # The rest of the lasting permutation is lap -1.
-        laps, rows = np.divmod(since - self._rests[sources], sizes)
+        laps, rows = np.divmod(since - (rests := self._rests[sources]), sizes)
         is_rest = laps < 0
+        indices = np.where(is_rest, since, rows)
         keys = np.where(is_rest, self._window_keys[sources], hashed(later_keys, laps))
         is_shuffled = np.where(is_rest, self._kinds[sources] == Kind.SHUFFLED, later_keys != 0)
         rows[is_shuffled] = permute(rows[is_shuffled], sizes[is_shuffled], keys[is_shuffled])
-        for subset, chosen in self._subsets(sources, is_rest):
-            rows[chosen] = subset.rest()(since[chosen])
+        if self._in_blocks:
+            counts, shuffling = np.where(is_rest, rests, sizes), np.where(is_shuffled, sources, -1)
+            for lap, chosen in self._block_laps(shuffling, sizes - counts, counts, keys):
+                rows[chosen] = lap(indices[chosen])
+        for subset, chosen in self._subsets(sources, is_rest, is_rest=True):
+            rows[chosen] = subset(since[chosen])
         return rows, np.where(is_rest, np.uint64(0), _later_deals(later_keys, laps))
 
-    def _subsets(self, sources: Ints, wanted: Mask) -> list[tuple[Subset, Mask]]:
-        """Each window that is a subset in order, and which of the wanted draws are its source's."""
+    def _block_laps(
+        self, sources: Ints, starts: Ints, counts: Ints, keys: Keys
+    ) -> Iterator[tuple[IndexMap, Mask]]:
+        """Each lap of a source in blocks, and which of the draws are of it."""
+        for source in self._in_blocks.keys() & set(np.unique(sources).tolist()):
+            own, lasting_key = sources == source, int(self._window_keys[source])
+            for key in np.unique(keys[own]):
+                first = (chosen := own & (keys == key)).argmax()
+                start, count = int(starts[first]), int(counts[first])
+                yield self._in_blocks[source].lap(start, count, lasting_key, int(key)), chosen
+
+    def _subsets(
+        self, sources: Ints, wanted: Mask, *, is_rest: bool = False
+    ) -> Iterator[tuple[IndexMap, Mask]]:
+        """Each window that is a subset in order, or the rest beside it, and which of the wanted
+        draws are its source's."""
         wanted = wanted & (self._kinds[sources] == Kind.SUBSET_IN_ORDER)
-        found = []
         for source in np.unique(sources[wanted]).tolist():
             size, key = int(self._sizes[source]), int(self._window_keys[source])
-            subset = Subset(size, int(self._granted[source]) % size, key)
-            found.append((subset, wanted & (sources == source)))
-        return found
+            count, chosen = int(self._granted[source]) % size, wanted & (sources == source)
+            if order := self._in_blocks.get(source):
+                yield order.in_order(*((count, size) if is_rest else (0, count)), key), chosen
+            else:
+                subset = Subset(size, count, key)
+                yield subset.rest() if is_rest else subset, chosen
 
 
 def _rest(starts: Ints, granted: Ints, sizes: Ints) -> Ints:

@@ -6,6 +6,7 @@ from itertools import compress
 
 import numpy as np
 
+from lightning_sampling.plan.blocks import BlockOrder
 from lightning_sampling.plan.grants import NO_GRANT, Grant, Grants, carried_on, grant_for
 from lightning_sampling.plan.history import Change, Standing
 from lightning_sampling.plan.integers import MAX_SIZE, Ints, ints, make_key
@@ -17,7 +18,14 @@ from lightning_sampling.plan.terms import Terms
 class Course:
     """What would come if there were no further change. Sources are numbered as in `names`."""
 
-    def __init__(self, terms: Terms, change: Change | None, names: Sequence[str]) -> None:
+    def __init__(
+        self,
+        terms: Terms,
+        change: Change | None,
+        names: Sequence[str],
+        in_blocks: Mapping[int, BlockOrder],
+    ) -> None:
+        self.in_blocks = in_blocks
         self.terms, self.change, self.names = terms, change, names
         self._standings = change.standings if change else {}
         if change is None:
@@ -127,4 +135,5 @@ class EpochOrder:
     def grants(self) -> Grants:
         sources = self.course.terms.sources
         grants: list[Grant] = [at.grant if at else NO_GRANT for at in self._by_number]
-        return Grants(grants, [sources[n].size if n in sources else 1 for n in self.course.names])
+        sizes = [sources[name].size if name in sources else 1 for name in self.course.names]
+        return Grants(grants, sizes, self.course.in_blocks)

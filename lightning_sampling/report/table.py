@@ -173,7 +173,7 @@ def _notes(figures: Figures) -> list[str]:
         for role, tally in source.get("lm", {}).items():
             label = " so far" * source["is_stream"] if role == "train" else f"'s {role} rows"
             if role == "opening":
-                if source["lm"]["train"]["documents"]:
+                if source["lm"].get("train", {}).get("documents"):
                     continue
                 label = f"'s first {tally['documents']:,} rows"
             lists.setdefault(name + label, []).extend(losses(tally))

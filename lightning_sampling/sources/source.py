@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from lightning_sampling.errors import SamplingError, harmless, listing
 from lightning_sampling.plan.batchers import Batcher
+from lightning_sampling.plan.blocks import BlockOrder
 from lightning_sampling.plan.integers import Ints, Keys, ints, make_key
 from lightning_sampling.plan.layout import Readers
 from lightning_sampling.sources.bad_rows import BadRows
@@ -48,7 +49,7 @@ class Request(NamedTuple):
     draws: Ints
     epoch: int = 0
     ticket: Any = None
-    """What else it needs to find them: a packed source's deal, or a stream's lane."""
+    """What else it needs to find them: a deal, a stream's lane, or the blocks that come next."""
     stand_ins: frozenset[int] = frozenset()
     """The draws whose addresses are not those that were drawn."""
     padded: Mapping[int, Entries] = {}
@@ -130,6 +131,8 @@ class Source(ABC):
     """Row numbers, in ascending order."""
     lengths: Lengths | None = None
     """Under `bucketing`."""
+    order: BlockOrder | None = None
+    """Under `on_demand`."""
 
     def __init__(self, name: str, finish: Finish, bad_rows: BadRows) -> None:
         self.name, self.where, self.finish = name, f"sources.{name}", finish

@@ -39,6 +39,10 @@ class Rows(ABC):
         """With one type for each column, so that all batches have one dtype."""
         return self.read(indices)
 
+    def witnesses(self, indices: Ints) -> list[Any]:
+        """Values by which a checkpoint can tell these rows from others with the same numbers."""
+        return self.read(indices)
+
     def column(self, column: str | int) -> pa.ChunkedArray | None:
         """One of plain values, if those can be had from neither rows nor `arrow`."""
         return None

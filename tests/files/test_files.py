@@ -359,8 +359,9 @@ def test_s3():
         for path in ("s3://corpus/set", "s3://corpus/set/*.parquet"):
             source = {"path": path, "load": {"storage_options": options}}
             assert [row["id"] for row in read_all(source)] == list(range(11))
-        data = SamplingDataModule({"a": {**source, "streaming": True}}, 2, num_workers=2)
-        assert sorted(ids(data.train_dataloader())) == list(range(11))
+        for way in ("streaming", "on_demand"):
+            data = SamplingDataModule({"a": {**source, way: True}}, 2, num_workers=2)
+            assert sorted(ids(data.train_dataloader())) == list(range(11))
         with pytest.raises(SamplingError, match="s3://corpus/gone.csv does not exist"):
             read_all({**source, "path": "s3://corpus/gone.csv"})
     finally:

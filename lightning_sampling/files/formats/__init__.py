@@ -4,7 +4,6 @@ The same readers serve cached sources and streams, so a file gives the same rows
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from lightning_sampling.config.load import (
     ColumnarOptions,
@@ -21,7 +20,7 @@ from lightning_sampling.files.formats.chunks import Bookmark, Chunk
 from lightning_sampling.files.formats.columnar import read_arrow, read_parquet
 from lightning_sampling.files.formats.delimited import read_delimited
 from lightning_sampling.files.formats.json_rows import read_json
-from lightning_sampling.files.formats.partitions import partitioned
+from lightning_sampling.files.formats.partitions import as_stored, partitioned
 from lightning_sampling.files.formats.text import read_text
 from lightning_sampling.files.formats.webdataset import read_webdataset
 
@@ -71,10 +70,8 @@ def read_chunks(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chu
     if not (partition := file.partition):
         return _read_file(file, start, whole)
     is_columnar = format_of(file) in ("parquet", "arrow")
-    if columns := file.options(ColumnarOptions).columns if is_columnar else None:
-        stored = [column for column in columns if column not in partition]
-        file = replace(file, load={**file.load, "columns": stored})
-    return partitioned(_read_file(file, start, whole), partition, columns)
+    columns = file.options(ColumnarOptions).columns if is_columnar else None
+    return partitioned(_read_file(as_stored(file, columns), start, whole), partition, columns)
 
 
 def _read_file(file: DataFile, start: Bookmark, whole: bool) -> Iterator[Chunk]:

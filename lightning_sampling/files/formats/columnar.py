@@ -1,7 +1,7 @@
 """Parquet and Arrow files."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,7 +10,7 @@ from lightning_sampling.config.load import ColumnarOptions
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
-from lightning_sampling.files.formats.spans import Span, SpanFile
+from lightning_sampling.files.spans import Span, SpanFile
 
 _MOST_ROWS = 8192
 _VALUE_BYTES = {"BOOLEAN": 1, "INT64": 8, "DOUBLE": 8}
@@ -45,6 +45,52 @@ def read_parquet(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
                 bookmark, row = None, row + len(batch)
 
 
+def read_row_group(file: DataFile, metadata: pq.FileMetaData, number: int) -> pa.Table:
+    """All of one, with one request for each run of wanted columns."""
+    limit = file.options(ColumnarOptions).max_row_bytes
+    first_row = sum(metadata.row_group(earlier).num_rows for earlier in range(number))
+    with file.open_ranges() as stream:
+        parquet = pq.ParquetFile(stream, metadata=metadata, pre_buffer=False)
+        columns, group = _columns(file, parquet.schema_arrow), metadata.row_group(number)
+        stored = list(map(group.column, _leaves(parquet, columns)))
+        if sum(map(_least_bytes, stored)) // max(group.num_rows, 1) > limit + CHUNK_BYTES:
+            raise _too_large(file, f"a row from row {first_row} on", limit)
+        stream.expect(map(_span, stored), file.size or 0)
+        # In batches, since one of a nested column cannot hold over 2 GB.
+        batches = list(parquet.iter_batches(_MOST_ROWS, [number], columns, use_threads=False))
+    for batch in batches:
+        _check_rows(file, batch, first_row, limit)
+        first_row += len(batch)
+    return pa.Table.from_batches(batches)
+
+
+class Outline(NamedTuple):
+    """What a Parquet footer says of the wanted columns."""
+
+    schema: pa.Schema
+    rows: list[int]
+    weights: list[int]
+    """The least bytes that each row group takes once it is decoded."""
+    values: dict[str, int]
+    """By column. An empty list counts as one."""
+
+
+def outline_of(file: DataFile, metadata: pq.FileMetaData) -> Outline:
+    parquet = pq.ParquetFile(pa.BufferReader(b""), metadata=metadata)
+    schema, paths = parquet.schema_arrow, parquet.reader.column_paths
+    columns = _columns(file, schema)
+    names, leaves = schema.names if columns is None else columns, _leaves(parquet, columns)
+    schema = pa.schema(map(schema.field, names), schema.metadata)
+    outline = Outline(schema, [], [], dict.fromkeys(names, 0))
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        stored = list(map(group.column, leaves))
+        outline.rows.append(group.num_rows)
+        outline.weights.append(sum(map(_least_bytes, stored)))
+        for leaf, column in zip(leaves, stored, strict=True):
+            outline.values[paths[leaf][0]] += column.num_values
+    return outline
+
+
 def count_parquet(file: DataFile) -> int:
     with file.open(read_ahead=False) as raw:
         return int(pq.ParquetFile(SpanFile(raw), pre_buffer=False).metadata.num_rows)
@@ -72,24 +118,30 @@ def _row_groups(
     parquet: pq.ParquetFile, columns: list[str] | None, first: int, block: int
 ) -> Iterator[tuple[int, list[Any], list[Span]]]:
     """Each group's number and wanted columns, and once a block the small spans that come next."""
-    metadata = parquet.metadata
-    paths = enumerate(parquet.reader.column_paths)
-    wanted = [index for index, path in paths if columns is None or path[0] in columns]
+    metadata, wanted = parquet.metadata, _leaves(parquet, columns)
     groups, spans, ahead = [], [], 0
     for number in range(first, metadata.num_row_groups):
         stored = list(map(metadata.row_group(number).column, wanted))
         groups.append((number, stored))
         for column in stored:
-            offsets = column.dictionary_page_offset, column.data_page_offset
-            start = min(filter(None, offsets), default=0)
             ahead += (size := column.total_compressed_size)
             if size <= block // 4:
-                spans.append((start, start + size))
+                spans.append(_span(column))
         if ahead >= block or number == metadata.num_row_groups - 1:
             for group in groups:
                 yield *group, spans
                 spans = []
             groups, ahead = [], 0
+
+
+def _leaves(parquet: pq.ParquetFile, columns: list[str] | None) -> list[int]:
+    paths = enumerate(parquet.reader.column_paths)
+    return [index for index, path in paths if columns is None or path[0] in columns]
+
+
+def _span(column: Any) -> Span:
+    start = min(filter(None, (column.dictionary_page_offset, column.data_page_offset)), default=0)
+    return start, start + column.total_compressed_size
 
 
 def _least_bytes(column: Any) -> int:

@@ -29,6 +29,14 @@ def with_partitions(files: list[DataFile], inner_paths: list[str]) -> list[DataF
     ]
 
 
+def as_stored(file: DataFile, columns: list[str] | None) -> DataFile:
+    """With only those of the wanted columns that are in the file itself."""
+    if not (columns and file.partition):
+        return file
+    stored = [column for column in columns if column not in file.partition]
+    return replace(file, load={**file.load, "columns": stored})
+
+
 def partitioned(
     chunks: Iterator[Chunk], partition: Mapping[str, Any], columns: list[str] | None
 ) -> Iterator[Chunk]:

@@ -1,16 +1,18 @@
 """Where a file's tokens and documents lie, by its header or by the files beside it."""
 
+import io
+import math
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lightning_sampling.config.load import TokenOptions
-from lightning_sampling.errors import warn
+from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.identity import files_identity
 from lightning_sampling.plan.integers import Ints, ints
@@ -24,24 +26,62 @@ COMPANIONS = {".bin": (".idx",), ".ds": (".ds.index", ".ds.loss", ".ds.metadata"
 
 _MEGATRON = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_LLM_C_TYPES, _LLM_C_HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024
+_LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}
+HEADER_BYTES = 1024
+"""That of llm.c has so many, and NumPy's for an array of integers has fewer."""
+
+
+class Array(NamedTuple):
+    """Where one lies in a file."""
+
+    dtype: np.dtype[Any]
+    size: int
+    offset: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size * self.dtype.itemsize
+
+    def part(self, begin: int, end: int) -> "Array":
+        return Array(self.dtype, end - begin, self.offset + begin * self.dtype.itemsize)
+
+    def mapped(self, path: Path) -> NDArray[Any]:
+        return mapped(path, self.dtype, self.size, self.offset)
+
+
+class MegatronIndex(NamedTuple):
+    lengths: Array
+    offsets: Array
+    """Of each sequence, in bytes."""
+    documents: Array
+    """The sequence at which each begins, and the end."""
 
 
 @dataclass(frozen=True)
 class TokenLayout:
-    path: Path
-    dtype: np.dtype[Any]
-    offset: int
-    size: int
-    """In tokens."""
+    tokens: Array
     width: int | None = None
     """Of its rows, if it has any."""
     index: DataFile | None = None
+    arrays: MegatronIndex | Array | None = None
+    """In the index. One of datatrove has only the end of each document."""
     separator_comes_first: bool = False
     mask: DataFile | None = None
 
-    def tokens(self) -> NDArray[Any]:
-        return mapped(self.path, self.dtype, self.size, self.offset)
+
+class Bytes:
+    """Those of headers and indexes, from files that are made local."""
+
+    def size(self, file: DataFile) -> int:
+        return local(file).stat().st_size
+
+    def read(self, file: DataFile, begin: int, end: int) -> bytes:
+        """Fewer, if the file ends before."""
+        return mapped(local(file), np.uint8)[begin:end].tobytes() if self.size(file) else b""
+
+    def last(self, file: DataFile, array: Array) -> int:
+        data = self.read(file, array.end - array.dtype.itemsize, array.end)
+        return int(np.frombuffer(data, array.dtype)[0])
 
 
 def local(file: DataFile) -> Path:
@@ -61,88 +101,93 @@ def local(file: DataFile) -> Path:
     return cached(file.where, "tokens", files_identity([file]), copy) / "tokens"
 
 
-def layout_of(file: DataFile, beside: Beside) -> TokenLayout:
-    path, given = local(file), file.options(TokenOptions).dtype
-    if not (size := path.stat().st_size):
+def layout_of(file: DataFile, beside: Beside, content: Bytes) -> TokenLayout:
+    given = file.options(TokenOptions).dtype
+    if not content.size(file):
         raise file.error("is empty. Write it again, or leave it out.")
-    start = mapped(path, np.uint8, min(size, _LLM_C_HEADER)).tobytes()
+    start = content.read(file, 0, HEADER_BYTES)
     if start.startswith(b"\x93NUMPY"):
-        layout = _numpy(file, path)
+        layout = _numpy(file, start, content)
     elif int.from_bytes(start[:4], "little") in _LLM_C_TYPES and not any(start[12:]):
-        layout = _llm_c(file, path, start)
+        magic, _, count = struct.unpack_from("<3I", start.ljust(12, b"\0"))
+        tokens = Array(np.dtype(_LLM_C_TYPES[magic]), count, HEADER_BYTES)
+        layout = TokenLayout(tokens, separator_comes_first=True)
+        _check_size(file, tokens, "its header", content)
     elif file.suffix == ".ds":
-        layout = _datatrove(file, path, beside)
+        layout = _datatrove(file, beside, content)
     else:
         index = beside(file, ".idx") if file.suffix == ".bin" else None
-        layout = (index and _megatron(file, path, index)) or _bare(file, path, given)
-    if layout.dtype.kind not in "iu":
-        raise file.error(
-            f"holds {layout.dtype}, but tokens are integers. Save it as uint16 or uint32."
-        )
-    if given is not None and given != layout.dtype:
-        warn(f"{file.where}.load.dtype: {given} yields to {layout.dtype}, as {file.name} says.")
+        layout = (index and _megatron(file, index, content)) or _bare(file, given, content)
+    if (dtype := layout.tokens.dtype).kind not in "iu":
+        raise file.error(f"holds {dtype}, but tokens are integers. Save it as uint16 or uint32.")
+    if given is not None and given != dtype:
+        warn(f"{file.where}.load.dtype: {given} yields to {dtype}, as {file.name} says.")
     return layout
 
 
 def indexed_edges(layout: TokenLayout) -> Ints:
     """Where each document begins, and where the last one ends. It checks the whole index."""
-    assert layout.index is not None
-    if layout.index.suffix == ".index":
-        edges = np.append(0, mapped(local(layout.index), "<i8"))
+    assert layout.index and layout.arrays
+    path = local(layout.index)
+    if isinstance(layout.arrays, Array):
+        edges = np.append(0, layout.arrays.mapped(path))
     else:
-        lengths, offsets, documents = _megatron_arrays(layout.index)
+        lengths, offsets, documents = (array.mapped(path) for array in layout.arrays)
         starts = np.append(0, np.cumsum(lengths, dtype=np.int64))
-        is_in_order = np.array_equal(starts[:-1] * layout.dtype.itemsize, offsets)
+        is_in_order = np.array_equal(starts[:-1] * layout.tokens.dtype.itemsize, offsets)
         is_in_range = len(documents) and 0 <= documents.min() <= documents.max() <= len(lengths)
         edges = starts[documents] if is_in_order and is_in_range else ints([-1])
-    if edges[0] or edges[-1] != layout.size or (np.diff(edges) < 0).any():
-        raise layout.index.error(
-            "has documents that do not follow one another through the data. Write both again."
-        )
+    if edges[0] or edges[-1] != layout.tokens.size or (np.diff(edges) < 0).any():
+        raise disordered(layout.index)
     return ints(edges)
 
 
-def _numpy(file: DataFile, path: Path) -> TokenLayout:
+def disordered(index: DataFile) -> SamplingError:
+    return index.error(
+        "has documents that do not follow one another through the data. Write both again."
+    )
+
+
+def _numpy(file: DataFile, start: bytes, content: Bytes) -> TokenLayout:
+    header = io.BytesIO(start)
     try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
+        is_first = np.lib.format.read_magic(header) == (1, 0)
+        read = (
+            np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+        )
+        shape, is_fortran, dtype = read(header)
+        tokens = Array(dtype, math.prod(shape), header.tell())
+        if dtype.hasobject or tokens.end > content.size(file):
+            raise ValueError(f"it has {content.size(file):,} bytes for {tokens.size:,} of {dtype}")
     except ValueError as error:
         raise file.error(
             f"is cut short or holds pickled objects ({error}). Save an array of integers."
         ) from error
-    if array.ndim not in (1, 2) or not array.flags.c_contiguous:
-        raise file.error(f"has the shape {array.shape}. Save 1 or 2 dimensions, in C order.")
-    return TokenLayout(path, array.dtype, array.offset, array.size, *array.shape[1:])
+    if len(shape) not in (1, 2) or is_fortran:
+        raise file.error(f"has the shape {shape}. Save 1 or 2 dimensions, in C order.")
+    return TokenLayout(tokens, shape[1] if len(shape) == 2 else None)
 
 
-def _bare(file: DataFile, path: Path, dtype: Any) -> TokenLayout:
+def _bare(file: DataFile, dtype: Any, content: Bytes) -> TokenLayout:
     if dtype is None:
         raise file.error("has no header to give its type. Set load.dtype, such as uint16.")
-    if (size := path.stat().st_size) % dtype.itemsize:
+    if (size := content.size(file)) % dtype.itemsize:
         raise file.error(f"has {size:,} bytes, no whole number of {dtype}. Check load.dtype.")
-    return TokenLayout(path, dtype, 0, size // dtype.itemsize)
+    return TokenLayout(Array(dtype, size // dtype.itemsize))
 
 
-def _counted(file: DataFile, layout: TokenLayout, by: str) -> TokenLayout:
-    size, wanted = layout.path.stat().st_size, layout.offset + layout.size * layout.dtype.itemsize
-    if size != wanted:
+def _check_size(file: DataFile, tokens: Array, by: str, content: Bytes) -> None:
+    if (size := content.size(file)) != tokens.end:
         raise file.error(
-            f"{'is cut short' if size < wanted else 'is too long'}: it has {size:,} bytes, and by "
-            f"{by} {wanted:,}. Copy or write it again."
+            f"{'is cut short' if size < tokens.end else 'is too long'}: it has {size:,} bytes, and "
+            f"by {by} {tokens.end:,}. Copy or write it again."
         )
-    return layout
 
 
-def _llm_c(file: DataFile, path: Path, header: bytes) -> TokenLayout:
-    magic, _, count = struct.unpack_from("<3I", header.ljust(12, b"\0"))
-    layout = TokenLayout(path, np.dtype(_LLM_C_TYPES[magic]), _LLM_C_HEADER, count)
-    return _counted(file, replace(layout, separator_comes_first=True), "its header")
-
-
-def _megatron(file: DataFile, path: Path, index: DataFile) -> TokenLayout | None:
+def _megatron(file: DataFile, index: DataFile, content: Bytes) -> TokenLayout | None:
     """None if the index is not one, or is of an unknown kind and nothing is needed of it."""
-    with open(local(index), "rb") as stream:
-        header = stream.read(_MEGATRON.size)
-    magic, version, code, _, _ = _MEGATRON.unpack(header.ljust(_MEGATRON.size, b"\0"))
+    header = content.read(index, 0, _MEGATRON.size).ljust(_MEGATRON.size, b"\0")
+    magic, version, code, sequences, edges = _MEGATRON.unpack(header)
     options = file.options(TokenOptions)
     if magic != b"MMIDIDX\0\0" or (version != 1 and options.dtype and not options.documents):
         return None
@@ -153,44 +198,38 @@ def _megatron(file: DataFile, path: Path, index: DataFile) -> TokenLayout | None
         )
     if code not in _MEGATRON_TYPES:
         raise index.error(f"has the type code {code}, which is no integer. Write token ids.")
-    dtype, (lengths, offsets, _) = np.dtype(_MEGATRON_TYPES[code]), _megatron_arrays(index)
-    count = int(offsets[-1]) // dtype.itemsize + int(lengths[-1]) if len(lengths) else 0
-    return _counted(file, TokenLayout(path, dtype, 0, count, index=index), index.name)
-
-
-def _megatron_arrays(index: DataFile) -> tuple[NDArray[Any], ...]:
-    """The sequences' lengths and offsets, and the sequence at which each document begins."""
-    path, begin = local(index), _MEGATRON.size
-    size = path.stat().st_size
-    header = mapped(path, np.uint8, min(size, begin)).tobytes().ljust(begin, b"\0")
-    *_, sequences, edges = _MEGATRON.unpack(header)
-    if size < begin + 12 * sequences + 8 * edges:
+    lengths = Array(np.dtype("<i4"), sequences, _MEGATRON.size)
+    offsets = Array(np.dtype("<i8"), sequences, lengths.end)
+    documents = Array(np.dtype("<i8"), edges, offsets.end)
+    if content.size(index) < documents.end:
         raise index.error("is cut short. Copy or write it again.")
-    return (
-        mapped(path, "<i4", sequences, begin),
-        mapped(path, "<i8", sequences, begin + 4 * sequences),
-        mapped(path, "<i8", edges, begin + 12 * sequences),
-    )
+    dtype, count = np.dtype(_MEGATRON_TYPES[code]), 0
+    if sequences:
+        count = content.last(index, offsets) // dtype.itemsize + content.last(index, lengths)
+    _check_size(file, tokens := Array(dtype, count), index.name, content)
+    return TokenLayout(tokens, index=index, arrays=MegatronIndex(lengths, offsets, documents))
 
 
-def _datatrove(file: DataFile, path: Path, beside: Beside) -> TokenLayout:
+def _datatrove(file: DataFile, beside: Beside, content: Bytes) -> TokenLayout:
     index, mask, metadata = (beside(file, suffix) for suffix in COMPANIONS[".ds"])
-    dtype, count = file.options(TokenOptions).dtype, None
+    dtype = file.options(TokenOptions).dtype
     if metadata:
-        width = local(metadata).read_bytes().partition(b"\n")[0].rpartition(b"|")[2].strip()
+        line = content.read(metadata, 0, content.size(metadata)).partition(b"\n")[0]
+        width = line.rpartition(b"|")[2].strip()
         dtype = np.dtype(f"<u{width.decode()}") if width in (b"2", b"4") else dtype
     if index:
-        if not (size := local(index).stat().st_size) or size % 8:
+        if not (size := content.size(index)) or size % 8:
             raise index.error("is cut short. Copy or write it again.")
-        count = int(mapped(local(index), "<i8", 1, size - 8)[0])
-        # Older releases noted no type.
-        if dtype is None and path.stat().st_size in (2 * count, 4 * count):
-            dtype = np.dtype(f"<u{path.stat().st_size // count}")
-    if index and count is not None:
-        dtype = np.dtype("<u2") if dtype is None else dtype
-        layout = _counted(file, TokenLayout(path, dtype, 0, count, index=index), index.name)
+        count = content.last(index, ends := Array(np.dtype("<i8"), size // 8))
+        if dtype is None:
+            # Older releases noted no type.
+            dtype = np.dtype("<u4" if content.size(file) == 4 * count else "<u2")
+        _check_size(file, tokens := Array(dtype, count), index.name, content)
+        layout = TokenLayout(tokens, index=index, arrays=ends)
     else:
-        layout = _bare(file, path, dtype)
-    if mask and (flags := local(mask).stat().st_size) != layout.size:
-        raise mask.error(f"has {flags:,} flags for {layout.size:,} tokens. Write both again.")
+        layout = _bare(file, dtype, content)
+    if mask and (flags := content.size(mask)) != layout.tokens.size:
+        raise mask.error(
+            f"has {flags:,} flags for {layout.tokens.size:,} tokens. Write both again."
+        )
     return replace(layout, mask=mask)

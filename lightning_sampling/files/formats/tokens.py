@@ -13,12 +13,14 @@ from lightning_sampling.errors import warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.token_layouts import (
     Beside,
+    Bytes,
     TokenLayout,
     indexed_edges,
     layout_of,
     local,
 )
 from lightning_sampling.files.identity import files_identity
+from lightning_sampling.files.remote import at_once
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.storage.cache import SavedInts, cached
 from lightning_sampling.storage.fingerprint import fingerprint
@@ -44,12 +46,13 @@ class TokenFiles(Rows):
 
     def __init__(self, files: list[DataFile], layouts: list[TokenLayout], rows: list[int]) -> None:
         self._data_files, self._layouts = files, layouts
+        self._paths = list(map(local, files))
         self._masks = [layout.mask and local(layout.mask) for layout in layouts]
         self._maps: dict[int, Mapped] = {}
         self._starts = np.cumsum([0, *rows])
         blocks = [
-            (count, [str(path) for path in (layout.path, mask) if path])
-            for count, layout, mask in zip(rows, layouts, self._masks, strict=True)
+            (count, [str(path) for path in paths if path])
+            for count, *paths in zip(rows, self._paths, self._masks, strict=True)
         ]
         self._files = MappedFiles(files[0].where, blocks, is_mapped_for_good=False)
 
@@ -64,17 +67,11 @@ class TokenFiles(Rows):
 
     def check_ids(self, vocabulary: int | None) -> None:
         """Some of them. A wrong type shows in nearly any."""
-        most, count = vocabulary or _LARGEST_VOCABULARY, len(self._layouts)
-        for number in np.unique(np.linspace(0, count - 1, _PROBED_FILES, dtype=int)).tolist():
-            tokens = self._layouts[number].tokens()
+        for number in probed_files(len(self._layouts)):
+            tokens = self._layouts[number].tokens.mapped(self._paths[number])
             begins = np.linspace(0, max(len(tokens) - _PROBED_TOKENS, 0), _PROBES, dtype=np.int64)
             ids = np.concatenate([tokens[at : at + _PROBED_TOKENS] for at in begins.tolist()])
-            if len(odd := ids[(ids < 0) | (ids >= most)]):
-                known = f"lm.tokenizer has {most:,}" if vocabulary else "no vocabulary has that"
-                raise self._data_files[number].error(
-                    f"holds the id {int(odd[0]):,} when it is read as {tokens.dtype.name}, but "
-                    f"{known}. Check load.dtype, and which tokenizer wrote it."
-                )
+            check_ids(self._data_files[number], ids, vocabulary)
 
     def _places(self, indices: Ints) -> Iterator[tuple[int, int]]:
         """The file of each, and its number in that."""
@@ -85,8 +82,8 @@ class TokenFiles(Rows):
         if file not in self._maps:
             if len(self._maps) >= _MOST_MAPS:
                 del self._maps[next(iter(self._maps))]
-            mask = self._masks[file]
-            self._maps[file] = self._layouts[file].tokens(), mapped(mask, bool) if mask else None
+            tokens, mask = self._layouts[file].tokens.mapped(self._paths[file]), self._masks[file]
+            self._maps[file] = tokens, mapped(mask, bool) if mask else None
         return self._maps[file]
 
 
@@ -95,23 +92,10 @@ class TokenRows(TokenFiles):
         self, files: list[DataFile], layouts: list[TokenLayout], default_length: int | None
     ) -> None:
         self._identity = fingerprint(files_identity(files), default_length)
-        given, lengths = files[0].options(TokenOptions).row_length, set()
-        for file, layout in zip(files, layouts, strict=True):
-            if not (length := given or layout.width or default_length):
-                raise file.error(
-                    "has no rows of its own. Set load.row_length to the tokens in one."
-                )
-            lengths.add(length)
-            if len(lengths) > 1:
-                raise file.error(
-                    f"has rows of {length}, unlike earlier files. Set load.row_length."
-                )
-        self.length = lengths.pop()
-        self.remainder = sum(layout.size % self.length for layout in layouts)
-        self.is_cut_anywhere = any(layout.width is None for layout in layouts)
-        if mask := next((layout.mask for layout in layouts if layout.mask), None):
-            warn(f"{mask.where}: {mask.name} is used only with load.documents: true.")
-        super().__init__(files, layouts, [layout.size // self.length for layout in layouts])
+        self.length = row_length(files, layouts, default_length)
+        sizes = [layout.tokens.size for layout in layouts]
+        self.remainder = sum(size % self.length for size in sizes)
+        super().__init__(files, layouts, [size // self.length for size in sizes])
 
     @property
     def identity(self) -> str:
@@ -182,28 +166,63 @@ class TokenDocuments(TokenFiles):
         return lengths, trained, labelled
 
 
-def open_tokens(files: list[DataFile], beside: Beside, default_length: int | None) -> TokenFiles:
-    file = files[0]
-    options = Options(file.load, f"{file.where}.load", file.load)
-    if has_documents := file.options(TokenOptions).documents:
-        options.refuse(["row_length"], "conflicts with documents, which are the rows. Keep one.")
-    else:
-        options.refuse(["eos_id"], "is for finding documents. Set load.documents: true too.")
-    layouts = [layout_of(file, beside) for file in files]
-    if has_documents:
+def open_tokens(
+    files: list[DataFile], layouts: list[TokenLayout], default_length: int | None
+) -> TokenFiles:
+    if files[0].options(TokenOptions).documents:
         return TokenDocuments(files, layouts)
     return TokenRows(files, layouts, default_length)
 
 
-def _edges(file: DataFile, layout: TokenLayout, eos_id: int | None) -> Ints:
-    if eos_id is None:
-        if layout.index is None:
+def layouts_of(files: list[DataFile], beside: Beside, content: Bytes) -> list[TokenLayout]:
+    """And whether the `load` options fit them."""
+    load, given = files[0].load, files[0].options(TokenOptions)
+    options = Options(load, f"{files[0].where}.load", load)
+    if given.documents:
+        options.refuse(["row_length"], "conflicts with documents, which are the rows. Keep one.")
+    else:
+        options.refuse(["eos_id"], "is for finding documents. Set load.documents: true too.")
+    layouts = at_once(lambda file: layout_of(file, beside, content), files)
+    for file, layout in zip(files, layouts, strict=True):
+        if given.documents and given.eos_id is None and layout.index is None:
             raise file.error(
                 "has no index beside it that says where documents end. Set load.eos_id to the "
                 "token that separates them."
             )
+    if not given.documents and (mask := next((each.mask for each in layouts if each.mask), None)):
+        warn(f"{mask.where}: {mask.name} is used only with load.documents: true.")
+    return layouts
+
+
+def row_length(files: list[DataFile], layouts: list[TokenLayout], default: int | None) -> int:
+    given, lengths = files[0].options(TokenOptions).row_length, set()
+    for file, layout in zip(files, layouts, strict=True):
+        if not (length := given or layout.width or default):
+            raise file.error("has no rows of its own. Set load.row_length to the tokens in one.")
+        lengths.add(length)
+        if len(lengths) > 1:
+            raise file.error(f"has rows of {length}, unlike earlier files. Set load.row_length.")
+    return lengths.pop()
+
+
+def probed_files(count: int) -> list[int]:
+    return sorted(set(np.linspace(0, count - 1, _PROBED_FILES, dtype=int).tolist()))
+
+
+def check_ids(file: DataFile, ids: NDArray[Any], vocabulary: int | None) -> None:
+    most = vocabulary or _LARGEST_VOCABULARY
+    if len(odd := ids[(ids < 0) | (ids >= most)]):
+        known = f"lm.tokenizer has {most:,}" if vocabulary else "no vocabulary has that"
+        raise file.error(
+            f"holds the id {int(odd[0]):,} when it is read as {ids.dtype.name}, but {known}. "
+            "Check load.dtype, and which tokenizer wrote it."
+        )
+
+
+def _edges(file: DataFile, layout: TokenLayout, eos_id: int | None) -> Ints:
+    if eos_id is None:
         return indexed_edges(layout)
-    tokens, shift = layout.tokens(), not layout.separator_comes_first
+    tokens, shift = layout.tokens.mapped(local(file)), not layout.separator_comes_first
     found = [
         begin + shift + np.flatnonzero(tokens[begin : begin + _CHUNK_TOKENS] == eos_id)
         for begin in range(0, len(tokens), _CHUNK_TOKENS)

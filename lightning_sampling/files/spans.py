@@ -46,6 +46,10 @@ class SpanFile(RawFile):
         self._position += len(data)
         return data
 
+    def between(self, start: int, end: int) -> bytes:
+        self.seek(start)
+        return self.read(end - start)
+
     def _fetch(self, start: int, end: int) -> bytes:
         tail_start = self._end() - len(self._tail)
         pieces, missing = [], min(end, tail_start) - start

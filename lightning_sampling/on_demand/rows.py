@@ -1,0 +1,153 @@
+"""Rows in blocks, each fetched to the node's disk when it is wanted, or a little before."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_sampling.errors import warn
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.remote import MOST_REQUESTS, at_once
+from lightning_sampling.on_demand.block_cache import BlockCache
+from lightning_sampling.plan.blocks import Runs
+from lightning_sampling.plan.integers import Ints, make_key
+from lightning_sampling.storage.rows import Rows
+
+
+class _Process:
+    """What one process holds. A worker starts without any of it."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.tables: dict[int, pa.Table] = {}
+        """By block, the least recently read first."""
+        self.wanted: Sequence[int] = ()
+        self.under_way: set[int] = set()
+        self.pool = ThreadPoolExecutor(MOST_REQUESTS, "lightning_sampling")
+
+
+class BlockRows(Rows):
+    """`counts` are the blocks of each file, `sizes` the rows of each block, and `weights` about
+    the bytes that each takes on disk. A file's `mark` is of its content, wherever it lies."""
+
+    kind: str
+    """What a user calls its blocks."""
+    cache: BlockCache
+    """Given once all sources are open, since they share its limit."""
+    most_open = 2
+    remainder = 0
+    """Tokens at the ends of files that fill no row."""
+
+    def __init__(
+        self,
+        files: list[DataFile],
+        identities: list[str],
+        marks: list[str],
+        counts: Sequence[int],
+        sizes: Ints,
+        weights: Ints,
+    ) -> None:
+        self.where, self._files = files[0].where, files
+        self._identities, self._marks = identities, marks
+        self._first_blocks = np.cumsum([0, *counts])
+        self.blocks, self.weights = Runs(np.cumsum(sizes) - sizes, sizes), weights
+        self._own: _Process | None = None
+
+    @abstractmethod
+    def _fetch(self, file: DataFile, number: int, block: int) -> pa.Table:
+        """A block of the file with that number, counted within it."""
+
+    @property
+    @abstractmethod
+    def columns(self) -> list[str]: ...
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_own": None}
+
+    def __len__(self) -> int:
+        return self.blocks.total
+
+    @property
+    def identity(self) -> str:
+        return f"{make_key(*self._identities):x}"
+
+    def witnesses(self, indices: Ints) -> list[Any]:
+        return [self._marks[self._place(block)[0]] for block in self.blocks.run_of(indices)]
+
+    def check(self, indices: Ints | None) -> None:
+        """Fetching is done here, so that a failure of it is never taken for the fault of a row."""
+        if indices is not None:
+            self._tables(self.blocks.run_of(indices))
+
+    def want(self, blocks: Sequence[int]) -> None:
+        """Keep these on disk, and begin to fetch those that no process has yet."""
+        own = self._process
+        if blocks == own.wanted:
+            return
+        own.wanted = blocks
+        missing = [block for block in blocks if not self.cache.touch(self._key(block))]
+        for block in (block for block in missing if block not in own.under_way):
+            own.under_way.add(block)
+            own.pool.submit(self._get_ahead, own, block)
+
+    def _places(self, indices: Ints) -> Iterator[tuple[pa.Table, int]]:
+        """The block of each, and its number in that."""
+        blocks = self.blocks.run_of(indices)
+        tables, numbers = self._tables(blocks), indices - self.blocks.begins[blocks]
+        return zip(map(tables.__getitem__, blocks.tolist()), numbers.tolist(), strict=True)
+
+    def _tables(self, blocks: Ints) -> dict[int, pa.Table]:
+        held = self._process.tables
+        needed = {block: held.pop(block, None) for block in set(blocks.tolist())}
+        for block in (block for block in needed if needed[block] is None):
+            needed[block] = self.cache.load(self._key(block))
+        missing = [block for block in needed if needed[block] is None]
+        needed.update(zip(missing, at_once(self._get, missing), strict=True))
+        while held and len(held) + len(needed) > self.most_open:
+            del held[next(iter(held))]
+        held.update(needed)
+        return needed
+
+    def _get_ahead(self, own: _Process, block: int) -> None:
+        """Nobody hears of a failure: whoever needs the block tries again, and reports that."""
+        try:
+            if block in own.wanted:
+                self._get(block, is_needed=False)
+        finally:
+            own.under_way.discard(block)
+
+    def _get(self, block: int, is_needed: bool = True) -> pa.Table | None:
+        fetch = partial(self._fetched, block, is_needed)
+        return self.cache.get(self.where, self._key(block), fetch, waits=is_needed)
+
+    def _fetched(self, block: int, is_needed: bool) -> pa.Table:
+        number, inside = self._place(block)
+        # Waiting to try again would hold up the end of the process.
+        file = self._files[number] if is_needed else self._files[number].without_retries()
+        table = self._fetch(file, number, inside)
+        size, window = table.get_total_buffer_size(), self.most_open - 2
+        if size > 2 * self.weights[block] and size * window > self.cache.limit:
+            warn(
+                f"{self.where}: its {self.kind} take far more room than their footers say, so "
+                "cache_limit may not hold one window, and they may be fetched many times. Raise it."
+            )
+        return table
+
+    def _place(self, block: int) -> tuple[int, int]:
+        number = int(self._first_blocks.searchsorted(block, "right")) - 1
+        return number, int(block - self._first_blocks[number])
+
+    def _key(self, block: int) -> str:
+        number, inside = self._place(block)
+        return f"{self._identities[number]}-{inside}"
+
+    @property
+    def _process(self) -> _Process:
+        if self._own is None or self._own.pid != os.getpid():
+            self._own = _Process()
+        return self._own

@@ -1,0 +1,117 @@
+"""The order of a source that is fetched in blocks: few of them are needed at any time.
+
+>>> order = BlockOrder(ints([3, 3, 3, 3]), window=2)
+>>> (order.lap(0, 12, 0, key=5)(np.arange(12)) // 3).tolist()
+[1, 3, 3, 1, 1, 3, 0, 2, 2, 0, 0, 2]
+
+The lasting permutation moves whole blocks, so a part of a source lies in as few as can hold it. A
+lap shuffles its blocks, and then the samples within each window of them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from lightning_sampling.plan.integers import Ints, hashed, ints, make_key
+from lightning_sampling.plan.permutation import permute, shuffled
+
+IndexMap = Callable[[Ints], Ints]
+
+
+@dataclass(frozen=True, eq=False)
+class Runs:
+    """Runs of consecutive numbers, laid end to end. None is empty."""
+
+    begins: Ints
+    sizes: Ints
+
+    @classmethod
+    def of(cls, sizes: Ints) -> "Runs":
+        """All numbers from 0."""
+        return cls(np.cumsum(sizes) - sizes, sizes).only(sizes > 0)
+
+    @cached_property
+    def edges(self) -> Ints:
+        """The index at which each begins, and the end."""
+        return np.append(0, np.cumsum(self.sizes))
+
+    @property
+    def total(self) -> int:
+        return int(self.edges[-1])
+
+    def run_of(self, indices: Ints) -> Ints:
+        return self.edges.searchsorted(indices, "right") - 1
+
+    def __call__(self, indices: Ints) -> Ints:
+        runs = self.run_of(indices)
+        return ints(self.begins[runs] + indices - self.edges[runs])
+
+    def only(self, chosen: object) -> "Runs":
+        return Runs(self.begins[chosen], self.sizes[chosen])  # type: ignore[call-overload]
+
+    def shuffled(self, key: int) -> "Runs":
+        return self.only(shuffled(len(self.sizes), key))
+
+    def ascending(self) -> "Runs":
+        return self.only(self.begins.argsort())
+
+    def cut(self, *spans: tuple[int, int]) -> "Runs":
+        """What lies at these ranges of indices."""
+        begins, sizes = [], []
+        for first, end in spans:
+            edges = self.edges.clip(first, end)
+            begins.append(self.begins + edges[:-1] - self.edges[:-1])
+            sizes.append(np.diff(edges))
+        runs = Runs(np.concatenate(begins), np.concatenate(sizes))
+        return runs.only(runs.sizes > 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Lap:
+    runs: Runs
+    windows: Runs
+    """Of indices into `runs`."""
+    key: int
+
+    def __call__(self, indices: Ints) -> Ints:
+        numbers = self.windows.run_of(indices)
+        begins, sizes = self.windows.begins[numbers], self.windows.sizes[numbers]
+        return self.runs(begins + permute(indices - begins, sizes, hashed(self.key, numbers)))
+
+    @property
+    def same_block(self) -> float:
+        """The chance that two neighbouring samples are of one block."""
+        sizes = self.runs.sizes.astype(float)
+        of_window = self.windows.sizes[self.windows.run_of(self.runs.edges[:-1])]
+        return float((sizes * (sizes - 1) / np.maximum(of_window - 1, 1)).sum() / sizes.sum())
+
+
+class BlockOrder:
+    """`sizes` are the samples in each block, and `window` the most blocks that are shuffled."""
+
+    def __init__(self, sizes: Ints, window: int) -> None:
+        self.blocks, self.window = Runs.of(sizes), window
+        # A batch may reach from one lap into the next, and a lookup may be in a third.
+        self.lap = lru_cache(3)(self._lap)
+        self.in_order = lru_cache(2)(self._in_order)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return BlockOrder, (self.blocks.sizes, self.window)
+
+    def _lap(self, start: int, count: int, lasting_key: int, key: int) -> Lap:
+        """Of `count` samples of the lasting permutation from `start` on, which may wrap around."""
+        runs = self.blocks
+        if count < runs.total:
+            spans = (start, start + count), (0, max(start + count - runs.total, 0))
+            runs = runs.shuffled(lasting_key).cut(*spans)
+        runs = runs.shuffled(make_key(key, "blocks"))
+        # Evenly, since a short last window would be shuffled worse than the others.
+        windows = -(-len(runs.sizes) // self.window)
+        edges = runs.edges[np.arange(windows + 1) * len(runs.sizes) // windows]
+        return Lap(runs, Runs.of(np.diff(edges)), key)
+
+    def _in_order(self, start: int, end: int, lasting_key: int) -> Runs:
+        """A stretch of the lasting permutation, in the source's own order."""
+        return self.blocks.shuffled(lasting_key).cut((start, end)).ascending()

@@ -1,0 +1,184 @@
+"""Token files and text on demand, under `lm`."""
+
+import shutil
+import struct
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from lightning_sampling import SamplingDataModule, SamplingError
+
+from support.blocks import cached_blocks, on_demand
+from support.data import ROOT, flat, order, read_all
+from support.training import check_every_resume
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*too few (blocks|row groups)")
+
+CONCAT = {"max_length": 64, "packing": "concat"}
+# Sorted in part, so that interpolating in the index guesses badly.
+SIZES = np.append(np.ones(3000, int), np.random.default_rng(0).geometric(0.02, 800))
+ENDS = np.cumsum(SIZES)
+IDS = np.where(np.isin(np.arange(ENDS[-1]) + 1, ENDS), 0, np.arange(ENDS[-1]) % 60000 + 1)
+
+
+def bare():
+    IDS.astype("<u2").tofile("bare.bin")
+    return {"path": "bare.bin", "load": {"documents": True, "dtype": "uint16", "eos_id": 0}}
+
+
+def llm_c():
+    header = struct.pack("<256i", 20240801, 7, len(IDS), *[0] * 253)
+    Path("llm.bin").write_bytes(header + np.roll(IDS, 1).astype("<u4").tobytes())
+    return {"path": "llm.bin", "load": {"documents": True, "eos_id": 0}}
+
+
+def datatrove():
+    IDS.astype("<u2").tofile("0.ds"), ENDS.astype("<u8").tofile("0.ds.index")
+    (IDS % 7 > 1).tofile("0.ds.loss")
+    return {"path": "0.ds", "load": {"documents": True}}
+
+
+def megatron():
+    """A document of over 20 tokens is two sequences."""
+    starts = ENDS - SIZES
+    offsets = np.sort(np.append(starts, starts[SIZES > 20] + 20))
+    documents = np.append(offsets.searchsorted(starts), len(offsets))
+    header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, len(offsets), len(documents))
+    arrays = np.diff(offsets, append=len(IDS)).astype("<i4"), 2 * offsets, documents
+    Path("m.idx").write_bytes(header + b"".join(array.tobytes() for array in arrays))
+    IDS.astype("<u2").tofile("m.bin")
+    return {"path": "m.bin", "load": {"documents": True}}
+
+
+def samples(source, **module):
+    data = SamplingDataModule({"s": source}, 64, shuffle=False, **module)
+    keys = "input_ids", "labels", "position_ids"
+    return [[batch[key].tolist() for key in keys] for batch in data.train_dataloader()]
+
+
+@pytest.mark.parametrize("write", [bare, llm_c, datatrove, megatron])
+def test_documents_are_kept_apart_as_concat_does_with_a_plan(write, server):
+    source = write()
+    remote = {**source, "path": f"{server.url}/{source['path']}", "on_demand": True}
+    found = samples(remote, lm=CONCAT)
+    assert server.sent < 1.2 * sum(path.stat().st_size for path in Path().glob("[!.]*.*"))
+    if write is not datatrove:
+        assert found == samples(source, lm=CONCAT)
+        return
+    # A plan leaves out documents with nothing to train on.
+    ids, labels, positions = (
+        np.concatenate(batches).ravel() for batches in zip(*found, strict=True)
+    )
+    begins = np.isin(np.arange(len(ids)), ENDS) | (np.arange(len(ids)) % 64 == 0)
+    assert (ids == IDS[: len(IDS) // 64 * 64]).all() and ((positions == 0) == begins).all()
+    assert (labels == np.where((ids % 7 > 1) & ~begins, ids, -100)).all()
+
+
+def test_the_files_of_megatrons_own_writer():
+    shutil.copytree(ROOT / "tests/fixtures/megatron", "corpus")
+    source, lm = (
+        {"path": "corpus/wide.bin", "load": {"documents": True}},
+        {**CONCAT, "max_length": 8},
+    )
+    assert samples({**source, "on_demand": True}, lm=lm) == samples(source, lm=lm)
+
+
+def test_an_origin_has_the_row_once_for_each_of_its_documents():
+    data = on_demand(**megatron(), batch_size=4, module={"lm": CONCAT, "num_workers": 2})
+    for batch in data.train_dataloader():
+        rows = np.array(data.origin.rows)[batch.origin_index]
+        assert (batch.input_ids.numpy() == IDS[64 * rows + np.arange(64)]).all()
+    assert data.origin_at(0, len(data.train_dataloader()) - 1) == data.origin
+    assert "row 0" in data.show("s", 1)
+
+
+def test_every_resume_beside_a_packed_source():
+    source = {**datatrove(), "on_demand": True, "max_samples": 7, "val_split": 2}
+    other = {"dataset": [{"input_ids": list(range(1, 50))}] * 4}
+    check_every_resume(lambda: SamplingDataModule({"a": source, "b": other}, 5, lm=CONCAT))
+
+
+def test_rows_without_documents_are_those_of_the_mapped_file():
+    np.save("rows.npy", IDS[:40_000].astype(">i4").reshape(-1, 100))
+    np.save("tail.npy", IDS[:150].astype("<u2"))
+    source = {"path": "*.npy", "load": {"row_length": 100}}
+    mapped, fetched = (read_all({**source, "on_demand": on}) for on in (False, True))
+    assert np.array_equal(*([row["input_ids"] for row in rows] for rows in (mapped, fetched)))
+    lm = {"max_length": 100, "packing": "best_fit"}
+    assert samples({**source, "on_demand": True}, lm=lm) == samples(source, lm=lm)
+    previews = (
+        on_demand(**source, on_demand=on, module={"lm": lm}).preview() for on in (False, True)
+    )
+    assert len({str(preview.to_dict()["sources"]) for preview in previews}) == 1
+
+
+def test_damaged_files_and_wrong_options_are_named():
+    source = megatron()
+    with pytest.raises(SamplingError, match="never lists the documents. Set lm.packing: concat"):
+        samples({**source, "on_demand": True}, lm={"max_length": 64})
+    with pytest.raises(SamplingError, match="gives packed samples, and no rows for map"):
+        samples({**source, "on_demand": True, "map": dict}, lm=CONCAT)
+    with pytest.raises(SamplingError, match="holds the id .* but lm.tokenizer has"):
+        samples({**source, "on_demand": True}, lm={**CONCAT, "tokenizer": "bytes"})
+    Path("m.bin").write_bytes(Path("m.bin").read_bytes()[:-2])
+    with pytest.raises(SamplingError, match="m.bin: is cut short"):
+        samples({**source, "on_demand": True}, lm=CONCAT)
+    source, ends = datatrove(), ENDS.copy()
+    ends[[3400, 3401]] = ends[[3401, 3400]]
+    ends.tofile("0.ds.index")
+    with pytest.raises(SamplingError, match="0.ds.index: has documents that do not follow"):
+        samples({**source, "on_demand": True}, lm=CONCAT)
+    source = bare()
+    with pytest.warns(UserWarning, match="has no token 65000. Unless"):
+        samples(
+            {**source, "on_demand": True, "load": {**source["load"], "eos_id": 65000}}, lm=CONCAT
+        )
+
+
+def write_texts(path, texts):
+    pq.write_table(pa.table({"prompt": ["q: "] * len(texts), "completion": texts}), path, 4)
+    return {"path": path, "on_demand": True}
+
+
+def test_text_is_tokenized_as_it_is_drawn():
+    source = write_texts("a.parquet", ["word " * (1 + n % 9) for n in range(40)])
+    lm = {"tokenizer": "bytes", "max_length": 32, "overflow": "truncate_middle"}
+    assert samples(source, lm=lm) == samples({"path": "a.parquet"}, lm=lm)
+    with pytest.warns(UserWarning, match="is truncated and not split"):
+        samples(source, lm={**lm, "overflow": None})
+    with pytest.raises(SamplingError, match="s, row 5: has 34 tokens, more than lm.max_length 32"):
+        samples(source, lm={**lm, "overflow": "error"})
+
+
+def test_a_row_with_nothing_to_train_on_is_a_bad_row():
+    pq.write_table(pa.table({"text": ["some", "", "more"]}), "a.parquet")
+    module = {"lm": {"tokenizer": "bytes", "max_length": 32, "overflow": "error"}}
+    with pytest.raises(SamplingError, match="s, row 1: has no token to train on.*max_bad_rows"):
+        order(on_demand("a.parquet", module=module))
+    pairs = order(on_demand("a.parquet", module=module, max_bad_rows=1))
+    assert len(pairs) == 3 and {row for _, row in pairs} == {0, 2}
+
+
+def test_parquet_of_full_rows_stands_beside_packed_sources():
+    rows = IDS[: 64 * 30].reshape(30, 64).tolist()
+    pq.write_table(pa.table({"input_ids": rows}), "a.parquet", 4)
+    found = samples({"path": "a.parquet", "on_demand": True}, lm=CONCAT)
+    assert flat(ids for ids, *_ in found) == rows
+
+
+def test_weights_of_tokens_read_some_blocks_and_those_of_samples_none():
+    sources = {
+        "a": {**write_texts("a.parquet", ["x" * 6] * 200), "weight": 1},
+        "b": {**write_texts("b.parquet", ["x" * 26] * 200), "weight": 1},
+    }
+    module = {
+        "lm": {"tokenizer": "bytes", "max_length": 32, "overflow": "error"},
+        "epoch_size": 200,
+    }
+    assert "on demand" in str(SamplingDataModule(sources, **module).preview())
+    assert not cached_blocks()
+    preview = SamplingDataModule(sources, **module, weigh_by="tokens").preview()
+    assert preview.counts == {"a": 150, "b": 50} and "of tokens" in str(preview)
