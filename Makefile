@@ -39,6 +39,7 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.steering
 	.venv-bench/bin/python -m benchmarks.partitions
 	.venv-bench/bin/python -m benchmarks.bucketing
+	.venv-bench/bin/python -m benchmarks.on_demand
 
 chat-matrix: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.chat_matrix $(ARGS)

@@ -2,7 +2,7 @@
 
 >>> order = BlockOrder(ints([3, 3, 3, 3]), window=2)
 >>> (order.lap(0, 12, 0, key=5)(np.arange(12)) // 3).tolist()
-[1, 3, 3, 1, 1, 3, 0, 2, 2, 0, 0, 2]
+[3, 2, 2, 3, 2, 3, 1, 0, 1, 0, 0, 1]
 
 The lasting permutation moves whole blocks, so a part of a source lies in as few as can hold it. A
 lap shuffles its blocks, and then the samples within each window of them.

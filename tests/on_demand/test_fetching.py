@@ -4,6 +4,7 @@ import os
 import shutil
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import datasets
@@ -108,8 +109,11 @@ def test_the_disk_stays_under_the_limit_and_nothing_comes_twice(server, size):
         f"{server.url}/set/*.parquet", shuffle_blocks=4, module={"cache_limit": 16 * GROUP}
     )
     for _ in data.train_dataloader():
-        sizes = [entry.stat().st_size for entry in cached_blocks() if entry.exists()]
-        assert sum(sizes) <= 16 * GROUP
+        taken = 0
+        for entry in cached_blocks():
+            with suppress(FileNotFoundError):
+                taken += entry.stat().st_size
+        assert taken <= 16 * GROUP
     assert settled(server) < 1.1 * size
 
 

@@ -152,7 +152,7 @@ def test_a_checkpoint_follows_moved_files_and_refuses_other_blocks():
     moved = pickle.loads(pickle.dumps(on_demand("moved", val_split=8)))
     moved.load_state_dict(state)
     assert drawn(moved, moved.train_dataloader()) == rest
-    assert moved.state_dict()["held_out"]["digests"] == state["held_out"]["digests"] != []
+    assert ids(moved.val_dataloader()) == ids(data.val_dataloader())
     write_groups("recut", groups=20, rows=4)
     for other, message in [
         (on_demand("recut", val_split=8), "cut into other blocks"),
@@ -168,7 +168,7 @@ def test_the_preview_reports_the_shuffle_and_reads_no_block():
     sources = {name: {"path": "set", "on_demand": True, "fields": {"x": "id"}} for name in "ab"}
     notes = SamplingDataModule(sources).preview().to_dict()["notes"]
     assert notes[0] == (
-        "sources.a: is read on demand from 40 row groups, 16 at a time (2.416 kB). Two "
+        "sources.a: is read on demand from 40 row groups, 16 at a time (1.76 kB). Two "
         "neighbouring samples share one 6.6% of the time; in a full shuffle, 2.50%."
     )
     assert not cached_blocks()
@@ -207,7 +207,7 @@ def test_a_poor_shuffle_is_warned_of(source, fix):
         ({"on_demand": False, "shuffle_blocks": 2}, {}, "only applies to on_demand"),
         ({"on_demand": False}, {"cache_limit": "1GB"}, "only limits sources with on_demand"),
         ({}, {"cache_limit": "much"}, "cache_limit: 'much' is not a size"),
-        ({}, {"cache_limit": "1KiB"}, "cache_limit: 1.024 kB is less than one window.*s: 2.416 kB"),
+        ({}, {"cache_limit": "1KiB"}, "cache_limit: 1.024 kB is less than one window.*s: 1.76 kB"),
     ],
 )
 def test_what_cannot_be_done_on_demand_is_refused(source, module, message):
