@@ -38,7 +38,7 @@ def served(folder: Path) -> Iterator[str]:
 
     async def reply(request: web.Request) -> web.FileResponse:
         await asyncio.sleep(LATENCY)
-        if request.method == "GET":
+        if request.http_range.stop:
             sent.value += request.http_range.stop - request.http_range.start
         return web.FileResponse(folder / request.match_info["name"])
 

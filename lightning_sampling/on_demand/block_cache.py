@@ -106,7 +106,8 @@ class BlockCache:
             write(pa.PythonFile(file, "w"))
             file.flush()
             os.fsync(file.fileno())
-        with suppress(FileNotFoundError):  # It was evicted already.
+        # Under the lock, or a listing could miss it under both names. It may be evicted already.
+        with self._locked("total", waits=True), suppress(FileNotFoundError):
             draft.rename(self._path(key))
 
     def _make_room(self, size: int) -> None:

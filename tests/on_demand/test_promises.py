@@ -152,7 +152,8 @@ def test_a_checkpoint_follows_moved_files_and_refuses_other_blocks():
     moved = pickle.loads(pickle.dumps(on_demand("moved", val_split=8)))
     moved.load_state_dict(state)
     assert drawn(moved, moved.train_dataloader()) == rest
-    assert ids(moved.val_dataloader()) == ids(data.val_dataloader())
+    held = [each._core.mixture.opened["s"].held_out["val"].digest for each in (data, moved)]
+    assert held[0] == held[1]
     write_groups("recut", groups=20, rows=4)
     for other, message in [
         (on_demand("recut", val_split=8), "cut into other blocks"),

@@ -64,7 +64,9 @@ def test_documents_are_kept_apart_as_concat_does_with_a_plan(write, server):
     source = write()
     remote = {**source, "path": f"{server.url}/{source['path']}", "on_demand": True}
     found = samples(remote, lm=CONCAT)
-    assert server.sent < 1.2 * sum(path.stat().st_size for path in Path().glob("[!.]*.*"))
+    # Each byte once, and the search for a block's documents: a few pages, whatever its size.
+    size = sum(path.stat().st_size for path in Path().glob("[!.]*.*"))
+    assert server.sent < size + 4096 * len(cached_blocks())
     if write is not datatrove:
         assert found == samples(source, lm=CONCAT)
         return
