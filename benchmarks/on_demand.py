@@ -73,7 +73,7 @@ def reading(folder: Path, url: str) -> None:
     texts, tokens = [f"{n}.parquet" for n in range(8)], [f"{n}.bin" for n in range(8)]
     for seed, (text, ids) in enumerate(zip(texts, tokens, strict=True)):
         pq.write_table(labelled("text", 50_000, seed), folder / text, row_group_size=2000)
-        drawn = np.random.default_rng(seed).integers(0, 50_000, 40_000_000, np.uint16)
+        drawn = np.random.default_rng(seed).integers(0, 50_000, 20_000_000, np.uint16)
         np.where(drawn < 100, 0, drawn).tofile(folder / ids)
     print("| files | local | 50 ms away | ratio | an epoch fetches | `fraction: 0.1` fetches |")
     print("|---|---:|---:|---:|---:|---:|")
