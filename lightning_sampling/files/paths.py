@@ -4,7 +4,6 @@ import os
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -13,13 +12,13 @@ from lightning_sampling.config.load import FileOptions
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, listing, warn
 from lightning_sampling.files.braces import expand, has_braces
+from lightning_sampling.files.companions import other_name
 from lightning_sampling.files.data_file import DataFile, shown
 from lightning_sampling.files.formats import SHARD_SUFFIXES, SUFFIXES
 from lightning_sampling.files.formats.partitions import with_partitions
 from lightning_sampling.files.formats.token_layouts import COMPANIONS
 from lightning_sampling.files.listing import is_hidden
 from lightning_sampling.files.local_listing import list_local, local_root, real_place
-from lightning_sampling.files.remote import answer_in
 from lightning_sampling.files.remote_listing import has_remote_files, list_remote
 
 _NOT_DATA = re.compile(
@@ -100,7 +99,7 @@ def find(source: SourceConfig, paths: list[str], unread: list[str]) -> list[Foun
 def data_among(source: SourceConfig, found: list[Found], unread: list[str]) -> list[Found]:
     """Leave out what a folder holds beside its data, and say so."""
     companions = {
-        _other_name(entry.file.path, entry.file.suffix, suffix)
+        other_name(entry.file.path, entry.file.suffix, suffix)
         for entry in found
         for suffix in COMPANIONS.get(entry.file.suffix, ())
     }
@@ -125,27 +124,6 @@ def data_among(source: SourceConfig, found: list[Found], unread: list[str]) -> l
         warn(f"{source.where}.path: not reading {listing(others)}, {reason}. Use a glob to pick.")
     unread += others
     return [entry for entry in found if not entry.is_in_folder or entry.file.suffix in known]
-
-
-def beside(source: SourceConfig, file: DataFile, suffix: str) -> DataFile | None:
-    """The file that has another extension in place of this one's, if there is one."""
-    load = {**file.load, "format": "tokens"}
-    if file.url is None:
-        path = _other_name(file.path, file.suffix, suffix)
-        return DataFile.local(file.where, load, path) if os.path.isfile(path) else None
-    try:
-        (found,), _ = _list(source, _other_name(file.address, file.suffix, suffix))
-    except SamplingError as error:
-        # A signature is for one file, so the server may refuse to say.
-        answer = answer_in(error.__cause__)
-        if "does not exist" in str(error) or (answer and answer.status in (401, 403, 404, 410)):
-            return None
-        raise
-    return replace(found.file, load=load)
-
-
-def _other_name(path: str, old: str, new: str) -> str:
-    return path[: path.lower().rfind(old)] + new
 
 
 def files_of(found: list[Found], unread: list[str]) -> list[DataFile]:

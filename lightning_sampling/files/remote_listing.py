@@ -25,7 +25,7 @@ _SETUP_RETRIES = 4
 _BROKEN_LOGIN = re.compile(r"://[^/:@]*:(?!\d*[/?]|:)[^@]*[/?#][^@]*@")
 
 
-def list_remote(source: SourceConfig, url: str) -> Listing:
+def list_remote(source: SourceConfig, url: str, depth: int | None = None) -> Listing:
     def described(name: str, info: dict[str, Any], pinned: str | None) -> DataFile:
         version = next(iter(versions_in(info).values()), "")
         if not version and not source.streaming:
@@ -41,7 +41,7 @@ def list_remote(source: SourceConfig, url: str) -> Listing:
         if not commit:
             fs.invalidate_cache()
         at_commit = commit + root.removeprefix(repository)
-        found = (False, _on_web(fs, root)) if is_web(url) else _in_store(fs, at_commit)
+        found = (False, _on_web(fs, root)) if is_web(url) else _in_store(fs, at_commit, depth)
         if found is None:
             raise SamplingError(
                 f"{source.where}.path: {shown(url)} does not exist. Check the spelling."
@@ -107,12 +107,12 @@ def _on_web(fs: Any, root: str) -> Infos:
     return dict(zip(names, at_once(partial(web_info, fs), names), strict=True))
 
 
-def _in_store(fs: Any, root: str) -> tuple[bool, Infos] | None:
+def _in_store(fs: Any, root: str, depth: int | None) -> tuple[bool, Infos] | None:
     """Whether it is a folder, and its files. None if nothing is there."""
     if fs.isfile(root):
         return False, {root: fs.info(root)}
     if fs.isdir(root):
-        return True, fs.find(root, detail=True)
+        return True, fs.find(root, maxdepth=depth, detail=True)
     if glob.has_magic(root):
         return False, _matches(fs, root)
     # `isfile` and `isdir` say no to any failure, such as a wrong password.

@@ -27,6 +27,7 @@ from lightning_sampling.config.options import is_target
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, listing, warn
 from lightning_sampling.files import paths
+from lightning_sampling.files.companions import Companions
 from lightning_sampling.files.convert import count_rows, read_files
 from lightning_sampling.files.data_file import DataFile, shown
 from lightning_sampling.files.formats import check_load, format_of
@@ -269,7 +270,7 @@ class Contents:
         if source.streaming:
             raise files[0].error("is memory-mapped, not streamed. Remove streaming: true.")
         content = RangedBytes() if source.on_demand else Bytes()
-        layouts = layouts_of(files, partial(paths.beside, source), content)
+        layouts = layouts_of(files, Companions(source), content)
         if lm and not source.load.get("documents") and any(e.width is None for e in layouts):
             self.doubts += [_ACROSS_DOCUMENTS] * (_ACROSS_DOCUMENTS not in self.doubts)
         tokens = (

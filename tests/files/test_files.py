@@ -20,7 +20,7 @@ import pytest
 from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.files.formats import text
 
-from support.data import REFERENCE, ids, read_all, write_jsonl, write_shards
+from support.data import REFERENCE, ROOT, ids, read_all, write_jsonl, write_shards
 
 ROWS = [
     {"id": 1, "text": "café, au lait", "score": 1.5},
@@ -362,6 +362,9 @@ def test_s3():
         for way in ("streaming", "on_demand"):
             data = SamplingDataModule({"a": {**source, way: True}}, 2, num_workers=2)
             assert sorted(ids(data.train_dataloader())) == list(range(11))
+        bucket.put(str(ROOT / "tests/fixtures/megatron/wide.*"), "corpus/tokens/")
+        tokens = {**source, "path": "s3://corpus/tokens/*.bin", "on_demand": True}
+        assert read_all({**tokens, "load": {**source["load"], "row_length": 4}})
         with pytest.raises(SamplingError, match="s3://corpus/gone.csv does not exist"):
             read_all({**source, "path": "s3://corpus/gone.csv"})
     finally:

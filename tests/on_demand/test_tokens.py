@@ -4,6 +4,7 @@ import shutil
 import struct
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -77,6 +78,19 @@ def test_documents_are_kept_apart_as_concat_does_with_a_plan(write, server):
     begins = np.isin(np.arange(len(ids)), ENDS) | (np.arange(len(ids)) % 64 == 0)
     assert (ids == IDS[: len(IDS) // 64 * 64]).all() and ((positions == 0) == begins).all()
     assert (labels == np.where((ids % 7 > 1) & ~begins, ids, -100)).all()
+
+
+def test_a_store_is_listed_for_indexes_and_masks_and_not_asked_for_each(monkeypatch):
+    source, store = datatrove(), fsspec.filesystem("memory")
+    for name in ("0.ds", "0.ds.index", "0.ds.loss"):
+        for copy in range(3):
+            store.put(name, f"/bucket/set [1]/{copy}{name}")
+    asked, isfile = [], type(store).isfile
+    monkeypatch.setattr(type(store), "isfile", lambda s, at: asked.append(at) or isfile(s, at))
+    remote = {**source, "path": "memory://bucket/set [1]", "on_demand": True, "split": "train[:64]"}
+    assert samples(remote, lm=CONCAT) == samples({**remote, "path": "0.ds"}, lm=CONCAT)
+    assert not [path for path in asked if ".ds." in path]
+    store.rm("/bucket", recursive=True)
 
 
 def test_the_files_of_megatrons_own_writer():
