@@ -17,33 +17,32 @@ class Companions:
 
     def __init__(self, source: SourceConfig) -> None:
         self._source, self._lock = source, threading.Lock()
-        self._folders: dict[str, dict[str, DataFile]] = {}
+        self._folders: dict[tuple[str, str], dict[str, DataFile]] = {}
 
     def __call__(self, file: DataFile, suffix: str) -> DataFile | None:
         load, path = {**file.load, "format": "tokens"}, other_name(file.path, file.suffix, suffix)
         if file.url is None:
             return DataFile.local(file.where, load, path) if os.path.isfile(path) else None
-        folder, _, name = file.address.rpartition("/")
-        if is_web(file.url):
-            found = self._asked_for(path)
-        elif file.url.endswith(name) or "::" in file.url:
-            # One who names each file may have no right to list them.
-            found = self._asked_for(other_name(file.address, file.suffix, suffix))
+        folder, _, name = file.path.rpartition("/")
+        # One who names each file may have no right to list them.
+        if is_web(file.url) or file.url.partition("::")[0].endswith(name):
+            found = self._asked_for(file.url, path)
         else:
-            found = self._listed(folder).get(path)
+            found = self._listed(file.url, folder).get(path)
         return found and replace(found, load=load)
 
-    def _listed(self, folder: str) -> dict[str, DataFile]:
+    def _listed(self, url: str, folder: str) -> dict[str, DataFile]:
         """Once. A request for each file from each rank would pass any store's rate limit."""
         with self._lock:
-            if folder not in self._folders:
-                files = list_remote(self._source, folder, depth=1).files
-                self._folders[folder] = {file.path: file for file in files}
-            return self._folders[folder]
+            if (url, folder) not in self._folders:
+                files = list_remote(self._source, url, at=folder, depth=1).files
+                self._folders[url, folder] = {file.path: file for file in files}
+            return self._folders[url, folder]
 
-    def _asked_for(self, url: str) -> DataFile | None:
+    def _asked_for(self, url: str, path: str) -> DataFile | None:
         try:
-            return next(iter(list_remote(self._source, url).files), None)
+            files = list_remote(self._source, path if is_web(url) else url, at=path).files
+            return files[0] if files else None
         except SamplingError as error:
             # A signature is for one file, so the server may refuse to say.
             answer = answer_in(error.__cause__)

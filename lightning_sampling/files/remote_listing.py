@@ -25,7 +25,11 @@ _SETUP_RETRIES = 4
 _BROKEN_LOGIN = re.compile(r"://[^/:@]*:(?!\d*[/?]|:)[^@]*[/?#][^@]*@")
 
 
-def list_remote(source: SourceConfig, url: str, depth: int | None = None) -> Listing:
+def list_remote(
+    source: SourceConfig, url: str, *, at: str | None = None, depth: int | None = None
+) -> Listing:
+    """`at` is another path on the same file system, to be listed in its place."""
+
     def described(name: str, info: dict[str, Any], pinned: str | None) -> DataFile:
         version = next(iter(versions_in(info).values()), "")
         if not version and not source.streaming:
@@ -37,7 +41,7 @@ def list_remote(source: SourceConfig, url: str, depth: int | None = None) -> Lis
         return DataFile(source.where, source.load, name, url, size, version, pinned=pinned)
 
     def listed(fs: Any, root: str) -> Listing:
-        repository, commit = _pin(fs, root)
+        repository, commit = _pin(fs, root := root if at is None else at)
         if not commit:
             fs.invalidate_cache()
         at_commit = commit + root.removeprefix(repository)
