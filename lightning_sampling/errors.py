@@ -5,11 +5,15 @@ import traceback
 import unicodedata
 import warnings
 from collections.abc import Iterable
+from contextvars import ContextVar
 
 from lightning_sampling.redaction import scrubbed
 
 _BIDI_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 _LONGEST_SECRET = 4096
+
+held_warnings: ContextVar[list[str] | None] = ContextVar("held_warnings", default=None)
+"""Set where work is done for another process, which is the one to show them."""
 
 
 class SamplingError(ValueError):
@@ -23,7 +27,10 @@ class SamplingError(ValueError):
 
 
 def warn(message: str) -> None:
-    warnings.warn(printable(scrubbed(message)), stacklevel=3)
+    if (held := held_warnings.get()) is None:
+        warnings.warn(printable(scrubbed(message)), stacklevel=3)
+    else:
+        held.append(scrubbed(message))
 
 
 def printable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""What the two Hydra commands share."""
+"""What the Hydra commands share."""
 
 import functools
 import logging

@@ -1,8 +1,12 @@
-"""Read whole files, once, into the cache."""
+"""Read whole files, once, into the cache. Each is a part."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+
+import pyarrow as pa
 
 from lightning_sampling.config.load import DelimitedOptions
 from lightning_sampling.files.data_file import DataFile
@@ -11,46 +15,90 @@ from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.files.formats.columnar import count_parquet
 from lightning_sampling.files.formats.delimited import text_columns
 from lightning_sampling.files.identity import files_identity
-from lightning_sampling.storage.cache import cached, progress, remembered
+from lightning_sampling.storage.cache import entry, remembered
 from lightning_sampling.storage.failures import (
     NO_PART,
     BadRow,
     Failure,
     Failures,
-    save_failures,
-    saved_failures,
 )
-from lightning_sampling.storage.stored import Batch, StoredRows, write_rows
+from lightning_sampling.storage.parts import (
+    Advance,
+    Joining,
+    Part,
+    Runner,
+    assembled,
+    keep_failures,
+)
+from lightning_sampling.storage.stored import Batch, StoredRows, batches_of, join_rows, write_part
+
+_BLANK = "blank"
+"""Marks a file that has only bad rows, and so no good one to hold their places."""
+_TEXTS = "texts.json"
 
 
-def read_files(files: list[DataFile]) -> tuple[StoredRows, list[Failure]]:
+def read_files(
+    files: list[DataFile], runner: Runner | None = None
+) -> tuple[StoredRows, list[Failure]]:
     """All rows, and those among them that could not be parsed and must not be used."""
-    where, failures = files[0].where, Failures(files[0].max_bad_rows)
+    where, runner = files[0].where, runner or Runner()
+    key = files_identity(files, whole=True, runner=runner)
+
+    def cut() -> list[Part]:
+        parts = []
+        for number, (file, keyed) in enumerate(_with_shared_types(files, runner)):
+            own = key if len(files) == 1 else files_identity([keyed], whole=True)
+            parts.append(Part(entry(where, "files", own), partial(_convert, file, number)))
+        return parts
+
+    def named(failure: Failure) -> Failure:
+        return failure._replace(message=_opening(files[failure.part]) + failure.message)
+
+    work = runner.work(where, "reading", {f"{where}.load": files[0].load})
+    joining = Joining(_join, named, files[0].max_bad_rows)
+    folder, failures = assembled(runner, work, entry(where, "joined", key), cut, joining)
+    return StoredRows(folder), [failure._replace(part=NO_PART) for failure in failures]
+
+
+def _opening(file: DataFile) -> str:
+    return f"{file.where}: {file.name}"
+
+
+def _convert(file: DataFile, number: int, folder: Path, advance: Advance) -> None:
+    done = 0
 
     def batches() -> Iterator[Batch]:
-        done = 0
-        with progress(f"{where}: reading") as bar:
-            for part, file in enumerate(_with_shared_types(files)):
-                first = done
-                for rows, _ in read_chunks(file, Bookmark(), whole=True):
-                    if file.max_bad_rows and isinstance(rows, list):
-                        for number, row in enumerate(rows, done):
-                            failures.notes(row, number, part)
-                    done += len(rows)
-                    bar.update(len(rows))
-                    yield rows
-                if done == first and format_of(file) not in ("parquet", "arrow"):
-                    raise file.error("is empty. Write it again, or leave it out of path.")
+        nonlocal done
+        for rows, _ in read_chunks(file, Bookmark(), whole=True):
+            if file.max_bad_rows and isinstance(rows, list):
+                for place, row in enumerate(rows, done):
+                    failures.notes(row, place, number)
+            done += len(rows)
+            advance(len(rows))
+            yield rows
+        if not done and format_of(file) not in ("parquet", "arrow"):
+            raise file.error("is empty. Write it again, or leave it out of path.")
 
-    def opening(part: int) -> str:
-        return f"{where}: {files[part].name}"
+    with Failures(file.max_bad_rows) as failures:
+        write_part(folder, _filled(batches()) if file.max_bad_rows else batches())
+    kept = [Failure(0, f.row, f.message.removeprefix(_opening(file))) for f in failures]
+    keep_failures(folder, kept)
+    if 0 < len(kept) == done:
+        (folder / _BLANK).touch()
 
-    def convert(folder: Path) -> None:
-        write_rows(folder, _filled(batches()) if files[0].max_bad_rows else batches())
-        save_failures(folder, failures, opening)
 
-    folder = cached(where, "files", files_identity(files, whole=True), convert)
-    return StoredRows(folder), [f._replace(part=NO_PART) for f in saved_failures(folder, opening)]
+def _join(folder: Path, parts: Sequence[Part]) -> None:
+    folders = [part.folder for part in parts]
+    blanks = {part for part in folders if (part / _BLANK).exists()}
+    others = (batch for part in folders if part not in blanks for batch in batches_of(part))
+    if not blanks or (good := next(others, None)) is None:
+        return join_rows(folder, folders)
+
+    def batches(part: Path) -> Iterable[pa.RecordBatch]:
+        own = batches_of(part)
+        return [good[:1]] * sum(map(len, own)) if part in blanks else own
+
+    join_rows(folder, folders, batches)
 
 
 def _filled(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -76,20 +124,40 @@ def _filled(batches: Iterator[Batch]) -> Iterator[Batch]:
     yield [{"text": ""}] * owed
 
 
-def _with_shared_types(files: list[DataFile]) -> list[DataFile]:
-    """A column that is text in one table is text in all, even where it looks like numbers."""
-    tables = [file for file in files if format_of(file) in ("csv", "tsv")]
+def _with_shared_types(files: list[DataFile], runner: Runner) -> list[tuple[DataFile, DataFile]]:
+    """A column that is text in one table is text in all, even where it looks like numbers.
+
+    Each file as it is read, and with only the options that change its rows, for its key.
+    """
+    where, tables = files[0].where, [file for file in files if format_of(file) in ("csv", "tsv")]
     given = files[0].options(DelimitedOptions).dtype if len(tables) > 1 else None
     if len(tables) < 2 or isinstance(given, str):
-        return files
-    found = {f.path: text_columns(f, prefer_tabs=format_of(f) == "tsv") for f in tables}
+        return [(file, file) for file in files]
+    parts = {
+        f.path: Part(
+            entry(where, "types", files_identity([f], whole=True)), partial(_find_texts, f)
+        )
+        for f in tables
+    }
+    runner.run(runner.work(where, "finding types"), list(parts.values()))
+    found = {path: json.loads((part.folder / _TEXTS).read_text()) for path, part in parts.items()}
     texts = {name for columns in found.values() for name, is_text in columns.items() if is_text}
 
-    def typed(file: DataFile) -> DataFile:
-        dtype = dict.fromkeys(texts & found[file.path].keys(), "str")
-        return replace(file, load={**file.load, "dtype": dtype | (given or {})})
+    def typed(file: DataFile, names: list[str]) -> DataFile:
+        dtype = dict.fromkeys(names, "str") | (given or {})
+        return replace(file, load={**file.load, "dtype": dtype}) if names else file
 
-    return [typed(file) if file.path in found else file for file in files]
+    def both(file: DataFile) -> tuple[DataFile, DataFile]:
+        own = found.get(file.path, {})
+        names = [name for name in own if name in texts]
+        return typed(file, names), typed(file, [name for name in names if not own[name]])
+
+    return list(map(both, files))
+
+
+def _find_texts(file: DataFile, folder: Path, advance: Advance) -> None:
+    texts = text_columns(file, prefer_tabs=format_of(file) == "tsv")
+    (folder / _TEXTS).write_text(json.dumps(texts))
 
 
 def count_rows(files: list[DataFile]) -> int:

@@ -1,12 +1,9 @@
-"""Encoded rows, by number: read in place where they are token ids already, else from the cache."""
+"""Encoded rows, by number. Those that are token ids already are read in place."""
 
-import json
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from enum import IntEnum
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,21 +15,15 @@ from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.formats.tokens import TokenDocuments, TokenRows
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.in_place import InPlace, InSample
-from lightning_sampling.lm.pairs import both_trained
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.lm.token_ids import MASKS, runs_of
 from lightning_sampling.plan.integers import Ints, ints
-from lightning_sampling.sources.bad_rows import BadRows
-from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.storage.arrow import ArrowReader
-from lightning_sampling.storage.cache import cached, progress
-from lightning_sampling.storage.failures import BadRow, save_failures, saved_failures
+from lightning_sampling.storage.failures import BadRow
 from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.storage.rows import ArrowView
-from lightning_sampling.storage.stored import StoredRows, write_rows
 
-_CHUNK_ROWS = 1024
 _CHUNK_TOKENS = 1 << 20
 
 
@@ -132,7 +123,7 @@ class _ArrowIds:
 
     def measure(self) -> Measures:
         rows = self._in_table(np.arange(len(self._rows)))
-        return Measures.of_plain(_lengths(self._view.table[self._name])[rows])
+        return Measures.of_plain(lengths_of(self._view.table[self._name])[rows])
 
     def read(self, numbers: Ints) -> Iterable[InPlace]:
         lists = zip(self._reader.lists(0, self._in_table(numbers)), numbers.tolist(), strict=True)
@@ -176,51 +167,6 @@ class _TokenFileDocuments:
             yield InPlace(ids, None if is_plain else ints(runs_of(mask)).reshape(-1, 2))
 
 
-class _Encoded:
-    """`layout` holds the kind, the trained tokens, the first document's length and span edges."""
-
-    def __init__(self, rows: Selection, encoder: Encoder, key: str, bad_rows: BadRows) -> None:
-        notes, failures, goes_on = Counter[str](), bad_rows.new_failures(), bool(bad_rows.limit)
-
-        def batches() -> Iterator[pa.RecordBatch]:
-            with progress(f"{rows.where}: tokenizing", len(rows)) as bar:
-                for addresses in rows.chunks(_CHUNK_ROWS):
-                    with borrowed(0):
-                        values = (rows.read_tolerantly if goes_on else rows.read)(addresses)
-                    numbers = rows.origin_rows(addresses).tolist()
-                    encoded, noted = encoder(values, numbers, goes_on=goes_on)
-                    for sample, number in zip(encoded, numbers, strict=True):
-                        failures.notes(sample, number)
-                    samples = emptied(encoded)
-                    notes.update(noted)
-                    bar.update(len(samples))
-                    tokens = _list_array([sample.tokens.numpy() for sample in samples])
-                    layouts = _list_array(list(map(_layout, samples)))
-                    yield pa.record_batch([tokens, layouts], names=["tokens", "layout"])
-
-        def build(folder: Path) -> None:
-            write_rows(folder, batches())
-            (folder / "notes.json").write_text(json.dumps(notes))
-            save_failures(folder, failures, lambda _: rows.where)
-
-        self._folder = cached(rows.where, "encoded", key, build)
-        bad_rows.count_at_setup(saved_failures(self._folder, lambda _: rows.where))
-        self._stored = StoredRows(self._folder)
-
-    def measure(self) -> Measures:
-        layouts = self._stored.table["layout"]
-        kinds, trained = (ints(pc.list_element(layouts, at).to_numpy()) for at in (0, 1))
-        notes = json.loads((self._folder / "notes.json").read_text())
-        return Measures(_lengths(self._stored.table["tokens"]), kinds, trained, notes)
-
-    def read(self, numbers: Ints) -> Iterable[InPlace]:
-        columns = [self._stored.reader.lists(column, numbers) for column in (0, 1)]
-        for tokens, layout in zip(*columns, strict=True):
-            kind, _, first = layout[:3].tolist()
-            spans = None if kind == Kind.PLAIN else layout[3:].reshape(-1, 2)
-            yield InPlace(tokens, spans, first if kind == Kind.PAIR else None)
-
-
 def emptied(encoded: list[Any]) -> list[LanguageModelSample]:
     """A bad row is a document with no tokens, which is in no sample."""
     return [LanguageModelSample([]) if type(sample) is BadRow else sample for sample in encoded]
@@ -230,22 +176,13 @@ def name_of(rows: Selection, document: int) -> str:
     return f"{rows.where}, row {rows.origin_rows(rows.locate(ints([document])))[0]}"
 
 
-def _lengths(lists: pa.ChunkedArray) -> Ints:
+def lengths_of(lists: pa.ChunkedArray) -> Ints:
     return ints(pc.list_value_length(lists).to_numpy())
 
 
-def _layout(sample: LanguageModelSample) -> Ints:
-    spans = (both_trained(sample) if sample.chosen_spans else sample).loss_spans
-    edges = [edge for span in spans for edge in span]
-    return ints([kind_of(sample), trained_tokens(sample), sum(sample.lengths[:1]), *edges])
-
-
-def _list_array(arrays: list[Ints]) -> pa.Array:
-    values = pa.array(np.concatenate(arrays)).cast(pa.uint32())
-    return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, arrays)]), values)
-
-
-def open_documents(rows: Selection, encoder: Encoder, bad_rows: BadRows) -> tuple[Documents, str]:
+def open_documents(
+    rows: Selection, encoder: Encoder, tokenize: Callable[[Selection], Documents]
+) -> tuple[Documents, str]:
     """The documents of some rows, and a key that changes when they do."""
     key = fingerprint(rows.identity, encoder.identity)
     if isinstance(rows.rows, TokenRows) and encoder.fields in (None, {"input_ids": "input_ids"}):
@@ -253,9 +190,7 @@ def open_documents(rows: Selection, encoder: Encoder, bad_rows: BadRows) -> tupl
     if isinstance(rows.rows, TokenDocuments) and encoder.fields is None:
         return _TokenFileDocuments(rows, rows.rows), key
     column = _plain_ids_column(rows, encoder)
-    if column is None:
-        return _Encoded(rows, encoder, key, bad_rows), key
-    return _ArrowIds(rows, column), key
+    return tokenize(rows) if column is None else _ArrowIds(rows, column), key
 
 
 def _plain_ids_column(rows: Selection, encoder: Encoder) -> str | None:

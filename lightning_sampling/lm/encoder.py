@@ -24,6 +24,7 @@ ENCODING = 2
 """Raise this when a row would get other tokens, spans or notes. It is in the cache's keys."""
 
 _Read = tuple[Sequence[Document], set[Note]]
+_Noted = tuple[list[Any], list[set[Note]]]
 
 
 @dataclass(frozen=True)
@@ -46,21 +47,27 @@ class Encoder:
 
         `goes_on` makes a `BadRow` of a failure. Rows may then be such already.
         """
+        samples, notes = self.with_notes(rows, places, goes_on=goes_on)
+        tally = Counter(note.value for of_row in filter(None, notes) for note in of_row)
+        if bad := goes_on and list(map(type, samples)).count(BadRow):
+            tally["bad_documents"] = bad
+        return samples, tally
+
+    def with_notes(self, rows: list[Any], places: Sequence[object], *, goes_on: bool) -> _Noted:
+        """The same, with each row's own notes."""
         if not goes_on:
             return self._all(rows, places)
         if BadRow not in map(type, rows):
             if not isinstance(together := attempt(self._all, rows, places), BadRow):
                 return together
-        samples, notes = list[Any](), Counter[str]()
+        samples, notes = list[Any](), list[set[Note]]()
         for row, place in zip(rows, places, strict=True):
             alone = attempt(lambda row, place: self._all([row], [place]), row, place)
             samples += [alone] if isinstance(alone, BadRow) else alone[0]
-            notes.update(["bad_documents"] if isinstance(alone, BadRow) else alone[1])
+            notes += [set()] if isinstance(alone, BadRow) else alone[1]
         return samples, notes
 
-    def _all(
-        self, rows: list[Any], places: Sequence[object]
-    ) -> tuple[list[LanguageModelSample], Counter[str]]:
+    def _all(self, rows: list[Any], places: Sequence[object]) -> _Noted:
         try:
             read = list(map(self._read, rows))
             encoded = self._encode(read)
@@ -88,7 +95,7 @@ class Encoder:
             reason = SamplingError(problem) if problem else error
             raise row_error(self.where, place, "encoding it", reason) from error
 
-    def _encode(self, read: list[_Read]) -> tuple[list[LanguageModelSample], Counter[str]]:
+    def _encode(self, read: list[_Read]) -> _Noted:
         flat = [document for documents, _ in read for document in documents]
         texts = [document for document in flat if isinstance(document, Completion)]
         chats = [document for document in flat if isinstance(document, Conversation)]
@@ -103,14 +110,13 @@ class Encoder:
             notes |= encoded.notes
             return LanguageModelSample(np.array(encoded.ids), loss_spans=encoded.spans)
 
-        samples, tally = [], Counter[str]()
+        samples = []
         for documents, notes in read:
             encoded = [sample_of(document, notes) for document in documents]
             samples.append(
                 pair_of(*encoded) if len(encoded) == 2 else LanguageModelSample.join(encoded)
             )
-            tally.update(note.value for note in notes)
-        return samples, tally
+        return samples, [notes for _, notes in read]
 
     def _needed_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

@@ -29,6 +29,7 @@ from lightning_sampling.lm.overflow import SHORTENED, cut, shorten
 from lightning_sampling.lm.packing import PACKINGS, Concat, PackingPlan
 from lightning_sampling.lm.padding import has_label, pad_id_of, padding, with_padding
 from lightning_sampling.lm.sample import LanguageModelSample
+from lightning_sampling.lm.tokenized import Tokenizing
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.plan.permutation import shuffled
 from lightning_sampling.sources.sized import Barred, Flags, SizedSource
@@ -255,15 +256,15 @@ class TokenFileSource(TokenSource):
 
 def pack(
     source: SizedSource,
-    encoder: Encoder,
+    tokenizing: Tokenizing,
     lm: LanguageModelConfig,
     seed: int | None,
     *,
     keeps_tail: bool,
 ) -> PackedSource | TokenFileSource:
     """`seed` shuffles the documents before they are packed, and deals them anew."""
-    rows = source.selection
-    documents, identity = open_documents(rows, encoder, source.bad_rows)
+    rows, encoder = source.selection, tokenizing.encoder
+    documents, identity = open_documents(rows, encoder, tokenizing)
     if isinstance(documents, TokenFileIds) and 1 < documents.length <= lm.max_length:
         if lm.packing == "none" or documents.length == lm.max_length:
             return TokenFileSource(source, documents.length)

@@ -98,7 +98,7 @@ class SizedSplit(_Split):
         rows = recipe.preprocessed(recipe.capped(rows, source.limit, "limit"))
         options = ("hold_out_by", "stratify_by") if amounts else ()
         rows, keys = self.keyed(recipe, rows, (*options, "partition_by"))
-        holder, as_loaded = Holder(recipe, rows, keys), partial(self._as_loaded, rows)
+        whole, holder, as_loaded = rows, Holder(recipe, rows, keys), partial(self._as_loaded, rows)
         for role, amount in amounts.items():
             held, rows = holder.split(rows, role, amount)
             held_out[role] = HeldOut(
@@ -107,10 +107,7 @@ class SizedSplit(_Split):
             selections[role] = recipe.capped(held, source.hold_out(role)[1], f"max_{role}_samples")
         excluded = recipe.excluded(rows, len(self.rows))
         selections["train"] = rows
-        by_role = {
-            role: recipe.sized(rows, role, self.is_table, keys.get("partition_by"))
-            for role, rows in selections.items()
-        }
+        by_role = recipe.carved(whole, selections, self.is_table, keys.get("partition_by"))
         if len(excluded):
             by_role["train"] = [recipe.excluding(each, excluded) for each in by_role["train"]]
         return Carved(by_role, len(self.rows), held_out)
@@ -207,7 +204,7 @@ class StreamedSplit(_Split):
         if source.split is None:
             source.check_kind(is_stream=True)
         if cap is None and self.files:
-            return recipe.preprocessed(recipe.parsed(*read_files(self.files)))
+            return recipe.preprocessed(recipe.parsed(*read_files(self.files, recipe.runner)))
         if source.self_sharding:
             raise SamplingError(
                 f"{source.where}.{role}_split: under self_sharding no reader sees all of this "

@@ -52,6 +52,7 @@ from lightning_sampling.sources.functions import build
 from lightning_sampling.sources.hugging_face import HuggingFaceRows, whole_files
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.tables import TableRows
+from lightning_sampling.storage.parts import Runner
 from lightning_sampling.streams.parts import FilePart, iterable_parts
 
 Openers = dict[str, Callable[[], Split]]
@@ -65,8 +66,8 @@ _IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
 class Contents:
     """A split is read only when its opener is called."""
 
-    def __init__(self, source: SourceConfig, config: Config) -> None:
-        self._source, self._config = source, config
+    def __init__(self, source: SourceConfig, config: Config, runner: Runner) -> None:
+        self._source, self._config, self._runner = source, config, runner
         self.in_folder: dict[str, list[Found]] = {}
         """The files of a folder, by the split that their names say."""
         self.read: set[str] = set()
@@ -255,7 +256,7 @@ class Contents:
             count = partial(count_rows, files) if formats == {"parquet"} else None
             split = StreamedSplit([FilePart(file) for file in files], is_table, count, files)
         else:
-            rows, unparsed = read_files(files)
+            rows, unparsed = read_files(files, self._runner)
             split = SizedSplit(rows, is_table, unparsed=unparsed)
             classes = partial(classes_in_files, files, rows.table.schema)
         if not (self._source.streaming and files[0].url):

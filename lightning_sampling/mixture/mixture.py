@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
@@ -24,8 +25,10 @@ from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.log import packed_rows
 from lightning_sampling.plan.schedule import Schedule
 from lightning_sampling.plan.terms import Terms
+from lightning_sampling.sources.engine import Engine
 from lightning_sampling.sources.functions import resolve
 from lightning_sampling.sources.source import Source
+from lightning_sampling.storage.parts import Work
 
 MOST_WARNINGS = 12
 """Each stage of a long schedule, or each partition, may have one. The preview holds them all."""
@@ -39,15 +42,20 @@ class Mixture:
         collate_fn = resolve(config.collate_fn, "collate_fn")
         self.tokenizer = open_tokenizer(config.lm) if config.lm else None
         by_name, uses = dict[str, Opened](), []
-        for source in config.sources.values():
-            made, used = open_source(Recipe(source, config, self.tokenizer, collate_fn))
-            for name in made.keys() & (by_name.keys() | config.sources.keys() - {source.name}):
-                raise SamplingError(
-                    f"{source.where}.partition_by: makes a source {name}, and there is one of "
-                    "that name. Rename it."
-                )
-            by_name |= made
-            uses += used
+        self.work: list[Work] = []
+        """What was prepared in parts, or found in the cache."""
+        with closing(Engine(config.executor)) as engine:
+            for source in config.sources.values():
+                recipe = Recipe(source, config, self.tokenizer, collate_fn, engine)
+                made, used = open_source(recipe)
+                for name in made.keys() & (by_name.keys() | config.sources.keys() - {source.name}):
+                    raise SamplingError(
+                        f"{source.where}.partition_by: makes a source {name}, and there is one of "
+                        "that name. Rename it."
+                    )
+                by_name |= made
+                uses += used
+                self.work += recipe.runner.take_work()
         self.names = sorted(by_name)
         self.opened = {name: by_name[name] for name in self.names}
         self.ledgers = {opened.config.name: opened.ledger for opened in by_name.values()}

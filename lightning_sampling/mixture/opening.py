@@ -46,7 +46,7 @@ class Opened:
 
 def open_source(recipe: Recipe) -> tuple[dict[str, Opened], list[Use]]:
     """By the name of each partition, or by its own."""
-    source, splits = recipe.source, Splits(recipe.source, recipe.config)
+    source, splits = recipe.source, Splits(recipe.source, recipe.config, recipe.runner)
     # Test rows go first, so that they stay the same when the validation share is changed.
     wanted = {role: held for role in ("test", "val") if (held := splits.hold_out(role))}
     if source.split is None and not wanted:

@@ -2,7 +2,8 @@
 
 import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -15,14 +16,19 @@ from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.forms import Forms
 from lightning_sampling.lm.notes import NoteWarnings
 from lightning_sampling.lm.packed import WindowPacker, nothing_to_train, pack
+from lightning_sampling.lm.tokenized import Tokenizing
 from lightning_sampling.lm.tokenizer import Tokenizer
 from lightning_sampling.mixture.exclusions import excluded_rows
 from lightning_sampling.mixture.partitions import among, partitioned
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.sources.bad_rows import BadRows, Ledger
+from lightning_sampling.sources.engine import Engine
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.keys import KeyColumn
+from lightning_sampling.sources.parcel import title
+from lightning_sampling.sources.prepared import prepared
 from lightning_sampling.sources.preprocess import Preprocessor
+from lightning_sampling.sources.runners import SourceRunner
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Finish, Source
@@ -43,9 +49,13 @@ class Recipe:
         config: Config,
         tokenizer: Tokenizer | None,
         collate_fn: Function | None,
+        engine: Engine,
     ) -> None:
         self.source, self.config, self._tokenizer = source, config, tokenizer
         self.preprocessor = Preprocessor.of(source, config.split_seed)
+        objects = source.objects | {"lm.tokenizer": config.lm and config.lm.tokenizer}
+        titles = {option: title(option, value) for option, value in objects.items()}
+        self.runner = SourceRunner(engine, source.num_proc, titles)
         self.unused = Counter[str]()
         """What is neither trained on nor evaluated, by reason."""
         self.bad_rows = BadRows(Ledger(source.max_bad_rows), "")
@@ -75,7 +85,7 @@ class Recipe:
         return kept
 
     def preprocessed(self, rows: Selection) -> Selection:
-        kept, failures = self.preprocessor.apply(rows)
+        kept, failures = prepared(self.preprocessor, rows, self.runner)
         self.leave_out(failures)
         self.unused["rows filtered out"] += len(rows) - len(kept) - len(failures)
         return kept
@@ -106,6 +116,11 @@ class Recipe:
             source.where, source.fields, Forms(source.as_chat, is_table), self._tokenizer
         )
 
+    def tokenizing(self, is_table: bool, whole: Selection | None, used: int) -> Tokenizing:
+        """`used` of the rows of `whole` will be asked for."""
+        has_spare_rows = whole is not None and used < len(whole)
+        return Tokenizing(self.encoder(is_table), self.bad_rows, self.runner, whole, has_spare_rows)
+
     def excluding(self, source: Source, rows: Ints) -> Source:
         if source.name != source.whole and isinstance(source, SizedSource):
             rows = among(source.selection, rows)
@@ -120,13 +135,33 @@ class Recipe:
         self, rows: Selection, role: str, is_table: bool, keys: KeyColumn | None = None
     ) -> list[Source]:
         """One for each partition."""
+        with closing(self.tokenizing(is_table, rows, len(rows))) as tokenizing:
+            return self._sized(rows, role, tokenizing, keys)
+
+    def carved(
+        self,
+        whole: Selection,
+        roles: Mapping[str, Selection],
+        is_table: bool,
+        keys: KeyColumn | None,
+    ) -> dict[str, list[Source]]:
+        """`sized` for each role. All rows are tokenized together, so that which of them are held
+        out does not matter, unless none is trained on."""
+        if self.source.is_off:
+            return {role: self.sized(rows, role, is_table, keys) for role, rows in roles.items()}
+        with closing(self.tokenizing(is_table, whole, sum(map(len, roles.values())))) as tokenizing:
+            return {role: self._sized(rows, role, tokenizing, keys) for role, rows in roles.items()}
+
+    def _sized(
+        self, rows: Selection, role: str, tokenizing: Tokenizing, keys: KeyColumn | None
+    ) -> list[Source]:
         parts = partitioned(self.source.name, rows, keys)
         sources = [self._unpacked(name, part, role) for name, part in parts.items()]
         lm, trains = self.config.lm, role == "train"
         if lm is None or not len(rows) or (trains and self.source.is_off):
             return [*sources]
         seed = self.config.seed if trains and self.config.shuffle else None
-        packed = [pack(s, self.encoder(is_table), lm, seed, keeps_tail=not trains) for s in sources]
+        packed = [pack(s, tokenizing, lm, seed, keeps_tail=not trains) for s in sources]
         tally = sum((source.tally() for source in packed), Counter[str]())
         if len(empty := [source.name for source in packed if not source.size]) < len(packed):
             if empty and trains:

@@ -20,11 +20,12 @@ from lightning_sampling.mixture.slices import (
     read_slices,
     sliced,
 )
+from lightning_sampling.storage.parts import Runner
 
 
 class Splits:
-    def __init__(self, source: SourceConfig, config: Config) -> None:
-        self._source, self._contents = source, Contents(source, config)
+    def __init__(self, source: SourceConfig, config: Config, runner: Runner) -> None:
+        self._source, self._contents = source, Contents(source, config, runner)
         self._opened: dict[str, Split] = {}
         self._wholes: dict[str, Split] = {}
         self._sliced: dict[str, SizedSplit] = {}

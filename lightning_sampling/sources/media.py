@@ -13,7 +13,7 @@ import numpy as np
 
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.sources.kept import copied
-from lightning_sampling.storage.rows import ArrowView, Rows
+from lightning_sampling.storage.rows import ArrowView, Rows, Stretch
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,10 @@ class ReferringRows(Rows):
     @property
     def identity(self) -> str:
         return self._changed.identity
+
+    @property
+    def stretches(self) -> list[Stretch] | None:
+        return self._changed.stretches
 
     @property
     def arrow(self) -> ArrowView | None:

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import starmap
@@ -11,6 +12,9 @@ import numpy as np
 import torch
 
 from lightning_sampling.errors import SamplingError
+
+IN_TURN = threading.RLock()
+"""Held by a part while it has the generators, which the threads of an executor share."""
 
 
 def _reseed(key: int) -> None:

@@ -84,29 +84,31 @@ class Selection:
         """The rows whose numbers lie in these, which ascend and are apart. None means all."""
         if spans is None:
             return self
-        begins, ends = self._count_before(ints(spans)).T
+        begins, ends = self.count_before(ints(spans)).T
         kept = np.cumsum(ends - begins)
         return self.narrow(_Runs(kept, ends - kept), int(kept[-1]))
 
     def count_among(self, numbers: Ints) -> int:
         """How many of these row numbers it has."""
-        places = self._count_before(numbers)
-        inside = places < self.size
-        return (
-            int((self._numbers_at(places[inside]) == numbers[inside]).sum()) if inside.any() else 0
-        )
+        return len(self.among(numbers))
 
-    def _count_before(self, numbers: Ints) -> Ints:
+    def among(self, numbers: Ints) -> Ints:
+        """Those of these row numbers that it has."""
+        places = self.count_before(numbers)
+        numbers, places = numbers[places < self.size], places[places < self.size]
+        return numbers[self.numbers_at(places) == numbers] if len(numbers) else numbers
+
+    def count_before(self, numbers: Ints) -> Ints:
         """Its rows below each row number. It bisects for all at once, and lists no rows."""
         low, high = np.zeros_like(numbers), np.full_like(numbers, self.size)
         while (is_open := low < high).any():
             middle = (low[is_open] + high[is_open]) // 2
-            is_below = self._numbers_at(middle) < numbers[is_open]
+            is_below = self.numbers_at(middle) < numbers[is_open]
             low[is_open] = np.where(is_below, middle + 1, low[is_open])
             high[is_open] = np.where(is_below, high[is_open], middle)
         return low
 
-    def _numbers_at(self, indices: Ints) -> Ints:
+    def numbers_at(self, indices: Ints) -> Ints:
         return self.origin_rows(self.locate(indices))
 
     def split(self, size: int | None, key: int) -> tuple["Selection", "Selection"]:

@@ -7,8 +7,8 @@ import pickle
 import platform
 import shutil
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,8 +26,12 @@ from lightning_sampling.storage.mapped import mapped
 T = TypeVar("T")
 
 _LAYOUT = "v1"
-_REVISION = 2
+_REVISION = 3
 """Change this when the same key would give other contents."""
+
+
+class CacheError(SamplingError):
+    """The cache's folder is at fault, and not the work."""
 
 
 def cache_root() -> Path:
@@ -38,23 +42,44 @@ def cache_root() -> Path:
 
 def cached(where: str, kind: str, key: str, build: Callable[[Path], object]) -> Path:
     """The folder for a key. `build` fills it, unless some process has done so before."""
+    return filled(where, entry(where, kind, key), build)
+
+
+def entry(where: str, kind: str, key: str) -> Path:
+    """Where the folder for a key is, or will be."""
     parent = cache_root() / _LAYOUT
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-        if key.startswith(ONE_RUN):
+    if key.startswith(ONE_RUN):
+        with using(where, parent):
+            parent.mkdir(parents=True, exist_ok=True)
             parent = _folder_of_process(parent, os.getpid())
-        folder = parent / f"{kind}-{fingerprint(_REVISION, key)}"
+    return parent / f"{kind}-{fingerprint(_REVISION, key)}"
+
+
+def is_filled(where: str, folder: Path) -> bool:
+    with using(where, folder.parent):
+        return is_whole(folder)
+
+
+def filled(where: str, folder: Path, build: Callable[[Path], object]) -> Path:
+    """`cached` for an `entry`, which another process may have named."""
+    with using(where, folder.parent):
         if not is_whole(folder):
-            parent.mkdir(exist_ok=True)
+            folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{folder}.lock"):
                 _fill(where, folder, build)
+    return folder
+
+
+@contextmanager
+def using(where: str, cache: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise SamplingError(
-            f"{where}: the cache {parent} cannot be written or read ({cause(error)}). Check its "
+        raise CacheError(
+            f"{where}: the cache {cache} cannot be written or read ({cause(error)}). Check its "
             "free space and permissions, or set the environment variable LIGHTNING_SAMPLING_CACHE "
             "to another folder."
         ) from error
-    return folder
 
 
 def _fill(where: str, folder: Path, build: Callable[[Path], object]) -> None:

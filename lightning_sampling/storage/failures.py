@@ -21,6 +21,10 @@ class BadRow:
     error: SamplingError
 
 
+class TooManyBadRows(SamplingError):
+    pass
+
+
 class Failure(NamedTuple):
     part: int
     """Of a stream, if the row is numbered within that."""
@@ -40,6 +44,19 @@ class Failures:
     def __iter__(self) -> Iterator[Failure]:
         return iter(self._failures)
 
+    def __enter__(self) -> "Failures":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """An error takes them along, since with those of other parts fewer may be too many."""
+        if isinstance(error, SamplingError):
+            vars(error)["failures"] = self._failures
+
+    def add_from(self, error: SamplingError) -> None:
+        """Those of the part that this error has ended."""
+        for failure in vars(error).get("failures", ()) if self._failures else ():
+            self.add(failure)
+
     def notes(self, value: object, row: int, part: int = NO_PART, draw: int | None = None) -> bool:
         """Whether a value is a `BadRow`, and so has been added."""
         if isinstance(value, BadRow):
@@ -57,7 +74,7 @@ class Failures:
 
 def one_too_many(message: str, limit: int) -> SamplingError:
     passed = f"\nThat is more bad rows than the {limit:,} of max_bad_rows. Mend them, or raise it."
-    return SamplingError(message + passed * bool(limit))
+    return TooManyBadRows(message + passed * bool(limit))
 
 
 def attempt(function: Callable[..., T], row: Any, *arguments: Any) -> T | BadRow:

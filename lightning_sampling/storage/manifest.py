@@ -3,8 +3,10 @@
 import json
 import os
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -21,9 +23,17 @@ def content_hash(path: Path) -> str:
     return digest.hexdigest()
 
 
+def rest_on(folder: Path, files: Iterable[Path]) -> None:
+    """Make a folder whole only while these files of the folders beside it stay as they are."""
+    records = {f"../{f.parent.name}/{f.name}": _records(f.parent)[f.name] for f in files}
+    (folder / _NAME).write_text(json.dumps(records))
+
+
 def write_manifest(folder: Path) -> None:
+    records = _records(folder) if (folder / _NAME).exists() else {}
+    (folder / _NAME).unlink(missing_ok=True)
     # In whole seconds, which any copy keeps, and past ones, which no later write can have.
-    written, records = int(time.time()) - 2, {}
+    written = int(time.time()) - 2
     for path in filter(Path.is_file, folder.rglob("*")):
         _set_time(path, written)
         record = _sampled_hash(path), content_hash(path), int(path.stat().st_mtime)
@@ -34,10 +44,13 @@ def write_manifest(folder: Path) -> None:
 def is_whole(folder: Path) -> bool:
     """An error that says nothing about the files, such as a refused read, is raised."""
     try:
-        records = dict(json.loads((folder / _NAME).read_bytes()))
-        return all(_is_intact(folder / name, *record) for name, record in records.items())
+        return all(_is_intact(folder / name, *record) for name, record in _records(folder).items())
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError):
         return False
+
+
+def _records(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / _NAME).read_bytes()))
 
 
 def _is_intact(path: Path, sampled: str, whole: str, written: int) -> bool:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import pyarrow as pa
@@ -28,6 +28,13 @@ class ArrowView:
     """Of the columns that `read` gives as arrays or tensors, whose NumPy dtype a batch keeps."""
 
 
+class Stretch(NamedTuple):
+    """Consecutive rows that are known by a key, whatever rows come before or after them."""
+
+    key: str
+    size: int
+
+
 class Rows(ABC):
     @abstractmethod
     def __len__(self) -> int: ...
@@ -50,6 +57,11 @@ class Rows(ABC):
     @abstractmethod
     def identity(self) -> str:
         """Changes when the rows do."""
+
+    @property
+    def stretches(self) -> list[Stretch] | None:
+        """All rows, if they were stored in parts. Reading those draws no random numbers."""
+        return None
 
     @property
     def arrow(self) -> ArrowView | None:

@@ -18,7 +18,7 @@ import pytest
 import torch
 
 from lightning_sampling import SamplingDataModule, SamplingError
-from lightning_sampling.sources import preprocess
+from lightning_sampling.sources import runners
 
 from support.chats import assistant, chat, tokenizer, user
 from support.data import Numbers, read_all, write_jsonl, write_shards
@@ -252,7 +252,7 @@ def test_a_notebooks_function_is_named_and_much_data_behind_it_causes_no_hang(fr
 
 @pytest.mark.slow
 def test_num_proc(from_notebook, monkeypatch):
-    monkeypatch.setattr(preprocess, "_START_METHOD", "forkserver")
+    monkeypatch.setattr(runners, "_START_METHOD", "forkserver")
     source = {"dataset": Numbers(600), "filter": is_odd, "map": doubled, "num_proc": 2}
     assert [row["id"] for row in read_all(source)] == list(range(2, 1200, 4))
 
