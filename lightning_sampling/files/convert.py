@@ -1,4 +1,4 @@
-"""Read whole files, once, into the cache. Each is a part."""
+"""Read whole files, once, into the cache. Each is a part, and a large Parquet file several."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from lightning_sampling.config.load import DelimitedOptions
 from lightning_sampling.files.data_file import DataFile
@@ -14,6 +15,7 @@ from lightning_sampling.files.formats import format_of, read_chunks
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.files.formats.columnar import count_parquet
 from lightning_sampling.files.formats.delimited import text_columns
+from lightning_sampling.files.formats.spans import SpanFile
 from lightning_sampling.files.identity import files_identity
 from lightning_sampling.storage.cache import entry, remembered
 from lightning_sampling.storage.failures import (
@@ -22,6 +24,7 @@ from lightning_sampling.storage.failures import (
     Failure,
     Failures,
 )
+from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.storage.parts import (
     Advance,
     Joining,
@@ -35,6 +38,7 @@ from lightning_sampling.storage.stored import Batch, StoredRows, batches_of, joi
 _BLANK = "blank"
 """Marks a file that has only bad rows, and so no good one to hold their places."""
 _TEXTS = "texts.json"
+_PART_BYTES = 128 << 20
 
 
 def read_files(
@@ -48,13 +52,15 @@ def read_files(
         parts = []
         for number, (file, keyed) in enumerate(_with_shared_types(files, runner)):
             own = key if len(files) == 1 else files_identity([keyed], whole=True)
-            parts.append(Part(entry(where, "files", own), partial(_convert, file, number)))
+            for start, size in _starts(file):
+                folder = entry(where, "files", fingerprint(own, start.row, size) if size else own)
+                parts.append(Part(folder, partial(_convert, file, number, start, size), size, number))
         return parts
 
     def named(failure: Failure) -> Failure:
         return failure._replace(message=_opening(files[failure.part]) + failure.message)
 
-    work = runner.work(where, "reading", {f"{where}.load": files[0].load})
+    work = runner.work(where, "converting", {f"{where}.load": files[0].load})
     joining = Joining(_join, named, files[0].max_bad_rows)
     folder, failures = assembled(runner, work, entry(where, "joined", key), cut, joining)
     return StoredRows(folder), [failure._replace(part=NO_PART) for failure in failures]
@@ -64,18 +70,37 @@ def _opening(file: DataFile) -> str:
     return f"{file.where}: {file.name}"
 
 
-def _convert(file: DataFile, number: int, folder: Path, advance: Advance) -> None:
+def _starts(file: DataFile) -> list[tuple[Bookmark, int | None]]:
+    """Of a file's parts, with their rows. Only Parquet says where rows are before they are read."""
+    starts, row, filling = list[tuple[Bookmark, int | None]](), 0, 0
+    if format_of(file) == "parquet" and not file.is_compressed and (file.size or 0) > _PART_BYTES:
+        with file.open(read_ahead=False) as raw:
+            metadata = pq.ParquetFile(SpanFile(raw), pre_buffer=False).metadata
+        start, groups = Bookmark(), map(metadata.row_group, range(metadata.num_row_groups))
+        for following, group in enumerate(groups, 1):
+            row, filling = row + group.num_rows, filling + group.total_byte_size
+            if row > start.row and (filling >= _PART_BYTES or following == metadata.num_row_groups):
+                starts.append((start, row - start.row))
+                start, filling = Bookmark(row, following), 0
+    return starts or [(Bookmark(), None)]
+
+
+def _convert(
+    file: DataFile, number: int, start: Bookmark, size: int | None, folder: Path, advance: Advance
+) -> None:
     done = 0
 
     def batches() -> Iterator[Batch]:
         nonlocal done
-        for rows, _ in read_chunks(file, Bookmark(), whole=True):
+        for rows, _ in read_chunks(file, start, whole=True):
             if file.max_bad_rows and isinstance(rows, list):
                 for place, row in enumerate(rows, done):
                     failures.notes(row, place, number)
             done += len(rows)
             advance(len(rows))
             yield rows
+            if done == size:
+                break
         if not done and format_of(file) not in ("parquet", "arrow"):
             raise file.error("is empty. Write it again, or leave it out of path.")
 

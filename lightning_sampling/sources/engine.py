@@ -21,6 +21,7 @@ _PATIENCE_SECONDS = 120.0
 class Engine:
     def __init__(self, given: GivenExecutor | None) -> None:
         self._given: Any = given.value if given else None
+        self._is_left_behind = given is not None and self._given is None
         self._executor: Executor | None = None
         self._client: Any = None
         self._had_workers, self._has_warned = False, False
@@ -36,6 +37,15 @@ class Engine:
     @property
     def is_given(self) -> bool:
         return self._given is not None
+
+    def warn_if_left_behind(self) -> None:
+        if self._is_left_behind:
+            self._is_left_behind = False
+            warn(
+                "executor: is running in another process and cannot be used from this one, so the "
+                "parts run here. Call prepare_data() before ranks are started, or give a _target_ "
+                "config."
+            )
 
     @property
     def executor(self) -> Executor:

@@ -89,14 +89,26 @@ def _assembled(
         whole = entry(where, "prepared", fingerprint(key, where))
         folder, failures = assembled(runner, work, whole, cut, joining)
         work.ran, work.found = work.ran + taken_over, max(work.found - taken_over, 0)
-    if work.ran and (work.found or given_twice):
-        for option in functions.changed_as_they_ran():
-            warn(
-                f"{where}.{option}: has changed its own state as it ran, and was not given each "
-                "row once, since the cache had some parts. If a row's result depends on earlier "
-                "rows, as in dropping duplicates, change its cache_version to run it on all again."
-            )
+    _check_state(functions, key, work, given_twice)
     return folder, failures
+
+
+def _check_state(functions: Preprocessor, key: str, work: Work, given_twice: bool) -> None:
+    """Warn of a function that remembers rows, if its parts come from more than one pass."""
+    where, is_one_pass = functions.where, not (work.found or given_twice)
+    if not (work.ran or work.found):
+        return
+    # A mark outlives the run, since to leave a file out takes the others' parts and calls nothing.
+    stateful, one_pass = entry(where, "stateful", functions.identity), entry(where, "pass", key)
+    if work.ran and functions.has_changed():
+        for mark in (stateful, one_pass) if is_one_pass else (stateful,):
+            filled(where, mark, lambda _: None)
+    if is_filled(where, stateful) and not (is_one_pass or is_filled(where, one_pass)):
+        warn(
+            f"{where}: its filter or map changes its own state as it runs, and was not given each "
+            "row once and in turn, since the cache had some parts. If a row's result depends on "
+            "earlier rows, as in dropping duplicates, change its cache_version to run it again."
+        )
 
 
 def _cut(functions: Preprocessor, rows: Selection, width: int, is_random: bool) -> list[Part]:

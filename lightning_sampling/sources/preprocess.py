@@ -49,11 +49,13 @@ class Preprocessor:
             source.where, keep, change, examined, digest, identity, source.max_bad_rows, batched
         )
 
-    def changed_as_they_ran(self) -> list[str]:
-        """The options whose functions are no longer what they were before any call."""
+    def has_changed(self) -> bool:
+        """Whether a function is no longer what it was before any call."""
         with borrowed(0):
-            now = {"filter": examine(self.filter), "map": examine(self.map)}
-        return [key for key, before in self.examined.items() if now[key].digest != before.digest]
+            return any(
+                examine(getattr(self, option)).digest != before.digest
+                for option, before in self.examined.items()
+            )
 
     def key(self, *rows: object) -> str:
         """For the cache, of what it makes of some rows."""

@@ -37,6 +37,7 @@ class SourceRunner(Runner):
         self.width = _EXECUTOR_WIDTH if engine.is_given else num_proc or 1
 
     def _finishing(self, work: Work, parts: list[Part], advance: Advance) -> Finishing:
+        self._engine.warn_if_left_behind()
         if self.width == 1:
             return super()._finishing(work, parts, advance)
         other = f"{work.where}: its data"

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.storage.cache import filled, is_filled, progress
-from lightning_sampling.storage.failures import Failure, Failures, save_failures, saved_failures
+from lightning_sampling.storage.failures import NO_PART, Failure, Failures, save_failures, saved_failures
 from lightning_sampling.storage.stored import batches_of, needs_merging
 
 Advance = Callable[[int], object]
@@ -27,6 +27,8 @@ class Part(NamedTuple):
     """Fills a folder."""
     size: int | None = None
     """The rows that it is given. Those of a file are known once it is read."""
+    file: int = NO_PART
+    """The number of the file that it converts, which its failures name."""
 
     def run(self, where: str, advance: Advance) -> None:
         filled(where, self.folder, lambda draft: self.job(draft, advance))
@@ -75,7 +77,8 @@ class Runner:
             for number in range(len(parts)):
                 then(number)
             return
-        total = sum(part.size or 0 for part in missing) or None
+        sizes = [part.size or 0 for part in missing]
+        total = sum(sizes) if all(sizes) else None
         with progress(f"{work.where}: {work.doing}", total) as bar:
             with closing(self._finishing(work, missing, bar.update)) as finishing:
                 for number, is_missing in enumerate(are_missing):
@@ -100,7 +103,7 @@ class Joining:
     join: Callable[[Path, Sequence[Part]], object]
     """Fills a folder from the parts' own."""
     named: Callable[[Failure], Failure]
-    """A failure as it is kept, with its part and its place among the rows of all, as it is shown.
+    """A failure as it is kept, with its file and its place among the rows of all, as it is shown.
     An entry serves rows of any number, in sources and files of any name."""
     max_bad_rows: int
 
@@ -118,7 +121,7 @@ def assembled(
         nonlocal begin
         part = parts[number]
         for failure in _kept_failures(part.folder):
-            kept.append(Failure(number, begin + failure.row, failure.message))
+            kept.append(Failure(part.file, begin + failure.row, failure.message))
             failures.add(joining.named(kept[-1]))
         if number + 1 < len(parts):
             begin += part.size or sum(map(len, batches_of(part.folder)))
