@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from lightning_sampling import SamplingDataModule
+from lightning_sampling.storage import stored
 
-from support.data import write_jsonl
+from support.data import write_jsonl, write_shards
 
 pytestmark = pytest.mark.slow
 
@@ -52,3 +53,12 @@ def test_more_token_shards_than_open_files():
     data = SamplingDataModule({f"s{number}": f"d{number}/" for number in range(4)}, 64)
     firsts = [row[0] for batch in data.train_dataloader() for row in batch["input_ids"].tolist()]
     assert sorted(firsts) == sorted([*range(1200)] * 2)
+
+
+def test_more_parts_than_open_files(monkeypatch):
+    monkeypatch.setattr(stored, "_LEAST_PART_BYTES", 0)
+    write_shards("data", [1] * 220)
+    source = {"path": "data", "map": dict, "num_proc": 2}
+    lm = {"tokenizer": "bytes", "max_length": 64, "packing": "none"}
+    data = SamplingDataModule({"s": source}, 64, lm=lm)
+    assert sorted(row for _ in data.train_dataloader() for row in data.origin.rows) == [*range(220)]

@@ -1,6 +1,7 @@
-"""The two commands and the Hydra configs, as a user runs them."""
+"""The commands and the Hydra configs, as a user runs them."""
 
 import csv
+import io
 import json
 import re
 import shlex
@@ -12,9 +13,11 @@ import torch
 import transformers
 from hydra import compose, initialize_config_dir
 from hydra.utils import get_object, instantiate
+from tqdm import tqdm
 
-from lightning_sampling import preview, train
+from lightning_sampling import prepare, preview, train
 from lightning_sampling.cli.command import CONF
+from lightning_sampling.storage import cache
 
 from support.data import ROOT, write_jsonl
 from support.ranks import run
@@ -54,6 +57,25 @@ def test_overrides(command):
     }
     assert "on 2 ranks" in command(preview, "trainer=ddp", "plot=mix.png")
     assert {path.name for path in Path().iterdir()} == {".cache", "mix.png", "rows.jsonl"}
+
+
+def test_prepare_fills_the_cache_and_says_what_that_took(command, monkeypatch, capsys):
+    for name in "ab":
+        write_jsonl(f"{name}.jsonl", [{"text": name * 127}] * 5)
+    source = "+data.sources.mine={path:'*.jsonl',val_split:2}"
+    overrides = source, "~data.sources.code", "~data.sources.prose"
+    bars = io.StringIO()
+    monkeypatch.setattr(cache, "tqdm", lambda **given: tqdm(**given | {"delay": 0}, file=bars))
+    assert re.sub(r"[\d.]+ s\b", "T", command(prepare, *overrides)).splitlines() == [
+        "mine  converting  2 parts in T",
+        "mine  tokenizing  2 parts in T",
+        "mine  samples     train 8, val 2",
+        f"Ran 4 parts in T. The cache is {Path('.cache').absolute()}.",
+    ]
+    assert re.search("sources.mine: tokenizing: 100%.* 10/10 .*part 2 of 2", bars.getvalue())
+    again = command(prepare, *overrides)
+    assert "tokenizing  cached" in again and "Ran 0 parts" in again
+    assert {path.name for path in Path().iterdir()} == {".cache", "a.jsonl", "b.jsonl"}
 
 
 def test_bad_input_is_one_message(command):
