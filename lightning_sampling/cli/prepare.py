@@ -23,7 +23,8 @@ def main(config: DictConfig) -> None:
         (work.where.removeprefix("sources."), work.doing, _parts(work)) for work in mixture.work
     ]
     for name, opened in mixture.opened.items():
-        sizes = (f"{role} {_samples(source.size)}" for role, source in opened.sources.items())
+        roles = filter(opened.sources.__contains__, ("train", "val", "test"))
+        sizes = (f"{role} {_samples(opened.sources[role].size)}" for role in roles)
         lines.append((name, "samples", ", ".join(sizes) or "none"))
     lines.sort(key=lambda line: line[0])
     widths = [max(len(line[column]) for line in lines) for column in (0, 1)]
