@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from lightning_sampling.config.executor import GivenExecutor, is_dask_client, is_executor
 from lightning_sampling.config.options import is_target
 from lightning_sampling.errors import SamplingError, brief, warn
+from lightning_sampling.sources.dask_draws import divert_dask_draws
 from lightning_sampling.sources.functions import build
 from lightning_sampling.sources.randomness import borrowed
 
@@ -26,6 +27,8 @@ class Engine:
         self._client: Any = None
         self._had_workers, self._has_warned = False, False
         self._closing = ExitStack()
+        if self.is_given:
+            divert_dask_draws()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (None,)
@@ -53,6 +56,7 @@ class Engine:
             # A model that is made later must not depend on whether the cache was full.
             with borrowed():
                 self._executor = self._opened()
+                divert_dask_draws()
         return self._executor
 
     def result(self, future: Future[T]) -> T:

@@ -22,6 +22,7 @@ import cloudpickle
 import numpy as np
 
 from lightning_sampling.errors import SamplingError, cause, harmless
+from lightning_sampling.sources.dask_draws import divert_dask_draws
 from lightning_sampling.sources.outcome import Outcome, outcome_of
 from lightning_sampling.sources.parcel import Secrets, Titled
 from lightning_sampling.storage.cache import cache_root, cached
@@ -105,6 +106,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _parts(shipment: Shipment) -> list[Part]:
     if getattr(_loaded, "file", None) != shipment.file:
+        divert_dask_draws()
         _loaded.file = _loaded.parts = None
         _loaded.parts, _loaded.file = _load(shipment), shipment.file
     return _loaded.parts  # type: ignore[no-any-return]

@@ -2,11 +2,13 @@
 
 import os
 import pickle
+import random
 import shutil
 import threading
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
+import dask
 import pytest
 from distributed import Client, LocalCluster
 
@@ -14,7 +16,7 @@ from lightning_sampling import SamplingError
 from lightning_sampling.sources import engine
 
 from support.data import Numbers, flat, read_all, write_shards
-from support.parts import BYTES, Logged, is_not_seventh, logged, module, outcome, parts_run
+from support.parts import BYTES, Logged, is_not_seventh, logged, module, noisy, outcome, parts_run
 from support.ranks import on_ranks
 from support.training import Recorder, fit
 
@@ -117,8 +119,22 @@ def test_of_two_ranks_one_builds_it(tmp_path):
     assert Path("events").read_text() == "built closed "
 
 
+def noisy_amid_messages(row):
+    """Dask does this in another thread whenever it sends one."""
+    dask.sizeof.sizeof(list(range(99)))
+    return noisy(row)
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """They start at once, and with Dask as it is before any executor was used."""
+    monkeypatch.setattr(dask.sizeof, "random", random)
+    with dask.config.set({"distributed.worker.multiprocessing-method": "fork"}):
+        yield
+
+
 @pytest.mark.slow
-def test_a_dask_cluster_that_loses_a_worker_gives_the_same_samples():
+def test_a_dask_cluster_that_loses_a_worker_gives_the_same_samples(forked_workers):
     write_shards("data", [700, 600, 3])
     source = {"path": "data", "filter": is_not_seventh, "map": Logged(fatal=800), "val_split": 9}
     with LocalCluster(n_workers=2, processes=True, **LOOPBACK) as cluster:
@@ -126,6 +142,7 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_same_samples():
             workers = set(client.run(os.getpid).values())
             result = outcome(module(source, lm=BYTES, executor=client))
             assert client.status == "running"
+            noise = read_all({"path": "data", "map": noisy_amid_messages}, executor=client)
         ids, processes = logged()
         assert int(Path("log.killed").read_text()) in workers and os.getpid() not in processes
         # The dead worker's part alone ran twice.
@@ -135,6 +152,7 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_same_samples():
         assert parts_run(module({"path": "data"}, lm=BYTES, executor=target)) == {"tokenizing": 7}
     shutil.rmtree(".cache")
     assert result == outcome(module(source, lm=BYTES))
+    assert noise == read_all({"path": "data", "map": noisy})
 
 
 def test_a_dask_cluster_that_a_config_makes_is_closed():
