@@ -141,7 +141,7 @@ def test_num_proc_tokenizes_a_large_file_in_parts():
     assert result == outcome(module({"path": "data"}, lm=lm))
 
 
-def test_a_large_parquet_file_is_converted_in_parts(monkeypatch, joining):
+def test_a_large_parquet_file_is_converted_in_parts(monkeypatch, caplog, joining):
     monkeypatch.setattr(convert, "_PART_BYTES", 1000)
     Path("data/lang=en").mkdir(parents=True)
     table = pa.table({"id": range(600)})
@@ -150,9 +150,9 @@ def test_a_large_parquet_file_is_converted_in_parts(monkeypatch, joining):
             writer.write_table(table[begin:end])
     Path("data/lang=en/b.jsonl").write_text('{"id": 600}\n{\n')
     source = {"path": "data/*/*", "max_bad_rows": 1}
-    assert parts_run(data := module(source)) == {"converting": 4}
+    assert parts_run(module(source)) == {"converting": 4}
     assert read_all(source) == [{"id": n, "lang": "en"} for n in range(601)]
-    assert "b.jsonl, line 2" in str(data.preview())
+    assert "b.jsonl, line 2" in caplog.text
 
 
 def test_a_killed_job_keeps_its_finished_parts(small_parts):
