@@ -1,6 +1,6 @@
 """Open the files of a source with `on_demand`, and make its sources without reading a row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.config.load import TokenOptions
@@ -37,6 +37,15 @@ class OnDemandRecipe(Recipe):
     def preprocessed(self, rows: Selection) -> Selection:
         """`map` runs as rows are drawn."""
         return rows
+
+    def carved(
+        self,
+        whole: Selection,
+        roles: Mapping[str, Selection],
+        is_table: bool,
+        keys: KeyColumn | None,
+    ) -> dict[str, list[Source]]:
+        return {role: self.sized(rows, role, is_table) for role, rows in roles.items()}
 
     def sized(
         self, rows: Selection, role: str, is_table: bool, keys: KeyColumn | None = None

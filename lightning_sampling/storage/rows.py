@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import pyarrow as pa
@@ -26,6 +26,13 @@ class ArrowView:
     """The user's, if the table is mapped from those."""
     dtypes: Mapping[str, Any] = field(default_factory=dict)
     """Of the columns that `read` gives as arrays or tensors, whose NumPy dtype a batch keeps."""
+
+
+class Stretch(NamedTuple):
+    """Consecutive rows that are known by a key, whatever rows come before or after them."""
+
+    key: str
+    size: int
 
 
 class Rows(ABC):
@@ -54,6 +61,11 @@ class Rows(ABC):
     @abstractmethod
     def identity(self) -> str:
         """Changes when the rows do."""
+
+    @property
+    def stretches(self) -> list[Stretch] | None:
+        """All rows, if they were stored in parts. Reading those draws no random numbers."""
+        return None
 
     @property
     def arrow(self) -> ArrowView | None:
