@@ -15,8 +15,8 @@ from lightning_sampling.files.formats import format_of, read_chunks
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.files.formats.columnar import count_parquet
 from lightning_sampling.files.formats.delimited import text_columns
-from lightning_sampling.files.formats.spans import SpanFile
 from lightning_sampling.files.identity import files_identity
+from lightning_sampling.files.spans import SpanFile
 from lightning_sampling.storage.cache import entry, remembered
 from lightning_sampling.storage.failures import (
     NO_PART,
