@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.integrations.namespaces import Callback
-from lightning_sampling.lm.batch import IGNORED
+from lightning_sampling.lm.pieces import IGNORED
 
 
 class StepMean(Callback):

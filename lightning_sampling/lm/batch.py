@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_sampling.lm.pieces import IGNORED, Flat, Pieces, count_documents
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.plan.integers import ints
 
-IGNORED = -100
 PLAIN_KEYS = ("input_ids", "labels", "position_ids", "use_cache")
 VARLEN_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
@@ -68,53 +68,48 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         length: int | None = None,
     ) -> "LanguageModelBatch":
         """Pad to the longest sample, or to a `length`, in which case there is never a mask."""
-        width = -(-(length or max(map(len, samples))) // pad_to_multiple_of) * pad_to_multiple_of
-        is_single = length is None and all(
-            len(s.lengths) - len(s.padding_spans) == 1 for s in samples
-        )
-        flat = LanguageModelSample.join([sample.pad(width, pad_id, pad_side) for sample in samples])
-        tokens, lengths = flat.tokens.cpu().numpy(), ints(flat.lengths)
-        ends = np.cumsum(lengths)
-        starts = ends - lengths
+        pieces: list[Pieces] = [[sample] for sample in samples]
+        return cls._from_pieces(pieces, pad_id, pad_side, pad_to_multiple_of, length)
 
-        labels = np.full(len(tokens), IGNORED)
-        for begin, end in flat.loss_spans:
-            labels[begin:end] = tokens[begin:end]
-        labels[starts] = IGNORED
-
-        def documents_of(spans: Sequence[tuple[int, int]]) -> Any:
-            return np.searchsorted(ends, ints([begin for begin, _ in spans]), side="right")
-
-        # A pair's two documents came from one row, and so share an entry.
-        has_entry = np.ones(len(lengths), np.int64)
-        padding = documents_of(flat.padding_spans)
-        has_entry[padding] = has_entry[documents_of(flat.rejected_spans)] = 0
-        entries = np.cumsum(has_entry) - 1
-        entries[padding] = -1
+    @classmethod
+    def _from_pieces(
+        cls,
+        rows: Sequence[Pieces],
+        pad_id: int,
+        pad_side: str,
+        pad_to_multiple_of: int,
+        length: int | None,
+    ) -> "LanguageModelBatch":
+        longest = length or max(sum(map(len, pieces)) for pieces in rows)
+        width = -(-longest // pad_to_multiple_of) * pad_to_multiple_of
+        is_single = length is None and all(count_documents(pieces) == 1 for pieces in rows)
+        flat, shape = Flat(rows, width, pad_id, pad_side), (len(rows), width)
 
         def grid(values: Any) -> Tensor:
-            return torch.from_numpy(values.reshape(len(samples), width))
+            return torch.from_numpy(values.reshape(shape))
 
-        def by_row(spans: Sequence[tuple[int, int]]) -> Tensor:
-            lines = [(a // width, a % width, a % width + b - a) for a, b in spans]
+        def by_row(name: str) -> Tensor:
+            lines = [(a // width, a % width, a % width + b - a) for a, b in flat.spans(name)]
             return torch.from_numpy(ints(lines).reshape(-1, 3))
 
-        unscored = np.zeros(len(tokens), bool)
-        for begin, end in flat.unscored_spans:
-            unscored[begin:end] = True
+        unscored = None
+        if spans := flat.spans("unscored_spans"):
+            unscored = np.zeros(len(flat.tokens), bool)
+            for begin, end in spans:
+                unscored[begin:end] = True
 
-        origin_index = np.repeat(entries, lengths)
+        entries = flat.entries()
         return cls(
-            input_ids=grid(tokens),
-            labels=grid(labels),
-            position_ids=grid(np.arange(len(tokens)) - np.repeat(starts, lengths)),
-            attention_mask=grid(ints(origin_index >= 0)) if is_single else None,
-            cu_seqlens=torch.from_numpy(np.append(0, ends).astype(np.int32)),
-            max_seqlen=int(lengths.max()),
-            chosen_spans=by_row(flat.chosen_spans),
-            rejected_spans=by_row(flat.rejected_spans),
-            origin_index=grid(origin_index),
-            unscored=grid(unscored) if flat.unscored_spans else None,
+            input_ids=grid(flat.tokens),
+            labels=grid(flat.labels()),
+            position_ids=grid(flat.positions()),
+            attention_mask=grid(ints(entries >= 0)) if is_single else None,
+            cu_seqlens=torch.from_numpy(np.array(flat.edges, np.int32)),
+            max_seqlen=max(flat.lengths),
+            chosen_spans=by_row("chosen_spans"),
+            rejected_spans=by_row("rejected_spans"),
+            origin_index=grid(entries),
+            unscored=None if unscored is None else grid(unscored),
         )
 
     def __getitem__(self, key: str) -> Any:

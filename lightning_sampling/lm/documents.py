@@ -24,7 +24,6 @@ from lightning_sampling.storage.failures import BadRow
 from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.storage.rows import ArrowView
 
-_CHUNK_TOKENS = 1 << 20
 
 
 class Kind(IntEnum):
@@ -85,14 +84,14 @@ class ListedDocuments:
 
 
 class _UncheckedIds(InPlace):
-    """They are checked as they are copied, and not at setup, which would read every token."""
+    """They are checked as they are taken, and not at setup, which would read every token."""
 
     def __init__(self, tokens: NDArray[Any], rows: Selection, number: int) -> None:
         super().__init__(tokens)
         self._rows, self._number = rows, number
 
-    def _copy(self, begin: int, end: int) -> Ints:
-        ids = super()._copy(begin, end)
+    def _ids(self, begin: int, end: int) -> NDArray[Any]:
+        ids = self._tokens[begin:end]
         if len(ids) and ids[ids.argmin()] < 0:
             error = SamplingError(
                 f"{name_of(self._rows, self._number)}: input_ids holds {ids.min()}, which is no "
@@ -136,18 +135,18 @@ class _ArrowIds:
 
 
 class TokenFileIds:
-    def __init__(self, rows: Selection, length: int) -> None:
-        self._rows, self.length = rows, length
+    def __init__(self, rows: Selection, files: TokenRows) -> None:
+        self._rows, self._files, self.length = rows, files, files.length
 
     def measure(self) -> Measures:
         return Measures.of_plain(np.full(len(self._rows), self.length))
 
     def read(self, numbers: Ints) -> Iterable[InPlace]:
-        # These rows come as copies, so long ones are read a few at a time.
-        addresses, step = self._rows.locate(numbers), max(_CHUNK_TOKENS // self.length, 1)
-        for begin in range(0, len(addresses), step):
-            for row in self._rows.read(addresses[begin : begin + step]):
-                yield InPlace(row["input_ids"])
+        return map(InPlace, self.at(self._rows.locate(numbers)))
+
+    def at(self, addresses: Ints) -> Iterable[NDArray[Any]]:
+        self._files.check(addresses)
+        return self._files.in_place(addresses)
 
 
 class _TokenFileDocuments:
@@ -186,7 +185,7 @@ def open_documents(
     """The documents of some rows, and a key that changes when they do."""
     key = fingerprint(rows.identity, encoder.identity)
     if isinstance(rows.rows, TokenRows) and encoder.fields in (None, {"input_ids": "input_ids"}):
-        return TokenFileIds(rows, rows.rows.length), key
+        return TokenFileIds(rows, rows.rows), key
     if isinstance(rows.rows, TokenDocuments) and encoder.fields is None:
         return _TokenFileDocuments(rows, rows.rows), key
     column = _plain_ids_column(rows, encoder)

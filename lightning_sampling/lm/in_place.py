@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_sampling.lm.pairs import both_trained, pair_of
+from lightning_sampling.lm.pieces import Piece
 from lightning_sampling.lm.sample import LanguageModelSample, Span
 
 _FEW_SPANS = 32
@@ -40,6 +41,10 @@ class InPlace:
         if self.middle is None:
             return self.keep((begin, end))
         return pair_of(self.keep((begin, self.middle)), self.keep((self.middle, end)))
+
+    def piece(self, begin: int, end: int) -> Piece:
+        """The same, with no copy where that will do."""
+        return self._ids(begin, end) if self._spans is None else self.crop(begin, end)
 
     def keep(self, head: Span, tail: Span | None = None) -> LanguageModelSample:
         """One range of tokens, or two with a gap between them, as one document."""
@@ -75,7 +80,10 @@ class InPlace:
         return np.maximum.accumulate(ends), np.minimum.accumulate(begins[::-1])[::-1].copy()
 
     def _copy(self, begin: int, end: int) -> NDArray[np.int64]:
-        return self._tokens[begin:end].astype(np.int64)
+        return self._ids(begin, end).astype(np.int64)
+
+    def _ids(self, begin: int, end: int) -> NDArray[Any]:
+        return self._tokens[begin:end]
 
 
 class InSample(InPlace):
@@ -90,6 +98,8 @@ class InSample(InPlace):
 
     def crop(self, begin: int, end: int) -> LanguageModelSample:
         return self._sample if end - begin == len(self) else super().crop(begin, end)
+
+    piece = crop
 
     @cached_property
     def _tokens(self) -> NDArray[Any]:  # type: ignore[override]

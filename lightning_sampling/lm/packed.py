@@ -23,11 +23,12 @@ from lightning_sampling.lm.documents import (
     open_documents,
 )
 from lightning_sampling.lm.encoder import Encoder
-from lightning_sampling.lm.in_place import InPlace
+from lightning_sampling.lm.in_place import InSample
 from lightning_sampling.lm.notes import NoteWarnings
 from lightning_sampling.lm.overflow import SHORTENED, cut, shorten
 from lightning_sampling.lm.packing import PACKINGS, Concat, PackingPlan
 from lightning_sampling.lm.padding import has_label, pad_id_of, padding, with_padding
+from lightning_sampling.lm.pieces import Pieces, joined
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.lm.tokenized import Tokenizing
 from lightning_sampling.plan.integers import Ints, ints, make_key
@@ -57,34 +58,29 @@ class _Arrangement:
         rows = self.packing.rows(numbers, deal)
         return [self.pieces[0, [piece for piece, *_ in row]].tolist() for row in rows]
 
-    def read(
-        self, numbers: Ints, deal: int, padded: Sequence[Entries] = ()
-    ) -> list[LanguageModelSample]:
+    def read(self, numbers: Ints, deal: int, padded: Sequence[Entries] = ()) -> list[Pieces]:
         """`padded` is by row, if any has such pieces. Their documents are not opened."""
         rows = self.packing.rows(numbers, deal)
         ranges = list(chain.from_iterable(rows))
-        documents, firsts, _ = self.pieces[:, [piece for piece, *_ in ranges]].tolist()
-        samples: list[Any] = [None] * len(ranges)
+        documents, firsts = self.pieces[:2].take([piece for piece, _, _ in ranges], 1).tolist()
+        pieces: list[Any] = [None] * len(ranges)
         for first, entries in zip(accumulate(map(len, rows), initial=0), padded, strict=False):
             for place in (first + entry for entry in entries):
-                samples[place] = padding(ranges[place][2] - ranges[place][1], self._lm.pad_id or 0)
+                pieces[place] = padding(ranges[place][2] - ranges[place][1], self._lm.pad_id or 0)
         # A document is opened once, however many pieces it gives.
         places = defaultdict(list)
         for place, number in enumerate(documents):
-            if samples[place] is None:
+            if pieces[place] is None:
                 places[number].append(place)
         opened = self._documents.read(ints(list(places))) if places else ()
         for document, wanted in zip(opened, places.values(), strict=True):
             for place in wanted:
-                samples[place] = self._piece(document, firsts[place], *ranges[place][1:])
-        pieces = iter(samples)
-        return [LanguageModelSample.join(list(islice(pieces, len(row)))) for row in rows]
-
-    def _piece(self, document: InPlace, first: int, begin: int, end: int) -> LanguageModelSample:
-        if first != SHORTENED:
-            return document.crop(first + begin, first + end)
-        sample = shorten(document, self._lm)
-        return sample if end - begin == len(sample) else sample.crop(begin, end)
+                (_, begin, end), first = ranges[place], firsts[place]
+                if first == SHORTENED:
+                    pieces[place] = InSample(shorten(document, self._lm)).crop(begin, end)
+                else:
+                    pieces[place] = document.piece(first + begin, first + end)
+        return [pieces[a:b] for a, b in pairwise(accumulate(map(len, rows), initial=0))]
 
 
 def _packing(lm: LanguageModelConfig, tally: Mapping[str, int]) -> Any:
@@ -134,6 +130,9 @@ class TokenSource(SizedSource):
     @property
     def arrow(self) -> None:
         return None
+
+    def _read(self, request: Request) -> list[Any]:
+        return list(map(joined, self._read_for_batch(request)))
 
 
 class PackedSource(TokenSource):
@@ -198,11 +197,11 @@ class PackedSource(TokenSource):
         numbers = iter(self.selection.origin_rows(addresses).tolist())
         return [[(None, next(numbers)) for _ in documents] for documents in held]
 
-    def _read(self, request: Request) -> list[Any]:
+    def _read_for_batch(self, request: Request) -> list[Pieces]:
         return [
-            sample
+            pieces
             for some, deal in _by_deal(request)
-            for sample in self._arrangement.read(some.addresses, deal, some.padded_by_sample())
+            for pieces in self._arrangement.read(some.addresses, deal, some.padded_by_sample())
         ]
 
     def _are_lost(self, request: Request, barred: Barred) -> Flags:
@@ -236,12 +235,12 @@ def _by_deal(request: Request) -> Iterator[tuple[Request, int]]:
 class TokenFileSource(TokenSource):
     """Rows of a token file that are samples as they stand. They need no plan, however many."""
 
-    def __init__(self, unpacked: SizedSource, length: int) -> None:
+    def __init__(self, unpacked: SizedSource, ids: TokenFileIds) -> None:
         super().__init__(unpacked.name, unpacked.finish, unpacked.bad_rows, unpacked.selection)
-        rows, tokens = self.size, self.size * length
+        rows, tokens = self.size, self.size * ids.length
         self._tally = Counter(documents=rows, rows=rows, tokens=tokens, kept_tokens=tokens)
         self._tally["trained_tokens"] = tokens - rows
-        self._length = length
+        self._ids, self._length = ids, ids.length
 
     @property
     def identity(self) -> str:
@@ -250,8 +249,8 @@ class TokenFileSource(TokenSource):
     def tokens(self) -> Ints:
         return np.full(self.size, self._length)
 
-    def _read(self, request: Request) -> list[Any]:
-        return [LanguageModelSample(row["input_ids"]) for row in super()._read(request)]
+    def _read_for_batch(self, request: Request) -> list[Pieces]:
+        return [[ids] for ids in self._ids.at(request.addresses)]
 
 
 def pack(
@@ -267,7 +266,7 @@ def pack(
     documents, identity = open_documents(rows, encoder, tokenizing)
     if isinstance(documents, TokenFileIds) and 1 < documents.length <= lm.max_length:
         if lm.packing == "none" or documents.length == lm.max_length:
-            return TokenFileSource(source, documents.length)
+            return TokenFileSource(source, documents)
 
     def build(folder: Path) -> None:
         plan, tally = _plan(documents, lm, key, partial(name_of, rows))
@@ -332,7 +331,8 @@ class WindowPacker:
         count = rows.packing.count()
         _count_rows(tally, count, self.lm)
         order = np.arange(count) if key is None else shuffled(count, make_key(key, "rows"))
-        return list(zip(rows.read(order, 0), rows.documents_in(order, 0), strict=True)), tally
+        samples = map(joined, rows.read(order, 0))
+        return list(zip(samples, rows.documents_in(order, 0), strict=True)), tally
 
     def with_padding(self, sample: LanguageModelSample, entries: Entries) -> Any:
         return with_padding(sample, entries, pad_id_of(self.lm, self.encoder.tokenizer))

@@ -5,7 +5,7 @@ rows, are computed for just the rows that are asked for.
 """
 
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -52,27 +52,32 @@ class Concat:
         return (int(self._starts[-1]) + self._keeps_tail * (self._size - 1)) // self._size
 
     def rows(self, numbers: Ints, deal: int) -> list[Row]:
-        total, rows = int(self._starts[-1]), []
-        # A last row of one token has nothing to predict, so it takes one from the row before.
-        lone = total - 1 if self._keeps_tail and self._size > 2 and total > 1 else None
-        for number in numbers.tolist():
-            edges = (min(edge * self._size, total) for edge in (number, number + 1))
-            begin, end = (edge - (edge == lone) for edge in edges)
-            rows.append(self._row(begin, end, deal))
-        return rows
+        total = int(self._starts[-1])
+        begins, ends = edges = np.minimum(np.array([numbers, numbers + 1]) * self._size, total)
+        if self._keeps_tail and self._size > 2 and total > 1:
+            # A last row of one token has nothing to predict, so it takes one from the row before.
+            edges -= edges == total - 1
+        firsts = self._starts.searchsorted(begins, "right") - 1
+        counts = self._starts.searchsorted(ends) - firsts
+        # From here on there is a line for each group that a row reaches into.
+        groups, owners = spread(firsts, counts), np.arange(len(numbers)).repeat(counts)
+        members, lengths = self._dealt(groups, deal)
+        reached = lengths.cumsum(1)
+        low, high = (edges.take(owners, 1) - self._starts[groups])[:, :, None]
+        lines, places = ((reached > low) & (reached - lengths < high) & (lengths > 0)).nonzero()
+        sizes = lengths[lines, places]
+        starts = reached[lines, places] - sizes
+        ranges = np.maximum(low[lines, 0] - starts, 0), np.minimum(high[lines, 0] - starts, sizes)
+        flat = list(zip(*(a.tolist() for a in (members[lines, places], *ranges)), strict=True))
+        return _in_rows(flat, np.bincount(owners[lines], minlength=len(numbers)))
 
-    def _row(self, begin: int, end: int, deal: int) -> Row:
-        row = []
-        for group in range(*_overlapping(self._starts, begin, end)):
-            members = np.arange(group * _GROUP, min((group + 1) * _GROUP, len(self._lengths)))
-            if deal:
-                members = members[np.argsort(hashed(deal, members))]
-            edges = np.cumsum(np.append(self._starts[group], self._lengths[members]))
-            first, last = _overlapping(edges, begin, end)
-            ranges = pairwise(edges[first : last + 1].tolist())
-            for piece, (a, b) in zip(members[first:last].tolist(), ranges, strict=True):
-                row.append((piece, max(begin, a) - a, min(end, b) - a))
-        return row
+    def _dealt(self, groups: Ints, deal: int) -> tuple[Ints, Ints]:
+        """Each group's pieces and their lengths. The last is filled up with pieces of no length."""
+        firsts = groups[:, None] * _GROUP
+        members = firsts + np.arange(_GROUP)
+        if deal:
+            members = firsts + hashed(deal, members).argsort()
+        return members, self._lengths.take(members, mode="clip") * (members < len(self._lengths))
 
 
 class BestFit:
@@ -131,7 +136,7 @@ class BestFit:
             first, end = self._classes[lengths], self._classes[lengths + 1]
             pieces = first + permute(pieces - first, end - first, hashed(deal, lengths))
         flat = [(piece, 0, n) for piece, n in zip(pieces.tolist(), lengths.tolist(), strict=True)]
-        return [flat[a:b] for a, b in pairwise([0, *np.cumsum(widths).tolist()])]
+        return _in_rows(flat, widths)
 
 
 def _divide(pool: Row, size: int, key: int) -> tuple[Row, Row]:
@@ -158,10 +163,8 @@ def _in_random_order(pieces: Ints, key: int | None) -> Ints:
     return pieces if key is None else pieces[:, shuffled(pieces.shape[1], key)]
 
 
-def _overlapping(edges: Ints, begin: int, end: int) -> tuple[int, int]:
-    """Which of the ranges between the edges reach into [begin, end)."""
-    first, last = edges.searchsorted(ints([begin + 1, end])).tolist()
-    return max(first - 1, 0), min(last, len(edges) - 1)
+def _in_rows(pieces: Row, widths: Ints) -> list[Row]:
+    return [pieces[a:b] for a, b in pairwise(accumulate(widths.tolist(), initial=0))]
 
 
 PACKINGS: Mapping[str, type[Unpacked | Concat | BestFit]] = {

@@ -111,13 +111,8 @@ class LanguageModelSample:
 
     def pad(self, length: int, pad_id: int, side: str = "right") -> "LanguageModelSample":
         """Fill up to `length` with tokens that are marked as padding and never trained on."""
-        missing = length - len(self)
-        if missing < 0 or side not in ("left", "right"):
-            raise SamplingError(
-                f"Cannot pad {len(self)} tokens to {length} on the side {side!r}. Crop them "
-                "first, and pad on the left or right."
-            )
-        if not missing:
+        check_padding(len(self), length, side)
+        if not (missing := length - len(self)):
             return self
         tokens = self.tokens.new_full((missing,), pad_id)
         padding = LanguageModelSample(tokens, loss_spans=(), padding_spans=[(0, missing)])
@@ -128,6 +123,14 @@ class LanguageModelSample:
 
     def pin_memory(self) -> "LanguageModelSample":
         return replace(self, tokens=self.tokens.pin_memory())
+
+
+def check_padding(size: int, length: int, side: str) -> None:
+    if size > length or side not in ("left", "right"):
+        raise SamplingError(
+            f"Cannot pad {size} tokens to {length} on the side {side!r}. Crop them first, and pad "
+            "on the left or right."
+        )
 
 
 def checked_spans(name: str, spans: Iterable[Sequence[int]], size: int) -> tuple[Span, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_sampling.errors import SamplingError, brief
-from lightning_sampling.lm.batch import IGNORED
+from lightning_sampling.lm.pieces import IGNORED
 from lightning_sampling.lm.sample import LanguageModelSample, Span, checked_spans
 
 MASKS = ("loss_mask", "completion_mask", "assistant_masks")

@@ -129,7 +129,8 @@ class BatchReader(Dataset[Any]):
         try:
             if self._padding is None:
                 return collate(rows, self._columns)
-            return LanguageModelBatch.from_samples(rows, **self._padding)
+            pieces = [row if type(row) is list else [row] for row in rows]
+            return LanguageModelBatch._from_pieces(pieces, **self._padding)
         except Exception as error:
             reason = error if isinstance(error, SamplingError) else cause(error)
             raise SamplingError(

@@ -93,7 +93,8 @@ def by_rank(sizes: Ints, ranks: int) -> Ints:
 
 def spread(begins: Ints, sizes: Ints) -> Ints:
     """The ranges [begin, begin + size), one after the other."""
-    return ints(np.repeat(begins - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum()))
+    shifts = (begins - sizes.cumsum() + sizes).repeat(sizes)
+    return ints(shifts + np.arange(len(shifts)))
 
 
 class Readers(NamedTuple):

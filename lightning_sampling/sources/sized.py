@@ -82,6 +82,12 @@ class SizedSource(Source):
             request = request._replace(addresses=addresses, stand_ins=stand_ins)
         return request._replace(padded=self._padded(request, barred))
 
+    def server(self, seed: int) -> Callable[[Request], Served]:
+        finish = self.finish
+        if self.bad_rows.limit or finish.changes_rows or finish.fields or finish.collate_fn:
+            return super().server(seed)
+        return lambda request: Served(self._read_for_batch(self.settled(request, ())), None)
+
     def reader(self) -> Callable[[Request], Reading]:
         return self._reading
 
@@ -121,6 +127,10 @@ class SizedSource(Source):
 
     def _reading(self, request: Request) -> Reading:
         return Reading(self._read(request), _seeds(request))
+
+    def _read_for_batch(self, request: Request) -> list[Any]:
+        """Values that only our own collation will see, and so may be in any form that it takes."""
+        return self._read(request)
 
     def _read(self, request: Request) -> list[Any]:
         has_function = self.finish.transforms or self.finish.collate_fn

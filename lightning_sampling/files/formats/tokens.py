@@ -1,6 +1,8 @@
 """Token files, memory-mapped. Their rows are their documents, or cuts of one length."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +51,7 @@ class TokenFiles(Rows):
         self._paths = list(map(local, files))
         self._masks = [layout.mask and local(layout.mask) for layout in layouts]
         self._maps: dict[int, Mapped] = {}
-        self._starts = np.cumsum([0, *rows])
+        self._starts = list(accumulate(rows, initial=0))
         blocks = [
             (count, [str(path) for path in paths if path])
             for count, *paths in zip(rows, self._paths, self._masks, strict=True)
@@ -60,7 +62,7 @@ class TokenFiles(Rows):
         return {**vars(self), "_maps": {}}
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return self._starts[-1]
 
     def check(self, indices: Ints | None) -> None:
         self._files.check(indices)
@@ -72,11 +74,6 @@ class TokenFiles(Rows):
             begins = np.linspace(0, max(len(tokens) - _PROBED_TOKENS, 0), _PROBES, dtype=np.int64)
             ids = np.concatenate([tokens[at : at + _PROBED_TOKENS] for at in begins.tolist()])
             check_ids(self._data_files[number], ids, vocabulary)
-
-    def _places(self, indices: Ints) -> Iterator[tuple[int, int]]:
-        """The file of each, and its number in that."""
-        files = np.searchsorted(self._starts, indices, side="right") - 1
-        return zip(files.tolist(), (indices - self._starts[files]).tolist(), strict=True)
 
     def _map(self, file: int) -> Mapped:
         if file not in self._maps:
@@ -102,11 +99,14 @@ class TokenRows(TokenFiles):
         return self._identity
 
     def read(self, indices: Ints) -> list[Any]:
-        size = self.length
-        return [
-            {"input_ids": self._map(file)[0][row * size : (row + 1) * size].astype(np.int64)}
-            for file, row in self._places(indices)
-        ]
+        return [{"input_ids": ids.astype(np.int64)} for ids in self.in_place(indices)]
+
+    def in_place(self, indices: Ints) -> Iterator[NDArray[Any]]:
+        size, starts = self.length, self._starts
+        for index in indices.tolist():
+            file = bisect_right(starts, index) - 1
+            begin = (index - starts[file]) * size
+            yield self._map(file)[0][begin : begin + size]
 
 
 class TokenDocuments(TokenFiles):
@@ -148,8 +148,10 @@ class TokenDocuments(TokenFiles):
         ]
 
     def in_place(self, indices: Ints) -> Iterator[Mapped]:
-        for file, row in self._places(indices):
-            begin, end = self._edges.values[self._starts[file] + file + row :][:2].tolist()
+        edges = self._edges.values.data
+        for index in indices.tolist():
+            file = bisect_right(self._starts, index) - 1
+            begin, end = edges[index + file], edges[index + file + 1]
             tokens, mask = self._map(file)
             yield tokens[begin:end], None if mask is None else mask[begin:end]
 
