@@ -8,8 +8,7 @@ a read can go on at the very byte that it had reached.
 import logging
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from email.utils import mktime_tz, parsedate_tz
@@ -20,10 +19,7 @@ from lightning_sampling.files.raw import RawFile, check_unchanged
 from lightning_sampling.redaction import scrubbed
 
 T = TypeVar("T")
-U = TypeVar("U")
 
-MOST_REQUESTS = 32
-"""Of one process at a time."""
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 30.0
 _LONGEST_ASKED_WAIT = 300.0
 """The other ranks wait too, and NCCL gives up after ten minutes."""
@@ -53,14 +49,6 @@ def retrying(action: Callable[[], T], what: str, retries: int) -> T:
             log.warning(printable(scrubbed(message)))
             time.sleep(wait)
     return action()
-
-
-def at_once(ask: Callable[[U], T], items: Sequence[U]) -> list[T]:
-    """Side by side, since each mostly waits. After a failure no other is begun."""
-    if len(items) < 2:
-        return list(map(ask, items))
-    with ThreadPoolExecutor(MOST_REQUESTS) as pool:
-        return list(pool.map(ask, items))
 
 
 def describe(error: BaseException) -> str:

@@ -13,7 +13,8 @@ from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, harmless, warn
 from lightning_sampling.files.data_file import DataFile, file_system, shown
 from lightning_sampling.files.listing import Listing
-from lightning_sampling.files.remote import answer_in, at_once, describe, retrying, versions_in
+from lightning_sampling.files.remote import answer_in, describe, retrying, versions_in
+from lightning_sampling.files.waiting import at_once
 from lightning_sampling.files.web import is_web, web_info
 
 T = TypeVar("T")

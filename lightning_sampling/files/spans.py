@@ -33,6 +33,9 @@ class SpanFile(RawFile):
             else:
                 self._spans.append((start, end))
 
+    def fetch_expected(self) -> None:
+        self._held = {span: self._fetch(*span) for span in self._spans}
+
     def read(self, size: int = -1) -> bytes:
         start = self._position
         end = self._end() if size < 0 else min(start + size, self._end())

@@ -14,8 +14,8 @@ from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.features import unlike_classes
 from lightning_sampling.files.formats.columnar import Outline, outline_of, read_row_group
 from lightning_sampling.files.formats.partitions import as_stored
-from lightning_sampling.files.remote import at_once
 from lightning_sampling.files.spans import SpanFile
+from lightning_sampling.files.waiting import at_once
 from lightning_sampling.on_demand.headers import header, stamp
 from lightning_sampling.on_demand.rows import BlockRows
 from lightning_sampling.plan.integers import Ints, ints, make_key
@@ -134,14 +134,17 @@ def _survey(files: list[DataFile], stamps: list[str]) -> _Survey:
     def outline(number: int) -> tuple[str, Outline]:
         footer = _footer(file := files[number], stamps[number])
         found = outline_of(_stored(file), _metadata(file, footer))
-        schema = _with_partition(found.schema.empty_table(), file).schema
+        schema = _with_partition(pa.Table.from_batches([], found.schema), file).schema
         return hashlib.sha256(footer).hexdigest()[:16], found._replace(schema=schema)
 
     marks, outlines = zip(*at_once(outline, range(len(files))), strict=True)
     schemas: dict[bytes, tuple[DataFile, pa.Schema]] = {}
     values = Counter[str]()
+    has_rows = any(any(each.rows) for each in outlines)
     for file, each in zip(files, outlines, strict=True):
-        schemas.setdefault(each.schema.serialize().to_pybytes(), (file, each.schema))
+        # The writer of an empty file had to guess its types.
+        if any(each.rows) or not has_rows:
+            schemas.setdefault(each.schema.serialize().to_pybytes(), (file, each.schema))
         values.update(each.values)
     return _Survey(
         _unified(list(schemas.values())).serialize().to_pybytes(),
@@ -159,7 +162,10 @@ def _unified(schemas: list[tuple[DataFile, pa.Schema]]) -> pa.Schema:
     for file, schema in schemas:
         for field in schema:
             earlier = fields.get(field.name, field)
-            both = [pa.schema([pa.field(field.name, each.type)]) for each in (earlier, field)]
+            types = [earlier.type, field.type]
+            if types[0] != types[1]:
+                types = [t.value_type if pa.types.is_dictionary(t) else t for t in types]
+            both = [pa.schema([pa.field(field.name, each)]) for each in types]
             try:
                 # Arrow would join text and bytes by turning the text into bytes.
                 if len({"binary" in str(f.type) for f in (earlier, field) if f.type != "null"}) > 1:

@@ -3,7 +3,6 @@
 import os
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ import pyarrow as pa
 
 from lightning_sampling.errors import warn
 from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.files.remote import MOST_REQUESTS, at_once
+from lightning_sampling.files.waiting import Waiters, at_once
 from lightning_sampling.on_demand.block_cache import BlockCache
 from lightning_sampling.plan.blocks import Runs
 from lightning_sampling.plan.integers import Ints, make_key
@@ -28,7 +27,7 @@ class _Process:
         """By block, the least recently read first."""
         self.wanted: Sequence[int] = ()
         self.under_way: set[int] = set()
-        self.pool = ThreadPoolExecutor(MOST_REQUESTS, "lightning_sampling")
+        self.waiters = Waiters()
 
 
 class BlockRows(Rows):
@@ -93,7 +92,7 @@ class BlockRows(Rows):
         missing = [block for block in blocks if not self.cache.touch(self._key(block))]
         for block in (block for block in missing if block not in own.under_way):
             own.under_way.add(block)
-            own.pool.submit(self._get_ahead, own, block)
+            own.waiters.submit(partial(self._get_ahead, own), block)
 
     def _places(self, indices: Ints) -> Iterator[tuple[pa.Table, int]]:
         """The block of each, and its number in that."""
@@ -127,7 +126,7 @@ class BlockRows(Rows):
 
     def _fetched(self, block: int, is_needed: bool) -> pa.Table:
         number, inside = self._place(block)
-        # Waiting to try again would hold up the end of the process.
+        # Whoever needs the block would wait for all these retries, and then for its own.
         file = self._files[number] if is_needed else self._files[number].without_retries()
         table = self._fetch(file, number, inside)
         size, window = table.get_total_buffer_size(), self.most_open - 2

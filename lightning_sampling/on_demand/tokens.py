@@ -16,7 +16,7 @@ from lightning_sampling.errors import warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.token_layouts import HEADER_BYTES, Array, TokenLayout
 from lightning_sampling.files.formats.tokens import check_ids, probed_files
-from lightning_sampling.files.remote import at_once
+from lightning_sampling.files.waiting import at_once
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.lm.token_ids import runs_of
 from lightning_sampling.on_demand.headers import RangedBytes, stamp
@@ -112,13 +112,19 @@ class TokenBlocks(BlockRows):
             else:
                 shift = not layout.separator_comes_first
                 begins[shift:] = ids[: len(ids) - shift] == self._eos_id
-                if not begins.any() and len(ids) == size:
+                if not begins.any() and (len(ids) == size or not block):
                     warn(
-                        f"{self.where}: a block of {size:,} tokens has no token {self._eos_id}. "
+                        f"{self.where}: a block of {len(ids):,} tokens has no token {self._eos_id}. "
                         "Unless a document is that long, check load.eos_id and load.dtype."
                     )
             if mask := as_patient(layout.mask):
                 with mask.open_ranges() as stream:
                     flags = Array(np.dtype("u1"), layout.tokens.size).part(begin, end)
                     columns["trained"] = read_array(stream, flags) != 0
+                if not (columns["trained"] & ~begins).reshape(-1, self.length)[:, 1:].any(1).all():
+                    warn(
+                        f"{self.where}: its loss masks leave some samples no token to train on, "
+                        "and on_demand cannot leave those out. A batch of them alone has a mean "
+                        "loss of NaN. Use larger batches, or remove on_demand."
+                    )
         return pa.table(columns)

@@ -2,12 +2,15 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -187,6 +190,44 @@ def test_rows_are_those_of_the_cached_source():
     pq.write_table(pa.table({"late": [b"x"]}), "set/lang=en/2.parquet")
     with pytest.raises(SamplingError, match="2.parquet: has binary in 'late', and earlier files"):
         read_all({"path": "set", "on_demand": True})
+
+
+def test_types_that_writers_choose_freely():
+    words, tensors = pa.array(["a"]), pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((1, 2)))
+    for name, column in enumerate([words.dictionary_encode(), pa.array([], pa.int8()), words]):
+        pq.write_table(pa.table({"x": column, "y": tensors[: len(column)]}), f"{name}.parquet")
+    assert read_all({"path": "*.parquet", "on_demand": True}) == [{"x": "a", "y": [1, 1]}] * 2
+    pq.write_table(pa.table([words] * 2, ["x", "x"]), "0.parquet")
+    for way in (True, False):
+        with pytest.raises(SamplingError, match="0.parquet: has several columns named x"):
+            read_all({"path": "0.parquet", "on_demand": way})
+
+
+STALLED = """
+import pathlib, sys, time
+from lightning_sampling import SamplingDataModule
+source = {"path": sys.argv[1], "on_demand": True, "shuffle_blocks": 4}
+batches = iter(SamplingDataModule({"s": source}, 8).train_dataloader())
+next(batches), pathlib.Path("stall").touch(), next(batches)
+while not pathlib.Path("stalled").exists():
+    time.sleep(0.05)
+"""
+
+
+@pytest.mark.slow
+def test_a_server_that_stalls_does_not_hold_up_the_exit(server, size):
+    ended = threading.Event()
+
+    def stall(name, number):
+        if Path("stall").exists():
+            Path("stalled").touch(), ended.wait(100)
+
+    server.fault = stall
+    try:
+        command = [sys.executable, "-c", STALLED, f"{server.url}/set/*.parquet"]
+        assert subprocess.run(command, timeout=90).returncode == 0
+    finally:
+        ended.set()
 
 
 def test_classes_and_dictionaries():

@@ -154,6 +154,27 @@ def test_damaged_files_and_wrong_options_are_named():
         )
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_damaged_stretch_anywhere_in_an_index_is_found(seed):
+    source, ends, random = datatrove(), ENDS.copy(), np.random.default_rng(seed)
+    begin = random.integers(2900, 3700)
+    ends[begin : begin + random.integers(1, 90)] = [10**9, 1][seed % 2]
+    ends.tofile("0.ds.index")
+    with pytest.raises(SamplingError, match="0.ds.index: has documents that do not follow"):
+        samples({**source, "on_demand": True}, lm=CONCAT)
+
+
+def test_a_separator_that_is_not_there_and_samples_with_no_label():
+    IDS[3000:4000].astype("<u2").tofile("small.bin")
+    source = {**bare(), "path": "small.bin", "on_demand": True}
+    with pytest.warns(UserWarning, match="a block of 960 tokens has no token 9"):
+        samples({**source, "load": {**source["load"], "eos_id": 9}}, lm=CONCAT)
+    with pytest.raises(SamplingError, match="holds uint16, and so no token 70000"):
+        samples({**source, "load": {**source["load"], "eos_id": 70000}}, lm=CONCAT)
+    with pytest.warns(UserWarning, match="leave some samples no token to train on"):
+        samples({**datatrove(), "on_demand": True}, lm=CONCAT)
+
+
 def write_texts(path, texts):
     pq.write_table(pa.table({"prompt": ["q: "] * len(texts), "completion": texts}), path, 4)
     return {"path": path, "on_demand": True}

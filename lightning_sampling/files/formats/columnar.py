@@ -1,5 +1,6 @@
 """Parquet and Arrow files."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -56,6 +57,8 @@ def read_row_group(file: DataFile, metadata: pq.FileMetaData, number: int) -> pa
         if sum(map(_least_bytes, stored)) // max(group.num_rows, 1) > limit + CHUNK_BYTES:
             raise _too_large(file, f"a row from row {first_row} on", limit)
         stream.expect(map(_span, stored), file.size or 0)
+        # Now, so that no thread waits for a server from inside Arrow.
+        stream.fetch_expected()
         # In batches, since one of a nested column cannot hold over 2 GB.
         batches = list(parquet.iter_batches(_MOST_ROWS, [number], columns, use_threads=False))
     for batch in batches:
@@ -176,5 +179,11 @@ def _columns(file: DataFile, schema: pa.Schema) -> list[str] | None:
     if missing := [name for name in columns or () if name not in schema.names]:
         raise file.error(
             f"load.columns names {listing(missing)}, but it has {listing(schema.names)}."
+        )
+    counts = Counter(name for name in schema.names if columns is None or name in columns)
+    if twice := [name for name, count in counts.items() if count > 1]:
+        raise file.error(
+            f"has several columns named {listing(twice)}. Rename them, or leave them out of "
+            "load.columns."
         )
     return columns

@@ -20,7 +20,7 @@ from lightning_sampling.files.formats.token_layouts import (
     local,
 )
 from lightning_sampling.files.identity import files_identity
-from lightning_sampling.files.remote import at_once
+from lightning_sampling.files.waiting import at_once
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.storage.cache import SavedInts, cached
 from lightning_sampling.storage.fingerprint import fingerprint
@@ -189,6 +189,8 @@ def layouts_of(files: list[DataFile], beside: Beside, content: Bytes) -> list[To
                 "has no index beside it that says where documents end. Set load.eos_id to the "
                 "token that separates them."
             )
+        if (given.eos_id or 0) > np.iinfo(dtype := layout.tokens.dtype).max:
+            raise file.error(f"holds {dtype}, and so no token {given.eos_id}. Check load.eos_id.")
     if not given.documents and (mask := next((each.mask for each in layouts if each.mask), None)):
         warn(f"{mask.where}: {mask.name} is used only with load.documents: true.")
     return layouts
