@@ -1,6 +1,6 @@
 """The documents that begin in one stretch of a token file, from a few pages of its index."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -40,29 +40,32 @@ def _ascend(values: Ints, low: int, high: int) -> bool:
 def _between(
     index: DataFile, stream: SpanFile, array: Array, low: int, high: int, top: int
 ) -> tuple[int, Ints]:
-    """Of an array that ascends to at most `top`: the values in [low, high), and the first's place."""
+    """Of an array that ascends to `top` at most: the values in [low, high), and where they lie."""
+
+    def read(begin: int, end: int) -> Ints:
+        return ints(read_array(stream, array.part(begin, min(end, array.size))))
+
+    page_at = cache(lambda at: read(at, at + _PAGE))
+
+    def count_below(value: int) -> int:
+        """Each guess is a request, so it interpolates. Halving at times bounds the worst case."""
+        begin, end, least, most, guesses = 0, array.size, 0, top, 0
+        while begin < end:
+            guesses += 1
+            share = 0.5 if guesses % 4 == 0 else (value - least) / max(most - least, 1)
+            at = min(begin + int(share * (end - begin)), end - 1) // _PAGE * _PAGE
+            if not _ascend(page := page_at(at), least, most + 1):
+                raise disordered(index)
+            if page[0] >= value:
+                end, most = at, int(page[0])
+            elif page[-1] < value:
+                begin, least = at + len(page), int(page[-1])
+            else:
+                return at + int((page >= value).argmax())
+        return begin
+
     # Neighbouring blocks make the same search, so no entry of a damaged index falls between them.
-    first, last = (_count_below(index, stream, array, value, top) for value in (low, high))
-    values = ints(read_array(stream, array.part(first, max(first, last))))
-    if last < first or not _ascend(values, low, high):
+    first, last = count_below(low), count_below(high)
+    if last < first or not _ascend(values := read(first, last), low, high):
         raise disordered(index)
     return first, values
-
-
-def _count_below(index: DataFile, stream: SpanFile, array: Array, value: int, top: int) -> int:
-    """Each guess is a request, so it interpolates. Halving now and then bounds the worst case."""
-    begin, bottom, end, guesses = 0, 0, array.size, 0
-    while begin < end:
-        guesses += 1
-        share = 0.5 if guesses % 4 == 0 else (value - bottom) / max(top - bottom, 1)
-        at = max(min(begin + int(share * (end - begin)) - _PAGE // 2, end - _PAGE), begin)
-        page = ints(read_array(stream, array.part(at, min(at + _PAGE, end))))
-        if not _ascend(page, bottom, top + 1):
-            raise disordered(index)
-        if page[0] >= value:
-            end, top = at, int(page[0])
-        elif page[-1] < value:
-            begin, bottom = at + len(page), int(page[-1])
-        else:
-            return at + int((page >= value).argmax())
-    return begin

@@ -16,7 +16,9 @@ from support.blocks import cached_blocks, on_demand
 from support.data import ROOT, flat, order, read_all
 from support.training import check_every_resume
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*too few (blocks|row groups)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*too few (blocks|row groups)|.*no token to train on, and on"
+)
 
 CONCAT = {"max_length": 64, "packing": "concat"}
 # Sorted in part, so that interpolating in the index guesses badly.
