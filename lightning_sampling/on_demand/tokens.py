@@ -114,8 +114,8 @@ class TokenBlocks(BlockRows):
                 begins[shift:] = ids[: len(ids) - shift] == self._eos_id
                 if not begins.any() and (len(ids) == size or not block):
                     warn(
-                        f"{self.where}: a block of {len(ids):,} tokens has no token {self._eos_id}. "
-                        "Unless a document is that long, check load.eos_id and load.dtype."
+                        f"{self.where}: a block of {len(ids):,} tokens has no token {self._eos_id}."
+                        " Unless a document is that long, check load.eos_id and load.dtype."
                     )
             if mask := as_patient(layout.mask):
                 with mask.open_ranges() as stream:

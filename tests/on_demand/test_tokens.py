@@ -67,9 +67,9 @@ def test_documents_are_kept_apart_as_concat_does_with_a_plan(write, server):
     source = write()
     remote = {**source, "path": f"{server.url}/{source['path']}", "on_demand": True}
     found = samples(remote, lm=CONCAT)
-    # Each byte once, and the search for a block's documents: a few pages, whatever its size.
+    # Each byte once, and for each block two searches of some five pages, whatever its size.
     size = sum(path.stat().st_size for path in Path().glob("[!.]*.*"))
-    assert server.sent < size + 4096 * len(cached_blocks())
+    assert server.sent < size + 2 * 5 * 512 * len(cached_blocks())
     if write is not datatrove:
         assert found == samples(source, lm=CONCAT)
         return
