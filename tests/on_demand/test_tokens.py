@@ -16,7 +16,9 @@ from support.blocks import cached_blocks, on_demand
 from support.data import ROOT, flat, order, read_all
 from support.training import check_every_resume
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*too few (blocks|row groups)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*too few (blocks|row groups)|.*no token to train on, and on"
+)
 
 CONCAT = {"max_length": 64, "packing": "concat"}
 # Sorted in part, so that interpolating in the index guesses badly.
@@ -65,9 +67,9 @@ def test_documents_are_kept_apart_as_concat_does_with_a_plan(write, server):
     source = write()
     remote = {**source, "path": f"{server.url}/{source['path']}", "on_demand": True}
     found = samples(remote, lm=CONCAT)
-    # Each byte once, and the search for a block's documents: a few pages, whatever its size.
+    # Each byte once, and for each block two searches of some five pages, whatever its size.
     size = sum(path.stat().st_size for path in Path().glob("[!.]*.*"))
-    assert server.sent < size + 4096 * len(cached_blocks())
+    assert server.sent < size + 2 * 5 * 512 * len(cached_blocks())
     if write is not datatrove:
         assert found == samples(source, lm=CONCAT)
         return
@@ -152,6 +154,27 @@ def test_damaged_files_and_wrong_options_are_named():
         samples(
             {**source, "on_demand": True, "load": {**source["load"], "eos_id": 65000}}, lm=CONCAT
         )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_damaged_stretch_anywhere_in_an_index_is_found(seed):
+    source, ends, random = datatrove(), ENDS.copy(), np.random.default_rng(seed)
+    begin = random.integers(2900, 3700)
+    ends[begin : begin + random.integers(1, 90)] = [10**9, 1][seed % 2]
+    ends.tofile("0.ds.index")
+    with pytest.raises(SamplingError, match="0.ds.index: has documents that do not follow"):
+        samples({**source, "on_demand": True}, lm=CONCAT)
+
+
+def test_a_separator_that_is_not_there_and_samples_with_no_label():
+    IDS[3000:4000].astype("<u2").tofile("small.bin")
+    source = {**bare(), "path": "small.bin", "on_demand": True}
+    with pytest.warns(UserWarning, match="a block of 960 tokens has no token 9"):
+        samples({**source, "load": {**source["load"], "eos_id": 9}}, lm=CONCAT)
+    with pytest.raises(SamplingError, match="holds uint16, and so no token 70000"):
+        samples({**source, "load": {**source["load"], "eos_id": 70000}}, lm=CONCAT)
+    with pytest.warns(UserWarning, match="leave some samples no token to train on"):
+        samples({**datatrove(), "on_demand": True}, lm=CONCAT)
 
 
 def write_texts(path, texts):
