@@ -14,7 +14,7 @@ from hydra.utils import instantiate
 from lightning.pytorch import Callback
 
 from lightning_sampling.cli.command import CONF
-from lightning_sampling.lm.batch import IGNORED
+from lightning_sampling.lm.pieces import IGNORED
 
 UNPACKED = "experiment=sft", "data.lm.packing=none", "data.batch_size=8"
 BATCHINGS = {

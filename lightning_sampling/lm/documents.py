@@ -25,7 +25,6 @@ from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.storage.rows import ArrowView
 
 
-
 class Kind(IntEnum):
     PLAIN = 0
     MASKED = 1

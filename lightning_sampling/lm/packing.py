@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from lightning_sampling.lm.best_fit import fill_rows
-from lightning_sampling.plan.integers import Ints, hashed, ints
+from lightning_sampling.plan.integers import Ints, hashed
 from lightning_sampling.plan.layout import spread
 from lightning_sampling.plan.permutation import permute, shuffled
 

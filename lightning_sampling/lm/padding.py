@@ -10,7 +10,8 @@ from collections.abc import Collection
 from itertools import groupby
 
 from lightning_sampling.config.lm import LanguageModelConfig
-from lightning_sampling.lm.batch import IGNORED, LanguageModelBatch
+from lightning_sampling.lm.batch import LanguageModelBatch
+from lightning_sampling.lm.pieces import IGNORED
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.lm.tokenizer import Tokenizer
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.lm.batch import IGNORED, LanguageModelBatch
+from lightning_sampling.lm.batch import LanguageModelBatch
 from lightning_sampling.lm.documents import Kind, kind_of, trained_tokens
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.in_place import InSample
 from lightning_sampling.lm.notes import NoteWarnings
 from lightning_sampling.lm.overflow import shorten
+from lightning_sampling.lm.pieces import IGNORED, count_documents, joined
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.on_demand.parquet import ParquetRows
 from lightning_sampling.on_demand.source import OnDemandSource
@@ -97,8 +98,8 @@ class OnDemandSamples(OnDemandSource):
         origins = super().origins(request, receipt)
         if not (self._tokens and self._tokens.has_documents):
             return origins
-        samples = self._tokens.samples(request.addresses)
-        return [row * len(sample.lengths) for row, sample in zip(origins, samples, strict=True)]
+        samples = self._tokens.pieces(request.addresses)
+        return [row * count_documents(pieces) for row, pieces in zip(origins, samples, strict=True)]
 
     @cached_property
     def _some_samples(self) -> Counter[str]:
@@ -118,9 +119,15 @@ class OnDemandSamples(OnDemandSource):
                 )
         return tally
 
+    def _read_for_batch(self, request: Request) -> list[Any]:
+        if not self._tokens:
+            return self._read(request)
+        self._fetch_ahead(request)
+        return self._tokens.pieces(request.addresses)
+
     def _values(self, addresses: Ints) -> list[Any]:
         if self._tokens:
-            return self._tokens.samples(addresses)
+            return list(map(joined, self._tokens.pieces(addresses)))
         assert self._encoder
         numbers = addresses.tolist()
         samples, notes = self._encoder(super()._values(addresses), numbers)

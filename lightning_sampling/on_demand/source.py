@@ -107,9 +107,12 @@ class OnDemandSource(SizedSource):
         return _Ticket(tuple(blocks[fits].tolist()), batcher, range(draw, draw + count // 4 + 1))
 
     def _read(self, request: Request) -> list[Any]:
+        self._fetch_ahead(request)
+        return self._values(request.addresses)
+
+    def _fetch_ahead(self, request: Request) -> None:
         if request.ticket:
             self.selection.rows.want(request.ticket)
-        return self._values(request.addresses)
 
     def _values(self, addresses: Ints) -> list[Any]:
         rows, numbers = self.selection.read(addresses), addresses.tolist()

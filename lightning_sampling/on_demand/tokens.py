@@ -6,6 +6,7 @@ makes of the documents in their own order, and need no plan.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.token_layouts import HEADER_BYTES, Array, TokenLayout
 from lightning_sampling.files.formats.tokens import check_ids, probed_files
 from lightning_sampling.files.waiting import at_once
+from lightning_sampling.lm.pieces import Pieces
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.lm.token_ids import runs_of
 from lightning_sampling.on_demand.headers import RangedBytes, stamp
@@ -74,24 +76,26 @@ class TokenBlocks(BlockRows):
         at_once(probe, probed_files(len(self._files)))
 
     def read(self, indices: Ints) -> list[Any]:
-        return [{"input_ids": row["ids"].astype(np.int64)} for row in self._rows(indices)]
+        return [{"input_ids": ids.astype(np.int64)} for ids, _, _ in self._rows(indices)]
 
-    def samples(self, indices: Ints) -> list[LanguageModelSample]:
-        samples = []
-        for row in self._rows(indices):
-            lengths = spans = None
-            if "begins" in row:
-                lengths = np.diff(np.flatnonzero(row["begins"]), prepend=0, append=self.length)
-            if "trained" in row:
-                spans = runs_of(row["trained"])
-            samples.append(LanguageModelSample(row["ids"].astype(np.int64), lengths, spans))
+    def pieces(self, indices: Ints) -> list[Pieces]:
+        samples = list[Pieces]()
+        for ids, begins, trained in self._rows(indices):
+            inner = [] if begins is None else (begins[1:].nonzero()[0] + 1).tolist()
+            documents = list(pairwise([0, *inner, self.length]))
+            if trained is None:
+                samples.append([ids[begin:end] for begin, end in documents])
+            else:
+                lengths, spans = [end - begin for begin, end in documents], runs_of(trained)
+                samples.append([LanguageModelSample(ids.astype(np.int64), lengths, spans)])
         return samples
 
-    def _rows(self, indices: Ints) -> Iterator[dict[str, Any]]:
+    def _rows(self, indices: Ints) -> Iterator[list[Any]]:
+        """The ids of each, where its documents begin and what is trained, if those are known."""
         for table, row in self._places(indices):
-            (batch,) = table.slice(row * self.length, self.length).to_batches()
-            columns = (column.to_numpy(zero_copy_only=False) for column in batch.columns)
-            yield dict(zip(batch.schema.names, columns, strict=True))
+            parts = (c.chunk(0).slice(row * self.length, self.length) for c in table.itercolumns())
+            columns = [part.to_numpy(zero_copy_only=False) for part in parts]
+            yield [*columns, None, None][:3]
 
     def _fetch(self, file: DataFile, number: int, block: int) -> pa.Table:
         layout, size = self._layouts[number], self._block_rows * self.length

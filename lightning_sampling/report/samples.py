@@ -6,7 +6,8 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from lightning_sampling.errors import SamplingError, listing, printable, suggestion
-from lightning_sampling.lm.batch import IGNORED, LanguageModelBatch
+from lightning_sampling.lm.batch import LanguageModelBatch
+from lightning_sampling.lm.pieces import IGNORED
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.report.table import escaped
