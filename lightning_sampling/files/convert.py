@@ -54,7 +54,9 @@ def read_files(
             own = key if len(files) == 1 else files_identity([keyed], whole=True)
             for start, size in _starts(file):
                 folder = entry(where, "files", fingerprint(own, start.row, size) if size else own)
-                parts.append(Part(folder, partial(_convert, file, number, start, size), size, number))
+                parts.append(
+                    Part(folder, partial(_convert, file, number, start, size), size, number)
+                )
         return parts
 
     def named(failure: Failure) -> Failure:

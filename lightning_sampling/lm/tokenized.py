@@ -83,23 +83,18 @@ class _Tokens:
         """Where each of some of its rows is among them all. None if they are all."""
         if len(some) == len(self._rows):
             return None
-        return partial(_places, some, self._addresses)
-
-    @cached_property
-    def _addresses(self) -> SavedInts | None:
-        rows = self._rows
-        if not rows.to_address:
-            return None
 
         def build(folder: Path) -> None:
-            np.save(folder / "addresses.npy", rows.addresses())
+            own = some.addresses()
+            places = self._addresses.searchsorted(own) if self._rows.to_address else own
+            np.save(folder / "places.npy", places)
 
-        return SavedInts(cached(rows.where, "addresses", rows.identity, build) / "addresses.npy")
+        key = fingerprint(self._rows.identity, some.identity)
+        return SavedInts(cached(some.where, "places", key, build) / "places.npy")
 
-
-def _places(some: Selection, addresses: SavedInts | None, numbers: Ints) -> Ints:
-    own = some.locate(numbers)
-    return own if addresses is None else addresses.values.searchsorted(own)
+    @cached_property
+    def _addresses(self) -> Ints:
+        return self._rows.addresses()
 
 
 class Tokenizing:
@@ -124,7 +119,7 @@ class Tokenizing:
 
     def __call__(self, rows: Selection) -> Documents:
         tokens = self._shared
-        if tokens is None or (tokens.draws and tokens.places(rows)):
+        if tokens is None or (tokens.draws and len(rows) < len(tokens.stored)):
             tokens = self._tokenized(rows)
         self._bad_rows.count_at_setup(failures := tokens.failures(rows))
         columns = self._columns if tokens is self._shared else None

@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.storage.cache import filled, is_filled, progress
-from lightning_sampling.storage.failures import NO_PART, Failure, Failures, save_failures, saved_failures
+from lightning_sampling.storage.failures import (
+    NO_PART,
+    Failure,
+    Failures,
+    save_failures,
+    saved_failures,
+)
 from lightning_sampling.storage.stored import batches_of, needs_merging
 
 Advance = Callable[[int], object]

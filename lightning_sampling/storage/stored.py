@@ -25,7 +25,7 @@ from lightning_sampling.storage.rows import ArrowView, Rows, Stretch, undecoded
 Batch: TypeAlias = list[Any] | pa.RecordBatch
 
 _FILE, _UNMERGED, _PARTS = "rows.arrow", "unmerged.arrow", "parts.json"
-_LEAST_PART_BYTES, _MOST_PARTS = 8 << 20, 10_000
+_FEW_PARTS, _LEAST_PART_BYTES, _MOST_PARTS = 8, 8 << 20, 10_000
 """Parts are read where they lie, unless to check and map each at every start costs too much."""
 
 
@@ -157,13 +157,13 @@ def join_rows(
                 yield batch
 
     files = [part / _FILE for part in parts]
-    is_large = (
+    is_cheap = (
         batches is batches_of
         and len(parts) <= _MOST_PARTS
         and sum(file.stat().st_size for file in files if file.exists())
-        >= _LEAST_PART_BYTES * len(parts)
+        >= _LEAST_PART_BYTES * (len(parts) - _FEW_PARTS)
     )
-    is_even = is_large and sum(1 for _ in walk()) > 0 and len(schemas) == 1
+    is_even = is_cheap and sum(1 for _ in walk()) > 0 and len(schemas) == 1
     if is_even and not any(sizes[part] and needs_merging(part) for part in parts):
         rest_on(folder, [part / _FILE for part in parts if sizes[part]])
     else:

@@ -20,7 +20,12 @@ from support.parts import BYTES, Logged, is_not_seventh, logged, module, noisy, 
 from support.ranks import on_ranks
 from support.training import Recorder, fit
 
-LOOPBACK = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None, "threads_per_worker": 1}
+LOOPBACK = {
+    "host": "127.0.0.1",
+    "protocol": "tcp",
+    "dashboard_address": None,
+    "threads_per_worker": 1,
+}
 # Without a dashboard, the scheduler would still serve its health on every interface.
 LOOPBACK["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 

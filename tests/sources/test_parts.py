@@ -32,8 +32,8 @@ def small_parts(monkeypatch):
 
 @pytest.fixture(params=["copied", "in place"])
 def joining(request, monkeypatch):
-    if request.param == "in place":
-        monkeypatch.setattr(stored, "_LEAST_PART_BYTES", 0)
+    if request.param == "copied":
+        monkeypatch.setattr(stored, "_MOST_PARTS", 0)
 
 
 def each_way(source, **options):
@@ -117,7 +117,9 @@ def test_a_bad_row_that_no_role_has_is_no_error():
     rows = [{"text": "good"}] * 20
     source = {"val_split": 10, "max_val_samples": 1}
     lm = BYTES | {"packing": "none"}
-    used = {row for _, some in outcome(module({"dataset": rows, **source}, lm=lm))[0] for row in some}
+    used = {
+        row for _, some in outcome(module({"dataset": rows, **source}, lm=lm))[0] for row in some
+    }
     rows[min(set(range(20)) - used)] = {"text": 5}
     assert len(module({"dataset": rows, **source}, lm=lm).preview().counts) == 1
 
@@ -166,8 +168,7 @@ def test_a_killed_job_keeps_its_finished_parts(small_parts):
     assert not list(Path(".cache").rglob("*.draft"))
 
 
-def test_a_damaged_part_is_the_only_one_to_run_again(monkeypatch):
-    monkeypatch.setattr(stored, "_LEAST_PART_BYTES", 0)
+def test_a_damaged_part_is_the_only_one_to_run_again():
     write_shards("data", [30, 40])
     rows = read_all(source := {"path": "data", "map": Logged()})
     min(Path(".cache/v1").glob("prepared-*/rows.arrow"), key=os.path.getsize).write_bytes(b"")
