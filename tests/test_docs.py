@@ -5,6 +5,7 @@ import shlex
 import sys
 import wave
 from collections import Counter
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 import nbformat
@@ -20,7 +21,9 @@ from omegaconf import OmegaConf
 from PIL import Image
 
 from lightning_sampling import SamplingDataModule, preview
-from lightning_sampling.config import Config, LanguageModelConfig, SourceConfig
+from lightning_sampling.config import Config, LanguageModelConfig, SourceConfig, load
+from lightning_sampling.config.batches import BucketingConfig
+from lightning_sampling.config.schedule import SkipConfig, StageConfig
 
 from support.data import ROOT, write_jsonl, write_shards
 
@@ -120,14 +123,21 @@ def test_links_lead_somewhere(page):
         ]
 
 
-def test_every_option_is_documented():
-    text = (ROOT / "docs/options.md").read_text() + (ROOT / "docs/language-models.md").read_text()
-    names = {
-        *Config.__dataclass_fields__,
-        *SourceConfig.__annotations__,
-        *LanguageModelConfig.__annotations__,
-    }
-    assert {name for name in names if f"`{name}`" not in text} == {"name", "step_stages"}
+@pytest.mark.parametrize(
+    ("headings", "declaring"),
+    [
+        (["The first five", "Module"], [Config, BucketingConfig, StageConfig, SkipConfig]),
+        (["The first five", "Source"], [SourceConfig]),
+        (["Load"], [kind for kind in vars(load).values() if is_dataclass(kind)]),
+        (["Language models"], [LanguageModelConfig]),
+    ],
+)
+def test_every_option_is_in_its_section_of_the_options_page(headings, declaring):
+    sections = (ROOT / "docs/options.md").read_text().split("\n## ")
+    lines = [s.splitlines() for s in sections if s.splitlines()[0] in headings]
+    tables = "".join(line for section in lines for line in section if line.startswith("|"))
+    names = {field.name for kind in declaring for field in fields(kind) if field.metadata}
+    assert len(names) > 10 and [name for name in names if f"`{name}`" not in tables] == []
 
 
 @pytest.mark.slow

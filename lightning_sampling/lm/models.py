@@ -137,7 +137,7 @@ def leak_message(model: Any, verb: str, keys: tuple[str, ...]) -> str:
         else "Set lm.packing: none, and run each answer of a preference pair by itself."
     )
     name = getattr(model, "__name__", type(model).__name__)
-    return f"{name} {verb} the documents in a packed row see each other. {fix}"
+    return f"{name} {verb} the documents in a packed sequence see each other. {fix}"
 
 
 def _distance(first: Tensor, second: Tensor) -> float:

@@ -187,7 +187,7 @@ class Recipe:
             if source.fraction or source.num_rows:
                 raise SamplingError(
                     f"{source.where}.{'fraction' if source.fraction else 'num_rows'}: counts "
-                    "documents, but how many packed rows a stream makes is not known. Use "
+                    "documents, but how many sequences a stream makes is not known. Use "
                     "max_samples, or a weight and epoch_size."
                 )
             # Enough documents for several rows, even short ones: the last row is not full.

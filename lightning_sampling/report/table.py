@@ -90,7 +90,7 @@ def losses(tally: Mapping[str, Any]) -> list[str]:
         "dropped_tokens": "tokens dropped: {dropped_tokens:,}",
         "bad_documents": "rows that could not be encoded: {bad_documents:,}",
         "empty_documents": "empty rows: {empty_documents:,}",
-        "tail_tokens": "tokens in the short last row: {tail_tokens:,}",
+        "tail_tokens": "tokens in the short last sequence: {tail_tokens:,}",
     }
     return [wording.format_map(tally) for key, wording in wordings.items() if tally[key]]
 
@@ -112,7 +112,7 @@ def _headline(figures: Figures) -> str:
 
 def _tables(figures: Figures) -> list[Table]:
     mix = [["source", "rows", "held out", "samples", "share", "repeats", "all seen"]]
-    packed = [["source", "documents", "tokens", "rows", "fill", "truncated", "dropped"]]
+    packed = [["source", "documents", "tokens", "sequences", "fill", "truncated", "dropped"]]
     shares = [["source", "share of samples", "of tokens", "of trained tokens"]]
     for name, source in figures["sources"].items():
         epochs = source["epochs_to_see_all"]
@@ -152,11 +152,11 @@ def _notes(figures: Figures) -> list[str]:
         stages.append(f"From {start}: {listing(shares, 8)}.")
     notes += _first(stages, "stages")
     if sizes := figures["batch_sizes"]:
-        notes.append(f"Rows in a rank's batch: {listing(f'{n} {sizes[n]:,}' for n in sizes)}.")
+        notes.append(f"Samples in a rank's batch: {listing(f'{n} {sizes[n]:,}' for n in sizes)}.")
     if bucketing := figures["bucketing"]:
         notes.append(
             "Bucketed in windows of {window:,}. Over {samples:,} samples, padding is {padding:.1%} "
-            "and a rank's batch has {fewest_rows:,} to {most_rows:,} rows.".format_map(bucketing)
+            "and a rank's batch has {fewest_rows:,} to {most_rows:,} samples.".format_map(bucketing)
         )
     if figures["left_out_samples"]:
         notes.append(

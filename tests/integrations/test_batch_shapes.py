@@ -320,7 +320,7 @@ def test_every_ranks_batch_holds_the_quotas(ranks, options, steps):
         assert len(set(rows := rows_of(given, name)[:size])) == len(rows)
     assert Counter(name for name, _ in given) == data.preview(0, ranks).counts or options
     assert data.origin_at(0, 1, ranks).rows == [row for _, row in given[7 * ranks : 14 * ranks]]
-    assert "Rows in a rank's batch: few 2, many 5" in str(data.preview())
+    assert "Samples in a rank's batch: few 2, many 5" in str(data.preview())
 
 
 def test_under_quota_all_sources_rotate_and_a_resume_on_other_ranks_loses_nothing():
