@@ -57,9 +57,10 @@ notebooks: .venv/installed-dev
 	touch $@
 
 # litdata asks for torchvision, which no benchmark uses and which does not load beside every
-# build of torch.
+# build of torch. Mosaic Streaming would bring older NumPy and transformers, and every cloud's client.
 .venv-bench/installed: pyproject.toml $(PINS)
 	$(python) -m venv .venv-bench
 	.venv-bench/bin/pip install -q $(if $(pinned),-c $(PINS)) -e ".[bench]"
+	.venv-bench/bin/pip install -q --no-deps mosaicml-streaming
 	.venv-bench/bin/pip uninstall -q -y torchvision
 	touch $@

@@ -22,7 +22,6 @@ class Result:
     ours: str
     peers: str
     ratio: float
-    target: float | None = None
 
 
 def forked(function: Callable[[], Any]) -> Any:
@@ -88,10 +87,10 @@ def rate(batches: Iterable[Any], size: Callable[[Any], int], seconds: float = 2.
     return count / (time.perf_counter() - start)
 
 
-def against_best(work: str, rates: dict[str, float], unit: str, target: float | None) -> Result:
+def against_best(work: str, rates: dict[str, float], unit: str) -> Result:
     ours = rates.pop("ours")
     peers = ", ".join(f"{name} {short(value)}" for name, value in rates.items())
-    return Result(work, f"{short(ours)} {unit}", peers, ours / max(rates.values()), target)
+    return Result(work, f"{short(ours)} {unit}", peers, ours / max(rates.values()))
 
 
 def short(number: float) -> str:

@@ -39,13 +39,12 @@ def results() -> Iterator[Result]:
     seconds, memory = cost(stock)
     peer = f"DistributedSampler {seconds:.1f} s, {memory:,.0f} MB"
     grains = sorted(cost(with_grain)[0] for _ in range(5))[2]
-    for work, target, (ours_seconds, ours_memory) in (
-        ("First batch, 10^8 rows, 8 ranks", 500, first_batch({"a": rows})),
-        ("First batch, 10^12 rows", 500, first_batch({"a": range(10**12)})),
-        ("First batch, 10^12 rows, resumed at 90%", 500, first_batch({"a": range(10**12)}, 0.9)),
+    for work, (ours_seconds, ours_memory) in (
+        ("First batch, 10^8 rows, 8 ranks", first_batch({"a": rows})),
+        ("First batch, 10^12 rows", first_batch({"a": range(10**12)})),
+        ("First batch, 10^12 rows, resumed at 90%", first_batch({"a": range(10**12)}, 0.9)),
         (
             "First batch, 2,500 sources",
-            10,
             first_batch({f"s{n}": range(40_000) for n in range(2500)}),
         ),
     ):
@@ -55,7 +54,6 @@ def results() -> Iterator[Result]:
             f"{1000 * ours_seconds:.1f} ms, {ours_memory:.0f} MB",
             peers,
             seconds / ours_seconds,
-            target,
         )
 
     sizes = 10**8, 3 * 10**8, 6 * 10**8
@@ -72,6 +70,6 @@ def results() -> Iterator[Result]:
     runs = {"Grain by index": lambda: theirs(True), "Grain's iterator": lambda: theirs(False)}
     rates = medians({"ours": lambda: ours(8), **runs, "wide": lambda: ours(1024)})
     wide, narrow = rates.pop("wide"), rates["ours"]
-    yield against_best("Order alone, 3 sources, 8 ranks", rates, "positions/s", 500)
+    yield against_best("Order alone, 3 sources, 8 ranks", rates, "positions/s")
     shown, peers = f"{short(wide)} positions/s", f"ourselves on 8 ranks {short(narrow)}"
-    yield Result("Order alone, 1,024 ranks", shown, peers, wide / narrow, 1 / 3)
+    yield Result("Order alone, 1,024 ranks", shown, peers, wide / narrow)

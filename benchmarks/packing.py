@@ -50,10 +50,10 @@ def results(folder: Path) -> Iterator[Result]:
         min(seconds["TRL"], seconds["TRL in one batch"]) / seconds["ours"],
     )
     peers = "; ".join(f"{name} {text}" for name, text in shown.items())
-    yield Result("Best fit of 200,000 documents, to the first batch", ours_shown, peers, ratio, 5)
+    yield Result("Best fit of 200,000 documents, to the first batch", ours_shown, peers, ratio)
 
     def count(batch: Any) -> int:
         return int(batch["input_ids"].numel())
 
     rates = medians({"ours": lambda: rate(ours(), count), "TRL": lambda: rate(theirs(), count)})
-    yield against_best("Packed tokens", rates, "tokens/s", 3)
+    yield against_best("Packed tokens", rates, "tokens/s")

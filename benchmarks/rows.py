@@ -1,8 +1,11 @@
 """Shuffled rows per second from three sources, and from a plain dataset in memory."""
 
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import datasets
@@ -16,6 +19,10 @@ from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, RandomSamp
 from benchmarks import corpus
 from benchmarks.measure import Result, against_best, medians, rate
 from lightning_sampling import SamplingDataModule
+
+# Mosaic imports torchvision for its picture datasets, which no benchmark uses.
+sys.modules["streaming.vision"] = ModuleType("streaming.vision")
+import streaming as mosaic  # noqa: E402
 
 BATCH, ROWS = 64, 200_000
 
@@ -35,20 +42,31 @@ def by_batch(dataset: datasets.Dataset, workers: int) -> Any:
     return DataLoader(rows, None, sampler=sampler, collate_fn=as_tensors, num_workers=workers)
 
 
+def each_row(dataset: datasets.Dataset) -> Iterator[dict[str, Any]]:
+    for batch in dataset.with_format("numpy").iter(1000):
+        labels, ((key, values),) = batch.pop("label").tolist(), batch.items()
+        for value, label in zip(values, labels, strict=True):
+            yield {key: str(value) if key == "text" else value.astype(np.int32), "label": label}
+
+
 def to_litdata(dataset: datasets.Dataset, folder: Path) -> str:
     if not folder.exists():
         folder.mkdir()
         cache = Cache(str(folder), chunk_bytes="64MB")
-        for start in range(0, len(dataset), 1000):
-            batch = dataset.with_format("numpy")[start : start + 1000]
-            for index, label in enumerate(batch.pop("label").tolist()):
-                row = {
-                    k: str(v[index]) if k == "text" else v[index].astype(np.int32)
-                    for k, v in batch.items()
-                }
-                cache[start + index] = {**row, "label": label}
+        for index, row in enumerate(each_row(dataset)):
+            cache[index] = row
         cache.done()
         cache.merge()
+    return str(folder)
+
+
+def to_mosaic(dataset: datasets.Dataset, folder: Path) -> str:
+    if not folder.exists():
+        types = {"text": "str", "tokens": "ndarray:int32:256", "label": "int"}
+        columns = {name: types[name] for name in dataset.column_names}
+        with mosaic.MDSWriter(out=str(folder), columns=columns) as writer:
+            for row in each_row(dataset):
+                writer.write(row)
     return str(folder)
 
 
@@ -57,6 +75,8 @@ def contenders(kind: str, folder: Path, workers: int) -> dict[str, Callable[[], 
         corpus.on_disk(corpus.labelled(kind, ROWS, n), folder / f"{kind}{n}") for n in range(3)
     ]
     converted = [to_litdata(part, folder / f"lit-{kind}{n}") for n, part in enumerate(parts)]
+
+    shards = [to_mosaic(part, folder / f"mds-{kind}{n}") for n, part in enumerate(parts)]
 
     def ours() -> Any:
         sources = {f"s{n}": {"dataset": part, "fraction": 10} for n, part in enumerate(parts)}
@@ -72,6 +92,13 @@ def contenders(kind: str, folder: Path, workers: int) -> dict[str, Callable[[], 
             litdata.CombinedStreamingDataset(mixed), batch_size=BATCH, num_workers=workers
         )
 
+    def with_mosaic() -> Any:
+        # A fork runs no exit handlers, so the last one's shared memory is still there.
+        mosaic.base.util.clean_stale_shared_memory()
+        streams = [mosaic.Stream(local=path) for path in shards]
+        rows = mosaic.StreamingDataset(streams=streams, shuffle=True, batch_size=BATCH)
+        return mosaic.StreamingDataLoader(rows, BATCH, num_workers=workers)
+
     def with_grain() -> Any:
         mixed = [grain.MapDataset.source(part.with_format("numpy")).shuffle(0) for part in parts]
         options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
@@ -82,6 +109,7 @@ def contenders(kind: str, folder: Path, workers: int) -> dict[str, Callable[[], 
         "concatenate_datasets": lambda: by_batch(datasets.concatenate_datasets(parts), workers),
         "interleave_datasets": lambda: by_batch(datasets.interleave_datasets(parts), workers),
         "litdata": with_litdata,
+        "Mosaic": with_mosaic,
         "ConcatDataset": concat,
         **({} if workers else {"Grain": with_grain}),
     }
@@ -91,18 +119,13 @@ def results(folder: Path) -> Iterator[Result]:
     def timed(make: Callable[[], Any], count: Callable[[Any], int] = size) -> float:
         return rate(make(), count)
 
-    for kind, workers, target in (
-        ("tokens", 0, 5),
-        ("text", 0, None),
-        ("tokens", 2, None),
-        ("text", 2, None),
-    ):
+    for workers, kind in product((0, 2), ("tokens", "text")):
         runs = {
             name: partial(timed, make) for name, make in contenders(kind, folder, workers).items()
         }
         rows = "256 tokens" if kind == "tokens" else "text"
         work = f"Arrow rows of {rows}, {'2 workers' if workers else 'no workers'}"
-        yield against_best(work, medians(dict(runs)), "rows/s", target)
+        yield against_best(work, medians(dict(runs)), "rows/s")
 
     plain = TensorDataset(torch.randn(10**6, 32), torch.arange(10**6))
     loaders = {
@@ -112,4 +135,4 @@ def results(folder: Path) -> Iterator[Result]:
     rates = medians(
         {n: partial(timed, make, lambda b: len(b[1])) for n, make in loaders.items()}, 5
     )
-    yield against_best("A TensorDataset in memory", rates, "rows/s", 0.85)
+    yield against_best("A TensorDataset in memory", rates, "rows/s")

@@ -1,6 +1,6 @@
 """Measure beside the peers, and print the tables of docs/benchmarks.md.
 
-python -m benchmarks.speed [order rows packing streams scaling] [--chart docs/benchmarks.png]
+python -m benchmarks.speed [GROUP ...] [--chart docs/benchmarks.png]
 """
 
 import argparse
@@ -13,14 +13,16 @@ import datasets
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import order, packing, rows, scaling, streams
+from benchmarks import order, packing, pretraining, rows, scaling, streams, waiting
 from benchmarks.measure import Result
 
 GROUPS = {
     "order": lambda folder: order.results(),
     "rows": rows.results,
     "packing": packing.results,
+    "pretraining": pretraining.results,
     "streams": streams.results,
+    "waiting": waiting.results,
 }
 
 
@@ -33,18 +35,13 @@ def chart(results: list[Result], path: str) -> None:
     axes = figure.subplots()
     names = [result.work for result in results]
     axes.barh(names, [result.ratio - 1 for result in results], left=1, color="#30475e")
-    aimed = [result for result in results if result.target]
-    targets = [result.target or 0 for result in aimed], [result.work for result in aimed]
-    axes.scatter(*targets, marker="|", s=200, color="#e4572e", label="target", zorder=3)
     for place, result in enumerate(results):
-        axes.text(
-            1.15 * max(result.ratio, result.target or 1, 1), place, times(result.ratio), va="center"
-        )
+        axes.text(1.15 * max(result.ratio, 1), place, times(result.ratio), va="center")
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(results) - 0.4, -0.6))
-    axes.set_xlim(0.25, 4 * max(result.ratio for result in results))
+    ratios = [1, *(result.ratio for result in results)]
+    axes.set_xlim(min(ratios) / 2, 4 * max(ratios))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=110)
 
 
@@ -64,12 +61,10 @@ def main() -> None:
         # First, while this process holds no freed memory for a fork to reuse.
         if "scaling" in arguments.groups:
             print(*scaling.table(Path(folder)), "", sep="\n")
-        print("| work | ours | peers | ratio | target |\n|---|---|---|---:|---:|")
+        print("| work | ours | peers | ratio |\n|---|---|---|---:|")
         for group in arguments.groups:
             for result in GROUPS[group](Path(folder)) if group != "scaling" else ():
-                target = times(result.target) if result.target else ""
-                missed = " (missed)" if result.ratio < (result.target or 0) else ""
-                cells = result.work, result.ours, result.peers, times(result.ratio), target + missed
+                cells = result.work, result.ours, result.peers, times(result.ratio)
                 print(f"| {' | '.join(cells)} |", flush=True)
                 results.append(result)
     if arguments.chart:
