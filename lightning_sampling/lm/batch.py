@@ -113,7 +113,8 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         )
 
     def __getitem__(self, key: str) -> Any:
-        return self._inputs()[key]
+        tensor = getattr(self, key) if key in _TENSOR_KEYS else None
+        return self.extras[key] if tensor is None else tensor
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._inputs())

@@ -1,10 +1,12 @@
 """Encoded rows, by number. Those that are token ids already are read in place."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from operator import getitem
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,7 @@ from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.formats.tokens import TokenDocuments, TokenRows
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.in_place import InPlace, InSample
+from lightning_sampling.lm.pieces import Pieces
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.lm.token_ids import MASKS, runs_of
 from lightning_sampling.plan.integers import Ints, ints
@@ -61,13 +64,23 @@ class Measures(NamedTuple):
         return cls(lengths, np.full_like(lengths, Kind.PLAIN), np.maximum(lengths - 1, 0))
 
 
-class Documents(Protocol):
+class Documents(ABC):
+    @abstractmethod
     def measure(self) -> Measures: ...
 
+    @abstractmethod
     def read(self, numbers: Ints) -> Iterable[InPlace]: ...
 
+    def pieces(self, numbers: Ints, begins: Ints, ends: Ints) -> Pieces:
+        """A range of each of these. A document is opened once, however many it gives."""
+        listed = numbers.tolist()
+        distinct = list(dict.fromkeys(listed))
+        opened = dict(zip(distinct, self.read(ints(distinct)), strict=True))
+        ranges = zip(listed, begins.tolist(), ends.tolist(), strict=True)
+        return [opened[number].piece(begin, end) for number, begin, end in ranges]
 
-class ListedDocuments:
+
+class ListedDocuments(Documents):
     def __init__(self, samples: list[LanguageModelSample], notes: Mapping[str, int]) -> None:
         self._samples, self._notes = samples, notes
 
@@ -101,7 +114,7 @@ class _UncheckedIds(InPlace):
         return ids
 
 
-class _ArrowIds:
+class _ArrowIds(Documents):
     def __init__(self, rows: Selection, column: str) -> None:
         self._rows, self._name = rows, column
 
@@ -127,13 +140,19 @@ class _ArrowIds:
         lists = zip(self._reader.lists(0, self._in_table(numbers)), numbers.tolist(), strict=True)
         return (_UncheckedIds(ids, self._rows, number) for ids, number in lists)
 
+    def pieces(self, numbers: Ints, begins: Ints, ends: Ints) -> Pieces:
+        lists = self._reader.lists(0, self._in_table(numbers))
+        pieces: Pieces = list(map(getitem, lists, map(slice, begins.tolist(), ends.tolist())))
+        # The slower way names the row.
+        return pieces if np.concatenate(pieces).min() >= 0 else super().pieces(numbers, begins, ends)
+
     def _in_table(self, numbers: Ints) -> Ints:
         addresses, indices = self._rows.locate(numbers), self._view.indices
         self._rows.rows.check(addresses)
         return addresses if indices is None else indices[addresses]
 
 
-class TokenFileIds:
+class TokenFileIds(Documents):
     def __init__(self, rows: Selection, files: TokenRows) -> None:
         self._rows, self._files, self.length = rows, files, files.length
 
@@ -148,7 +167,7 @@ class TokenFileIds:
         return self._files.in_place(addresses)
 
 
-class _TokenFileDocuments:
+class _TokenFileDocuments(Documents):
     def __init__(self, rows: Selection, files: TokenDocuments) -> None:
         self._rows, self._files = rows, files
 
@@ -163,6 +182,12 @@ class _TokenFileDocuments:
         for ids, mask in self._files.in_place(addresses):
             is_plain = mask is None or mask.all()
             yield InPlace(ids, None if is_plain else ints(runs_of(mask)).reshape(-1, 2))
+
+    def pieces(self, numbers: Ints, begins: Ints, ends: Ints) -> Pieces:
+        if self._files.has_masks:
+            return super().pieces(numbers, begins, ends)
+        self._files.check(addresses := self._rows.locate(numbers))
+        return [ids for ids, _ in self._files.in_place(addresses, (begins, ends))]
 
 
 def emptied(encoded: list[Any]) -> list[LanguageModelSample]:

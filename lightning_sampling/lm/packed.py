@@ -2,7 +2,7 @@
 
 import json
 from abc import abstractmethod
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -28,7 +28,7 @@ from lightning_sampling.lm.notes import NoteWarnings
 from lightning_sampling.lm.overflow import SHORTENED, cut, shorten
 from lightning_sampling.lm.packing import PACKINGS, Concat, PackingPlan
 from lightning_sampling.lm.padding import has_label, pad_id_of, padding, with_padding
-from lightning_sampling.lm.pieces import Pieces, joined
+from lightning_sampling.lm.pieces import Piece, Pieces, joined
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.lm.tokenized import Tokenizing
 from lightning_sampling.plan.integers import Ints, ints, make_key
@@ -55,32 +55,29 @@ class _Arrangement:
         self.packing = _packing(lm, tally)(plan, lm.max_length, keeps_tail)
 
     def documents_in(self, numbers: Ints, deal: int) -> list[list[int]]:
-        rows = self.packing.rows(numbers, deal)
-        return [self.pieces[0, [piece for piece, *_ in row]].tolist() for row in rows]
+        filling = self.packing.rows(numbers, deal)
+        return filling.by_row(self.pieces[0, filling.pieces].tolist())
 
     def read(self, numbers: Ints, deal: int, padded: Sequence[Entries] = ()) -> list[Pieces]:
         """`padded` is by row, if any has such pieces. Their documents are not opened."""
-        rows = self.packing.rows(numbers, deal)
-        ranges = list(chain.from_iterable(rows))
-        documents, firsts = self.pieces[:2].take([piece for piece, _, _ in ranges], 1).tolist()
-        pieces: list[Any] = [None] * len(ranges)
-        for first, entries in zip(accumulate(map(len, rows), initial=0), padded, strict=False):
-            for place in (first + entry for entry in entries):
-                pieces[place] = padding(ranges[place][2] - ranges[place][1], self._lm.pad_id or 0)
-        # A document is opened once, however many pieces it gives.
-        places = defaultdict(list)
-        for place, number in enumerate(documents):
-            if pieces[place] is None:
-                places[number].append(place)
-        opened = self._documents.read(ints(list(places))) if places else ()
-        for document, wanted in zip(opened, places.values(), strict=True):
-            for place in wanted:
-                (_, begin, end), first = ranges[place], firsts[place]
-                if first == SHORTENED:
-                    pieces[place] = InSample(shorten(document, self._lm)).crop(begin, end)
-                else:
-                    pieces[place] = document.piece(first + begin, first + end)
-        return [pieces[a:b] for a, b in pairwise(accumulate(map(len, rows), initial=0))]
+        filling = self.packing.rows(numbers, deal)
+        documents, firsts = self.pieces[:2].take(filling.pieces, 1)
+        ranges = np.array([documents, firsts + filling.begins, firsts + filling.ends])
+        made: dict[int, Piece] = {}
+        for start, entries in zip(accumulate(filling.widths, initial=0), padded, strict=False):
+            for place in (int(start + entry) for entry in entries):
+                length = int(filling.ends[place] - filling.begins[place])
+                made[place] = padding(length, self._lm.pad_id or 0)
+        for place in set((firsts == SHORTENED).nonzero()[0].tolist()) - made.keys():
+            (document,) = self._documents.read(documents[[place]])
+            begin, end = int(filling.begins[place]), int(filling.ends[place])
+            made[place] = InSample(shorten(document, self._lm)).crop(begin, end)
+        if made:
+            ranges = np.delete(ranges, list(made), 1)
+        pieces = self._documents.pieces(*ranges) if ranges.size else []
+        for place in sorted(made):
+            pieces.insert(place, made[place])
+        return filling.by_row(pieces)
 
 
 def _packing(lm: LanguageModelConfig, tally: Mapping[str, int]) -> Any:
@@ -228,6 +225,9 @@ class PackedSource(TokenSource):
 def _by_deal(request: Request) -> Iterator[tuple[Request, int]]:
     """A batch may reach from one lap into the next."""
     deals = [request.ticket[draw] if request.ticket else 0 for draw in request.draws.tolist()]
+    if len(set(deals)) == 1:
+        yield request, deals[0]
+        return
     for begin, end in pairwise([0, *accumulate(len(list(run)) for _, run in groupby(deals))]):
         yield request.only(slice(begin, end)), deals[begin]
 

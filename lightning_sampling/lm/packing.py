@@ -5,21 +5,41 @@ rows, are computed for just the rows that are asked for.
 """
 
 from collections.abc import Mapping
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from lightning_sampling.lm.best_fit import fill_rows
-from lightning_sampling.plan.integers import Ints, hashed
+from lightning_sampling.plan.integers import Ints, hashed, ints
 from lightning_sampling.plan.layout import spread
 from lightning_sampling.plan.permutation import permute, shuffled
 
+T = TypeVar("T")
 PackingPlan = Mapping[str, Ints]
-Row = list[tuple[int, int, int]]
-"""Pieces, each with the range of its tokens that this row holds."""
+_Row = list[tuple[int, int]]
+"""Pieces and their lengths."""
 
 _GROUP = 256
 """`concat` deals pieces anew inside groups of this many, whose total length cannot change."""
+
+
+class Filling(NamedTuple):
+    """The pieces of some rows, end to end, each with the range of its tokens that its row holds."""
+
+    pieces: Ints
+    begins: Ints
+    ends: Ints
+    widths: Ints
+    """How many pieces each row has."""
+
+    @classmethod
+    def of_whole(cls, pieces: Ints, lengths: Ints, widths: Ints) -> "Filling":
+        return cls(pieces, np.zeros_like(pieces), lengths, widths)
+
+    def by_row(self, values: list[T]) -> list[list[T]]:
+        """Of a value for each piece."""
+        return [values[a:b] for a, b in pairwise(accumulate(self.widths.tolist(), initial=0))]
 
 
 class Unpacked:
@@ -33,8 +53,8 @@ class Unpacked:
     def count(self) -> int:
         return len(self._lengths)
 
-    def rows(self, numbers: Ints, deal: int) -> list[Row]:
-        return [[(piece, 0, int(self._lengths[piece]))] for piece in numbers.tolist()]
+    def rows(self, numbers: Ints, deal: int) -> Filling:
+        return Filling.of_whole(numbers, self._lengths[numbers], np.ones_like(numbers))
 
 
 class Concat:
@@ -51,7 +71,7 @@ class Concat:
     def count(self) -> int:
         return (int(self._starts[-1]) + self._keeps_tail * (self._size - 1)) // self._size
 
-    def rows(self, numbers: Ints, deal: int) -> list[Row]:
+    def rows(self, numbers: Ints, deal: int) -> Filling:
         total = int(self._starts[-1])
         begins, ends = edges = np.minimum(np.array([numbers, numbers + 1]) * self._size, total)
         if self._keeps_tail and self._size > 2 and total > 1:
@@ -68,8 +88,8 @@ class Concat:
         sizes = lengths[lines, places]
         starts = reached[lines, places] - sizes
         ranges = np.maximum(low[lines, 0] - starts, 0), np.minimum(high[lines, 0] - starts, sizes)
-        flat = list(zip(*(a.tolist() for a in (members[lines, places], *ranges)), strict=True))
-        return _in_rows(flat, np.bincount(owners[lines], minlength=len(numbers)))
+        widths = np.bincount(owners[lines], minlength=len(numbers))
+        return Filling(members[lines, places], *ranges, widths)
 
     def _dealt(self, groups: Ints, deal: int) -> tuple[Ints, Ints]:
         """Each group's pieces and their lengths. The last is filled up with pieces of no length."""
@@ -109,12 +129,13 @@ class BestFit:
     def count(self) -> int:
         return len(self._starts) - 1
 
-    def rows(self, numbers: Ints, deal: int) -> list[Row]:
+    def rows(self, numbers: Ints, deal: int) -> Filling:
         if not deal:
             return self._planned(numbers, deal)
         # Rows pair up across a random point of a circle, which needs no inverse permutation.
         partners = (deal % self.count() - numbers) % self.count()
-        planned = self._planned(np.concatenate([numbers, partners]), deal)
+        both = self._planned(np.concatenate([numbers, partners]), deal)
+        planned = both.by_row(list(zip(both.pieces.tolist(), both.ends.tolist(), strict=True)))
         rows = []
         for index, (number, other) in enumerate(
             zip(numbers.tolist(), partners.tolist(), strict=True)
@@ -125,9 +146,10 @@ class BestFit:
             elif other < number:
                 mine = _divide(theirs + mine, self._size, deal + other)[1]
             rows.append(mine)
-        return rows
+        pieces, lengths = ints(list(chain.from_iterable(rows))).reshape(-1, 2).T
+        return Filling.of_whole(pieces, lengths, ints(list(map(len, rows))))
 
-    def _planned(self, numbers: Ints, deal: int) -> list[Row]:
+    def _planned(self, numbers: Ints, deal: int) -> Filling:
         widths = self._starts[numbers + 1] - self._starts[numbers]
         pieces = self._slots[spread(self._starts[numbers], widths)]
         lengths = self._lengths[pieces]
@@ -135,23 +157,22 @@ class BestFit:
             # Pieces of one length can take each other's places.
             first, end = self._classes[lengths], self._classes[lengths + 1]
             pieces = first + permute(pieces - first, end - first, hashed(deal, lengths))
-        flat = [(piece, 0, n) for piece, n in zip(pieces.tolist(), lengths.tolist(), strict=True)]
-        return _in_rows(flat, widths)
+        return Filling.of_whole(pieces, lengths, widths)
 
 
-def _divide(pool: Row, size: int, key: int) -> tuple[Row, Row]:
+def _divide(pool: _Row, size: int, key: int) -> tuple[_Row, _Row]:
     """Two rows' pieces, divided afresh so that both still fit. Bit n of a sum: n is reachable."""
     words = hashed(key % 2**64, np.arange(len(pool))).tolist()
     pool = [piece for _, piece in sorted(zip(words, pool, strict=True))]
     sums = [1]
-    for *_, length in pool:
+    for _, length in pool:
         sums.append(sums[-1] | sums[-1] << length)
-    total = sum(length for *_, length in pool)
+    total = sum(length for _, length in pool)
     # The sums that the first row may have; each choice below keeps one of them reachable.
     goals = (1 << min(size, total - 1) + 1) - (1 << max(total - size, 1))
-    halves: tuple[Row, Row] = [], []
+    halves: tuple[_Row, _Row] = [], []
     for index in reversed(range(len(pool))):
-        length = pool[index][2]
+        length = pool[index][1]
         can_take, can_leave = goals >> length & sums[index], goals & sums[index]
         takes = bool(can_take) and (not can_leave or words[index] & 1 == 1)
         goals >>= length * takes
@@ -161,10 +182,6 @@ def _divide(pool: Row, size: int, key: int) -> tuple[Row, Row]:
 
 def _in_random_order(pieces: Ints, key: int | None) -> Ints:
     return pieces if key is None else pieces[:, shuffled(pieces.shape[1], key)]
-
-
-def _in_rows(pieces: Row, widths: Ints) -> list[Row]:
-    return [pieces[a:b] for a, b in pairwise(accumulate(widths.tolist(), initial=0))]
 
 
 PACKINGS: Mapping[str, type[Unpacked | Concat | BestFit]] = {

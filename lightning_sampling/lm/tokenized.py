@@ -144,7 +144,7 @@ class Tokenizing:
         return _Tokens(rows, self.encoder, self._bad_rows.limit, self._runner)
 
 
-class _Encoded:
+class _Encoded(Documents):
     """`columns` keeps the measures of all stored rows, for the next role or partition."""
 
     def __init__(

@@ -64,6 +64,8 @@ class ArrowReader:
         self._starts = np.cumsum([0, *map(len, self._chunks)])
         kinds = {tuple(map(_kind, table.schema.types)) for table in tables}
         self._kinds = min(kinds) if len(kinds) == 1 and all(min(kinds)) else ()
+        types = zip(*(table.schema.types for table in tables), strict=False)
+        self._joins = [_end_to_end if len(set(each)) == 1 else np.concatenate for each in types]
         self._views = [_Views(self._chunks, column) for column in range(tables[0].num_columns)]
         self._joined: dict[int, NDArray[Any]] = {}
 
@@ -109,9 +111,8 @@ class ArrowReader:
                 elif "list" not in kind:
                     columns.append(np.fromiter(values, _DTYPES[kind], len(rows)))
                 elif len(lengths := set(map(len, lists := list(values)))) == 1 and min(lengths):
-                    columns.append(
-                        np.concatenate(lists).astype(_DTYPES[kind]).reshape(len(rows), -1)
-                    )
+                    flat = self._joins[column](lists)
+                    columns.append(flat.astype(_DTYPES[kind]).reshape(len(rows), -1))
                 else:
                     return None
         except (_HasNulls, UnicodeDecodeError):
@@ -121,6 +122,11 @@ class ArrowReader:
     def _locate(self, rows: Ints) -> tuple[Ints, Ints]:
         chunks = self._starts.searchsorted(rows, "right") - 1
         return chunks, rows - self._starts[chunks]
+
+
+def _end_to_end(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    """Of one dtype. For short ones this takes half the time of `np.concatenate`."""
+    return np.frombuffer(b"".join(arrays), arrays[0].dtype)
 
 
 def _view(array: pa.Array) -> Any:

@@ -138,7 +138,8 @@ def test_the_fast_path_gives_exactly_what_the_plain_path_does(oddity):
         kinds = rng.sample(
             ["int", "float", "text", "int list", "float list", "fixed list"], rng.randint(2, 4)
         )
-        sources = {name: random_source(rng, kinds, oddity, f"{name}{seed}") for name in "abc"}
+        names = "abc" if seed % 3 else "a"
+        sources = {name: random_source(rng, kinds, oddity, f"{name}{seed}") for name in names}
         loader = SamplingDataModule(sources, rng.choice([1, 5])).train_dataloader()
         reader = loader.dataset
         for task in loader.sampler:

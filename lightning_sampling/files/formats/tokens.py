@@ -130,7 +130,7 @@ class TokenDocuments(TokenFiles):
         self._edges = SavedInts(folder / "edges.npy")
         """File after file, each with one more than it has documents."""
         super().__init__(files, layouts, np.load(folder / "rows.npy").tolist())
-        self.has_masks = any(self._masks)
+        self.has_masks, self._ends = any(self._masks), ints(self._starts[1:])
 
     @property
     def identity(self) -> str:
@@ -147,11 +147,13 @@ class TokenDocuments(TokenFiles):
             for ids, mask in self.in_place(indices)
         ]
 
-    def in_place(self, indices: Ints) -> Iterator[Mapped]:
-        edges = self._edges.values.data
-        for index in indices.tolist():
-            file = bisect_right(self._starts, index) - 1
-            begin, end = edges[index + file], edges[index + file + 1]
+    def in_place(self, indices: Ints, ranges: tuple[Ints, Ints] | None = None) -> Iterator[Mapped]:
+        """Whole, or from and to some token of each."""
+        files = self._ends.searchsorted(indices, "right")
+        begins, ends = (self._edges.values[indices + files + side] for side in (0, 1))
+        if ranges:
+            begins, ends = begins + ranges[0], begins + ranges[1]
+        for file, begin, end in zip(files.tolist(), begins.tolist(), ends.tolist(), strict=True):
             tokens, mask = self._map(file)
             yield tokens[begin:end], None if mask is None else mask[begin:end]
 
