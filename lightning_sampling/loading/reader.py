@@ -1,6 +1,6 @@
 """Turn a task into a batch: read, transform, pick fields, collate. This runs in the workers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -22,6 +22,8 @@ from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.source import Request, Served, Source
 
 _MOST_COPIED_BYTES = 64 << 20
+
+Result = tuple[Any, Receipts, BatchFailures]
 
 
 class BatchReader(Dataset[Any]):
@@ -59,7 +61,7 @@ class BatchReader(Dataset[Any]):
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, bundle: list[Task | None]) -> list[tuple[Any, Receipts, BatchFailures]]:
+    def __getitem__(self, bundle: list[Task | None]) -> Iterator[Result]:
         if not isinstance(bundle, list):
             raise SamplingError(
                 "This loader was taken apart and rebuilt around its dataset, as skip_first_batches "
@@ -67,9 +69,9 @@ class BatchReader(Dataset[Any]):
                 "itself, and resume with its load_state_dict. Under that Trainer, resume from a "
                 "checkpoint at the end of an epoch (save_strategy='epoch')."
             )
-        return [self.read(task) if task else (None, {}, {}) for task in bundle]
+        return (self.read(task) if task else (None, {}, {}) for task in bundle)
 
-    def read(self, task: Task) -> tuple[Any, Receipts, BatchFailures]:
+    def read(self, task: Task) -> Result:
         gather = self.gather_for(int(task.sources[0]) if self._per_source else None)
         if gather and (batch := gather(task.sources, self._addresses(task))) is not None:
             return batch, {}, {}
