@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from lightning_sampling.config.module import Config
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.loading.bad_rows import BadRowCounter, BatchFailures
-from lightning_sampling.loading.bundles import Bundles, Rounds
+from lightning_sampling.loading.bundles import MOST_STEPS, Bundles, Rounds
 from lightning_sampling.loading.origin import LatestOrigin
 from lightning_sampling.loading.reader import BatchReader
 from lightning_sampling.loading.samplers import SampleNumbers, Steps, StepSampler, TrainingSampler
@@ -57,9 +57,10 @@ class SamplingLoader(DataLoader[Any]):
         has_streams = steps.has_streams
         # A worker that lives on keeps its streams open for the next epoch.
         persists = has_streams if config.persistent_workers is None else config.persistent_workers
+        may_bundle = config.num_workers > 0 and not config.prefetch_factor
         # A stream gives its samples a window at a time, so its workers must be further ahead.
-        size = 4 if has_streams and config.num_workers and not config.prefetch_factor else 1
-        self._bundles = Bundles(max(config.num_workers, 1), size)
+        least = 4 if has_streams and may_bundle else 1
+        self._bundles = Bundles(max(config.num_workers, 1), least, MOST_STEPS if may_bundle else 1)
         super().__init__(
             dataset,
             batch_size=None,

@@ -1,41 +1,88 @@
-"""Send a worker's small tensors through its pipe, and only large ones through shared memory.
+"""Send a worker's results: small tensors through its pipe, and large ones through shared memory.
 
 PyTorch shares every tensor, at about a millisecond each for passing a file descriptor. That is far
 more than copying a small one, and a batch of tokens is several small ones.
 """
 
-import io
 import pickle
+import time
+from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch._utils import ExceptionWrapper
 
 MOST_BYTES = 1 << 20
 
 
+class Reply(NamedTuple):
+    """To a bundle."""
+
+    results: list[Any]
+    """They end at the first that has failed, which is an `ExceptionWrapper`."""
+    seconds: float = 0.0
+    largest: int = 0
+    """The bytes of one result. A tensor in shared memory counts as `MOST_BYTES`."""
+
+
+def for_sending(results: Iterable[Any]) -> Any:
+    """Arrives as a `Reply`. Each result is pickled before the next is made, which may reuse its
+    memory. To do so here and not in the queue's thread also makes a failure an error, not a hang.
+    """
+    if (worker := torch.utils.data.get_worker_info()) is None:
+        return Reply(list(results))
+    pickler, start = _Pickler(), time.perf_counter()
+    sent = list[bytes]()
+    try:
+        for result in results:
+            sent.append(pickler.pickled(result))
+    except Exception:
+        where = f"in DataLoader worker process {worker.id}"
+        sent.append(pickler.pickled(ExceptionWrapper(where=where)))  # type: ignore[no-untyped-call]
+    return _Sent(sent, time.perf_counter() - start, pickler.largest)
+
+
+class _Sent(Reply):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, tuple(self)
+
+
+def _received(results: list[bytes], seconds: float, largest: int) -> Reply:
+    return Reply(list(map(pickle.loads, results)), seconds, largest)
+
+
+def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(np.ndarray(shape, dtype, data))
+
+
 class _Pickler(ForkingPickler):
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        self.largest = self._shared = 0
+        super().__init__(SimpleNamespace(write=self._pieces.append), 5)
+
+    def pickled(self, value: Any) -> bytes:
+        self._pieces.clear()
+        self.clear_memo()
+        self._shared = 0
+        self.dump(value)
+        pickled = b"".join(self._pieces)
+        self.largest = max(self.largest, len(pickled) + self._shared * MOST_BYTES)
+        return pickled
+
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_nested:
-            if 0 < obj.nbytes <= MOST_BYTES and not vars(obj):
+            if obj.nbytes <= MOST_BYTES and not vars(obj):
                 # Tensors that NumPy cannot stand for go the usual way.
                 with suppress(TypeError, RuntimeError):
-                    return torch.from_numpy, (obj.numpy(),)
+                    if not (array := obj.numpy()).flags.c_contiguous:
+                        return torch.from_numpy, (array,)
+                    return _tensor, (pickle.PickleBuffer(array.data), array.dtype.char, array.shape)
+        if type(obj) is np.ndarray:
+            return obj.__reduce__()  # This protocol would keep one read-only.
+        self._shared += isinstance(obj, torch.Tensor)
         return NotImplemented
-
-
-class _Pickled:
-    """Arrives as the value that it holds."""
-
-    def __init__(self, value: Any) -> None:
-        self._buffer = io.BytesIO()
-        _Pickler(self._buffer, 4).dump(value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self._buffer.getvalue(),)
-
-
-def for_sending(result: Any) -> Any:
-    """Pickling here and not in the queue's thread also makes a failure an error, not a hang."""
-    return result if torch.utils.data.get_worker_info() is None else _Pickled(result)
