@@ -9,15 +9,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import default_collate, get_worker_info
 
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.loading.transport import MOST_BYTES
 from lightning_sampling.sources.fields import as_mapping
+from lightning_sampling.streams.columns import Columns
+
+_DTYPES = {"b": (bool, bool), "i": (np.int64, np.int64), "f": (np.float64, np.float32)}
+"""By kind, of numbers and of lists of them."""
 
 
-def collate(rows: list[Any], columns: Sequence[str] | None = None) -> Any:
+def collate(rows: list[Any] | Columns, columns: Sequence[str] | None = None) -> Any:
     """`columns` keeps only those of rows with named columns."""
+    if isinstance(rows, Columns):
+        arrays, nulls = rows.arrays(), np.full(len(rows), None)
+        names = arrays if columns is None else columns
+        return {name: _from_array(arrays.get(name, nulls), name) for name in names}
     if columns is not None:
         named = [as_mapping(row) or {} for row in rows]
         kinds = set(map(type, rows))
@@ -46,17 +55,22 @@ def _column(values: list[Any], path: str) -> Any:
         return _tuples(values, path)
     if as_mapping(values[0]) is not None:
         named: list[Any] = values if kinds == {dict} else list(map(as_mapping, values))
-        if any(row is None for row in named):
+        if kinds != {dict} and any(row is None for row in named):
             return values
-        keys = named[0].keys()
-        if any(row.keys() != keys for row in named):
-            keys = dict.fromkeys(chain.from_iterable(named))
-        batch = _mapping(named, keys, path)
+        batch = _mapping(named, dict.fromkeys(chain.from_iterable(named)), path)
         return _like(values[0], batch) if len(kinds) == 1 else batch
     if kinds == {list} and (whole := _from_list(values)) is not None:
         return whole
     tensors = [tensor for tensor in map(_tensor, values) if tensor is not None]
     return _stack(tensors, path) if len(tensors) == len(values) else values
+
+
+def _from_array(array: NDArray[Any], path: str) -> Any:
+    """As `_column` of its values."""
+    if array.dtype == object:
+        return _column(array.tolist(), path)
+    dtype = _DTYPES[array.dtype.kind.replace("u", "i")][array.ndim - 1]
+    return torch.from_numpy(array.astype(dtype, copy=False))
 
 
 def _stack(tensors: list[torch.Tensor], path: str) -> Any:

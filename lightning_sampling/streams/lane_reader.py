@@ -2,10 +2,10 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import chain, count, islice, repeat
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from lightning_sampling.errors import SamplingError
@@ -15,11 +15,15 @@ from lightning_sampling.sources.kept import copied
 from lightning_sampling.sources.randomness import map_seeded, untouched
 from lightning_sampling.storage.failures import BadRow, Failures, attempt
 from lightning_sampling.streams.batched import as_mapped
+from lightning_sampling.streams.columns import joined
+from lightning_sampling.streams.items import Items
 from lightning_sampling.streams.lanes import LaneState, Place, Window
 from lightning_sampling.streams.parts import PartReader
-from lightning_sampling.streams.stream import MOST_IN_VAIN, Item, Stream
+from lightning_sampling.streams.stream import MOST_IN_VAIN, Stream
 
 _OPEN_PARTS = 4
+_LEAST_FOR_COLUMNS = 32
+"""Fewer rows than this are quicker to read as rows."""
 
 
 class HeldRows(NamedTuple):
@@ -41,24 +45,34 @@ class HeldRows(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    values: list[Any]
+    values: Any
+    """A list, unless `Columns` were allowed."""
     laps: list[int]
     rows: HeldRows
-    windows: list[list[Any]]
+    windows: list[Items]
     """For each sample, all those of its window."""
 
     @classmethod
-    def empty(cls) -> "Drawn":
-        return cls([], [], HeldRows([], [], []), [])
+    def joined(cls, runs: list["Drawn"]) -> "Drawn":
+        if len(runs) == 1:
+            return runs[0]
+        values, laps, rows, windows = zip(*runs, strict=True)
+        held = HeldRows(*map(_flat, zip(*rows, strict=True)))
+        return cls(joined(values), _flat(laps), held, _flat(windows))
 
 
 class LaneReader:
-    def __init__(self, stream: Stream, lane: int, lanes: int, state: LaneState) -> None:
-        self.state = state
+    def __init__(
+        self, stream: Stream, lane: int, lanes: int, state: LaneState, *, as_columns: bool = False
+    ) -> None:
+        """`as_columns` lets values be `Columns`, if no function has to see their rows."""
+        self.state, preprocessor = state, stream.preprocessor
+        has_function = preprocessor.filter or preprocessor.map or preprocessor.batched
+        self._as_columns = as_columns and not (has_function or stream.packer)
         self._stream, self._lane, self._lanes = stream, lane, lanes
         self._readers: dict[tuple[int, int, int], PartReader] = {}
         self._assigned: tuple[int, list[int]] = (-1, [])
-        self._samples: list[Any] | None = None
+        self._samples: Items | None = None
         self._limit = stream.preprocessor.max_bad_rows
         self._failures = Failures(self._limit)
         self._vain_rows = 0
@@ -67,7 +81,7 @@ class LaneReader:
 
     def take(self, serials: list[int]) -> Drawn:
         """Serials ascend, and must not go back before the current window."""
-        drawn = Drawn.empty()
+        drawn = []
         while serials:
             self.reach(serials[0])
             window, inside = self.state.current, bisect_left(serials, self.state.end)
@@ -75,38 +89,33 @@ class LaneReader:
             if self._samples is None:
                 self._samples = self._replay(window)
             shift = window.begin - self.state.serial
-            samples = [self._samples[serial + shift] for serial in serials[:inside]]
-            self._add(drawn, samples, window.lap)
-            drawn.windows.extend([self._samples] * inside)
+            if serials[:inside] == list(range(first := serials[0], first + inside)):
+                samples = self._samples.only(slice(first + shift, first + shift + inside))
+            else:
+                samples = self._samples.only([serial + shift for serial in serials[:inside]])
+            drawn.append(self._drawn(samples, window.lap, self._samples))
             serials = serials[inside:]
-        return drawn
+        return Drawn.joined(drawn)
 
     def take_failures(self) -> Failures:
         """The bad rows that have been left out of windows since this was last called."""
         failures, self._failures = self._failures, Failures(self._limit)
         return failures
 
-    def spares(self, window: list[Any], lap: int, key: int) -> Iterator[Drawn]:
+    def spares(self, window: Items, lap: int, key: int) -> Iterator[Drawn]:
         """Copies of a window's samples, one at a time, from a place that the key gives."""
         for step in range(len(window)):
-            value, *held = window[(key + step) % len(window)]
-            self._add(drawn := Drawn.empty(), [(copied(value), *held)], lap)
-            yield drawn
+            spare = window.only([(key + step) % len(window)])
+            yield self._drawn(replace(spare, values=[copied(spare.values[0])]), lap, window)
 
-    def _add(self, drawn: Drawn, samples: list[Any], lap: int) -> None:
+    def _drawn(self, samples: Items, lap: int, window: Items) -> Drawn:
+        count, parts, rows = len(samples), samples.parts, samples.rows
         if self._stream.packer:
-            values, held = zip(*samples, strict=True)
-            parts, rows = zip(*chain.from_iterable(held), strict=True)
-            drawn.values.extend(values)
-            drawn.rows.sizes.extend(map(len, held))
+            values, held = samples.values, HeldRows(_flat(parts), _flat(rows), list(map(len, rows)))
         else:
-            _, parts, rows = zip(*samples, strict=True)
             # Mapped only now, so that readers who share a lane each map their own rows alone.
-            drawn.values.extend(self._mapped(samples))
-            drawn.rows.sizes.extend([1] * len(samples))
-        drawn.rows.parts.extend(parts)
-        drawn.rows.rows.extend(rows)
-        drawn.laps.extend([lap] * len(samples))
+            values, held = self._mapped(samples), HeldRows(list(parts), list(rows), [1] * count)
+        return Drawn(values, [lap] * count, held, [window] * count)
 
     def reach(self, serial: int) -> None:
         """Move on to the window that holds a sample."""
@@ -122,10 +131,10 @@ class LaneReader:
 
     def rows_in(self, window: Window) -> list[Any]:
         """After `filter` and `map`, and before any packing."""
-        return self._mapped(self._items_in(window))
+        return list(self._mapped(self._items_in(window)))
 
-    def _items_in(self, window: Window) -> list[Item]:
-        return [item for start, size in window.slices for item in self._read(start, size)[0]]
+    def _items_in(self, window: Window) -> Items:
+        return Items.joined([self._read(start, size)[0] for start, size in window.slices])
 
     def _fill(self) -> None:
         stream, state = self._stream, self.state
@@ -135,7 +144,7 @@ class LaneReader:
         # A window keeps to one pass, so a row cannot come again before the others have come.
         window_lap = places[0].lap if places else lap
         width = 1 if stream.seed is None else _OPEN_PARTS
-        runs: dict[int, tuple[Place, int, list[Item]]] = {}
+        runs: dict[int, tuple[Place, int, list[Items]]] = {}
         held = passed = 0
         while held < stream.window and passed < MOST_IN_VAIN:
             while window_lap == lap and len(places) < width and opened < len(self._parts(lap)):
@@ -149,15 +158,15 @@ class LaneReader:
             place, wanted = places.pop(0), min(-(-stream.window // active), stream.window - held)
             items, after = self._read(place, wanted)
             start, size, kept = runs.get(place.part, (place, 0, []))
-            kept += items
+            kept += [items] if items else []
             runs[place.part] = start, size + after.row - place.row, kept
             held, passed = held + len(items), passed + after.row - place.row
             if after.row - place.row == wanted:
                 places.insert(active - 1, after)
 
         slices = tuple((start, size) for start, size, kept in runs.values() if kept)
-        items = [item for *_, kept in runs.values() for item in kept]
-        self._samples, lost = self._arrange(slices, items) if items else ([], {})
+        items = Items.joined([items for *_, kept in runs.values() for items in kept])
+        self._samples, lost = self._arrange(slices, items) if items else (items, {})
         size = len(self._samples)
         self.state = replace(
             state,
@@ -179,7 +188,7 @@ class LaneReader:
         if len(self._vain_parts) == len(self._stream.parts) or self._vain_rows >= MOST_IN_VAIN:
             raise self._stream.emptied()
 
-    def _replay(self, window: Window) -> list[Any]:
+    def _replay(self, window: Window) -> Items:
         samples = self._arrange(window.slices, self._items_in(window))[0]
         if len(samples) != window.size:
             raise SamplingError(
@@ -192,51 +201,53 @@ class LaneReader:
         self._readers = {key: reader for key, reader in self._readers.items() if key in wanted}
         return samples
 
-    def _read(self, place: Place, wanted: int) -> tuple[list[Item], Place]:
+    def _read(self, place: Place, wanted: int) -> tuple[Items, Place]:
         stream = self._stream
         reader = self._readers.pop(place[:3], None)
         reader = reader or stream.reader(place.part, place.lap, place.row, place.bookmark)
-        values = reader.take(wanted)
+        as_columns = self._as_columns and wanted >= _LEAST_FOR_COLUMNS
+        values = reader.take_columns(wanted) if as_columns else reader.take(wanted)
         after = place._replace(row=reader.row, bookmark=reader.bookmark)
         if len(values) == wanted:
             self._readers[after[:3]] = reader
-        items = list(zip(values, repeat(place.part), count(place.row)))
-        if stream.preprocessor.filter or BadRow in map(type, values):
+        items = Items(values, [place.part] * len(values), range(place.row, after.row))
+        if stream.preprocessor.filter or (type(values) is list and BadRow in map(type, values)):
             kept = () if place.lap or stream.preprocessor.batched else stream.kept_by_probe
-            items = [
-                item for item in items if stream.keeps(item, self._failures) or item[1:] in kept
-            ]
+            verdicts = (stream.keeps(item, self._failures) or item[1:] in kept for item in items)
+            items = items.only([index for index, keeps in enumerate(verdicts) if keeps])
         return items, after
 
     def _arrange(
-        self, slices: tuple[tuple[Place, int], ...], items: list[Item]
-    ) -> tuple[list[Any], Mapping[str, int]]:
+        self, slices: tuple[tuple[Place, int], ...], items: Items
+    ) -> tuple[Items, Mapping[str, int]]:
         stream = self._stream
         key = None if stream.seed is None else make_key(stream.seed, "window", *slices[0][0][:3])
         if key is not None:
-            items = [items[index] for index in shuffled(len(items), key).tolist()]
+            items = items.only(shuffled(len(items), key).tolist())
         if stream.packer is None:
             return items, {}
         places = [stream.name_of_row(item) for item in items]
-        values = self._mapped(items)
+        values = list(self._mapped(items))
 
         def pass_over(index: int, bad: BadRow) -> None:
-            stream.notes(self._failures, bad, *items[index][1:])
+            stream.notes(self._failures, bad, items.parts[index], items.rows[index])
 
         packed, lost = stream.packer(values, places, key, pass_over if self._limit else None)
-        return [(sample, [items[index][1:] for index in held]) for sample, held in packed], lost
+        parts = [[items.parts[index] for index in held] for _, held in packed]
+        rows = [[items.rows[index] for index in held] for _, held in packed]
+        return Items([sample for sample, _ in packed], parts, rows), lost
 
-    def _mapped(self, items: list[Item]) -> list[Any]:
+    def _mapped(self, items: Items) -> Sequence[Any]:
         """Seeded by the row, so that a random `map` gives it one result, as when cached."""
-        stream = self._stream
-        values = [item[0] for item in items]
+        stream, values = self._stream, items.values
         if stream.preprocessor.batched:
             return list(map(as_mapped, values))
         if not stream.preprocessor.map:
             return values
 
         def changed(index: int, value: Any) -> Any:
-            change, name = stream.preprocessor.changed, stream.name_of_row(items[index])
+            change = stream.preprocessor.changed
+            name = stream.name_of_row((value, items.parts[index], items.rows[index]))
             return attempt(change, value, name) if self._limit else change(value, name)
 
         keys = (make_key("map", stream.where, *item[1:]) for item in items)
@@ -246,3 +257,7 @@ class LaneReader:
         if self._assigned[0] != lap:
             self._assigned = lap, self._stream.parts_of(lap, self._lane, self._lanes)
         return self._assigned[1]
+
+
+def _flat(lists: Iterable[Iterable[Any]]) -> list[Any]:
+    return list(chain.from_iterable(lists))

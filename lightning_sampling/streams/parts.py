@@ -1,13 +1,12 @@
 """The pieces of a stream that can be read on their own: files, shards, or a whole iterable."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any, Protocol
 
 import datasets
-import pyarrow as pa
 from torch.utils.data._utils import worker
 
 from lightning_sampling.errors import SamplingError, cause, harmless
@@ -19,7 +18,9 @@ from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.selection import row_error
 from lightning_sampling.storage.failures import attempt_each
 from lightning_sampling.storage.mapped import MappedFiles
-from lightning_sampling.storage.stored import row_maker
+from lightning_sampling.storage.rows import undecoded
+from lightning_sampling.storage.stored import Batch, features_of, row_maker
+from lightning_sampling.streams.columns import Columns, joined
 
 _CHUNK_ROWS = 64
 _ROW_BY_ROW = {
@@ -164,9 +165,16 @@ class PartReader:
 
     def take(self, wanted: int) -> list[Any]:
         """The next rows. There are fewer than wanted only at the part's end. Any may be bad."""
-        rows: list[Any] = []
-        wanted = wanted if self._end is None else min(wanted, self._end - self.row)
-        while len(rows) < wanted:
+        return list(chain.from_iterable(map(self._rows_of, self._runs(wanted))))
+
+    def take_columns(self, wanted: int) -> Sequence[Any]:
+        """The same rows, as `Columns` where the part has those."""
+        return joined([self._columns_of(run) or self._rows_of(run) for run in self._runs(wanted)])
+
+    def _runs(self, wanted: int) -> Iterator[Batch]:
+        """`row` is that of the run in hand."""
+        end = self.row + wanted if self._end is None else min(self.row + wanted, self._end)
+        while self.row < end:
             begin = self.row - self._chunk_row
             if begin >= len(self._chunk):
                 if (chunk := next(self._chunks, None)) is None:
@@ -174,12 +182,19 @@ class PartReader:
                 self._chunk_row += len(self._chunk)
                 self._chunk, self.bookmark = chunk.rows, chunk.bookmark or self.bookmark
                 continue
-            taken = self._chunk[begin : begin + wanted - len(rows)]
-            rows += taken if isinstance(taken, list) else self._rows_of(taken)
+            taken = self._chunk[begin : begin + end - self.row]
+            yield taken
             self.row += len(taken)
-        return rows
 
-    def _rows_of(self, batch: pa.RecordBatch) -> list[Any]:
+    def _columns_of(self, batch: Batch) -> Columns | None:
+        if isinstance(batch, list):
+            return None
+        features = features_of(batch.schema) or {}
+        return Columns.of(batch) if len(undecoded(features)) == len(features) else None
+
+    def _rows_of(self, batch: Batch) -> list[Any]:
+        if isinstance(batch, list):
+            return batch
         to_rows = row_maker(batch.schema)
 
         def read(some: slice) -> list[Any]:

@@ -25,6 +25,7 @@ from lightning_sampling.sources.source import (
     culprits,
 )
 from lightning_sampling.storage.failures import BadRow, Failures
+from lightning_sampling.streams.columns import Columns
 from lightning_sampling.streams.lane_reader import Drawn, HeldRows, LaneReader
 from lightning_sampling.streams.lanes import LaneState, count_lanes
 from lightning_sampling.streams.position import Receipt, StreamPosition, Ticket, for_readers
@@ -76,20 +77,34 @@ class StreamedSource(Source):
         return Request(serial + ahead, request.draws, request.epoch, ticket)
 
     def reader(self) -> Callable[[Request], Reading]:
-        take = self._taker()
+        take = self._taker(as_columns=False)
         return lambda request: _reading(*take(request))
+
+    def server(self, seed: int) -> Callable[[Request], Served]:
+        """Its values may be `Columns`, where only the default collate will see them."""
+        if self.bad_rows.limit or self.finish.changes_rows or self.finish.collate_fn:
+            return super().server(seed)
+        take = self._taker(as_columns=True)
+
+        def serve(request: Request) -> Served:
+            lane, drawn = take(request)
+            reading, values = _reading(lane, drawn), drawn.values
+            picked: Any = isinstance(values, Columns) and values.picked(self.finish.fields)
+            return Served(picked or self.finished(request, reading, seed), reading.receipt)
+
+        return serve
 
     def stand_ins(self, request: Request, receipt: Receipt) -> Collection[int]:
         return receipt.stand_ins
 
-    def _taker(self) -> Callable[[Request], tuple[LaneReader, Drawn]]:
+    def _taker(self, as_columns: bool) -> Callable[[Request], tuple[LaneReader, Drawn]]:
         open_lanes: dict[int, tuple[int, LaneReader]] = {}
 
         def take(request: Request) -> tuple[LaneReader, Drawn]:
             ticket, serials = request.ticket, request.addresses.tolist()
             lineage, lane = open_lanes.pop(ticket.lane, (None, None))
             if lane is None or lineage != ticket.lineage or lane.state.serial > serials[0]:
-                lane = LaneReader(self.stream, ticket.lane, ticket.lanes, ticket.state)
+                lane = LaneReader(self.stream, *ticket[:3], as_columns=as_columns)
             drawn = lane.take(serials)
             # Put back only now, so that a lane which failed half-way is not used again.
             open_lanes[ticket.lane] = ticket.lineage, lane
@@ -98,7 +113,7 @@ class StreamedSource(Source):
         return take
 
     def _tolerant_server(self, seed: int) -> Callable[[Request], Served]:
-        take = self._taker()
+        take = self._taker(as_columns=False)
 
         def serve(request: Request) -> Served:
             lane, drawn = take(request)

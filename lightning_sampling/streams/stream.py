@@ -21,7 +21,7 @@ MOST_IN_VAIN = 1_000_000
 
 
 Item = tuple[Any, int, int]
-"""A row, its part, and its number there. A plain tuple, since one is made for every row."""
+"""A row, its part, and its number there. A plain tuple, since one may be made for every row."""
 
 
 class Packer(Protocol):
