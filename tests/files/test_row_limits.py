@@ -26,7 +26,8 @@ def chunks(name, whole=True, start=None, **load):
 
 
 def rows_of(name, whole=True, **load):
-    return [row for chunk in chunks(name, whole, **load) for row in chunk.rows]
+    batches = (chunk.rows for chunk in chunks(name, whole, **load))
+    return [row for b in batches for row in (b if isinstance(b, list) else b.to_pylist())]
 
 
 def write(name, content, encoding="utf-8"):

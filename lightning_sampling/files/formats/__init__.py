@@ -1,6 +1,7 @@
 """File formats: which reader a file gets, and which `load` options that reader has.
 
-The same readers serve cached sources and streams, so a file gives the same rows either way.
+The same readers serve cached sources and streams. Their rows can differ, since the cache settles
+types and keys over all rows, and a stream decides from a table's first rows or from nearby lines.
 """
 
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,7 @@
 """JSON Lines and JSON arrays, told apart by their content.
 
-Python's own parser reads them. Arrow's is quicker, but turns text that looks like a date into a
-timestamp and cannot name a bad line.
+Python's own parser decides what they hold, and names a bad line. On the way into the cache, Arrow's
+reads those blocks of lines for which it gives the same.
 """
 
 import json
@@ -14,6 +14,7 @@ from lightning_sampling.config.load import JsonOptions
 from lightning_sampling.errors import SamplingError, brief, listing
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
+from lightning_sampling.files.formats.json_batches import json_batch
 from lightning_sampling.files.formats.json_values import (
     JsonText,
     check_nesting,
@@ -22,14 +23,14 @@ from lightning_sampling.files.formats.json_values import (
 )
 from lightning_sampling.files.formats.text import (
     Block,
-    Lines,
-    as_lines,
     check_decoded,
     has_escapes,
     read_blocks,
+    uncut,
 )
 from lightning_sampling.storage.columns import MOST_SPARE_KEYS
 from lightning_sampling.storage.failures import BadRow
+from lightning_sampling.storage.stored import Batch
 
 _ENDS = ("\n", "\r\n", "")
 _HELD_CHUNKS = 16
@@ -47,8 +48,8 @@ def read_json(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chunk
         yield from map(Chunk, chunks if whole else _with_keys_of_file(file, chunks))
         return
     row = start.row
-    for block in as_lines(file, blocks):
-        rows = _line_rows(file, block)
+    for block in uncut(file, blocks):
+        rows = _stored_rows(file, block) if whole else _line_rows(file, block)
         rows = rows if whole else _filled(rows, _nulls([rows]))
         yield Chunk(
             rows, None if block.offset is None else Bookmark(row, block.offset, block.before)
@@ -94,16 +95,25 @@ def _says_lines(file: DataFile) -> bool:
     return (file.options(JsonOptions).format or file.suffix.lstrip(".")) != "json"
 
 
-def _line_rows(file: DataFile, block: Lines) -> list[Any]:
+def _stored_rows(file: DataFile, block: Block) -> Batch:
+    batch = json_batch(block.utf8())
+    # Where a partition's columns go, and whether they do, depends on the keys of each row.
+    if batch is None or (file.partition and any(column.null_count for column in batch.columns)):
+        return _line_rows(file, block)
+    return batch
+
+
+def _line_rows(file: DataFile, block: Block) -> list[Any]:
+    lines = block.lines()
     with suppress(ValueError, RecursionError):
         # Where every line is one object and its line end, this is all that is needed.
-        parsed = zip(map(_decode_start, block.lines), block.lines, strict=True)
+        parsed = zip(map(_decode_start, lines), lines, strict=True)
         clean = [row for (row, end), line in parsed if type(row) is dict and line[end:] in _ENDS]
-        if len(clean) == len(block.lines) and not is_too_deep(clean):
-            if not has_escapes(file, block.lines):
+        if len(clean) == len(lines) and not is_too_deep(clean):
+            if not has_escapes(file, lines):
                 return clean
     rows = []
-    for number, line in enumerate(block.lines, start=block.before + 1):
+    for number, line in enumerate(lines, start=block.before + 1):
         try:
             rows += _line_row(file, line, number)
         except SamplingError as error:

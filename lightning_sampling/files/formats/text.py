@@ -45,6 +45,13 @@ class Block(NamedTuple):
         # That is the quicker way, but it also parts lines at form feeds and Unicode's separators.
         return io.StringIO(self.text, newline="").readlines()
 
+    def utf8(self) -> bytes:
+        """Empty if the text has escapes."""
+        try:
+            return self.text.encode()
+        except UnicodeEncodeError:
+            return b""
+
 
 class Lines(NamedTuple):
     lines: list[str]
@@ -84,7 +91,8 @@ def read_blocks(file: DataFile, start: Bookmark, *, by_row: bool = False) -> Ite
 
 
 def read_lines(file: DataFile, start: Bookmark, *, by_row: bool = False) -> Iterator[Lines]:
-    return as_lines(file, read_blocks(file, start, by_row=by_row))
+    blocks = uncut(file, read_blocks(file, start, by_row=by_row))
+    return (Lines(block.lines(), block.before, block.offset) for block in blocks)
 
 
 def has_escapes(file: DataFile, texts: Iterable[str]) -> bool:
@@ -99,11 +107,14 @@ def check_decoded(file: DataFile, text: str, line: int) -> None:
         raise _undecodable(file, bad, encoding, line + count_lines(text[: found.start()]))
 
 
-def as_lines(file: DataFile, blocks: Iterable[Block]) -> Iterator[Lines]:
+def uncut(file: DataFile, blocks: Iterable[Block]) -> Iterator[Block]:
     """A long line comes with the lines before it, just as if it had not been cut."""
     row = RowText(file, "line", "break the line up")
     held = None
     for block in blocks:
+        if not (held or row or block.is_cut or len(block.text) > row.sure_length):
+            yield block
+            continue
         lines = block.lines()
         rest = lines.pop() if block.is_cut and lines and lines[-1][-1] not in "\r\n" else ""
         if row and not (lines or block.is_cut):
@@ -116,7 +127,8 @@ def as_lines(file: DataFile, blocks: Iterable[Block]) -> Iterator[Lines]:
         held = held or Lines([], block.before, block.offset)
         held.lines.extend(lines)
         if not goes_on:
-            yield held
+            text = "".join(held.lines)
+            yield Block(text, held.before, held.offset, False, count_lines(text))
             held = None
 
 
