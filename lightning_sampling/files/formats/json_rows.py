@@ -32,7 +32,6 @@ from lightning_sampling.storage.columns import MOST_SPARE_KEYS
 from lightning_sampling.storage.failures import BadRow
 from lightning_sampling.storage.stored import Batch
 
-_ENDS = ("\n", "\r\n", "")
 _HELD_CHUNKS = 16
 _decode, _decode_start = json.JSONDecoder().decode, json.JSONDecoder().raw_decode
 
@@ -104,21 +103,33 @@ def _stored_rows(file: DataFile, block: Block) -> Batch:
 
 
 def _line_rows(file: DataFile, block: Block) -> list[Any]:
-    lines = block.lines()
-    with suppress(ValueError, RecursionError):
-        # Where every line is one object and its line end, this is all that is needed.
-        parsed = zip(map(_decode_start, lines), lines, strict=True)
-        clean = [row for (row, end), line in parsed if type(row) is dict and line[end:] in _ENDS]
-        if len(clean) == len(lines) and not is_too_deep(clean):
-            if not has_escapes(file, lines):
-                return clean
+    if clean := _clean_rows(file, block):
+        return clean
     rows = []
-    for number, line in enumerate(lines, start=block.before + 1):
+    for number, line in enumerate(block.lines(), start=block.before + 1):
         try:
             rows += _line_row(file, line, number)
         except SamplingError as error:
             rows.append(file.bad_row(error))
     return rows
+
+
+def _clean_rows(file: DataFile, block: Block) -> list[Any]:
+    """Empty unless every line is one object and its line end. Then none has to be cut out."""
+    text, at, rows = block.text, 0, []
+    end, size = "\r\n" if text.endswith("\r\n") else "\n", len(text)
+    with suppress(ValueError, RecursionError):
+        while at < size:
+            row, at = _decode_start(text, at)
+            if type(row) is not dict or not (text.startswith(end, at) or at == size):
+                return []
+            rows.append(row)
+            at += len(end)
+        # An object may have gone on over a line's end.
+        is_by_line = len(rows) == block.line_ends + (at > size)
+        if is_by_line and not (is_too_deep(rows) or has_escapes(file, [text])):
+            return rows
+    return []
 
 
 def _line_row(file: DataFile, line: str, number: int) -> list[Any]:
