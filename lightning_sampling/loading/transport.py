@@ -14,9 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch._utils import ExceptionWrapper
 
 MOST_BYTES = 1 << 20
+_LEAST_NARROWED = 2048
+_NARROW = [np.iinfo(kind) for kind in (np.int8, np.int16, np.uint16, np.int32)]
 
 
 class Reply(NamedTuple):
@@ -55,8 +58,20 @@ def _received(results: list[bytes], seconds: float, largest: int) -> Reply:
     return Reply(list(map(pickle.loads, results)), seconds, largest)
 
 
-def _tensor(data: bytearray, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.from_numpy(np.ndarray(shape, dtype, data))
+def _reduced(array: NDArray[Any]) -> tuple[Any, ...]:
+    """To a tensor. The pipe copies each byte several times, so long integers go as short ones."""
+    if not array.flags.c_contiguous:
+        return torch.from_numpy, (array,)
+    sent = array
+    if array.dtype == np.int64 and array.size >= _LEAST_NARROWED:
+        least, most = array.min(), array.max()
+        fitting = (kind.dtype for kind in _NARROW if kind.min <= least and most <= kind.max)
+        sent = array.astype(next(fitting, np.int64), copy=False)
+    return _tensor, (pickle.PickleBuffer(sent.data), sent.dtype.char, array.dtype.char, array.shape)
+
+
+def _tensor(data: bytearray, sent: str, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(np.ndarray(shape, sent, data).astype(dtype, copy=False))
 
 
 class _Pickler(ForkingPickler):
@@ -79,9 +94,7 @@ class _Pickler(ForkingPickler):
             if obj.nbytes <= MOST_BYTES and not vars(obj):
                 # Tensors that NumPy cannot stand for go the usual way.
                 with suppress(TypeError, RuntimeError):
-                    if not (array := obj.numpy()).flags.c_contiguous:
-                        return torch.from_numpy, (array,)
-                    return _tensor, (pickle.PickleBuffer(array.data), array.dtype.char, array.shape)
+                    return _reduced(obj.numpy())
         if type(obj) is np.ndarray:
             return obj.__reduce__()  # This protocol would keep one read-only.
         self._shared += isinstance(obj, torch.Tensor)

@@ -86,6 +86,8 @@ def test_tensors_and_arrays_arrive_as_they_were_made():
     tensors = [grid.to(kind) for kind in (torch.bool, torch.uint8, torch.half, torch.bfloat16)]
     tensors += [grid, grid.T, grid[1:], grid[:, ::2], grid[0, 1], grid[:0], grid[:1].expand(2, 4)]
     tensors += [grid * 1j, torch.arange(100_000), torch.arange(200_000)]
+    edges = [sign * 2**bits + by for bits in (7, 15, 16, 31) for sign in (1, -1) for by in (-1, 0)]
+    tensors += [torch.tensor([other, edge]).repeat(2, 999) for edge in edges for other in (0, -1)]
     made = [*tensors, np.frombuffer(b"read only", np.uint8)]
     data = SamplingDataModule({"a": Numbers(1)}, 1, num_workers=1, collate_fn=lambda _: made)
     ((*arrived, array),) = data.train_dataloader()
