@@ -41,9 +41,11 @@ def _column(values: list[Any], path: str) -> Any:
     """Values that make no tensor (text, nulls, mixed kinds) stay a list with one entry a row."""
     kinds = set(map(type, values))
     if kinds <= {int, float, bool}:
-        dtype = torch.float64 if float in kinds else torch.int64 if int in kinds else torch.bool
+        dtype = np.float64 if float in kinds else np.int64 if int in kinds else np.bool_
         fits = float in kinds or -(2**63) <= min(values) <= max(values) < 2**63
-        return torch.tensor(values, dtype=dtype) if fits else values
+        return torch.from_numpy(np.fromiter(values, dtype, len(values))) if fits else values
+    if kinds == {dict}:
+        return _mapping(values, _keys(values), path)
     if kinds == {torch.Tensor}:
         return _stack(values, path)
     if len(kinds) == 1 and isinstance(values[0], np.floating | np.integer):
@@ -54,10 +56,10 @@ def _column(values: list[Any], path: str) -> Any:
     if all(issubclass(kind, tuple) for kind in kinds) and len(kinds) == 1:
         return _tuples(values, path)
     if as_mapping(values[0]) is not None:
-        named: list[Any] = values if kinds == {dict} else list(map(as_mapping, values))
-        if kinds != {dict} and any(row is None for row in named):
+        named: list[Any] = list(map(as_mapping, values))
+        if any(row is None for row in named):
             return values
-        batch = _mapping(named, dict.fromkeys(chain.from_iterable(named)), path)
+        batch = _mapping(named, _keys(named), path)
         return _like(values[0], batch) if len(kinds) == 1 else batch
     if kinds == {list} and (whole := _from_list(values)) is not None:
         return whole
@@ -88,6 +90,12 @@ def _stack(tensors: list[torch.Tensor], path: str) -> Any:
         f"{shapes[1]}, which do not stack. Leave it out with fields, pad it with PadCollate or "
         "through lm, or set batching: per_source."
     )
+
+
+def _keys(rows: list[Any]) -> Iterable[Any]:
+    """Of any of them, in the order in which they come."""
+    is_alike = len(set().union(*rows)) == len(rows[0])
+    return rows[0] if is_alike else dict.fromkeys(chain.from_iterable(rows))
 
 
 def _mapping(rows: list[Any], keys: Iterable[Any], path: str) -> dict[Any, Any]:
