@@ -50,4 +50,4 @@ def results(folder: Path) -> Iterator[Result]:
                 "with .batch()": partial(timed, theirs, paths, workers, True),
             }
             work = f"Streamed {name}, {'2 workers' if workers else 'no workers'}"
-            yield against_best(work, medians(dict(runs)), "rows/s", 1)
+            yield against_best(work, medians(dict(runs)), "rows/s")
