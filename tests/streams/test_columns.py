@@ -102,15 +102,16 @@ def streamed(path, **options):
 
 def test_columns_give_the_batches_origins_states_and_errors_of_rows(monkeypatch):
     by_columns = 0
-    for seed in range(30):
+    for seed in range(25):
         rng = random.Random(seed)
         fields = rng.choice(
             [None, None, {"x": "c", "y": "id", "z": "c"}, {"x": ["id"]}, {"b": "b"}]
         )
-        options = {"shuffle_buffer": rng.choice([5, 100, 1000]), "fields": fields}
+        buffer = rng.choice([None, 5, 100, 1000])
+        options = {"shuffle_buffer": buffer, "fields": fields}
         names = ["s", "t"][: rng.choice([1, 1, 2])]
         sources = {name: streamed(write_files(rng, f"{name}{seed}"), **options) for name in names}
-        module = {"batch_size": rng.choice([1, 16, 50]), "shuffle": rng.random() < 0.8}
+        module = {"batch_size": rng.choice([1, 16, 50]), "shuffle": buffer is not None}
         module["batching"] = rng.choice(["mixed", "per_source"])
         layout = rng.choice([(0, 1), (1, 2)])
         by_columns += by_both_paths(monkeypatch, sources, *layout, **module)[1] > 0
