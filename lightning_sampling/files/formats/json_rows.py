@@ -1,7 +1,7 @@
 """JSON Lines and JSON arrays, told apart by their content.
 
-Python's own parser reads them. Arrow's is quicker, but turns text that looks like a date into a
-timestamp and cannot name a bad line.
+Python's own parser decides what they hold, and names a bad line. On the way into the cache, Arrow's
+reads those blocks of lines for which it gives the same.
 """
 
 import json
@@ -14,6 +14,7 @@ from lightning_sampling.config.load import JsonOptions
 from lightning_sampling.errors import SamplingError, brief, listing
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
+from lightning_sampling.files.formats.json_batches import json_batch
 from lightning_sampling.files.formats.json_values import (
     JsonText,
     check_nesting,
@@ -22,16 +23,15 @@ from lightning_sampling.files.formats.json_values import (
 )
 from lightning_sampling.files.formats.text import (
     Block,
-    Lines,
-    as_lines,
     check_decoded,
     has_escapes,
     read_blocks,
+    uncut,
 )
 from lightning_sampling.storage.columns import MOST_SPARE_KEYS
 from lightning_sampling.storage.failures import BadRow
+from lightning_sampling.storage.stored import Batch
 
-_ENDS = ("\n", "\r\n", "")
 _HELD_CHUNKS = 16
 _decode, _decode_start = json.JSONDecoder().decode, json.JSONDecoder().raw_decode
 
@@ -47,8 +47,8 @@ def read_json(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chunk
         yield from map(Chunk, chunks if whole else _with_keys_of_file(file, chunks))
         return
     row = start.row
-    for block in as_lines(file, blocks):
-        rows = _line_rows(file, block)
+    for block in uncut(file, blocks):
+        rows = _stored_rows(file, block) if whole else _line_rows(file, block)
         rows = rows if whole else _filled(rows, _nulls([rows]))
         yield Chunk(
             rows, None if block.offset is None else Bookmark(row, block.offset, block.before)
@@ -94,21 +94,42 @@ def _says_lines(file: DataFile) -> bool:
     return (file.options(JsonOptions).format or file.suffix.lstrip(".")) != "json"
 
 
-def _line_rows(file: DataFile, block: Lines) -> list[Any]:
-    with suppress(ValueError, RecursionError):
-        # Where every line is one object and its line end, this is all that is needed.
-        parsed = zip(map(_decode_start, block.lines), block.lines, strict=True)
-        clean = [row for (row, end), line in parsed if type(row) is dict and line[end:] in _ENDS]
-        if len(clean) == len(block.lines) and not is_too_deep(clean):
-            if not has_escapes(file, block.lines):
-                return clean
+def _stored_rows(file: DataFile, block: Block) -> Batch:
+    batch = json_batch(block.utf8())
+    # Where a partition's columns go, and whether they do, depends on the keys of each row.
+    if batch is None or (file.partition and any(column.null_count for column in batch.columns)):
+        return _line_rows(file, block)
+    return batch
+
+
+def _line_rows(file: DataFile, block: Block) -> list[Any]:
+    if clean := _clean_rows(file, block):
+        return clean
     rows = []
-    for number, line in enumerate(block.lines, start=block.before + 1):
+    for number, line in enumerate(block.lines(), start=block.before + 1):
         try:
             rows += _line_row(file, line, number)
         except SamplingError as error:
             rows.append(file.bad_row(error))
     return rows
+
+
+def _clean_rows(file: DataFile, block: Block) -> list[Any]:
+    """Empty unless every line is one object and its line end. Then none has to be cut out."""
+    text, at, rows = block.text, 0, []
+    end, size = "\r\n" if text.endswith("\r\n") else "\n", len(text)
+    with suppress(ValueError, RecursionError):
+        while at < size:
+            row, at = _decode_start(text, at)
+            if type(row) is not dict or not (text.startswith(end, at) or at == size):
+                return []
+            rows.append(row)
+            at += len(end)
+        # An object may have gone on over a line's end.
+        is_by_line = len(rows) == block.line_ends + (at > size)
+        if is_by_line and not (is_too_deep(rows) or has_escapes(file, [text])):
+            return rows
+    return []
 
 
 def _line_row(file: DataFile, line: str, number: int) -> list[Any]:
