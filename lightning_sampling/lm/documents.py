@@ -144,7 +144,9 @@ class _ArrowIds(Documents):
         lists = self._reader.lists(0, self._in_table(numbers))
         pieces: Pieces = list(map(getitem, lists, map(slice, begins.tolist(), ends.tolist())))
         # The slower way names the row.
-        return pieces if np.concatenate(pieces).min() >= 0 else super().pieces(numbers, begins, ends)
+        return (
+            pieces if np.concatenate(pieces).min() >= 0 else super().pieces(numbers, begins, ends)
+        )
 
     def _in_table(self, numbers: Ints) -> Ints:
         addresses, indices = self._rows.locate(numbers), self._view.indices
