@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from enum import IntEnum
 from functools import cached_property
-from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -142,7 +141,8 @@ class _ArrowIds(Documents):
 
     def pieces(self, numbers: Ints, begins: Ints, ends: Ints) -> Pieces:
         lists = self._reader.lists(0, self._in_table(numbers))
-        pieces: Pieces = list(map(getitem, lists, map(slice, begins.tolist(), ends.tolist())))
+        ranges = zip(lists, begins.tolist(), ends.tolist(), strict=True)
+        pieces: list[Any] = [ids[begin:end] for ids, begin, end in ranges]
         # The slower way names the row.
         return (
             pieces if np.concatenate(pieces).min() >= 0 else super().pieces(numbers, begins, ends)

@@ -26,7 +26,7 @@ from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.in_place import InSample
 from lightning_sampling.lm.notes import NoteWarnings
 from lightning_sampling.lm.overflow import SHORTENED, cut, shorten
-from lightning_sampling.lm.packing import PACKINGS, Concat, PackingPlan
+from lightning_sampling.lm.packing import PACKINGS, BestFit, Concat, PackingPlan, Unpacked
 from lightning_sampling.lm.padding import has_label, pad_id_of, padding, with_padding
 from lightning_sampling.lm.pieces import Piece, Pieces, joined
 from lightning_sampling.lm.sample import LanguageModelSample
@@ -52,7 +52,7 @@ class _Arrangement:
         keeps_tail: bool,
     ) -> None:
         self._documents, self._lm, self.pieces = documents, lm, plan["pieces"]
-        self.packing = _packing(lm, tally)(plan, lm.max_length, keeps_tail)
+        self.packing: Unpacked | Concat | BestFit = _packing(lm, tally)(plan, lm.max_length, keeps_tail)
 
     def documents_in(self, numbers: Ints, deal: int) -> list[list[int]]:
         filling = self.packing.rows(numbers, deal)

@@ -124,7 +124,7 @@ class ArrowReader:
         return chunks, rows - self._starts[chunks]
 
 
-def _end_to_end(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+def _end_to_end(arrays: list[Any]) -> NDArray[Any]:
     """Of one dtype. For short ones this takes half the time of `np.concatenate`."""
     return np.frombuffer(b"".join(arrays), arrays[0].dtype)
 
