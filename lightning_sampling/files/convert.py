@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from lightning_sampling.config.load import DelimitedOptions
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import format_of, read_chunks
-from lightning_sampling.files.formats.chunks import Bookmark
+from lightning_sampling.files.formats.chunks import START_OVER, Bookmark
 from lightning_sampling.files.formats.columnar import count_parquet
 from lightning_sampling.files.formats.delimited import text_columns
 from lightning_sampling.files.identity import files_identity
@@ -39,6 +39,10 @@ _BLANK = "blank"
 """Marks a file that has only bad rows, and so no good one to hold their places."""
 _TEXTS = "texts.json"
 _PART_BYTES = 128 << 20
+
+
+class _TakenBack(Exception):
+    """The rows so far, none of which was bad."""
 
 
 def read_files(
@@ -90,11 +94,13 @@ def _starts(file: DataFile) -> list[tuple[Bookmark, int | None]]:
 def _convert(
     file: DataFile, number: int, start: Bookmark, size: int | None, folder: Path, advance: Advance
 ) -> None:
-    done = 0
+    chunks, done = read_chunks(file, start, whole=True), 0
 
     def batches() -> Iterator[Batch]:
         nonlocal done
-        for rows, _ in read_chunks(file, start, whole=True):
+        for rows, bookmark in chunks:
+            if bookmark == START_OVER:
+                raise _TakenBack
             if file.max_bad_rows and isinstance(rows, list):
                 for place, row in enumerate(rows, done):
                     failures.notes(row, place, number)
@@ -106,8 +112,16 @@ def _convert(
         if not done and format_of(file) not in ("parquet", "arrow"):
             raise file.error("is empty. Write it again, or leave it out of path.")
 
-    with Failures(file.max_bad_rows) as failures:
+    def write() -> None:
         write_part(folder, _filled(batches()) if file.max_bad_rows else batches())
+
+    with Failures(file.max_bad_rows) as failures:
+        try:
+            write()
+        except _TakenBack:
+            advance(-done)
+            done = 0
+            write()
     kept = [Failure(0, f.row, f.message.removeprefix(_opening(file))) for f in failures]
     keep_failures(folder, kept)
     if 0 < len(kept) == done:

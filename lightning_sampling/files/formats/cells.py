@@ -4,14 +4,19 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from lightning_sampling.config.load import DelimitedOptions
 from lightning_sampling.errors import listing
 from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats.column import MISSING, Column
 from lightning_sampling.storage.failures import BadRow
+from lightning_sampling.storage.stored import Batch
 
-_MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "NaN", "nan"})
 _DTYPES = {"str": "text", "string": "text", "int": "int", "int64": "int", "bool": "bool"}
 _DTYPES |= {"float": "float", "float64": "float"}
+_LIKE_THOUSANDS = r"-?[1-9]\d{0,2}[.,]\d{3}"
 
 
 class ColumnTypes:
@@ -30,13 +35,14 @@ class ColumnTypes:
         self._examples: list[str | None] = [None] * len(names)
         self._may_be_thousands = [True] * len(names)
         self._given = self._given_types(load.dtype or {})
-        self._kinds: list[str] = []
         self.marks = self._decimal or ("." if delimiter == "," else ".,")
         """The decimal marks that a number may have."""
 
     def observe(self, columns: Sequence[Sequence[str]]) -> None:
         for index, cells in enumerate(columns):
-            if not self._possible[index] or not (values := set(map(self._bare, cells)) - _MISSING):
+            if not self._possible[index] or self._observe_at_once(index, cells):
+                continue
+            if not (values := set(map(self._bare, cells)) - MISSING):
                 continue
             self._possible[index] = [
                 kind
@@ -45,7 +51,7 @@ class ColumnTypes:
             ]
             marked = [value for value in values if "," in value or "." in value]
             self._examples[index] = min(marked, default=self._examples[index] or min(values))
-            if not all(re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", value) for value in marked):
+            if not all(re.fullmatch(_LIKE_THOUSANDS, value) for value in marked):
                 self._may_be_thousands[index] = False
 
     def are_text(self) -> list[bool]:
@@ -61,45 +67,25 @@ class ColumnTypes:
     def fits(self, index: int, cell: str) -> bool:
         value = self._bare(cell)
         patterns = (self._patterns[kind] for kind in self._possible[index])
-        return value in _MISSING or any(pattern.fullmatch(value) for pattern in patterns)
+        return value in MISSING or any(pattern.fullmatch(value) for pattern in patterns)
 
     def misfits(self, index: int, mark: str, cells: Sequence[str]) -> tuple[int, list[int]]:
         """How many observed cells are filled, and which of them are neither numbers nor codes."""
+        fits = self._patterns[mark]
+        if column := self._plain(cells):
+            # The first has been answered for a column of numbers.
+            kinds = self._possible[index][:1] if mark in self._possible[index] else []
+            tried = [*(self._patterns[kind].pattern for kind in kinds), rf"\d+|{fits.pattern}"]
+            if any(map(column.matches, tried)):
+                return column.filled, []
         values = list(map(self._bare, cells))
-        filled = len(values) - sum(map(_MISSING.__contains__, values))
+        filled = len(values) - sum(map(MISSING.__contains__, values))
         if mark in self._possible[index]:
             return filled, []
-        fits = self._patterns[mark].fullmatch
-        odd = {value for value in set(values) - _MISSING if not (value.isdigit() or fits(value))}
+        odd = {v for v in set(values) - MISSING if not (v.isdigit() or fits.fullmatch(v))}
         return filled, [at for at, value in enumerate(values) if value in odd]
 
-    def convert(self, columns: Sequence[Sequence[str]], lines: list[int]) -> list[Any]:
-        self._kinds = self._kinds or self._settle()
-        typed = [self._convert(index, cells, lines) for index, cells in enumerate(columns)]
-        rows: list[Any] = [
-            dict(zip(self._names, row, strict=True)) for row in zip(*typed, strict=True)
-        ]
-        for values in typed if self._file.max_bad_rows else ():
-            rows = [v if type(v) is BadRow else row for v, row in zip(values, rows, strict=True)]
-        return rows
-
-    def _bare(self, cell: str) -> str:
-        return cell.strip().replace(self._thousands, "") if self._thousands else cell.strip()
-
-    def _given_types(self, given: Any) -> dict[str, str]:
-        given = given if isinstance(given, Mapping) else dict.fromkeys(self._names, given)
-        kinds = {}
-        for name, dtype in given.items():
-            kind = _DTYPES.get(getattr(dtype, "__name__", str(dtype)))
-            if name not in self._names or kind is None:
-                raise self._file.error(
-                    f"load.dtype has {name}: {dtype}. Give str, int, float or bool for any of "
-                    f"the columns {listing(self._names)}."
-                )
-            kinds[name] = (self._decimal or ".") if kind == "float" else kind
-        return kinds
-
-    def _settle(self) -> list[str]:
+    def kinds(self) -> list[str]:
         kinds = [
             self._given.get(name) or (possible[0] if possible and example else "text")
             for name, possible, example in zip(
@@ -123,8 +109,76 @@ class ColumnTypes:
                 )
         return kinds
 
-    def _convert(self, index: int, cells: Sequence[str], lines: list[int]) -> Sequence[Any]:
-        kind, name = self._kinds[index], self._names[index]
+    def convert(self, columns: Sequence[Sequence[str]], lines: list[int]) -> Batch:
+        """To the kinds that the cells observed so far give."""
+        kinds = self.kinds()
+        arrays = [self._convert_at_once(kinds[i], cells) for i, cells in enumerate(columns)]
+        if arrays and all(array is not None for array in arrays):
+            return pa.record_batch(dict(zip(self._names, arrays, strict=True)))
+        typed = [
+            self._convert(index, kinds[index], cells, lines) if array is None else array.to_pylist()
+            for index, (cells, array) in enumerate(zip(columns, arrays, strict=True))
+        ]
+        rows: list[Any] = [
+            dict(zip(self._names, row, strict=True)) for row in zip(*typed, strict=True)
+        ]
+        for values in typed if self._file.max_bad_rows else ():
+            rows = [v if type(v) is BadRow else row for v, row in zip(values, rows, strict=True)]
+        return rows
+
+    def _plain(self, cells: Sequence[str]) -> Column | None:
+        """Unless options change what is a number. Cells with spaces around them match no pattern."""
+        is_plain = not self._thousands and self._decimal in (None, ".", ",")
+        return cells if is_plain and isinstance(cells, Column) else None
+
+    def _observe_at_once(self, index: int, cells: Sequence[str]) -> bool:
+        if not (column := self._plain(cells)):
+            return False
+        if not column.filled:
+            return True
+        possible = self._possible[index]
+        if "int" in possible and column.matches(self._patterns["int"].pattern):
+            possible = [kind for kind in possible if kind != "bool"]
+        elif not (possible := [k for k in possible if column.matches(self._patterns[k].pattern)]):
+            return False
+        self._possible[index] = possible
+        self._examples[index] = self._examples[index] or pc.min(column.values).as_py()
+        if self._may_be_thousands[index] and possible[0] in ".,":
+            marked = column.values.filter(pc.match_substring(column.values, possible[0]))
+            self._examples[index] = pc.min(marked).as_py() or self._examples[index]
+            self._may_be_thousands[index] = Column(marked).matches(_LIKE_THOUSANDS)
+        return True
+
+    def _convert_at_once(self, kind: str, cells: Sequence[str]) -> pa.Array | None:
+        if kind == "text" and isinstance(cells, Column):
+            return cells.cells
+        if not ((column := self._plain(cells)) and column.matches(self._patterns[kind].pattern)):
+            return None
+        if kind in ("int", "bool"):
+            return column.values.cast(pa.int64() if kind == "int" else pa.bool_())
+        values = column.values if kind == "." else pc.replace_substring(column.values, kind, ".")
+        return values.cast(pa.float64())
+
+    def _bare(self, cell: str) -> str:
+        return cell.strip().replace(self._thousands, "") if self._thousands else cell.strip()
+
+    def _given_types(self, given: Any) -> dict[str, str]:
+        given = given if isinstance(given, Mapping) else dict.fromkeys(self._names, given)
+        kinds = {}
+        for name, dtype in given.items():
+            kind = _DTYPES.get(getattr(dtype, "__name__", str(dtype)))
+            if name not in self._names or kind is None:
+                raise self._file.error(
+                    f"load.dtype has {name}: {dtype}. Give str, int, float or bool for any of "
+                    f"the columns {listing(self._names)}."
+                )
+            kinds[name] = (self._decimal or ".") if kind == "float" else kind
+        return kinds
+
+    def _convert(
+        self, index: int, kind: str, cells: Sequence[str], lines: list[int]
+    ) -> Sequence[Any]:
+        name = self._names[index]
         if kind == "text":
             return cells
         parsers: dict[str, Callable[[str], Any]] = {
@@ -137,9 +191,9 @@ class ColumnTypes:
         values: list[Any] = []
         for value, line in zip(map(self._bare, cells), lines, strict=True):
             try:
-                if value not in _MISSING and not fits(value):
+                if value not in MISSING and not fits(value):
                     raise ValueError(value)
-                values.append(None if value in _MISSING else parse(value))
+                values.append(None if value in MISSING else parse(value))
             except ValueError:
                 problem = f"{value!r} does not fit the type of the column {name!r}."
                 fix = f"Set load.dtype: {{{name}: str}}, or float."

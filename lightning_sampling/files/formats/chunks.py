@@ -20,3 +20,7 @@ class Chunk(NamedTuple):
     rows: Batch
     bookmark: Bookmark | None = None
     """Of the first row, where there can be one."""
+
+
+START_OVER = Bookmark(row=-1)
+"""On a chunk with no rows, it takes back all before it. Only a reader of a whole file gives one."""

@@ -2,21 +2,27 @@
 
 import csv
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
 
 from lightning_sampling.config.load import DelimitedOptions
 from lightning_sampling.errors import SamplingError, brief, listing, warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.cells import ColumnTypes
-from lightning_sampling.files.formats.chunks import Bookmark, Chunk
+from lightning_sampling.files.formats.chunks import START_OVER, Bookmark, Chunk
+from lightning_sampling.files.formats.column import Column
+from lightning_sampling.files.formats.splitting import BLANKS, Records, Split
 from lightning_sampling.files.formats.records import read_records
 from lightning_sampling.files.formats.table_doubts import Doubts, warn_once
-from lightning_sampling.files.formats.text import Lines, check_decoded, read_lines
+from lightning_sampling.files.formats.text import Block, check_decoded, read_blocks, uncut
 from lightning_sampling.storage.failures import BadRow
+from lightning_sampling.storage.stored import Batch
 
 _DELIMITERS = ",;\t|"
 _HEAD_LINES, _LOOKED_AT = 5000, 200
@@ -31,7 +37,7 @@ _Row = tuple[int, list[str] | BadRow, int]
 class _Cells(NamedTuple):
     lines: list[int]
     """On which each row starts."""
-    columns: list[tuple[str, ...]]
+    columns: Sequence[Sequence[str]]
     is_cut_short: bool
     bad: list[tuple[int, BadRow]]
     """The other rows, each with its place among all."""
@@ -51,7 +57,7 @@ def read_delimited(file: DataFile, *, prefer_tabs: bool, whole: bool) -> Iterato
     shape, blocks = _open(file, prefer_tabs)
     if shape is None:
         return
-    chunks = _cells(_rows(file, blocks, shape))
+    chunks = _cells(_rows(file, blocks, shape, whole))
     first = list(islice(chunks, 1))
     if not first and not file.options(DelimitedOptions).column_names:
         problem = f"has a header ({listing(shape.names)}) but no rows."
@@ -59,17 +65,16 @@ def read_delimited(file: DataFile, *, prefer_tabs: bool, whole: bool) -> Iterato
         if whole:
             raise file.error(problem)
         warn_once(file, problem, whole)
+    if whole:
+        yield from _read_whole(file, shape, chain(first, chunks))
+        return
     # A stream's types come from so many rows, even where they are too long to hold at once.
-    if whole or (first and first[0].is_cut_short):
-        rows = _rows(file, read_lines(file, Bookmark(), by_row=True), shape)
-        types = _types(file, shape, _cells(islice(rows, None if whole else _CHUNK_ROWS)), whole)
+    if first and first[0].is_cut_short:
+        rows = _rows(file, _blocks(file), shape, whole)
+        types = _types(file, shape, _cells(islice(rows, _CHUNK_ROWS)), whole)
     else:
         types = _types(file, shape, first, whole)
-    for lines, columns, _, bad in chain(first, chunks):
-        converted = types.convert(columns, lines)
-        for place, row in bad:
-            converted.insert(place, row)
-        yield Chunk(converted)
+    yield from (Chunk(_typed(types, chunk)) for chunk in chain(first, chunks))
 
 
 def text_columns(file: DataFile, *, prefer_tabs: bool) -> dict[str, bool]:
@@ -77,17 +82,42 @@ def text_columns(file: DataFile, *, prefer_tabs: bool) -> dict[str, bool]:
     shape, blocks = _open(file, prefer_tabs)
     if shape is None:
         return {}
-    types = _types(file, shape, _cells(_rows(file, blocks, shape)), whole=True)
+    types = _types(file, shape, _cells(_rows(file, blocks, shape, whole=True)), whole=True)
     return dict(zip(shape.names, types.are_text(), strict=True))
 
 
-def _open(file: DataFile, prefer_tabs: bool) -> tuple[_Shape | None, Iterator[Lines]]:
+def _read_whole(file: DataFile, shape: _Shape, chunks: Iterable[_Cells]) -> Iterator[Chunk]:
+    """Most files keep the types of their first rows, and need no second pass."""
+    types = ColumnTypes(file, shape.names, shape.dialect["delimiter"])
+    observed, kinds = _observed(file, shape, types, chunks, whole=True), list[str]()
+    for chunk in observed:
+        # What is wrong with a row can wait: the types may change, or a worse fault follow.
+        try:
+            rows, kinds = _typed(types, chunk), kinds or types.kinds()
+        except SamplingError:
+            break
+        if kinds != types.kinds() or (isinstance(rows, list) and BadRow in map(type, rows)):
+            break
+        yield Chunk(rows)
+    else:
+        return
+    deque(observed, maxlen=0)
+    yield Chunk([], START_OVER)
+    for chunk in _cells(_rows(file, _blocks(file), shape, whole=True)):
+        yield Chunk(_typed(types, chunk))
+
+
+def _blocks(file: DataFile) -> Iterator[Block]:
+    return uncut(file, read_blocks(file, Bookmark(), by_row=True))
+
+
+def _open(file: DataFile, prefer_tabs: bool) -> tuple[_Shape | None, Iterator[Block]]:
     # The default refuses a cell of 128 KiB, which is an ordinary document.
     csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
-    blocks, held, head = read_lines(file, Bookmark(), by_row=True), [], list[str]()
+    blocks, held, head = _blocks(file), [], list[str]()
     for block in blocks:
         held.append(block)
-        head += block.lines[: _HEAD_LINES - len(head)]
+        head += block.lines()[: _HEAD_LINES - len(head)]
         if len(head) == _HEAD_LINES or sum(map(len, head)) > _HELD_CHARACTERS:
             break
     return _find_shape(file, head, prefer_tabs), chain(held, blocks)
@@ -95,12 +125,27 @@ def _open(file: DataFile, prefer_tabs: bool) -> tuple[_Shape | None, Iterator[Li
 
 def _types(file: DataFile, shape: _Shape, chunks: Iterable[_Cells], whole: bool) -> ColumnTypes:
     types = ColumnTypes(file, shape.names, shape.dialect["delimiter"])
-    doubts = Doubts(file, types, shape.names, shape.header)
-    for lines, columns, *_ in (chunk for chunk in chunks if chunk.lines):
-        types.observe(columns)
-        doubts.observe(columns, lines)
-    doubts.warn(whole)
+    deque(_observed(file, shape, types, chunks, whole), maxlen=0)
     return types
+
+
+def _observed(
+    file: DataFile, shape: _Shape, types: ColumnTypes, chunks: Iterable[_Cells], whole: bool
+) -> Iterator[_Cells]:
+    doubts = Doubts(file, types, shape.names, shape.header)
+    for chunk in chunks:
+        if chunk.lines:
+            types.observe(chunk.columns)
+            doubts.observe(chunk.columns, chunk.lines)
+        yield chunk
+    doubts.warn(whole)
+
+
+def _typed(types: ColumnTypes, chunk: _Cells) -> Batch:
+    rows = types.convert(chunk.columns, chunk.lines)
+    for place, row in chunk.bad:
+        rows.insert(place, row)
+    return rows
 
 
 def _find_shape(file: DataFile, head: list[str], prefer_tabs: bool) -> _Shape | None:
@@ -214,19 +259,23 @@ def _is_prose(cells: list[str]) -> bool:
     return any(cell.startswith(" ") and cell.count(" ") > 1 or len(cell) > 64 for cell in cells)
 
 
-def _rows(file: DataFile, blocks: Iterable[Lines], shape: _Shape) -> Iterator[_Row]:
+def _rows(file: DataFile, blocks: Iterable[Block], shape: _Shape, whole: bool) -> Iterator[_Row | Records]:
     width = len(shape.names)
     # Many tab-separated files are not quoted at all.
     is_told = file.options(DelimitedOptions).quotechar is not None
     warns_of_quotes = shape.dialect["delimiter"] == "\t" and not is_told
-    for line, last, cells in read_records(file, blocks, shape.dialect, shape.body):
-        if warns_of_quotes and last > line:
+    for found in read_records(file, blocks, shape.dialect, shape.body, width if whole else None):
+        if warns_of_quotes and (line := _joining(found)):
             warns_of_quotes = False
             warn(
                 f"{file.where}: {file.name}: a quote on line {line} joins several lines into "
                 "one row. Set load.quotechar to '\"' to confirm, or to '' if quotes are text."
             )
-        if not (text := "".join(cells)).strip(" \t\x1a"):
+        if isinstance(found, Split):
+            yield found.records
+            continue
+        line, _, cells = found
+        if not (text := "".join(cells)).strip(BLANKS):
             continue
         try:
             check_decoded(file, text, line)
@@ -242,18 +291,37 @@ def _rows(file: DataFile, blocks: Iterable[Lines], shape: _Shape) -> Iterator[_R
             yield line, cells[:width], len(text)
 
 
-def _cells(rows: Iterable[_Row]) -> Iterator[_Cells]:
-    lines, held, bad, characters = [], list[list[str]](), list[tuple[int, BadRow]](), 0
-    for line, cells, length in rows:
-        if isinstance(cells, BadRow):
-            bad.append((len(held) + len(bad), cells))
-        else:
-            lines.append(line)
-            held.append(cells)
-        characters += length
-        if len(held) + len(bad) == _CHUNK_ROWS or characters >= _HELD_CHARACTERS:
-            is_cut_short = len(held) + len(bad) < _CHUNK_ROWS
-            yield _Cells(lines, list(zip(*held, strict=True)), is_cut_short, bad)
-            lines, held, bad, characters = [], [], [], 0
-    if held or bad:
-        yield _Cells(lines, list(zip(*held, strict=True)), False, bad)
+def _joining(found: tuple[int, int, list[str]] | Split) -> int | None:
+    return found.joining if isinstance(found, Split) else found[0] if found[1] > found[0] else None
+
+
+def _cells(rows: Iterable[_Row | Records]) -> Iterator[_Cells]:
+    """Doubts are weighed after each chunk, so it ends at the same row however its rows come."""
+    held, count, characters = list[_Row | Records](), 0, 0
+    for rest in rows:
+        while rest:
+            if isinstance(rest, Records):
+                totals = characters + rest.characters[: _CHUNK_ROWS - count].cumsum()
+                taken = min(len(totals), int(totals.searchsorted(_HELD_CHARACTERS)) + 1)
+                held.append(rest[:taken])
+                rest, count, characters = rest[taken:], count + taken, int(totals[taken - 1])
+            else:
+                held.append(rest)
+                rest, count, characters = (), count + 1, characters + rest[2]
+            if count == _CHUNK_ROWS or characters >= _HELD_CHARACTERS:
+                yield _by_column(held, count < _CHUNK_ROWS)
+                held, count, characters = [], 0, 0
+    if held:
+        yield _by_column(held, False)
+
+
+def _by_column(held: list[Any], is_cut_short: bool) -> _Cells:
+    if all(isinstance(some, Records) for some in held):
+        columns = pa.concat_batches([records.cells for records in held]).columns
+        lines = np.concatenate([records.lines for records in held]).tolist()
+        return _Cells(lines, list(map(Column, columns)), is_cut_short, [])
+    rows = [row for some in held for row in (some.rows() if type(some) is Records else [some])]
+    good = [row for row in rows if type(row[1]) is not BadRow]
+    bad = [(place, row[1]) for place, row in enumerate(rows) if type(row[1]) is BadRow]
+    columns = list(zip(*(row[1] for row in good), strict=True))
+    return _Cells([row[0] for row in good], columns, is_cut_short, bad)

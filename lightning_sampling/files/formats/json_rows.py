@@ -23,6 +23,7 @@ from lightning_sampling.files.formats.json_values import (
 )
 from lightning_sampling.files.formats.text import (
     Block,
+    as_utf8,
     check_decoded,
     has_escapes,
     read_blocks,
@@ -96,7 +97,7 @@ def _says_lines(file: DataFile) -> bool:
 
 
 def _stored_rows(file: DataFile, block: Block) -> Batch:
-    batch = json_batch(block.utf8())
+    batch = json_batch(as_utf8(block.text))
     # Where a partition's columns go, and whether they do, depends on the keys of each row.
     if batch is None or (file.partition and any(column.null_count for column in batch.columns)):
         return _line_rows(file, block)

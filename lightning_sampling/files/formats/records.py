@@ -7,19 +7,35 @@ from typing import Any
 
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.row_text import RowText
-from lightning_sampling.files.formats.text import Lines
+from lightning_sampling.files.formats.splitting import Split, split_records
+from lightning_sampling.files.formats.text import Block, as_utf8
 
+_MOST_SPLIT_BYTES = 8 << 20
 _UNCLOSED = "unexpected end of data"
 _QUOTE_FIX = "set load.quotechar: '' if quotes are part of the text"
 
 
 def read_records(
-    file: DataFile, blocks: Iterable[Lines], dialect: dict[str, Any], skipped: int
-) -> Iterator[tuple[int, int, list[str]]]:
-    """The first line, the last line and the cells of each, after some lines that are skipped."""
+    file: DataFile,
+    blocks: Iterable[Block],
+    dialect: dict[str, Any],
+    skipped: int,
+    width: int | None,
+) -> Iterator[tuple[int, int, list[str]] | Split]:
+    """The first line, the last line and the cells of each, after some lines that are skipped.
+
+    With a `width`, a block of records that all have it may come as one.
+    """
     record, done = RowText(file, "record", f"close its quote, or {_QUOTE_FIX}"), skipped
     try:
-        for lines, before, _ in blocks:
+        for block in blocks:
+            if width and (split := _split(record, block, done, dialect, width)):
+                yield split
+                done = split.last
+                record.clear()
+                record.add(split.rest.decode(), done + 1)
+                continue
+            lines, before = block.lines(), block.before
             if record:
                 end = _closing_line(lines, dialect)
                 record.add("".join(lines[:end]), done + 1)
@@ -48,6 +64,18 @@ def read_records(
             f"has a quote that does not close its cell ({error}). Mend the line, or {_QUOTE_FIX}.",
             done + 1,
         ) from error
+
+
+def _split(
+    begun: RowText, block: Block, done: int, dialect: dict[str, Any], width: int
+) -> Split | None:
+    most = min(begun.limit, _MOST_SPLIT_BYTES)
+    # A record of many blocks would be gone through again with each.
+    if not len(begun) <= len(block.text) <= most:
+        return None
+    text = "".join(block.lines()[done - block.before :]) if done > block.before else block.text
+    data = as_utf8(str(begun) + text)
+    return split_records(data, done, dialect, width) if len(data) <= most else None
 
 
 def _closing_line(lines: list[str], dialect: dict[str, Any]) -> int | None:

@@ -12,23 +12,29 @@ class RowText:
 
     def __init__(self, file: DataFile, unit: str, fix: str) -> None:
         self._file, self._unit, self._fix = file, unit, fix
-        self._limit = file.options(FileOptions).max_row_bytes
+        self.limit = file.options(FileOptions).max_row_bytes
         self._bytes, self._line = bytearray(), 0
-        self.sure_length = self._limit // 4
+        self.sure_length = self.limit // 4
         """So many characters fit, whichever they are."""
 
-    def __bool__(self) -> bool:
-        return bool(self._bytes)
+    def __len__(self) -> int:
+        return len(self._bytes)
+
+    def __str__(self) -> str:
+        return self._bytes.decode(errors="surrogatepass")
+
+    def clear(self) -> None:
+        self._bytes = bytearray()
 
     def add(self, text: str, line: int) -> None:
         if not self._bytes:
             self._line = line
         self._bytes += text.encode(errors="surrogatepass")
         line_end = self._bytes.endswith((b"\r", b"\n")) + self._bytes.endswith(b"\r\n")
-        if len(self._bytes) - line_end > self._limit:
-            self._bytes = bytearray()
+        if len(self._bytes) - line_end > self.limit:
+            self.clear()
             raise self._file.error(
-                f"the {self._unit} that starts here has more than the {self._limit:,} bytes of "
+                f"the {self._unit} that starts here has more than the {self.limit:,} bytes of "
                 f"load.max_row_bytes. Raise that, or {self._fix}.",
                 self._line,
             )

@@ -45,13 +45,6 @@ class Block(NamedTuple):
         # That is the quicker way, but it also parts lines at form feeds and Unicode's separators.
         return io.StringIO(self.text, newline="").readlines()
 
-    def utf8(self) -> bytes:
-        """Empty if the text has escapes."""
-        try:
-            return self.text.encode()
-        except UnicodeEncodeError:
-            return b""
-
 
 class Lines(NamedTuple):
     lines: list[str]
@@ -93,6 +86,14 @@ def read_blocks(file: DataFile, start: Bookmark, *, by_row: bool = False) -> Ite
 def read_lines(file: DataFile, start: Bookmark, *, by_row: bool = False) -> Iterator[Lines]:
     blocks = uncut(file, read_blocks(file, start, by_row=by_row))
     return (Lines(block.lines(), block.before, block.offset) for block in blocks)
+
+
+def as_utf8(text: str) -> bytes:
+    """Empty if it has escapes."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        return b""
 
 
 def has_escapes(file: DataFile, texts: Iterable[str]) -> bool:
