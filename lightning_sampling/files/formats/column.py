@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "NaN", "nan"})
+_MISSING = pa.array(sorted(MISSING))
 
 
 class Column(Sequence[str]):
@@ -29,7 +30,7 @@ class Column(Sequence[str]):
     @cached_property
     def values(self) -> pa.Array:
         """With nulls for the cells that are missing."""
-        is_missing = pc.is_in(self.cells, pa.array(MISSING, pa.string()))
+        is_missing = pc.is_in(self.cells, _MISSING)
         return pc.if_else(is_missing, None, self.cells) if is_missing.true_count else self.cells
 
     @property

@@ -97,7 +97,7 @@ def _says_lines(file: DataFile) -> bool:
 
 
 def _stored_rows(file: DataFile, block: Block) -> Batch:
-    batch = json_batch(as_utf8(block.text))
+    batch = json_batch(as_utf8(block.content))
     # Where a partition's columns go, and whether they do, depends on the keys of each row.
     if batch is None or (file.partition and any(column.null_count for column in batch.columns)):
         return _line_rows(file, block)

@@ -71,11 +71,14 @@ def _split(
 ) -> Split | None:
     most = min(begun.limit, _MOST_SPLIT_BYTES)
     # A record of many blocks would be gone through again with each.
-    if not len(begun) <= len(block.text) <= most:
+    if not len(begun) <= len(block.content) <= most:
         return None
-    text = "".join(block.lines()[done - block.before :]) if done > block.before else block.text
-    data = as_utf8(str(begun) + text)
-    return split_records(data, done, dialect, width) if len(data) <= most else None
+    skipped = done - block.before
+    content = "".join(block.lines()[skipped:]) if skipped > 0 else block.content
+    head, tail = as_utf8(str(begun)), as_utf8(content)
+    if not tail or len(head) < len(begun) or len(head) + len(tail) > most:
+        return None
+    return split_records(head + tail, done, dialect, width)
 
 
 def _closing_line(lines: list[str], dialect: dict[str, Any]) -> int | None:

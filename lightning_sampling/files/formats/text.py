@@ -4,11 +4,14 @@ import codecs
 import io
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import charset_normalizer
 import numpy as np
+import pyarrow as pa
 
 from lightning_sampling.config.load import EncodedOptions, TextOptions
 from lightning_sampling.errors import SamplingError, brief, warn
@@ -28,8 +31,10 @@ _FEW_WORDS = 64
 _ESCAPED = re.compile("[\udc80-\udcff]+")
 
 
-class Block(NamedTuple):
-    text: str
+@dataclass(frozen=True)
+class Block:
+    content: str | bytes
+    """Bytes are sound UTF-8, which a reader that wants no string need never decode."""
     before: int
     """How many lines ended earlier."""
     offset: int | None
@@ -37,6 +42,10 @@ class Block(NamedTuple):
     is_cut: bool
     """Its last line may go on in the next block."""
     line_ends: int
+
+    @cached_property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else self.content.decode()
 
     def lines(self) -> list[str]:
         lines = self.text.splitlines(keepends=True)
@@ -74,7 +83,8 @@ def read_blocks(file: DataFile, start: Bookmark, *, by_row: bool = False) -> Ite
                 if encoding and not decoder:
                     decoder = codecs.getincrementaldecoder(encoding)(errors)
                 try:
-                    block = decoder.decode(block, not is_cut) if decoder else block.decode()
+                    if is_cut or was_cut or not _is_utf8(block, encoding):
+                        block = decoder.decode(block, not is_cut) if decoder else block.decode()
                 except UnicodeDecodeError as error:
                     line = before + count_lines(error.object[: error.start]) + 1
                     bad = error.object[error.start : error.end]
@@ -88,10 +98,10 @@ def read_lines(file: DataFile, start: Bookmark, *, by_row: bool = False) -> Iter
     return (Lines(block.lines(), block.before, block.offset) for block in blocks)
 
 
-def as_utf8(text: str) -> bytes:
+def as_utf8(content: str | bytes) -> bytes:
     """Empty if it has escapes."""
     try:
-        return text.encode()
+        return content.encode() if isinstance(content, str) else content
     except UnicodeEncodeError:
         return b""
 
@@ -113,7 +123,7 @@ def uncut(file: DataFile, blocks: Iterable[Block]) -> Iterator[Block]:
     row = RowText(file, "line", "break the line up")
     held = None
     for block in blocks:
-        if not (held or row or block.is_cut or len(block.text) > row.sure_length):
+        if not (held or row or block.is_cut or len(block.content) > row.sure_length):
             yield block
             continue
         lines = block.lines()
@@ -137,10 +147,11 @@ def count_lines(text: str | bytes) -> int:
     """Those that end in it. NumPy counts several times as fast as `str` does."""
     plain = text if isinstance(text, bytes) else text.encode("ascii", "replace")
     codes = np.frombuffer(plain, np.uint8)
-    is_end = codes == ord("\n")
+    count = np.count_nonzero(codes == ord("\n"))
     if b"\r" in plain:
-        is_end |= (codes == ord("\r")) & ~np.append(is_end[1:], False)
-    return int(np.count_nonzero(is_end))
+        following = codes.take(np.flatnonzero(codes == ord("\r")) + 1, mode="clip")
+        count += np.count_nonzero(following != ord("\n"))
+    return int(count)
 
 
 def read_text(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
@@ -200,6 +211,18 @@ def _wide_encoding(start: bytes, given: str | None) -> str | None:
     if given is not None:
         return given if codecs.lookup(given).name.startswith(("utf-16", "utf-32")) else None
     return next((name for mark, name in _WIDE_STARTS.items() if re.match(mark, start)), None)
+
+
+def _is_utf8(block: bytes, encoding: str | None) -> bool:
+    """With no encoding yet, the block is ASCII."""
+    if encoding is None or codecs.lookup(encoding).name != "utf-8":
+        return encoding is None
+    edges = pa.py_buffer(np.array([0, len(block)], np.int32))
+    try:
+        pa.StringArray.from_buffers(1, edges, pa.py_buffer(block)).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def _guess_encoding(file: DataFile, block: bytes) -> str:
