@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from lightning_sampling.files.formats.scanning import count_of, places_of
 from lightning_sampling.storage.columns import ARROW_ERRORS, MOST_SPARE_KEYS, is_pickled, to_arrow
 
 _SAMPLE_BYTES = 1 << 12, 1 << 17
@@ -41,10 +42,10 @@ def json_batch(data: bytes) -> pa.RecordBatch | None:
 
 def _count_objects(data: bytes) -> int:
     """Of lines, if each begins and ends with a brace. No object then spans two, as Arrow allows."""
-    codes = np.frombuffer(data if data.endswith(b"\n") else data + b"\n", np.uint8)
-    ends = np.flatnonzero(codes == ord("\n"))
+    data = data if data.endswith(b"\n") else data + b"\n"
+    codes, ends = np.frombuffer(data, np.uint8), places_of(b"\n", data)
     has_return = codes[ends - 1] == ord("\r")
-    if b"\r" in data and np.count_nonzero(codes == ord("\r")) > has_return.sum():
+    if count_of(b"\r", data) > has_return.sum():
         return 0
     firsts, lasts = codes[np.append(0, ends[:-1] + 1)], codes[ends - 1 - has_return]
     return len(ends) if (firsts == ord("{")).all() and (lasts == ord("}")).all() else 0

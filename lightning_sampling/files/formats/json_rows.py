@@ -13,6 +13,7 @@ from typing import Any
 from lightning_sampling.config.load import JsonOptions
 from lightning_sampling.errors import SamplingError, brief, listing
 from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats.ahead import ahead
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
 from lightning_sampling.files.formats.json_batches import json_batch
 from lightning_sampling.files.formats.json_values import (
@@ -49,9 +50,7 @@ def read_json(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chunk
         yield from map(Chunk, chunks if whole else _with_keys_of_file(file, chunks))
         return
     row = start.row
-    for block in uncut(file, blocks):
-        rows = _stored_rows(file, block) if whole else _line_rows(file, block)
-        rows = rows if whole else _filled(rows, _nulls([rows]))
+    for block, rows in (_stored_rows if whole else _streamed_rows)(file, uncut(file, blocks)):
         yield Chunk(
             rows, None if block.offset is None else Bookmark(row, block.offset, block.before)
         )
@@ -96,12 +95,18 @@ def _says_lines(file: DataFile) -> bool:
     return (file.options(JsonOptions).format or file.suffix.lstrip(".")) != "json"
 
 
-def _stored_rows(file: DataFile, block: Block) -> Batch:
-    batch = json_batch(as_utf8(block.content))
-    # Where a partition's columns go, and whether they do, depends on the keys of each row.
-    if batch is None or (file.partition and any(column.null_count for column in batch.columns)):
-        return _line_rows(file, block)
-    return batch
+def _stored_rows(file: DataFile, blocks: Iterable[Block]) -> Iterator[tuple[Block, Batch]]:
+    for block, batch in ahead(lambda block: json_batch(as_utf8(block.content)), blocks):
+        # Where a partition's columns go, and whether they do, depends on the keys of each row.
+        if batch is None or (file.partition and any(column.null_count for column in batch.columns)):
+            batch = _line_rows(file, block)
+        yield block, batch
+
+
+def _streamed_rows(file: DataFile, blocks: Iterable[Block]) -> Iterator[tuple[Block, Batch]]:
+    for block in blocks:
+        rows = _line_rows(file, block)
+        yield block, _filled(rows, _nulls([rows]))
 
 
 def _line_rows(file: DataFile, block: Block) -> list[Any]:

@@ -2,13 +2,15 @@
 
 import csv
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any
 
 from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats.ahead import ahead
 from lightning_sampling.files.formats.row_text import RowText
-from lightning_sampling.files.formats.splitting import Split, split_records
-from lightning_sampling.files.formats.text import Block, as_utf8
+from lightning_sampling.files.formats.splitting import Split, likely_rest, split_records
+from lightning_sampling.files.formats.text import Block, as_utf8, count_lines
 
 _MOST_SPLIT_BYTES = 8 << 20
 _UNCLOSED = "unexpected end of data"
@@ -27,9 +29,10 @@ def read_records(
     With a `width`, a block of records that all have it may come as one.
     """
     record, done = RowText(file, "record", f"close its quote, or {_QUOTE_FIX}"), skipped
+    splitter = width and _Splitter(dialect, skipped, width, min(record.limit, _MOST_SPLIT_BYTES))
     try:
-        for block in blocks:
-            if width and (split := _split(record, block, done, dialect, width)):
+        for block, split in splitter.splits(blocks, record) if splitter else zip(blocks, repeat(None)):
+            if split:
                 yield split
                 done = split.last
                 record.clear()
@@ -66,19 +69,36 @@ def read_records(
         ) from error
 
 
-def _split(
-    begun: RowText, block: Block, done: int, dialect: dict[str, Any], width: int
-) -> Split | None:
-    most = min(begun.limit, _MOST_SPLIT_BYTES)
-    # A record of many blocks would be gone through again with each.
-    if not len(begun) <= len(block.content) <= most:
-        return None
-    skipped = done - block.before
-    content = "".join(block.lines()[skipped:]) if skipped > 0 else block.content
-    head, tail = as_utf8(str(begun)), as_utf8(content)
-    if not tail or len(head) < len(begun) or len(head) + len(tail) > most:
-        return None
-    return split_records(head + tail, done, dialect, width)
+@dataclass(frozen=True)
+class _Splitter:
+    dialect: dict[str, Any]
+    skipped: int
+    width: int
+    most_bytes: int
+
+    def splits(self, blocks: Iterable[Block], record: RowText) -> Iterator[tuple[Block, Split | None]]:
+        """`record` is the one that is open when each block's turn comes."""
+        for (guess, block), split in ahead(lambda pair: self._split(*pair), self._guessed(blocks)):
+            # A record of many blocks would be gone through again with each.
+            if len(record) > len(block.content) or len(begun := as_utf8(str(record))) < len(record):
+                yield block, None
+            else:
+                yield block, split if begun == guess else self._split(begun, block)
+
+    def _guessed(self, blocks: Iterable[Block]) -> Iterator[tuple[bytes, Block]]:
+        """So that a block need not wait for the one before it."""
+        begun = b""
+        for block in blocks:
+            yield begun, block
+            begun = likely_rest(begun, as_utf8(block.content), self.dialect.get("quotechar", "\0"))
+
+    def _split(self, begun: bytes, block: Block) -> Split | None:
+        above = max(self.skipped - block.before, 0)
+        data = as_utf8("".join(block.lines()[above:]) if above else block.content)
+        if not data or len(begun) + len(data) > self.most_bytes:
+            return None
+        before = block.before + above - count_lines(begun)
+        return split_records(begun + data, before, self.dialect, self.width)
 
 
 def _closing_line(lines: list[str], dialect: dict[str, Any]) -> int | None:

@@ -11,8 +11,6 @@ those two things is to find every cell, and leaves that reader nothing to do.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
-from operator import ior
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,14 +18,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lightning_sampling.files.formats.scanning import count_of, ending_lines, places_of
 from lightning_sampling.plan.integers import Ints
 
 BLANKS = " \t\x1a"
 """A record that has nothing else is no row. DOS ends a file with Ctrl-Z."""
 
 _LF, _CR = b"\n\r"
-_CACHED_BYTES = 1 << 17
-"""Masks of this size stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +64,7 @@ def split_records(data: bytes, before: int, dialect: Mapping[str, Any], width: i
         return None
     text = data if data.endswith((b"\n", b"\r")) else data + b"\n"
     codes = np.frombuffer(text, np.uint8)
-    marks = _places(codes, bytes(code for code in special if code in text))
+    marks = places_of(special, text)
     found = codes.take(marks)
     is_quote, is_break = found == ord(quote), (found == _LF) | (found == _CR)
 
@@ -94,9 +91,7 @@ def split_records(data: bytes, before: int, dialect: Mapping[str, Any], width: i
     length = pc.binary_length if text.isascii() else pc.utf8_length
     characters = sum(length(column).to_numpy() for column in columns)
 
-    breaks = marks.compress(is_break)
-    is_line_end = (codes.take(breaks) == _LF) | (codes.take(breaks + 1, mode="clip") != _LF)
-    line_ends = breaks.compress(is_line_end)
+    line_ends = ending_lines(text, marks.compress(is_break))
     lines = before + 1 + line_ends.searchsorted(firsts)
     joined = marks.compress(is_break & is_quoted & (marks < size))[:1]
     return Split(
@@ -107,12 +102,14 @@ def split_records(data: bytes, before: int, dialect: Mapping[str, Any], width: i
     )
 
 
-def _places(codes: NDArray[np.uint8], wanted: bytes) -> Ints:
-    places = []
-    for start in range(0, len(codes), _CACHED_BYTES):
-        some = codes[start : start + _CACHED_BYTES]
-        places.append(start + np.flatnonzero(reduce(ior, (some == code for code in wanted))))
-    return np.concatenate(places)
+def likely_rest(begun: bytes, data: bytes, quote: str) -> bytes:
+    """What splitting the two leaves over, by a count of the quotes in `data` alone."""
+    mark, end = quote.encode(), len(data)
+    count = count_of(mark, data) + bool(begun)
+    while count % 2 and (last := data.rfind(mark, 0, end)) >= 0:
+        begin = data.rfind(b"\n", 0, last) + 1
+        count, end = count - data.count(mark, begin, end), begin
+    return b"" if count % 2 else data[end:]
 
 
 def _table(ends: Ints, is_last: NDArray[np.bool_], width: int) -> tuple[Ints, Ints, int] | None:

@@ -18,6 +18,7 @@ from lightning_sampling.errors import SamplingError, brief, warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
 from lightning_sampling.files.formats.row_text import RowText
+from lightning_sampling.files.formats.scanning import count_of, ending_lines, places_of
 
 _WIDE_STARTS = {
     rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
@@ -144,14 +145,11 @@ def uncut(file: DataFile, blocks: Iterable[Block]) -> Iterator[Block]:
 
 
 def count_lines(text: str | bytes) -> int:
-    """Those that end in it. NumPy counts several times as fast as `str` does."""
+    """Those that end in it."""
     plain = text if isinstance(text, bytes) else text.encode("ascii", "replace")
-    codes = np.frombuffer(plain, np.uint8)
-    count = np.count_nonzero(codes == ord("\n"))
-    if b"\r" in plain:
-        following = codes.take(np.flatnonzero(codes == ord("\r")) + 1, mode="clip")
-        count += np.count_nonzero(following != ord("\n"))
-    return int(count)
+    if b"\r" not in plain:
+        return count_of(b"\n", plain)
+    return len(ending_lines(plain, places_of(b"\r\n", plain)))
 
 
 def read_text(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
