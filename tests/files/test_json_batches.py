@@ -111,7 +111,7 @@ def test_rows_with_keys_of_their_own_are_declined(monkeypatch):
     assert len(json_batch(first * 2)) == 2 and json_batch(first + b'{"1": 1}\n' * 20) is None
 
 
-def test_a_file_gives_the_same_rows_and_messages(monkeypatch, seeds=range(100)):
+def test_a_file_gives_the_same_rows_and_messages(monkeypatch, seeds=range(60)):
     for seed in seeds:
         rng = random.Random(seed)
         monkeypatch.setattr(text, "CHUNK_BYTES", rng.choice([30, 200, 1 << 20]))

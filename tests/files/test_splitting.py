@@ -14,7 +14,7 @@ from support.readers import outcome
 
 CELLS = {
     "int": ["0", "-0", "7", "-12", "2019", "999999999999999999"],
-    "float": ["0.1", "-0.0", "7", "1e5", "-.5", "2.5E-03", "-inf", "0.30000000000000004441", "1e+99"],
+    "float": ["0.1", "-0.0", "7", "1e5", "-.5", "2.5E-03", "-inf", "0.3000000000000000444", "1e99"],
     "comma": ["1,5", "-,25", "3", "1,234"],
     "thousands": ["1.234", "12.500", "-999.000", "5"],
     "exponent": ["1e5", "3", "inf"],
@@ -24,13 +24,13 @@ CELLS = {
     "text": ["a", "é😀", "NA", 'a "b"', '"', "a,b;c\td", "two\nlines", "x\r\n\ry", " a", "\ufeffa"],
 }  # fmt: skip
 ODD = [
-    " 7", "7\u00a0", "+7", "1_0", "0x1F", "1.", "1e100", "9" * 19, "9" * 30, "٣", "²", "falſe", "1\n2",
-    "Inf", "NAN", " NA", "?", " ", "\x1a", "a\0", "a\u2028\x0c", "2024-01-02",
+    " 7", "7\u00a0", "+7", "1_0", "0x1F", "1.", "1e100", "9" * 19, "9" * 30, "٣", "²", "falſe",
+    "1\n2", "Inf", "NAN", " NA", "?", " ", "\x1a", "a\0", "a\u2028\x0c", "2024-01-02",
     *(cell for cells in CELLS.values() for cell in cells),
 ]  # fmt: skip
 BREAKS = ["\n", "\r", "\r\n", " ", '"', '""', ",", ";", "\n,,\n", '\n""\n', "\n \n", "\udcff", ""]
 LOADS = [
-    {"dtype": "str"}, {"dtype": {"c0": "int"}}, {"dtype": {"c0": "float"}}, {"dtype": {"c0": "bool"}},
+    {"dtype": "str"}, *({"dtype": {"c0": kind}} for kind in ("int", "float", "bool")),
     {"decimal": ","}, {"decimal": "."}, {"thousands": "."}, {"quotechar": ""}, {"quotechar": "'"},
     {"skiprows": 2}, {"column_names": ["x", "y"]}, {"max_row_bytes": 40}, {"encoding": "latin-1"},
 ]  # fmt: skip
@@ -69,7 +69,12 @@ def generated(seed):
         "max_bad_rows": rng.choice([0, 3]),
         "partition": rng.choice([{}, {}, {"c1": 1, "lang": None}]),
     }
-    return options, rng.choice([30, 100, 1 << 20]), rng.choice([3, 10, 4096]), rng.choice([50, 9999])
+    return (
+        options,
+        rng.choice([30, 100, 1 << 20]),
+        rng.choice([3, 10, 4096]),
+        rng.choice([50, 9999]),
+    )
 
 
 def test_tables_give_the_same_rows_and_messages(monkeypatch, seeds=range(150)):

@@ -127,7 +127,7 @@ class ColumnTypes:
         return rows
 
     def _plain(self, cells: Sequence[str]) -> Column | None:
-        """Unless options change what is a number. Cells with spaces around them match no pattern."""
+        """Unless options change what is a number. A cell with spaces matches no pattern."""
         is_plain = not self._thousands and self._decimal in (None, ".", ",")
         return cells if is_plain and isinstance(cells, Column) else None
 

@@ -48,7 +48,9 @@ class Column(Sequence[str]):
     @cached_property
     def _joined(self) -> pa.Array:
         filled = self.values.drop_null()
-        return pc.binary_join(pa.ListArray.from_arrays([0, len(filled)], filled), "\0").cast("binary")
+        return pc.binary_join(pa.ListArray.from_arrays([0, len(filled)], filled), "\0").cast(
+            "binary"
+        )
 
     @cached_property
     def _texts(self) -> list[str]:

@@ -17,8 +17,8 @@ from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.cells import ColumnTypes
 from lightning_sampling.files.formats.chunks import START_OVER, Bookmark, Chunk
 from lightning_sampling.files.formats.column import Column
-from lightning_sampling.files.formats.splitting import BLANKS, Records, Split
 from lightning_sampling.files.formats.records import read_records
+from lightning_sampling.files.formats.splitting import BLANKS, Records, Split
 from lightning_sampling.files.formats.table_doubts import Doubts, warn_once
 from lightning_sampling.files.formats.text import Block, check_decoded, read_blocks, uncut
 from lightning_sampling.storage.failures import BadRow
@@ -259,7 +259,9 @@ def _is_prose(cells: list[str]) -> bool:
     return any(cell.startswith(" ") and cell.count(" ") > 1 or len(cell) > 64 for cell in cells)
 
 
-def _rows(file: DataFile, blocks: Iterable[Block], shape: _Shape, whole: bool) -> Iterator[_Row | Records]:
+def _rows(
+    file: DataFile, blocks: Iterable[Block], shape: _Shape, whole: bool
+) -> Iterator[_Row | Records]:
     width = len(shape.names)
     # Many tab-separated files are not quoted at all.
     is_told = file.options(DelimitedOptions).quotechar is not None
@@ -298,6 +300,7 @@ def _joining(found: tuple[int, int, list[str]] | Split) -> int | None:
 def _cells(rows: Iterable[_Row | Records]) -> Iterator[_Cells]:
     """Doubts are weighed after each chunk, so it ends at the same row however its rows come."""
     held, count, characters = list[_Row | Records](), 0, 0
+    rest: _Row | Records | None
     for rest in rows:
         while rest:
             if isinstance(rest, Records):
@@ -307,7 +310,7 @@ def _cells(rows: Iterable[_Row | Records]) -> Iterator[_Cells]:
                 rest, count, characters = rest[taken:], count + taken, int(totals[taken - 1])
             else:
                 held.append(rest)
-                rest, count, characters = (), count + 1, characters + rest[2]
+                rest, count, characters = None, count + 1, characters + rest[2]
             if count == _CHUNK_ROWS or characters >= _HELD_CHARACTERS:
                 yield _by_column(held, count < _CHUNK_ROWS)
                 held, count, characters = [], 0, 0

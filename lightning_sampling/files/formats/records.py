@@ -31,7 +31,9 @@ def read_records(
     record, done = RowText(file, "record", f"close its quote, or {_QUOTE_FIX}"), skipped
     splitter = width and _Splitter(dialect, skipped, width, min(record.limit, _MOST_SPLIT_BYTES))
     try:
-        for block, split in splitter.splits(blocks, record) if splitter else zip(blocks, repeat(None)):
+        for block, split in (
+            splitter.splits(blocks, record) if splitter else zip(blocks, repeat(None))
+        ):
             if split:
                 yield split
                 done = split.last
@@ -76,7 +78,9 @@ class _Splitter:
     width: int
     most_bytes: int
 
-    def splits(self, blocks: Iterable[Block], record: RowText) -> Iterator[tuple[Block, Split | None]]:
+    def splits(
+        self, blocks: Iterable[Block], record: RowText
+    ) -> Iterator[tuple[Block, Split | None]]:
         """`record` is the one that is open when each block's turn comes."""
         for (guess, block), split in ahead(lambda pair: self._split(*pair), self._guessed(blocks)):
             # A record of many blocks would be gone through again with each.

@@ -89,7 +89,7 @@ def split_records(data: bytes, before: int, dialect: Mapping[str, Any], width: i
         for index in np.flatnonzero(has_quotes.any(axis=1)):
             columns[index] = pc.replace_substring(columns[index], 2 * quote, quote)
     length = pc.binary_length if text.isascii() else pc.utf8_length
-    characters = sum(length(column).to_numpy() for column in columns)
+    characters = np.sum([length(column).to_numpy() for column in columns], axis=0)
 
     line_ends = ending_lines(text, marks.compress(is_break))
     lines = before + 1 + line_ends.searchsorted(firsts)
