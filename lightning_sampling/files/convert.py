@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -112,16 +113,13 @@ def _convert(
         if not done and format_of(file) not in ("parquet", "arrow"):
             raise file.error("is empty. Write it again, or leave it out of path.")
 
-    def write() -> None:
-        write_part(folder, _filled(batches()) if file.max_bad_rows else batches())
-
     with Failures(file.max_bad_rows) as failures:
-        try:
-            write()
-        except _TakenBack:
+        while True:
+            with suppress(_TakenBack):
+                write_part(folder, _filled(batches()) if file.max_bad_rows else batches())
+                break
             advance(-done)
             done = 0
-            write()
     kept = [Failure(0, f.row, f.message.removeprefix(_opening(file))) for f in failures]
     keep_failures(folder, kept)
     if 0 < len(kept) == done:

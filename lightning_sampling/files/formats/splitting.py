@@ -57,6 +57,7 @@ class Split(NamedTuple):
 
 def split_records(data: bytes, before: int, dialect: Mapping[str, Any], width: int) -> Split | None:
     """Of whole lines of UTF-8. None unless each record is a row with a cell for each column."""
+    # A block with a NUL is declined, so that can stand for no quote.
     delimiter, quote = dialect["delimiter"], dialect.get("quotechar", "\0")
     special = f"{delimiter}\n\r{quote}".encode()
     is_usual = len(set(special)) == len(special) == 4 and not dialect.get("skipinitialspace")
