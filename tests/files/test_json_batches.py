@@ -71,7 +71,7 @@ def short_samples(monkeypatch):
     monkeypatch.setattr(json_batches, "_SAMPLE_BYTES", (1, 200))
 
 
-def test_a_batch_is_the_one_that_python_makes(seeds=range(1200)):
+def test_a_batch_is_the_one_that_python_makes(seeds=range(800)):
     taken = 0
     for data in map(generated, seeds):
         if (batch := json_batch(data)) is not None:

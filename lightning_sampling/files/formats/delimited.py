@@ -310,7 +310,7 @@ def _cells(rows: Iterable[_Row | Records]) -> Iterator[_Cells]:
                 rest, count, characters = rest[taken:], count + taken, int(totals[taken - 1])
             else:
                 held.append(rest)
-                rest, count, characters = None, count + 1, characters + rest[2]
+                count, characters, rest = count + 1, characters + rest[2], None
             if count == _CHUNK_ROWS or characters >= _HELD_CHARACTERS:
                 yield _by_column(held, count < _CHUNK_ROWS)
                 held, count, characters = [], 0, 0
