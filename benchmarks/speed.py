@@ -13,10 +13,11 @@ import datasets
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import order, packing, pretraining, rows, scaling, streams, waiting
+from benchmarks import first_read, order, packing, pretraining, rows, scaling, streams, waiting
 from benchmarks.measure import Result
 
 GROUPS = {
+    "first_read": first_read.results,
     "order": lambda folder: order.results(),
     "rows": rows.results,
     "packing": packing.results,

@@ -52,7 +52,9 @@ class _Arrangement:
         keeps_tail: bool,
     ) -> None:
         self._documents, self._lm, self.pieces = documents, lm, plan["pieces"]
-        self.packing: Unpacked | Concat | BestFit = _packing(lm, tally)(plan, lm.max_length, keeps_tail)
+        self.packing: Unpacked | Concat | BestFit = _packing(lm, tally)(
+            plan, lm.max_length, keeps_tail
+        )
 
     def documents_in(self, numbers: Ints, deal: int) -> list[list[int]]:
         filling = self.packing.rows(numbers, deal)
