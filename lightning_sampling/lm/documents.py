@@ -15,7 +15,7 @@ from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.formats.tokens import TokenDocuments, TokenRows
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.in_place import InPlace, InSample
-from lightning_sampling.lm.sample import LanguageModelSample
+from lightning_sampling.lm.sample import LanguageModelSample, Span
 from lightning_sampling.lm.token_ids import MASKS, runs_of
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.sources.selection import Selection
@@ -33,17 +33,23 @@ class Kind(IntEnum):
 
 
 def kind_of(sample: LanguageModelSample) -> Kind:
-    if sample.chosen_spans:
-        return Kind.PAIR
-    if sample.loss_spans == ((0, len(sample)),):
+    return Kind.PAIR if sample.chosen_spans else kind_by_spans(sample.loss_spans, len(sample))
+
+
+def kind_by_spans(loss_spans: tuple[Span, ...], size: int) -> Kind:
+    if loss_spans == ((0, size),):
         return Kind.PLAIN
-    return Kind.MASKED if trained_tokens(sample) else Kind.UNTRAINED
+    return Kind.MASKED if labels_in(loss_spans) else Kind.UNTRAINED
 
 
 def trained_tokens(sample: LanguageModelSample) -> int:
-    """Those with a label. Nothing predicts a document's first token, and spans may overlap."""
+    return labels_in(sample.loss_spans)
+
+
+def labels_in(loss_spans: tuple[Span, ...]) -> int:
+    """Nothing predicts a document's first token, and spans may overlap."""
     count, reached = 0, 1
-    for begin, end in sorted(sample.loss_spans):
+    for begin, end in sorted(loss_spans):
         count, reached = count + max(end - max(begin, reached), 0), max(reached, end)
     return count
 
