@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,9 @@ from lightning_sampling.lm.chat.turns import Conversation
 from lightning_sampling.lm.forms import Completion, Document, Forms
 from lightning_sampling.lm.notes import Note
 from lightning_sampling.lm.pairs import pair_of
-from lightning_sampling.lm.sample import LanguageModelSample
+from lightning_sampling.lm.sample import LanguageModelSample, Span, checked_spans
 from lightning_sampling.lm.surrogates import half_character
-from lightning_sampling.lm.tokenizer import Encoded, Tokenizer
+from lightning_sampling.lm.tokenizer import Tokenizer
 from lightning_sampling.sources.fields import Fields, pick
 from lightning_sampling.sources.selection import row_error
 from lightning_sampling.storage.failures import BadRow, attempt
@@ -25,6 +25,13 @@ ENCODING = 2
 
 _Read = tuple[Sequence[Document], set[Note]]
 _Noted = tuple[list[Any], list[set[Note]]]
+
+
+class Bare(NamedTuple):
+    """A row of one document, as the cache needs it. A sample's tensor would cost more than that."""
+
+    ids: list[int]
+    loss_spans: tuple[Span, ...]
 
 
 @dataclass(frozen=True)
@@ -51,10 +58,10 @@ class Encoder:
         tally = Counter(note.value for of_row in filter(None, notes) for note in of_row)
         if bad := goes_on and list(map(type, samples)).count(BadRow):
             tally["bad_documents"] = bad
-        return samples, tally
+        return list(map(_as_sample, samples)), tally
 
     def with_notes(self, rows: list[Any], places: Sequence[object], *, goes_on: bool) -> _Noted:
-        """The same, with each row's own notes."""
+        """The same, with each row's own notes, and a `Bare` where that holds all of a sample."""
         if not goes_on:
             return self._all(rows, places)
         if BadRow not in map(type, rows):
@@ -102,23 +109,29 @@ class Encoder:
         encoded_texts = iter(self._needed_tokenizer().encode_completions(texts) if texts else ())
         encoded_chats = iter(self._needed_tokenizer().encode_chats(chats) if chats else ())
 
-        def sample_of(document: Document, notes: set[Note]) -> LanguageModelSample:
+        def encoded(document: Document, notes: set[Note]) -> Bare | LanguageModelSample:
             if isinstance(document, LanguageModelSample):
                 return document
             is_text = isinstance(document, Completion)
-            encoded: Encoded = next(encoded_texts if is_text else encoded_chats)
-            notes |= encoded.notes
-            return LanguageModelSample(np.array(encoded.ids), loss_spans=encoded.spans)
+            ids, spans, own_notes = next(encoded_texts if is_text else encoded_chats)
+            notes |= own_notes
+            return Bare(ids, checked_spans("loss_spans", spans, len(ids)))
 
-        samples = []
+        samples: list[Bare | LanguageModelSample] = []
         for documents, notes in read:
-            encoded = [sample_of(document, notes) for document in documents]
-            samples.append(
-                pair_of(*encoded) if len(encoded) == 2 else LanguageModelSample.join(encoded)
-            )
+            if len(documents) == 2:
+                samples.append(pair_of(*(_as_sample(encoded(one, notes)) for one in documents)))
+            else:
+                samples.append(encoded(documents[0], notes) if documents else Bare([], ()))
         return samples, [notes for _, notes in read]
 
     def _needed_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise SamplingError("is text, but lm.tokenizer is not set. Set it, or give input_ids.")
         return self.tokenizer
+
+
+def _as_sample(encoded: Any) -> Any:
+    if type(encoded) is Bare:
+        return LanguageModelSample(np.array(encoded.ids, np.int64), loss_spans=encoded.loss_spans)
+    return encoded

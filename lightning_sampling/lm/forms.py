@@ -25,7 +25,7 @@ from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.lm.token_ids import from_ids
 from lightning_sampling.sources.fields import as_mapping
 
-# The first form whose keys all have a value wins.
+# The first form whose one or two keys have a value wins.
 _FORMS = (
     ("input_ids",),
     ("chosen", "rejected"),
@@ -65,10 +65,10 @@ class Forms:
             return [given], set()
         row = _as_row(given)
         form = _form_of(row, given)
+        notes: set[Note] = set()
         if form is None or any(_is_empty(row[key]) for key in form if key not in _MAY_BE_EMPTY):
-            return [], set()
-        notes = set[Note]()
-        if isinstance(row.get("label"), bool | np.bool_) and not row["label"]:
+            return [], notes
+        if isinstance(row.get("label"), (bool, np.bool_)) and not row["label"]:
             notes.add(Note.FALSE_LABEL)
         if self.as_chat and form in (("input_ids",), ("text",)):
             notes.add(Note.NOT_A_CHAT)
@@ -116,7 +116,7 @@ class Forms:
         return [self._conversation(row, turns, notes) for turns in chats]
 
     def _conversation(self, row: Row, turns: list[Turn], notes: set[Note]) -> Conversation:
-        turns = [replace(turn, number=number) for number, turn in enumerate(turns)]
+        turns = [t if t.number == at else replace(t, number=at) for at, t in enumerate(turns)]
         if any(turn.calls for turn in turns) and (self.is_table or _was_table(row)):
             given, turns = turns, list(map(without_null_arguments, turns))
             notes |= {Note.DROPPED_NULLS} if turns != given else set()
@@ -140,15 +140,17 @@ def _as_row(given: Any) -> Row:
 
 def _form_of(row: Row, given: Any) -> tuple[str, ...] | None:
     """None where the row has a form's keys, but not their values."""
-    form = next((keys for keys in _FORMS if all(row.get(key) is not None for key in keys)), None)
-    if form is None and not any(all(key in row for key in keys) for keys in _FORMS):
+    for form in _FORMS:
+        if row.get(form[0]) is not None and row.get(form[-1]) is not None:
+            return form
+    if not any(all(key in row for key in keys) for keys in _FORMS):
         has = f"the columns {listing(row)}" if row else brief(given)
         raise SamplingError(
             f"has {has}, which is no known form. Use fields or map to give it text; input_ids; "
             "prompt and completion; messages; instruction and output; or prompt, chosen and "
             "rejected."
         )
-    return form
+    return None
 
 
 def _shared_start(row: Row, answers: list[str]) -> str:
@@ -220,7 +222,7 @@ def _instruction(row: Row) -> list[Turn]:
 
 
 def _system(row: Row) -> list[Turn]:
-    return to_turns(row["system"], "system")
+    return [replace(turn, number=None) for turn in to_turns(row["system"], "system")]
 
 
 def _has_unused_system(row: Row, document: Completion | Conversation) -> bool:

@@ -5,6 +5,7 @@ r"""Find half of a character: what is left of an emoji when text is cut in UTF-1
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import filterfalse
 from typing import Any
 
 from lightning_sampling.lm.chat.turns import Conversation
@@ -14,10 +15,9 @@ from lightning_sampling.lm.forms import Completion, Document
 def half_character(documents: Iterable[Document]) -> str | None:
     """What to tell the user of the first one, if there is any."""
     for document in documents:
-        for text in _texts(document):
+        for text in filterfalse(str.isascii, _texts(document)):
             try:
-                if not text.isascii():
-                    text.encode()
+                text.encode()
             except UnicodeEncodeError as error:
                 return (
                     f"has {text[error.start]!r}, half of a character, after "
@@ -27,16 +27,17 @@ def half_character(documents: Iterable[Document]) -> str | None:
     return None
 
 
-def _texts(document: Document) -> Iterator[str]:
-    if isinstance(document, Completion):
-        yield from document
-    elif isinstance(document, Conversation):
-        yield from _texts_in([document.tools, document.template_args])
-        for turn in document.turns:
-            yield from (turn.role, turn.reasoning, *turn.parts)
-            if turn.calls or turn.extras:
-                calls = [[call.name, call.arguments] for call in turn.calls]
-                yield from _texts_in([turn.extras, calls])
+def _texts(document: Document) -> Iterable[str]:
+    if not isinstance(document, Conversation):
+        return document if isinstance(document, Completion) else ()
+    texts: list[str] = []
+    if document.tools or document.template_args:
+        texts += _texts_in([document.tools, document.template_args])
+    for turn in document.turns:
+        texts += turn.role, turn.reasoning, *turn.parts
+        if turn.calls or turn.extras:
+            texts += _texts_in([turn.extras, [[call.name, call.arguments] for call in turn.calls]])
+    return texts
 
 
 def _texts_in(value: Any) -> Iterator[str]:

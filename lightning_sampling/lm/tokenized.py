@@ -6,7 +6,9 @@ A split is tokenized before it is carved, and each role and partition takes its 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,11 +20,13 @@ from lightning_sampling.lm.documents import (
     Kind,
     Measures,
     emptied,
+    kind_by_spans,
     kind_of,
+    labels_in,
     lengths_of,
     trained_tokens,
 )
-from lightning_sampling.lm.encoder import Encoder
+from lightning_sampling.lm.encoder import Bare, Encoder
 from lightning_sampling.lm.in_place import InPlace
 from lightning_sampling.lm.notes import Note
 from lightning_sampling.lm.pairs import both_trained
@@ -196,7 +200,7 @@ def _encode(
                 failures.notes(sample, number)
             samples = emptied(encoded)
             advance(len(samples))
-            tokens = _list_array([sample.tokens.numpy() for sample in samples])
+            tokens = _list_array(list(map(_ids, samples)))
             layouts = _list_array(list(map(_layout, samples)))
             bits = [sum(map(_BITS.__getitem__, of_row)) if of_row else 0 for of_row in notes]
             columns = [tokens, layouts, pa.array(bits, pa.uint16())]
@@ -213,12 +217,17 @@ def _join(folder: Path, parts: Sequence[Part]) -> None:
         (folder / _DRAWS).touch()
 
 
-def _layout(sample: LanguageModelSample) -> Ints:
+def _ids(sample: Bare | LanguageModelSample) -> Any:
+    return sample.ids if isinstance(sample, Bare) else sample.tokens.numpy()
+
+
+def _layout(sample: Bare | LanguageModelSample) -> list[int]:
+    if isinstance(sample, Bare):
+        spans, size = sample.loss_spans, len(sample.ids)
+        return [kind_by_spans(spans, size), labels_in(spans), size, *chain(*spans)]
     spans = (both_trained(sample) if sample.chosen_spans else sample).loss_spans
-    edges = [edge for span in spans for edge in span]
-    return ints([kind_of(sample), trained_tokens(sample), sum(sample.lengths[:1]), *edges])
+    return [kind_of(sample), trained_tokens(sample), sum(sample.lengths[:1]), *chain(*spans)]
 
 
-def _list_array(arrays: list[Ints]) -> pa.Array:
-    values = pa.array(np.concatenate(arrays)).cast(pa.uint32())
-    return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, arrays)]), values)
+def _list_array(lists: list[Any]) -> pa.Array:
+    return pa.array(lists, pa.large_list(pa.int64())).cast(pa.large_list(pa.uint32()))

@@ -1,11 +1,10 @@
 """The little that we need of a tokenizer, for bytes and for transformers."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
-
-import numpy as np
 
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.errors import SamplingError, cause
@@ -129,18 +128,20 @@ class TransformersTokenizer:
         return joins_as_it_is(self._encode_one, self.decode)
 
     def encode_completions(self, texts: list[Completion]) -> list[Encoded]:
-        prompts, answers = (self.encode(list(column)) for column in zip(*texts, strict=True))
-        eos, results = self.eos_id, []
-        for text, prompt, answer in zip(texts, prompts, answers, strict=True):
+        # Plain texts all have the empty prompt, and the answers of a pair share theirs.
+        distinct = list(dict.fromkeys(text.prompt for text in texts))
+        prompts = dict(zip(distinct, self.encode(distinct), strict=True))
+        answers = self.encode([text.answer for text in texts])
+        eos, eos_token, results = self.eos_id, self._tokenizer.eos_token, []
+        for text, answer in zip(texts, answers, strict=True):
+            prompt = prompts[text.prompt]
             ids, begin = prompt + answer, len(prompt)
             if text.prompt and not self._joins_as_it_is:
                 ids, begin = joined(*text, self._encode_one, self.decode)
             if ids[: len(self._opening)] != self._opening:
                 ids, begin = self._opening + ids, begin + len(self._opening)
             # A chat that was rendered beforehand has a line end after its EOS.
-            if answer[-1:] != [eos] and not text.answer.rstrip().endswith(
-                self._tokenizer.eos_token
-            ):
+            if answer[-1:] != [eos] and not text.answer.rstrip().endswith(eos_token):
                 ids.append(eos)
             results.append(Encoded(ids, [(begin if text.prompt else 0, len(ids))]))
         return results
@@ -152,19 +153,12 @@ class TransformersTokenizer:
                 Encoded(*self._encode_in_pieces(text, spans), frozenset(notes))
                 for text, spans, notes in rendered
             ]
-        encoded = self._call([chat.text for chat in rendered], False, return_offsets_mapping=True)
-        results = []
-        for ids, offsets, chat in zip(
-            encoded["input_ids"], encoded["offset_mapping"], rendered, strict=True
-        ):
-            starts, ends = np.array(offsets).reshape(-1, 2).T
-            # Any token that overlaps an answer belongs to it.
-            spans = [
-                (int(ends.searchsorted(begin, "right")), int(starts.searchsorted(end, "left")))
-                for begin, end in chat.spans
-            ]
-            results.append(Encoded(ids, spans, frozenset(chat.notes)))
-        return results
+        encoded = self._call([chat.text for chat in rendered], False)
+        results = zip(encoded["input_ids"], encoded.encodings, rendered, strict=True)
+        return [
+            Encoded(ids, _in_tokens(chat.spans, encoding), frozenset(chat.notes))
+            for ids, encoding, chat in results
+        ]
 
     def decode(self, ids: Ids) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
@@ -176,9 +170,9 @@ class TransformersTokenizer:
     def _encode_one(self, text: str) -> list[int]:
         return self.encode([text])[0]
 
-    def _call(self, texts: list[str], special: bool, **options: bool) -> Any:
+    def _call(self, texts: list[str], special: bool) -> Any:
         return self._tokenizer(
-            texts, add_special_tokens=special, return_attention_mask=False, verbose=False, **options
+            texts, add_special_tokens=special, return_attention_mask=False, verbose=False
         )
 
     def _encode_in_pieces(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
@@ -189,6 +183,18 @@ class TransformersTokenizer:
         return [t for piece in pieces for t in piece], list(
             zip(edges[::2], edges[1::2], strict=False)
         )
+
+
+def _in_tokens(spans: list[Span], encoding: Any) -> list[Span]:
+    """Any token that overlaps a span belongs to it. Only the offsets on the way to it are read."""
+    tokens, offsets = range(len(encoding)), encoding.token_to_chars
+    return [
+        (
+            bisect_right(tokens, begin, key=lambda token: offsets(token)[1]),
+            bisect_left(tokens, end, key=lambda token: offsets(token)[0]),
+        )
+        for begin, end in spans
+    ]
 
 
 def open_tokenizer(lm: LanguageModelConfig) -> Tokenizer | None:

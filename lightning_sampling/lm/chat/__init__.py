@@ -3,6 +3,7 @@
     turns     any trainer's rows -> one form
     dialect   that form -> the messages that this template wants
     places    where each passage of each turn is in the text, and that none is lost
+    frames    the same with one rendering, for a conversation of plain texts
     endings   the tokens with which this template ends an answer
     answers   places and endings -> spans
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.chat.dialect import ANSWER, FOLLOW_UP, QUESTION, Dialect
 from lightning_sampling.lm.chat.endings import Endings, find_endings, no_stop_token
+from lightning_sampling.lm.chat.frames import Frames
 from lightning_sampling.lm.chat.places import Marked, Rendering, Run
 from lightning_sampling.lm.chat.template import Template, check_args
 from lightning_sampling.lm.chat.turns import Conversation, Turn, as_json, with_real_calls
@@ -36,13 +37,13 @@ class ChatRenderer:
     ) -> None:
         self._tokenizer, self._source, self._args = tokenizer, source, args
         self._stop_token = stop_token
-        self._known: dict[tuple[bool, str], tuple[Dialect, Endings]] = {}
+        self._known: dict[tuple[bool, str], tuple[Dialect, Endings, Frames]] = {}
 
     def __call__(self, chat: Conversation) -> RenderedChat:
-        dialect, endings = self._habits(bool(chat.tools), chat.template_args)
+        dialect, endings, frames = self._habits(bool(chat.tools), chat.template_args)
         turns = with_real_calls(chat.turns) if dialect.has_calls else chat.turns
-        chat = replace(chat, turns=[_without_stop(turn, endings) for turn in turns])
-        rendering = Rendering(chat, dialect)
+        shortened = [_without_stop(turn, endings) for turn in turns]
+        rendering = frames.render(Conversation(shortened, chat.tools, chat.template_args))
         notes = rendering.check()
         if dialect.has_calls and any(turn.is_written_call for turn in turns):
             notes.add(Note.UNPARSED_CALLS)
@@ -56,7 +57,7 @@ class ChatRenderer:
         if not (self._source or self._args or self._stop_token):
             return
         check_args(self._args, "lm.template_args")
-        dialect, endings = self._habits(False, {})
+        dialect, endings, _ = self._habits(False, {})
         sources = [self.template(has_tools).source for has_tools in (False, True)]
         if self._source:
             dialect.template.check_syntax()
@@ -73,7 +74,7 @@ class ChatRenderer:
             if endings.closes_answers and stop not in dialect.sample(QUESTION, ANSWER, FOLLOW_UP):
                 warn(f"lm.stop_token: {stop!r} is not used: the chat template has a stop token.")
 
-    def _habits(self, has_tools: bool, args: Mapping[str, Any]) -> tuple[Dialect, Endings]:
+    def _habits(self, has_tools: bool, args: Mapping[str, Any]) -> tuple[Dialect, Endings, Frames]:
         """A tokenizer may have a template of its own for conversations with tools."""
         if (key := (has_tools, repr(args))) not in self._known:
             if len(self._known) >= _MOST_HABITS:
@@ -87,13 +88,15 @@ class ChatRenderer:
             dialect = Dialect(
                 Template.of(self._tokenizer, source, {**self._args, **args}), has_tools
             )
-            self._known[key] = dialect, find_endings(dialect, self._stop_token)
+            self._known[key] = dialect, find_endings(dialect, self._stop_token), Frames(dialect)
         return self._known[key]
 
 
 def _without_stop(turn: Turn, endings: Endings) -> Turn:
     """An answer that was saved with its stop token would get a second one."""
-    last = turn.parts[-1].rstrip() if turn.role == "assistant" and turn.parts else ""
+    if turn.role != "assistant" or not turn.parts:
+        return turn
+    last = turn.parts[-1].rstrip()
     for stop in endings.stops.finditer(last):
         if stop.start() and stop.end() == len(last):
             shorter = replace(turn, parts=(*turn.parts[:-1], last[: stop.start()]))

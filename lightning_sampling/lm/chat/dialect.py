@@ -32,7 +32,7 @@ _SCHEMA = {
 }
 _NATIVE_ROLES = ("ipython", "environment", "function")
 """What some models call `tool`, under templates that print any role."""
-_THINK, _END_THINK = "<think>", "</think>"
+_THINK, END_THINK = "<think>", "</think>"
 
 
 def unmarked(turn: int | None, kind: Kind, text: str) -> str:
@@ -85,22 +85,23 @@ class Dialect:
         is_assistant = turn.role == "assistant"
         parts = turn.parts if len(turn.parts) > 1 and self._joins_parts(turn) else (turn.text,)
         reasoning = turn.reasoning
-        if is_assistant and not reasoning and _END_THINK in parts[0] and self._wants_thinking_apart:
-            thought, _, answer = parts[0].partition(_END_THINK)
+        if is_assistant and not reasoning and END_THINK in parts[0] and self._wants_thinking_apart:
+            thought, _, answer = parts[0].partition(END_THINK)
             reasoning, parts = thought.replace(_THINK, "", 1).strip(), (answer.lstrip(), *parts[1:])
-        keyed = dict.fromkeys(REASONING_KEYS, mark(index, "reasoning", reasoning))
+        reasoning = reasoning and mark(index, "reasoning", reasoning)
 
         content: Any
         if turn.result is not None and self._takes_data:
             content = turn.result
+        elif len(parts) > 1 or self._needs_parts:
+            content = _as_parts([_marked_text(part, index, mark, is_assistant) for part in parts])
         else:
-            texts = [_marked_text(part, index, mark, is_assistant) for part in parts]
-            content = _as_parts(texts) if len(texts) > 1 or self._needs_parts else texts[0]
+            content = _marked_text(parts[0], index, mark, is_assistant)
         message = {"role": self._role(turn), "content": content, **turn.extras}
         if turn.calls:
             names = [mark(index, "call", call.name) for call in turn.calls]
             message["tool_calls"] = list(map(self._call, turn.calls, names))
-        return message | keyed if reasoning else message
+        return message | dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else message
 
     def _call(self, call: Call, name: str) -> Message:
         if self.has_calls:
@@ -186,12 +187,12 @@ class Dialect:
     @cached_property
     def _wants_thinking_apart(self) -> bool:
         """Whether thinking inside the text would follow an empty block of the template's own."""
-        inline = self._plain(replace(ANSWER, parts=(f"{_THINK}7013{_END_THINK}{ANSWER.text}",)))
+        inline = self._plain(replace(ANSWER, parts=(f"{_THINK}7013{END_THINK}{ANSWER.text}",)))
         keyed = self._plain(ANSWER) | dict.fromkeys(REASONING_KEYS, "7013")
         inside, apart = (
             self._attempt([self._plain(QUESTION), answer]) for answer in (inline, keyed)
         )
-        return "7013" in apart and inside.count(_END_THINK) > apart.count(_END_THINK) > 0
+        return "7013" in apart and inside.count(END_THINK) > apart.count(END_THINK) > 0
 
     def _role(self, turn: Turn) -> str:
         """The row's own name for a role, where the template knows that name."""
@@ -242,12 +243,12 @@ def _as_parts(texts: list[str]) -> list[dict[str, str]]:
 
 def _marked_text(text: str, index: int, mark: Mark, may_think: bool) -> str:
     """Many templates take thinking out of the text, so it is a passage of its own."""
-    if not (may_think and _END_THINK in text):
+    if not (may_think and END_THINK in text):
         return mark(index, "text", text)
-    thinking, _, answer = text.rpartition(_END_THINK)
+    thinking, _, answer = text.rpartition(END_THINK)
     before, opening, thought = thinking.rpartition(_THINK)
     passages = mark(index, "reasoning", before), opening, mark(index, "reasoning", thought)
-    return "".join(passages) + _END_THINK + mark(index, "text", answer)
+    return "".join(passages) + END_THINK + mark(index, "text", answer)
 
 
 def _spell(call: Call, name: str, is_nested: bool, as_text: bool) -> Message:

@@ -8,19 +8,19 @@ same text but for the markers, they are where the passages are, and a passage wi
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from lightning_sampling.errors import SamplingError, brief
-from lightning_sampling.lm.chat.dialect import ANSWER, Dialect, Kind, schema_texts
+from lightning_sampling.lm.chat.dialect import ANSWER, Dialect, Kind, Mark, schema_texts
+from lightning_sampling.lm.chat.template import Message
 from lightning_sampling.lm.chat.turns import Call, Conversation, Turn
 from lightning_sampling.lm.notes import Note
 from lightning_sampling.lm.sample import Span
 
 # Digits, which no filter escapes, strips or recases.
-_MARKER = "8305917264"
-_MARKERS = re.compile(rf"{_MARKER}(\d{{6}})")
+MARKER = "8305917264"
+_MARKERS = re.compile(rf"{MARKER}(\d{{6}})")
 _SWITCH = re.compile(r"(?<![\w<\[])/\w+|<\|\w+\|>")
 _UP_TO_LAST_TAG = re.compile(r".*(?:<[^<>\s]+>|\[/\w+\])", re.DOTALL)
 
@@ -39,8 +39,7 @@ class Marked(NamedTuple):
     """Where each marker first stood. Passage n lies between the markers 2n and 2n + 1."""
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     """Passages of one turn in a row. A template may put another turn's between two runs."""
 
     turn: int | None
@@ -51,9 +50,9 @@ class Run:
 
 
 class Rendering:
-    def __init__(self, chat: Conversation, dialect: Dialect) -> None:
+    def __init__(self, chat: Conversation, dialect: Dialect, text: str) -> None:
         self.chat, self._dialect, self._template = chat, dialect, dialect.template
-        self.text = self._template.render(dialect.messages(chat.turns), dialect.tools(chat.tools))
+        self.text = text
         self._mark(None)
         searched = {} if self.marked.text == self.text else self._mark_what_is_not_inspected()
         edges = self.marked.edges
@@ -71,13 +70,13 @@ class Rendering:
 
     def opening(self, turns: int, *, prompts: bool) -> Marked:
         """The rendering of the first turns, or no text if the template refuses them."""
-        messages = self._messages[:turns]
+        messages = self._marked_messages(turns)
         text = self._template.attempt(messages, self._tools, prompts=prompts) if turns else ""
         return _unmark(text)
 
     def before_plain_answer(self, turns: int) -> Marked:
         """The rendering of the first turns, and of what leads up to an answer of plain text."""
-        messages = self._messages[:turns] + self._dialect.messages([ANSWER])
+        messages = self._marked_messages(turns) + self._dialect.messages([ANSWER])
         return _unmark(self._template.attempt(messages, self._tools).rpartition(ANSWER.text)[0])
 
     def check(self) -> set[Note]:
@@ -103,20 +102,12 @@ class Rendering:
             notes.add(Note.DROPPED_SCHEMAS)
         return notes
 
+    def _marked_messages(self, turns: int) -> list[Message]:
+        return self._messages[:turns]
+
     def _mark(self, chosen: Collection[int] | None) -> None:
         passages: list[Passage] = []
-
-        def mark(turn: int | None, kind: Kind, text: str) -> str:
-            # Inside the white space, which templates trim.
-            if not (bare := text.strip()):
-                return text
-            number, begin = len(passages), len(text) - len(text.lstrip())
-            passages.append(Passage(turn, kind, bare))
-            if chosen is not None and number not in chosen:
-                return text
-            marked = f"{_MARKER}{2 * number:06}{bare}{_MARKER}{2 * number + 1:06}"
-            return text[:begin] + marked + text[begin + len(bare) :]
-
+        mark = marking(passages, chosen)
         self._messages = self._dialect.messages(self.chat.turns, mark)
         self._tools, self._passages = self._dialect.tools(self.chat.tools, mark), passages
         self.marked = self.opening(len(self._messages), prompts=False)
@@ -183,12 +174,36 @@ class Rendering:
         )
 
 
+def marking(passages: list[Passage], chosen: Collection[int] | None = None) -> Mark:
+    """Lists each passage, and puts markers around the chosen ones, by default all."""
+
+    def mark(turn: int | None, kind: Kind, text: str) -> str:
+        # Inside the white space, which templates trim.
+        if not (bare := text.strip()):
+            return text
+        number, begin = len(passages), len(text) - len(text.lstrip())
+        passages.append(Passage(turn, kind, bare))
+        if chosen is not None and number not in chosen:
+            return text
+        marked = f"{MARKER}{2 * number:06}{bare}{MARKER}{2 * number + 1:06}"
+        return text[:begin] + marked + text[begin + len(bare) :]
+
+    return mark
+
+
+def split_marked(text: str) -> tuple[list[str], list[int]]:
+    """The texts around the markers, and the markers' numbers."""
+    texts_and_markers = _MARKERS.split(text)
+    return texts_and_markers[::2], list(map(int, texts_and_markers[1::2]))
+
+
 def _unmark(text: str) -> Marked:
-    texts_and_markers, at, edges = _MARKERS.split(text), 0, dict[int, int]()
-    for before, marker in zip(texts_and_markers[::2], texts_and_markers[1::2], strict=False):
+    (texts, markers), at = split_marked(text), 0
+    edges: dict[int, int] = {}
+    for before, marker in zip(texts, markers, strict=False):
         at += len(before)
-        edges.setdefault(int(marker), at)
-    return Marked("".join(texts_and_markers[::2]), edges)
+        edges.setdefault(marker, at)
+    return Marked("".join(texts), edges)
 
 
 def _search(text: str, passage: str, begin: int) -> Span | None:

@@ -8,7 +8,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 from lightning_sampling.errors import SamplingError, brief
@@ -106,7 +106,7 @@ def to_turns(value: Any, role: str = "user") -> list[Turn]:
     """Turns with role and content, or with from and value. A string is one turn of `role`."""
     if isinstance(value, str):
         return [Turn(role, (value,), speaker=role)]
-    return list(map(_turn, [value] if isinstance(value, Mapping) else value))
+    return list(map(_turn, [value] if isinstance(value, Mapping) else value, count()))
 
 
 def to_tools(value: Any) -> list[Mapping[str, Any]]:
@@ -150,7 +150,7 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _turn(given: Any) -> Turn:
+def _turn(given: Any, number: int) -> Turn:
     keys = _filled(given) if isinstance(given, Mapping) else {}
     speaker = keys.pop("role", None) or keys.pop("from", None)
     if not isinstance(speaker, str) or given.keys().isdisjoint(
@@ -163,6 +163,8 @@ def _turn(given: Any) -> Turn:
     role = _ROLES.get(speaker, speaker)
     content = keys.pop("content", "")
     content = keys.pop("value", "") if content == "" else content
+    if type(content) is str and not keys:
+        return Turn(role, (content,), speaker=speaker, given=given, number=number)
     is_data = (role == "tool" or speaker in _CALL_ROLES) and _is_data(content)
     if is_data:
         content = without_nulls(content) if role == "tool" else content
@@ -181,6 +183,7 @@ def _turn(given: Any) -> Turn:
         speaker=speaker,
         extras=without_nulls(keys),
         given=given,
+        number=number,
     )
 
 
