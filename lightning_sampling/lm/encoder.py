@@ -1,7 +1,9 @@
 """A source's rows as samples."""
 
+import gc
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,6 +34,19 @@ class Bare(NamedTuple):
 
     ids: list[int]
     loss_spans: tuple[Span, ...]
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A batch's many small objects live long enough to set off full collections, each of which
+    walks all of torch and transformers to free nothing."""
+    if was_enabled := gc.isenabled():
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True)
@@ -74,6 +89,7 @@ class Encoder:
             notes += [set()] if isinstance(alone, BadRow) else alone[1]
         return samples, notes
 
+    @_uncollected()
     def _all(self, rows: list[Any], places: Sequence[object]) -> _Noted:
         try:
             read = list(map(self._read, rows))

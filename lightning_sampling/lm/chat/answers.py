@@ -110,6 +110,7 @@ class _Answers:
         self._text, self._turns = rendering.text, rendering.chat.turns
         # The text between two turns recurs, so a long conversation costs few renderings.
         self._header_sizes: dict[tuple[str, str], int] = {}
+        self._closing_sizes: dict[str, int] = {}
 
     def find(self, notes: set[Note]) -> tuple[str, list[Span]]:
         """The text, with any stop tokens that it lacked, and the spans."""
@@ -175,12 +176,7 @@ class _Answers:
         found = stops.finditer(self._text, run.end, ceiling)
         if stop := next(islice(found, len(stops.findall(arguments)), None), None):
             return stop.end(), ""
-        end = ceiling
-        if turn + 1 < len(self._turns):
-            end, is_whole = self._agreement(self._rendering.opening(turn + 1, prompts=False))
-            end = min(max(end, run.end), ceiling)
-            if not is_whole and (open_tag := _OPEN_TAG.search(self._text, run.end, end)):
-                end = open_tag.start()
+        end = self._turn_end(run, turn, ceiling) if turn + 1 < len(self._turns) else ceiling
         end = run.end + len(self._text[run.end : end].rstrip())
         if self._is_answer(following) and not self._text[end:ceiling].strip():
             # The template joins this turn and the next into one answer.
@@ -189,6 +185,18 @@ class _Answers:
         if missing is None:
             raise no_stop_token()
         return end, missing
+
+    def _turn_end(self, run: Run, turn: int, ceiling: int) -> int:
+        """How much of the text up to the next passage is there too when this turn is the last."""
+        key = self._text[run.end : ceiling]
+        # Only in a frame is that text sure to be all that lies between this turn and the next.
+        if key not in self._closing_sizes or not self._rendering.is_framed:
+            end, is_whole = self._agreement(self._rendering.opening(turn + 1, prompts=False))
+            end = min(max(end, run.end), ceiling)
+            if not is_whole and (open_tag := _OPEN_TAG.search(self._text, run.end, end)):
+                end = open_tag.start()
+            self._closing_sizes[key] = end - run.end
+        return run.end + self._closing_sizes[key]
 
     def _agreement(self, opening: Marked) -> tuple[int, bool]:
         """How far the text goes on as the first turns' rendering does after its last passage, and

@@ -52,7 +52,7 @@ class Frames:
         return None
 
     def _frame(self, turns: Sequence[Turn]) -> list[str]:
-        """What comes before each text, and after the last. Empty unless each shows once, in turn."""
+        """What comes before each text and after the last, if each shows once and in order."""
         speakers = tuple([(turn.role, turn.speaker) for turn in turns])
         if (frame := self._known.get(speakers)) is None:
             if len(self._known) >= _MOST_FRAMES:
@@ -67,6 +67,8 @@ class Frames:
 
 class _Framed(Rendering):
     """Each turn is one passage and one run, and nothing is lost."""
+
+    is_framed = True
 
     def __init__(self, chat: Conversation, dialect: Dialect, text: str, edges: list[int]) -> None:
         self.chat, self._dialect, self._template = chat, dialect, dialect.template

@@ -50,6 +50,8 @@ class Run(NamedTuple):
 
 
 class Rendering:
+    is_framed = False
+
     def __init__(self, chat: Conversation, dialect: Dialect, text: str) -> None:
         self.chat, self._dialect, self._template = chat, dialect, dialect.template
         self.text = text
