@@ -2,13 +2,15 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from itertools import accumulate, pairwise
+from inspect import getattr_static
+from itertools import accumulate, chain, islice, pairwise
 from typing import Any, NamedTuple, Protocol
 
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.errors import SamplingError, cause
-from lightning_sampling.lm.chat.answers import ChatRenderer
+from lightning_sampling.lm.chat.answers import ChatRenderer, RenderedChat
 from lightning_sampling.lm.chat.template import read_template
 from lightning_sampling.lm.chat.turns import Conversation
 from lightning_sampling.lm.completion import joined, joins_as_it_is
@@ -19,6 +21,13 @@ from lightning_sampling.sources.functions import build
 from lightning_sampling.storage.fingerprint import fingerprint
 
 Ids = Sequence[int]
+
+_CALL_STEPS = (
+    "__call__", "_switch_to_input_mode", "_call_one", "batch_encode_plus", "_batch_encode_plus",
+    "_encode_plus", "_convert_encoding",
+)  # fmt: skip
+"""The methods that a call goes through, in some version of transformers."""
+_CHATS_AT_ONCE = 64
 
 
 class Encoded(NamedTuple):
@@ -147,12 +156,21 @@ class TransformersTokenizer:
         return results
 
     def encode_chats(self, chats: list[Conversation]) -> list[Encoded]:
-        rendered = list(map(self.renderer, chats))
+        rendered = map(self.renderer, chats)
         if not getattr(self._tokenizer, "is_fast", False):
             return [
                 Encoded(*self._encode_in_pieces(text, spans), frozenset(notes))
                 for text, spans, notes in rendered
             ]
+        if len(chats) <= _CHATS_AT_ONCE:
+            return self._encode_rendered(list(rendered))
+        # The tokenizer lets go of the GIL, so the next chats are rendered while it works. It has
+        # one thread, since a call may change its settings.
+        with ThreadPoolExecutor(1) as thread:
+            batches = iter(lambda: list(islice(rendered, _CHATS_AT_ONCE)), [])
+            return list(chain.from_iterable(thread.map(self._encode_rendered, batches)))
+
+    def _encode_rendered(self, rendered: list[RenderedChat]) -> list[Encoded]:
         encoded = self._call([chat.text for chat in rendered], False)
         results = zip(encoded["input_ids"], encoded.encodings, rendered, strict=True)
         return [
@@ -165,7 +183,31 @@ class TransformersTokenizer:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """With no special token added."""
-        return list(self._call(texts, False)["input_ids"])
+        if not self._call_adds_nothing():
+            return list(self._call(texts, False)["input_ids"])
+        # This works out no offsets and no token's text.
+        backend = self._tokenizer.backend_tokenizer
+        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _call_adds_nothing(self) -> bool:
+        """Whether it would hand the texts to the backend as they are, and as that is set."""
+        if not self._has_usual_call:
+            return False
+        backend = self._tokenizer.backend_tokenizer
+        settings = backend.truncation, backend.padding, backend.encode_special_tokens
+        return settings == (None, None, self._tokenizer.split_special_tokens)
+
+    @cached_property
+    def _has_usual_call(self) -> bool:
+        if not getattr(self._tokenizer, "is_fast", False):
+            return False
+        from transformers import PreTrainedTokenizerFast
+
+        return isinstance(self._tokenizer, PreTrainedTokenizerFast) and all(
+            getattr_static(self._tokenizer, step, None)
+            is getattr_static(PreTrainedTokenizerFast, step, None)
+            for step in _CALL_STEPS
+        )
 
     def _encode_one(self, text: str) -> list[int]:
         return self.encode([text])[0]
