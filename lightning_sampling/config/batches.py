@@ -48,8 +48,7 @@ def check_batches(
             options.fail("bucketing", "cannot sort batches whose rows are set by quota. Keep one.")
         if lm and lm.packing != "none":
             options.fail(
-                "bucketing",
-                "has nothing to sort, since packed sequences are equally long. Remove it.",
+                "bucketing", "has nothing to sort, since packed sequences are equally long. Remove it."
             )
         if bucketing.by is None and not lm:
             options.fail("bucketing", "needs lengths. Set bucketing.by to a column or a function.")
