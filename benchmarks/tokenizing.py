@@ -101,9 +101,6 @@ def chat_contenders(rows: datasets.Dataset) -> dict[str, Callable[[Any], object]
         "apply_chat_template with no mask, in batches": lambda tokenizer: in_batches(
             messages, partial(tokenizer.apply_chat_template, **options)
         ),
-        "chat by chat": lambda tokenizer: [
-            tokenizer.apply_chat_template(chat, **options) for chat in messages
-        ],
     }
 
 
