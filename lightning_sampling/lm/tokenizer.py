@@ -2,15 +2,14 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from inspect import getattr_static
-from itertools import accumulate, chain, islice, pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
 
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.errors import SamplingError, cause
-from lightning_sampling.lm.chat.answers import ChatRenderer, RenderedChat
+from lightning_sampling.lm.chat.answers import ChatRenderer
 from lightning_sampling.lm.chat.template import read_template
 from lightning_sampling.lm.chat.turns import Conversation
 from lightning_sampling.lm.completion import joined, joins_as_it_is
@@ -27,7 +26,6 @@ _CALL_STEPS = (
     "_encode_plus", "_convert_encoding",
 )  # fmt: skip
 """The methods that a call goes through, in some version of transformers."""
-_CHATS_AT_ONCE = 64
 
 
 class Encoded(NamedTuple):
@@ -156,21 +154,12 @@ class TransformersTokenizer:
         return results
 
     def encode_chats(self, chats: list[Conversation]) -> list[Encoded]:
-        rendered = map(self.renderer, chats)
+        rendered = list(map(self.renderer, chats))
         if not getattr(self._tokenizer, "is_fast", False):
             return [
                 Encoded(*self._encode_in_pieces(text, spans), frozenset(notes))
                 for text, spans, notes in rendered
             ]
-        if len(chats) <= _CHATS_AT_ONCE:
-            return self._encode_rendered(list(rendered))
-        # The tokenizer lets go of the GIL, so the next chats are rendered while it works. It has
-        # one thread, since a call may change its settings.
-        with ThreadPoolExecutor(1) as thread:
-            batches = iter(lambda: list(islice(rendered, _CHATS_AT_ONCE)), [])
-            return list(chain.from_iterable(thread.map(self._encode_rendered, batches)))
-
-    def _encode_rendered(self, rendered: list[RenderedChat]) -> list[Encoded]:
         encoded = self._call([chat.text for chat in rendered], False)
         results = zip(encoded["input_ids"], encoded.encodings, rendered, strict=True)
         return [

@@ -9,7 +9,6 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from lightning_sampling import SamplingError
 from lightning_sampling.lm import tokenized
 from lightning_sampling.lm.chat.frames import Frames
 from lightning_sampling.lm.chat.template import Template
@@ -93,17 +92,6 @@ def test_a_plain_chat_is_rendered_once_but_for_its_first_turns(name, turns, monk
     (sample,), _ = encode(rows, [0])
     assert len(sample.loss_spans) == turns // 2
     assert turns <= len(rendered) <= turns + 6
-
-
-def test_many_chats_at_once_are_as_each_alone_and_a_bad_one_is_named():
-    rng, encode = random.Random(0), encoder()
-    rows = [
-        chat(user(str(n)), assistant(rng.choice(TEXTS[:9]), train=n % 5 > 0)) for n in range(200)
-    ]
-    assert encode(rows, range(200))[0] == [encode([row], [0])[0][0] for row in rows]
-    rows[150] = chat(user(), assistant("\ud83d"))
-    with pytest.raises(SamplingError, match="row 150.*half of a character"):
-        encode(rows, range(200))
 
 
 def test_a_turn_of_only_text_is_as_one_of_parts():
