@@ -13,11 +13,22 @@ import datasets
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import first_read, order, packing, pretraining, rows, scaling, streams, waiting
+from benchmarks import (
+    first_read,
+    order,
+    packing,
+    pretraining,
+    rows,
+    scaling,
+    streams,
+    tokenizing,
+    waiting,
+)
 from benchmarks.measure import Result
 
 GROUPS = {
     "first_read": first_read.results,
+    "tokenizing": tokenizing.results,
     "order": lambda folder: order.results(),
     "rows": rows.results,
     "packing": packing.results,
