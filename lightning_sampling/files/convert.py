@@ -1,6 +1,7 @@
 """Read whole files, once, into the cache. Each is a part, and a large Parquet file several."""
 
 import json
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lightning_sampling.config.load import DelimitedOptions
+from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import format_of, read_chunks
 from lightning_sampling.files.formats.chunks import START_OVER, Bookmark
@@ -99,9 +101,12 @@ def _convert(
 
     def batches() -> Iterator[Batch]:
         nonlocal done
-        for rows, bookmark in chunks:
+        for rows, bookmark, texts in chunks:
             if bookmark == START_OVER:
                 raise _TakenBack
+            if texts is not None:
+                (folder / _TEXTS).write_text(json.dumps(texts))
+                continue
             if file.max_bad_rows and isinstance(rows, list):
                 for place, row in enumerate(rows, done):
                     failures.notes(row, place, number)
@@ -172,13 +177,15 @@ def _with_shared_types(files: list[DataFile], runner: Runner) -> list[tuple[Data
     given = files[0].options(DelimitedOptions).dtype if len(tables) > 1 else None
     if len(tables) < 2 or isinstance(given, str):
         return [(file, file) for file in files]
+    keys = {file.path: files_identity([file], whole=True) for file in tables}
     parts = {
         f.path: Part(
-            entry(where, "types", files_identity([f], whole=True)), partial(_find_texts, f)
+            entry(where, "types", keys[f.path]),
+            partial(_find_texts, f, entry(where, "files", keys[f.path])),
         )
         for f in tables
     }
-    runner.run(runner.work(where, "finding types"), list(parts.values()))
+    runner.run(runner.work(where, "reading tables"), list(parts.values()))
     found = {path: json.loads((part.folder / _TEXTS).read_text()) for path, part in parts.items()}
     texts = {name for columns in found.values() for name, is_text in columns.items() if is_text}
 
@@ -194,9 +201,16 @@ def _with_shared_types(files: list[DataFile], runner: Runner) -> list[tuple[Data
     return list(map(both, files))
 
 
-def _find_texts(file: DataFile, folder: Path, advance: Advance) -> None:
-    texts = text_columns(file, prefer_tabs=format_of(file) == "tsv")
-    (folder / _TEXTS).write_text(json.dumps(texts))
+def _find_texts(file: DataFile, alone: Path, folder: Path, advance: Advance) -> None:
+    """By converting it as if it were alone, which is all that most tables need."""
+    # An error may be one that shared types do away with. If not, it comes again.
+    with suppress(SamplingError):
+        Part(alone, partial(_convert, file, 0, Bookmark(), None)).run(file.where, advance)
+    if (alone / _TEXTS).exists():
+        shutil.copy(alone / _TEXTS, folder)
+    else:
+        texts = text_columns(file, prefer_tabs=format_of(file) == "tsv")
+        (folder / _TEXTS).write_text(json.dumps(texts))
 
 
 def count_rows(files: list[DataFile]) -> int:

@@ -103,8 +103,9 @@ def chunks_of(content):
 
 def test_a_regular_table_takes_one_pass_and_no_python_rows(monkeypatch):
     monkeypatch.setattr(text, "CHUNK_BYTES", 1000)
-    chunks = chunks_of("n,x,ok,text\n" + '1,2.5,true,"a\n""b"""\nNA,3,,c\n' * 3000)
+    *chunks, last = chunks_of("n,x,ok,text\n" + '1,2.5,true,"a\n""b"""\nNA,3,,c\n' * 3000)
     assert [type(chunk.rows) for chunk in chunks] == [pa.RecordBatch] * 2
+    assert last.texts == {"n": False, "x": False, "ok": False, "text": True}
     assert chunks[1].rows[-2:].to_pylist() == [
         {"n": 1, "x": 2.5, "ok": True, "text": 'a\n"b"'},
         {"n": None, "x": 3.0, "ok": None, "text": "c"},

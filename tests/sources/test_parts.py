@@ -92,6 +92,18 @@ def test_files_share_their_columns_and_types():
     assert read_all({"path": "data", "map": dict}) == rows
 
 
+def test_a_table_is_converted_again_only_if_another_makes_its_column_text():
+    Path("data").mkdir()
+    for name, cell in {"a": "x", "b": "y"}.items():
+        Path(f"data/{name}.csv").write_text(f"id;n\n1;{cell}\n")
+    assert parts_run(module("data")) == {"reading tables": 2}
+    # Alone, the second could not be read.
+    for name, cell in {"c": "7", "d": "1,234"}.items():
+        Path(f"data/{name}.csv").write_text(f"id;n\n1;{cell}\n")
+    assert parts_run(module("data")) == {"reading tables": 2, "converting": 2}
+    assert [row["n"] for row in read_all("data")] == ["x", "y", "7", "1,234"]
+
+
 @pytest.mark.parametrize("name", ["data/0000.jsonl", "data/last.jsonl"])
 def test_adding_a_file_prepares_that_file_alone(name, joining):
     write_shards("data", [30, 40])

@@ -41,5 +41,5 @@ def _cached(files):
 
 def _streamed(files):
     for file in files:
-        for rows, _ in read_chunks(file, Bookmark(), whole=False):
+        for rows, *_ in read_chunks(file, Bookmark(), whole=False):
             yield from rows if isinstance(rows, list) else rows.to_pylist()

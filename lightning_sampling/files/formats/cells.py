@@ -54,8 +54,8 @@ class ColumnTypes:
             if not all(re.fullmatch(_LIKE_THOUSANDS, value) for value in marked):
                 self._may_be_thousands[index] = False
 
-    def are_text(self) -> list[bool]:
-        return [not possible for possible in self._possible]
+    def texts(self) -> dict[str, bool]:
+        return {name: not kinds for name, kinds in zip(self._names, self._possible, strict=True)}
 
     def is_given(self, name: str) -> bool:
         return name in self._given

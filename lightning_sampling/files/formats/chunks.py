@@ -1,5 +1,6 @@
 """What every reader yields."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from lightning_sampling.storage.stored import Batch
@@ -20,6 +21,8 @@ class Chunk(NamedTuple):
     rows: Batch
     bookmark: Bookmark | None = None
     """Of the first row, where there can be one."""
+    texts: Mapping[str, bool] | None = None
+    """After a whole table's last row: for each column, whether some cell can only be text."""
 
 
 START_OVER = Bookmark(row=-1)

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -66,7 +66,8 @@ def read_delimited(file: DataFile, *, prefer_tabs: bool, whole: bool) -> Iterato
             raise file.error(problem)
         warn_once(file, problem, whole)
     if whole:
-        yield from _read_whole(file, shape, chain(first, chunks))
+        texts = yield from _read_whole(file, shape, chain(first, chunks))
+        yield Chunk([], texts=texts)
         return
     # A stream's types come from so many rows, even where they are too long to hold at once.
     if first and first[0].is_cut_short:
@@ -78,15 +79,16 @@ def read_delimited(file: DataFile, *, prefer_tabs: bool, whole: bool) -> Iterato
 
 
 def text_columns(file: DataFile, *, prefer_tabs: bool) -> dict[str, bool]:
-    """For each column, whether some cell can only be text."""
+    """`Chunk.texts`, with no row converted."""
     shape, blocks = _open(file, prefer_tabs)
     if shape is None:
         return {}
-    types = _types(file, shape, _cells(_rows(file, blocks, shape, whole=True)), whole=True)
-    return dict(zip(shape.names, types.are_text(), strict=True))
+    return _types(file, shape, _cells(_rows(file, blocks, shape, whole=True)), whole=True).texts()
 
 
-def _read_whole(file: DataFile, shape: _Shape, chunks: Iterable[_Cells]) -> Iterator[Chunk]:
+def _read_whole(
+    file: DataFile, shape: _Shape, chunks: Iterable[_Cells]
+) -> Generator[Chunk, None, dict[str, bool]]:
     """Most files keep the types of their first rows, and need no second pass."""
     types = ColumnTypes(file, shape.names, shape.dialect["delimiter"])
     observed, kinds = _observed(file, shape, types, chunks, whole=True), list[str]()
@@ -100,11 +102,12 @@ def _read_whole(file: DataFile, shape: _Shape, chunks: Iterable[_Cells]) -> Iter
             break
         yield Chunk(rows)
     else:
-        return
+        return types.texts()
     deque(observed, maxlen=0)
     yield Chunk([], START_OVER)
     for chunk in _cells(_rows(file, _blocks(file), shape, whole=True)):
         yield Chunk(_typed(types, chunk))
+    return types.texts()
 
 
 def _blocks(file: DataFile) -> Iterator[Block]:

@@ -41,7 +41,7 @@ def partitioned(
     chunks: Iterator[Chunk], partition: Mapping[str, Any], columns: list[str] | None
 ) -> Iterator[Chunk]:
     """A column that the file has itself stays as it is."""
-    for rows, bookmark in chunks:
+    for rows, bookmark, texts in chunks:
         if isinstance(rows, list):
             rows = [
                 row
@@ -53,4 +53,4 @@ def partitioned(
             for key in (key for key in partition if key not in rows.schema.names):
                 rows = rows.append_column(key, pa.repeat(partition[key], len(rows)))
             rows = rows.select(columns) if columns else rows
-        yield Chunk(rows, bookmark)
+        yield Chunk(rows, bookmark, texts)
