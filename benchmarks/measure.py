@@ -94,5 +94,7 @@ def against_best(work: str, rates: dict[str, float], unit: str) -> Result:
 
 
 def short(number: float) -> str:
-    size, unit = next(scale for scale in ((1e6, "M"), (1e3, "k"), (1, "")) if number >= scale[0])
+    size, unit = next(
+        scale for scale in ((1e9, "G"), (1e6, "M"), (1e3, "k"), (1, "")) if number >= scale[0]
+    )
     return f"{number / size:.3g}{unit}"

@@ -33,7 +33,7 @@ class Varlen:
         if not isinstance(batch, LanguageModelBatch) or batch.attention_mask is not None:
             return batch
         if (trainer := self._running_trainer()) is None:
-            return batch.with_keys(self._keys_without_model(len(batch.input_ids)))
+            return batch.with_keys(self._keys_without_model(batch.input_ids.shape[0]))
         module = trainer.lightning_module
         if module not in self._keys:
             self._keys[module] = models.added_keys(module, self._varlen)

@@ -84,12 +84,13 @@ class Concat:
         members, lengths = self._dealt(groups, deal)
         reached = lengths.cumsum(1)
         low, high = (edges.take(owners, 1) - self._starts[groups])[:, :, None]
-        lines, places = ((reached > low) & (reached - lengths < high) & (lengths > 0)).nonzero()
-        sizes = lengths[lines, places]
-        starts = reached[lines, places] - sizes
-        ranges = np.maximum(low[lines, 0] - starts, 0), np.minimum(high[lines, 0] - starts, sizes)
+        # Of each piece, what the row holds.
+        held = np.minimum(reached, high) - np.maximum(starts := reached - lengths, low)
+        places = np.flatnonzero(held > 0)
+        lines = places // _GROUP
+        begins = np.maximum(low.take(lines) - starts.take(places), 0)
         widths = np.bincount(owners[lines], minlength=len(numbers))
-        return Filling(members[lines, places], *ranges, widths)
+        return Filling(members.take(places), begins, begins + held.take(places), widths)
 
     def _dealt(self, groups: Ints, deal: int) -> tuple[Ints, Ints]:
         """Each group's pieces and their lengths. The last is filled up with pieces of no length."""
@@ -97,7 +98,9 @@ class Concat:
         members = firsts + np.arange(_GROUP)
         if deal:
             members = firsts + hashed(deal, members).argsort()
-        return members, self._lengths.take(members, mode="clip") * (members < len(self._lengths))
+        lengths = self._lengths.take(members, mode="clip")
+        lengths[members >= len(self._lengths)] = 0
+        return members, lengths
 
 
 class BestFit:

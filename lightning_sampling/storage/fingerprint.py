@@ -9,7 +9,6 @@ import copyreg
 import functools
 import hashlib
 import io
-import json
 import logging
 import multiprocessing.synchronize
 import os
@@ -294,8 +293,10 @@ def _describe_file(obj: Any) -> list[object] | None:
 
 def _describe_tokenizer(tokenizer: Any) -> list[object]:
     # Each call leaves its padding and truncation in the backend, so those are no part of it.
-    backend = json.loads(tokenizer.backend_tokenizer.to_str())
-    backend.update(padding=None, truncation=None)
+    if (backend := tokenizer.backend_tokenizer).padding or backend.truncation:
+        backend = backend.from_str(backend.to_str())
+        backend.no_padding()
+        backend.no_truncation()
     settings = ["chat_template", "special_tokens_map", "padding_side", "truncation_side"]
     settings += ["model_max_length", "split_special_tokens"]
-    return [json.dumps(backend), *(str(getattr(tokenizer, key, None)) for key in settings)]
+    return [backend.to_str(), *(str(getattr(tokenizer, key, None)) for key in settings)]
