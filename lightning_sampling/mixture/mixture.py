@@ -52,11 +52,12 @@ class Mixture:
                 kind = OnDemandRecipe if source.on_demand else Recipe
                 recipe = kind(source, config, self.tokenizer, collate_fn, engine)
                 made, used = open_source(recipe)
-                for name in made.keys() & (by_name.keys() | config.sources.keys() - {source.name}):
-                    raise SamplingError(
-                        f"{source.where}.partition_by: makes a source {name}, and there is one of "
-                        "that name. Rename it."
-                    )
+                for name in made:
+                    if name in by_name or (name != source.name and name in config.sources):
+                        raise SamplingError(
+                            f"{source.where}.partition_by: makes a source {name}, and there is one "
+                            "of that name. Rename it."
+                        )
                 by_name |= made
                 uses += used
                 self.work += recipe.runner.take_work()
