@@ -85,7 +85,7 @@ def reading(folder: Path, url: str) -> None:
             forked(partial(epoch, url, names, fraction=fraction))
             shares.append(f"{sent.value / size:.1%}")
         local, remote = rates.values()
-        cells = f"{short(local)} rows/s", f"{short(remote)} rows/s", f"{remote / local:.2f}"
+        cells = f"{short(local)} samples/s", f"{short(remote)} samples/s", f"{remote / local:.2f}"
         print(f"| {kind}, {size / 1e6:.0f} MB | {' | '.join([*cells, *shares])} |", flush=True)
 
 
