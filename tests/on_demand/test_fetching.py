@@ -103,7 +103,10 @@ def test_blocks_are_fetched_ahead_and_side_by_side(server, size):
     server.fault = meet
     for _ in range(8):
         next(batches)
-    settled(server)
+    # The server falls silent before the last blocks have reached the disk.
+    deadline = time.monotonic() + 20
+    while len(cached_blocks()) <= 16 and time.monotonic() < deadline:
+        time.sleep(0.05)
     assert met and len(cached_blocks()) > 16
 
 
