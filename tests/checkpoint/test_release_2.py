@@ -1,0 +1,50 @@
+"""The order, states and checkpoints of the second release, commit 5042834. They never change."""
+
+import json
+
+import pytest
+import torch
+
+from support.data import ROOT
+from support.release_2 import FITS, OPTIONS, STAGES, checkpoint, resume_fits, run_stage, write_data
+
+pytestmark = pytest.mark.slow
+
+FOLDER = ROOT / "tests/fixtures/release_2"
+RECORDED = json.loads((FOLDER / "runs.json").read_text())
+
+
+def check_stage(names, number, states):
+    found = run_stage(names, number, states)
+    for name in names:
+        for key in ("batches", "validation"):
+            expected = [of_rank[key] for of_rank in RECORDED[f"{name}/{number}"]]
+            assert [of_rank[key] for of_rank in found[name]] == expected, (name, number, key)
+    return {name: found[name][0]["state"] for name in names}
+
+
+def test_states_and_checkpoints_of_format_2_are_among_the_fixtures():
+    for name in ("a reweighted stream", "a budget"):
+        assert RECORDED[f"{name}/0"][0]["state"]["version"] == 2
+        assert torch.load(checkpoint(FOLDER, name))["SamplingDataModule"]["version"] == 2
+
+
+@pytest.mark.parametrize("number", range(1, len(STAGES)))
+def test_each_recorded_state_leads_to_the_recorded_batches(number):
+    write_data()
+    states = {name: RECORDED[f"{name}/{number - 1}"][0]["state"] for name in OPTIONS}
+    check_stage(list(OPTIONS), number, states)
+
+
+def test_a_fresh_run_has_the_recorded_order_through_its_own_states():
+    write_data()
+    # That release carried no remainder from one reweight to the next.
+    names, states = [name for name in OPTIONS if name != "frequent reweighting"], {}
+    for number in range(len(STAGES)):
+        states = check_stage(names, number, states)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_each_recorded_checkpoint_resumes_with_the_recorded_steps(ranks):
+    write_data()
+    assert resume_fits(FOLDER, ranks) == {name: RECORDED[f"{name}/fit on {ranks}"] for name in FITS}
