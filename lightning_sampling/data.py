@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_sampling.checkpoint.agreement import agreed
 from lightning_sampling.checkpoint.position import Position
+from lightning_sampling.checkpoint.ranks import join_store
 from lightning_sampling.checkpoint.resuming import resumed
 from lightning_sampling.checkpoint.state import StateCodec
 from lightning_sampling.checkpoint.steering import Steering, begun
@@ -16,7 +17,7 @@ from lightning_sampling.checkpoint.tracker import Living
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.options import Options
 from lightning_sampling.config.schedule import read_weights
-from lightning_sampling.errors import warn
+from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.lookup import Found, Lookup
 from lightning_sampling.loading.origin import LatestOrigin, Origin, joined, origin_of
@@ -35,6 +36,8 @@ from lightning_sampling.sources.source import Source
 
 _WINDOW, _WINDOW_PER_RANK, _WINDOW_STEPS = 10_000, 2_000, 100
 """A window of some hundred batches leaves about 1% padding. It needs many steps to shuffle."""
+_MOST_COUNTED = 10**10
+"""Counting the steps of this many samples takes about an hour."""
 
 NewLoader = Callable[[BatchReader, StepSampler, LatestOrigin], SamplingLoader]
 
@@ -91,7 +94,7 @@ class Data:
 
     def check(self, trains: bool) -> None:
         """Raise now what would otherwise be raised by the first batch."""
-        for role in ("train", "val") if trains else ("val", "test"):
+        for role in ("train", "val") if trains else ("val", "test", "predict"):
             self._columns.shared(role)
         for stage in self.config.step_stages if trains else ():
             where = f"{stage.where}.weights"
@@ -113,7 +116,7 @@ class Data:
             if self.config.bucketing:
                 summary["digests of lengths"] = self.mixture.digests_of_lengths
             summary |= {"stages from a step": stages, "skip": skips, "weights": dict(self.asked)}
-        for role in ("val", "test"):
+        for role in ("val", "test", "predict"):
             summary[f"{role} rows"] = {
                 source.name: source.size for source in self.mixture.sources(role).values()
             }
@@ -156,10 +159,18 @@ class Data:
             sampler.reweighted(self.asked)()
 
     def training_loader(self, sampler: TrainingSampler, new: NewLoader) -> SamplingLoader:
+        join_store()
         self.sampler, self.recalled = sampler, None
         self._samplers.add(sampler)
+        buckets, size = sampler.layout.buckets, sampler.plan.size
+        if buckets and buckets.max_total and size > _MOST_COUNTED:
+            raise SamplingError(
+                f"epoch_size: {size:,} samples are too many for bucketing.max_total, which goes "
+                f"through an epoch to count its steps. Set epoch_size to {_MOST_COUNTED:,} or "
+                "less, and train for more epochs."
+            )
         # Counting a large epoch's buckets takes seconds, and a resume may yet make it needless.
-        if not (buckets := sampler.layout.buckets) or sampler.plan.size <= buckets.window:
+        if not buckets or size <= buckets.window:
             len(sampler)  # Raises if the epoch has no batch.
         starved = sampler.plan.starved(sampler.layout)
         for message in islice(starved.values(), 0 if sampler.rank else MOST_WARNINGS):
@@ -168,10 +179,12 @@ class Data:
 
     def evaluation_loaders(self, purpose: str, layout: Layout, rank: int, new: NewLoader) -> Any:
         """For `val`, `test` or `predict`: a loader, a dict of them by source, or `[]`."""
-        role = "val" if purpose == "val" else "test"
+        role, configs = purpose, self.config.sources
+        if purpose == "predict" and all(each.predict_split is None for each in configs.values()):
+            role = "test"
         sources = self.mixture.sources(role)
-        if purpose == "predict" and not sources:
-            role, configs = "val", self.config.sources
+        if (purpose, role) == ("predict", "test") and not sources:
+            role = "val"
             held = self.mixture.sources(role).items()
             sources = {n: source for n, source in held if configs[source.whole].split is None}
 

@@ -24,6 +24,7 @@ eval_loaders: combined
 on_mismatch: error
 lm: null
 collate_fn: null
+eval_collate_fn: null
 executor: null
 cache_limit: null
 num_workers: 0

@@ -53,7 +53,7 @@ def agreed(work: Callable[[], tuple[T, str]], batches: int) -> T:
     """`work` also says what it is to do. `batches` take all ranks through a collective."""
     if not is_distributed():
         return work()[0]
-    poll = _Poll(f"lightning_sampling/changes/{next(_calls)}", batches)
+    poll = _Poll(f"changes/{next(_calls)}", batches)
     try:
         result, text = work()
     except Exception as error:

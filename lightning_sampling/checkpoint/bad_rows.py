@@ -27,7 +27,7 @@ def open_channel(name: str, ledger: Ledger) -> None:
     """Two modules may have a source of one name. Ranks start their loaders in the same order."""
     if is_distributed() and not ledger.channel:
         _channels[name] += 1
-        ledger.channel = f"lightning_sampling/bad_rows/{name}/{_channels[name]}"
+        ledger.channel = f"bad_rows/{name}/{_channels[name]}"
 
 
 def count(bad_rows: BadRows, failures: Sequence[Failure], epoch: int | None) -> None:

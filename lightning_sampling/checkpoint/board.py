@@ -139,7 +139,7 @@ class Board:
     def _prefix(self) -> str:
         """Two modules may read other rows under one signature. Ranks use them in the same order."""
         _boards[self._mixture] += 1
-        return f"lightning_sampling/{self._mixture:x}/{_boards[self._mixture]}"
+        return f"lanes/{self._mixture:x}/{_boards[self._mixture]}"
 
 
 def _before(serial: int, text: bytes | None) -> LaneState | None:

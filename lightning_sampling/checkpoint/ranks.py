@@ -2,6 +2,7 @@
 
 import threading
 import time
+import uuid
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -22,6 +23,8 @@ _SETUP_PATIENCE = timedelta(days=1)
 """Another rank may be building its own dataset. One that dies is noticed at once."""
 
 _FAILURE_PATIENCE = 30.0
+
+_PROCESS = uuid.uuid4().hex
 
 _failures, _posts = count(1), count()
 _groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
@@ -55,6 +58,7 @@ def _from_all_ranks(value: T) -> list[T]:
 def agree_on(summarize: Callable[[], Mapping[str, Any]]) -> None:
     """Ranks that disagree would repeat rows or run unequal steps, and one that fails alone would
     leave the others waiting. So either all go on with one mixture, or all raise."""
+    join_store()
     try:
         summary = summarize()
     except Exception as error:
@@ -82,7 +86,7 @@ def first_posted(name: str, value: int) -> int:
 
 def report_failure() -> Callable[[], bool]:
     """Tell the others that this rank has failed. The result waits to see whether all of them do."""
-    expected, key = next(_failures) * dist.get_world_size(), "lightning_sampling/failures"
+    expected, key = next(_failures) * dist.get_world_size(), "failures"
     ask_store(lambda store: [store.add(key, 1)], 1.0)
 
     @cache
@@ -104,7 +108,7 @@ def ask_store(request: Callable[[Any], Iterable[Any]], patience: float) -> list[
 
     def ask() -> None:
         with suppress(RuntimeError, ValueError):
-            for answer in request(dist.distributed_c10d._get_default_store()):
+            for answer in request(_store()):
                 answers.append(answer)
 
     thread, seen = threading.Thread(target=ask, name=__name__, daemon=True), -1
@@ -113,6 +117,29 @@ def ask_store(request: Callable[[Any], Iterable[Any]], patience: float) -> list[
         seen = len(answers)
         thread.join(patience)
     return answers[:seen]
+
+
+def _store() -> Any:
+    """Return the part of the store that belongs to the processes which are running now.
+
+    The store of `torchrun` outlives a restart, whose count may differ from node to node. So each
+    rank claims its place in the current generation of keys. One that finds its place taken by an
+    earlier process starts the next generation, and the others follow it there.
+    """
+    c10d: Any = dist.distributed_c10d
+    store = c10d.PrefixStore("lightning_sampling", c10d._get_default_store())
+    generation = store.compare_set("generation", "", "0").decode()
+    while (
+        store.compare_set(f"{generation}/rank/{dist.get_rank()}", "", _PROCESS) != _PROCESS.encode()
+    ):
+        generation = store.compare_set("generation", generation, str(int(generation) + 1)).decode()
+    return c10d.PrefixStore(generation, store)
+
+
+def join_store() -> None:
+    """Claim this rank's place, so that all ranks are in one generation after their first step."""
+    if is_distributed() and not is_store_stuck():
+        ask_store(lambda store: [store], 1.0)
 
 
 def is_store_stuck() -> bool:

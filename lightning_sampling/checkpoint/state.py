@@ -12,7 +12,7 @@ from lightning_sampling.checkpoint.board import Board
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.signature import signature
 from lightning_sampling.checkpoint.timeline import Timeline
-from lightning_sampling.errors import SamplingError, brief
+from lightning_sampling.errors import SamplingError, brief, listing
 from lightning_sampling.lm.encoder import ENCODING
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.plan.batchers import Cursor, OpenWindow
@@ -25,6 +25,10 @@ from lightning_sampling.streams.probe import Probe, probe
 from lightning_sampling.streams.source import StreamedSource
 
 FORMAT, VERSION = "lightning_sampling", 2
+
+_KEYS = "epoch", "position", "legs", "turn", "streams", "layout", "mixture"
+_LAYOUT_KEYS = "batch_size", "world_size"
+_MIXTURE_KEYS = "seed", "shuffle", "batching", "epoch_size", "schedule", "lm", "sources", "options"
 
 
 def is_state(value: object) -> bool:
@@ -39,11 +43,33 @@ def find_state(checkpoint: Mapping[str, Any]) -> Mapping[str, Any] | None:
 def check_format(state: Any) -> None:
     if not is_state(state):
         raise SamplingError(f"{brief(state)} is not a state of ours. Pass what state_dict() gave.")
-    if state.get("version") not in range(1, VERSION + 1):
+    if "version" not in state:
         raise SamplingError(
-            f"The checkpoint's data state has format version {brief(state.get('version'))}, which "
+            "The checkpoint's data state lacks version. Pass all that state_dict() gave."
+        )
+    if state["version"] not in range(1, VERSION + 1):
+        raise SamplingError(
+            f"The checkpoint's data state has format version {brief(state['version'])}, which "
             f"is newer than this release reads ({VERSION}). Upgrade lightning_sampling."
         )
+    if missing := _missing_keys(state):
+        raise SamplingError(
+            f"The checkpoint's data state lacks {listing(missing)}. Pass all that state_dict() "
+            "gave, or resume from another checkpoint."
+        )
+
+
+def _missing_keys(state: Mapping[str, Any]) -> list[str]:
+    """List the keys that every state of this version has, and this one does not."""
+    required = (*_KEYS, "history") if state["version"] > 1 else _KEYS
+    if missing := [key for key in required if key not in state]:
+        return missing
+    parts = [
+        ("layout", state["layout"], _LAYOUT_KEYS),
+        ("mixture", state["mixture"], _MIXTURE_KEYS),
+    ]
+    parts += [(f"streams.{name}", at, ("lanes", "known")) for name, at in state["streams"].items()]
+    return [f"{path}.{key}" for path, part, keys in parts for key in keys if key not in part]
 
 
 def _stream_to_plain(stream: StreamPosition) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.layout import Layout
 
+_MOST_EPOCHS_AHEAD = 10_000
+
 
 @dataclass(frozen=True)
 class Steering:
@@ -112,6 +114,7 @@ class Steering:
 
     def foreseen(self, position: Position, epoch: int | None, step: int | None = None) -> Position:
         """As if training went on to the start of an epoch, or to an optimizer step."""
+        self._check_distance(position, epoch, step)
         while (epoch is None or position.cursor.epoch < epoch) and (
             step is None or position.step < step
         ):
@@ -139,6 +142,23 @@ class Steering:
             position = replace(position, streams=stint.start.streams, timeline=timeline)
             position = position.at_epoch(at + 1) if batches == stint.steps else position
         return position
+
+    def _check_distance(self, position: Position, epoch: int | None, step: int | None) -> None:
+        """Refuse to look so far ahead that going through the epochs would seem to hang."""
+        if epoch is not None:
+            target, epochs = f"epoch: {epoch:,}", epoch - position.cursor.epoch
+        elif step is not None and step > position.step:
+            each, stride = position.timeline.rate
+            steps = math.ceil(max(self.plan.steps(self.layout, position.cursor), 1) / each) * stride
+            target, epochs = f"global_step: {step - 1:,}", (step - position.step) // steps
+        else:
+            return
+        if epochs > _MOST_EPOCHS_AHEAD:
+            raise SamplingError(
+                f"{target} lies about {epochs:,} epochs ahead of the run, and optimizer steps are "
+                f"counted at most {_MOST_EPOCHS_AHEAD:,} epochs ahead. Ask for an earlier one, or "
+                "load a later checkpoint first."
+            )
 
     def gap(self, stint: Stint, batches: int) -> Gap:
         batcher = stint.batcher

@@ -36,6 +36,8 @@ class Iteration:
 
     def __init__(self, stint: Stint) -> None:
         self.progress = Progress(stint, 0, stint.start.streams)
+        self.batches = 0
+        """How many it has handed out."""
         self.has_ended = False
 
 
@@ -94,6 +96,20 @@ class Tracker:
         """Whether an iteration has run to its end, and no epoch has been asked for since."""
         latest = self.handed_out.progress if self.handed_out and self.asked_epoch is None else None
         return latest is not None and latest.done >= latest.stint.steps
+
+    def move_on(self, *, after_break: bool = False) -> None:
+        """Have the next iteration follow the last one, unless an epoch has been asked for.
+
+        A whole pass is followed by the next epoch. With `after_break`, a pass that was given up is
+        followed by its rest, unless it was only a look at one batch.
+        """
+        if self.is_held or self.asked_epoch is not None or not self.handed_out:
+            return
+        if self.is_epoch_over:
+            self.asked_epoch = self.epoch + 1
+        elif after_break and self.handed_out.batches > 1:
+            self.start, self.handed_out = self.position, None
+            self._iterations.clear()
 
     def next_start(self) -> Position:
         latest = self.handed_out.progress if self.handed_out and not self.is_held else None

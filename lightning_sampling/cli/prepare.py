@@ -23,7 +23,7 @@ def main(config: DictConfig) -> None:
         (work.where.removeprefix("sources."), work.doing, _parts(work)) for work in mixture.work
     ]
     for name, opened in mixture.opened.items():
-        roles = filter(opened.sources.__contains__, ("train", "val", "test"))
+        roles = filter(opened.sources.__contains__, ("train", "val", "test", "predict"))
         sizes = (f"{role} {_samples(opened.sources[role].size)}" for role in roles)
         lines.append((name, "samples", ", ".join(sizes) or "none"))
     lines.sort(key=lambda line: line[0])

@@ -54,6 +54,7 @@ class Config(LoaderConfig):
     on_mismatch: str = choice("error", "next_epoch", "continue")
     lm: LanguageModelConfig | None = option(read_lm)
     collate_fn: Any = option(Options.function)
+    eval_collate_fn: Any = option(Options.function)
     executor: GivenExecutor | None = option(read_executor)
     cache_limit: int | None = option(read_bytes)
 
@@ -68,6 +69,10 @@ class Config(LoaderConfig):
         """Under `batching: quota`, each source's rows in a rank's batch."""
         trained = (s for s in self.sources.values() if self.batching == "quota" and not s.is_off)
         return {source.name: source.batch_size or 0 for source in trained}
+
+    def has_collate_fn(self, role: str) -> bool:
+        """Return whether a function of the user's collates the mixed batches of a role."""
+        return bool(self.collate_fn or (role != "train" and self.eval_collate_fn))
 
     @property
     def order_kind(self) -> str:

@@ -158,3 +158,9 @@ class Options:
         if not (value is None or callable(value) or isinstance(value, str) or is_target(value)):
             self.fail(key, "is not callable. Give a function, an import path or a _target_ config.")
         return value
+
+
+def whole_number(name: str, value: Any, least: int = 0) -> int:
+    """Check an argument of a call as an option of that name would be checked."""
+    value = value.item() if hasattr(value, "item") else value
+    return Options({name: value}, "", [name]).whole(name, least) or least

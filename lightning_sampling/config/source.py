@@ -34,7 +34,7 @@ HoldOut = Amount | str | None
 
 TRANSFORMS = {
     "train": ("transform", "train_transform"),
-    **dict.fromkeys(("val", "test"), ("transform", "eval_transform")),
+    **dict.fromkeys(("val", "test", "predict"), ("transform", "eval_transform")),
 }
 """By role, the options whose functions run on each draw, in order."""
 
@@ -129,6 +129,13 @@ def _hold_out(options: Options, key: str) -> HoldOut:
     return options.whole(key, fix=" of rows. Use a share below 1, a whole number or a split name.")
 
 
+def _predict_split(options: Options, key: str) -> str | None:
+    value = options.get(key)
+    if isinstance(value, float):
+        options.fail(key, "is not the name of a split. To predict on a share, use test_split.")
+    return _split(options, key)
+
+
 def _exclude(options: Options, key: str) -> tuple[int, ...] | str | None:
     value = options.get(key)
     if isinstance(value, str | os.PathLike) and value != "":
@@ -169,6 +176,7 @@ class SourceConfig:
     collate_fn: Any = option(Options.function)
     val_split: HoldOut = option(_hold_out)
     test_split: HoldOut = option(_hold_out)
+    predict_split: str | None = option(_predict_split)
     folds: int | None = option(Options.whole, least=2)
     fold: int | None = option(Options.whole)
     hold_out_by: str | int | None = option(_column)
@@ -205,7 +213,9 @@ class SourceConfig:
         return {f"{self.where}.{key}": value for key, value in given.items() if value is not None}
 
     def hold_out(self, role: str) -> tuple[HoldOut, int | None]:
-        """The split and the cap of `val` or `test`."""
+        """Return the split of `val`, `test` or `predict`, and the cap on its rows."""
+        if role == "predict":
+            return self.predict_split, None
         fold = Fold(self.fold or 0, self.folds) if self.folds and role == "val" else None
         return fold or getattr(self, f"{role}_split"), getattr(self, f"max_{role}_samples")
 
@@ -304,7 +314,7 @@ def _check_splits(source: SourceConfig, options: Options) -> None:
         options.fail("fold", f"is not below folds, {source.folds}. Count them from 0.")
     # A share of 0 is how a hold-out is turned off for one run.
     given = [options.get(key) for key in ("val_split", "test_split", "folds") if key in options]
-    if source.split is not None and not given:
+    if source.split is not None and not given and source.predict_split is None:
         options.refuse(["eval_transform"], "has no rows to run on. Set val_split too.")
     if all(isinstance(held, str) and not _NUMBER.fullmatch(held) for held in given):
         options.refuse(
@@ -316,7 +326,8 @@ def _check_splits(source: SourceConfig, options: Options) -> None:
         split, cap = source.hold_out(role)
         if split is not None and split == source.split:
             options.fail(f"{role}_split", "is also the training split. Name another, or a share.")
-        implied = source.split is None and role == "val" and source.test_split is None
+        named = source.split, source.test_split, source.predict_split
+        implied = role == "val" and named == (None, None, None)
         if cap is not None and split is None and f"{role}_split" not in options and not implied:
             options.fail(f"max_{role}_samples", f"has no rows to cap. Set {role}_split too.")
     shares = [held for held in (source.val_split, source.test_split) if isinstance(held, Fraction)]

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_sampling.errors import SamplingError, listing, warn
+from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.integrations.lightning_internals import tell_calling_trainer
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.samplers import TrainingSampler
@@ -74,6 +74,7 @@ class AcceleratedLoader(SamplingLoader):
                         "under Accelerate's gradient accumulation. Use from_sample or reweight "
                         "for a stage, and exclude in place of a skip."
                     )
+            self.steps.goes_on_after_break = True
             # Not as a stateful loader, whose one file every rank would write at once.
             accelerator.register_for_checkpointing(self)
         self._accelerator = accelerator
@@ -83,17 +84,6 @@ class AcceleratedLoader(SamplingLoader):
         from accelerate.utils import send_to_device
 
         accelerator, sampler = self._accelerator, self.steps
-        if isinstance(sampler, TrainingSampler):
-            sampler.moves_on = True
-            if sampler.tracker.is_epoch_over:
-                sampler.epoch += 1
-            # One batch is only a look.
-            elif sampler.tracker.asked_epoch is None and (last := sampler.tracker.handed_out):
-                if (done := last.progress.done) > 1:
-                    warn(
-                        f"Epoch {sampler.epoch} was left after {done:,} batches and starts "
-                        "again with the same rows. Call loader.set_epoch(epoch), or set epoch_size."
-                    )
         self.end_of_dataloader = False
         accelerator.gradient_state._add_dataloader(self)
         try:

@@ -15,7 +15,7 @@ from lightning_sampling.checkpoint.ranks import agree_on, first_posted, is_distr
 from lightning_sampling.checkpoint.state import check_format, find_state
 from lightning_sampling.checkpoint.tracker import Tracker
 from lightning_sampling.config.module import LoaderConfig, parse, parse_loader
-from lightning_sampling.config.options import Options, names_of
+from lightning_sampling.config.options import names_of, whole_number
 from lightning_sampling.data import Data, NewLoader
 from lightning_sampling.errors import SamplingError, brief, warn
 from lightning_sampling.integrations.accelerate import AcceleratedLoader
@@ -24,7 +24,7 @@ from lightning_sampling.integrations.batch_size import BatchSize
 from lightning_sampling.integrations.estimate import estimate_by_counting
 from lightning_sampling.integrations.fabric import is_called_by_fabric
 from lightning_sampling.integrations.held_out import HeldOutCheck
-from lightning_sampling.integrations.lightning_cli import refuse_cut_sources
+from lightning_sampling.integrations.lightning_cli import Nested, merge_overrides
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
 from lightning_sampling.integrations.resume import ExactResume
 from lightning_sampling.integrations.saved_options import check_restored, saved_options
@@ -39,6 +39,8 @@ from lightning_sampling.report.preview import Preview
 from lightning_sampling.report.samples import ShownSamples
 
 _SEED = "PL_GLOBAL_SEED"
+
+merge_overrides()
 
 
 class SamplingDataModule(LightningDataModule):
@@ -62,7 +64,7 @@ class SamplingDataModule(LightningDataModule):
 
     def __init__(
         self,
-        sources: Mapping[str, Any] | None = None,
+        sources: Nested | None = None,
         batch_size: int = 1,
         *,
         eval_batch_size: int | None = None,
@@ -75,12 +77,13 @@ class SamplingDataModule(LightningDataModule):
         skip: Sequence[Mapping[str, int]] | None = None,
         weigh_by: str = "samples",
         batching: str = "mixed",
-        bucketing: Mapping[str, Any] | None = None,
+        bucketing: Nested | None = None,
         drop_last: bool = False,
         eval_loaders: str = "combined",
         on_mismatch: str = "error",
-        lm: Mapping[str, Any] | None = None,
-        collate_fn: Callable[[list[Any]], Any] | str | Mapping[str, Any] | None = None,
+        lm: Nested | None = None,
+        collate_fn: Callable[[list[Any]], Any] | str | Nested | None = None,
+        eval_collate_fn: Callable[[list[Any]], Any] | str | Nested | None = None,
         executor: Any = None,
         cache_limit: int | str | None = None,
         num_workers: int = 0,
@@ -96,7 +99,6 @@ class SamplingDataModule(LightningDataModule):
         }
         super().__init__()
         check_restored(given := given | unknown)
-        refuse_cut_sources(sources)
         self._is_seed_global = isinstance(seed, str) and seed == "global"
         awaits_seed = self._is_seed_global and _SEED not in os.environ
         if self._is_seed_global:
@@ -176,8 +178,8 @@ class SamplingDataModule(LightningDataModule):
         layout, present = self._layout(1 if world_size is None else world_size), self._present()
         found = self._core.lookup(present).batch(
             layout,
-            _whole("epoch", epoch),
-            _whole("batch_idx", batch_idx),
+            whole_number("epoch", epoch),
+            whole_number("batch_idx", batch_idx),
             is_any_layout=world_size is None,
         )
         return self._core.origin_of(present, [found])
@@ -188,16 +190,18 @@ class SamplingDataModule(LightningDataModule):
         lookup = self._core.lookup(present)
         layout = self._core.sampler.layout if self._core.sampler else self._layout(1)
         return self._core.origin_of(
-            present, lookup.step(layout, _whole("global_step", global_step))
+            present, lookup.step(layout, whole_number("global_step", global_step))
         )
 
     def preview(self, epoch: int = 0, world_size: int = 1) -> Preview:
         """What an epoch held or will hold, and what is left out. It prints as a table."""
-        return self._core.preview(self._layout(world_size), _whole("epoch", epoch), self._present())
+        return self._core.preview(
+            self._layout(world_size), whole_number("epoch", epoch), self._present()
+        )
 
     def show(self, source: str, n: int = 3) -> ShownSamples:
         """A source's first samples, whole, with what is trained on marked. Text, or HTML."""
-        return self._core.show(source, _whole("n", n, least=1))
+        return self._core.show(source, whole_number("n", n, least=1))
 
     def class_names(self, source: str | None = None, column: str | None = None) -> list[str]:
         """The names of the classes, by their numbers in a batch. Say whose, if sources differ."""
@@ -265,7 +269,7 @@ class SamplingDataModule(LightningDataModule):
         return self._evaluation("test", rank, world_size)
 
     def predict_dataloader(self, rank: int | None = None, world_size: int | None = None) -> Any:
-        """Over the test rows, or if there are none, the sources with `split: null`."""
+        """Go over each `predict_split`, or else the test rows, or else what has `split: null`."""
         return self._evaluation("predict", rank, world_size)
 
     def state_dict(self) -> dict[str, Any]:
@@ -344,7 +348,7 @@ class SamplingDataModule(LightningDataModule):
 
     def _evaluation(self, purpose: str, rank: int | None, world_size: int | None) -> Any:
         rank, world_size = self._place(rank, world_size)
-        size = _whole("eval_batch_size", self.eval_batch_size or self.batch_size, least=1)
+        size = whole_number("eval_batch_size", self.eval_batch_size or self.batch_size, least=1)
         has_own_sizes = self.eval_batch_size is None
         layout = self._core.layout(
             Layout(size, world_size), trains=False, has_own_sizes=has_own_sizes
@@ -352,7 +356,9 @@ class SamplingDataModule(LightningDataModule):
         loaders = self._core.evaluation_loaders(purpose, layout, rank, self._new_loader())
         trainer = self._running_trainer
         if loaders == [] and trainer and trainer.state.fn != "fit":
-            whole = "test_split: train beside split: null" if purpose == "test" else "split: null"
+            whole = (
+                "split: null" if purpose == "val" else f"{purpose}_split: train beside split: null"
+            )
             raise SamplingError(
                 f"sources: none has the rows that {trainer.state.fn.value} needs. "  # type: ignore[union-attr]
                 f"Set {'val' if purpose == 'val' else 'test'}_split to hold out some of a source "
@@ -362,8 +368,8 @@ class SamplingDataModule(LightningDataModule):
 
     def _layout(self, world_size: int) -> Layout:
         sizes = (
-            _whole("batch_size", self.batch_size, least=1),
-            _whole("world_size", world_size, least=1),
+            whole_number("batch_size", self.batch_size, least=1),
+            whole_number("world_size", world_size, least=1),
         )
         options = self._loader_config()
         return self._core.layout(Layout(*sizes, options.drop_last, options.num_workers))
@@ -401,8 +407,8 @@ class SamplingDataModule(LightningDataModule):
             known = dist.get_rank(), dist.get_world_size()
         if rank is None and world_size not in (None, 1, known[1]):
             raise SamplingError(f"world_size: {world_size!r} needs a rank too. Pass both.")
-        size = known[1] if world_size is None else _whole("world_size", world_size, least=1)
-        rank = known[0] % size if rank is None else _whole("rank", rank)
+        size = known[1] if world_size is None else whole_number("world_size", world_size, least=1)
+        rank = known[0] % size if rank is None else whole_number("rank", rank)
         if rank >= size:
             raise SamplingError(f"rank: {rank} is not below world_size {size}. Count ranks from 0.")
         return rank, size
@@ -442,7 +448,3 @@ def _check_global_seed(seed: int, is_agreed: bool) -> None:
             f"seed: 'global' took {seed}, but seed_everything has since been given {now}. In a "
             "sweep, call it before the module is made."
         )
-
-
-def _whole(name: str, value: int, least: int = 0) -> int:
-    return Options({name: value}, "", [name]).whole(name, least) or least

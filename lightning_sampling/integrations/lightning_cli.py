@@ -1,29 +1,59 @@
-"""LightningCLI replaces a whole source where the user meant to change one of its options."""
+"""Make LightningCLI merge an override into a nested option.
 
-import sys
-from typing import Any
+Its parser, jsonargparse, merges only the first key below an option: `--data.sources.x.path=...`
+would replace all of the source `x`. The constructor could not tell, and the parser has no setting
+for this. So its action is wrapped, and does the rest of the merge for options of the type `Nested`.
+"""
 
-from lightning_sampling.config.datasets import is_bare_table
-from lightning_sampling.config.options import names_of
-from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError
+from collections.abc import Callable, Mapping
+from functools import wraps
+from importlib.util import find_spec
+from typing import Annotated, Any, get_args
+
+Nested = Annotated[Mapping[str, Any], "overrides are merged at any depth"]
 
 
-def refuse_cut_sources(sources: Any) -> None:
-    """By the time that we are called, the source's other options are gone."""
-    for name, source in sources.items() if isinstance(sources, dict) else ():
-        is_cut = (
-            type(source) is dict and len(source) == 1 and not source.keys() & {"path", "dataset"}
-        )
-        if is_cut and "jsonargparse" in sys.modules:
-            ((key, value),) = source.items()
-            first, *inner = str(key).split(".")
-            if first not in names_of(SourceConfig) or is_bare_table(source):
-                continue
-            for step in reversed(inner):
-                value = f"{{{step}: {value}}}"
-            raise SamplingError(
-                f"sources.{name}: has no data, only {key}. Give it a path or a dataset. Under "
-                f"LightningCLI, --data.sources.{name}.{key} replaces the whole source, so write "
-                f"all of it: --data.sources.{name}='{{path: ..., {first}: {value}}}'."
-            )
+def merge_overrides() -> None:
+    """Wrap the parser's action, if the parser is installed."""
+    if find_spec("jsonargparse"):
+        from jsonargparse._typehints import ActionTypeHint
+
+        ActionTypeHint.__call__ = _merging(ActionTypeHint.__call__)  # type: ignore[method-assign]
+
+
+def _merging(store: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(store)
+    def store_merged(action: Any, *args: Any, **kwargs: Any) -> Any:
+        if not args or Nested not in get_args(action._typehint):
+            return store(action, *args, **kwargs)
+        parser, config, value, flag = args
+        option = f"--{action.dest}"
+        if not str(flag).startswith(f"{option}."):
+            return store(action, *args)
+        first, *inner = flag.removeprefix(f"{option}.").split(".")
+        before = config.get(action.dest)
+        before = before.get(first) if isinstance(before, Mapping) else None
+        if inner and action.dest.endswith("sources") and isinstance(before, str | list):
+            before = {"path": before}
+        # Stored under the first key alone, the value is read by the parser's own rules.
+        store(action, parser, config, value, f"{option}.{first}")
+        after = config[action.dest]
+        after[first] = _with_value(before, inner, after[first])
+        return None
+
+    return store_merged
+
+
+def _with_value(options: Any, keys: list[str], value: Any) -> Any:
+    """Return a copy of some options that has a value at a path of keys.
+
+    >>> _with_value({"fraction": 0.5, "load": {"sep": ";"}}, ["load", "format"], "csv")
+    {'fraction': 0.5, 'load': {'sep': ';', 'format': 'csv'}}
+    """
+    if not keys:
+        return value
+    if isinstance(options, list) and keys[0].isdecimal() and int(keys[0]) < len(options):
+        at = int(keys[0])
+        return [*options[:at], _with_value(options[at], keys[1:], value), *options[at + 1 :]]
+    options = options if isinstance(options, Mapping) else {}
+    return {**options, keys[0]: _with_value(options.get(keys[0]), keys[1:], value)}

@@ -57,8 +57,9 @@ class StepMean(Callback):
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        self._in_step = self._in_step + self._in_batch
-        weight = self._in_batch / self._usual
+        # A gradient has its loss's type. The step counts the weight as that type has rounded it.
+        weight = (torch.as_tensor(self._in_batch).float() / self._usual).to(loss)
+        self._in_step = self._in_step + weight.float() * self._usual
         loss.register_hook(lambda gradient: gradient * weight)  # type: ignore[no-untyped-call]
 
     def on_before_optimizer_step(

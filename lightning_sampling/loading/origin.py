@@ -61,7 +61,10 @@ def origin_of(
             hear(source.bad_rows.ledger)
         request = source.settled(wanted, None if failures is None else failures.get(number, ()))
         stand_ins = source.stand_ins(request, receipt)
-        fillers = (task.is_filler or draw in stand_ins for draw in request.draws.tolist())
+        # A stream goes on with new rows where a source with a length repeats some.
+        repeats = () if source.is_stream else task.fillers
+        places = zip(indices, request.draws.tolist(), strict=True)
+        fillers = (index in repeats or draw in stand_ins for index, draw in places)
         samples = zip(source.origins(request, receipt), fillers, strict=True)
         held.update(zip(indices, samples, strict=True))
     entries = [

@@ -16,6 +16,7 @@ from lightning_sampling.checkpoint.resuming import resumed
 from lightning_sampling.checkpoint.state import StateCodec
 from lightning_sampling.checkpoint.steering import Steering
 from lightning_sampling.checkpoint.tracker import Tracker
+from lightning_sampling.config.options import whole_number
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.loading.tasks import Receipts, Task, tasks
 from lightning_sampling.mixture.plans import Plan, TrainingPlan
@@ -94,6 +95,7 @@ class TrainingSteps(Steps):
                 progress = progress.caught_up()
             self._board.post(streams, at_once=progress.done == stint.steps)
         self._iteration.progress, self._tracker.handed_out = progress, self._iteration
+        self._iteration.batches += 1
 
     def end(self) -> None:
         self._iteration.has_ended = True
@@ -149,8 +151,8 @@ class TrainingSampler(StepSampler):
     """
 
     plan: TrainingPlan
-    moves_on = False
-    """Whether each iteration is the next epoch, without a word from the user."""
+    goes_on_after_break = False
+    """Whether a pass that was given up is followed by its rest, and not begun again."""
 
     def __init__(
         self,
@@ -172,11 +174,10 @@ class TrainingSampler(StepSampler):
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        self.tracker.asked_epoch = int(epoch)
+        self.tracker.asked_epoch = whole_number("epoch", epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        self.moves_on = self._is_counting()
-        if not self.moves_on:
+        if not self._is_counting():
             self.epoch = epoch
         elif self.tracker.handed_out and self.tracker.asked_epoch is None:
             # Such a count starts from 0 and knows of no resume, so we keep our own.
@@ -184,9 +185,11 @@ class TrainingSampler(StepSampler):
 
     def __len__(self) -> int:
         """Always the whole epoch's, since Lightning counts a resumed epoch's batches against it."""
-        layout, plan, last = self.layout, self.plan, self.tracker.handed_out
-        is_between = self.moves_on and last and last.has_ended and self.tracker.asked_epoch is None
-        cursor = self.tracker.latest.cursor.in_epoch(self.epoch + bool(is_between))
+        layout, plan, tracker = self.layout, self.plan, self.tracker
+        has_ended = tracker.handed_out and tracker.handed_out.has_ended and tracker.is_epoch_over
+        cursor = tracker.latest.cursor.in_epoch(
+            self.epoch + bool(has_ended and not tracker.is_held)
+        )
         if not (count := plan.steps(layout, cursor)):
             need = f"world size {layout.world_size}" + " and drop_last" * layout.drop_last
             names = listing(source.name for source in plan.sources.values())
@@ -201,6 +204,7 @@ class TrainingSampler(StepSampler):
         return _tasks(self.next_stint(), self.rank)
 
     def begin(self) -> Steps:
+        self.tracker.move_on(after_break=self.goes_on_after_break)
         return TrainingSteps(self, self._codec.board)
 
     def state_dict(self) -> dict[str, Any]:

@@ -65,5 +65,6 @@ class _Trial(ForkingPickler):
 
 def _objects(config: Config) -> dict[str, Any]:
     """As `SourceConfig.objects`, of the module's own options."""
-    given = {"collate_fn": config.collate_fn, "lm.tokenizer": config.lm and config.lm.tokenizer}
+    given = {key: getattr(config, key) for key in ("collate_fn", "eval_collate_fn")}
+    given["lm.tokenizer"] = config.lm and config.lm.tokenizer
     return {option: value for option, value in given.items() if value is not None}

@@ -27,7 +27,8 @@ class Task(NamedTuple):
     draws: Ints
     epoch: int
     tickets: Mapping[int, Any]
-    is_filler: bool
+    fillers: tuple[int, ...]
+    """The indices of the samples that are only there so that every rank has a batch."""
 
     def requests(self) -> Iterator[tuple[int, list[int], Request]]:
         """For each source, its number, the indices that it fills in the batch, and its request."""
@@ -68,7 +69,8 @@ def tasks(
         for step, (begin, end) in enumerate(pairwise([0, *np.cumsum(block.sizes).tolist()])):
             tickets: dict[int, Any] = {}
             batch = block.sources[begin:end], addresses[begin:end], block.draws[begin:end]
-            task = Task(*batch, batcher.epoch, tickets, step in block.fillers)
+            fillers = tuple(at - begin for at in block.fillers if begin <= at < end)
+            task = Task(*batch, batcher.epoch, tickets, fillers)
             for number in sorted(ticketed.intersection(task.sources.tolist())) if ticketed else ():
                 source, chosen = sources[number], task.sources == number
                 deals = None if block.deals is None else block.deals[begin:end][chosen]

@@ -38,15 +38,25 @@ def for_sending(results: Iterable[Any]) -> Any:
     """
     if (worker := torch.utils.data.get_worker_info()) is None:
         return Reply(list(results))
-    pickler, start = _Pickler(), time.perf_counter()
-    sent = list[bytes]()
+    sent, start = list[tuple[bytes, int]](), time.perf_counter()
     try:
         for result in results:
-            sent.append(pickler.pickled(result))
+            sent.append(_pickle(result))
     except Exception:
         where = f"in DataLoader worker process {worker.id}"
-        sent.append(pickler.pickled(ExceptionWrapper(where=where)))  # type: ignore[no-untyped-call]
-    return _Sent(sent, time.perf_counter() - start, pickler.largest)
+        sent.append(_pickle(ExceptionWrapper(where=where)))  # type: ignore[no-untyped-call]
+    largest = max((size for _, size in sent), default=0)
+    return _Sent([pickled for pickled, _ in sent], time.perf_counter() - start, largest)
+
+
+def _pickle(value: Any) -> tuple[bytes, int]:
+    """Return a value's pickle, and its size as `Reply.largest` counts it."""
+    pieces: list[bytes] = []
+    # A pickler is never reused: `clear_memo` can crash CPython while a thread collects garbage.
+    pickler = _Pickler(SimpleNamespace(write=pieces.append), 5)
+    pickler.dump(value)
+    pickled = b"".join(pieces)
+    return pickled, len(pickled) + pickler.shared_tensors * MOST_BYTES
 
 
 class _Sent(Reply):
@@ -75,19 +85,7 @@ def _tensor(data: bytearray, sent: str, dtype: str, shape: tuple[int, ...]) -> t
 
 
 class _Pickler(ForkingPickler):
-    def __init__(self) -> None:
-        self._pieces: list[bytes] = []
-        self.largest = self._shared = 0
-        super().__init__(SimpleNamespace(write=self._pieces.append), 5)
-
-    def pickled(self, value: Any) -> bytes:
-        self._pieces.clear()
-        self.clear_memo()
-        self._shared = 0
-        self.dump(value)
-        pickled = b"".join(self._pieces)
-        self.largest = max(self.largest, len(pickled) + self._shared * MOST_BYTES)
-        return pickled
+    shared_tensors = 0
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_nested:
@@ -97,5 +95,5 @@ class _Pickler(ForkingPickler):
                     return _reduced(obj.numpy())
         if type(obj) is np.ndarray:
             return obj.__reduce__()  # This protocol would keep one read-only.
-        self._shared += isinstance(obj, torch.Tensor)
+        self.shared_tensors += isinstance(obj, torch.Tensor)
         return NotImplemented

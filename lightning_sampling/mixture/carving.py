@@ -116,7 +116,8 @@ class SizedSplit(_Split):
         if recipe.source.split is None:
             recipe.source.check_kind(is_stream=False)
         rows = recipe.parsed(self.rows, self.unparsed).within(self.spans)
-        return recipe.preprocessed(recipe.capped(rows, cap, f"max_{role}_samples"))
+        option = "limit" if role == "predict" else f"max_{role}_samples"
+        return recipe.preprocessed(recipe.capped(rows, cap, option))
 
     def _keeps(self, rows: Selection, column: str | int) -> bool:
         some = rows.locate(spread(len(rows), _PROBED_LABELS))
@@ -214,7 +215,7 @@ class StreamedSplit(_Split):
         if cap is None and len(head.values) == MOST_IN_VAIN:
             raise SamplingError(
                 f"{source.where}.{role}_split: this stream has over {MOST_IN_VAIN:,} rows and "
-                f"may not end. Set max_{role}_samples."
+                f"may not end. Set {'limit' if role == 'predict' else f'max_{role}_samples'}."
             )
         return _selection(source.where, head, slice(None))
 

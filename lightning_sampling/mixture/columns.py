@@ -30,7 +30,7 @@ class Columns:
         for source in sources.values():
             if source.finish.fields:
                 self._example(role, source)
-        if config.lm or config.collate_fn or config.batching == "per_source":
+        if config.lm or config.has_collate_fn(role) or config.batching == "per_source":
             return None
         # Where it can, evaluation keeps to the columns that the model was trained on.
         trains = role != "train" and any(not source.is_off for source in config.sources.values())

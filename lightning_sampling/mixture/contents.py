@@ -116,7 +116,8 @@ class Contents:
     def _names_split(self, mapping: Mapping[Any, Any]) -> bool:
         """Whether a mapping of arrays holds splits, and not columns."""
         source, names = self._source, set(map(str, mapping))
-        wanted = {str(split) for split in (source.split, source.val_split, source.test_split)}
+        named = source.split, source.val_split, source.test_split, source.predict_split
+        wanted = set(map(str, named))
         wanted |= {name for spec in wanted for name in re.split(r"\s*(?:\[.*?\]|\+)\s*", spec)}
         # `val_split: 2024` also names 2_024, and `split: null` an only split of any name.
         names |= {str(int(name)) for name in names if re.fullmatch(r"\d+(_\d+)*", name)}

@@ -42,7 +42,8 @@ class Mixture:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        collate_fn = resolve(config.collate_fn, "collate_fn")
+        keys = "collate_fn", "eval_collate_fn"
+        collate_fns = {key: resolve(getattr(config, key), key) for key in keys}
         self.tokenizer = open_tokenizer(config.lm) if config.lm else None
         by_name, uses = dict[str, Opened](), []
         self.work: list[Work] = []
@@ -50,7 +51,7 @@ class Mixture:
         with closing(Engine(config.executor)) as engine:
             for source in config.sources.values():
                 kind = OnDemandRecipe if source.on_demand else Recipe
-                recipe = kind(source, config, self.tokenizer, collate_fn, engine)
+                recipe = kind(source, config, self.tokenizer, collate_fns, engine)
                 made, used = open_source(recipe)
                 for name in made:
                     if name in by_name or (name != source.name and name in config.sources):
@@ -154,7 +155,7 @@ class Mixture:
         return other
 
     def sources(self, role: str) -> dict[int, Source]:
-        """Those that the config gives anything for `train`, `val` or `test`, by number."""
+        """Those that the config gives anything for a role, by number."""
         numbered = enumerate(opened.sources.get(role) for opened in self.opened.values())
         if role != "train":
             return {number: source for number, source in numbered if source and source.size}

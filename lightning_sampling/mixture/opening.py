@@ -49,6 +49,8 @@ def open_source(recipe: Recipe) -> tuple[dict[str, Opened], list[Use]]:
     source, splits = recipe.source, Splits(recipe.source, recipe.config, recipe.runner)
     # Test rows go first, so that they stay the same when the validation share is changed.
     wanted = {role: held for role in ("test", "val") if (held := splits.hold_out(role))}
+    if source.predict_split is not None:
+        wanted["predict"] = source.predict_split
     if source.split is None and not wanted:
         wanted = {"val": splits.only("validation")}
     amounts = {role: held for role, held in wanted.items() if not isinstance(held, str)}
@@ -96,7 +98,7 @@ def warn_of_leaks(uses: list[Use]) -> list[str]:
     for use in uses:
         if "train" in use.sources and not use.recipe.source.is_off:
             trained.add(use, use.split.holdings)
-    for use in (use for use in uses if use.sources.keys() - {"train"}):
+    for use in (use for use in uses if use.sources.keys() & {"val", "test"}):
         shared = [pair for pair in trained.sharing(use.split.holdings) if pair[0] is not use]
         if shared:
             others = listing(dict.fromkeys(other for other, _ in shared), 3)

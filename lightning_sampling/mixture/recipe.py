@@ -48,7 +48,7 @@ class Recipe:
         source: SourceConfig,
         config: Config,
         tokenizer: Tokenizer | None,
-        collate_fn: Function | None,
+        collate_fns: Mapping[str, Function | None],
         engine: Engine,
     ) -> None:
         self.source, self.config, self._tokenizer = source, config, tokenizer
@@ -62,11 +62,17 @@ class Recipe:
         self._note_warnings = NoteWarnings(source.where)
         options = dict.fromkeys(chain(*TRANSFORMS.values()))
         given = {key: resolve(getattr(source, key), f"{source.where}.{key}") for key in options}
-        collate_fn = resolve(source.collate_fn, f"{source.where}.collate_fn") or collate_fn
+        own = resolve(source.collate_fn, f"{source.where}.collate_fn")
+        for_training = own or collate_fns["collate_fn"]
+        for_evaluation = collate_fns["eval_collate_fn"] or for_training
         # Under `lm` the fields are picked before tokenizing.
         fields = None if config.lm else source.fields
         self.finishes = {
-            role: Finish({key: f for key in keys if (f := given[key])}, fields, collate_fn)
+            role: Finish(
+                {key: f for key in keys if (f := given[key])},
+                fields,
+                for_training if role == "train" else for_evaluation,
+            )
             for role, keys in TRANSFORMS.items()
         }
 

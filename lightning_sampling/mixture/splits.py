@@ -157,6 +157,8 @@ class Splits:
         return replace(self._contents.wrap(dataset, True), holdings=holdings)
 
     def _check_apart(self, name: str, option: str, split: Split) -> None:
+        if option == "predict_split":
+            return  # Nothing is learned or scored from those rows, so any will do.
         source = self._source
         holds_out = any(not isinstance(self.hold_out(r), str | None) for r in ("val", "test"))
         may_repeat = not self._is_slice(name) or (

@@ -64,7 +64,7 @@ class Block(NamedTuple):
     sizes: Ints
     """Of each step."""
     fillers: Collection[int] = ()
-    """The steps, counted in this block, whose one sample only repeats another rank's."""
+    """The indices of the samples that are only there so that every rank has a batch."""
     deals: Keys | None = None
     """For the samples of packed sources."""
 

@@ -30,15 +30,19 @@ class Ceilings:
             for members, quota, of in shared
         )
 
-    def apportion(self, total: int, weights: Sequence[Fraction]) -> list[int]:
+    def apportion(
+        self, total: int, weights: Sequence[Fraction], owed: Sequence[Fraction] = ()
+    ) -> list[int]:
         """A whole's count is what it would be without partitions."""
-        counts = apportion(total, self._sums(weights), self._of_wholes)
-        return self._spread(
-            [count]
-            if len(members) == 1
-            else apportion(count, [Fraction(weights[at]) for at in members], [None] * len(members))
-            for members, count in zip(self._members, counts, strict=True)
-        )
+
+        def among(members: list[int], count: int) -> list[int]:
+            if len(members) == 1:
+                return [count]
+            own = [Fraction(weights[at]) for at in members]
+            return apportion(count, own, [None] * len(own), owed and [owed[at] for at in members])
+
+        counts = apportion(total, self._sums(weights), self._of_wholes, owed and self._sums(owed))
+        return self._spread(map(among, self._members, counts))
 
     def drawn(self, weights: Sequence[Fraction]) -> list[int | None]:
         """The limit of each whole that has a weight."""

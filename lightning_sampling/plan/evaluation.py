@@ -45,13 +45,14 @@ class EvaluationBatcher(Batcher):
         offsets = (np.cumsum(self._groups) - self._groups)[group]
         padded = np.maximum(ends - begins, ranks)
         positions, sizes = self.layout.cut(begins + offsets, padded, rank)
-        positions = np.minimum(positions, np.repeat(ends + offsets - 1, sizes))
+        lasts = np.repeat(ends + offsets - 1, sizes)
+        fillers = np.flatnonzero(positions > lasts).tolist()
+        positions = np.minimum(positions, lasts)
         if self._interleave:
             sources, rows = self._interleave.locate(positions)
         else:
             sources = np.searchsorted(self._source_starts, positions, side="right") - 1
             rows = positions - self._source_starts[sources]
-        fillers = np.flatnonzero((rank or 0) >= ends - begins).tolist()
         return Block(sources, rows, rows, sizes, fillers)
 
 
@@ -84,6 +85,7 @@ class BucketedEvaluation(Batcher):
     def block(self, steps: Ints, rank: int | None) -> Block:
         begins, counts = self._begins[steps], self._counts[steps]
         places, sizes = self.layout.cut(begins, np.maximum(counts, self.layout.world_size), rank)
-        members = self._members[np.minimum(places, np.repeat(begins + counts - 1, sizes))]
-        rows, fillers = self._rows[members], np.flatnonzero((rank or 0) >= counts).tolist()
+        lasts = np.repeat(begins + counts - 1, sizes)
+        members = self._members[np.minimum(places, lasts)]
+        rows, fillers = self._rows[members], np.flatnonzero(places > lasts).tolist()
         return Block(self._sources[members], rows, rows, sizes, fillers)

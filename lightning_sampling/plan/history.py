@@ -34,6 +34,8 @@ class Change(NamedTuple):
     """The weights, in samples, that override those of the terms."""
     standings: Mapping[str, Standing]
     """Also of the sources that are gone, in case they come back."""
+    owed: Mapping[str, float] = {}
+    """The samples by which each source has fallen short of its share since the first change."""
 
     @property
     def point(self) -> Point:
@@ -41,12 +43,12 @@ class Change(NamedTuple):
 
 
 def _change(plain: list[Any]) -> Change:
-    outset, terms, reweighted, saved = plain
+    outset, terms, reweighted, saved, *owed = plain
     standings = {
         name: Standing(identity, Grant(*grant), drawn)
         for name, (identity, grant, drawn) in saved.items()
     }
-    return Change(Outset(*outset), terms, reweighted, standings)
+    return Change(Outset(*outset), terms, reweighted, standings, *owed)
 
 
 @dataclass(frozen=True, eq=False)

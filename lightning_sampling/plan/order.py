@@ -1,6 +1,7 @@
 """The order from one change on, or from the start of the run."""
 
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property
 from itertools import compress
 
@@ -13,6 +14,8 @@ from lightning_sampling.plan.integers import MAX_SIZE, Ints, ints, make_key
 from lightning_sampling.plan.interleave import Interleave
 from lightning_sampling.plan.schedule import Outset, Schedule
 from lightning_sampling.plan.terms import Terms
+
+_OWED_DECIMALS = 6
 
 
 class Course:
@@ -32,7 +35,7 @@ class Course:
             self.schedule = Schedule(terms)
         else:
             drawn = [self._standings[n].drawn if n in self._standings else 0 for n in terms.sources]
-            self.schedule = Schedule(terms, change.outset, change.reweighted, drawn)
+            self.schedule = Schedule(terms, change.outset, change.reweighted, drawn, change.owed)
         numbers = {name: number for number, name in enumerate(names)}
         self.numbers = ints([numbers[name] for name in terms.sources])
         """Of the terms' sources."""
@@ -78,7 +81,7 @@ class Course:
         ends_epoch: bool = False,
     ) -> Change:
         """To other terms or weights, once the epoch has drawn this much of each source."""
-        standings = dict(self.order(epoch).standings)
+        standings, owed = dict(self.order(epoch).standings), self._owed(epoch, drawn)
         for name, count in zip(self.names, drawn.tolist(), strict=True):
             if name in standings:
                 standings[name] = standings[name]._replace(drawn=count)
@@ -88,7 +91,10 @@ class Course:
 
         length = self.schedule.length(epoch) if position else terms.epoch_size
         outset = Outset(epoch, position, self.schedule.first_sample(epoch), length)
-        in_laps = set() if position else _in_whole_laps(terms, Schedule(terms, outset, reweighted))
+        weights = Schedule(terms, outset, reweighted).weights[0]
+        owed = {name: samples for name, samples in owed.items() if weights.get(name)}
+        schedule = Schedule(terms, outset, reweighted, owed=owed)
+        in_laps = set() if position else _in_whole_laps(terms, schedule)
         for name, source in terms.sources.items():
             identity, grant, count = standings.pop(name, None) or (None, NO_GRANT, 0)
             if identity != source.identity:
@@ -102,7 +108,32 @@ class Course:
             if not (ends_lap and name in in_laps) and (position or source.resample == "rotate"):
                 grant = carried_on(grant, terms, name, count)
                 standings[name] = Standing(source.identity, grant, count)
-        return Change(outset, 0, reweighted, standings)
+        return Change(outset, 0, reweighted, standings, owed)
+
+    def _owed(self, epoch: int, drawn: Ints) -> dict[str, float]:
+        """Return what each source has had too little of, once an epoch has drawn this much.
+
+        Each change rounds the rest of its epoch anew. If nothing were carried over, frequent
+        changes would round a small source's samples away. The epochs that lie whole between two
+        changes add nothing.
+        """
+        if self.change is None:
+            return {}
+        schedule, first = self.schedule, self.schedule.outset.epoch
+        given = {
+            first: schedule.of_epoch(first),
+            epoch: (drawn - self.order(epoch).drawn)[self.numbers],
+        }
+        owed = [Fraction(repr(self.change.owed.get(name, 0))) for name in self.terms.sources]
+        for number, counts in given.items():
+            columns = owed, schedule.due(number, int(counts.sum())), counts.tolist()
+            owed = [before + due - count for before, due, count in zip(*columns, strict=True)]
+        rounded = (float(round(samples, _OWED_DECIMALS)) for samples in owed)
+        return {
+            name: samples
+            for name, samples in zip(self.terms.sources, rounded, strict=True)
+            if samples
+        }
 
 
 def _in_whole_laps(terms: Terms, schedule: Schedule) -> set[str]:

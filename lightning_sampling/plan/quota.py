@@ -42,7 +42,8 @@ class QuotaBatcher(TrainingBatcher):
             rows[own], deals[own] = self.order.grants.locate(sources[own], draws[own])
         if (later := np.flatnonzero(beyond >= 0)).size:
             rows[later], deals[later] = self._next.grants.locate(sources[later], beyond[later])
-        return Block(sources, draws, rows, np.full(len(steps), len(draws) // len(steps)), (), deals)
+        sizes = np.full(len(steps), len(draws) // len(steps))
+        return Block(sources, draws, rows, sizes, later.tolist(), deals)
 
     def drawn(self, done: int) -> Ints:
         return ints(self.order.drawn + (self._first + done * self.layout.world_size) * self._quotas)

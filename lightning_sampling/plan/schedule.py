@@ -33,6 +33,7 @@ class Schedule:
     """Sources are numbered as in `terms.sources`.
 
     `reweighted` overrides the stages that have begun. `drawn` counts against the epoch's ceilings.
+    `owed` is what each source had too little of at the outset, and rounds that epoch's counts.
     """
 
     def __init__(
@@ -41,12 +42,14 @@ class Schedule:
         outset: Outset | None = None,
         reweighted: Mapping[str, float] = {},
         drawn: Sequence[int] | None = None,
+        owed: Mapping[str, float] = {},
     ) -> None:
         self.outset = outset = outset or Outset(0, 0, 0, terms.epoch_size)
         self.size, self._reweighted = terms.epoch_size, reweighted
         self.ceilings = terms.ceilings
         self._wholes = terms.wholes(terms.sources)
         self._drawn = drawn or [0] * len(terms.sources)
+        self._owed = [Fraction(repr(owed.get(name, 0))) for name in terms.sources] if owed else []
 
         point, weights = outset[:2], dict.fromkeys(terms.sources, Fraction(0))
         self._later = [stage for stage in terms.stages if self.start_of(stage) > point]
@@ -115,6 +118,21 @@ class Schedule:
             self._before_eras.append(self._before_in(earlier, self.eras[earlier + 1]))
         return self._before_in(era, epoch)
 
+    def due(self, epoch: int, samples: int) -> list[Fraction]:
+        """Return each source's exact share of the first samples that it has in an epoch."""
+        due, first = (
+            [Fraction()] * len(self._wholes),
+            self.stage_at(max((epoch, 0), self.outset[:2])),
+        )
+        for stage, segment in enumerate(self.segments(epoch), first):
+            part = Fraction(length := min(int(segment.sum()), samples), self.size)
+            due = [
+                earlier + part * quota
+                for earlier, quota in zip(due, self.quotas(stage), strict=True)
+            ]
+            samples -= length
+        return due
+
     def _before_in(self, era: int, epoch: int) -> list[int]:
         first = self.eras[era]
         columns = self._before_eras[era], self.of_epoch(first).tolist()
@@ -128,16 +146,17 @@ class Schedule:
         end = max(self.length(epoch), begin[1])
         bounds = [begin[1], *(self.starts[stage][1] for stage in stages[1:]), end]
         lengths = [last - first for first, last in pairwise(bounds)]
-        room = self.ceilings
+        room, owed = self.ceilings, []
         if epoch == self.outset.epoch:
+            owed = self._owed
             # Ceilings are for an epoch of the terms' own size, and might not fill another.
             room = room.less(self._drawn) if self.outset.length == self.size else room.lifted()
             if self.outset.kept_steps:
                 return self._in_whole_batches(stages, lengths, room, *self.outset.kept_steps)
         segments = []
         for stage, length in zip(stages, lengths, strict=True):
-            segments.append(_apportion(length, self.quotas(stage), room))
-            room = room.less(segments[-1])
+            segments.append(_apportion(length, self.quotas(stage), room, owed))
+            room, owed = room.less(segments[-1]), []
         return list(map(ints, segments))
 
     def _in_whole_batches(
@@ -145,13 +164,18 @@ class Schedule:
     ) -> list[Ints]:
         sizes = global_batches(key, self._wholes).tolist()
         room, segments = room.in_batches(sizes), []
+        owed = [samples / size for samples, size in zip(self._owed, sizes, strict=False)]
         by_stage = apportion(steps, list(map(Fraction, lengths)), [None] * len(lengths))
         for stage, batches in zip(stages, by_stage, strict=True):
             wanted = [quota / size for quota, size in zip(self.quotas(stage), sizes, strict=True)]
-            segments.append(_apportion(batches, wanted, room))
-            room = room.less(segments[-1])
+            segments.append(_apportion(batches, wanted, room, owed))
+            room, owed = room.less(segments[-1]), []
         return [ints(segment) * sizes for segment in segments]
 
 
-def _apportion(total: int, weights: Sequence[Fraction], room: Ceilings) -> list[int]:
-    return (room if room.can_fill(total, weights) else room.lifted()).apportion(total, weights)
+def _apportion(
+    total: int, weights: Sequence[Fraction], room: Ceilings, owed: Sequence[Fraction]
+) -> list[int]:
+    return (room if room.can_fill(total, weights) else room.lifted()).apportion(
+        total, weights, owed
+    )

@@ -27,12 +27,27 @@ def quotas(
     return [full.get(index, rate * share) for index, share in enumerate(weights)]
 
 
-def apportion(total: int, weights: Sequence[Fraction], ceilings: Sequence[int | None]) -> list[int]:
-    """Round the quotas by largest remainder. A tie goes to the earlier source."""
+def apportion(
+    total: int,
+    weights: Sequence[Fraction],
+    ceilings: Sequence[int | None],
+    owed: Sequence[Fraction] = (),
+) -> list[int]:
+    """Round the quotas by largest remainder. A tie goes to the earlier source.
+
+    `owed` is what each source has had too little of so far. It decides only which way a quota is
+    rounded, and the smaller a source is, the more its debt counts.
+
+    >>> apportion(10, [Fraction(99), Fraction(1)], [None, None], owed=[-0.5, 0.5])
+    [9, 1]
+    """
     exact = quotas(total, weights, ceilings)
     counts = [math.floor(quota) for quota in exact]
-    by_remainder = sorted(range(len(exact)), key=lambda index: counts[index] - exact[index])
-    for index in by_remainder[: total - sum(counts)]:
+    claims = {at: quota - counts[at] for at, quota in enumerate(exact) if quota > counts[at]}
+    if any(owed):
+        half = Fraction(1, 2)
+        claims = {at: (rest + owed[at] - half) / exact[at] for at, rest in claims.items()}
+    for index in sorted(claims, key=lambda index: -claims[index])[: total - sum(counts)]:
         counts[index] += 1
     return counts
 

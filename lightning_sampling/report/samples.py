@@ -82,7 +82,7 @@ def _first_samples(
             "preview command's step=."
         )
     opened = mixture.opened[name]
-    roles = ("val", "test") if opened.config.is_off else ("train",)
+    roles = ("val", "test", "predict") if opened.config.is_off else ("train",)
     sources = [opened.sources[role] for role in roles if role in opened.sources]
     if (source := next((source for source in sources if source.size != 0), None)) is None:
         raise SamplingError(f"show: {name!r} has no samples. Turn it on, or hold some rows out.")

@@ -121,7 +121,6 @@ class Source(ABC):
     rows: int | None
     """The rows that those are made of."""
     is_stream = False
-    """For the preview's wording alone."""
     is_direct = True
     """Whether `locate` changes nothing."""
     has_tickets = False

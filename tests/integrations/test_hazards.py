@@ -1,10 +1,8 @@
 """Set-ups that would lose, repeat or misname rows unannounced."""
 
 import time
-from itertools import islice
 
 import pytest
-from accelerate import Accelerator
 from lightning import Fabric, seed_everything
 from test_setups import Prefetching, ReadAhead
 
@@ -42,15 +40,6 @@ def test_a_sweep_that_seeds_after_making_the_module():
     seed_everything(2)
     with pytest.warns(match="took 1"):
         data.train_dataloader()
-
-
-def test_a_break_under_accelerate():
-    loader = Accelerator(cpu=True).prepare(
-        SamplingDataModule({"a": Numbers(40)}, 2).train_dataloader()
-    )
-    with pytest.warns(match="same rows"):
-        for _ in range(2):
-            list(islice(loader, 3))
 
 
 def test_a_hidden_loader():

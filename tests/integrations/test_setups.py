@@ -313,7 +313,7 @@ class Predictor(Recorder):
 
 def test_predicting_a_bare_file_takes_one_error():
     path = write_jsonl("a.jsonl", [{"id": number} for number in range(5)])
-    with pytest.raises(SamplingError, match="rows that predict needs.* give it split: null"):
+    with pytest.raises(SamplingError, match="predict needs.* predict_split: train beside split"):
         trainer().predict(Predictor(), SamplingDataModule({"a": path}))
     sources = {"a": {"path": path, "split": None}, "b": {"dataset": Numbers(3, 5), "split": None}}
     data = SamplingDataModule(sources | {"c": {"dataset": Numbers(9), "val_split": 2}}, 2)
@@ -362,6 +362,25 @@ def test_predictions_of_two_ranks_go_back_in_order_by_their_indices():
     assert len(written) == 9 and sorted(set(written)) == [(n, n) for n in range(8)]
 
 
+@pytest.mark.parametrize("precision", ["bf16-true", "16-true"])
+def test_step_mean_in_16_bits_gives_the_gradient_of_32(precision):
+    class Mean(lightning.pytorch.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            return self.weight * batch["id"].to(self.weight).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1)
+
+    data = SamplingDataModule({"a": Numbers(7)}, 5, shuffle=False)
+    callbacks = [StepMean(lambda batch: torch.tensor(len(batch["id"])))]
+    options = {"max_steps": 1, "accumulate_grad_batches": 2, "precision": precision}
+    assert weights(fit(data, Mean(), callbacks=callbacks, **options)) == pytest.approx([-3], 0.01)
+
+
 def test_the_global_seed():
     def noisy(row):
         return {"id": row["id"] * 1000 + int(torch.randint(1000, ()))}
@@ -396,12 +415,30 @@ def test_lightning_cli(monkeypatch):
         whole.trainer.checkpoint_callback.best_model_path
     )
     assert order(loaded) == order(whole.datamodule)
-    with pytest.raises(SamplingError, match="--data.sources.a='{path: ..., fraction: 0.25}'"):
-        cli("--data.sources.a.fraction=0.25", monkeypatch=monkeypatch)
-    with pytest.raises(SamplingError, match="{path: ..., load: {format: jsonl}}"):
-        cli("--data.sources.a.load.format=jsonl", monkeypatch=monkeypatch)
     part = cli("--data.sources.a={path: set, fraction: 0.25}", monkeypatch=monkeypatch)
     assert part.datamodule.preview().counts == {"a": 16}
+
+
+@pytest.mark.parametrize("subclass", [False, True])
+def test_lightning_cli_merges_an_override_at_any_depth(subclass, monkeypatch):
+    write_shards("other", [30], start=500)
+    a = {"path": "set", "fraction": 0.5, "test_split": 10, "fields": {"x": "id", "y": "id"}}
+    data = {"sources": {"a": a, "b": "set"}, "batching": "per_source"}
+    if subclass:
+        data = {"class_path": "lightning_sampling.SamplingDataModule", "init_args": data}
+    OmegaConf.save({"data": data}, "c.yaml")
+    monkeypatch.setattr("sys.argv", ["main.py"])
+    overrides = ["a.path=other", "a.fields.y=text", "a.load.format=jsonl", "b.max_samples=3"]
+    flag = "--data.init_args.sources" if subclass else "--data.sources"
+    arguments = ["--config=c.yaml", *(f"{flag}.{override}" for override in overrides)]
+    made = LightningCLI(
+        Recorder, SamplingDataModule, args=arguments, run=False, subclass_mode_data=subclass
+    )
+    assert made.datamodule.preview().counts == {"a": 10, "b": 3}
+    batch = next(iter(made.datamodule.test_dataloader()))
+    assert batch["x"] >= 500 and batch["y"][0].startswith("row")
+    saved = OmegaConf.create(made.parser.dump(made.config)).data
+    assert saved.get("init_args", saved).sources.a.fraction == 0.5
 
 
 def run_example(text):

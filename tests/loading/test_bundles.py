@@ -8,6 +8,7 @@ from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.loading import bundles
 
 from support.data import Numbers, ids, write_shards
+from support.ranks import run
 
 
 @pytest.fixture
@@ -95,3 +96,30 @@ def test_tensors_and_arrays_arrive_as_they_were_made():
         assert tensor.dtype == sent.dtype and torch.equal(tensor, sent)
     assert arrived[5].stride() == grid.T.stride() and arrived[4].add_(1)[0, 0] == 1
     assert array.flags.writeable and array.tobytes() == b"read only"
+
+
+COLLECTING = """
+import gc
+from lightning_sampling import SamplingDataModule
+
+class Collects:
+    def __del__(self):
+        gc.collect(0)
+
+    def __reduce__(self):
+        return int, ()
+
+class Batch:
+    def __reduce__(self):
+        return list, ([(Collects(), [n], {"k": str(n) * 3}) for n in range(30)],)
+
+data = SamplingDataModule({"a": range(200)}, num_workers=1, collate_fn=lambda rows: Batch())
+print(len(list(data.train_dataloader())))
+"""
+
+
+@pytest.mark.slow
+def test_a_worker_survives_a_garbage_collection_between_two_results():
+    """The debugging allocator makes a crash certain where freed memory is read."""
+    script = "import multiprocessing; multiprocessing.set_start_method('fork')" + COLLECTING
+    assert run("-c", script, PYTHONMALLOC="debug") == "200\n"

@@ -5,7 +5,7 @@ import torch
 
 from lightning_sampling import Origin, SamplingDataModule, SamplingError, SourceMean
 
-from support.data import Numbers, drawn, flat, ids, numbered, order, rows_of
+from support.data import Numbers, drawn, flat, ids, numbered, order, rows_of, write_jsonl
 from support.training import Evaluator, fit, trainer
 
 HELD = {"a": {"val_split": 7, "test_split": 0.2}, "b": {"val_split": 3}}
@@ -113,3 +113,48 @@ def test_source_mean_stays_exact_in_a_half_precision_model():
 
     trainer(precision="bf16-true").validate(model := Half("a"), datamodule=data, verbose=False)
     assert model.means["a"] == 3
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_eval_collate_fn_replaces_collate_fn_outside_training(own):
+    def mixed(rows):
+        return "mixed"
+
+    source = {"dataset": Numbers(20), "val_split": 3, "test_split": 2, "predict_split": "train"}
+    options = {"batching": "per_source"} if own else {"collate_fn": mixed}
+    source |= {"collate_fn": mixed} if own else {}
+    data = SamplingDataModule({"a": source}, 32, eval_collate_fn="builtins.len", **options)
+    assert list(data.train_dataloader()) == ["mixed"]
+    loaders = data.val_dataloader(), data.test_dataloader(), data.predict_dataloader()
+    assert flat(loaders) == [3, 2, 20]
+
+
+@pytest.mark.filterwarnings("error:sources")
+def test_a_predict_split_is_used_for_nothing_else():
+    labelled = [{"id": n, "label": n % 2} for n in range(12)]
+    write_jsonl("new.jsonl", [{"id": n} for n in range(100, 105)])
+    sources = {
+        "known": {"dataset": labelled, "val_split": 3, "test_split": 2},
+        "new": {"path": "new.jsonl", "split": None, "predict_split": "train"},
+    }
+    data, alone = SamplingDataModule(sources, 4), SamplingDataModule({"known": sources["known"]}, 4)
+    assert flat(trainer().predict(Evaluator("x"), data)) == list(range(100, 105))
+    for name in ("train_dataloader", "val_dataloader", "test_dataloader"):
+        assert ids(getattr(data, name)()) == ids(getattr(alone, name)())
+    assert list(next(iter(data.val_dataloader()))) == ["id", "label"]
+
+
+def test_a_predict_split_may_be_named_sliced_streamed_and_transformed():
+    def predicted(**source):
+        return ids(SamplingDataModule({"a": source}, 4).predict_dataloader())
+
+    splits = {"train": Numbers(9), "unlabelled": Numbers(3, 50)}
+    negated = {"eval_transform": lambda row: {"id": -row["id"]}}
+    assert predicted(dataset=splits, predict_split="unlabelled", **negated) == [-50, -51, -52]
+    assert predicted(dataset=splits, predict_split="train[:2]") == [0, 1]
+    path = write_jsonl("a.jsonl", [{"id": n} for n in range(3)])
+    assert predicted(path=path, streaming=True, split=None, predict_split="train") == [0, 1, 2]
+    with pytest.raises(SamplingError, match="a.predict_split: there is no split 'new', only train"):
+        predicted(dataset=splits, predict_split="new")
+    with pytest.raises(SamplingError, match="predict_split: 0.1 is not the name of a split"):
+        predicted(dataset=splits, predict_split=0.1)
