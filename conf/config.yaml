@@ -5,7 +5,7 @@ defaults:
   - _self_
   - experiment: null
 
-# Of the model's weights. The order of the data has its own, unless data.seed is global.
+# For the model's weights, and for the data unless data.seed is set.
 seed: 0
 # A checkpoint to go on from.
 ckpt_path: null

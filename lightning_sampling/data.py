@@ -11,7 +11,7 @@ from lightning_sampling.checkpoint.agreement import agreed
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.ranks import join_store
 from lightning_sampling.checkpoint.resuming import resumed
-from lightning_sampling.checkpoint.state import StateCodec
+from lightning_sampling.checkpoint.state import StateCodec, check_format
 from lightning_sampling.checkpoint.steering import Steering, begun
 from lightning_sampling.checkpoint.tracker import Living
 from lightning_sampling.config.module import Config
@@ -32,6 +32,7 @@ from lightning_sampling.plan.layout import Buckets, Layout
 from lightning_sampling.report.excerpts import step_rows
 from lightning_sampling.report.preview import Preview, make_preview
 from lightning_sampling.report.samples import ShownSamples, show_samples
+from lightning_sampling.sources.bad_rows import Ledger
 from lightning_sampling.sources.source import Source
 
 _WINDOW, _WINDOW_PER_RANK, _WINDOW_STEPS = 10_000, 2_000, 100
@@ -47,12 +48,16 @@ class Data:
 
     Args:
         is_counting: Whether the `set_epoch` that is running only counts iterations.
+        is_seed_unset: Whether a state that is loaded decides the seed.
     """
 
-    def __init__(self, config: Config, is_counting: Callable[[], bool]) -> None:
-        self.config, self._is_counting = config, is_counting
+    def __init__(
+        self, config: Config, is_counting: Callable[[], bool], is_seed_unset: bool
+    ) -> None:
+        self.config, self._is_counting, self._is_seed_unset = config, is_counting, is_seed_unset
+        self._ledgers: Mapping[str, Ledger] = {}
         self.late_seed: Callable[[], int] | None = None
-        """Gives the seed, if that was not known when the config was read."""
+        """Gives the seed, if none has been set by the time that the sources are opened."""
         self._latest = LatestOrigin()
         self.sampler: TrainingSampler | None = None
         """Of the latest training loader."""
@@ -74,7 +79,31 @@ class Data:
     def mixture(self) -> Mixture:
         if self.late_seed:
             self.config = replace(self.config, seed=self.late_seed())
-        return Mixture(self.config)
+        return Mixture(self.config, self._ledgers)
+
+    def set_seed(self, seed: int) -> None:
+        """Packing and streams depend on the seed, so sources that are open are opened again."""
+        self.late_seed = None
+        if seed == self.config.seed:
+            return
+        if "mixture" in vars(self):
+            self._ledgers = self.mixture.ledgers
+        self.config, self._opened = replace(self.config, seed=seed), None
+        for derived in ("mixture", "codec", "plan", "_columns"):
+            vars(self).pop(derived, None)
+
+    def adopt_seed(self, state: Mapping[str, Any]) -> None:
+        """Go on under a state's seed, unless the config gives one."""
+        check_format(state)
+        if self._is_seed_unset:
+            self.set_seed(state["mixture"]["seed"])
+
+    @property
+    def has_run(self) -> bool:
+        """Whether the next loader goes on from a state or from changes, and so keeps their seed."""
+        history = self.sampler and self.sampler.tracker.latest.cursor.history
+        is_inherited = self.sampler and not self.sampler.tracker.is_held
+        return bool(self.loaded or (is_inherited and history and history.changes))
 
     @cached_property
     def codec(self) -> StateCodec:
@@ -141,10 +170,14 @@ class Data:
 
     def new_sampler(self, layout: Layout, rank: int, overfits: bool = False) -> TrainingSampler:
         plan = TrainingPlan(self.mixture, repeats_first_epoch=True) if overfits else self.plan
-        sampler = TrainingSampler(plan, layout, rank, self.codec, self._is_counting)
+        sampler = TrainingSampler(plan, layout, rank, self.codec, self._is_counting, self._plan_for)
         for where in self.config.at_steps:
             sampler.steering.refuse_overfitting(where)
         return sampler
+
+    def _plan_for(self, state: Mapping[str, Any]) -> tuple[TrainingPlan, StateCodec]:
+        self.adopt_seed(state)
+        return self.plan, self.codec
 
     def place(self, sampler: TrainingSampler, state: Mapping[str, Any] | None) -> None:
         """Start a plain loop's sampler from a state, or else with the run's changes so far."""

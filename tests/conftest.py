@@ -30,6 +30,9 @@ pytest.register_assert_rewrite("support")
 def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("LIGHTNING_SAMPLING_CACHE", str(tmp_path / ".cache"))
     monkeypatch.chdir(tmp_path)
+    # `seed_everything` leaves these behind, and setting them first has them taken away.
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        monkeypatch.setenv(name, "0"), monkeypatch.delenv(name)
 
 
 @pytest.fixture

@@ -86,10 +86,8 @@ def readers_data(hub, monkeypatch):
 @pytest.mark.network
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_examples_run_and_print_what_it_shows(page, capsys, monkeypatch, readers_data):
-    # The examples seed everything and start an Accelerator, which outlive a test.
-    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
-        monkeypatch.setenv(name, "0"), monkeypatch.delenv(name)
     monkeypatch.setattr(sys, "argv", ["example.py"])
+    # The examples start an Accelerator, which outlives a test.
     AcceleratorState._reset_state(reset_partial_state=True)
     Path("docs").symlink_to(ROOT / "docs")
     namespace = {"__name__": "__main__"}

@@ -9,7 +9,7 @@ _recursive_: false
 sources: {}
 batch_size: 1
 eval_batch_size: null
-seed: 0
+seed: null
 split_seed: 0
 shuffle: true
 epoch_size: null

@@ -85,7 +85,9 @@ class Board:
         if self._unsent and not is_store_stuck():
             keys = list(self._unsent)
             texts = [self._histories[key].text() for key in keys]
-            if ask_store(lambda store: [store.multi_set(keys, texts)], _POST_PATIENCE):
+            if ask_store(
+                lambda store: [store.multi_set(keys, texts)], _POST_PATIENCE, checks=False
+            ):
                 self._unsent.clear()
 
     def freshened(self, position: Position) -> Position:

@@ -22,9 +22,7 @@ T = TypeVar("T")
 _SETUP_PATIENCE = timedelta(days=1)
 """Another rank may be building its own dataset. One that dies is noticed at once."""
 
-_FAILURE_PATIENCE = 30.0
-
-_PROCESS = uuid.uuid4().hex
+_FAILURE_PATIENCE, _FIRST_RANK_PATIENCE = 30.0, 1800.0
 
 _failures, _posts = count(1), count()
 _groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
@@ -34,8 +32,8 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def _from_all_ranks(value: T) -> list[T]:
-    """Every rank must call this. If one does not, that is an error and not a hang."""
+def gather(value: T) -> list[T]:
+    """Return each rank's value. If a rank ends without calling this, the others get an error."""
     if not is_distributed():
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
@@ -62,14 +60,14 @@ def agree_on(summarize: Callable[[], Mapping[str, Any]]) -> None:
     try:
         summary = summarize()
     except Exception as error:
-        _from_all_ranks(cause(error))
+        gather(cause(error))
         raise
-    outcomes = _from_all_ranks(make_key(repr(summary)))
+    outcomes = gather(make_key(repr(summary)))
     for rank, outcome in enumerate(outcomes):
         if isinstance(outcome, str):
             raise SamplingError(f"Rank {rank} could not set up the data. {outcome}")
     if odd := [rank for rank, outcome in enumerate(outcomes) if outcome != outcomes[0]]:
-        summaries = _from_all_ranks(summary)
+        summaries = gather(summary)
         if changes := differences(summaries[0], summaries[odd[0]]):
             raise SamplingError(
                 f"Ranks 0 and {odd[0]} have different data: {listing(changes)}. Give every rank "
@@ -77,11 +75,23 @@ def agree_on(summarize: Callable[[], Mapping[str, Any]]) -> None:
             )
 
 
-def first_posted(name: str, value: int) -> int:
-    """The value of whichever rank made this call first. No rank waits for another."""
-    key = f"lightning_sampling/{name}/{next(_posts)}"
-    answers = ask_store(lambda store: [store.compare_set(key, "", str(value))], 10.0)
-    return int(answers[0]) if answers else value
+def from_first_rank(option: str, value: str) -> str:
+    """Return the value that rank 0 gives in its matching call. Rank 0 waits for nobody."""
+    key, deadline = f"{option}/{next(_posts)}", time.monotonic() + _FIRST_RANK_PATIENCE
+    if dist.get_rank() == 0:
+        ask_store(lambda store: [store.set(key, value)], 10.0)
+        return value
+    while time.monotonic() < deadline:
+        answers = ask_store(lambda store: [store.get(key) if store.check([key]) else None], 10.0)
+        if not answers:
+            break
+        if answers[0] is not None:
+            return str(answers[0].decode())
+        time.sleep(0.02)
+    raise SamplingError(
+        f"{option}: is taken from rank 0, which has not given it. Make the training loader on "
+        f"every rank, or give {option} a number."
+    )
 
 
 def report_failure() -> Callable[[], bool]:
@@ -101,14 +111,19 @@ def report_failure() -> Callable[[], bool]:
     return have_all_failed
 
 
-def ask_store(request: Callable[[Any], Iterable[Any]], patience: float) -> list[Any]:
+def ask_store(
+    request: Callable[[Any], Iterable[Any]], patience: float, *, checks: bool = True
+) -> list[Any]:
     """What comes before the store fails or falls silent. One whose host is gone would block for
-    minutes, hence the thread."""
+    minutes, hence the thread.
+
+    `checks` first asks for the generation of keys. Without it, a write waits for no answer.
+    """
     answers: list[Any] = []
 
     def ask() -> None:
         with suppress(RuntimeError, ValueError):
-            for answer in request(_store()):
+            for answer in request(_generation.store(checks=checks)):
                 answers.append(answer)
 
     thread, seen = threading.Thread(target=ask, name=__name__, daemon=True), -1
@@ -119,21 +134,33 @@ def ask_store(request: Callable[[Any], Iterable[Any]], patience: float) -> list[
     return answers[:seen]
 
 
-def _store() -> Any:
-    """Return the part of the store that belongs to the processes which are running now.
+class _Generation:
+    """The part of the store that belongs to the processes which are running now.
 
     The store of `torchrun` outlives a restart, whose count may differ from node to node. So each
     rank claims its place in the current generation of keys. One that finds its place taken by an
     earlier process starts the next generation, and the others follow it there.
     """
-    c10d: Any = dist.distributed_c10d
-    store = c10d.PrefixStore("lightning_sampling", c10d._get_default_store())
-    generation = store.compare_set("generation", "", "0").decode()
-    while (
-        store.compare_set(f"{generation}/rank/{dist.get_rank()}", "", _PROCESS) != _PROCESS.encode()
-    ):
-        generation = store.compare_set("generation", generation, str(int(generation) + 1)).decode()
-    return c10d.PrefixStore(generation, store)
+
+    def __init__(self) -> None:
+        self._process, self._number = uuid.uuid4().hex, "0"
+
+    def store(self, *, checks: bool) -> Any:
+        c10d: Any = dist.distributed_c10d
+        store = c10d.PrefixStore("lightning_sampling", c10d._get_default_store())
+        if checks:
+            number = store.compare_set("generation", "", "0").decode()
+            while not self._claim(store, number):
+                number = store.compare_set("generation", number, str(int(number) + 1)).decode()
+            self._number = number
+        return c10d.PrefixStore(self._number, store)
+
+    def _claim(self, store: Any, number: str) -> bool:
+        holder = store.compare_set(f"{number}/rank/{dist.get_rank()}", "", self._process)
+        return bool(holder.decode() == self._process)
+
+
+_generation = _Generation()
 
 
 def join_store() -> None:

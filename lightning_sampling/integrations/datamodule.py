@@ -1,7 +1,6 @@
 """Lightning's hooks, wired to the core."""
 
 import copy
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -11,8 +10,8 @@ import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sampling.checkpoint.position import Position
-from lightning_sampling.checkpoint.ranks import agree_on, first_posted, is_distributed
-from lightning_sampling.checkpoint.state import check_format, find_state
+from lightning_sampling.checkpoint.ranks import agree_on, is_distributed
+from lightning_sampling.checkpoint.state import find_state
 from lightning_sampling.checkpoint.tracker import Tracker
 from lightning_sampling.config.module import LoaderConfig, parse, parse_loader
 from lightning_sampling.config.options import names_of, whole_number
@@ -28,6 +27,7 @@ from lightning_sampling.integrations.lightning_cli import Nested, merge_override
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
 from lightning_sampling.integrations.resume import ExactResume
 from lightning_sampling.integrations.saved_options import check_restored, saved_options
+from lightning_sampling.integrations.seed import GlobalSeed
 from lightning_sampling.integrations.varlen import Varlen
 from lightning_sampling.integrations.wrappers import follow_wrappers
 from lightning_sampling.loading.loader import SamplingLoader
@@ -37,8 +37,6 @@ from lightning_sampling.loading.sending import state_for_rank
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.report.preview import Preview
 from lightning_sampling.report.samples import ShownSamples
-
-_SEED = "PL_GLOBAL_SEED"
 
 merge_overrides()
 
@@ -68,7 +66,7 @@ class SamplingDataModule(LightningDataModule):
         batch_size: int = 1,
         *,
         eval_batch_size: int | None = None,
-        seed: int | Literal["global"] = 0,
+        seed: int | Literal["global"] | None = None,
         split_seed: int = 0,
         shuffle: bool = True,
         epoch_size: int | None = None,
@@ -99,10 +97,9 @@ class SamplingDataModule(LightningDataModule):
         }
         super().__init__()
         check_restored(given := given | unknown)
-        self._is_seed_global = isinstance(seed, str) and seed == "global"
-        awaits_seed = self._is_seed_global and _SEED not in os.environ
-        if self._is_seed_global:
-            given["seed"] = 0 if awaits_seed else _global_seed()
+        is_global = isinstance(seed, str) and seed == "global"
+        self._global_seed = GlobalSeed(is_global) if is_global or seed is None else None
+        given["seed"] = None if is_global else seed
         config, self._given = parse(given), given
         # It says where work is done, and belongs in no checkpoint and no other process.
         del self._given["executor"]
@@ -118,8 +115,8 @@ class SamplingDataModule(LightningDataModule):
                 setattr(self, name, value)
         varlen = config.lm.varlen if config.lm else False
         self._finish = Varlen(varlen, partial(getattr, self, "_running_trainer"))
-        self._core = Data(config, is_called_by_fabric)
-        self._core.late_seed = _global_seed if awaits_seed else None
+        self._core = Data(config, is_called_by_fabric, is_seed_unset=seed is None)
+        self._core.late_seed = self._global_seed.of_this_rank if self._global_seed else None
         self._failure: Exception | None = None
         self._is_moved_by_hand = False
         """Whether a state was loaded since the last `fit`, whose position is then out of date."""
@@ -195,6 +192,8 @@ class SamplingDataModule(LightningDataModule):
 
     def preview(self, epoch: int = 0, world_size: int = 1) -> Preview:
         """What an epoch held or will hold, and what is left out. It prints as a table."""
+        if self._global_seed and not (self._core.sampler or self._running_trainer):
+            self._use_seed(self._global_seed.if_changed)
         return self._core.preview(
             self._layout(world_size), whole_number("epoch", epoch), self._present()
         )
@@ -210,6 +209,8 @@ class SamplingDataModule(LightningDataModule):
     def prepare_data(self) -> None:
         """Download and fill the cache. Lightning calls this on one rank of each node."""
         try:
+            if self._global_seed and self._running_trainer:
+                self._seed_fit(self._global_seed.of_this_rank)
             self._core.prepare()
         except Exception as error:
             if not (self._running_trainer and is_distributed()):
@@ -219,6 +220,8 @@ class SamplingDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         trainer, trains = self._running_trainer, stage == "fit"
+        if self._global_seed and trainer:
+            self._seed_fit(self._global_seed.of_all_ranks)
 
         def check() -> None:
             failure, self._failure = self._failure, None
@@ -241,17 +244,16 @@ class SamplingDataModule(LightningDataModule):
                 if bucketing.max_total or self._core.config.batching == "per_source":
                     estimate_by_counting(trainer)
             self._is_set_up = True
-            # A subclass with other arguments saves its own.
-            if type(self).__init__ is SamplingDataModule.__init__:
-                self.hparams.update(saved_options(self._options()))
+            self._save_options()
 
     def train_dataloader(
         self, rank: int | None = None, world_size: int | None = None
     ) -> SamplingLoader:
         """The layout comes from the arguments, else the Trainer, else `torch.distributed`."""
-        sampler, trainer = self._new_sampler(rank, world_size), self._running_trainer
-        if self._is_seed_global:
-            _check_global_seed(self._core.mixture.config.seed, is_agreed=bool(trainer))
+        trainer, seed = self._running_trainer, self._global_seed
+        if seed and not trainer:
+            self._use_seed(seed.if_unshared if is_distributed() else seed.if_changed)
+        sampler = self._new_sampler(rank, world_size)
         if trainer and self._holder:
             # Lightning reads its length, which depends on the history, before it is held.
             cursor = self._holder.present(trainer).cursor
@@ -287,7 +289,7 @@ class SamplingDataModule(LightningDataModule):
                 if isinstance(callback, HeldOutCheck):
                     callback.state = find_state(state_dict)
             return
-        check_format(state_dict)
+        self._core.adopt_seed(state_dict)
         self._core.loaded, self._core.recalled = state_dict, None
         if not (trainer and self._holder):
             self._is_moved_by_hand, self._core.asked = True, {}
@@ -318,6 +320,24 @@ class SamplingDataModule(LightningDataModule):
         """The callback that holds this module's position under its Trainer."""
         callbacks = getattr(self.trainer, "callbacks", ())
         return next((c for c in callbacks if isinstance(c, ExactResume) and c.module is self), None)
+
+    def _seed_fit(self, global_seed: Callable[[], int]) -> None:
+        """Give a Trainer's first `fit` the global seed, and any later one the seed of that."""
+        trainer = self.trainer
+        if trainer is None or trainer.state.fn != "fit":
+            return
+        earlier = [c for c in getattr(trainer, "callbacks", ()) if isinstance(c, ExactResume)]
+        self._use_seed((lambda: earlier[0].seed) if earlier else global_seed)
+
+    def _use_seed(self, find: Callable[[], int | None]) -> None:
+        # All ranks must ask, whatever each then does with the answer.
+        if (seed := find()) is not None and not self._core.has_run:
+            self._core.set_seed(seed)
+
+    def _save_options(self) -> None:
+        # A subclass with other arguments saves its own.
+        if type(self).__init__ is SamplingDataModule.__init__:
+            self.hparams.update(saved_options(self._options()))
 
     def _present(self) -> Position:
         if self.trainer and self._holder and not self._is_moved_by_hand:
@@ -422,29 +442,15 @@ class _SetUp(Callback):
         if isinstance(module, SamplingDataModule) and not module._is_set_up:
             SamplingDataModule.setup(module, stage)
 
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Save the options again, since the checkpoint may have brought another seed."""
+        module = trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(module, SamplingDataModule):
+            module._save_options()
+
 
 def core_of(module: SamplingDataModule) -> Data:
     """For our commands and tasks, without making the core a public attribute."""
     return module._core
-
-
-def _global_seed() -> int:
-    if _SEED not in os.environ:
-        raise SamplingError(
-            "seed: 'global' takes the seed of seed_everything, which has not been called. Call it "
-            "before the data is used, or give a number."
-        )
-    return int(os.environ[_SEED])
-
-
-def _check_global_seed(seed: int, is_agreed: bool) -> None:
-    if not is_agreed and is_distributed() and (other := first_posted("seed", seed)) != seed:
-        raise SamplingError(
-            f"seed: 'global' is {seed} on this rank and {other} on another, so they would repeat "
-            "and skip rows. Give a number, or make the module before seeding each rank apart."
-        )
-    if not is_distributed() and (now := int(os.environ.get(_SEED, seed))) != seed:
-        warn(
-            f"seed: 'global' took {seed}, but seed_everything has since been given {now}. In a "
-            "sweep, call it before the module is made."
-        )

@@ -50,13 +50,15 @@ class ExactResume(Callback):
         self._plateau = PlateauStep()
         # Now, since a checkpoint that is saved on an exception must not wait for a file.
         self._held_out = never_trained_on(data.mixture, None)
-        streams = (s.name for s in data.plan.sources.values() if isinstance(s, StreamedSource))
-        left_out = {name: data.codec.probe(name).left_out for name in streams}
-        self._mixture: dict[str, Any] = {**data.codec.signature, "left out": left_out}
+        self._mixture = _signature(data)
         if earlier and not differences(earlier._mixture, self._mixture):
             self.tracker, self._counters = earlier.tracker, earlier._counters
             before = {"mixture": earlier._mixture, "held_out": earlier._held_out}
             self._held_out = never_trained_on(data.mixture, before)
+
+    @property
+    def seed(self) -> int:
+        return int(self._mixture["seed"])
 
     @property
     def position(self) -> Position | None:
@@ -113,14 +115,16 @@ class ExactResume(Callback):
             )
             return
         loop = checkpoint.get("loops", {}).get("fit_loop")
-        internals.rewrite_loop(loop, *self._settle(trainer, self._load(state)), self._counters)
+        internals.rewrite_loop(
+            loop, *self._settle(trainer, self._load(trainer, state)), self._counters
+        )
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._is_ours(trainer):
             self._forget()
             return
         state, position = self._data.take_loaded(), self.position
-        position = self._load(state) if state else position
+        position = self._load(trainer, state) if state else position
         if position and (state or (position.cursor.position and not self._is_loop_rewritten)):
             internals.rewrite_live_loop(trainer, *self._settle(trainer, position), self._counters)
         else:
@@ -220,7 +224,11 @@ class ExactResume(Callback):
         # Last, so that a signal handler which saves in between commits again.
         self._global_step = trainer.global_step
 
-    def _load(self, state: Mapping[str, Any]) -> Position:
+    def _load(self, trainer: Trainer, state: Mapping[str, Any]) -> Position:
+        self._data.adopt_seed(state)
+        self._mixture = _signature(self._data)
+        if any(each.plan.mixture is not self._data.mixture for each in _samplers_in_use(trainer)):
+            internals.reload_train_loader(trainer)
         position = resumed(state, self._data.codec, self._new_sampler().steering)
         self._counters = internals.Counters(**state["trainer"]) if "trainer" in state else None
         self._plateau = PlateauStep(state.get("plateau", {}))
@@ -314,6 +322,13 @@ class ExactResume(Callback):
             sampler.plan.batcher(sampler.layout, cursor).steps_before is not None
         )
         return self._has_set_length and len(internals.train_loaders(trainer)) == 1
+
+
+def _signature(data: Data) -> dict[str, Any]:
+    """Describe a mixture, with the first rows that each stream's filter leaves out."""
+    streams = (s.name for s in data.plan.sources.values() if isinstance(s, StreamedSource))
+    left_out = {name: data.codec.probe(name).left_out for name in streams}
+    return {**data.codec.signature, "left out": left_out}
 
 
 def _warn_of_uneven_epochs(sampler: TrainingSampler) -> None:

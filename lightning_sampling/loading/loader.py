@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -97,6 +97,9 @@ class SamplingLoader(DataLoader[Any]):
         # A generator: Lightning calls `iter` before `set_epoch`, and workers must start after it.
         sampler, relay, self.relay = self.steps, self.relay, None
         sampler.check_ranks()
+        if isinstance(sampler, TrainingSampler):
+            # A state may have brought another seed since the loader was made.
+            self.config = replace(self.config, seed=sampler.plan.mixture.config.seed)
         steps = (relay and relay.steps) or sampler.begin()
         iteration = self._iterations = self._iterations + 1
         assert self.generator is not None

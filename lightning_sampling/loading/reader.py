@@ -50,10 +50,14 @@ class BatchReader(Dataset[Any]):
         return {**vars(self), "_gathers": {}, "_servers": {}}
 
     def admit(self, sources: Mapping[int, Source], config: Config) -> bool:
-        """Whether any of these is new, as one is that a change has turned on."""
-        if sources.keys() <= self._sources.keys():
+        """Read these training sources from now on, and return whether any of them is new.
+
+        A source is new if a change has turned it on, or a state has brought another seed.
+        """
+        if all(self._sources.get(number) is source for number, source in sources.items()):
             return False
-        self._sources, self._gathers = {**self._sources, **sources}, {}
+        self._sources, self._seed = {**self._sources, **sources}, config.seed
+        self._gathers, self._servers = {}, {}
         self._excluding |= {n for n, source in sources.items() if len(source.excluded)}
         self._parts = parts_of(self._sources.values(), config)
         return True
@@ -121,7 +125,7 @@ class BatchReader(Dataset[Any]):
             key = make_key(self._seed, "collate", first.name, task.epoch, int(task.draws[0]))
             try:
                 with borrowed(key):
-                    return collate_fn(rows)
+                    return first.finish.collate_generators.call(key, collate_fn, rows)
             except StopIteration as error:
                 # A DataLoader would take it for the end of the epoch.
                 raise SamplingError(

@@ -148,11 +148,14 @@ class TrainingSampler(StepSampler):
     """Follows `set_epoch`, and reports each batch to its tracker.
 
     `is_counting` tells, inside `set_epoch`, whether the caller merely counts its iterations.
+    `plan_for` gives the plan and the codec that go on from a state, whose seed may be another.
     """
 
     plan: TrainingPlan
     goes_on_after_break = False
     """Whether a pass that was given up is followed by its rest, and not begun again."""
+    _is_epoch_set = False
+    """Whether the user sets the epochs. If not, the length after a whole pass is the next one's."""
 
     def __init__(
         self,
@@ -161,9 +164,10 @@ class TrainingSampler(StepSampler):
         rank: int,
         codec: StateCodec,
         is_counting: Callable[[], bool],
+        plan_for: Callable[[Mapping[str, Any]], tuple[TrainingPlan, StateCodec]],
     ) -> None:
         super().__init__(plan, layout, rank)
-        self._codec, self._is_counting = codec, is_counting
+        self._codec, self._is_counting, self._plan_for = codec, is_counting, plan_for
         self.steering = Steering(plan, layout, rank, codec.probe)
         self.tracker = Tracker(self.steering.localized(Position()))
         self.has_streams = bool(self.tracker.start.streams)
@@ -175,20 +179,21 @@ class TrainingSampler(StepSampler):
     @epoch.setter
     def epoch(self, epoch: int) -> None:
         self.tracker.asked_epoch = whole_number("epoch", epoch)
+        self._is_epoch_set = True
 
     def set_epoch(self, epoch: int) -> None:
         if not self._is_counting():
             self.epoch = epoch
         elif self.tracker.handed_out and self.tracker.asked_epoch is None:
             # Such a count starts from 0 and knows of no resume, so we keep our own.
-            self.epoch += 1
+            self.tracker.asked_epoch = self.epoch + 1
 
     def __len__(self) -> int:
         """Always the whole epoch's, since Lightning counts a resumed epoch's batches against it."""
         layout, plan, tracker = self.layout, self.plan, self.tracker
         has_ended = tracker.handed_out and tracker.handed_out.has_ended and tracker.is_epoch_over
         cursor = tracker.latest.cursor.in_epoch(
-            self.epoch + bool(has_ended and not tracker.is_held)
+            self.epoch + bool(has_ended and not self._is_epoch_set)
         )
         if not (count := plan.steps(layout, cursor)):
             need = f"world size {layout.world_size}" + " and drop_last" * layout.drop_last
@@ -211,6 +216,10 @@ class TrainingSampler(StepSampler):
         return self._codec.save(self.tracker.position, self.layout)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        plan, codec = self._plan_for(state)
+        if codec is not self._codec:
+            self.plan, self._codec = plan, codec
+            self.steering = Steering(plan, self.layout, self.rank, codec.probe)
         self.tracker = Tracker(self.steering.localized(resumed(state, self._codec, self.steering)))
 
     def inherit(self, other: Position) -> None:

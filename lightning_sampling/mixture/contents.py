@@ -142,8 +142,8 @@ class Contents:
             is_custom = dataset.format["type"] == "custom"
             return SizedSplit(table, True, is_custom=is_custom, classes=classes)
         if not is_stream(dataset):
-            rows = DatasetRows(f"{source.where}.dataset", dataset)
             is_custom = type(dataset) not in _IN_MEMORY
+            rows = DatasetRows(f"{source.where}.dataset", dataset, is_custom)
             return SizedSplit(rows, False, is_custom=is_custom, classes=classes)
         seed = make_key(self._config.split_seed, "iterable", source.name)
         parts = iterable_parts(source.where, dataset, seed, bool(source.self_sharding), list(files))

@@ -28,6 +28,7 @@ from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.log import packed_rows
 from lightning_sampling.plan.schedule import Schedule
 from lightning_sampling.plan.terms import Terms
+from lightning_sampling.sources.bad_rows import Ledger
 from lightning_sampling.sources.engine import Engine
 from lightning_sampling.sources.functions import resolve
 from lightning_sampling.sources.source import Source
@@ -40,7 +41,8 @@ MOST_WARNINGS = 12
 class Mixture:
     """Sources are numbered in the order of their names. Partitions replace their whole."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, ledgers: Mapping[str, Ledger] = {}) -> None:
+        """`ledgers` hold the bad rows that were met while the sources were open before."""
         self.config = config
         keys = "collate_fn", "eval_collate_fn"
         collate_fns = {key: resolve(getattr(config, key), key) for key in keys}
@@ -51,7 +53,8 @@ class Mixture:
         with closing(Engine(config.executor)) as engine:
             for source in config.sources.values():
                 kind = OnDemandRecipe if source.on_demand else Recipe
-                recipe = kind(source, config, self.tokenizer, collate_fns, engine)
+                ledger = ledgers.get(source.name) or Ledger(source.max_bad_rows)
+                recipe = kind(source, config, self.tokenizer, collate_fns, engine, ledger)
                 made, used = open_source(recipe)
                 for name in made:
                     if name in by_name or (name != source.name and name in config.sources):

@@ -28,6 +28,7 @@ from lightning_sampling.sources.keys import KeyColumn
 from lightning_sampling.sources.parcel import title
 from lightning_sampling.sources.prepared import prepared
 from lightning_sampling.sources.preprocess import Preprocessor
+from lightning_sampling.sources.random_rows import find_random_row
 from lightning_sampling.sources.runners import SourceRunner
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.sized import SizedSource
@@ -50,6 +51,7 @@ class Recipe:
         tokenizer: Tokenizer | None,
         collate_fns: Mapping[str, Function | None],
         engine: Engine,
+        ledger: Ledger,
     ) -> None:
         self.source, self.config, self._tokenizer = source, config, tokenizer
         self.preprocessor = Preprocessor.of(source, config.split_seed)
@@ -58,7 +60,7 @@ class Recipe:
         self.runner = SourceRunner(engine, source.num_proc, titles)
         self.unused = Counter[str]()
         """What is neither trained on nor evaluated, by reason."""
-        self.bad_rows = BadRows(Ledger(source.max_bad_rows), "")
+        self.bad_rows = BadRows(ledger, "")
         self._note_warnings = NoteWarnings(source.where)
         options = dict.fromkeys(chain(*TRANSFORMS.values()))
         given = {key: resolve(getattr(source, key), f"{source.where}.{key}") for key in options}
@@ -99,8 +101,21 @@ class Recipe:
     def parsed(self, rows: Rows, unparsed: Sequence[Failure]) -> Selection:
         if isinstance(rows, TokenFiles) and not self.source.map:
             rows.check_ids(self._tokenizer.vocabulary if self._tokenizer else None)
+        self._refuse_random(rows)
         self.leave_out(unparsed)
         return Selection.whole(self.source.where, rows).without(ints([f.row for f in unparsed]))
+
+    def _refuse_random(self, rows: Rows) -> None:
+        """What is cached is read once, so a dataset's own augmentation would never change again."""
+        given = {"map": self.source.map, "filter": self.source.filter, "lm": self.config.lm}
+        options = [option for option, value in given.items() if value is not None]
+        if options and (row := find_random_row(rows)) is not None:
+            raise SamplingError(
+                f"{self.source.where}.dataset: gives other values each time that row {row:,} is "
+                f"read, and {' and '.join(options)} would cache the outcome of one reading for all "
+                "epochs. Move the dataset's random augmentation to transform or train_transform, "
+                "which run at each draw."
+            )
 
     def leave_out(self, failures: Sequence[Failure]) -> None:
         self.bad_rows.count_at_setup(failures)

@@ -120,7 +120,8 @@ class OnDemandSource(SizedSource):
             return rows
         # By the row and not by the draw, since a row is to be the same each time that it comes.
         keys = (make_key(self._map_key, number) for number in numbers)
-        return map_seeded(lambda at, row: self._preprocessor.changed(row, numbers[at]), rows, keys)
+        change, held = self._preprocessor.changed, self._preprocessor.generators
+        return map_seeded(lambda at, row: change(row, numbers[at]), rows, keys, held)
 
     def _stand_ins(
         self, lost: Request, barred: Barred, failures: Iterable[Failure] | None, room: Floats | None

@@ -26,9 +26,10 @@ _MOST_FILES = 10_000
 class DatasetRows(Rows):
     """Anything with `__len__` and `__getitem__`."""
 
-    def __init__(self, where: str, dataset: Any) -> None:
+    def __init__(self, where: str, dataset: Any, is_custom: bool = False) -> None:
         self._dataset, self._where = dataset, where
         self._size = len(dataset)
+        self.custom_dataset = dataset if is_custom else None
         self._files = mapped_files(where, [dataset, *getattr(dataset, "__dict__", {}).values()])
 
     def __len__(self) -> int:

@@ -17,7 +17,8 @@ from lightning_sampling.storage.rows import ArrowView, undecoded
 class HuggingFaceRows(DatasetRows):
     def __init__(self, where: str, dataset: datasets.Dataset) -> None:
         gives_tables = dataset.format["type"] in ("arrow", "pandas", "polars")
-        super().__init__(where, dataset.with_format(None) if gives_tables else dataset)
+        is_custom = dataset.format["type"] == "custom"
+        super().__init__(where, dataset.with_format(None) if gives_tables else dataset, is_custom)
         rows = getattr(dataset.data, "blocks", [[dataset.data]])
         blocks = [(len(row[0]), [t.path for t in row if hasattr(t, "path")]) for row in rows]
         is_mapped = any(paths for _, paths in blocks)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from lightning_sampling.config.source import SourceConfig
@@ -9,7 +10,7 @@ from lightning_sampling.errors import SamplingError, harmless
 from lightning_sampling.sources.batched import Batched
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.media import with_references
-from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.randomness import HeldGenerators, borrowed
 from lightning_sampling.sources.selection import row_error
 from lightning_sampling.storage.failures import BadRow, attempt
 from lightning_sampling.storage.fingerprint import Examined, examine, fingerprint
@@ -48,6 +49,11 @@ class Preprocessor:
         return cls(
             source.where, keep, change, examined, digest, identity, source.max_bad_rows, batched
         )
+
+    @cached_property
+    def generators(self) -> HeldGenerators:
+        """Those that `map` holds."""
+        return HeldGenerators(self.map)
 
     def has_changed(self) -> bool:
         """Whether a function is no longer what it was before any call."""

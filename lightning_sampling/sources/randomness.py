@@ -1,4 +1,4 @@
-"""Lend the global random generators to users' functions, and hand them back untouched."""
+"""Lend the random generators to users' functions, and hand them back untouched."""
 
 import pickle
 import random
@@ -6,15 +6,51 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import starmap
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.plan.integers import make_key
+from lightning_sampling.sources import generators
+from lightning_sampling.sources.generators import Generator
+
+T = TypeVar("T")
 
 IN_TURN = threading.RLock()
 """Held by a part while it has the generators, which the threads of an executor share."""
+
+
+class HeldGenerators:
+    """The generators that some of the user's objects hold. Each process finds those of its copy."""
+
+    def __init__(self, *holders: object) -> None:
+        self._holders, self._uses = holders, 0
+        self._found: list[Generator] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HeldGenerators, self._holders
+
+    def find(self) -> list[Generator]:
+        # An object may make its generator when it is first called, so it is searched twice.
+        if self._uses < 2:
+            self._found, self._uses = generators.held_by(*self._holders), self._uses + 1
+        return self._found
+
+    def call(self, key: int, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function with the generators seeded. They are put back afterwards, since the
+        user's other code may draw from them too."""
+        if not (found := self.find()):
+            return function(*arguments)
+        states = list(map(generators.state_of, found))
+        try:
+            for number, generator in enumerate(found):
+                generators.seed(generator, make_key(key, "held", number))
+            return function(*arguments)
+        finally:
+            for generator, state in zip(found, states, strict=True):
+                generators.restore(generator, state)
 
 
 def _reseed(key: int) -> None:
@@ -38,16 +74,19 @@ def borrowed(key: int | None = None) -> Iterator[None]:
 
 
 def map_seeded(
-    function: Callable[[int, Any], Any], values: Iterable[Any], keys: Iterable[int] | None
-) -> list[Any]:
-    """`function(index, value)` of each value, with the generators seeded by that value's key."""
+    function: Callable[[int, Any], T],
+    values: Iterable[Any],
+    keys: Iterable[int] | None,
+    held: HeldGenerators,
+) -> list[T]:
+    """Call `function(index, value)` on each value, with all generators seeded by its key."""
     if keys is None:
         return list(starmap(function, enumerate(values)))
     results = []
     with borrowed():
         for index, (value, key) in enumerate(zip(values, keys, strict=False)):
             _reseed(key)
-            results.append(function(index, value))
+            results.append(held.call(key, function, index, value))
     return results
 
 

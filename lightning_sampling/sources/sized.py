@@ -14,6 +14,7 @@ from lightning_sampling.plan.permutation import permute
 from lightning_sampling.plan.sorting import Floats
 from lightning_sampling.plan.subset import Subset
 from lightning_sampling.sources.bad_rows import BadRows
+from lightning_sampling.sources.randomness import HeldGenerators
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.source import (
     Entries,
@@ -83,6 +84,19 @@ class SizedSource(Source):
         return request._replace(padded=self._padded(request, barred))
 
     def server(self, seed: int) -> Callable[[Request], Served]:
+        serve, dataset = self._server(seed), self.selection.rows.custom_dataset
+        if dataset is None:
+            return serve
+        held = HeldGenerators(dataset)
+
+        def serve_seeded(request: Request) -> Served:
+            # No other batch of the epoch, on any rank, begins with this draw.
+            key = make_key(seed, "dataset", self.name, request.epoch, int(request.draws[0]))
+            return held.call(key, serve, request)
+
+        return serve_seeded
+
+    def _server(self, seed: int) -> Callable[[Request], Served]:
         finish = self.finish
         if self.bad_rows.limit or finish.changes_rows or finish.fields or finish.collate_fn:
             return super().server(seed)

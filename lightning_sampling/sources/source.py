@@ -13,6 +13,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from lightning_sampling.errors import SamplingError, harmless, listing
@@ -25,7 +26,7 @@ from lightning_sampling.sources.classes import Renumbering
 from lightning_sampling.sources.fields import Fields, pick
 from lightning_sampling.sources.functions import Function
 from lightning_sampling.sources.lengths import Lengths
-from lightning_sampling.sources.randomness import map_seeded
+from lightning_sampling.sources.randomness import HeldGenerators, map_seeded
 from lightning_sampling.sources.selection import row_error
 from lightning_sampling.storage.failures import BadRow, Failure, attempt
 from lightning_sampling.storage.rows import ArrowView
@@ -98,6 +99,15 @@ class Finish:
     fields: Fields | None
     collate_fn: Function | None
     renumberings: tuple[Renumbering, ...] = ()
+
+    @cached_property
+    def generators(self) -> HeldGenerators:
+        """Those that the transforms hold."""
+        return HeldGenerators(*self.transforms.values())
+
+    @cached_property
+    def collate_generators(self) -> HeldGenerators:
+        return HeldGenerators(self.collate_fn)
 
     @property
     def changes_rows(self) -> bool:
@@ -259,7 +269,9 @@ class Source(ABC):
             )
 
         keys = (make_key(seed, "transform", self.name, *draw) for draw in reading.seeds)
-        return map_seeded(finish, reading.values, keys if self.finish.transforms else None)
+        return map_seeded(
+            finish, reading.values, keys if self.finish.transforms else None, self.finish.generators
+        )
 
     def _finished(self, value: Any, place: Callable[[], str]) -> Any:
         try:

@@ -36,6 +36,9 @@ class Stretch(NamedTuple):
 
 
 class Rows(ABC):
+    custom_dataset: Any = None
+    """The user's object, if reading a row runs its code."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 

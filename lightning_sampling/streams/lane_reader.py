@@ -251,7 +251,7 @@ class LaneReader:
             return attempt(change, value, name) if self._limit else change(value, name)
 
         keys = (make_key("map", stream.where, *item[1:]) for item in items)
-        return map_seeded(changed, values, keys)
+        return map_seeded(changed, values, keys, stream.preprocessor.generators)
 
     def _parts(self, lap: int) -> list[int]:
         if self._assigned[0] != lap:

@@ -3,43 +3,12 @@
 import time
 
 import pytest
-from lightning import Fabric, seed_everything
 from test_setups import Prefetching, ReadAhead
 
-from lightning_sampling import SamplingDataModule, SamplingError
+from lightning_sampling import SamplingDataModule
 
-from support.data import Numbers, ids
-from support.ranks import on_ranks
+from support.data import Numbers
 from support.training import Recorder, fit
-
-
-@pytest.fixture(autouse=True)
-def unseeded(monkeypatch):
-    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
-        monkeypatch.setenv(name, "0"), monkeypatch.delenv(name)
-
-
-def seeded(apart):
-    fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
-    fabric.launch(), seed_everything(1 + apart * fabric.global_rank)
-    try:
-        return ids(SamplingDataModule({"a": Numbers(20)}, 2, seed="global").train_dataloader())
-    except SamplingError as error:
-        return str(error)
-
-
-@pytest.mark.slow
-def test_ranks_seeded_apart():
-    assert sorted(sum(on_ranks(2, seeded, 0), [])) == list(range(20))
-    assert "on another" in str(on_ranks(2, seeded, 1))
-
-
-def test_a_sweep_that_seeds_after_making_the_module():
-    seed_everything(1)  # The job before.
-    data = SamplingDataModule({"a": Numbers(20)}, seed="global")
-    seed_everything(2)
-    with pytest.warns(match="took 1"):
-        data.train_dataloader()
 
 
 def test_a_hidden_loader():

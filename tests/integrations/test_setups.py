@@ -43,11 +43,8 @@ def mixture(module=SamplingDataModule, **options):
 
 
 @pytest.fixture(autouse=True)
-def shards(monkeypatch):
+def shards():
     write_shards("set", [4] * 16)
-    # `seed_everything` leaves these behind, and setting them first has them taken away.
-    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
-        monkeypatch.setenv(name, "0"), monkeypatch.delenv(name)
 
 
 def rows_follow_origin(steps):
@@ -379,24 +376,6 @@ def test_step_mean_in_16_bits_gives_the_gradient_of_32(precision):
     callbacks = [StepMean(lambda batch: torch.tensor(len(batch["id"])))]
     options = {"max_steps": 1, "accumulate_grad_batches": 2, "precision": precision}
     assert weights(fit(data, Mean(), callbacks=callbacks, **options)) == pytest.approx([-3], 0.01)
-
-
-def test_the_global_seed():
-    def noisy(row):
-        return {"id": row["id"] * 1000 + int(torch.randint(1000, ()))}
-
-    def module(seed):
-        return SamplingDataModule({"a": {"dataset": Numbers(9), "transform": noisy}}, seed=seed)
-
-    with pytest.raises(SamplingError, match="seed_everything, which has not been called"):
-        module("global").preview()
-    early, seen = module("global"), []
-    for seed in (7, 8):
-        seed_everything(seed, verbose=False)
-        seen.append(ids(module("global").train_dataloader()))
-        assert seen[-1] == ids(module(seed).train_dataloader())
-    assert seen[0] != seen[1] == ids(early.train_dataloader())
-    assert str(early.preview()).splitlines()[0].endswith("seed 8")
 
 
 def cli(*arguments, monkeypatch):

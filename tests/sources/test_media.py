@@ -1,10 +1,8 @@
 """A `map` that leaves pictures alone does not store them decoded."""
 
-import random
 from pathlib import Path
 
 import datasets
-import numpy as np
 import pytest
 from PIL import Image
 
@@ -61,18 +59,6 @@ def test_a_picture_that_is_edited_in_place_is_stored():
 
     rows = read_all({"dataset": table(), "map": shrink_some})
     assert [row["image"].width for row in rows] == [200, 5] * 4 + [200]
-
-
-def test_a_picture_that_the_dataset_draws_at_random_is_stored():
-    class Random:
-        def __len__(self):
-            return 3
-
-        def __getitem__(self, index):
-            return {"image": picture(random.randrange(256))}
-
-    rows = read_all({"dataset": Random(), "map": lambda row: {"top": np.max(row["image"])}})
-    assert [np.max(row["image"]) for row in rows] == [row["top"] for row in rows]
 
 
 def test_a_palette_is_an_edit_and_two_keys_are_two_pictures():

@@ -1,0 +1,49 @@
+"""Find the seed that `seed_everything` has set. Of several ranks, the first one's counts."""
+
+import os
+
+from lightning_sampling.checkpoint.ranks import from_first_rank, gather
+from lightning_sampling.errors import SamplingError
+
+
+class GlobalSeed:
+    """The seed of a module whose `seed` is unset, or is `global` and so insists on one."""
+
+    def __init__(self, is_required: bool) -> None:
+        self._is_required = is_required
+        self._last_seen: str | None = None
+        self._is_shared = False
+
+    def of_this_rank(self) -> int:
+        return self._number(self._read())
+
+    def of_all_ranks(self) -> int:
+        """Every rank must call this, as under a Trainer they do."""
+        return self._number(gather(self._read())[0])
+
+    def if_changed(self) -> int | None:
+        """Return this rank's seed if `seed_everything` has set another since the last call."""
+        before = self._last_seen
+        return None if self._read() == before else self.of_this_rank()
+
+    def if_unshared(self) -> int | None:
+        """Return the first rank's seed at the first call, and None at later ones.
+
+        In a plain loop, a rank may make further loaders alone, and must not wait for another then.
+        """
+        if self._is_shared:
+            return None
+        seed, self._is_shared = self._number(from_first_rank("seed", self._read() or "")), True
+        return seed
+
+    def _read(self) -> str | None:
+        self._last_seen = os.environ.get("PL_GLOBAL_SEED")
+        return self._last_seen
+
+    def _number(self, text: str | None) -> int:
+        if not text and self._is_required:
+            raise SamplingError(
+                "seed: 'global' takes the seed of seed_everything, which has not been called. Call "
+                "it before the data is used, or give a number."
+            )
+        return int(text or 0)

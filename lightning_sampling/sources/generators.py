@@ -1,0 +1,124 @@
+"""Find the random generators that a user's function or dataset holds, and seed them.
+
+A copy of such an object in each worker would draw the same numbers in every worker and epoch.
+
+>>> from functools import partial
+>>> add_noise = partial(print, steps=[{"rng": np.random.default_rng()}])
+>>> len(held_by(add_noise))
+1
+"""
+
+import gc
+import random
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from logging import Logger
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_sampling.storage.packages import is_installed
+from lightning_sampling.storage.reach import contents
+
+Generator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
+
+_MOST_ITEMS = 256
+"""Of each list or dict. A longer one holds rows, and searching those would take as long as reading
+them."""
+_GLOBAL = random._inst, np.random.mtrand._rand, torch.default_generator
+_ATOMS = str, int, float, bool, bytes, type(None)
+_FRAMEWORKS = "lightning", "pytorch_lightning", "lightning_sampling"
+
+
+def held_by(*roots: object) -> list[Generator]:
+    """List the generators that objects refer to, apart from the global ones, in a fixed order."""
+    found: list[Generator] = []
+    # The values keep the objects alive, so that no id is used twice.
+    seen: dict[int, object] = {id(each): each for each in _GLOBAL}
+    waiting = list(roots)
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        kind = type(value)  # `isinstance` would wake a lazy proxy.
+        if issubclass(kind, np.random.Generator):
+            waiting.append(value.bit_generator)  # type: ignore[attr-defined]
+        elif not issubclass(kind, Generator):
+            waiting += _referents(value)
+        elif not issubclass(kind, random.SystemRandom):
+            found.append(value)  # type: ignore[arg-type]
+    return found
+
+
+def _referents(value: Any) -> Iterable[object]:
+    kind = type(value)
+    if kind in _ATOMS:
+        return []
+    if issubclass(kind, list | tuple | dict):
+        items = dict.values(value) if issubclass(kind, dict) else value
+        return [*islice(items, _MOST_ITEMS), getattr(value, "__dict__", None)]
+    if kind is FunctionType:
+        cells = map(contents, value.__closure__ or ())
+        return [*cells, value.__defaults__, value.__kwdefaults__, *_globals_of(value)]
+    if issubclass(kind, type):
+        is_own = not is_installed(str(value.__module__))
+        return [*vars(value).values(), *value.__bases__] if is_own else []
+    # A method of a model or a data module leads to these, and from them to all of the program.
+    is_framework = str(kind.__module__).partition(".")[0] in _FRAMEWORKS
+    if is_framework or issubclass(kind, ModuleType | FrameType | Logger):
+        return []
+    return gc.get_referents(value)
+
+
+def _globals_of(function: FunctionType) -> list[object]:
+    """List the globals that a function of the user's names, also in the user's other modules."""
+    if is_installed(function.__module__ or "__main__"):
+        return []
+    names = list(_names_in(function.__code__))
+    named = [function.__globals__.get(name) for name in names]
+    modules = [m for m in named if type(m) is ModuleType and not is_installed(m.__name__)]
+    return named + [vars(module).get(name) for module in modules for name in names]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def seed(generator: Generator, key: int) -> None:
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = type(generator)(key).state
+    elif isinstance(generator, np.random.RandomState):
+        seed(generator._bit_generator, key)
+        # This also drops the second of a pair of normal draws, which it may have kept.
+        generator.set_state(generator._bit_generator.state)  # type: ignore[arg-type]
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(key)
+    else:
+        generator.seed(key)
+
+
+def state_of(generator: Generator) -> Any:
+    if isinstance(generator, np.random.BitGenerator):
+        return generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy()
+    return generator.getstate()
+
+
+def restore(generator: Generator, state: Any) -> None:
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(torch.from_numpy(state))
+    else:
+        generator.setstate(state)
