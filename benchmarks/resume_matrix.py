@@ -3,7 +3,8 @@
     python -m benchmarks.resume_matrix
 
 A scenario is exact if the steps before the checkpoint and those after the resume together have the
-unbroken run's samples, epochs and `batch_idx`, and the final weights are the same.
+unbroken run's samples, epochs and `batch_idx`, its validations and its ends of epochs, and the final
+weights are the same. Where there is validation, a plateau scheduler follows it.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_sampling import SamplingDataModule
@@ -51,30 +53,48 @@ SCENARIOS = [
 
 
 class Model(LightningModule):
-    def __init__(self, scheduled: bool, fails_at: int | None = None) -> None:
+    def __init__(self, scenario: Scenario, fails_at: int | None = None) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(()))
-        self.scheduled, self.fails_at = scheduled, fails_at
-        self.steps: list[tuple[int, int, list[int]]] = []
+        self.scenario, self.fails_at = scenario, fails_at
+        self.events: list[tuple[Any, ...]] = []
 
     def training_step(self, batch: torch.Tensor, batch_idx: int) -> torch.Tensor:
         if self.global_step == self.fails_at:
             raise InterruptedError
-        self.steps.append((self.current_epoch, batch_idx, batch.tolist()))
+        self.events.append((self.current_epoch, batch_idx, batch.tolist()))
         return (self.weight - batch.float().sin()).square().mean()
 
     def validation_step(self, batch: torch.Tensor) -> None:
-        pass
+        self.log("stalled", 1.0)
+
+    def on_validation_epoch_end(self) -> None:
+        self.events.append(("validation", self.global_step))
+
+    def on_train_epoch_end(self) -> None:
+        # Lightning also calls this where `max_steps` cuts an epoch short.
+        if self.global_step % STEPS == 0:
+            self.events.append(("epoch end", self.global_step))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["events"] = list(self.events)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.events = list(checkpoint["events"])
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.SGD(self.parameters(), 0.1, momentum=0.5)
-        if not self.scheduled:
-            return optimizer
-        # Reading this makes Lightning build the loader early. A run that stops at `max_steps` must
-        # have the same schedule as the others, so the figure itself is not used.
-        assert self.trainer.estimated_stepping_batches
-        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, STEPS * EPOCHS)
-        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+        schedulers: list[dict[str, Any]] = []
+        if self.scenario.validates:
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+            schedulers.append({"scheduler": plateau, "monitor": "stalled"})
+        if self.scenario.scheduled:
+            # Reading this makes Lightning build the loader early. A run that stops at `max_steps`
+            # must have the same schedule as the others, so the figure itself is not used.
+            assert self.trainer.estimated_stepping_batches
+            linear = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, STEPS * EPOCHS)
+            schedulers.append({"scheduler": linear, "interval": "step"})
+        return [optimizer], schedulers
 
 
 class Stock(LightningDataModule):
@@ -124,8 +144,8 @@ def is_exact(scenario: Scenario, make_data: Callable[[int], LightningDataModule]
 
     at_epoch_end = kind == "epoch end" or "last batch" in kind
     stop = 2 * STEPS if at_epoch_end else STEPS + 2
-    whole, resumed = Model(scenario.scheduled), Model(scenario.scheduled)
-    first = Model(scenario.scheduled, stop if kind == "on an exception" else None)
+    whole, resumed = Model(scenario), Model(scenario)
+    first = Model(scenario, stop if kind == "on an exception" else None)
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/step={stop}.ckpt"
         saving: dict[str, Any] = {"dirpath": folder, "filename": "{step}", "save_top_k": -1}
@@ -149,10 +169,11 @@ def is_exact(scenario: Scenario, make_data: Callable[[int], LightningDataModule]
                 )
             fit(first, callbacks=[ModelCheckpoint(**saving)], enable_checkpointing=True, **stopping)
         fit(whole)
-        fit(resumed, path)
-    return first.steps[:stop] + resumed.steps == whole.steps and bool(
-        resumed.weight == whole.weight
-    )
+        try:
+            fit(resumed, path)
+        except MisconfigurationException:
+            return False  # The scheduler's metric is missing, since its validation was skipped.
+    return resumed.events == whole.events and bool(resumed.weight == whole.weight)
 
 
 def main() -> None:

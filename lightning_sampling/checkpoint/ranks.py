@@ -4,6 +4,7 @@ import threading
 import time
 import uuid
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
@@ -22,9 +23,10 @@ T = TypeVar("T")
 _SETUP_PATIENCE = timedelta(days=1)
 """Another rank may be building its own dataset. One that dies is noticed at once."""
 
-_FAILURE_PATIENCE, _FIRST_RANK_PATIENCE = 30.0, 1800.0
+_FAILURE_PATIENCE, _MEETING_PATIENCE, _FIRST_RANK_PATIENCE = 30.0, 10.0, 1800.0
 
 _failures, _posts = count(1), count()
+_meetings = Counter[str]()
 _groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -51,6 +53,22 @@ def gather(value: T) -> list[T]:
             "look for an earlier error on another."
         ) from error
     return values
+
+
+def gather_if_all_come(name: str, value: T) -> list[T] | None:
+    """Return each rank's value, or None on all ranks if one does not make this call soon."""
+    if not is_distributed():
+        return [value]
+    _meetings[name] += 1
+    key, deadline = f"{name}/{_meetings[name]}", time.monotonic() + _MEETING_PATIENCE
+    arrived = ask_store(lambda store: [store.add(key, 1)], 1.0)
+    while arrived and arrived[0] < dist.get_world_size() and time.monotonic() < deadline:
+        time.sleep(0.01)
+        arrived = ask_store(lambda store: [store.add(key, 0)], 1.0)
+    # The first to decide does so for all, so that none waits in the collective alone.
+    verdict = "all" if arrived == [dist.get_world_size()] else "some"
+    decided = ask_store(lambda store: [store.compare_set(f"{key}/verdict", "", verdict)], 10.0)
+    return gather(value) if decided == [b"all"] else None
 
 
 def agree_on(summarize: Callable[[], Mapping[str, Any]]) -> None:

@@ -39,6 +39,16 @@ def resumed(state: Mapping[str, Any], codec: StateCodec, steering: Steering) -> 
     return position
 
 
+def accept_inexact(on_mismatch: str, problem: str, fix: str) -> None:
+    """Stop a resume that could repeat or lose rows, unless `on_mismatch` accepts that."""
+    if on_mismatch == "error":
+        raise SamplingError(
+            f"The data cannot resume exactly, since {problem}. {fix}, or set on_mismatch: continue "
+            "to accept that rows may be repeated or skipped."
+        )
+    warn(f"The data goes on under on_mismatch: {on_mismatch}, though {problem}.")
+
+
 class _Resume:
     def __init__(self, state: Mapping[str, Any], codec: StateCodec, steering: Steering) -> None:
         self._saved = position_in(state)

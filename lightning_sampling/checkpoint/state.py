@@ -30,6 +30,9 @@ _KEYS = "epoch", "position", "legs", "turn", "streams", "layout", "mixture"
 _LAYOUT_KEYS = "batch_size", "world_size"
 _MIXTURE_KEYS = "seed", "shuffle", "batching", "epoch_size", "schedule", "lm", "sources", "options"
 
+LEFT_TO_TRAINER: Mapping[str, Any] = {}
+"""What a Trainer gives our loader in place of its state, which comes through the module."""
+
 
 def is_state(value: object) -> bool:
     return isinstance(value, Mapping) and value.get("format") == FORMAT

@@ -171,6 +171,10 @@ class Tracker:
         self.handed_out = self.trained_on = self.asked_epoch = None
         self._iterations.clear()
 
+    def return_to_end_of(self, epoch: int) -> None:
+        """Stand as after an epoch's last commit, while a resume makes up the end of that epoch."""
+        self.asked_epoch, self._committed = epoch, replace(self.start)
+
     def begin_step(self) -> None:
         self.trained_on = self.handed_out
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning_sampling.errors import SamplingError, listing
-from lightning_sampling.integrations.lightning_internals import tell_calling_trainer
+from lightning_sampling.integrations import bare_loader
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.samplers import TrainingSampler
 
@@ -46,10 +46,13 @@ class AcceleratedLoader(SamplingLoader):
         pass
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if isinstance(self.steps, TrainingSampler) and self.steps.layout.buckets:
-            if not self.steps.tracker.is_held:
-                tell_calling_trainer(self)
-        return super().__iter__() if self._accelerator is None else self._prepared_batches()
+        bare_loader.on_iteration(self)
+        return self._batches() if self._accelerator is None else self._prepared_batches()
+
+    def _batches(self) -> Iterator[Any]:
+        # Not before, since a Trainer may call `iter` before it has read its checkpoint.
+        bare_loader.on_first_batch(self)
+        yield from super().__iter__()
 
     def _join(self, accelerator: Any, places: bool | None) -> None:
         parallel = getattr(accelerator, "parallelism_config", None)

@@ -20,9 +20,12 @@ from lightning_sampling.errors import SamplingError, brief, warn
 from lightning_sampling.integrations.accelerate import AcceleratedLoader
 from lightning_sampling.integrations.announce import Announce
 from lightning_sampling.integrations.batch_size import BatchSize
+from lightning_sampling.integrations.epoch_metrics import EpochMetrics
 from lightning_sampling.integrations.estimate import estimate_by_counting
+from lightning_sampling.integrations.exact_metrics import ExactMetrics
 from lightning_sampling.integrations.fabric import is_called_by_fabric
 from lightning_sampling.integrations.held_out import HeldOutCheck
+from lightning_sampling.integrations.hook_order import AfterCallbacks, BeforeCallbacks
 from lightning_sampling.integrations.lightning_cli import Nested, merge_overrides
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
 from lightning_sampling.integrations.resume import ExactResume
@@ -345,19 +348,25 @@ class SamplingDataModule(LightningDataModule):
         return self._core.present(self._layout(1))
 
     def _add_callbacks(self, trainer: Trainer, trains: bool) -> None:
+        """Put ours first, so that a checkpoint that another callback saves has its step's state."""
+        metrics = ExactMetrics.add_to(trainer)
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        added: list[Callback] = [BatchSize()] if self._core.config.lm else []
+        present: dict[type, Any] = {type(callback): callback for callback in callbacks}
+        first: list[Callback] = [metrics, BatchSize()] if self._core.config.lm else [metrics]
+        last: list[Callback] = []
         if trains:
-            earlier = next((other for other in callbacks if isinstance(other, ExactResume)), None)
             # A subclass or a callback may call `setup` again in the middle of a `fit`.
+            earlier = present.get(ExactResume)
             resume = self._holder or ExactResume(self, self._core, self._new_sampler, earlier)
-            added, self._is_moved_by_hand = [resume, Announce(resume, self._core), *added], False
+            epoch_metrics = present.get(EpochMetrics) or EpochMetrics(metrics)
+            before = present.get(BeforeCallbacks) or BeforeCallbacks()
+            first = [resume, epoch_metrics, *first, before, Announce(resume, self._core)]
+            last, self._is_moved_by_hand = [AfterCallbacks(before)], False
         else:
-            added.append(HeldOutCheck(self, self._core))
-        replaced = tuple(map(type, added))
-        # First, so that a checkpoint saved by any other callback has the position of its step.
-        added += [other for other in callbacks if not isinstance(other, replaced)]
-        trainer.callbacks = added  # type: ignore[attr-defined]
+            first.append(HeldOutCheck(self, self._core))
+        ours = tuple(map(type, first + last))
+        others = [callback for callback in callbacks if not isinstance(callback, ours)]
+        trainer.callbacks = first + others + last  # type: ignore[attr-defined]
 
     def _new_sampler(
         self, rank: int | None = None, world_size: int | None = None

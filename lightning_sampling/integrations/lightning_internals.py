@@ -1,18 +1,18 @@
-"""All that depends on Lightning's private layout. `make test-oldest` checks the oldest we admit."""
+"""Read and steer Lightning's loops, through their private layout. `make test-oldest` checks it."""
 
-import traceback
-from collections.abc import Callable, Sized
-from itertools import islice
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import lightning
 from lightning.pytorch import Trainer
 
+from lightning_sampling.checkpoint.state import LEFT_TO_TRAINER, is_state
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.integrations.namespaces import ACCUMULATION_SCHEDULERS
 
 _EPOCHS, _BATCHES, _LOOP = "epoch_progress", "epoch_loop.batch_progress", "epoch_loop.state_dict"
-_MOST_FRAMES = 10
 _STAGES = {"ready", "started", "processed", "completed"}
 
 
@@ -60,8 +60,21 @@ def rewrite_loop(
     trackers[3].update(dict.fromkeys(_STAGES, 0))
     loop[_BATCHES]["is_last_batch"] = False
     loop[_LOOP]["_batches_that_stepped"] = counters.logger_step
-    # The loader's own state is not rounded down to an optimizer step.
-    loop.get("state_dict", {}).pop("combined_loader", None)
+    # Our loader's own state is not rounded down to an optimizer step. Other loaders keep theirs.
+    saved_loaders = loop.get("state_dict", {}).pop("combined_loader", ())
+    if not all(map(is_state, saved_loaders)):
+        loop["state_dict"]["combined_loader"] = [
+            LEFT_TO_TRAINER if is_state(each) else each for each in saved_loaders
+        ]
+
+
+def epochs_begun(loop: dict[str, Any]) -> int:
+    """Return how many epochs a saved fit loop has begun."""
+    return int(loop[_EPOCHS]["total"]["ready"])
+
+
+def batches_in_epoch(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
 
 def rewrite_live_loop(
@@ -160,11 +173,15 @@ def train_loaders(trainer: Trainer) -> list[Any]:
     return list(combined.flattened) if combined is not None else []
 
 
+def running_train_loaders(trainer: Trainer) -> list[Any]:
+    """List the loaders of the running epoch, also once they are to be asked for again."""
+    fetcher = trainer.fit_loop._data_fetcher
+    return list(fetcher.combined_loader.flattened) if fetcher else []
+
+
 def loader_sources(trainer: Trainer) -> list[Any]:
     """Each has a `dataloader()`, which calls the hook."""
-    loops = [trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop]
-    loops += [trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
-    return [loop._data_source for loop in loops]  # type: ignore[attr-defined]
+    return [loop._data_source for loop in (trainer.fit_loop, *evaluation_loops(trainer))]
 
 
 def reload_train_loader(trainer: Trainer) -> None:
@@ -188,16 +205,101 @@ def set_epoch_length(trainer: Trainer, batches: int) -> None:
         trainer.val_check_batch = max(int(batches * interval), 1)
 
 
-def tell_calling_trainer(loader: Sized) -> None:
-    """A Trainer that was given a bare loader would keep its first length, and so lose batches.
+def is_starting_epoch(trainer: Trainer, loader: object) -> bool:
+    """Return whether an epoch is about to run on this loader alone, whose length has been read."""
+    fetcher = trainer.fit_loop._data_fetcher
+    return train_loaders(trainer) == [loader] and bool(fetcher and fetcher.length)
 
-    Only the stack shows that it is the one who starts an epoch.
-    """
-    for frame, _ in islice(traceback.walk_stack(None), _MOST_FRAMES):
-        if frame.f_code.co_name == "on_run_start" and "data_fetcher" in frame.f_locals:
-            trainer = frame.f_locals["self"].trainer
-            if trainer.training and train_loaders(trainer) == [loader]:
-                set_epoch_length(trainer, limited(trainer, len(loader)))
+
+def loaders_of(loop: Any) -> list[Any]:
+    """List the loaders that one of Lightning's loops goes through. Any other object has none."""
+    if type(loop).__name__ == "_TrainingEpochLoop":
+        return train_loaders(loop.trainer)
+    is_loop = type(loop).__name__ in ("_FitLoop", "_EvaluationLoop", "_PredictionLoop")
+    return (
+        list(loop._combined_loader.flattened)
+        if is_loop and loop._combined_loader is not None
+        else []
+    )
+
+
+def train_results(trainer: Trainer) -> Any:
+    return trainer.fit_loop.epoch_loop._results
+
+
+def results_of(loop: Any) -> Any:
+    """Return the collection that `self.log` fills. The loop that predicts has none."""
+    return loop._results
+
+
+def evaluation_loops(trainer: Trainer) -> list[Any]:
+    loops: list[Any] = [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop]
+    return [*loops, trainer.test_loop, trainer.predict_loop]
+
+
+class Watcher(Protocol):
+    def step(
+        self, loaders: list[Any], batch_idx: int, is_fetched: bool
+    ) -> AbstractContextManager[bool]:
+        """Surround a step and its hooks, and say whether its batch is a filler."""
+
+    def end_loader(self) -> None:
+        """Act after a loader's last step, before Lightning works out what was logged."""
+
+
+def watch_evaluation(loop: Any, watcher: Watcher) -> None:
+    """No hook comes after the model's own at the end of a step, or before a loader's results."""
+    predicts = loop is loop.trainer.predict_loop
+    step = "_predict_step" if predicts else "_evaluation_step"
+    end = "on_run_end" if predicts else "_store_dataloader_outputs"
+    if not (hasattr(loop, step) and hasattr(loop, end)):
+        raise SamplingError(
+            f"Evaluation is not laid out as expected under Lightning {lightning.__version__}, so "
+            "its numbers could be wrong. Use a version that lightning_sampling supports."
+        )
+    setattr(loop, step, partial(_watched_step, loop, watcher, step))
+    setattr(loop, end, partial(_watched_end, loop, watcher, end))
+
+
+def _watched_step(
+    loop: Any, watcher: Watcher, name: str, batch: Any, batch_idx: int, number: int, fetcher: Any
+) -> None:
+    loaders = loaders_of(loop)
+    loaders = [loaders[number]] if loop._combined_loader._mode == "sequential" else loaders
+    with watcher.step(loaders, batch_idx, fetcher is None) as is_filler:
+        drops = is_filler and name == "_predict_step"
+        with _prediction_dropped(loop, number) if drops else nullcontext():
+            getattr(type(loop), name)(loop, batch, batch_idx, number, fetcher)
+
+
+def _watched_end(loop: Any, watcher: Watcher, name: str) -> Any:
+    watcher.end_loader()
+    return getattr(type(loop), name)(loop)
+
+
+@contextmanager
+def _prediction_dropped(loop: Any, number: int) -> Iterator[None]:
+    """Hand a step's prediction to no hook, and take it out of what `predict` has collected."""
+    collected = loop._predictions[number], loop.epoch_batch_indices[number]
+    lengths = list(map(len, collected))
+    with ExitStack() as hooks:
+        for owner in (loop.trainer.lightning_module, *loop.trainer.callbacks):
+            hooks.enter_context(replaced(owner, "on_predict_batch_end", None))
+        yield
+    for entries, length in zip(collected, lengths, strict=True):
+        del entries[length:]
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
+    """Give one object another method for a while."""
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        vars(owner).pop(name, None)
+        vars(owner).update(before)
 
 
 def guard_barrier(trainer: Trainer, will_all_come: Callable[[], bool]) -> None:

@@ -1,8 +1,10 @@
 """The callback that keeps the Trainer's counters in step with the tracker."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -10,16 +12,18 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_sampling.checkpoint.held_out import never_trained_on
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.ranks import is_distributed, report_failure
-from lightning_sampling.checkpoint.resuming import resumed
+from lightning_sampling.checkpoint.resuming import accept_inexact, resumed
 from lightning_sampling.checkpoint.signature import differences
 from lightning_sampling.checkpoint.state import FORMAT, find_state, is_state
 from lightning_sampling.checkpoint.timeline import Pace
 from lightning_sampling.checkpoint.tracker import Tracker
 from lightning_sampling.data import Data
 from lightning_sampling.errors import listing, warn
+from lightning_sampling.integrations import due
 from lightning_sampling.integrations import lightning_internals as internals
+from lightning_sampling.integrations.due import Due
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
-from lightning_sampling.integrations.plateau import PlateauStep
+from lightning_sampling.integrations.wrappers import loaders_in
 from lightning_sampling.loading.samplers import TrainingSampler
 from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.streams.source import StreamedSource
@@ -47,7 +51,14 @@ class ExactResume(Callback):
         self._validated_step: int | None = None
         self._has_set_length = False
         self._is_loop_rewritten = False
-        self._plateau = PlateauStep()
+        self._validated_batch = 0
+        """The run's batches up to the last validation."""
+        self._loaded: Mapping[str, Any] | None = None
+        """The checkpoint's state, until training starts."""
+        self._due = Due()
+        """What the checkpoint left to do, until that is begun."""
+        self._is_hidden = False
+        """Whether a wrapper keeps us from following the loader, so that the position is unsure."""
         # Now, since a checkpoint that is saved on an exception must not wait for a file.
         self._held_out = never_trained_on(data.mixture, None)
         self._mixture = _signature(data)
@@ -85,7 +96,33 @@ class ExactResume(Callback):
         state = self._data.codec.save(position, sampler.layout)
         counters = self._counters or internals.read_counters(trainer, inside_step=False)
         state["held_out"] = copy.deepcopy(self._held_out)
-        return {**state, "trainer": counters._asdict(), "plateau": self._plateau.due(trainer)}
+        loaded, left = self._loaded or {}, self._left_to_do(trainer)
+        optional = {
+            "due": left._asdict() if left else None,
+            "monitored": loaded.get("monitored") or due.read_monitored(trainer, left),
+            "validated": self._validated_batch if self._validated_batch > counters.batches else 0,
+            "hidden": self._is_hidden,
+            "cycled": self._is_cycled(trainer),
+        }
+        return {**state, "trainer": counters._asdict(), **{k: v for k, v in optional.items() if v}}
+
+    def is_between_steps(self, trainer: Trainer) -> bool:
+        """Return whether no batch has begun since the last optimizer step."""
+        now = internals.read_counters(trainer, inside_step=False)
+        return self._counters is not None and self._counters.batches == now.batches
+
+    def is_in_epoch(self, trainer: Trainer) -> bool:
+        """Return whether an epoch has had an optimizer step, and has not come to its end."""
+        position = self.position
+        return bool(position and position.cursor.position) or self._left_to_do(trainer).epoch_end
+
+    def _left_to_do(self, trainer: Trainer) -> Due:
+        if self._due or self._global_step is None or not self.is_between_steps(trainer):
+            return self._due
+        assert self._counters is not None
+        return due.find_due(
+            trainer, self._counters, self._validated_batch == self._counters.batches
+        )
 
     def sampler(self, trainer: Trainer) -> TrainingSampler:
         """The one that is being trained on, or else one like the next."""
@@ -108,16 +145,43 @@ class ExactResume(Callback):
             return
         state = self._data.take_loaded() or find_state(checkpoint)
         self._forget()
-        if state is None:
-            warn(
-                "The checkpoint has no lightning_sampling state, so the data cannot resume "
-                "exactly: the current epoch's order and every stream start from their beginning."
-            )
-            return
         loop = checkpoint.get("loops", {}).get("fit_loop")
-        internals.rewrite_loop(
-            loop, *self._settle(trainer, self._load(trainer, state)), self._counters
-        )
+        if state is None:
+            self._go_on_without_state(loop, checkpoint.get("global_step", 0))
+            return
+        position = self._load(trainer, state)
+        epoch, is_begun = self._settle(trainer, position)
+        self._loaded, self._due = state, Due.from_state(state)
+        self._validated_batch = state.get("validated", 0)
+        if epoch > position.cursor.epoch:
+            # On this layout the epoch has no further batch, so its end is due.
+            validates = self._due.validation or trainer.val_check_interval == 1.0
+            self._due = self._due._replace(validation=validates, epoch_end=True)
+        internals.rewrite_loop(loop, epoch, is_begun, self._counters)
+        if self._due:
+            due.after_train_start(trainer, self._due, partial(self._make_up, trainer))
+
+    def _go_on_without_state(self, loop: Any, global_step: int) -> None:
+        """Lightning's counters stay, and the epoch's order and every stream start again."""
+        if not global_step:
+            return
+        on_mismatch = self._data.config.on_mismatch
+        problem = "the checkpoint has no lightning_sampling state"
+        accept_inexact(on_mismatch, problem, "Resume from one that was saved with this module")
+        if on_mismatch == "next_epoch":
+            internals.rewrite_loop(loop, internals.epochs_begun(loop), False, None)
+            self._is_loop_rewritten = True
+
+    def _make_up(self, trainer: Trainer) -> None:
+        left, self._due, before = self._due, Due(), self.position
+        if not (left and self.tracker and before):
+            return
+        if left.epoch_end or left.epoch_schedulers:
+            self.tracker.return_to_end_of(before.cursor.epoch - 1)
+        due.make_up(trainer, left)
+        # Lightning has read the next epoch's length already.
+        if left.epoch_end and self.tracker.latest.cursor.history is not before.cursor.history:
+            internals.reload_train_loader(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._is_ours(trainer):
@@ -148,28 +212,48 @@ class ExactResume(Callback):
                 internals.before_each_batch(trainer, self)
             if trainer.lr_scheduler_configs and not sampler.layout.buckets:
                 _warn_of_uneven_epochs(sampler)
-            if not any(True for _ in _samplers_in_use(trainer)):
-                warn(
-                    "train_dataloader hides our loader, so if it is read ahead, a resume or a "
-                    "stream repeats or skips rows. Hold it as an attribute of a wrapper with the "
-                    "same __len__."
-                )
-            if len(internals.train_loaders(trainer)) > 1:
-                warn(
-                    "train_dataloader gives our loader beside others, so a resume in mid-epoch is "
-                    "not exact: the others start their epoch again, and ours repeats rows if it is "
-                    "the shorter and is cycled. Make them sources of this module, with batching: "
-                    "per_source if their batches differ."
-                )
-        self._plateau.make_up(trainer)
+        self._check_loaders(trainer, self._loaded)
+        if loaded := self._loaded:
+            due.restore_monitored(trainer, loaded.get("monitored") or loaded.get("plateau", {}))
+            if "validated" in loaded:
+                due.skip_validation(trainer, until=loaded["validated"])
+        self._loaded = None
         if settled:
             sampler = sampler or self._new_sampler()
             internals.start_at_batch(
                 trainer, sampler.plan.batch_idx(sampler.layout, settled.cursor)
             )
 
+    def _check_loaders(self, trainer: Trainer, loaded: Mapping[str, Any] | None) -> None:
+        """Refuse a resume where the Trainer's batches are not those of our loader, one for one."""
+        loaders, samplers = internals.train_loaders(trainer), list(_samplers_in_use(trainer))
+        is_visible = any(True for loader in loaders for _ in loaders_in(loader))
+        self._is_hidden = not samplers
+        if self._is_hidden and not is_visible:
+            warn(
+                "train_dataloader hides our loader, so a resume is refused, and if it is read "
+                "ahead, a stream skips rows. Hold it as an attribute of a wrapper with the same "
+                "__len__."
+            )
+        if not loaded:
+            return
+        on_mismatch = self._data.config.on_mismatch
+        if self._is_hidden or loaded.get("hidden"):
+            problem = "train_dataloader wraps our loader in a way that cannot be followed"
+            fix = "Train with the loader itself, or a wrapper that holds it and has its __len__"
+            accept_inexact(on_mismatch, problem, fix)
+        elif loaded.get("cycled"):
+            problem = "our loader is shorter than another beside it, and is cycled in mid-epoch"
+            accept_inexact(on_mismatch, problem, "Resume from the end of an epoch")
+
+    def _is_cycled(self, trainer: Trainer) -> bool:
+        """Return whether the Trainer is within an epoch that is longer than our loader."""
+        if len(internals.train_loaders(trainer)) < 2 or trainer.is_last_batch:
+            return False
+        shortest = min(map(len, _samplers_in_use(trainer)), default=math.inf)
+        return shortest < trainer.num_training_batches and internals.batches_in_epoch(trainer) > 0
+
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._plateau.is_ending_epoch = False
         if self._global_step is not None:
             self._follow(trainer)
 
@@ -184,6 +268,8 @@ class ExactResume(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validated_step = trainer.global_step
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._validated_batch = internals.read_counters(trainer, inside_step=False).batches
 
     def is_validated(self, trainer: Trainer) -> bool:
         return self._validated_step == trainer.global_step
@@ -191,14 +277,13 @@ class ExactResume(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._global_step is None:
             return
-        self._plateau.is_ending_epoch = trainer.is_last_batch
         out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
         if trainer.is_last_batch or not (trainer.should_stop or out_of_steps):
             self._commit(trainer, inside_step=False)
             self.follow_length(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._global_step, self._plateau.is_ending_epoch = None, False
+        self._global_step = None
         internals.before_each_batch(trainer, None)
         # A state that was loaded in mid-run came too late for this `fit`, and is not for the next.
         self._data.take_loaded()
@@ -213,7 +298,8 @@ class ExactResume(Callback):
 
     def _forget(self) -> None:
         self.tracker = self._counters = self._global_step = None
-        self._is_loop_rewritten, self._plateau = False, PlateauStep()
+        self._is_loop_rewritten, self._loaded = False, None
+        self._due, self._validated_batch = Due(), 0
 
     def _commit(self, trainer: Trainer, *, inside_step: bool) -> None:
         assert self.tracker is not None
@@ -231,7 +317,6 @@ class ExactResume(Callback):
             internals.reload_train_loader(trainer)
         position = resumed(state, self._data.codec, self._new_sampler().steering)
         self._counters = internals.Counters(**state["trainer"]) if "trainer" in state else None
-        self._plateau = PlateauStep(state.get("plateau", {}))
         self._held_out = never_trained_on(self._data.mixture, state)
         return position
 

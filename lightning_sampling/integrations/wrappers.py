@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from lightning_sampling.errors import warn
 from lightning_sampling.integrations.lightning_internals import loader_sources
 from lightning_sampling.loading.loader import Relay, SamplingLoader
-from lightning_sampling.loading.samplers import TrainingSampler
+from lightning_sampling.loading.samplers import StepSampler, TrainingSampler
 
 _MOST_WRAPPERS = 3
 
@@ -39,7 +39,7 @@ def _unstarted(value: Any) -> Any:
     if hasattr(type(value), "flattened"):  # The CombinedLoader of either namespace.
         value.flattened = _unstarted(value.flattened)
     elif not isinstance(value, DataLoader | _InStep | _Unstarted):
-        return _Unstarted(value) if set(_ours_in(value, _MOST_WRAPPERS)) else value
+        return _Unstarted(value) if set(loaders_in(value)) else value
     return value
 
 
@@ -66,7 +66,7 @@ class _Process:
             return dataloader
         if isinstance(dataloader, _Unstarted):
             dataloader = dataloader.wrapper
-        processed, loaders = self._process(dataloader), set(_ours_in(dataloader, _MOST_WRAPPERS))
+        processed, loaders = self._process(dataloader), set(loaders_in(dataloader))
         if not loaders or isinstance(processed, SamplingLoader):
             return processed
         loader, *others = loaders
@@ -76,8 +76,9 @@ class _Process:
         if any(isinstance(each.steps, TrainingSampler) for each in loaders):
             warn(
                 f"train_dataloader: {type(processed).__name__} cannot be followed step by step, so "
-                "data.origin may be another batch's, and a resume or a stream may repeat or skip "
-                "rows. Have it wrap one loader, with the same __len__ and a batch for each of ours."
+                "data.origin may be another batch's, a stream may repeat or skip rows, and a "
+                "resume is refused. Have it wrap one loader, with the same __len__ and a batch for "
+                "each of ours."
             )
         return processed
 
@@ -85,6 +86,7 @@ class _Process:
 class _InStep:
     def __init__(self, wrapper: Any, loader: SamplingLoader) -> None:
         self._wrapper, self._loader, self.sampler = wrapper, loader, loader.steps
+        self.steps = loader.steps
         if isinstance(loader.steps, TrainingSampler):
             self.state_dict, self.load_state_dict = loader.state_dict, loader.load_state_dict
 
@@ -109,9 +111,15 @@ class _InStep:
                 return
 
 
-def _ours_in(value: Any, depth: int) -> Iterator[SamplingLoader]:
+def sampler_of(loader: Any) -> StepSampler | None:
+    """Return the sampler of one of our loaders, or of a wrapper that is followed step by step."""
+    return loader.steps if isinstance(loader, SamplingLoader | _InStep) else None
+
+
+def loaders_in(value: Any, depth: int = _MOST_WRAPPERS) -> Iterator[SamplingLoader]:
+    """Give our loaders among an iterable and its attributes."""
     if isinstance(value, SamplingLoader):
         yield value
     elif depth and hasattr(type(value), "__iter__"):
         for held in getattr(value, "__dict__", {}).values():
-            yield from _ours_in(held, depth - 1)
+            yield from loaders_in(held, depth - 1)

@@ -1,14 +1,25 @@
-"""Count the bad rows of a loader's batches, on the rank, as those are handed out."""
+"""Count the bad rows of a loader's batches, and leave them out of evaluation."""
 
 from collections.abc import Mapping, Sequence
 
 from lightning_sampling.checkpoint.bad_rows import count, open_channel
 from lightning_sampling.loading.tasks import Task
 from lightning_sampling.mixture.plans import Plan, TrainingPlan
+from lightning_sampling.sources.source import Source
 from lightning_sampling.storage.failures import Failure
 
 BatchFailures = Mapping[int, Sequence[Failure]]
 """By source, for those that had any."""
+
+
+def good_samples(task: Task, sources: Mapping[int, Source], failures: BatchFailures) -> list[int]:
+    """List the indices of a batch's samples that are no replacement for a bad row."""
+    good = []
+    for number, indices, request in task.requests():
+        replaced = sources[number].settled(request, failures.get(number, ())).stand_ins
+        draws = zip(indices, request.draws.tolist(), strict=True)
+        good += [index for index, draw in draws if draw not in replaced]
+    return sorted(good)
 
 
 class BadRowCounter:

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from lightning_sampling.config.module import Config
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.loading.bad_rows import BadRowCounter, BatchFailures
+from lightning_sampling.loading.bad_rows import BadRowCounter, BatchFailures, good_samples
 from lightning_sampling.loading.bundles import MOST_STEPS, Bundles, Rounds
 from lightning_sampling.loading.origin import LatestOrigin
 from lightning_sampling.loading.reader import BatchReader
@@ -113,8 +113,12 @@ class SamplingLoader(DataLoader[Any]):
         def count(task: Task, receipts: Receipts, failures: BatchFailures) -> None:
             count_bad_rows(task, failures)  # First: a batch with one too many is not handed out.
             steps.hand_out(task, receipts)
-            if numbers:
-                next(numbers)
+            indices = next(numbers) if numbers else []
+            if failures and sampler.plan.role != "train":
+                kept = good_samples(task, steps.sources, failures)
+                task = task.evaluated(kept)
+                indices[:] = [indices[index] for index in kept] if indices else []
+            sampler.last = task
             self.latest.set(task, receipts, steps.sources, failures)
 
         rounds, is_amended = Rounds(self._bundles, super().__iter__), True

@@ -18,8 +18,8 @@ class Origin:
     Attributes:
         sources: The source's name.
         rows: The row's number in the source as loaded. For a stream's training row, in its file.
-        is_filler: Whether it stands in for a row that is excluded or bad, or only repeats a row so
-            that a rank has something to evaluate.
+        is_filler: Whether it replaces a row that is excluded or bad, or only repeats a row so that
+            every rank has a batch.
         files: For a stream's training row, its file or shard. Otherwise None.
     """
 

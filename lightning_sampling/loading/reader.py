@@ -10,7 +10,7 @@ from lightning_sampling.config.module import Config
 from lightning_sampling.errors import SamplingError, cause, harmless, listing
 from lightning_sampling.lm.batch import LanguageModelBatch
 from lightning_sampling.lm.padding import pad_id_of
-from lightning_sampling.loading.bad_rows import BatchFailures
+from lightning_sampling.loading.bad_rows import BatchFailures, good_samples
 from lightning_sampling.loading.collate import collate
 from lightning_sampling.loading.gather import Gather
 from lightning_sampling.loading.sending import for_worker, parts_of
@@ -30,7 +30,8 @@ class BatchReader(Dataset[Any]):
     def __init__(self, mixture: Mixture, plan: Plan, columns: list[str] | None) -> None:
         config, lm = mixture.config, mixture.config.lm
         self._sources, self._size, self._columns = plan.sources, plan.size, columns
-        self._seed = config.seed if plan.role == "train" else make_key(config.split_seed, plan.role)
+        self._trains = plan.role == "train"
+        self._seed = config.seed if self._trains else make_key(config.split_seed, plan.role)
         self._per_source = config.batching == "per_source"
         self._padding: dict[str, Any] | None = None
         if lm:
@@ -80,6 +81,9 @@ class BatchReader(Dataset[Any]):
         if gather and (batch := gather(task.sources, self._addresses(task))) is not None:
             return batch, {}, {}
         rows, receipts, failures = self.rows(task)
+        if failures and not self._trains:
+            # A replacement would count twice. One stays only if the batch would else be empty.
+            rows = [rows[index] for index in good_samples(task, self._sources, failures) or [0]]
         return self._collate(rows, task), receipts, failures
 
     def rows(self, task: Task) -> tuple[list[Any], Receipts, BatchFailures]:

@@ -13,7 +13,7 @@ from lightning_sampling.checkpoint.board import Board
 from lightning_sampling.checkpoint.position import Position, Progress, Stint
 from lightning_sampling.checkpoint.ranks import is_distributed
 from lightning_sampling.checkpoint.resuming import resumed
-from lightning_sampling.checkpoint.state import StateCodec
+from lightning_sampling.checkpoint.state import LEFT_TO_TRAINER, StateCodec
 from lightning_sampling.checkpoint.steering import Steering
 from lightning_sampling.checkpoint.tracker import Tracker
 from lightning_sampling.config.options import whole_number
@@ -119,6 +119,8 @@ class StepSampler(DistributedSampler[Any]):
     """
 
     epoch, has_streams = 0, False
+    last: Task | None = None
+    """The batch that was handed out last."""
 
     def __init__(self, plan: Plan, layout: Layout, rank: int) -> None:
         self.plan, self.layout = plan, layout
@@ -142,6 +144,11 @@ class StepSampler(DistributedSampler[Any]):
 
     def begin(self) -> Steps:
         return Steps(self)
+
+    def has_fillers(self) -> bool:
+        """Return whether any rank is given a filler."""
+        batcher = self.plan.batcher(self.layout, Cursor())
+        return bool(batcher.block(np.arange(batcher.count), None).fillers)
 
 
 class TrainingSampler(StepSampler):
@@ -216,6 +223,8 @@ class TrainingSampler(StepSampler):
         return self._codec.save(self.tracker.position, self.layout)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state is LEFT_TO_TRAINER:
+            return
         plan, codec = self._plan_for(state)
         if codec is not self._codec:
             self.plan, self._codec = plan, codec

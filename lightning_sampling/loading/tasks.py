@@ -43,6 +43,12 @@ class Task(NamedTuple):
         ticket = self.tickets.get(source)
         return Request(self.addresses[chosen], self.draws[chosen], self.epoch, ticket)
 
+    def evaluated(self, kept: list[int]) -> "Task":
+        """Return the task of some of its samples, or if there are none, of one as a filler."""
+        chosen = kept or [0]
+        arrays = self.sources[chosen], self.addresses[chosen], self.draws[chosen]
+        return Task(*arrays, self.epoch, self.tickets, self.fillers if kept else (0,))
+
     def __reduce__(self) -> tuple[Any, ...]:
         """One string of bytes pickles several times faster than three arrays."""
         return _unpack, (b"".join(array.tobytes() for array in self[:3]), *self[3:])

@@ -293,13 +293,6 @@ def edit_checkpoint(edit):
     torch.save(checkpoint, "stop.ckpt")
 
 
-def test_a_checkpoint_without_our_state_warns():
-    edit_checkpoint(lambda saved: saved.pop("SamplingDataModule"))
-    with pytest.warns(match="no lightning_sampling state"):
-        model = fit(mixture(), ckpt_path="stop.ckpt", max_epochs=3)
-    assert origins(model)[-6:] == batches(mixture(), epoch=2)
-
-
 @pytest.mark.parametrize(
     ("edit", "message"),
     [

@@ -3,7 +3,6 @@
 import os
 import queue
 import threading
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -220,13 +219,8 @@ def test_our_loader_in_a_collection(combine):
         return mixture(Combining, num_workers=0)
 
     options = {"limit_val_batches": 0}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*beside others")
-        steps = check_every_resume(module, Keyed, **options)
-    with pytest.warns(match="our loader beside others"):
-        assert (
-            fit(module(other=DataLoader(range(5))), Keyed(), max_epochs=2, **options).steps == steps
-        )
+    steps = check_every_resume(module, Keyed, **options)
+    assert fit(module(other=DataLoader(range(5))), Keyed(), max_epochs=2, **options).steps == steps
 
 
 def test_loader_options_can_be_set():
@@ -356,7 +350,7 @@ def test_a_prediction_writer_gets_its_indices(namespace, strategy, options):
 @pytest.mark.slow
 def test_predictions_of_two_ranks_go_back_in_order_by_their_indices():
     written = flat(on_ranks(2, predict_on_a_rank, "new", "ddp", 7, {"batching": "per_source"}))
-    assert len(written) == 9 and sorted(set(written)) == [(n, n) for n in range(8)]
+    assert sorted(written) == [(n, n) for n in range(8)]
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "16-true"])

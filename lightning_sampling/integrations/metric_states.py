@@ -1,0 +1,127 @@
+"""Find a model's torchmetrics, set their states aside, and add those up over ranks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.utilities.data import dim_zero_cat
+
+from lightning_sampling.storage.packages import is_installed
+
+States = dict[str, Any]
+"""A metric's, by name. Each is a tensor or a list."""
+
+_MOST_ITEMS = 4096
+"""Of each list or dict. A longer one holds data."""
+
+_is_installed = cache(is_installed)
+
+
+def find_metrics(holders: Iterable[object]) -> list[Metric | MetricCollection]:
+    """List the metrics in some objects' attributes, be they submodules or in plain containers."""
+    found, seen = [], set[int]()
+    waiting: list[Any] = [vars(holder) for holder in holders]
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if issubclass(kind := type(value), Metric | MetricCollection):
+            found.append(value)
+        if issubclass(kind, dict | list | tuple):
+            waiting += islice(dict.values(value) if issubclass(kind, dict) else value, _MOST_ITEMS)
+        elif issubclass(kind, nn.Module) or not _is_installed(str(kind.__module__)):
+            waiting.append(getattr(value, "__dict__", None))
+    return found
+
+
+@contextmanager
+def updates_discarded(find: Callable[[], list[Metric | MetricCollection]]) -> Iterator[None]:
+    """Let some code update copies of the metrics' states, and put the states back afterwards."""
+    before = {id(metric): (metric, dict(vars(metric))) for metric in find()}
+    for metric, _ in before.values():
+        if isinstance(metric, Metric):
+            vars(metric).update(copy_states(metric))
+        else:
+            # Its first update sorts its metrics into groups that share their states.
+            metric._groups = {number: list(names) for number, names in metric._groups.items()}
+    try:
+        yield
+    finally:
+        for metric in find():
+            if id(metric) not in before:
+                metric.reset()
+        for metric, attributes in before.values():
+            vars(metric).clear()
+            vars(metric).update(attributes)
+
+
+def copy_states(metric: Metric) -> States:
+    states = {name: getattr(metric, name) for name in metric._defaults}
+    return {
+        name: state.detach().clone() if isinstance(state, Tensor) else list(state)
+        for name, state in states.items()
+    }
+
+
+def set_states(metric: Metric, states: States) -> None:
+    """Give a metric these states. If they are not those that it has, as when empty, reset it."""
+    metric.reset()
+    if states.keys() == metric._defaults.keys():
+        vars(metric).update(on_device(states, metric.device), _update_count=1)
+
+
+def on_device(states: Any, device: torch.device | str) -> Any:
+    return apply_to_collection(states, Tensor, lambda tensor: tensor.detach().to(device))
+
+
+def is_additive(metric: Metric) -> bool:
+    """Return whether updates can go on from the combined states of several ranks."""
+    tensors = (name for name, default in metric._defaults.items() if isinstance(default, Tensor))
+    return all(metric._reductions[name] not in (None, dim_zero_cat) for name in tensors)
+
+
+def combine(metric: Metric, by_rank: Sequence[States]) -> States:
+    """Reduce each tensor over the ranks as the metric says, and join each list."""
+    combined: States = {}
+    for name in metric._defaults:
+        reduce: Any = metric._reductions[name]
+        states = [of_rank[name] for of_rank in by_rank]
+        if isinstance(states[0], Tensor):
+            combined[name] = reduce(torch.stack(states)) if reduce else torch.stack(states)
+        else:
+            combined[name] = list(chain.from_iterable(states))
+    return combined
+
+
+def sync_through(metric: Metric, gather: Callable[[Any], list[Any]] | None) -> None:
+    """Have a metric sync through a function that gathers objects, or with None in its own way.
+
+    Its own way needs tensors of the same number, type and dimensions on every rank. It hangs where
+    ranks have had different numbers of rows, or one has had none.
+    """
+    vars(metric).pop("_sync_dist", None)
+    if gather and metric._defaults and not (metric.process_group or metric.dist_sync_fn):
+        vars(metric)["_sync_dist"] = partial(_sync, metric, gather)
+
+
+def _sync(metric: Metric, gather: Callable[[Any], list[Any]], *_: Any, **__: Any) -> None:
+    own = copy_states(metric)
+    lists = [name for name, state in own.items() if isinstance(state, list)]
+    for name in lists:
+        if own[name] and metric._reductions[name] is dim_zero_cat:
+            own[name] = [dim_zero_cat(own[name])]
+    by_rank = gather((metric.update_called, on_device(own, "cpu")))
+    # A state may take its shape from the first update.
+    updated = [states for is_updated, states in by_rank if is_updated]
+    combined = combine(metric, updated or [states for _, states in by_rank])
+    for name, state in combined.items():
+        if name not in lists or not metric.compute_on_cpu:
+            state = on_device(state, metric.device)
+        reduce: Any = metric._reductions[name]
+        setattr(metric, name, reduce(state) if name in lists and reduce and state else state)
