@@ -3,8 +3,8 @@
     python -m benchmarks.resume_matrix
 
 A scenario is exact if the steps before the checkpoint and those after the resume together have the
-unbroken run's samples, epochs and `batch_idx`, its validations and its ends of epochs, and the final
-weights are the same. Where there is validation, a plateau scheduler follows it.
+unbroken run's samples, epochs, `batch_idx`, validations and ends of epochs, and the final weights
+are the same. Where there is validation, a plateau scheduler follows it.
 """
 
 import contextlib

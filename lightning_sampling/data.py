@@ -238,7 +238,9 @@ class Data:
         return self._latest.get()
 
     def present(self, layout: Layout) -> Position:
-        """Where the next batch comes from, as far as no Trainer holds that."""
+        """Where the next batch comes from, as far as no Lightning Trainer holds that."""
+        if training := self._in_training:
+            return training.tracker.present
         if self.sampler and not self.sampler.tracker.is_held and not self.recalled:
             return self.sampler.tracker.present
         if not (state := self.recalled or self.loaded):
@@ -251,6 +253,10 @@ class Data:
             self._opened = state, resumed(state, self.codec, Steering(self.plan, saved))
         return self.with_asked(self._opened[1], layout)
 
+    @property
+    def _in_training(self) -> TrainingSampler | None:
+        return next((sampler for sampler in self._samplers if sampler.is_in_training), None)
+
     def with_asked(self, position: Position, layout: Layout) -> Position:
         if not self.asked:
             return position
@@ -261,6 +267,7 @@ class Data:
     ) -> None:
         """`held` is the sampler of a Trainer that is training. Without one, it is for every loader
         that this module has made, and for the next `fit`."""
+        held = held or self._in_training
 
         def work() -> tuple[list[Callable[[], None]], str]:
             weights = read_weights(
@@ -304,8 +311,8 @@ class Data:
         return show_samples(self.mixture, source, count)
 
     def state_dict(self, layout: Layout) -> dict[str, Any]:
-        if self.sampler:
-            return self.sampler.state_dict()
+        if sampler := self._in_training or self.sampler:
+            return sampler.state_dict()
         if not self.asked:
             return dict(self.loaded or {})
         sampler = self.new_sampler(layout, 0)

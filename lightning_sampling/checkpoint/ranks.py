@@ -1,5 +1,6 @@
 """What ranks tell each other: on a CPU group of their own at setup, later through the store."""
 
+import os
 import threading
 import time
 import uuid
@@ -95,7 +96,9 @@ def agree_on(summarize: Callable[[], Mapping[str, Any]]) -> None:
 
 def from_first_rank(option: str, value: str) -> str:
     """Return the value that rank 0 gives in its matching call. Rank 0 waits for nobody."""
-    key, deadline = f"{option}/{next(_posts)}", time.monotonic() + _FIRST_RANK_PATIENCE
+    # A rank that a restart has added may still be in the last generation, whose size was another.
+    key = f"{option}/{dist.get_world_size()}/{next(_posts)}"
+    deadline = time.monotonic() + _FIRST_RANK_PATIENCE
     if dist.get_rank() == 0:
         ask_store(lambda store: [store.set(key, value)], 10.0)
         return value
@@ -161,7 +164,7 @@ class _Generation:
     """
 
     def __init__(self) -> None:
-        self._process, self._number = uuid.uuid4().hex, "0"
+        self._token, self._number = uuid.uuid4().hex, "0"
 
     def store(self, *, checks: bool) -> Any:
         c10d: Any = dist.distributed_c10d
@@ -174,8 +177,10 @@ class _Generation:
         return c10d.PrefixStore(self._number, store)
 
     def _claim(self, store: Any, number: str) -> bool:
-        holder = store.compare_set(f"{number}/rank/{dist.get_rank()}", "", self._process)
-        return bool(holder.decode() == self._process)
+        # Processes that are forked from one parent have the same token.
+        process = f"{self._token}/{os.getpid()}"
+        holder = store.compare_set(f"{number}/rank/{dist.get_rank()}", "", process)
+        return bool(holder.decode() == process)
 
 
 _generation = _Generation()

@@ -173,7 +173,7 @@ class Tracker:
 
     def return_to_end_of(self, epoch: int) -> None:
         """Stand as after an epoch's last commit, while a resume makes up the end of that epoch."""
-        self.asked_epoch, self._committed = epoch, replace(self.start)
+        self._committed, self.start = self.start, self.start.at_epoch(epoch)
 
     def begin_step(self) -> None:
         self.trained_on = self.handed_out

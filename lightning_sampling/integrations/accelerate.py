@@ -10,6 +10,7 @@ from typing import Any
 
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.integrations import bare_loader
+from lightning_sampling.integrations.callers import calling_objects
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.samplers import TrainingSampler
 
@@ -23,15 +24,28 @@ class AcceleratedLoader(SamplingLoader):
         """As `sampler.set_epoch`, for callers that resume by the number of the epoch alone."""
         if not isinstance(sampler := self.steps, TrainingSampler):
             return
+        if not sampler.is_in_training and (trainer := _calling_hugging_face_trainer()):
+            from lightning_sampling.integrations.hugging_face import training
+
+            training.check_unfollowed(trainer, self)
         start = sampler.tracker.start
         if start.streams and not sampler.tracker.handed_out and epoch > start.cursor.epoch:
             raise SamplingError(
                 f"{listing(f'sources.{name}' for name in start.streams)}: the first epoch asked "
                 f"for is {epoch}, but nothing says how far the stream had come, so its rows would "
-                "repeat. Call the loader's load_state_dict first. The Hugging Face Trainer cannot "
-                "resume a stream: use Lightning's, or a loop under Accelerate."
+                "repeat. Call the loader's load_state_dict first."
             )
         sampler.epoch = epoch
+
+    def __len__(self) -> int:
+        """This call is the first sign that a Hugging Face Trainer has been given the loader."""
+        if isinstance(self.steps, TrainingSampler) and not self.steps.is_in_training:
+            if trainer := _calling_hugging_face_trainer("set_initial_training_values"):
+                from lightning_sampling.integrations.hugging_face import training
+
+                if training.can_follow(trainer):
+                    training.follow(trainer, self)
+        return super().__len__()
 
     @property
     def _is_accelerate_prepared(self) -> bool:
@@ -100,3 +114,12 @@ class AcceleratedLoader(SamplingLoader):
                 yield batch
         finally:
             accelerator.gradient_state._remove_dataloader(self)
+
+
+def _calling_hugging_face_trainer(method: str | None = None) -> Any:
+    """Return the trainer that is calling us, from any of its methods or from the one named."""
+    if module := sys.modules.get("transformers.trainer"):
+        for name, caller in calling_objects():
+            if isinstance(caller, getattr(module, "Trainer", ())) and method in (None, name):
+                return caller
+    return None

@@ -24,8 +24,8 @@ def on_iteration(loader: SamplingLoader) -> None:
     """Correct the calling Trainer's metrics, and tell it an epoch's length if that varies."""
     if not (trainer := calling_trainer(loader)):
         return
-    if not any(isinstance(callback, ExactMetrics) for callback in trainer.callbacks):
-        ExactMetrics.add_to(trainer)
+    if (metrics := ExactMetrics.of(trainer)) not in trainer.callbacks:
+        trainer.callbacks = [*trainer.callbacks, metrics]
     sampler = loader.steps
     if isinstance(sampler, TrainingSampler) and sampler.layout.buckets:
         if not sampler.tracker.is_held and internals.is_starting_epoch(trainer, loader):

@@ -209,6 +209,12 @@ class SamplingDataModule(LightningDataModule):
         """The names of the classes, by their numbers in a batch. Say whose, if sources differ."""
         return self._core.mixture.numbering.names(source, column)
 
+    def attach(self, trainer: Any) -> None:
+        """Make a `transformers.Trainer` train and evaluate on this module, and resume exactly."""
+        from lightning_sampling.integrations.hugging_face.attach import attach
+
+        attach(trainer, self.train_dataloader, self.val_dataloader())
+
     def prepare_data(self) -> None:
         """Download and fill the cache. Lightning calls this on one rank of each node."""
         try:
@@ -349,7 +355,7 @@ class SamplingDataModule(LightningDataModule):
 
     def _add_callbacks(self, trainer: Trainer, trains: bool) -> None:
         """Put ours first, so that a checkpoint that another callback saves has its step's state."""
-        metrics = ExactMetrics.add_to(trainer)
+        metrics = ExactMetrics.of(trainer)
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
         present: dict[type, Any] = {type(callback): callback for callback in callbacks}
         first: list[Callback] = [metrics, BatchSize()] if self._core.config.lm else [metrics]

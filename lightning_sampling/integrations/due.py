@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_sampling.integrations.lightning_internals import Counters, replaced
+from lightning_sampling.integrations.lightning_internals import Counters
+from lightning_sampling.integrations.patching import replaced
 
 
 class Due(NamedTuple):

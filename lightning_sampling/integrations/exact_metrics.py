@@ -22,6 +22,8 @@ from lightning_sampling.integrations.namespaces import Callback
 from lightning_sampling.integrations.wrappers import loaders_in, sampler_of
 from lightning_sampling.loading.samplers import StepSampler
 
+_ATTRIBUTE = "_lightning_sampling_metrics"
+
 
 class DataRanks:
     """Gathers from one rank for each share of the rows. Several ranks may have the same share."""
@@ -65,11 +67,11 @@ class ExactMetrics(Callback):
             internals.watch_evaluation(loop, watcher)
 
     @classmethod
-    def add_to(cls, trainer: Trainer) -> "ExactMetrics":
-        """Return the Trainer's own, which is made if it has none, and make it the first."""
-        callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
-        own = next((each for each in callbacks if isinstance(each, cls)), None) or cls(trainer)
-        trainer.callbacks = [own, *(each for each in callbacks if each is not own)]  # type: ignore[attr-defined]
+    def of(cls, trainer: Trainer) -> "ExactMetrics":
+        """Return the Trainer's own. It is kept apart from the callbacks, which a Tuner replaces."""
+        if _ATTRIBUTE not in vars(trainer):
+            setattr(trainer, _ATTRIBUTE, cls(trainer))
+        own: ExactMetrics = getattr(trainer, _ATTRIBUTE)
         return own
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_sampling.integrations.lightning_internals import replaced
 from lightning_sampling.integrations.namespaces import Callback
+from lightning_sampling.integrations.patching import replaced
 
 
 class BeforeCallbacks(Callback):

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from lightning_sampling.checkpoint.state import LEFT_TO_TRAINER, is_state
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.integrations.namespaces import ACCUMULATION_SCHEDULERS
+from lightning_sampling.integrations.patching import replaced
 
 _EPOCHS, _BATCHES, _LOOP = "epoch_progress", "epoch_loop.batch_progress", "epoch_loop.state_dict"
 _STAGES = {"ready", "started", "processed", "completed"}
@@ -288,18 +289,6 @@ def _prediction_dropped(loop: Any, number: int) -> Iterator[None]:
         yield
     for entries, length in zip(collected, lengths, strict=True):
         del entries[length:]
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
-    """Give one object another method for a while."""
-    before = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        vars(owner).pop(name, None)
-        vars(owner).update(before)
 
 
 def guard_barrier(trainer: Trainer, will_all_come: Callable[[], bool]) -> None:

@@ -24,7 +24,7 @@ class GlobalSeed:
     def if_changed(self) -> int | None:
         """Return this rank's seed if `seed_everything` has set another since the last call."""
         before = self._last_seen
-        return None if self._read() == before else self.of_this_rank()
+        return None if self._read() in (before, None) else self.of_this_rank()
 
     def if_unshared(self) -> int | None:
         """Return the first rank's seed at the first call, and None at later ones.

@@ -89,6 +89,10 @@ class LatestOrigin:
     ) -> None:
         self._pending = task, receipts, sources, failures
 
+    def go_back_to(self, earlier: "LatestOrigin") -> None:
+        """Become a copy that was taken earlier, for a trainer that fetches batches in advance."""
+        self._origin, self._pending = earlier._origin, earlier._pending
+
     def get(self) -> Origin:
         if self._pending:
             self._origin, self._pending = origin_of(*self._pending), None

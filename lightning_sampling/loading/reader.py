@@ -70,9 +70,8 @@ class BatchReader(Dataset[Any]):
         if not isinstance(bundle, list):
             raise SamplingError(
                 "This loader was taken apart and rebuilt around its dataset, as skip_first_batches "
-                "does, and the Hugging Face Trainer to resume in mid-epoch. Iterate the loader "
-                "itself, and resume with its load_state_dict. Under that Trainer, resume from a "
-                "checkpoint at the end of an epoch (save_strategy='epoch')."
+                "does. Iterate the loader itself, and resume with its load_state_dict. For the "
+                "Hugging Face Trainer, use data.attach(trainer)."
             )
         return (self.read(task) if task else (None, {}, {}) for task in bundle)
 

@@ -161,6 +161,8 @@ class TrainingSampler(StepSampler):
     plan: TrainingPlan
     goes_on_after_break = False
     """Whether a pass that was given up is followed by its rest, and not begun again."""
+    is_in_training = False
+    """Whether a Hugging Face Trainer is training on it."""
     _is_epoch_set = False
     """Whether the user sets the epochs. If not, the length after a whole pass is the next one's."""
 
@@ -220,7 +222,8 @@ class TrainingSampler(StepSampler):
         return TrainingSteps(self, self._codec.board)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._codec.save(self.tracker.position, self.layout)
+        committed = self.tracker.committed if self.is_in_training else None
+        return self._codec.save(committed or self.tracker.position, self.layout)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state is LEFT_TO_TRAINER:
@@ -246,6 +249,12 @@ class TrainingSampler(StepSampler):
             return self.steering.reweighted(position, weights, "weights", keeps_steps)
 
         return self.tracker.amended(amendment, self.steering)
+
+    def make_due(self, step: int) -> None:
+        """Make the stages and skips that wait for an optimizer step, up to this one."""
+        steering = self.steering
+        if (due := steering.next_due(self.tracker.latest)) is not None and due <= step:
+            self.tracker.amended(lambda at, _: steering.with_due(at, step), steering)()
 
     def next_stint(self) -> Stint:
         tracker, steering, epoch = self.tracker, self.steering, self.epoch

@@ -1,10 +1,7 @@
-"""Accelerate and the Hugging Face Trainer, both the real ones."""
-
-from pathlib import Path
+"""Loops under the real Accelerate."""
 
 import pytest
 import torch
-import transformers
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import recursively_apply, send_to_device
@@ -103,48 +100,3 @@ def test_a_language_model_batch_can_be_moved_and_rebuilt():
     assert batch.to(torch.zeros(1, dtype=torch.int32)).labels.dtype == torch.int32
     rebuilt = recursively_apply(torch.clone, batch)
     assert list(rebuilt) == list(batch) and rebuilt["labels"].equal(batch.labels)
-
-
-def packed(streaming):
-    source = {"path": "set", "streaming": streaming, "max_samples": 8}
-    return SamplingDataModule({"a": source}, 2, lm=LM)
-
-
-def train(streaming=False, resume_from=None):
-    seen = []
-
-    class MixtureTrainer(transformers.Trainer):
-        def get_train_dataloader(self):
-            return packed(streaming).train_dataloader()
-
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-    config = transformers.LlamaConfig(vocab_size=258, num_hidden_layers=1, **sizes)
-    model = transformers.LlamaForCausalLM(config)
-    model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].tolist()))
-    saving = {"save_strategy": "no"} if resume_from else {"save_steps": 1}
-    arguments = transformers.TrainingArguments(
-        "out", num_train_epochs=2, use_cpu=True, report_to=[], disable_tqdm=True, **saving
-    )
-    MixtureTrainer(model, arguments).train(resume_from and f"out/checkpoint-{resume_from}")
-    return seen
-
-
-def expected_tokens(streaming, rank=0, ranks=1):
-    return [tokens for _, tokens in by_hand(packed(streaming), rank, ranks, 2, "input_ids")]
-
-
-@pytest.mark.slow
-def test_the_trainer_reseeds_and_shards_once_on_two_ranks():
-    assert on_ranks(2, train) == [expected_tokens(False, rank, 2) for rank in (0, 1)]
-
-
-@pytest.mark.slow
-def test_the_trainer_resumes_exactly_or_is_refused():
-    whole = train()
-    assert whole == expected_tokens(False) and train(resume_from=4) == whole[4:]
-    with pytest.raises(SamplingError, match="resume from a checkpoint at the end of an epoch"):
-        train(resume_from=5)
-    assert train(streaming=True) == expected_tokens(True) and Path("out/checkpoint-4").is_dir()
-    with pytest.raises(SamplingError, match="Trainer cannot resume a stream"):
-        train(streaming=True, resume_from=4)

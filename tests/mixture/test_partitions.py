@@ -221,7 +221,7 @@ def test_a_partition_whose_rows_all_fail_takes_stand_ins_from_the_largest():
         for name, row in zip(*astuple(data.origin_at(0, step))[:2], strict=True)
         if name == "web/sw"
     ]
-    assert flat(data.origin.is_filler for _ in data.val_dataloader()).count(True) == 1
+    assert not any(flat(data.origin.is_filler for _ in data.val_dataloader()))
 
 
 def test_other_partition_weights_on_resume_repeat_nothing():

@@ -1,0 +1,41 @@
+"""Give a Hugging Face `Trainer` the loaders of a module."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from transformers import Trainer
+
+from lightning_sampling.errors import SamplingError, brief
+from lightning_sampling.integrations.hugging_face import evaluation, training
+from lightning_sampling.loading.loader import SamplingLoader
+
+
+def attach(trainer: Any, new_loader: Callable[[], SamplingLoader], validation: Any) -> None:
+    """`validation` is a loader, a dict of them, or an empty list."""
+    if not isinstance(trainer, Trainer):
+        raise SamplingError(
+            f"attach: {brief(trainer)} is not a transformers.Trainer. To a Lightning Trainer, pass "
+            "the module as datamodule=."
+        )
+    training.check_version(trainer)
+    trainer.get_train_dataloader = partial(_train_loader, trainer, new_loader)
+    if validation != []:
+        trainer.eval_dataset = validation
+    for name in ("get_eval_dataloader", "get_test_dataloader"):
+        setattr(trainer, name, partial(_evaluation_loader, trainer, name))
+    trainer.evaluation_loop = partial(evaluation.evaluation_loop, trainer)
+
+
+def _train_loader(trainer: Any, new_loader: Callable[[], SamplingLoader]) -> SamplingLoader:
+    training.follow(trainer, loader := new_loader())
+    return loader
+
+
+def _evaluation_loader(trainer: Any, name: str, dataset: Any = None) -> Any:
+    """Let one of our loaders stand where the trainer expects a dataset."""
+    own = trainer.eval_dataset if dataset is None else dataset
+    own = trainer.eval_dataset[own] if isinstance(own, str) else own
+    if isinstance(own, SamplingLoader):
+        return trainer.accelerator.prepare(own)
+    return getattr(type(trainer), name)(trainer, dataset)
