@@ -27,7 +27,7 @@ from lightning_sampling.config.schedule import SkipConfig, StageConfig
 
 from support.data import ROOT, write_jsonl, write_shards
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def from_yaml(text):

@@ -52,8 +52,8 @@ class LanguageModelTask(LightningModule):
         )
 
     def training_step(self, batch: LanguageModelBatch) -> Tensor:
-        loss = self._step(batch, "train_loss")
-        self.log("loss", loss, prog_bar=True)
+        loss, weight = self._step(batch, "train_loss")
+        self.log("loss", loss, prog_bar=True, sync_dist=True, batch_size=int(weight))
         return loss
 
     def validation_step(
@@ -71,13 +71,14 @@ class LanguageModelTask(LightningModule):
     def _data(self) -> Any:
         return self.trainer.datamodule  # type: ignore[attr-defined]
 
-    def _step(self, batch: LanguageModelBatch, name: str) -> Tensor:
+    def _step(self, batch: LanguageModelBatch, name: str) -> tuple[Tensor, Tensor]:
+        """Return the batch's mean loss, and the weight that it is the mean over."""
         losses, weights = self.losses(batch)
         self._mean(name).update(losses, self._data.origin, weights)
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, AdaptiveMixing):
                 callback.update(losses, self._data.origin, weights)
-        return (losses * weights).sum() / weights.sum().clamp(min=1)
+        return (losses * weights).sum() / weights.sum().clamp(min=1), weights.sum()
 
     def _mean(self, name: str) -> SourceMean:
         metric = self.means[name]

@@ -20,7 +20,7 @@ from lightning_sampling.cli.command import CONF
 from lightning_sampling.storage import cache
 
 from support.data import ROOT, write_jsonl
-from support.ranks import run
+from support.ranks import on_ranks, run
 
 SHORT = "trainer.max_epochs=1", "trainer.limit_train_batches=3", "trainer.enable_progress_bar=false"
 
@@ -243,3 +243,38 @@ def test_the_loss_spike_routine_of_the_docs(command):
     trained("excluded", 31, exclude[0], blocked)
     assert (source, row) not in rows(30, "excluded")
     assert (source, row) in rows(30, "last", blocked)
+
+
+def train_in_this_process(*overrides):
+    shared = "trainer.max_epochs=2", "data.epoch_size=42", "trainer.enable_progress_bar=false"
+    shared += "++trainer.log_every_n_steps=1", "seed=5", "++data.sources.code.max_val_samples=9"
+    shared += ("++data.sources.prose.max_val_samples=20",)
+    sys.argv = ["train", *shared, *overrides]
+    train.main()
+
+
+def logged_in(*folders):
+    """By step and name. A later run's value replaces that of the run which it has resumed."""
+    values = {}
+    for folder in folders:
+        (path,) = Path(folder).glob("**/metrics.csv")
+        for row in csv.DictReader(path.read_text().splitlines()):
+            values |= {
+                (row["step"], key): float(row[key]) for key in row if "loss" in key and row[key]
+            }
+    return values
+
+
+@pytest.mark.slow
+def test_a_job_on_two_ranks_that_is_stopped_and_resumed_logs_the_numbers_of_one_rank(monkeypatch):
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    train_in_this_process("data.batch_size=8", "hydra.run.dir=one")
+    two = "data.batch_size=4", "trainer=ddp"
+    on_ranks(2, train_in_this_process, *two, "hydra.run.dir=first", "++trainer.max_steps=3")
+    (path,) = Path("first").glob("**/*.ckpt")
+    resume = f"ckpt_path='{path}'"
+    on_ranks(2, train_in_this_process, *two, "hydra.run.dir=rest", resume, "seed=6")
+    expected, found = logged_in("one"), logged_in("first", "rest")
+    assert {"loss", "train_loss/overall", "val_loss/code"} < {key for _, key in expected}
+    assert {key: found[key] for key in expected} == pytest.approx(expected, 1e-4)
