@@ -24,10 +24,6 @@ class AcceleratedLoader(SamplingLoader):
         """As `sampler.set_epoch`, for callers that resume by the number of the epoch alone."""
         if not isinstance(sampler := self.steps, TrainingSampler):
             return
-        if not sampler.is_in_training and (trainer := _calling_hugging_face_trainer()):
-            from lightning_sampling.integrations.hugging_face import training
-
-            training.check_unfollowed(trainer, self)
         start = sampler.tracker.start
         if start.streams and not sampler.tracker.handed_out and epoch > start.cursor.epoch:
             raise SamplingError(
@@ -36,6 +32,10 @@ class AcceleratedLoader(SamplingLoader):
                 "repeat. Call the loader's load_state_dict first."
             )
         sampler.epoch = epoch
+        if not sampler.is_in_training and (trainer := _calling_hugging_face_trainer()):
+            from lightning_sampling.integrations.hugging_face import training
+
+            training.check_unfollowed(trainer, self)
 
     def __len__(self) -> int:
         """This call is the first sign that a Hugging Face Trainer has been given the loader."""

@@ -260,7 +260,7 @@ class SamplingDataModule(LightningDataModule):
     ) -> SamplingLoader:
         """The layout comes from the arguments, else the Trainer, else `torch.distributed`."""
         trainer, seed = self._running_trainer, self._global_seed
-        if seed and not trainer:
+        if seed and not (trainer or self._holder):
             self._use_seed(seed.if_unshared if is_distributed() else seed.if_changed)
         sampler = self._new_sampler(rank, world_size)
         if trainer and self._holder:

@@ -7,7 +7,8 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
+from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.memory import recursive_detach
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat
@@ -77,7 +78,7 @@ def set_states(metric: Metric, states: States) -> None:
 
 
 def on_device(states: Any, device: torch.device | str) -> Any:
-    return apply_to_collection(states, Tensor, lambda tensor: tensor.detach().to(device))
+    return move_data_to_device(recursive_detach(states), torch.device(device))
 
 
 def is_additive(metric: Metric) -> bool:

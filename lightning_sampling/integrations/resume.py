@@ -77,6 +77,7 @@ class ExactResume(Callback):
 
     def present(self, trainer: Trainer) -> Position:
         """Where the next batch comes from."""
+        self._keep_seed()
         if self.tracker and self._global_step is not None:
             return self._rated(trainer, self.tracker.present)
         return self._data.with_asked(self.position or Position(), self._new_sampler().layout)
@@ -85,6 +86,7 @@ class ExactResume(Callback):
         return self._in_use(trainer) if self._global_step is not None else None
 
     def saved_state(self, trainer: Trainer) -> dict[str, Any]:
+        self._keep_seed()
         # Under manual optimization, a checkpoint may be saved inside the step that has just run.
         if self._global_step not in (None, trainer.global_step):
             self._commit(trainer, inside_step=True)
@@ -132,9 +134,11 @@ class ExactResume(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """Lightning asks only the module that it had last, which may be one that just evaluated.
-        And a subclass's `state_dict` may leave ours out."""
+        A subclass's `state_dict` may leave ours out, and a shared module answers for its latest
+        Trainer."""
         key = type(self.module).__qualname__
-        if self.tracker and not (self._is_ours(trainer) and find_state(checkpoint)):
+        was_asked = self._is_ours(trainer) and self.module.trainer is trainer
+        if self.tracker and not (was_asked and find_state(checkpoint)):
             is_free = key not in checkpoint or is_state(checkpoint[key])
             checkpoint[key if is_free else FORMAT] = self.saved_state(trainer)
 
@@ -292,6 +296,11 @@ class ExactResume(Callback):
         internals.before_each_batch(trainer, None)
         if is_distributed():
             internals.guard_barrier(trainer, report_failure())
+
+    def _keep_seed(self) -> None:
+        """Give the module this run's seed again, if another Trainer has since had it."""
+        if self.tracker:
+            self._data.set_seed(self.seed)
 
     def _is_ours(self, trainer: Trainer) -> bool:
         return trainer.datamodule is self.module  # type: ignore[attr-defined]

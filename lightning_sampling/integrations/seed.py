@@ -19,6 +19,7 @@ class GlobalSeed:
 
     def of_all_ranks(self) -> int:
         """Every rank must call this, as under a Trainer they do."""
+        self._is_shared = True
         return self._number(gather(self._read())[0])
 
     def if_changed(self) -> int | None:

@@ -256,8 +256,9 @@ class TrainingSampler(StepSampler):
         if (due := steering.next_due(self.tracker.latest)) is not None and due <= step:
             self.tracker.amended(lambda at, _: steering.with_due(at, step), steering)()
 
-    def next_stint(self) -> Stint:
-        tracker, steering, epoch = self.tracker, self.steering, self.epoch
+    def next_start(self) -> Position:
+        """Return where the next iteration begins, before any stage or skip that is due there."""
+        tracker, steering = self.tracker, self.steering
         start = tracker.next_start()
         if self.plan.repeats_first_epoch and not start.cursor.position:
             # The streams and the workers' turns start again, while the timeline counts on.
@@ -265,6 +266,10 @@ class TrainingSampler(StepSampler):
             start = steering.localized(Position(start.cursor, timeline=timeline))
         if start.cursor.point < tracker.position.cursor.point and not start.cursor.position:
             start = steering.rewound(start)
+        return start
+
+    def next_stint(self) -> Stint:
+        tracker, steering, epoch, start = self.tracker, self.steering, self.epoch, self.next_start()
         if not tracker.is_held and start.cursor.epoch == epoch:
             if not tracker.handed_out and steering.next_due(start) is not None:
                 # A loop that resumes by its epoch alone has had the steps of those before.

@@ -65,18 +65,15 @@ class Recipe:
         options = dict.fromkeys(chain(*TRANSFORMS.values()))
         given = {key: resolve(getattr(source, key), f"{source.where}.{key}") for key in options}
         own = resolve(source.collate_fn, f"{source.where}.collate_fn")
-        for_training = own or collate_fns["collate_fn"]
-        for_evaluation = collate_fns["eval_collate_fn"] or for_training
+        collate_fns = {**collate_fns, "collate_fn": own or collate_fns["collate_fn"]}
         # Under `lm` the fields are picked before tokenizing.
         fields = None if config.lm else source.fields
-        self.finishes = {
-            role: Finish(
-                {key: f for key in keys if (f := given[key])},
-                fields,
-                for_training if role == "train" else for_evaluation,
-            )
-            for role, keys in TRANSFORMS.items()
-        }
+        self.finishes: dict[str, Finish] = {}
+        for role, keys in TRANSFORMS.items():
+            transforms = {key: function for key in keys if (function := given[key])}
+            has_own = role != "train" and collate_fns["eval_collate_fn"]
+            option = "eval_collate_fn" if has_own else "collate_fn"
+            self.finishes[role] = Finish(transforms, fields, collate_fns[option], option)
 
     def for_split(self, name: str) -> "Recipe":
         """Each split numbers its own rows. All else is shared."""

@@ -98,6 +98,8 @@ class Finish:
     """By option, in order."""
     fields: Fields | None
     collate_fn: Function | None
+    collate_option: str = "collate_fn"
+    """The option that gave `collate_fn`."""
     renumberings: tuple[Renumbering, ...] = ()
 
     @cached_property
@@ -251,7 +253,7 @@ class Source(ABC):
 
     def by_option(self) -> dict[str, Any]:
         """What it holds of the user's objects, or the parts of it that hold them."""
-        return {**self.finish.transforms, "collate_fn": self.finish.collate_fn}
+        return {**self.finish.transforms, self.finish.collate_option: self.finish.collate_fn}
 
     def finished(
         self, request: Request, reading: Reading, seed: int, *, goes_on: bool = False

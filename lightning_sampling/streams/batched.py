@@ -2,6 +2,7 @@
 where, so even a function that looks at a row's neighbours gives one result on any layout."""
 
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_sampling.errors import SamplingError
@@ -73,7 +74,8 @@ class BatchedReader(PartReader):
             self._check_filter(rows, names, key)
         with borrowed(key):
             verdicts = preprocessor.verdicts(rows, names)
-            results = preprocessor.after_filter(verdicts, rows, names)
+            mapped = partial(preprocessor.after_filter, verdicts, rows, names)
+            results = preprocessor.generators.call(key, mapped)
 
         def value(verdict: Any, result: Any) -> Any:
             if verdict is not True:

@@ -142,6 +142,19 @@ def test_each_epoch_has_its_own_length_and_the_schedule_ends_with_the_last():
     assert len(train(mixture(), num_train_epochs=1.5)[0].events) == 15
 
 
+def test_a_look_at_the_trainers_loader_changes_nothing():
+    class Looking(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            trainer.get_train_dataloader()
+
+    trainer = new_trainer(data := mixture(**STEERED), callbacks=[Looking()])
+    next(iter(trainer.get_train_dataloader()))
+    data.reweight({"a": 3})
+    trainer.train()
+    (unseen := mixture(**STEERED)).reweight({"a": 3})
+    assert trainer.model.events == train(unseen)[0].events
+
+
 def test_another_batch_size_loses_no_row():
     first, _ = train(mixture(), save_strategy="steps", save_steps=4, num_train_epochs=1)
     rest, _ = train(mixture(batch_size=5), "out/checkpoint-4", num_train_epochs=1)
@@ -169,6 +182,8 @@ def test_a_trainer_that_cannot_be_followed_refuses_what_it_would_get_wrong(monke
         train(mixture())
     with pytest.raises(SamplingError, match=r"schedule.* its steps cannot be followed"):
         train(mixture(**STEERED), subclass=True)
+    with pytest.raises(SamplingError, match="Epochs of unequal length"):
+        train(mixture(**BUCKETS), subclass=True, num_train_epochs=4)
     with pytest.raises(SamplingError, match="saves no state of ours"):
         train(mixture(), "out/checkpoint-10", subclass=True)
 

@@ -44,14 +44,14 @@ def values(model):
 
 @pytest.mark.parametrize("option", [None, "global"])
 def test_a_sweep_over_seed_everything_has_other_batches_and_the_same_hold_outs(option):
-    shared, seen = mixture(seed=option), []
+    shared, looped, seen = mixture(seed=option), mixture(seed=option), []
     for seed in (7, 8):
         made_before = mixture(seed=option)
         seed_everything(seed, verbose=False)
         seen.append(ids(mixture(seed=seed).train_dataloader()))
         assert ids(mixture(seed=option).train_dataloader()) == seen[-1]
         assert str(made_before.preview()).splitlines()[0].endswith(f"seed {seed}")
-        assert ids(shared.train_dataloader()) == values(fit(shared, max_epochs=1)) == seen[-1]
+        assert ids(looped.train_dataloader()) == values(fit(shared, max_epochs=1)) == seen[-1]
         assert ids(shared.val_dataloader()) == ids(mixture(seed=0).val_dataloader())
     assert seen[0] != seen[1]
 
@@ -83,6 +83,18 @@ def test_a_resume_takes_the_checkpoints_seed(make, strategy):
     assert torch.load("b.ckpt")["datamodule_hyper_parameters"]["seed"] == 3
     with pytest.raises(SamplingError, match="seed was 3, now 4"):
         fit(make(seed=4), ckpt_path="a.ckpt", max_epochs=2)
+
+
+def test_a_run_keeps_its_seed_when_the_module_is_used_under_another():
+    seed_everything(3, verbose=False)
+    first = fit(data := mixture(), max_steps=2)
+    seed_everything(4, verbose=False)
+    data.train_dataloader()
+    assert data.state_dict()["mixture"]["seed"] == 3
+    assert fit(data, max_steps=2).steps != first.steps
+    first.trainer.save_checkpoint("a.ckpt")
+    whole = fit(mixture(seed=3), max_epochs=1)
+    assert first.steps + fit(mixture(), ckpt_path="a.ckpt", max_epochs=1).steps == whole.steps
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -18,8 +18,10 @@ def attach(trainer: Any, new_loader: Callable[[], SamplingLoader], validation: A
             f"attach: {brief(trainer)} is not a transformers.Trainer. To a Lightning Trainer, pass "
             "the module as datamodule=."
         )
-    training.check_version(trainer)
-    trainer.get_train_dataloader = partial(_train_loader, trainer, new_loader)
+    if not training.can_follow(trainer):
+        raise training.unfollowed_error("attach")
+    trainer.get_train_dataloader = new_loader
+    trainer.set_initial_training_values = partial(_start_training, trainer)
     if validation != []:
         trainer.eval_dataset = validation
     for name in ("get_eval_dataloader", "get_test_dataloader"):
@@ -27,9 +29,9 @@ def attach(trainer: Any, new_loader: Callable[[], SamplingLoader], validation: A
     trainer.evaluation_loop = partial(evaluation.evaluation_loop, trainer)
 
 
-def _train_loader(trainer: Any, new_loader: Callable[[], SamplingLoader]) -> SamplingLoader:
-    training.follow(trainer, loader := new_loader())
-    return loader
+def _start_training(trainer: Any, args: Any, dataloader: SamplingLoader) -> Any:
+    training.follow(trainer, dataloader)
+    return type(trainer).set_initial_training_values(trainer, args, dataloader)
 
 
 def _evaluation_loader(trainer: Any, name: str, dataset: Any = None) -> Any:

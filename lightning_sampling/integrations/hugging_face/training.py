@@ -2,7 +2,7 @@
 
 The trainer takes every epoch to be as long as the first, and resumes by reading past the batches
 that it has had. So for one call of `train`, its loop over the epochs is replaced. That leans on
-private methods, which `check_version` looks for.
+private methods, which `can_follow` looks for.
 """
 
 import json
@@ -40,12 +40,11 @@ def can_follow(trainer: Any) -> bool:
     return all(hasattr(trainer, name) for name in _REPLACED + _CALLED)
 
 
-def check_version(trainer: Any, need: str = "attach") -> None:
-    if not can_follow(trainer):
-        raise SamplingError(
-            f"{need}: the Trainer of transformers {transformers.__version__} is not laid out as "
-            "expected, so its steps cannot be followed. Use transformers 5.27."
-        )
+def unfollowed_error(where: str) -> SamplingError:
+    return SamplingError(
+        f"{where}: the Trainer of transformers {transformers.__version__} is not laid out as "
+        "expected, so its steps cannot be followed. Use transformers 5.27."
+    )
 
 
 def check_unfollowed(trainer: Any, loader: SamplingLoader) -> None:
@@ -53,9 +52,9 @@ def check_unfollowed(trainer: Any, loader: SamplingLoader) -> None:
     sampler, config = loader.steps, loader.config
     assert isinstance(sampler, TrainingSampler)
     for where in config.at_steps:
-        check_version(trainer, where)
+        raise unfollowed_error(where)
     if len(sampler) != sampler.plan.steps(sampler.layout, Position().cursor):
-        check_version(trainer, "Epochs of unequal length")
+        raise unfollowed_error("Epochs of unequal length")
     if trainer.state.global_step and not sampler.tracker.handed_out:
         problem = f"the Trainer of transformers {transformers.__version__} saves no state of ours"
         accept_inexact(config.on_mismatch, problem, "Use transformers 5.27")
@@ -174,12 +173,10 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             raise
 
     def _fresh_start(self) -> Position:
-        tracker = self._sampler.tracker
-        return (
-            self._sampler.steering.localized(Position())
-            if tracker.is_held
-            else tracker.next_start()
-        )
+        sampler = self._sampler
+        if sampler.tracker.is_held:
+            return sampler.steering.localized(Position())  # It has served an earlier `train`.
+        return sampler.next_start()
 
     def _load(self, folder: Path) -> Position:
         file, sampler, step = folder / STATE_FILE, self._sampler, self._trainer.state.global_step
