@@ -213,6 +213,10 @@ class SamplingDataModule(LightningDataModule):
         """Make a `transformers.Trainer` train and evaluate on this module, and resume exactly."""
         from lightning_sampling.integrations.hugging_face.attach import attach
 
+        data_seed = getattr(getattr(trainer, "args", None), "data_seed", None)
+        if data_seed is not None and self._global_seed and not self._core.has_run:
+            self._global_seed = None
+            self._core.set_seed(data_seed)
         attach(trainer, self.train_dataloader, self.val_dataloader())
 
     def prepare_data(self) -> None:
@@ -261,7 +265,7 @@ class SamplingDataModule(LightningDataModule):
         """The layout comes from the arguments, else the Trainer, else `torch.distributed`."""
         trainer, seed = self._running_trainer, self._global_seed
         if seed and not (trainer or self._holder):
-            self._use_seed(seed.if_unshared if is_distributed() else seed.if_changed)
+            self._use_seed(seed.of_first_rank_once if is_distributed() else seed.if_changed)
         sampler = self._new_sampler(rank, world_size)
         if trainer and self._holder:
             # Lightning reads its length, which depends on the history, before it is held.

@@ -29,7 +29,7 @@ class Due(NamedTuple):
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Due":
-        """Earlier releases saved only the values that the epoch's schedulers were to monitor."""
+        """Read what is due from a state. One with `plateau` is from an earlier release."""
         return cls(**state.get("due", {"epoch_schedulers": bool(state.get("plateau"))}))
 
 
@@ -40,15 +40,15 @@ def find_due(trainer: Trainer, counters: Counters, is_validated: bool) -> Due:
     plateaus = {each.interval for each in trainer.lr_scheduler_configs if each.reduce_on_plateau}
     is_running = epochs.ready > epochs.processed
     is_step_open = is_running and loop._batches_that_stepped < counters.logger_step
+    is_ending = trainer.is_last_batch and epochs.ready > epochs.completed
     validation = is_step_open and not is_validated
     return Due(
         batches=loop.batch_progress.current.ready,
         validation=validation and loop._should_check_val_fx(fit_loop._data_fetcher),
         step_schedulers=is_step_open and "step" in plateaus,
-        epoch_end=trainer.is_last_batch and is_running,
-        epoch_schedulers=trainer.is_last_batch
-        and epochs.ready > epochs.completed
-        and "epoch" in plateaus,
+        # An exception may have cut the hooks of the epoch's end short.
+        epoch_end=is_ending and (is_running or trainer.interrupted),
+        epoch_schedulers=is_ending and "epoch" in plateaus,
     )
 
 
@@ -77,7 +77,7 @@ def after_train_start(trainer: Trainer, due: Due, call: Callable[[], None]) -> N
     fit_loop.run = run  # type: ignore[method-assign]
 
 
-def make_up(trainer: Trainer, due: Due) -> None:
+def catch_up(trainer: Trainer, due: Due) -> None:
     """Put the loops back to just after the checkpoint's batch, and let them go on from there."""
     fit_loop: Any = trainer.fit_loop
     loop, logger_step = fit_loop.epoch_loop, fit_loop.epoch_loop._batches_that_stepped
@@ -107,9 +107,9 @@ def make_up(trainer: Trainer, due: Due) -> None:
 
 
 def skip_validation(trainer: Trainer, until: int) -> None:
-    """Do not validate again among the batches of an optimizer step that a resume runs again.
+    """Skip the validations that a resume would repeat as it accumulates a step's gradients again.
 
-    `until` counts all batches of the run up to the last validation.
+    `until` is the number of the batch, counted over the run, that the last validation followed.
     """
     loop, step = trainer.fit_loop.epoch_loop, trainer.global_step
 

@@ -1,9 +1,10 @@
 """Keep the training epoch's metrics in a checkpoint, so that a resumed epoch reports them whole.
 
-Without them, an epoch's end that a resume makes up would have nothing to report or monitor.
+Without them, a scheduler that monitors the epoch's loss would see another number after a resume,
+or none at all.
 """
 
-from typing import Any, TypedDict
+from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
 from torchmetrics import Metric
@@ -19,70 +20,84 @@ from lightning_sampling.integrations.resume import ExactResume
 KEY = "lightning_sampling_epoch_metrics"
 
 
-class _Snapshot(TypedDict):
-    logged: Totals
+class _Snapshot(NamedTuple):
+    """What one rank has collected in an epoch, up to an optimizer step."""
+
+    logged: list[Totals]
+    """What `self.log` has collected, in parts that are still to be added up."""
     states: dict[str, States]
-    """By the name of each metric in the model."""
+    """The states of each torchmetrics object, by its name in the model."""
 
 
 class EpochMetrics(Callback):
-    """It must come before `ExactMetrics`, which replaces the totals at an epoch's end."""
+    """Saves and restores the metrics as they stood at the last optimizer step.
+
+    A resume runs any later batch again, and validation fills metrics of its own. So a snapshot is
+    taken just before either begins. This callback must come before `ExactMetrics`, which replaces
+    the logged values at an epoch's end.
+    """
 
     def __init__(self, metrics: ExactMetrics) -> None:
-        self._metrics = metrics
-        self._snapshot: _Snapshot | None = None
-        """This rank's, from before a validation or an early stop, or from a checkpoint."""
+        self._logged, self._metrics = metrics, dict[str, Metric]()
+        self._snapshot = _Snapshot([], {})
+        self._taken_after: int | None = None
+        """The number of the run's batches that the snapshot follows."""
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if trainer.state.fn == "fit":
-            # The ranks' metrics are added up in the end, so one of them holds all that is past.
-            self._snapshot = checkpoint.get(KEY)
-            if self._snapshot and _data_rank(trainer):
-                emptied: dict[str, States] = {name: {} for name in self._snapshot["states"]}
-                self._snapshot = _Snapshot(logged={}, states=emptied)
+        if trainer.state.fn != "fit":
+            return
+        saved = checkpoint.get(KEY, {"logged": {}, "states": {}})
+        # The ranks' metrics are added up in the end, so the first holds all that is past.
+        if _data_rank(trainer) == 0:
+            self._snapshot = _Snapshot([saved["logged"]], saved["states"])
+        else:
+            self._snapshot = _Snapshot([], {name: {} for name in saved["states"]})
+        self._taken_after = _resume_of(trainer).committed_batches
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._snapshot = self._snapshot if _is_in_epoch(trainer) else None
-        snapshot = self._snapshot or _Snapshot(logged={}, states={})
-        self._metrics.earlier = snapshot["logged"]
-        for name, metric in _metrics_in(pl_module).items() if snapshot["states"] else ():
-            if name in snapshot["states"]:
-                metric_states.set_states(metric, snapshot["states"][name])
+        self._metrics, resume = _additive_metrics(pl_module), _resume_of(trainer)
+        if not (resume.is_in_epoch(trainer) and self._taken_after == resume.committed_batches):
+            self._snapshot = _Snapshot([], {})
+        self._logged.earlier = add_up(self._snapshot.logged)
+        for name in self._metrics.keys() & self._snapshot.states.keys():
+            metric_states.set_states(self._metrics[name], self._snapshot.states[name])
 
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self._snapshot = None
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """The states that validation is about to fill must not be saved with those of training."""
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._snapshot = self._take(pl_module)
+            self._snapshot = self._at_last_step(trainer)
+            self._taken_after = _resume_of(trainer).committed_batches
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._snapshot = self._take(pl_module) if _is_at_rest(trainer) else None
+    on_validation_start = on_train_epoch_end = on_train_batch_start
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if not _is_at_rest(trainer):
+        resume = _resume_of(trainer)
+        if not resume.is_in_epoch(trainer):
             return
-        own = _data_rank(trainer), metric_states.on_device(self._take(pl_module), "cpu")
-        gathered = gather_if_all_come(f"metrics/{trainer.global_step}", own) or []
-        by_rank, states = list(dict(gathered).values()), {}
-        for name, metric in _metrics_in(pl_module).items():
-            if held := [each["states"][name] for each in by_rank if each["states"].get(name)]:
+        snapshot = self._at_last_step(trainer)
+        logged, states = add_up(snapshot.logged), metric_states.on_device(snapshot.states, "cpu")
+        # Within a step this rank may be saving alone, and should not wait for nothing.
+        if not (logged or states or resume.is_between_steps(trainer)):
+            return
+        own = _data_rank(trainer), (logged, states)
+        by_rank = dict(gather_if_all_come(f"metrics/{trainer.global_step}", own) or []).values()
+        logged, states = add_up(totals for totals, _ in by_rank), {}
+        for name, metric in self._metrics.items():
+            if held := [of_rank[name] for _, of_rank in by_rank if of_rank.get(name)]:
                 states[name] = metric_states.combine(metric, held) if held[1:] else held[0]
-        logged = add_up(each["logged"] for each in by_rank)
         if logged or states:
-            checkpoint[KEY] = _Snapshot(logged=logged, states=states)
+            checkpoint[KEY] = {"logged": logged, "states": states}
 
-    def _take(self, model: LightningModule) -> _Snapshot:
-        if self._snapshot:
+    def _at_last_step(self, trainer: Trainer) -> _Snapshot:
+        """Return the snapshot of the last optimizer step, which is taken now if there is none."""
+        if self._taken_after == _resume_of(trainer).committed_batches:
             return self._snapshot
-        updated = ((n, metric) for n, metric in _metrics_in(model).items() if metric.update_called)
+        updated = (item for item in self._metrics.items() if item[1].update_called)
         states = {name: metric_states.copy_states(metric) for name, metric in updated}
-        return _Snapshot(logged=self._metrics.totals(), states=states)
+        return _Snapshot([self._logged.earlier, self._logged.training.totals()], states)
 
 
 def _resume_of(trainer: Trainer) -> ExactResume:
@@ -90,17 +105,8 @@ def _resume_of(trainer: Trainer) -> ExactResume:
     return next(each for each in callbacks if isinstance(each, ExactResume))
 
 
-def _is_in_epoch(trainer: Trainer) -> bool:
-    return _resume_of(trainer).is_in_epoch(trainer)
-
-
-def _is_at_rest(trainer: Trainer) -> bool:
-    """Within an optimizer step, the metrics hold batches that a resume would run again."""
-    return _is_in_epoch(trainer) and _resume_of(trainer).is_between_steps(trainer)
-
-
-def _metrics_in(model: LightningModule) -> dict[str, Metric]:
-    """Strategies that wrap a submodule put their own names in its path."""
+def _additive_metrics(model: LightningModule) -> dict[str, Metric]:
+    """Return the model's metrics that can be saved, by names that no strategy changes."""
     return {
         name.replace("_fsdp_wrapped_module.", ""): module
         for name, module in model.named_modules()

@@ -15,6 +15,7 @@ from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.logged_values import LoggedValues, Step, Totals, add_up
 from lightning_sampling.integrations.metric_states import (
     find_metrics,
+    sync_natively,
     sync_through,
     updates_discarded,
 )
@@ -26,20 +27,20 @@ _ATTRIBUTE = "_lightning_sampling_metrics"
 
 
 class DataRanks:
-    """Gathers from one rank for each share of the rows. Several ranks may have the same share."""
+    """Gathers one value for each shard of the data. Tensor-parallel ranks have the same shard."""
 
     def __init__(self) -> None:
         self._firsts_by_size: dict[int, list[int]] = {}
         self._firsts: list[int] | None = None
-        """The first rank of each share, unless each rank has its own."""
+        """The first rank of each shard, unless each rank has its own."""
 
     def follow(self, sampler: StepSampler | None) -> None:
-        """Take the shares from a loader's sampler. All ranks must call this together."""
+        """Learn from a sampler which ranks have the same shard. All must call this together."""
         self._firsts = None
         if sampler and _can_gather() and (size := sampler.num_replicas) < dist.get_world_size():
             if size not in self._firsts_by_size:
-                shares = self.gather(sampler.rank)
-                self._firsts_by_size[size] = [shares.index(share) for share in sorted(set(shares))]
+                shards = self.gather(sampler.rank)
+                self._firsts_by_size[size] = [shards.index(shard) for shard in sorted(set(shards))]
             self._firsts = self._firsts_by_size[size]
 
     def peers(self) -> float:
@@ -61,14 +62,15 @@ class ExactMetrics(Callback):
         self.training = LoggedValues(trainer, internals.train_results(trainer), self._ranks.peers)
         self.earlier: Totals = {}
         """What this rank has of the training epoch's steps from before a resume."""
-        self._synced: list[Metric] = []
+        self._synced: dict[int, Metric] = {}
         for loop in internals.evaluation_loops(trainer):
             watcher = _Evaluation(trainer, loop, self._ranks, self._sync_metrics)
             internals.watch_evaluation(loop, watcher)
 
     @classmethod
     def of(cls, trainer: Trainer) -> "ExactMetrics":
-        """Return the Trainer's own. It is kept apart from the callbacks, which a Tuner replaces."""
+        """Return a Trainer's one instance of this callback, and make it if there is none."""
+        # It is not looked for among the callbacks, since a Tuner replaces those.
         if _ATTRIBUTE not in vars(trainer):
             setattr(trainer, _ATTRIBUTE, cls(trainer))
         own: ExactMetrics = getattr(trainer, _ATTRIBUTE)
@@ -83,19 +85,15 @@ class ExactMetrics(Callback):
         self.training.step = Step(len(sampler.last.sources)) if sampler and sampler.last else None
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        totals, self.earlier, self.training.step = self.totals(), {}, None
+        earlier, self.earlier, self.training.step = self.earlier, {}, None
         if self._follow_training():
             self._sync_metrics()
-            _report(trainer, self.training, self._ranks, totals)
-
-    def totals(self) -> Totals:
-        """Return what this rank has logged for the training epoch so far."""
-        return add_up([self.earlier, self.training.totals()])
+            _report(trainer, self.training, self._ranks, earlier)
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self.training.step = None
         while self._synced:
-            sync_through(self._synced.pop(), None)
+            sync_natively(self._synced.popitem()[1])
 
     on_exception = teardown
 
@@ -105,10 +103,11 @@ class ExactMetrics(Callback):
         return sampler
 
     def _sync_metrics(self) -> None:
+        """Have the next `compute` of every metric gather the states of all ranks through us."""
         for metric in _metrics_of(self._trainer) if _can_gather() else ():
-            if isinstance(metric, Metric) and "_sync_dist" not in vars(metric):
+            if isinstance(metric, Metric):
                 sync_through(metric, self._ranks.gather)
-                self._synced.append(metric)
+                self._synced[id(metric)] = metric
 
 
 class _Evaluation:
@@ -151,14 +150,15 @@ class _Evaluation:
         if self._sampler:
             self._sync_metrics()
             if self._values:
-                _report(self._trainer, self._values, self._ranks, self._values.totals())
+                _report(self._trainer, self._values, self._ranks, {})
         self._sampler = None
 
 
-def _report(trainer: Trainer, values: LoggedValues, ranks: DataRanks, own: Totals) -> None:
-    """Where objects cannot be gathered, as under XLA, Lightning's own reduction stays."""
+def _report(trainer: Trainer, values: LoggedValues, ranks: DataRanks, earlier: Totals) -> None:
+    """Have Lightning report the totals of all ranks, with what this one logged before a resume."""
+    # Where objects cannot be gathered, as under XLA, Lightning's own reduction stays.
     if trainer.world_size == 1 or _can_gather():
-        values.replace_with(add_up(ranks.gather(own)))
+        values.replace_with(add_up(ranks.gather(add_up([earlier, values.totals()]))))
 
 
 def _metrics_of(trainer: Trainer) -> list[Metric | MetricCollection]:

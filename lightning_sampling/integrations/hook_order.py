@@ -16,7 +16,7 @@ from lightning_sampling.integrations.patching import replaced
 
 
 class BeforeCallbacks(Callback):
-    """Comes before the user's callbacks, and has a save among them call the model's hook first."""
+    """Wraps `save_checkpoint` while the callbacks run, so that it calls the model's hook first."""
 
     def __init__(self) -> None:
         self._saving = ExitStack()
@@ -37,7 +37,7 @@ class BeforeCallbacks(Callback):
         self._has_run = None
 
     def end(self, model: LightningModule) -> None:
-        """Lightning is about to call the model's hook, which must not run twice."""
+        """Unwrap `save_checkpoint`. If it has called the model's hook, skip Lightning's call."""
         self._saving.close()
         if self._has_run:
             once = ExitStack()

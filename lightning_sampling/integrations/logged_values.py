@@ -19,15 +19,16 @@ _ALL_RANKS = "all ranks"
 
 
 class Total(TypedDict):
-    """What the steps of an epoch have logged under one name, as plain data."""
+    """What the steps of an epoch have logged under one name."""
 
     name: str
     options: dict[str, Any]
     metric: str | None
     """The model's attribute, if a torchmetrics object was logged. The rest then says nothing."""
     reduction: str
-    value: float
-    weight: float
+    value: Any
+    weight: Any
+    """These two stay tensors until `add_up`, since reading one waits for its device."""
     is_double: bool
 
 
@@ -133,6 +134,7 @@ def add_up(by_rank: Iterable[Totals]) -> Totals:
     joined: Totals = {}
     for totals in by_rank:
         for key, total in totals.items():
+            total = {**total, "value": float(total["value"]), "weight": float(total["weight"])}
             if earlier := joined.get(key):
                 values = torch.tensor([earlier["value"], total["value"]], dtype=torch.float64)
                 reduce = getattr(torch, total["reduction"].replace("mean", "sum"))
@@ -154,7 +156,7 @@ def _total_of(item: Any) -> Total:
         "options": {option: getattr(meta, option) for option in _OPTIONS},
         "metric": None if item.is_tensor else meta.metric_attribute,
         "reduction": meta.reduce_fx.__name__,
-        "value": float(item.value.detach()) if item.is_tensor else 0.0,
-        "weight": float(item.cumulated_batch_size) if is_mean else float(item.is_tensor),
+        "value": item.value.detach() if item.is_tensor else 0.0,
+        "weight": item.cumulated_batch_size if is_mean else float(item.is_tensor),
         "is_double": item.is_tensor and item.value.dtype == torch.float64,
     }

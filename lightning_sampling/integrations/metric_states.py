@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat
 
-from lightning_sampling.storage.packages import is_installed
+from lightning_sampling.sources.generators import is_opaque
 
 States = dict[str, Any]
 """A metric's, by name. Each is a tensor or a list."""
@@ -21,11 +21,9 @@ States = dict[str, Any]
 _MOST_ITEMS = 4096
 """Of each list or dict. A longer one holds data."""
 
-_is_installed = cache(is_installed)
-
 
 def find_metrics(holders: Iterable[object]) -> list[Metric | MetricCollection]:
-    """List the metrics in some objects' attributes, be they submodules or in plain containers."""
+    """List the metrics in some objects' attributes, also in plain containers and objects."""
     found, seen = [], set[int]()
     waiting: list[Any] = [vars(holder) for holder in holders]
     while waiting:
@@ -36,7 +34,7 @@ def find_metrics(holders: Iterable[object]) -> list[Metric | MetricCollection]:
             found.append(value)
         if issubclass(kind, dict | list | tuple):
             waiting += islice(dict.values(value) if issubclass(kind, dict) else value, _MOST_ITEMS)
-        elif issubclass(kind, nn.Module) or not _is_installed(str(kind.__module__)):
+        elif issubclass(kind, nn.Module) or not is_opaque(kind):
             waiting.append(getattr(value, "__dict__", None))
     return found
 
@@ -71,10 +69,11 @@ def copy_states(metric: Metric) -> States:
 
 
 def set_states(metric: Metric, states: States) -> None:
-    """Give a metric these states. If they are not those that it has, as when empty, reset it."""
+    """Reset a metric, and then give it these states if they have the names of its own."""
     metric.reset()
     if states.keys() == metric._defaults.keys():
         vars(metric).update(on_device(states, metric.device), _update_count=1)
+        vars(metric).update(copy_states(metric))  # Updates must not reach the caller's tensors.
 
 
 def on_device(states: Any, device: torch.device | str) -> Any:
@@ -100,15 +99,20 @@ def combine(metric: Metric, by_rank: Sequence[States]) -> States:
     return combined
 
 
-def sync_through(metric: Metric, gather: Callable[[Any], list[Any]] | None) -> None:
-    """Have a metric sync through a function that gathers objects, or with None in its own way.
+def sync_through(metric: Metric, gather: Callable[[Any], list[Any]]) -> None:
+    """Have a metric's next `compute` sync through a function that gathers objects from the ranks.
 
-    Its own way needs tensors of the same number, type and dimensions on every rank. It hangs where
-    ranks have had different numbers of rows, or one has had none.
+    The native sync needs tensors of the same number, type and dimensions on every rank. So it hangs
+    where ranks have had different numbers of rows, or one has had none.
     """
-    vars(metric).pop("_sync_dist", None)
-    if gather and metric._defaults and not (metric.process_group or metric.dist_sync_fn):
+    # A value that was computed within a step may count a filler, and only some ranks still have it.
+    metric._computed = None
+    if metric._defaults and not (metric.process_group or metric.dist_sync_fn):
         vars(metric)["_sync_dist"] = partial(_sync, metric, gather)
+
+
+def sync_natively(metric: Metric) -> None:
+    vars(metric).pop("_sync_dist", None)
 
 
 def _sync(metric: Metric, gather: Callable[[Any], list[Any]], *_: Any, **__: Any) -> None:

@@ -57,6 +57,7 @@ class ExactResume(Callback):
         """The checkpoint's state, until training starts."""
         self._due = Due()
         """What the checkpoint left to do, until that is begun."""
+        self._is_starting_epoch = False
         self._is_hidden = False
         """Whether a wrapper keeps us from following the loader, so that the position is unsure."""
         # Now, since a checkpoint that is saved on an exception must not wait for a file.
@@ -108,6 +109,11 @@ class ExactResume(Callback):
         }
         return {**state, "trainer": counters._asdict(), **{k: v for k, v in optional.items() if v}}
 
+    @property
+    def committed_batches(self) -> int:
+        """The number of the run's batches up to the last optimizer step."""
+        return self._counters.batches if self._counters else 0
+
     def is_between_steps(self, trainer: Trainer) -> bool:
         """Return whether no batch has begun since the last optimizer step."""
         now = internals.read_counters(trainer, inside_step=False)
@@ -121,6 +127,8 @@ class ExactResume(Callback):
     def _left_to_do(self, trainer: Trainer) -> Due:
         if self._due or self._global_step is None or not self.is_between_steps(trainer):
             return self._due
+        if self._is_starting_epoch:
+            return Due()  # Lightning still has the last epoch's batch counters.
         assert self._counters is not None
         return due.find_due(
             trainer, self._counters, self._validated_batch == self._counters.batches
@@ -163,7 +171,7 @@ class ExactResume(Callback):
             self._due = self._due._replace(validation=validates, epoch_end=True)
         internals.rewrite_loop(loop, epoch, is_begun, self._counters)
         if self._due:
-            due.after_train_start(trainer, self._due, partial(self._make_up, trainer))
+            due.after_train_start(trainer, self._due, partial(self._catch_up, trainer))
 
     def _go_on_without_state(self, loop: Any, global_step: int) -> None:
         """Lightning's counters stay, and the epoch's order and every stream start again."""
@@ -176,13 +184,13 @@ class ExactResume(Callback):
             internals.rewrite_loop(loop, internals.epochs_begun(loop), False, None)
             self._is_loop_rewritten = True
 
-    def _make_up(self, trainer: Trainer) -> None:
+    def _catch_up(self, trainer: Trainer) -> None:
         left, self._due, before = self._due, Due(), self.position
         if not (left and self.tracker and before):
             return
         if left.epoch_end or left.epoch_schedulers:
             self.tracker.return_to_end_of(before.cursor.epoch - 1)
-        due.make_up(trainer, left)
+        due.catch_up(trainer, left)
         # Lightning has read the next epoch's length already.
         if left.epoch_end and self.tracker.latest.cursor.history is not before.cursor.history:
             internals.reload_train_loader(trainer)
@@ -202,7 +210,7 @@ class ExactResume(Callback):
             self.follow_length(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._global_step = None
+        self._global_step, self._is_starting_epoch = None, False
         if not self._is_ours(trainer):
             return
         settled = self.position if self._is_loop_rewritten else None
@@ -258,10 +266,12 @@ class ExactResume(Callback):
         return shortest < trainer.num_training_batches and internals.batches_in_epoch(trainer) > 0
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._is_starting_epoch = True
         if self._global_step is not None:
             self._follow(trainer)
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._is_starting_epoch = False
         if self.tracker:
             self.tracker.begin_step()
 

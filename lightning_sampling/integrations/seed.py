@@ -18,7 +18,7 @@ class GlobalSeed:
         return self._number(self._read())
 
     def of_all_ranks(self) -> int:
-        """Every rank must call this, as under a Trainer they do."""
+        """Return rank 0's seed. Every rank must call this, as under a Trainer they do."""
         self._is_shared = True
         return self._number(gather(self._read())[0])
 
@@ -27,8 +27,8 @@ class GlobalSeed:
         before = self._last_seen
         return None if self._read() in (before, None) else self.of_this_rank()
 
-    def if_unshared(self) -> int | None:
-        """Return the first rank's seed at the first call, and None at later ones.
+    def of_first_rank_once(self) -> int | None:
+        """Return rank 0's seed at the first call, and None once the ranks have agreed on it.
 
         In a plain loop, a rank may make further loaders alone, and must not wait for another then.
         """

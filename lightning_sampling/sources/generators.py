@@ -66,11 +66,13 @@ def _referents(value: Any) -> Iterable[object]:
     if issubclass(kind, type):
         is_own = not is_installed(str(value.__module__))
         return [*vars(value).values(), *value.__bases__] if is_own else []
-    # A method of a model or a data module leads to these, and from them to all of the program.
+    return [] if is_opaque(kind) else gc.get_referents(value)
+
+
+def is_opaque(kind: type) -> bool:
+    """Return whether a search should stop at such an object, which leads to all of the program."""
     is_framework = str(kind.__module__).partition(".")[0] in _FRAMEWORKS
-    if is_framework or issubclass(kind, ModuleType | FrameType | Logger):
-        return []
-    return gc.get_referents(value)
+    return is_framework or issubclass(kind, ModuleType | FrameType | Logger)
 
 
 def _globals_of(function: FunctionType) -> list[object]:

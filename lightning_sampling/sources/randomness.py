@@ -91,14 +91,14 @@ def map_seeded(
 
 
 def generator_states() -> tuple[object, ...]:
-    """Equal to earlier ones if no random number was drawn in between."""
+    """Return the global generators' states, which change whenever a number is drawn."""
     tensor = torch.get_rng_state().numpy()
     return random.getstate(), pickle.dumps((np.random.get_state(), tensor))
 
 
 @contextmanager
 def untouched(where: str) -> Iterator[None]:
-    """Refuse a function that draws random numbers where all readers must reach one result."""
+    """Refuse a function that draws random numbers where all ranks and workers must agree."""
     before = generator_states()
     yield
     if generator_states() != before:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint
 from test_hazards import Shorter, Unsized
 from test_metrics import AllLogger
 from test_resume import edit_checkpoint, mixture, origins
@@ -116,6 +116,32 @@ def test_a_resume_from_any_hook_has_the_rest_of_the_unbroken_run(module, options
 @pytest.mark.slow
 def test_so_it_has_on_two_ranks():
     on_ranks(2, check_resumes, {"batch_size": 2}, {"max_epochs": 2, "devices": 2}, 2)
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize(
+    ("hook", "call"),
+    [
+        ("on_train_epoch_start", 2),
+        ("on_train_batch_start", 10),
+        ("on_before_backward", 10),
+        ("on_validation_batch_start", 2),
+        ("on_train_epoch_end", 2),
+    ],
+)
+def test_a_resume_after_an_exception_ends_as_the_unbroken_run(hook, call, accumulation):
+    def run(*callbacks, path=None):
+        model, options = Eventful(), {"accumulate_grad_batches": accumulation, "max_epochs": 3}
+        options |= {"callbacks": list(callbacks), "enable_checkpointing": bool(callbacks)}
+        return fit(mixture(), model, path, num_sanity_val_steps=0, **options)
+
+    failing, calls = Callback(), iter(range(1, 99))
+    setattr(failing, hook, lambda *_: 1 / (next(calls) - call))
+    with pytest.raises(ZeroDivisionError):
+        run(failing, OnExceptionCheckpoint(".", "stop"))
+    whole, resumed = run(), run(path="stop.ckpt")
+    assert resumed.events == whole.events[-len(resumed.events) :]
+    assert weights(resumed) == weights(whole)
 
 
 def test_the_models_hook_runs_once_and_before_model_checkpoint_saves():

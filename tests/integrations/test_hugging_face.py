@@ -155,6 +155,12 @@ def test_a_look_at_the_trainers_loader_changes_nothing():
     assert trainer.model.events == train(unseen)[0].events
 
 
+def test_data_seed_is_the_seed_of_a_module_that_has_none():
+    expected = train(mixture(seed=7), max_steps=3)[0].events
+    assert train(mixture(), max_steps=3, data_seed=7)[0].events == expected
+    assert train(mixture(seed=7), max_steps=3, data_seed=8)[0].events == expected
+
+
 def test_another_batch_size_loses_no_row():
     first, _ = train(mixture(), save_strategy="steps", save_steps=4, num_train_epochs=1)
     rest, _ = train(mixture(batch_size=5), "out/checkpoint-4", num_train_epochs=1)

@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -56,6 +57,7 @@ class Scoring(Recorder):
             {"top": torchmetrics.MaxMetric(), "total": torchmetrics.SumMetric()}
         )
         self.auroc = torchmetrics.AUROC("binary")
+        self.helper = SimpleNamespace(running=torchmetrics.SumMetric())
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         self(batch)  # Under FSDP, every rank must take part.
@@ -70,11 +72,13 @@ class Scoring(Recorder):
             self.log(f"row {row}", float(row), sync_dist=True)
         self.mean(x), self.median.update(x), self.scores.update(x)
         self.auroc.update(x.sigmoid(), batch["id"] % 2)
+        self.helper.running.update(x), self.helper.running.compute()
         self.log("logged metric", self.mean)
         self.log_dict(self.scores)
 
     def on_validation_epoch_end(self):
         self.log_dict({"median": self.median.compute(), "auroc": self.auroc.compute()})
+        self.log("running", self.helper.running.compute())
 
     def predict_step(self, batch):
         self(batch)
@@ -123,7 +127,7 @@ class Case:
 
     def expected(self):
         x, labels = np.array(self.x)[self.good], np.array(self.good) % 2
-        scores = {"logged metric": x.mean(), "top": x.max(), "total": x.sum()}
+        scores = {"logged metric": x.mean(), "top": x.max(), "total": x.sum(), "running": x.sum()}
         scores |= {"median": np.median(x), "rows of a callback": len(x)}
         for name in REDUCTIONS:
             names = name, f"{name} unsynced", f"{name} by step_epoch"

@@ -421,7 +421,9 @@ def run_example(text):
 @pytest.mark.slow
 def test_the_manuals_writer_on_three_ranks():
     page = (ROOT / "docs/evaluation.md").read_text()
-    on_ranks(3, run_example, page.partition("## Predictions")[2].split("```python")[1].split("```")[0])
+    on_ranks(
+        3, run_example, page.partition("## Predictions")[2].split("```python")[1].split("```")[0]
+    )
     assert torch.load("predictions.pt") == [number**2 for number in range(7)]
 
 

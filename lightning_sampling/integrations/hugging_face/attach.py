@@ -12,7 +12,10 @@ from lightning_sampling.loading.loader import SamplingLoader
 
 
 def attach(trainer: Any, new_loader: Callable[[], SamplingLoader], validation: Any) -> None:
-    """`validation` is a loader, a dict of them, or an empty list."""
+    """Have a trainer train on what `new_loader` makes, and evaluate on `validation`.
+
+    `validation` is a loader, a dict of loaders by source, or an empty list if there are no rows.
+    """
     if not isinstance(trainer, Trainer):
         raise SamplingError(
             f"attach: {brief(trainer)} is not a transformers.Trainer. To a Lightning Trainer, pass "

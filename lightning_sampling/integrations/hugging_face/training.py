@@ -115,7 +115,10 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             self._sampler.tracker.commit(state.global_step, ends_epoch=True)
 
     def _allow_whole_epochs(self, epoch: float) -> None:
-        """Allow one more step if a reweight has made the epochs longer than they were counted."""
+        """Keep `max_steps` ahead of the step for as long as `num_train_epochs` is not reached.
+
+        A reweight may add steps to the epochs after `max_steps` was worked out from them.
+        """
         args, state = self._trainer.args, self._trainer.state
         if args.max_steps < 0 and args.num_train_epochs % 1 == 0 and epoch < args.num_train_epochs:
             state.max_steps = max(state.max_steps, state.global_step + 1)
@@ -137,7 +140,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             )
 
     def _init_state(self, init: Any, *args: Any, **options: Any) -> tuple[int, int]:
-        """Have the trainer call `_run_epoch` for its first epoch, and skip no batch."""
+        """Report that no epoch is done, so that the trainer calls `_run_epochs`, which runs all."""
         with self._leaving_on_error():
             init(*args, **options)
         return 0, 0
@@ -228,7 +231,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         trainer.control.should_training_stop = True
 
     def _next_epoch(self, epochs: float) -> int | None:
-        """Stand at the next batch and return its epoch, or return None if the run is over."""
+        """Make any skips that are due, and return the next batch's epoch, or None at the end."""
         trainer, tracker, state = self._trainer, self._sampler.tracker, self._trainer.state
         while not trainer.control.should_training_stop and state.global_step < state.max_steps:
             epoch = tracker.present.cursor.epoch
@@ -274,7 +277,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         return train(*args, **options)
 
     def _save(self, save: Any, model: Any, trial: Any) -> None:
-        """Ours is written first, so that no checkpoint of the trainer's is ever without it."""
+        """Write our state before the trainer's checkpoint, so that none is ever without it."""
         trainer = self._trainer
         if trainer.args.should_save:
             state = self._sampler.state_dict() | {"due": {"epoch_end": self._is_epoch_end_due}}
