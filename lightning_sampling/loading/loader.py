@@ -1,5 +1,7 @@
 """The `DataLoader`: tasks go to the workers, and batches come back with their receipts."""
 
+import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -41,6 +43,7 @@ class SamplingLoader(DataLoader[Any]):
     dataset: BatchReader
     batch_sampler: Any
     _iterations = 0
+    _end_workers: Any = staticmethod(lambda: None)
     relay: Relay | None = None
     """Set by one who reads ahead of the steps, for the next iteration."""
 
@@ -89,6 +92,17 @@ class SamplingLoader(DataLoader[Any]):
     @property
     def _auto_collation(self) -> bool:
         return False
+
+    def _get_iterator(self) -> Any:
+        """Start workers. Those that persist are ended when this loader goes, or starts others."""
+        self._end_workers()
+        iterator = super()._get_iterator()
+        if self.persistent_workers:
+            # Were the iterator collected in a cycle with us, its queues would close first, and
+            # each worker would be waited for until a timeout.
+            self._end_workers = weakref.finalize(self, _end_workers, iterator, os.getpid())
+            self._end_workers.atexit = False
+        return iterator
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -150,3 +164,9 @@ class SamplingLoader(DataLoader[Any]):
                     is_amended = relay is None
                     break
         steps.end()
+
+
+def _end_workers(iterator: Any, parent: int) -> None:
+    # A forked worker has a copy of every loader, and none of their workers are its own.
+    if os.getpid() == parent:
+        iterator._shutdown_workers()

@@ -88,9 +88,9 @@ def test_the_constructor_and_the_config_group_have_each_option_with_its_default(
         parameter.name: parameter.default for parameter in parameters if parameter.name != "unknown"
     }
     group = OmegaConf.to_container(OmegaConf.load(ROOT / "conf/data/sampling.yaml"))
-    assert defaults == {
-        field.name: field.metadata["default"] for field in fields(Config) if field.metadata
-    }
+    declared = {field.name: field.metadata["default"] for field in fields(Config) if field.metadata}
+    # An unset seed is 0 only if neither a checkpoint nor `seed_everything` gives one.
+    assert defaults == declared | {"seed": None}
     assert defaults | {"sources": {}} == {key: group[key] for key in defaults}
 
 

@@ -1,3 +1,6 @@
+import gc
+import multiprocessing
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -123,3 +126,19 @@ def test_a_worker_survives_a_garbage_collection_between_two_results():
     """The debugging allocator makes a crash certain where freed memory is read."""
     script = "import multiprocessing; multiprocessing.set_start_method('fork')" + COLLECTING
     assert run("-c", script, PYTHONMALLOC="debug") == "200\n"
+
+
+def test_persistent_workers_of_a_loader_in_a_cycle_end_by_themselves(monkeypatch):
+    """Otherwise each is waited for until a timeout, and then terminated."""
+    data = SamplingDataModule({"a": Numbers(4)}, num_workers=2, persistent_workers=True)
+    gc.collect()
+    before, terminated = set(multiprocessing.active_children()), []
+    loader = data.train_dataloader()
+    loader.itself = loader
+    ids(loader)
+    workers = set(multiprocessing.active_children()) - before
+    for worker in workers:
+        monkeypatch.setattr(worker, "terminate", partial(terminated.append, worker))
+    del loader
+    gc.collect()
+    assert [worker.exitcode for worker in workers] == [0, 0] and not terminated

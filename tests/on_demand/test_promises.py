@@ -145,6 +145,7 @@ def test_a_checkpoint_follows_moved_files_and_refuses_other_blocks():
     data = on_demand(val_split=8)
     loader = data.train_dataloader()
     rest = drawn(data, loader)[5:]
+    loader.set_epoch(0)
     for _ in zip(range(5), loader, strict=False):
         pass
     state = loader.state_dict()
