@@ -234,7 +234,7 @@ class SamplingDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         trainer, trains = self._running_trainer, stage == "fit"
         if self._global_seed and trainer:
-            self._seed_fit(self._global_seed.of_all_ranks)
+            self._seed_fit(partial(self._global_seed.of_all_ranks, trainer))
 
         def check() -> None:
             failure, self._failure = self._failure, None

@@ -17,8 +17,10 @@ from lightning_sampling.integrations.patching import replaced
 
 
 class Due(NamedTuple):
+    """Says of each part whether it is still to do. It is true if any is."""
+
     batches: int = 0
-    """Those of the epoch so far."""
+    """The number of batches that the epoch has had."""
     validation: bool = False
     step_schedulers: bool = False
     epoch_end: bool = False
@@ -84,10 +86,10 @@ def catch_up(trainer: Trainer, due: Due) -> None:
     fit_loop._restarting = loop.restarting = False
     loop.batch_progress.current.increment_by(due.batches)
     loop.batch_progress.is_last_batch = is_last = due.epoch_end or due.epoch_schedulers
-    for epochs in (
-        (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current) if is_last else ()
-    ):
-        epochs.processed, epochs.completed = epochs.processed - 1, epochs.completed - 1
+    if is_last:
+        # The loop was loaded as standing before the next epoch.
+        for epochs in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
+            epochs.processed, epochs.completed = epochs.processed - 1, epochs.completed - 1
 
     if due.validation or due.step_schedulers:
         validates = due.validation and loop._should_check_val_epoch()

@@ -97,6 +97,7 @@ class LoggedValues:
             if not item.meta.sync.rank_zero_only and item.meta.sync.group is None
         ]
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _log(self, fx: str, name: str, value: Any, **options: Any) -> None:
         results, step = self._results, self.step
         if step and step.is_filler and isinstance(value, Tensor):

@@ -2,7 +2,9 @@
 
 import os
 
-from lightning_sampling.checkpoint.ranks import from_first_rank, gather
+from lightning.pytorch import Trainer
+
+from lightning_sampling.checkpoint.ranks import from_first_rank, gather, is_distributed
 from lightning_sampling.errors import SamplingError
 
 
@@ -17,10 +19,11 @@ class GlobalSeed:
     def of_this_rank(self) -> int:
         return self._number(self._read())
 
-    def of_all_ranks(self) -> int:
-        """Return rank 0's seed. Every rank must call this, as under a Trainer they do."""
-        self._is_shared = True
-        return self._number(gather(self._read())[0])
+    def of_all_ranks(self, trainer: Trainer) -> int:
+        """Return rank 0's seed. Every rank of the Trainer must call this."""
+        self._is_shared, own = True, self._read()
+        # Our own group waits longer for a rank that prepares data. XLA has no process group.
+        return self._number(gather(own)[0] if is_distributed() else trainer.strategy.broadcast(own))
 
     def if_changed(self) -> int | None:
         """Return this rank's seed if `seed_everything` has set another since the last call."""

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
 
@@ -215,7 +215,7 @@ def test_the_state_is_small_and_plain():
     assert json.loads(json.dumps(state)) == state and len(json.dumps(state)) < 1500
 
 
-def version_1_mixture():
+def version_1_mixture(seed=5):
     """Part of the fixture's format: it may not change either."""
     write_shards("shards", [9, 4, 13, 6, 11])
     sources = {
@@ -228,13 +228,17 @@ def version_1_mixture():
         },
     }
     lm = {"tokenizer": "bytes", "max_length": 32, "packing": "best_fit"}
-    return SamplingDataModule(sources, batch_size=3, seed=5, lm=lm)
+    return SamplingDataModule(sources, batch_size=3, seed=seed, lm=lm)
 
 
-def test_a_version_1_checkpoint_still_opens():
+@pytest.mark.parametrize("seed", [5, None])
+def test_a_version_1_checkpoint_still_opens(seed):
     """Written by `stop_after(3, version_1_mixture())`; the steps are an unbroken run's rest."""
     expected = json.loads((ROOT / "tests/fixtures/version_1.json").read_text())
-    model = fit(version_1_mixture(), ckpt_path=ROOT / "tests/fixtures/version_1.ckpt", max_epochs=2)
+    seed_everything(42, verbose=False)
+    model = fit(
+        version_1_mixture(seed), ckpt_path=ROOT / "tests/fixtures/version_1.ckpt", max_epochs=2
+    )
     assert json.loads(json.dumps(model.steps)) == expected
 
 
