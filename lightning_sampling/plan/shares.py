@@ -42,12 +42,14 @@ def apportion(
     [9, 1]
     """
     exact = quotas(total, weights, ceilings)
-    counts = [math.floor(quota) for quota in exact]
-    claims = {at: quota - counts[at] for at, quota in enumerate(exact) if quota > counts[at]}
-    if any(owed):
-        half = Fraction(1, 2)
-        claims = {at: (rest + owed[at] - half) / exact[at] for at, rest in claims.items()}
-    for index in sorted(claims, key=lambda index: -claims[index])[: total - sum(counts)]:
+    counts, is_owed = [math.floor(quota) for quota in exact], any(owed)
+
+    def claim(at: int) -> Fraction | float:
+        if not (rest := exact[at] - counts[at]):
+            return -math.inf
+        return (rest + owed[at] - Fraction(1, 2)) / exact[at] if is_owed else rest
+
+    for index in sorted(range(len(exact)), key=lambda at: -claim(at))[: total - sum(counts)]:
         counts[index] += 1
     return counts
 

@@ -171,3 +171,9 @@ def test_a_stage_may_name_a_source_that_null_removed():
     assert SamplingDataModule({"a": range(5), "b": None}, schedule=stages).preview(1).counts == {
         "a": 5
     }
+
+
+@pytest.mark.parametrize("owed", [(), (Fraction(-1), Fraction(1))])
+def test_what_no_weight_claims_goes_to_the_first(owed):
+    """A change after an epoch's last sample may still have a step to fill. Saved runs have such."""
+    assert apportion(1, [Fraction(0)] * 2, [None] * 2, owed) == [1, 0]
