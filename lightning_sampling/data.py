@@ -82,7 +82,7 @@ class Data:
         return Mixture(self.config, self._ledgers)
 
     def set_seed(self, seed: int) -> None:
-        """Packing and streams depend on the seed, so sources that are open are opened again."""
+        """Change the seed. Open sources are opened again, as packing and streams depend on it."""
         self.late_seed = None
         if seed == self.config.seed:
             return

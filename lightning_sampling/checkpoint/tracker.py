@@ -172,7 +172,7 @@ class Tracker:
         self._iterations.clear()
 
     def return_to_end_of(self, epoch: int) -> None:
-        """Stand as after an epoch's last commit, while a resume makes up the end of that epoch."""
+        """Go back to just after an epoch's last batch, so that a resume can end that epoch."""
         self._committed, self.start = self.start, self.start.at_epoch(epoch)
 
     def begin_step(self) -> None:

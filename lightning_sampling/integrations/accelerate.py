@@ -38,7 +38,7 @@ class AcceleratedLoader(SamplingLoader):
             training.check_unfollowed(trainer, self)
 
     def __len__(self) -> int:
-        """This call is the first sign that a Hugging Face Trainer has been given the loader."""
+        # This call is the first sign that a Hugging Face Trainer has been given the loader.
         if isinstance(self.steps, TrainingSampler) and not self.steps.is_in_training:
             if trainer := _calling_hugging_face_trainer("set_initial_training_values"):
                 from lightning_sampling.integrations.hugging_face import training

@@ -86,7 +86,6 @@ class _Process:
 class _InStep:
     def __init__(self, wrapper: Any, loader: SamplingLoader) -> None:
         self._wrapper, self._loader, self.sampler = wrapper, loader, loader.steps
-        self.steps = loader.steps
         if isinstance(loader.steps, TrainingSampler):
             self.state_dict, self.load_state_dict = loader.state_dict, loader.load_state_dict
 
@@ -113,7 +112,9 @@ class _InStep:
 
 def sampler_of(loader: Any) -> StepSampler | None:
     """Return the sampler of one of our loaders, or of a wrapper that is followed step by step."""
-    return loader.steps if isinstance(loader, SamplingLoader | _InStep) else None
+    if isinstance(loader, _InStep):
+        return loader.sampler
+    return loader.steps if isinstance(loader, SamplingLoader) else None
 
 
 def loaders_in(value: Any, depth: int = _MOST_WRAPPERS) -> Iterator[SamplingLoader]:

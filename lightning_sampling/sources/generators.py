@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_sampling.storage.fingerprint import GLOBAL_GENERATOR_IDS
 from lightning_sampling.storage.packages import is_installed
 from lightning_sampling.storage.reach import contents
 
@@ -27,7 +28,6 @@ Generator = random.Random | np.random.RandomState | np.random.BitGenerator | tor
 _MOST_ITEMS = 256
 """Of each list or dict. A longer one holds rows, and searching those would take as long as reading
 them."""
-_GLOBAL = random._inst, np.random.mtrand._rand, torch.default_generator
 _ATOMS = str, int, float, bool, bytes, type(None)
 _FRAMEWORKS = "lightning", "pytorch_lightning", "lightning_sampling"
 
@@ -36,7 +36,7 @@ def held_by(*roots: object) -> list[Generator]:
     """List the generators that objects refer to, apart from the global ones, in a fixed order."""
     found: list[Generator] = []
     # The values keep the objects alive, so that no id is used twice.
-    seen: dict[int, object] = {id(each): each for each in _GLOBAL}
+    seen: dict[int, object] = dict.fromkeys(GLOBAL_GENERATOR_IDS)
     waiting = list(roots)
     while waiting:
         value = waiting.pop()

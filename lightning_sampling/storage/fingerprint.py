@@ -61,8 +61,10 @@ _INERT = (
     GetSetDescriptorType,
 )
 """These say nothing about the rows."""
-_GENERATORS = frozenset(map(id, (random._inst, np.random.mtrand._rand, torch.default_generator)))
-"""Seeded before a user's function runs, so their state until then is no part of it."""
+GLOBAL_GENERATOR_IDS = frozenset(
+    map(id, (random._inst, np.random.mtrand._rand, torch.default_generator))
+)
+"""They are seeded before a user's function runs, so their state until then is no part of it."""
 _NOT_SETTINGS = ("_", "RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID", "SLURM_LOCALID")
 """Environment variables in which the ranks of one run differ."""
 
@@ -228,7 +230,7 @@ class _Outline(_Describer):
 
 def _stand_in(obj: Any) -> object:
     """For a value of which pickle would see too little, or too much."""
-    if isinstance(obj, _INERT) or id(obj) in _GENERATORS:
+    if isinstance(obj, _INERT) or id(obj) in GLOBAL_GENERATOR_IDS:
         return [type(obj).__name__]
     if isinstance(obj, CodeType):
         names = " ".join((*obj.co_names, "/", *obj.co_varnames, "/", *obj.co_freevars))
