@@ -1,1 +1,1 @@
-"""The two Hydra commands."""
+"""Code that the `train`, `preview` and `prepare` commands share."""
