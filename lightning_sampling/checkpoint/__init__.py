@@ -1,1 +1,1 @@
-"""The position in the data: who holds it, and how it is saved."""
+"""Track a run's position in the data, save and restore it, and exchange it between ranks."""

@@ -70,7 +70,7 @@ def hear(ledger: Ledger, post: str = "") -> bool:
     return is_whole
 
 
-class Ledgers:
+class BadRowLogs:
     """A module's, by source."""
 
     def __init__(self, ledgers: dict[str, Ledger]) -> None:

@@ -1,4 +1,8 @@
-"""How far training has come: a cursor for the plan, a position in each stream, and the way here."""
+"""Describe how far training has come, as immutable values.
+
+A `Position` is all that a checkpoint holds about progress. Working one out at every batch would be
+slow, so a running loader only counts its steps in a `Progress`, which gives the position on demand.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -15,81 +19,107 @@ from lightning_sampling.streams.position import StreamPosition
 
 @dataclass(frozen=True)
 class Position:
+    """A place in the order and in each stream, with the batches and steps that led to it."""
+
     cursor: Cursor = field(default_factory=Cursor)
     turn: int = 0
-    """Batches so far, skipped ones too. Workers take turns by it, so that every lane is read at
-    the same rate."""
+    """The number of batches so far, skipped ones included. It decides which worker reads the next
+    batch, so that every lane is read at the same rate."""
     streams: Mapping[str, StreamPosition] = field(default_factory=dict)
     timeline: Timeline = field(default_factory=Timeline)
-    parked: Mapping[str, Any] = field(default_factory=dict)
-    """As they were saved, the streams that the config has lost or turned off."""
+    paused_streams: Mapping[str, Any] = field(default_factory=dict)
+    """The saved entries of streams that the config has dropped or turned off. They may return."""
 
     @property
     def batch(self) -> int:
-        """As the timeline counts."""
+        """The number of batches so far, without skipped ones. The timeline counts these."""
         return self.turn - self.timeline.skipped
 
     @property
     def step(self) -> int:
-        """Optimizer steps so far."""
+        """The number of optimizer steps so far."""
         return self.timeline.paces[-1].step_at(self.batch)
 
     def at_epoch(self, epoch: int) -> "Position":
+        """Return this position with its cursor at the start of an epoch."""
         return replace(self, cursor=self.cursor.at_epoch(epoch))
 
     def paced(
         self, step: int, rate: tuple[int, int] = (1, 1), limit: int | None = None
     ) -> "Position":
-        """For a loop that stands at this step, and goes on like this."""
+        """Return this position with a note of how the training loop counts from here on.
+
+        Args:
+            step: The loop's optimizer step at this position.
+            rate: A number of batches, and the optimizer steps that they make.
+            limit: The number of batches after which the loop ends an epoch early.
+        """
         timeline = self.timeline.paced(Pace(step, self.batch, *rate))
         return replace(self, timeline=replace(timeline, rate=rate, limit=limit))
 
 
 @dataclass(frozen=True, eq=False)
 class Stint:
-    """Steps of one epoch on one layout, with no amendment. Its tasks depend on this alone."""
+    """An epoch segment: consecutive steps of one epoch on one layout, with no change or skip.
+
+    What the workers are asked to read in those steps depends on nothing else.
+    """
 
     sources: Mapping[int, Source]
     batcher: TrainingBatcher
     start: Position
     epoch: int
     batch_idx: int
+    """The index in its epoch of the segment's first batch."""
     steps: int
 
 
 class Progress(NamedTuple):
-    """A stint after some of its steps. The position is worked out only if someone asks."""
+    """An epoch segment, and the number of its steps that are done."""
 
     stint: Stint
     done: int
     streams: Mapping[str, StreamPosition]
     counted: int = 0
-    """The steps that the serials of other ranks' lanes include."""
+    """The number of steps that the offsets of other ranks' lanes include so far."""
 
     def caught_up(self, *, with_own: bool = False) -> "Progress":
-        """Work out from the plan what other ranks' lanes have given in the steps not counted."""
-        stint, streams = self.stint, dict(self.streams)
-        behind = {n for n, at in streams.items() if at.others or (with_own and not at.is_shared)}
-        if self.counted < self.done and behind:
-            steps, size = np.arange(self.counted, self.done), stint.batcher.layout.world_size
-            block = stint.batcher.block(steps, None)
-            ranks = np.repeat(np.tile(np.arange(size), len(steps)), by_rank(block.sizes, size))
-            turns = np.repeat(stint.start.turn + steps, block.sizes)
-            for number, source in stint.sources.items():
-                if source.name in behind:
+        """Advance other ranks' lanes by what the order has given them in the uncounted steps.
+
+        This rank's lanes advance as they are read. For steps that are skipped, pass `with_own`.
+        """
+        segment, streams = self.stint, dict(self.streams)
+        lagging = {
+            name
+            for name, stream in streams.items()
+            if stream.others or (with_own and not stream.is_shared)
+        }
+        if self.counted < self.done and lagging:
+            steps = np.arange(self.counted, self.done)
+            world_size = segment.batcher.layout.world_size
+            block = segment.batcher.block(steps, None)
+            # For each sample, these are the rank that gets it and the number of its batch.
+            ranks = np.repeat(
+                np.tile(np.arange(world_size), len(steps)), by_rank(block.sizes, world_size)
+            )
+            turns = np.repeat(segment.start.turn + steps, block.sizes)
+            for number, source in segment.sources.items():
+                if source.name in lagging:
                     stream = streams[source.name]
-                    chosen, own = np.flatnonzero(block.sources == number), len(stream.known)
-                    lanes = ranks[chosen] * own + turns[chosen] % own
-                    given = np.bincount(lanes, minlength=stream.lanes)
-                    streams[source.name] = stream.dealt(given.tolist(), with_own)
-        return Progress(stint, self.done, streams, self.done)
+                    samples, per_rank = np.flatnonzero(block.sources == number), len(stream.known)
+                    lanes = ranks[samples] * per_rank + turns[samples] % per_rank
+                    counts = np.bincount(lanes, minlength=stream.lanes)
+                    streams[source.name] = stream.dealt(counts.tolist(), with_own)
+        return Progress(segment, self.done, streams, self.done)
 
     @property
     def position(self) -> Position:
+        """The position after the steps that are done."""
         start, batcher = self.stint.start, self.stint.batcher
         if not self.done:
             return start
         streams = dict(self.caught_up().streams)
+        # A lane that all ranks read has advanced by the samples of all of them.
         if any(stream.is_shared for stream in streams.values()):
             drawn = batcher.drawn(self.done)
             for number, source in self.stint.sources.items():

@@ -1,4 +1,8 @@
-"""Where a run goes on from a state, under a config that may have changed since."""
+"""Find the position at which a run goes on from a saved state.
+
+If the config is as it was, that is the saved position. If not, `on_mismatch` decides: the resume
+stops with an error, or the new config enters the history as a change, there or at the epoch's end.
+"""
 
 import sys
 from collections import Counter
@@ -6,11 +10,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from lightning_sampling.checkpoint.first_encoding import REASON, retokenized
-from lightning_sampling.checkpoint.first_format import first_terms, first_timeline, identity_in
+from lightning_sampling.checkpoint.migrations import Caveats, upgrade
 from lightning_sampling.checkpoint.position import Position
-from lightning_sampling.checkpoint.signature import differences, signature
-from lightning_sampling.checkpoint.state import StateCodec, position_in, stream_from_plain
+from lightning_sampling.checkpoint.signature import (
+    describe_resharding,
+    differences,
+    signature,
+    without_added_stages,
+)
+from lightning_sampling.checkpoint.state import StateCodec, read_position, read_stream
 from lightning_sampling.checkpoint.steering import Steering, begun
 from lightning_sampling.checkpoint.timeline import Gap
 from lightning_sampling.errors import SamplingError, listing, warn
@@ -21,21 +29,20 @@ from lightning_sampling.mixture.changes import (
     weights_at,
     with_added_stages,
 )
-from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.plan.batchers import Cursor, OpenWindow
-from lightning_sampling.plan.history import History
 from lightning_sampling.plan.integers import ints
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.plan.log import packed_rows, unpacked_rows
 from lightning_sampling.plan.schedule import Schedule
-from lightning_sampling.plan.terms import StageTerms
 from lightning_sampling.streams.position import StreamPosition
 from lightning_sampling.streams.probe import Probe
 
 
 def resumed(state: Mapping[str, Any], codec: StateCodec, steering: Steering) -> Position:
-    position = _Resume(state, codec, steering).position()
-    codec.ledgers.load(state)
+    """Return the position to go on from, and add the state's bad rows to the sources' logs."""
+    state = upgrade(state, steering)
+    position = _Resume(state, codec, steering).find_position()
+    codec.bad_row_logs.load(state)
     return position
 
 
@@ -50,130 +57,100 @@ def accept_inexact(on_mismatch: str, problem: str, fix: str) -> None:
 
 
 class _Resume:
+    """The comparison of one upgraded state with the current config. Use it once."""
+
     def __init__(self, state: Mapping[str, Any], codec: StateCodec, steering: Steering) -> None:
-        self._saved = position_in(state)
         self._state, self._codec, self._steering = state, codec, steering
         self._plan, self._mixture = steering.plan, steering.plan.mixture
-        self._changes: list[str] = []
-        self._cut_short: list[str] = []
-        """Sources whose open windows, or packed samples, are no longer what they were."""
+        self._saved = read_position(state)
+        self._caveats: Caveats = state.get("caveats", Caveats())
+        self._mismatches = [
+            f"sources.{name} {reason}" for name, reason in self._caveats.changed_sources.items()
+        ]
+        self._stale_buffers = set(self._caveats.changed_sources)
+        """The sources whose shuffle buffers, if they have any, would now give other samples."""
 
-    def position(self) -> Position:
-        earlier, on_mismatch = self._without_added_stages(), self._mixture.config.on_mismatch
-        now = self._codec.signature if earlier is self._mixture else signature(earlier)
-        self._changes += differences(self._state["mixture"], now)
-        streams, parked = self._streams()
-        is_sure = self._saved.cursor.history is not None or self._imply_history(earlier)
-        position = replace(self._saved, streams=streams, parked=parked)
+    def find_position(self) -> Position:
+        self._compare_signatures()
+        position = self._restore_streams()
         self._check_skips()
-        self._compare_steered()
-        if not self._changes:
+        self._compare_step_stages()
+        self._compare_sources_turned_on()
+        if not self._mismatches:
             cursor = with_added_stages(self._plan, self._steering.layout, position.cursor)
-            return replace(position, cursor=self._counting_on(cursor))
+            return replace(position, cursor=self._keep_batch_idx(cursor))
 
-        changes = listing(self._changes, 10)
+        on_mismatch = self._mixture.config.on_mismatch
         if on_mismatch == "error":
             raise SamplingError(
-                f"The mixture changed since the checkpoint was saved: {changes}. Restore it, or "
-                "set on_mismatch: continue to go on at this step under the new one, or "
-                "on_mismatch: next_epoch to start the next epoch under it."
+                "The mixture changed since the checkpoint was saved: "
+                f"{listing(self._mismatches, 10)}. Restore it, or set on_mismatch: continue to go "
+                "on at this step under the new one, or on_mismatch: next_epoch to start the next "
+                "epoch under it."
             )
-        unsure = (
-            "The first release did not save the weights of a stage in mid-epoch, and the config "
-            "no longer has them, so rows that were trained on may come again. To be exact, resume "
-            "once under the old config and save."
-        )
-        if on_mismatch == "continue" and not is_sure:
-            raise SamplingError(f"on_mismatch: 'continue' cannot go on from here. {unsure}")
-        position = self._under_config(position, on_mismatch == "next_epoch")
-        epoch, sample = position.cursor.point
-        shares = shares_at(self._plan, position.cursor)
-        notes = [
-            f"The mixture changed ({changes}), so training goes on with epoch {epoch}"
-            f"{f', at its sample {sample:,}' * (sample > 0)}, and the shares "
-            f"{listing(f'{name} {share:.1%}' for name, share in shares.items() if share)}.",
-            *self._notes_on_sources(position),
-        ]
-        warn(" ".join(notes + [unsure] * (not is_sure)))
+        if on_mismatch == "continue" and self._caveats.inexact_history:
+            raise SamplingError(
+                f"on_mismatch: 'continue' cannot go on from here. {self._caveats.inexact_history}"
+            )
+        ends_epoch = on_mismatch == "next_epoch" and position.cursor.position > 0
+        position = self._switch_to_config(position, ends_epoch)
+        warn(self._describe_switch(position))
         return position
 
-    def _without_added_stages(self) -> Mixture:
-        """A stage that starts after the checkpoint changes nothing that has been."""
-        saved, cursor, schedule = self._state["mixture"], self._saved.cursor, None
-        if cursor.history:
-            schedule = self._plan.course(cursor).schedule
-        size, stages = saved["epoch_size"], self._mixture.config.schedule
+    def _compare_signatures(self) -> None:
+        saved = self._state["mixture"]
+        mixture = without_added_stages(self._plan, saved, self._saved.cursor)
+        current = self._codec.signature if mixture is self._mixture else signature(mixture)
+        self._mismatches += differences(saved, current)
 
-        def is_added(from_epoch: int | None, from_sample: int | None) -> bool:
-            sample = from_sample or (from_epoch or 0) * size
-            stage = StageTerms(from_epoch, from_sample, {})
-            start = schedule.start_of(stage) if schedule else divmod(sample, size)
-            return sample not in (0, *saved["schedule"]) and start >= cursor.point
+    def _restore_streams(self) -> Position:
+        """Return the saved position, with the streams that can go on where they were.
 
-        kept = tuple(stage for stage in stages if not is_added(stage.from_epoch, stage.from_sample))
-        try:
-            return self._mixture if len(kept) == len(stages) else self._mixture.with_schedule(kept)
-        except SamplingError:
-            return self._mixture
+        A stream that has left the config stays paused. One that has changed will start afresh.
+        """
+        sources, streams, paused = self._mixture.terms.sources, {}, {}
+        for name, saved in self._saved.paused_streams.items():
+            if name not in sources:
+                paused[name] = saved
+            elif resharding := describe_resharding(name, saved["lanes"], self._steering):
+                self._mismatches.append(resharding)
+            elif saved["identity"] == sources[name].identity:
+                streams[name] = self._restore_stream(name, saved)
+        return replace(self._saved, streams=streams, paused_streams=paused)
 
-    def _streams(self) -> tuple[dict[str, StreamPosition], dict[str, Any]]:
-        """Those that go on, and those that stay parked."""
-        state, mixture, streams, parked = self._state, self._mixture, {}, {}
-        readers = self._steering.layout.readers(0)
-        lanes = readers.ranks * readers.workers
-        for name, saved in self._saved.parked.items():
-            before = saved.get("identity") or identity_in(state["mixture"], name, mixture)
-            if name not in mixture.terms.sources:
-                parked[name] = {**saved, "identity": before}
-            elif mixture.opened[name].config.self_sharding and saved["lanes"] != lanes:
-                self._changes.append(
-                    f"sources.{name} shards itself, over {lanes} readers (ranks x workers) "
-                    f"where there were {saved['lanes']}"
-                )
-            elif before == mixture.terms.sources[name].identity:
-                streams[name] = stream_from_plain(saved)
-        if mixture.config.lm and "encoding" not in state:
-            self._cut_short += retokenized(mixture, state["mixture"]["sources"], streams)
-            self._changes[:0] = (f"sources.{name} {REASON}" for name in self._cut_short)
-        for name, stream in streams.items():
-            now = self._codec.probe(name)
-            then = Probe(**self._saved.parked[name].get("probe", now._asdict()))
-            if then.left_out != now.left_out:
-                self._changes.append(f"sources.{name}.filter keeps other rows than it did")
-                self._cut_short.append(name)
-            elif then.digest != now.digest:
-                streams[name] = stream.branched("other functions")
-                warn(
-                    f"sources.{name}: its filter or map, or a version of what they use, changed "
-                    "since the checkpoint was saved. The stream goes on where it was. If they now "
-                    "give other rows, some may be lost or repeated here: restore them to be exact."
-                )
-        cut = {name: streams[name].without_windows() for name in streams if name in self._cut_short}
-        return streams | cut, parked
+    def _restore_stream(self, name: str, saved: Mapping[str, Any]) -> StreamPosition:
+        """Return a stream's position, after comparing its `filter` and `map` with the saved probe.
 
-    def _imply_history(self, earlier: Mixture) -> bool:
-        """For a state that has none. Gives whether that is sure."""
-        saved, terms, is_sure = self._saved, earlier.terms, True
-        if self._changes:
-            terms, is_sure = first_terms(
-                self._state["mixture"], self._mixture, saved.cursor.point, self._cut_short
+        A stream that was saved with no probe is taken to be unchanged.
+        """
+        stream, now = read_stream(saved), self._codec.probe(name)
+        before = Probe(**saved["probe"]) if "probe" in saved else now
+        if before.left_out != now.left_out:
+            self._mismatches.append(f"sources.{name}.filter keeps other rows than it did")
+            self._stale_buffers.add(name)
+        elif before.digest != now.digest:
+            stream = stream.branched("other functions")
+            warn(
+                f"sources.{name}: its filter or map, or a version of what they use, changed "
+                "since the checkpoint was saved. The stream goes on where it was. If they now "
+                "give other rows, some may be lost or repeated here: restore them to be exact."
             )
-        saved = replace(saved, cursor=replace(saved.cursor, history=History((terms,))))
-        self._saved = replace(saved, timeline=first_timeline(self._state, saved, self._steering))
-        return is_sure
+        return stream.without_windows() if name in self._stale_buffers else stream
 
     @property
     def _last_step(self) -> int:
-        """That at which the latest batches began. Several optimizers count a step each."""
+        """The optimizer step at which the last trained batches began.
+
+        A batch counts one step for each optimizer, so this may lie several steps back.
+        """
         return self._saved.step - max(self._saved.timeline.paces[-1].steps, 1)
 
     def _check_skips(self) -> None:
+        """Refuse a `skip` that the run has passed, unless the run made that very skip."""
         made = dict(self._saved.timeline.skips)
         for skip in self._mixture.config.skip:
-            if (
-                made.get(skip.at_step, skip.steps if skip.at_step > self._last_step else 0)
-                != skip.steps
-            ):
+            is_passed = skip.at_step in made or skip.at_step <= self._last_step
+            if is_passed and made.get(skip.at_step, 0) != skip.steps:
                 other = f"one of {made[skip.at_step]:,} steps" if skip.at_step in made else "none"
                 raise SamplingError(
                     f"{skip.where}: at_step {skip.at_step:,} with steps {skip.steps:,} lies behind "
@@ -181,39 +158,51 @@ class _Resume:
                     "there. Resume from an earlier checkpoint, or remove this skip."
                 )
 
-    def _compare_steered(self) -> None:
-        """What a signature does not hold."""
-        timeline, sources = self._saved.timeline, self._mixture.terms.sources
-        made = dict(timeline.stages)
+    def _compare_step_stages(self) -> None:
+        """Compare the `from_step` stages that the run has reached, which no signature holds."""
+        before = dict(self._saved.timeline.stages)
         now = dict(map(begun, self._mixture.config.step_stages))
-        for step in sorted(made.keys() | {step for step in now if step <= self._last_step}):
-            if made.get(step) != now.get(step):
-                self._changes.append(f"the stage from step {step:,} is not as it was then")
-        course = self._plan.course(self._saved.cursor)
-        for name, weight in course.change.reweighted.items() if course.change else ():
-            if weight and name not in self._state["mixture"]["sources"]:
-                if course.terms.sources[name] != sources.get(name):
-                    self._changes.append(f"sources.{name}, which was turned on, is not as it was")
+        for step in sorted(before.keys() | {step for step in now if step <= self._last_step}):
+            if before.get(step) != now.get(step):
+                self._mismatches.append(f"the stage from step {step:,} is not as it was then")
 
-    def _under_config(self, position: Position, ends_epoch: bool) -> Position:
+    def _compare_sources_turned_on(self) -> None:
+        """Compare the sources that only a reweight has turned on, which no signature holds."""
+        order = self._plan.course(self._saved.cursor)
+        if not order.change:
+            return
+        for name, weight in order.change.reweighted.items():
+            if weight and name not in self._state["mixture"]["sources"]:
+                if order.terms.sources[name] != self._mixture.terms.sources.get(name):
+                    self._mismatches.append(
+                        f"sources.{name}, which was turned on, is not as it was"
+                    )
+
+    def _switch_to_config(self, position: Position, ends_epoch: bool) -> Position:
+        """Return the position after a change to the current config, here or at the epoch's end."""
         steering, cursor, timeline = self._steering, position.cursor, position.timeline
-        stages = [s for s in self._mixture.config.step_stages if self._has_begun(s.from_step or 0)]
+        step_stages = self._mixture.config.step_stages
+        stages = [stage for stage in step_stages if self._has_reached(stage.from_step or 0)]
         timeline = replace(timeline, stages=tuple(map(begun, stages)))
-        if ends_epoch := ends_epoch and cursor.position > 0:
-            stint = steering.stint(position, cursor.epoch)
-            timeline = replace(timeline, gaps=(*timeline.gaps, steering.gap(stint, stint.steps)))
-        weights = self._kept_weights() if timeline.stages == position.timeline.stages else {}
-        for stage in () if weights else stages:
-            weights |= in_samples(self._mixture, stage.weights, f"{stage.where}.weights")
+        if ends_epoch:
+            rest = steering.stint(position, cursor.epoch)
+            timeline = replace(timeline, gaps=(*timeline.gaps, steering.gap(rest, rest.steps)))
+        weights = self._keep_reweights() if timeline.stages == position.timeline.stages else {}
+        if not weights:
+            for stage in stages:
+                weights |= in_samples(self._mixture, stage.weights, f"{stage.where}.weights")
         cursor = changed(
             self._plan, steering.layout, cursor, weights, "sources", ends_epoch=ends_epoch
         )
-        return self._readable(
-            replace(position, cursor=self._counting_on(cursor), timeline=timeline)
-        )
+        position = replace(position, cursor=self._keep_batch_idx(cursor), timeline=timeline)
+        return self._drop_unreadable_samples(position)
 
-    def _counting_on(self, cursor: Cursor) -> Cursor:
-        """Buckets that are turned on in mid-epoch go on from the run's own `batch_idx`."""
+    def _has_reached(self, step: int) -> bool:
+        """Return whether the saved run had come to a stage that starts at this optimizer step."""
+        return step <= self._last_step or step in dict(self._saved.timeline.stages)
+
+    def _keep_batch_idx(self, cursor: Cursor) -> Cursor:
+        """Have bucketing that is turned on in mid-epoch count on from the run's `batch_idx`."""
         if not (self._steering.layout.buckets and cursor.position) or cursor.window:
             return cursor
         starts = self._saved.timeline.starts
@@ -221,81 +210,110 @@ class _Resume:
         steps = self._plan.batch_idx(layout, self._saved.cursor)
         return replace(cursor, window=OpenWindow("", steps))
 
-    def _readable(self, position: Position) -> Position:
-        """Without those of an open window's samples whose source has changed or gone."""
-        if not (window := (cursor := position.cursor).window):
+    def _drop_unreadable_samples(self, position: Position) -> Position:
+        """Remove from an open bucketing window the samples whose source has changed or gone.
+
+        Quotas have no windows, so under them every sample goes. The timeline notes the gap.
+        """
+        cursor, timeline, spec = position.cursor, position.timeline, self._mixture.terms
+        if not (window := cursor.window):
             return position
-        now, kept, dropped = self._mixture.terms, [], Counter[str]()
+        has_quotas, kept, dropped = spec.batching == "quota", [], Counter[str]()
         places = unpacked_rows(window.positions)
-        sources = self._plan.positions(cursor).locate(places)[0].tolist()
-        for place, number in zip(places.tolist(), sources, strict=True):
-            course = self._plan.course(replace(cursor, position=place))
-            name = course.names[number]
-            then, source = course.terms.sources[name], now.sources.get(name)
-            if source and then.identity == source.identity and now.batching != "quota":
+        numbers = self._plan.positions(cursor).locate(places)[0].tolist()
+        for place, number in zip(places.tolist(), numbers, strict=True):
+            order = self._plan.course(replace(cursor, position=place))
+            name = order.names[number]
+            before, now = order.terms.sources[name], spec.sources.get(name)
+            if now and before.identity == now.identity and not has_quotas:
                 kept.append(place)
             else:
                 dropped[name] += 1
-        gaps = [Gap(cursor.epoch, window.steps, 0, dropped)] * bool(dropped)
-        timeline = replace(position.timeline, gaps=(*position.timeline.gaps, *gaps))
-        window = (
-            None if now.batching == "quota" else window._replace(positions=packed_rows(ints(kept)))
-        )
+        if dropped:
+            gap = Gap(cursor.epoch, window.steps, 0, dropped)
+            timeline = replace(timeline, gaps=(*timeline.gaps, gap))
+        window = None if has_quotas else window._replace(positions=packed_rows(ints(kept)))
         return replace(position, cursor=replace(cursor, window=window), timeline=timeline)
 
-    def _has_begun(self, step: int) -> bool:
-        return step <= self._last_step or step in dict(self._saved.timeline.stages)
+    def _keep_reweights(self) -> dict[str, float]:
+        """Return the weights that `reweight` gave, or none if the config is to replace them.
 
-    def _kept_weights(self) -> dict[str, float]:
-        """What was reweighted stays, unless the config now has other weights for its sources."""
-        cursor, terms = self._saved.cursor, self._mixture.terms
-        course, config = self._plan.course(cursor), self._mixture.config
-        reweighted = course.schedule.reweighted_at(cursor.point)
-        if not (kept := {name: reweighted[name] for name in reweighted if name in terms.sources}):
+        The config wins if its own weights were edited, or if the kept ones cannot fill an epoch.
+        """
+        cursor, spec, config = self._saved.cursor, self._mixture.terms, self._mixture.config
+        schedule = self._plan.course(cursor).schedule
+        reweighted = schedule.reweighted_at(cursor.point)
+        kept = {name: weight for name, weight in reweighted.items() if name in spec.sources}
+        if not kept or self._were_weights_edited():
             return {}
-        outset, saved = course.schedule.outset, self._state["mixture"]["sources"]
-        before, now = (weights_at(Schedule(t, outset), cursor) for t in (course.terms, terms))
-        for name in before.keys() & now.keys():
-            # A weight in samples also moves with a source's size, or its tokens in a sample.
-            if course.terms.sources[name].identity == terms.sources[name].identity:
-                if before[name] != now[name]:
-                    return {}
-            elif name in saved and name in self._codec.signature["sources"]:
-                then, given = (
-                    s[name]["options"] for s in (saved, self._codec.signature["sources"])
-                )
-                if then["weight"] != given["weight"]:
-                    return {}
-        is_weighted = config.schedule or any(source.weight for source in config.sources.values())
-        if not is_weighted and now.keys() - kept.keys() and any(kept.values()):
-            # A new source has its budget, so the others together must have theirs.
-            budgets = float(min(sum(now[name] for name in kept), sys.float_info.max))
+        configured = weights_at(Schedule(spec, schedule.outset), cursor)
+        has_weights = config.schedule or any(source.weight for source in config.sources.values())
+        if not has_weights and configured.keys() - kept.keys() and any(kept.values()):
+            # A new source is weighted by its budget, so the others must add up to their budgets.
+            budgets = float(min(sum(configured[name] for name in kept), sys.float_info.max))
             kept = {name: weight / sum(kept.values()) * budgets for name, weight in kept.items()}
-        weights = list(weights_at(Schedule(terms, outset, kept), cursor).values())
-        return kept if terms.ceilings.can_fill(terms.epoch_size, weights) else {}
+        weights = list(weights_at(Schedule(spec, schedule.outset, kept), cursor).values())
+        return kept if spec.ceilings.can_fill(spec.epoch_size, weights) else {}
 
-    def _notes_on_sources(self, position: Position) -> list[str]:
+    def _were_weights_edited(self) -> bool:
+        """Return whether the config gives a source another weight than the saved config did."""
+        cursor, spec = self._saved.cursor, self._mixture.terms
+        order = self._plan.course(cursor)
+        before = weights_at(Schedule(order.terms, order.schedule.outset), cursor)
+        now = weights_at(Schedule(spec, order.schedule.outset), cursor)
+        saved, current = self._state["mixture"]["sources"], self._codec.signature["sources"]
+        for name in before.keys() & now.keys():
+            if order.terms.sources[name].identity == spec.sources[name].identity:
+                if before[name] != now[name]:
+                    return True
+            # A weight in samples moves with a source's size and with its tokens in a sample. So for
+            # a source that has changed, only the option itself tells.
+            elif name in saved and name in current:
+                if saved[name]["options"]["weight"] != current[name]["options"]["weight"]:
+                    return True
+        return False
+
+    def _describe_switch(self, position: Position) -> str:
+        """Tell the user what changed, where training goes on, and what becomes of the sources."""
+        epoch, sample = position.cursor.point
+        place = f"epoch {epoch}, at its sample {sample:,}" if sample else f"epoch {epoch}"
+        shares = shares_at(self._plan, position.cursor)
+        sentences = [
+            f"The mixture changed ({listing(self._mismatches, 10)}), so training goes on with "
+            f"{place}, and the shares "
+            f"{listing(f'{name} {share:.1%}' for name, share in shares.items() if share)}."
+        ]
+        if names := self._find_replaced_reweights(position.cursor):
+            sentences.append(
+                f"The config's weights replace what reweight gave to {listing(names)}."
+            )
+        if names := [f"sources.{name}" for name in self._find_restarted_sources(position)]:
+            sentences.append(f"These are new or changed, and start afresh: {listing(names)}.")
+        if names := [f"sources.{name}" for name in position.streams if name in self._stale_buffers]:
+            sentences.append(
+                f"These go on after the rest of their shuffle buffers: {listing(names)}."
+            )
+        if self._caveats.inexact_history:
+            sentences.append(self._caveats.inexact_history)
+        return " ".join(sentences)
+
+    def _find_replaced_reweights(self, cursor: Cursor) -> list[str]:
+        """List the sources that had a weight from `reweight`, and have lost it at this cursor."""
         saved = self._saved.cursor
-        standings = self._plan.course(saved).order(saved.epoch).standings
-        afresh = [
-            f"sources.{name}"
-            for source in self._plan.sources_at(position.cursor).values()
-            if (name := source.name) not in position.streams
-            if name in self._saved.parked
-            or name not in standings
-            or standings[name].identity != self._mixture.terms.sources[name].identity
-        ]
-        cut = [f"sources.{name}" for name in position.streams if name in self._cut_short]
-        reweighted = [
-            self._plan.course(cursor).schedule.reweighted_at(cursor.point)
-            for cursor in (saved, position.cursor)
-        ]
-        dropped = sorted(
-            reweighted[0].keys() & self._mixture.terms.sources.keys() - {*reweighted[1]}
-        )
-        notes = {
-            f"The config's weights replace what reweight gave to {listing(dropped)}.": dropped,
-            f"These are new or changed, and start afresh: {listing(afresh)}.": afresh,
-            f"These go on after the rest of their shuffle buffers: {listing(cut)}.": cut,
-        }
-        return [note for note, names in notes.items() if names]
+        before = self._plan.course(saved).schedule.reweighted_at(saved.point)
+        now = self._plan.course(cursor).schedule.reweighted_at(cursor.point)
+        sources = self._mixture.terms.sources
+        return sorted(name for name in before if name in sources and name not in now)
+
+    def _find_restarted_sources(self, position: Position) -> list[str]:
+        """List the sources that are drawn on at this position, and do not go on where they were."""
+        saved, spec = self._saved.cursor, self._mixture.terms
+        progress = self._plan.course(saved).order(saved.epoch).standings
+
+        def goes_on(name: str) -> bool:
+            if name in self._saved.paused_streams:
+                return name in position.streams
+            return name in progress and progress[name].identity == spec.sources[name].identity
+
+        drawn = self._plan.sources_at(position.cursor).values()
+        return [source.name for source in drawn if not goes_on(source.name)]

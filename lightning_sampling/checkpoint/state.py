@@ -1,4 +1,9 @@
-"""A position as plain data for a checkpoint, and back."""
+"""Write a position as plain data for a checkpoint, and read it back.
+
+A state holds only what `torch.load` accepts under `weights_only`. Its keys are the checkpoint
+format, so never rename one. States are always written in the newest format, and must pass through
+`migrations.upgrade` before `read_position` reads them.
+"""
 
 import copy
 import json
@@ -7,7 +12,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from lightning_sampling.checkpoint.bad_rows import Ledgers
+from lightning_sampling.checkpoint.bad_rows import BadRowLogs
 from lightning_sampling.checkpoint.board import Board
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.signature import signature
@@ -26,12 +31,16 @@ from lightning_sampling.streams.source import StreamedSource
 
 FORMAT, VERSION = "lightning_sampling", 2
 
-_KEYS = "epoch", "position", "legs", "turn", "streams", "layout", "mixture"
+_KEYS_SINCE_VERSION = {
+    1: ("epoch", "position", "legs", "turn", "streams", "layout", "mixture"),
+    2: ("history",),
+}
 _LAYOUT_KEYS = "batch_size", "world_size"
 _MIXTURE_KEYS = "seed", "shuffle", "batching", "epoch_size", "schedule", "lm", "sources", "options"
+_STREAM_KEYS = "lanes", "known"
 
 LEFT_TO_TRAINER: Mapping[str, Any] = {}
-"""What a Trainer gives our loader in place of its state, which comes through the module."""
+"""The placeholder that a Trainer loads into our loader. The real state comes through the module."""
 
 
 def is_state(value: object) -> bool:
@@ -39,11 +48,15 @@ def is_state(value: object) -> bool:
 
 
 def find_state(checkpoint: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """By content: Lightning files it under the class's name, which a subclass may have changed."""
+    """Return our state in a checkpoint, or None.
+
+    It is found by its content, since Lightning's key is the module's class name, which may change.
+    """
     return next((value for value in (checkpoint, *checkpoint.values()) if is_state(value)), None)
 
 
 def check_format(state: Any) -> None:
+    """Raise an error unless a value is a complete state, of a version that this release reads."""
     if not is_state(state):
         raise SamplingError(f"{brief(state)} is not a state of ours. Pass what state_dict() gave.")
     if "version" not in state:
@@ -55,54 +68,47 @@ def check_format(state: Any) -> None:
             f"The checkpoint's data state has format version {brief(state['version'])}, which "
             f"is newer than this release reads ({VERSION}). Upgrade lightning_sampling."
         )
-    if missing := _missing_keys(state):
+    if missing := _find_missing_keys(state):
         raise SamplingError(
             f"The checkpoint's data state lacks {listing(missing)}. Pass all that state_dict() "
             "gave, or resume from another checkpoint."
         )
 
 
-def _missing_keys(state: Mapping[str, Any]) -> list[str]:
-    """List the keys that every state of this version has, and this one does not."""
-    required = (*_KEYS, "history") if state["version"] > 1 else _KEYS
-    if missing := [key for key in required if key not in state]:
+def _find_missing_keys(state: Mapping[str, Any]) -> list[str]:
+    """List the keys that a state of its version must have, and that this state lacks."""
+    missing = []
+    for version, keys in _KEYS_SINCE_VERSION.items():
+        if version <= state["version"]:
+            missing += [key for key in keys if key not in state]
+    if missing:
         return missing
-    parts = [
+    sections = [
         ("layout", state["layout"], _LAYOUT_KEYS),
         ("mixture", state["mixture"], _MIXTURE_KEYS),
+        *((f"streams.{name}", stream, _STREAM_KEYS) for name, stream in state["streams"].items()),
     ]
-    parts += [(f"streams.{name}", at, ("lanes", "known")) for name, at in state["streams"].items()]
-    return [f"{path}.{key}" for path, part, keys in parts for key in keys if key not in part]
-
-
-def _stream_to_plain(stream: StreamPosition) -> dict[str, Any]:
-    lanes = sorted({**stream.others, **stream.known}.items())
-    known = [[lane, serial, state.to_plain()] for lane, (state, serial) in lanes]
-    if not stream.others:
-        return {"lanes": stream.lanes, "known": known}
-    # Ranks hold states of different ages. `torch.distributed.checkpoint` would take each field in
-    # a list from another rank, but takes a tuple whole.
-    return {"lanes": stream.lanes, "known": tuple(known), "lineage": f"{stream.lineage:x}"}
-
-
-def stream_from_plain(saved: Mapping[str, Any]) -> StreamPosition:
-    known = {lane: (LaneState.from_plain(state), serial) for lane, serial, state in saved["known"]}
-    lineage = int(saved["lineage"], 16) if "lineage" in saved else make_key(repr(known))
-    return StreamPosition(saved["lanes"], known, lineage)
+    return [f"{path}.{key}" for path, values, keys in sections for key in keys if key not in values]
 
 
 class StateCodec:
+    """Write the states of one mixture, and keep what a state needs beside the position."""
+
     def __init__(self, mixture: Mixture) -> None:
         self._mixture = mixture
         self._probes: dict[str, Probe] = {}
-        self.ledgers = Ledgers(mixture.ledgers)
+        self.bad_row_logs = BadRowLogs(mixture.ledgers)
 
     @cached_property
     def signature(self) -> dict[str, Any]:
         return signature(self._mixture)
 
     def probe(self, name: str) -> Probe:
-        """Of a stream. It reads rows and calls the user's filter, so take it before any save."""
+        """Return what a checkpoint records of a stream's `filter` and `map`.
+
+        The first call reads rows and runs the user's filter. Make it before any save, which may
+        come in a signal handler.
+        """
         if name not in self._probes:
             source = self._mixture.opened[name].sources["train"]
             assert isinstance(source, StreamedSource)
@@ -114,46 +120,78 @@ class StateCodec:
         return Board(make_key(repr(self.signature)))
 
     def save(self, position: Position, layout: Layout) -> dict[str, Any]:
-        """Whole on any rank, and no other has to take part."""
-        position, terms = self.board.freshened(position), self._mixture.terms
-        history = (position.cursor.history or History((terms,))).until(position.cursor.point)
-        way_here = {**history.to_plain(), "timeline": position.timeline.to_plain()}
-        # The first release would not see a history, and so must refuse one that decides the order.
-        is_steered = history.made or history.terms[0].stages[1:] != terms.stages[1:]
-        window = {"window": position.cursor.window} if position.cursor.window else {}
-        has_own_sizes = any(isinstance(key, str) for key, _ in position.cursor.legs)
-        return {
+        """Return the state at a position. It serves all ranks, and needs no call on any other."""
+        position, spec = self.board.freshened(position), self._mixture.terms
+        cursor = position.cursor
+        history = (cursor.history or History((spec,))).until(cursor.point)
+        state = {
             "format": FORMAT,
-            "version": VERSION if is_steered or window or has_own_sizes else 1,
-            "epoch": position.cursor.epoch,
-            "position": position.cursor.position,
-            "legs": [list(leg) for leg in position.cursor.legs],
+            "version": VERSION,
+            "epoch": cursor.epoch,
+            "position": cursor.position,
+            "legs": [list(segment) for segment in cursor.legs],
             "turn": position.turn,
             "streams": {
                 name: {
-                    **_stream_to_plain(stream),
+                    **_dump_stream(stream),
                     "probe": self.probe(name)._asdict(),
-                    "identity": terms.sources[name].identity,
+                    "identity": spec.sources[name].identity,
                 }
                 for name, stream in position.streams.items()
             },
             "layout": {"batch_size": layout.batch_size, "world_size": layout.world_size},
             "mixture": copy.deepcopy(self.signature),
-            # One string, which `weights_only` loads at once and a sharded save leaves whole.
-            "history": json.dumps({**way_here, "parked": position.parked, **window}),
-            **({"encoding": ENCODING} if self._mixture.config.lm else {}),
-            **self.ledgers.save(),
+            "history": dump_history(history, position),
         }
+        if self._mixture.config.lm:
+            state["encoding"] = ENCODING
+        return state | self.bad_row_logs.save()
 
 
-def position_in(state: Mapping[str, Any]) -> Position:
-    """As it was saved, with every stream parked. The first release saved no history."""
-    check_format(state)
-    cursor = Cursor(state["epoch"], state["position"], tuple(map(tuple, state["legs"])))
-    if "history" not in state:
-        return Position(cursor, state["turn"], parked=state["streams"])
-    way_here = json.loads(state["history"])
-    window = OpenWindow.from_plain(way_here["window"]) if "window" in way_here else None
-    cursor = replace(cursor, history=History.from_plain(way_here), window=window)
-    timeline, parked = Timeline.from_plain(way_here["timeline"]), way_here["parked"]
-    return Position(cursor, state["turn"], {}, timeline, {**parked, **state["streams"]})
+def dump_history(history: History, position: Position) -> str:
+    """Return a history, with a position's timeline, paused streams and open window, as JSON.
+
+    `weights_only` loads a single string quickly, and a sharded save leaves it whole.
+    """
+    plain = {
+        **history.to_plain(),
+        "timeline": position.timeline.to_plain(),
+        "parked": position.paused_streams,
+    }
+    if position.cursor.window:
+        plain["window"] = position.cursor.window
+    return json.dumps(plain)
+
+
+def read_cursor(state: Mapping[str, Any]) -> Cursor:
+    """Return a state's cursor, without its history or its open window."""
+    return Cursor(state["epoch"], state["position"], tuple(map(tuple, state["legs"])))
+
+
+def read_position(state: Mapping[str, Any]) -> Position:
+    """Return a state's position with every stream paused. The resume decides which ones go on."""
+    plain = json.loads(state["history"])
+    window = OpenWindow.from_plain(plain["window"]) if "window" in plain else None
+    return Position(
+        replace(read_cursor(state), history=History.from_plain(plain), window=window),
+        state["turn"],
+        timeline=Timeline.from_plain(plain["timeline"]),
+        paused_streams={**plain["parked"], **state["streams"]},
+    )
+
+
+def _dump_stream(stream: StreamPosition) -> dict[str, Any]:
+    lanes = sorted({**stream.others, **stream.known}.items())
+    known = [[lane, offset, state.to_plain()] for lane, (state, offset) in lanes]
+    if not stream.others:
+        return {"lanes": stream.lanes, "known": known}
+    # Ranks hold lane states of different ages. `torch.distributed.checkpoint` could take each field
+    # in a list from another rank, but takes a tuple whole.
+    return {"lanes": stream.lanes, "known": tuple(known), "lineage": f"{stream.lineage:x}"}
+
+
+def read_stream(saved: Mapping[str, Any]) -> StreamPosition:
+    """Return the position in one entry of a state's `streams`."""
+    known = {lane: (LaneState.from_plain(state), offset) for lane, offset, state in saved["known"]}
+    generation = int(saved["lineage"], 16) if "lineage" in saved else make_key(repr(known))
+    return StreamPosition(saved["lanes"], known, generation)

@@ -17,7 +17,11 @@ pytestmark = pytest.mark.slow
 RECORDED = json.loads((ROOT / "tests/fixtures/release_1.json").read_text())
 
 
-def without_newer_keys(mapping):
+def as_first_release(mapping):
+    """Reduce part of a state of the newest format to what the first release wrote."""
+    if "version" in mapping:
+        assert mapping["version"] == 2
+        mapping["version"] = 1
     newer = "encoding", "trained_tokens", "probe", "lineage", "identity", "history"
     return {key: mapping[key] for key in mapping if key not in newer}
 
@@ -44,6 +48,6 @@ def test_each_recorded_state_leads_to_the_recorded_batches_and_the_next_state(na
     for number in range(len(RUNS[name][1])):
         recorded = RECORDED[f"{name}/{number}"]
         by_rank = bring_forward(name, stint(name, number, state))
-        found = json.loads(json.dumps(by_rank), object_hook=without_newer_keys)
+        found = json.loads(json.dumps(by_rank), object_hook=as_first_release)
         assert found == recorded, f"stint {number}"
         state = recorded[0]["state"]
