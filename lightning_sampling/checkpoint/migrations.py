@@ -88,18 +88,24 @@ def upgrade(state: Mapping[str, Any], steering: Steering) -> Mapping[str, Any]:
     `steering` is that of the run which loads the state. The given state is not modified.
     """
     check_format(state)
+    state = _add_stream_identities(state, steering.plan.mixture)
     if "history" not in state:
-        state = _upgrade_first_release(state, steering)
+        state = _add_history(state, steering)
     return {**state, "version": VERSION}
 
 
-def _upgrade_first_release(state: Mapping[str, Any], steering: Steering) -> dict[str, Any]:
+def _add_stream_identities(state: Mapping[str, Any], mixture: Mixture) -> dict[str, Any]:
+    streams = {name: dict(stream) for name, stream in state["streams"].items()}
+    for name, stream in streams.items():
+        if "identity" not in stream:
+            stream["identity"] = _compute_identity(state["mixture"], name, mixture)
+    return {**state, "streams": streams}
+
+
+def _add_history(state: Mapping[str, Any], steering: Steering) -> dict[str, Any]:
+    """Return a state of the first release with the history that it implies, and the caveats."""
     mixture, saved_signature, cursor = steering.plan.mixture, state["mixture"], read_cursor(state)
-    streams = {
-        name: {**stream, "identity": _compute_identity(saved_signature, name, mixture)}
-        for name, stream in state["streams"].items()
-    }
-    retokenized = _find_retokenized(saved_signature, streams, steering)
+    retokenized = _find_retokenized(saved_signature, state["streams"], steering)
     comparable = without_added_stages(steering.plan, saved_signature, cursor)
     if retokenized or differences(saved_signature, signature(comparable)):
         spec, is_exact = _infer_spec(saved_signature, mixture, cursor.point, retokenized)
@@ -109,12 +115,7 @@ def _upgrade_first_release(state: Mapping[str, Any], steering: Steering) -> dict
     position = Position(replace(cursor, history=history), state["turn"])
     position = replace(position, timeline=_infer_timeline(state, position, steering))
     caveats = Caveats(dict.fromkeys(retokenized, _RETOKENIZED), "" if is_exact else _LOST_WEIGHTS)
-    return {
-        **state,
-        "streams": streams,
-        "history": dump_history(history, position),
-        "caveats": caveats,
-    }
+    return {**state, "history": dump_history(history, position), "caveats": caveats}
 
 
 def _compute_identity(saved_signature: Mapping[str, Any], name: str, mixture: Mixture) -> str:
