@@ -1,19 +1,20 @@
 """A `collate_fn` for rows whose lists, arrays or tensors differ in length."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_sampling.errors import SamplingError, brief, listing
-from lightning_sampling.loading.collate import collate
+from lightning_sampling.loading.collate import child_path, collate_column, split_columns, to_tensor
 from lightning_sampling.sources.fields import as_mapping
 
 
 class PadCollate:
-    """Pads at the end of every axis. All else is collated as it would be by default.
+    """Pad lists, arrays and tensors at the end of every axis, and collate all else by default.
 
     >>> rows = [{"ids": [5, 6, 7], "labels": [1]}, {"ids": [8], "labels": [2, 3]}]
     >>> batch = PadCollate({"labels": -100}, lengths=True)(rows)
@@ -21,7 +22,7 @@ class PadCollate:
     ([[5, 6, 7], [8, 0, 0]], [[1, -100], [2, 3]], [3, 1])
 
     Args:
-        values: By key, dotted path or tuple position, what to pad with in place of 0.
+        values: What to pad with in place of 0, by key, dotted path or tuple position.
         lengths: Add `KEY_lengths` for each padded key, with the rows' sizes along their first axis.
     """
 
@@ -39,117 +40,153 @@ class PadCollate:
         self.values, self.lengths = {str(key): values[key] for key in values}, lengths
 
     def __call__(self, rows: list[Any]) -> Any:
-        padded: set[str] = set()
-        batch, lengths = self._column(rows, "", padded)
-        if unused := self.values.keys() - padded:
+        padded_paths: set[str] = set()
+        batch, lengths = self._collate(rows, "", padded_paths)
+        if unused := self.values.keys() - padded_paths:
             raise SamplingError(
                 f"PadCollate.values: names {listing(sorted(unused))}, but the lists and arrays of "
-                f"this batch are {listing(sorted(padded))}. Name those. For sources with other "
-                "keys, give each its own collate_fn."
+                f"this batch are {listing(sorted(padded_paths))}. Name those. For sources with "
+                "other keys, give each its own collate_fn."
             )
         if lengths is not None:
-            raise _unnamed()
+            raise _no_keys_error()
         return batch
 
-    def _column(self, values: list[Any], path: str, padded: set[str]) -> tuple[Any, Any]:
-        """And its lengths, if those are wanted."""
-        prefix, named = f"{path}." * bool(path), list(map(as_mapping, values))
-        if all(row is not None for row in named):
-            batch = {}
-            for key in dict.fromkeys(key for row in named for key in row or ()):
-                cells = [(row or {}).get(key) for row in named]
-                batch[key], lengths = self._column(cells, f"{prefix}{key}", padded)
-                if lengths is not None:
-                    if any(f"{key}_lengths" in (row or ()) for row in named):
-                        raise SamplingError(
-                            f"PadCollate.lengths: would replace the rows' own {key}_lengths. Turn "
-                            "it off, or leave that column out with fields."
-                        )
-                    batch[f"{key}_lengths"] = lengths
-            return batch, None
-        # Inside a row, a tuple of numbers is a sequence, even in a batch where all are as long.
-        if not path and {*map(type, values)} == {tuple} and len(set(map(len, values))) == 1:
-            columns = enumerate(zip(*values, strict=True))
-            pairs = [self._column(list(cells), f"{prefix}{at}", padded) for at, cells in columns]
-            if any(lengths is not None for _, lengths in pairs):
-                raise _unnamed()
-            return [batch for batch, _ in pairs], None
-        tensors = [tensor for tensor in map(_sequence, values) if tensor is not None]
-        if any(map(torch.numel, tensors)) and len(tensors) < len(values):
-            odd = next(value for value in values if _sequence(value) is None)
-            raise SamplingError(
-                f"PadCollate: {path or 'a row'} is {brief(odd)} in one row, and numbers to pad in "
-                "others. Make it a list in map or transform, or drop the row with filter."
-            )
-        if len(tensors) < len(values):
-            return collate([{path: value} for value in values])[path], None
-        padded.add(path)
-        return self._padded(tensors, path), self._lengths(tensors, path) if self.lengths else None
+    def _collate(self, values: list[Any], path: str, padded_paths: set[str]) -> tuple[Any, Any]:
+        """Return a collated column, and the rows' lengths if it is padded and those are wanted.
 
-    def _padded(self, tensors: list[torch.Tensor], path: str) -> torch.Tensor:
-        # An empty list has neither the others' type nor their axes.
-        full = [tensor for tensor in tensors if tensor.numel()] or tensors
-        if len(ranks := sorted({tensor.ndim for tensor in full})) > 1:
+        The path of each column that is padded is added to `padded_paths`.
+        """
+        mappings: list[Any] = list(map(as_mapping, values))
+        if all(mapping is not None for mapping in mappings):
+            return self._collate_mappings(mappings, path, padded_paths), None
+        # Only a whole row is split by position. A tuple inside a row is a sequence to pad, even in
+        # a batch where all happen to be equally long.
+        if not path and set(map(type, values)) == {tuple} and len(set(map(len, values))) == 1:
+            return self._collate_tuples(values, padded_paths), None
+
+        tensors = [tensor for tensor in map(_to_sequence, values) if tensor is not None]
+        if len(tensors) == len(values):
+            padded_paths.add(path)
+            return self._pad(tensors, path), _lengths(tensors, path) if self.lengths else None
+        if any(map(torch.numel, tensors)):
+            other = next(value for value in values if _to_sequence(value) is None)
             raise SamplingError(
-                f"PadCollate: {path or 'a row'} has {ranks[0]} axes in one row and {ranks[1]} in "
+                f"PadCollate: {path or 'a row'} is {brief(other)} in one row, and numbers to pad "
+                "in others. Make it a list in map or transform, or drop the row with filter."
+            )
+        return collate_column(values, path), None
+
+    def _collate_mappings(
+        self, rows: list[Mapping[Any, Any]], path: str, padded_paths: set[str]
+    ) -> dict[Any, Any]:
+        columns = split_columns(rows)
+        batch = {}
+        for key, values in columns.items():
+            batch[key], lengths = self._collate(values, child_path(path, key), padded_paths)
+            if lengths is None:
+                continue
+            if f"{key}_lengths" in columns:
+                raise SamplingError(
+                    f"PadCollate.lengths: would replace the rows' own {key}_lengths. Turn it off, "
+                    "or leave that column out with fields."
+                )
+            batch[f"{key}_lengths"] = lengths
+        return batch
+
+    def _collate_tuples(self, rows: list[tuple[Any, ...]], padded_paths: set[str]) -> list[Any]:
+        batch = []
+        for position, values in enumerate(zip(*rows, strict=True)):
+            column, lengths = self._collate(list(values), str(position), padded_paths)
+            if lengths is not None:
+                raise _no_keys_error()
+            batch.append(column)
+        return batch
+
+    def _pad(self, tensors: list[torch.Tensor], path: str) -> torch.Tensor:
+        # An empty list has neither the dtype nor the axes of the other rows.
+        filled = [tensor for tensor in tensors if tensor.numel()] or tensors
+        if len(ndims := sorted({tensor.ndim for tensor in filled})) > 1:
+            raise SamplingError(
+                f"PadCollate: {path or 'a row'} has {ndims[0]} axes in one row and {ndims[1]} in "
                 "another. Give all rows the same in transform."
             )
-        dtype, fill = full[0].dtype, self.values.get(path, 0)
-        for other in {tensor.dtype for tensor in full}:
-            dtype = torch.promote_types(dtype, other)
-        if not (dtype.is_floating_point or dtype.is_complex) and not _holds(dtype, fill):
+        dtype = reduce(torch.promote_types, {tensor.dtype for tensor in filled})
+        fill = self.values.get(path, 0)
+        if not _can_hold(dtype, fill):
             raise SamplingError(
                 f"PadCollate.values.{path}: {fill} does not fit that column's {dtype}. Use "
                 "another, or convert the column in transform."
             )
-        shape = map(max, zip(*(tensor.shape for tensor in full), strict=False))
+        shape = map(max, zip(*(tensor.shape for tensor in filled), strict=True))
         batch = torch.full((len(tensors), *shape), fill, dtype=dtype)
         for row, tensor in zip(batch, tensors, strict=True):
             if tensor.numel():
                 row[tuple(map(slice, tensor.shape))] = tensor
         return batch
 
-    def _lengths(self, tensors: list[torch.Tensor], path: str) -> torch.Tensor:
-        lengths = list(map(len, tensors))
-        if len(set(lengths)) == 1 < len({tensor.shape for tensor in tensors}):
-            raise SamplingError(
-                f"PadCollate: lengths are those of the first axis, but {path or 'a row'} varies "
-                f"along another, as in {tuple(tensors[0].shape)}. Put time first in transform."
-            )
-        return torch.tensor(lengths)
 
-
-def _sequence(value: Any) -> torch.Tensor | None:
-    """As a tensor, if it is a list or an array of numbers."""
-    if isinstance(value, torch.Tensor):
-        return value if value.ndim else None
-    if not isinstance(value, list | tuple | np.ndarray):
-        return None
-    leaf: Any = value
-    while isinstance(leaf, list | tuple) and leaf:
-        leaf = next((item for item in leaf if not isinstance(item, list) or item), leaf[0])
-    if not isinstance(leaf, numbers.Number | list | tuple | np.ndarray | np.generic | torch.Tensor):
-        return None
-    try:
-        array = np.array(value, order="C")
-    except ValueError:
+def _lengths(tensors: list[torch.Tensor], path: str) -> torch.Tensor:
+    """Return the size of each tensor's first axis, and raise if only other axes vary."""
+    lengths = list(map(len, tensors))
+    if len(set(lengths)) == 1 and len({tensor.shape for tensor in tensors}) > 1:
         raise SamplingError(
-            f"PadCollate: {brief(value)} holds lists of several lengths. Pad those in transform."
-        ) from None
-    if array.dtype.kind not in "biufc" or not array.ndim:
+            f"PadCollate: lengths are those of the first axis, but {path or 'a row'} varies "
+            f"along another, as in {tuple(tensors[0].shape)}. Put time first in transform."
+        )
+    return torch.tensor(lengths)
+
+
+def _to_sequence(value: Any) -> torch.Tensor | None:
+    """Return a list, tuple, array or tensor of numbers as a tensor, and None for anything else."""
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return to_tensor(value) if value.ndim else None
+    if not isinstance(value, list | tuple):
         return None
-    if not isinstance(value, np.ndarray) and array.dtype.kind == "f":
-        array = array.astype(np.float32 if array.size else np.int64)
-    return torch.from_numpy(array)
+    tensor = to_tensor(_tuples_to_lists(value))
+    if tensor is None:
+        _refuse_ragged(value)
+        return None
+    # An empty list has no dtype, and most sequences that get padded are ids.
+    return tensor if tensor.numel() else tensor.long()
 
 
-def _holds(dtype: torch.dtype, fill: float) -> bool:
+def _tuples_to_lists(value: Any) -> Any:
+    """Return nested tuples as nested lists, which the default collate reads as more axes."""
+    if isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple):
+        return list(map(_tuples_to_lists, value))
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _refuse_ragged(value: list[Any] | tuple[Any, ...]) -> None:
+    """Raise if a row's value holds lists of numbers that differ in length."""
+    if isinstance(next(_leaves(value), 0), numbers.Number | np.ndarray | np.generic | torch.Tensor):
+        try:
+            np.shape(value)
+        except ValueError:
+            raise SamplingError(
+                f"PadCollate: {brief(value)} holds lists of several lengths. Pad those in "
+                "transform."
+            ) from None
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _can_hold(dtype: torch.dtype, fill: float) -> bool:
+    if dtype.is_floating_point or dtype.is_complex:
+        return True
     if dtype == torch.bool:
         return fill in (0, 1)
     return float(fill).is_integer() and torch.iinfo(dtype).min <= fill <= torch.iinfo(dtype).max
 
 
-def _unnamed() -> SamplingError:
+def _no_keys_error() -> SamplingError:
     return SamplingError(
         "PadCollate.lengths: adds keys, and these rows have none. Name their values in fields."
     )

@@ -1,7 +1,12 @@
-"""Pick, rename and stack the columns of a row, whatever kind of object it is."""
+"""Apply `fields`: pick, rename and stack the columns of a row, whatever kind of object it is.
+
+>>> row = pick({"a": 1, "b": {"c": [2, None]}}, {"x": ("a", "b.c"), "y": "b.c.0"})
+>>> row["x"].tolist(), row["y"]
+([1.0, 2.0, nan], 2)
+"""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -13,13 +18,13 @@ from lightning_sampling.errors import SamplingError, brief, listing
 from lightning_sampling.storage.columns import Sparse
 
 Fields = Mapping[str, str | int | tuple[str | int, ...]]
-"""By batch key, a column or the columns to stack."""
+"""Maps each key of a batch to a column, or to a tuple of columns to stack."""
 
-_PLAIN = {float, int, bool, type(None)}
+_NUMBER_OR_NULL = {float, int, bool, type(None)}
 
 
 def as_mapping(row: Any) -> Mapping[Any, Any] | None:
-    """A row's named columns, if it has any."""
+    """Return the columns of a mapping, dataclass or named tuple, and None for any other row."""
     if isinstance(row, Mapping):
         return row
     if dataclasses.is_dataclass(row) and not isinstance(row, type):
@@ -28,33 +33,40 @@ def as_mapping(row: Any) -> Mapping[Any, Any] | None:
 
 
 def pick(row: Any, fields: Fields | None) -> Any:
+    """Return a dict with the keys of `fields`, or the row itself if there are no fields."""
     if fields is None:
         return row
     return {
-        key: _stacked(row, key, column) if isinstance(column, tuple) else _column(row, key, column)
+        key: _stack(row, key, column) if isinstance(column, tuple) else _look_up(row, key, column)
         for key, column in fields.items()
     }
 
 
 def pick_for(where: str, row: Any, column: str | int | tuple[str | int, ...]) -> Any:
-    """One column for another option than `fields`, which an error then names."""
+    """Return one column of a row for an option other than `fields`. An error names `where`."""
     try:
         return pick(row, {"": column})[""]
     except SamplingError as error:
         raise SamplingError(where + str(error).removeprefix("fields.")) from None
 
 
-def _stacked(row: Any, key: str, columns: tuple[str | int, ...]) -> NDArray[np.float32]:
-    values = [_column(row, key, column) for column in columns]
-    if not _PLAIN.issuperset(map(type, values)):
-        pairs = zip(columns, values, strict=True)
-        return np.concatenate([_numbers(value, key, column) for column, value in pairs])
-    # NumPy makes NaN of None.
-    return np.array(values, np.float32)
+def stack_columns(columns: Sequence[NDArray[Any]]) -> NDArray[np.float32]:
+    """Stack whole columns of numbers side by side, as `pick` stacks them in each row."""
+    # An integer in a row is also rounded to float64 first.
+    return np.column_stack(columns).astype(np.float64, copy=False).astype(np.float32)
 
 
-def _numbers(value: Any, key: str, column: str | int) -> NDArray[np.float32]:
-    """Text is refused even if it reads as a number, as a postcode does."""
+def _stack(row: Any, key: str, columns: tuple[str | int, ...]) -> NDArray[np.float32]:
+    """Return the numbers of several columns as one float32 vector, with NaN for each null."""
+    values = [_look_up(row, key, column) for column in columns]
+    if _NUMBER_OR_NULL.issuperset(map(type, values)):
+        return np.array(values, np.float32)
+    pairs = zip(columns, values, strict=True)
+    return np.concatenate([_flatten(value, key, column) for column, value in pairs])
+
+
+def _flatten(value: Any, key: str, column: str | int) -> NDArray[np.float32]:
+    """Return a value's numbers as a vector. Text is refused, even a postcode that looks numeric."""
     if isinstance(value, torch.Tensor) and not value.is_complex():
         value = value.detach().float().cpu().numpy()
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
@@ -62,46 +74,53 @@ def _numbers(value: Any, key: str, column: str | int) -> NDArray[np.float32]:
     if value is None or isinstance(value, int | float | Decimal):
         return np.array([value], np.float32)
     if isinstance(value, list | tuple):
-        if _PLAIN.issuperset(map(type, value)):
+        if _NUMBER_OR_NULL.issuperset(map(type, value)):
             return np.array(value, np.float32)
-        return np.concatenate([_numbers(item, key, column) for item in value])
+        return np.concatenate([_flatten(item, key, column) for item in value])
+    shown = f"the text {brief(value, 40)}" if isinstance(value, str) else brief(value, 40)
     raise SamplingError(
-        f"fields.{key}: the column {column!r} holds {'the text ' * isinstance(value, str)}"
-        f"{brief(value, 40)}, and only numbers stack. Give it a key of its own, or make numbers "
-        "of it in map."
+        f"fields.{key}: the column {column!r} holds {shown}, and only numbers stack. Give it a key "
+        "of its own, or make numbers of it in map."
     )
 
 
-def _column(row: Any, key: str, column: str | int) -> Any:
+def _look_up(row: Any, key: str, column: str | int) -> Any:
+    """Return the value at a name, a position or a dotted path. The path "." is the whole row.
+
+    A path that passes through a null gives None.
+    """
+    # The test for a dict is much quicker than that for any mapping, and this runs for every cell.
     if (type(row) is dict or isinstance(row, Mapping)) and column in row:
         return row[column]
+    if column == ".":
+        return row
     value = row
-    for step in str(column).split(".") if column != "." else ():
-        named = as_mapping(value)
+    for step in str(column).split("."):
         if value is None:
             break
-        if named is not None and (step in named or isinstance(named, Sparse)):
-            value = named[step]
+        mapping = as_mapping(value)
+        if mapping is not None and (step in mapping or isinstance(mapping, Sparse)):
+            value = mapping[step]
         elif step.lstrip("-").isdigit() and not isinstance(value, Mapping | str | bytes):
             try:
                 value = value[int(step)]
             except (IndexError, TypeError):
-                raise _missing(key, column, value) from None
-        elif named is None and hasattr(value, "__dict__") and hasattr(value, step):
+                raise _no_column_error(key, column, value) from None
+        elif mapping is None and hasattr(value, "__dict__") and hasattr(value, step):
             value = getattr(value, step)
         else:
-            raise _missing(key, column, value)
+            raise _no_column_error(key, column, value)
     return value
 
 
-def _missing(key: str, column: str | int, holder: Any) -> SamplingError:
-    named = as_mapping(holder)
-    if named is not None:
-        has = f"the columns {listing(named, 40)}"
-    elif isinstance(holder, list | tuple):
-        has = f"a {type(holder).__name__} of {len(holder)}, with positions from 0"
+def _no_column_error(key: str, column: str | int, container: Any) -> SamplingError:
+    mapping = as_mapping(container)
+    if mapping is not None:
+        found = f"the columns {listing(mapping, 40)}"
+    elif isinstance(container, list | tuple):
+        found = f"a {type(container).__name__} of {len(container)}, with positions from 0"
     else:
-        has = f"a single {type(holder).__name__}, which '.' picks"
+        found = f"a single {type(container).__name__}, which '.' picks"
     return SamplingError(
-        f"fields.{key}: there is no column {column!r}, only {has}. Name one of them."
+        f"fields.{key}: there is no column {column!r}, only {found}. Name one of them."
     )

@@ -1,18 +1,18 @@
-"""Read scattered rows of Arrow tables, through views of each chunk.
+"""Read scattered rows of Arrow tables through NumPy views of their chunks.
 
 >>> table = pa.Table.from_batches([pa.record_batch({"x": [[1, 2], [3, 4]]})] * 2)
 >>> ArrowReader([table]).columns(np.array([3, 0]))[0].tolist()
 [[3, 4], [1, 2]]
 
 Arrow's own `take` first joins all chunks of a table, and a slice costs microseconds for each row
-and column. A view is made when its chunk is first read, and taking a row from it copies nothing.
+and column. Taking a row from a view costs far less, and copies nothing. Values keep their stored
+dtype here, since the dtype of a batch is for the collate to decide.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,146 +20,211 @@ from numpy.typing import NDArray
 
 from lightning_sampling.plan.integers import Ints
 
-_DTYPES = {
-    "bool": bool,
-    "int": np.int64,
-    "float": np.float64,
-    "int list": np.int64,
-    "float list": np.float32,
+Column = NDArray[Any] | list[Any]
+"""One column's values for some rows: an array whose first axis is the rows, or a list."""
+
+_INTEGERS = {
+    pa.from_numpy_dtype(name): np.dtype(name)
+    for name in ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
 }
+"""uint64 is left out, since its largest values do not fit the int64 of a batch."""
+_FLOATS = {pa.from_numpy_dtype(name): np.dtype(name) for name in ("float16", "float32", "float64")}
+_NUMBERS = {pa.bool_(): np.dtype(bool), **_INTEGERS, **_FLOATS}
 
 
-class _HasNulls(Exception):
-    pass
+def to_numpy(array: pa.Array) -> NDArray[Any] | None:
+    """Return numbers, or equally long lists of numbers, as one array of the stored dtype.
+
+    Return None if the array is of another type, is empty or has a null. Only booleans are copied.
+    """
+    is_list = _is_list(array.type)
+    values = array.flatten() if is_list else array
+    if not len(array) or array.null_count or values.null_count or values.type not in _NUMBERS:
+        return None
+    numbers: NDArray[Any] = values.to_numpy(zero_copy_only=False)
+    if not is_list:
+        return numbers
+    if not pa.types.is_fixed_size_list(array.type) and np.ptp(np.diff(array.offsets.to_numpy())):
+        return None
+    return numbers.reshape(len(array), len(numbers) // len(array))
 
 
-@dataclass(slots=True)
-class _Ragged:
-    edges: memoryview
-    values: Any
-
-    def __getitem__(self, row: int) -> Any:
-        return self.values[self.edges[row] : self.edges[row + 1]]
-
-
-class _Views(dict[int, Any]):
-    """Of one column, by chunk. Indexing one gives a row: a number, an array, or a text's bytes."""
-
-    def __init__(self, chunks: list[pa.RecordBatch], column: int) -> None:
-        self._chunks, self._column = chunks, column
-
-    def __missing__(self, chunk: int) -> Any:
-        self[chunk] = _view(self._chunks[chunk].column(self._column))
-        return self[chunk]
-
-    def rows(self, chunks: list[int], numbers: list[int]) -> Iterator[Any]:
-        return map(getitem, map(self.__getitem__, chunks), numbers)
+def is_text(arrow_type: pa.DataType) -> bool:
+    """Return whether a type is `string` or `large_string`."""
+    return bool(pa.types.is_string(arrow_type) or pa.types.is_large_string(arrow_type))
 
 
 class ArrowReader:
-    """Rows are numbered through the tables, whose columns correspond by position."""
+    """Reads any rows of some tables, which are numbered as if the tables were concatenated.
+
+    The tables' columns correspond by position.
+    """
 
     def __init__(self, tables: Sequence[pa.Table]) -> None:
         self._chunks = [chunk for table in tables for chunk in table.to_batches() if len(chunk)]
         self._starts = np.cumsum([0, *map(len, self._chunks)])
-        kinds = {tuple(map(_kind, table.schema.types)) for table in tables}
-        self._kinds = min(kinds) if len(kinds) == 1 and all(min(kinds)) else ()
-        types = zip(*(table.schema.types for table in tables), strict=False)
-        self._joins = [_end_to_end if len(set(each)) == 1 else np.concatenate for each in types]
-        self._views = [_Views(self._chunks, column) for column in range(tables[0].num_columns)]
-        self._joined: dict[int, NDArray[Any]] = {}
+        types_by_column = zip(*(table.schema.types for table in tables), strict=True)
+        self._types = [_common_type(set(types)) for types in types_by_column]
+        self._views = [_ChunkViews(self._chunks, column) for column in range(len(self._types))]
+        self._in_memory: dict[int, NDArray[Any]] = {}
 
-    def join_numbers(self, most_bytes: int, stacked: Collection[int] = ()) -> None:
-        """Copy columns of single numbers into one array each, as far as they fit. A lookup there is
-        several times quicker than a view for each number. `stacked` ones have NaN for nulls."""
-        numbers = [c for c, kind in enumerate(self._kinds) if kind in ("int", "float", "bool")]
-        for column in numbers[: most_bytes // (8 * max(self._starts[-1], 1))]:
+    def load_numbers(self, max_bytes: int, nulls_as_nan: Collection[int] = ()) -> None:
+        """Copy columns of single numbers into one array each, as far as `max_bytes` allows.
+
+        Indexing such an array is several times quicker than a view for each number. A column with
+        nulls is left where it is, unless it is among `nulls_as_nan`.
+        """
+        if not self._chunks or not all(self._types):
+            return
+        numeric = [column for column, type_ in enumerate(self._types) if type_ and type_.is_number]
+        for column in numeric[: max_bytes // (8 * self._starts[-1])]:
             arrays = [chunk.column(column) for chunk in self._chunks]
-            if column in stacked:
-                floats = pa.chunked_array([a.cast(pa.float64(), safe=False) for a in arrays])
-                self._joined[column] = floats.to_numpy()
+            if column in nulls_as_nan:
+                arrays = [array.cast(pa.float64(), safe=False) for array in arrays]
+            elif any(array.null_count for array in arrays):
                 continue
-            with suppress(_HasNulls):
-                views = list(map(_view, arrays))
-                self._joined[column] = np.concatenate(views, dtype=_DTYPES[self._kinds[column]])
+            parts = [array.to_numpy(zero_copy_only=False) for array in arrays]
+            self._in_memory[column] = np.concatenate(parts)
 
     def table(self, rows: Ints) -> pa.Table:
-        """With columns of any type."""
-        chunks, numbers = self._locate(rows)
-        firsts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (numbers == 0))
-        runs = chunks[firsts], numbers[firsts], np.diff(firsts, append=len(rows))
-        slices = [self._chunks[c].slice(at, size) for c, at, size in np.stack(runs, 1).tolist()]
+        """Return some rows as a table of slices. This works for columns of any type."""
+        chunks, offsets = self._locate(rows)
+        # Consecutive rows of one chunk share a slice.
+        firsts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (offsets == 0))
+        runs = np.stack([chunks[firsts], offsets[firsts], np.diff(firsts, append=len(rows))], 1)
+        slices = [self._chunks[chunk].slice(offset, size) for chunk, offset, size in runs.tolist()]
         return pa.Table.from_batches(slices)
 
     def lists(self, column: int, rows: Ints) -> list[NDArray[Any]]:
-        """Of a column of number lists that has no nulls."""
-        return list(self._views[column].rows(*(each.tolist() for each in self._locate(rows))))
+        """Return a view of each row's list, in a column of number lists that has no nulls."""
+        chunks, offsets = self._locate(rows)
+        lists = self._views[column].cells(chunks.tolist(), offsets.tolist())
+        assert lists is not None
+        return list(lists)
 
-    def columns(self, rows: Ints) -> list[Any] | None:
-        """Each as a list of texts or as one array, or None if any of them cannot be that."""
-        if not self._kinds:
-            return None
-        chunks, numbers = self._locate(rows)
-        cells, columns = (chunks.tolist(), numbers.tolist()), list[Any]()
-        try:
-            for column, kind in enumerate(self._kinds):
-                values = self._views[column].rows(*cells)
-                if column in self._joined:
-                    columns.append(self._joined[column][rows])
-                elif kind == "text":
-                    columns.append([str(value, "utf-8") for value in values])
-                elif "list" not in kind:
-                    columns.append(np.fromiter(values, _DTYPES[kind], len(rows)))
-                elif len(lengths := set(map(len, lists := list(values)))) == 1 and min(lengths):
-                    flat = self._joins[column](lists)
-                    columns.append(flat.astype(_DTYPES[kind]).reshape(len(rows), -1))
-                else:
-                    return None
-        except (_HasNulls, UnicodeDecodeError):
-            return None
+    def columns(self, rows: Ints) -> list[Column] | None:
+        """Return a copy of every column for some rows, as an array or as a list of strings.
+
+        Return None if a column is of another type, or if the rows meet a chunk with nulls, lists of
+        unequal lengths or invalid text. Such rows must be read through `table`.
+        """
+        chunks, offsets = (located.tolist() for located in self._locate(rows))
+        columns: list[Column] = []
+        for column, type_ in enumerate(self._types):
+            if column in self._in_memory:
+                columns.append(self._in_memory[column][rows])
+                continue
+            if type_ is None or (cells := self._views[column].cells(chunks, offsets)) is None:
+                return None
+            if (values := type_.join(cells)) is None:
+                return None
+            columns.append(values)
         return columns
 
     def _locate(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Return the chunk of each row, and the row's offset in that chunk."""
         chunks = self._starts.searchsorted(rows, "right") - 1
         return chunks, rows - self._starts[chunks]
 
 
-def _end_to_end(arrays: list[Any]) -> NDArray[Any]:
-    """Of one dtype. For short ones this takes half the time of `np.concatenate`."""
-    return np.frombuffer(b"".join(arrays), arrays[0].dtype)
+class _ColumnType(NamedTuple):
+    """What a column holds in all tables of a reader."""
+
+    dtype: np.dtype[Any] | None
+    """A dtype that holds the numbers of every table, or None for text."""
+    is_list: bool = False
+    has_one_dtype: bool = True
+
+    @property
+    def is_number(self) -> bool:
+        return self.dtype is not None and not self.is_list
+
+    def join(self, cells: Iterator[Any]) -> Column | None:
+        """Copy cells into one column, or return None for invalid text or ragged lists."""
+        if self.dtype is None:
+            try:
+                return [str(cell, "utf-8") for cell in cells]
+            except UnicodeDecodeError:
+                return None
+        if not self.is_list:
+            return np.fromiter(cells, self.dtype)
+        lists = list(cells)
+        if len(set(map(len, lists))) > 1:
+            return None
+        if self.has_one_dtype:
+            # For short lists this takes half the time of `np.concatenate`.
+            flat = np.frombuffer(bytearray().join(lists), self.dtype)
+        else:
+            flat = np.concatenate(lists, dtype=self.dtype)
+        return flat.reshape(len(lists), len(lists[0]))
 
 
-def _view(array: pa.Array) -> Any:
-    kind = _kind(array.type)
-    values = array.flatten() if _is_list(array.type) else array
-    if array.null_count or values.null_count:
-        raise _HasNulls
-    if kind == "text":
-        edge_type = np.int64 if pa.types.is_large_string(array.type) else np.int32
-        edges = np.frombuffer(array.buffers()[1], edge_type, array.offset + len(array) + 1)
-        return _Ragged(edges[array.offset :].data, memoryview(array.buffers()[2] or b""))
-    flat = values.to_numpy(zero_copy_only=False)
-    if not _is_list(array.type):
-        return flat
-    if not pa.types.is_fixed_size_list(array.type):
-        edges = array.offsets.to_numpy()
-        if np.ptp(np.diff(edges)):
-            return _Ragged((edges - edges[0] if edges[0] else edges).data, flat)
-    return flat.reshape(len(array), len(flat) // len(array))
+def _common_type(types: set[pa.DataType]) -> _ColumnType | None:
+    """Return the type in which a column of these Arrow types is read, if there is one.
+
+    Widths may differ, but integers do not mix with floats, nor lists with single numbers.
+    """
+    if all(map(is_text, types)):
+        return _ColumnType(None)
+    is_list = all(map(_is_list, types))
+    value_types = {arrow_type.value_type for arrow_type in types} if is_list else types
+    # A view of lists of booleans would be a copy of their chunk, eight times as large.
+    are_flags = not is_list and value_types == {pa.bool_()}
+    if are_flags or value_types <= _INTEGERS.keys() or value_types <= _FLOATS.keys():
+        dtype = np.result_type(*(_NUMBERS[value_type] for value_type in value_types))
+        return _ColumnType(dtype, is_list, has_one_dtype=len(value_types) == 1)
+    return None
 
 
-def _kind(arrow_type: pa.DataType) -> str:
-    """Empty for a type that `columns` cannot give. The largest uint64 do not fit int64."""
-    if pa.types.is_string(arrow_type) or pa.types.is_large_string(arrow_type):
-        return "text"
-    if pa.types.is_boolean(arrow_type):
-        return "bool"
-    is_list = _is_list(arrow_type)
-    value_type = arrow_type.value_type if is_list else arrow_type
-    if pa.types.is_floating(value_type):
-        return "float" + " list" * is_list
-    is_int = pa.types.is_integer(value_type) and value_type != pa.uint64()
-    return "int" + " list" * is_list if is_int else ""
+@dataclass(slots=True)
+class _Ragged:
+    """Rows of any length, stored end to end."""
+
+    offsets: memoryview
+    values: Any
+
+    def __getitem__(self, row: int) -> Any:
+        return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+
+class _ChunkViews(dict[int, Any]):
+    """Maps each chunk to a view of one column, which is made when the chunk is first read."""
+
+    def __init__(self, chunks: list[pa.RecordBatch], column: int) -> None:
+        self._chunks, self._column = chunks, column
+        self._chunks_with_nulls: set[int] = set()
+
+    def __missing__(self, chunk: int) -> Any:
+        view = self[chunk] = _view(self._chunks[chunk].column(self._column))
+        if view is None:
+            self._chunks_with_nulls.add(chunk)
+        return view
+
+    def cells(self, chunks: list[int], offsets: list[int]) -> Iterator[Any] | None:
+        """Return each row's number, array or UTF-8 bytes, or None if any chunk has nulls."""
+        views = list(map(self.__getitem__, chunks))
+        if self._chunks_with_nulls and not self._chunks_with_nulls.isdisjoint(chunks):
+            return None
+        return map(getitem, views, offsets)
+
+
+def _view(array: pa.Array) -> NDArray[Any] | _Ragged | None:
+    """Return an object that a row's offset indexes, or None if the array has nulls."""
+    if array.null_count:
+        return None
+    if is_text(array.type):
+        offset_type = np.int64 if pa.types.is_large_string(array.type) else np.int32
+        offsets = np.frombuffer(array.buffers()[1], offset_type, array.offset + len(array) + 1)
+        return _Ragged(offsets[array.offset :].data, memoryview(array.buffers()[2] or b""))
+    if (regular := to_numpy(array)) is not None:
+        return regular
+    values = array.flatten()
+    if values.null_count:
+        return None
+    offsets = array.offsets.to_numpy()
+    if offsets[0]:
+        offsets = offsets - offsets[0]
+    return _Ragged(offsets.data, values.to_numpy())
 
 
 def _is_list(arrow_type: pa.DataType) -> bool:

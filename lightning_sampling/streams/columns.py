@@ -1,4 +1,4 @@
-"""A stream's rows held as columns, so that a batch can be made with no object for each row.
+"""Hold a stream's rows as columns, so that a batch needs no Python object for each row.
 
 >>> rows = Columns.of(pa.record_batch({"x": [[1, 2], [3, 4]], "y": ["a", None]}))[[1, 0]]
 >>> rows.arrays()["x"].shape, rows[0]
@@ -12,99 +12,103 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.sources.fields import Fields
+from lightning_sampling.storage.arrow import is_text, to_numpy
 
 Arrays = dict[Any, NDArray[Any]]
-"""Numbers, lists of numbers of one length, or else Python's objects."""
-
-_NUMBERS = {
-    pa.bool_(), pa.int8(), pa.int16(), pa.int32(), pa.int64(),
-    pa.uint8(), pa.uint16(), pa.uint32(), pa.float32(), pa.float64(),
-}  # fmt: skip
+"""Maps a column's name to an array of numbers, of equally long lists, or of Python objects."""
 
 
 class _Table:
+    """The arrays that all selections from one record batch share."""
+
     def __init__(self, arrays: Arrays) -> None:
         self.arrays = arrays
-        self._picked: dict[tuple[Any, ...], _Table] = {}
+        self._by_fields: dict[tuple[Any, ...], _Table] = {}
 
-    def picked(self, fields: Fields) -> "_Table":
-        if (key := tuple(fields.items())) not in self._picked:
-            self._picked[key] = _Table({name: self.arrays[column] for name, column in key})
-        return self._picked[key]
+    def pick(self, fields: Fields) -> "_Table":
+        """Return a table of the columns in `fields`. It is kept, so its rows are made once."""
+        if (pairs := tuple(fields.items())) not in self._by_fields:
+            self._by_fields[pairs] = _Table({key: self.arrays[column] for key, column in pairs})
+        return self._by_fields[pairs]
 
     @cached_property
     def rows(self) -> list[dict[str, Any]]:
-        """All at once, since a mixed batch may want only a few of them."""
+        """All rows as dicts. They are made together, since a mixed batch takes a few at a time."""
         cells = zip(*(array.tolist() for array in self.arrays.values()), strict=True)
         return list(map(dict, map(zip, repeat(self.arrays), cells)))
 
 
 class Columns(Sequence[Any]):
-    """Read one by one, they are the rows of Arrow's `to_pylist`. To choose some copies nothing."""
+    """A sequence of rows that is stored as columns.
 
-    def __init__(self, table: _Table, chosen: Ints) -> None:
-        self._table, self._chosen = table, chosen
+    An integer index gives the dict that Arrow's `to_pylist` would. A slice or a list of indices
+    gives another `Columns`, and copies no values.
+    """
+
+    def __init__(self, table: _Table, indices: Ints) -> None:
+        self._table, self._indices = table, indices
 
     @classmethod
     def of(cls, batch: pa.RecordBatch) -> "Columns | None":
-        """None if a value cannot be read. To read the rows will name it."""
+        """Return a record batch's rows, or None if it has no columns or an unreadable value.
+
+        The caller then reads the batch row by row, which names the bad row.
+        """
         try:
-            arrays = dict(zip(batch.schema.names, map(_array, batch.columns), strict=True))
+            arrays = dict(zip(batch.schema.names, map(_to_array, batch.columns), strict=True))
         except Exception:
             return None
         return cls(_Table(arrays), np.arange(len(batch))) if arrays else None
 
     def __len__(self) -> int:
-        return len(self._chosen)
+        return len(self._indices)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._table.rows.__getitem__, self._chosen.tolist())
+        return map(self._table.rows.__getitem__, self._indices.tolist())
 
-    def __getitem__(self, chosen: Any) -> Any:
-        if isinstance(chosen, int):
-            return self._table.rows[self._chosen[chosen]]
-        return Columns(self._table, self._chosen[chosen])
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int):
+            return self._table.rows[self._indices[index]]
+        return Columns(self._table, self._indices[index])
 
     def arrays(self) -> Arrays:
-        """Copies."""
-        return {name: array[self._chosen] for name, array in self._table.arrays.items()}
+        """Return a copy of each column."""
+        return {name: array[self._indices] for name, array in self._table.arrays.items()}
 
     def picked(self, fields: Fields | None) -> "Columns | None":
-        """None unless each field is a whole column."""
+        """Apply `fields`, or return None if any field is a path, a stack or a missing column."""
         if not fields:
             return self
         if not self._table.arrays.keys() >= set(fields.values()):
             return None
-        return Columns(self._table.picked(fields), self._chosen)
+        return Columns(self._table.pick(fields), self._indices)
 
-    def shapes(self) -> list[tuple[Any, ...]]:
-        return [(name, each.dtype, each.shape[1:]) for name, each in self._table.arrays.items()]
+    def schema(self) -> list[tuple[Any, ...]]:
+        """Return the name, the dtype and the shape of one value, for each column."""
+        return [(name, array.dtype, array.shape[1:]) for name, array in self._table.arrays.items()]
 
 
 def joined(runs: Sequence[Sequence[Any]]) -> Sequence[Any]:
-    """`Columns` if all are such and alike, and otherwise a list."""
-    if len(runs := [run for run in runs if len(run)]) == 1:
+    """Concatenate runs of rows: as `Columns` if all are that with one schema, else as a list."""
+    runs = [run for run in runs if len(run)]
+    if len(runs) == 1:
         return runs[0]
-    held = [run for run in runs if type(run) is Columns]
-    if not runs or len(held) < len(runs) or any(run.shapes() != held[0].shapes() for run in held):
+    columnar = [run for run in runs if type(run) is Columns]
+    is_uniform = all(run.schema() == columnar[0].schema() for run in columnar)
+    if not (runs and len(columnar) == len(runs) and is_uniform):
         return list(chain.from_iterable(runs))
-    each = [run.arrays() for run in held]
-    arrays = {name: np.concatenate([arrays[name] for arrays in each]) for name in each[0]}
+    parts = [run.arrays() for run in columnar]
+    arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     return Columns(_Table(arrays), np.arange(sum(map(len, runs))))
 
 
-def _array(column: pa.Array) -> NDArray[Any]:
-    if not column.null_count:
-        if column.type in _NUMBERS or column.type in (pa.string(), pa.large_string()):
-            return column.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
-        is_list = isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-        if is_list and column.type.value_type in _NUMBERS:
-            values, lengths = column.flatten(), pc.list_value_length(column).to_numpy()
-            if len(values) and not (values.null_count or np.ptp(lengths)):
-                return _array(values).reshape(len(column), -1)
+def _to_array(column: pa.Array) -> NDArray[Any]:
+    if (numbers := to_numpy(column)) is not None:
+        return numbers
+    if is_text(column.type):
+        return column.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
     return np.fromiter(column.to_pylist(), object, len(column))

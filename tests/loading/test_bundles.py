@@ -17,10 +17,10 @@ from support.ranks import run
 @pytest.fixture
 def rounds(monkeypatch):
     """The tasks of each. A busy machine must not keep them short."""
-    sent, take = [], bundles._Size.round
-    monkeypatch.setattr(bundles, "_MOST_SECONDS", 1e3)
+    sent, take = [], bundles._ChunkSizer.take_round
+    monkeypatch.setattr(bundles, "_MAX_CHUNK_SECONDS", 1e3)
     monkeypatch.setattr(
-        bundles._Size, "round", lambda *given: sent.append(take(*given)) or sent[-1]
+        bundles._ChunkSizer, "take_round", lambda *given: sent.append(take(*given)) or sent[-1]
     )
     return sent
 

@@ -10,8 +10,10 @@ import pytest
 import torch
 
 from lightning_sampling import SamplingDataModule, SamplingError
-from lightning_sampling.loading import collate
+from lightning_sampling.loading import reader
+from lightning_sampling.loading.collate import collate
 from lightning_sampling.streams import lane_reader
+from lightning_sampling.streams.columns import Columns
 
 from support.data import Numbers
 
@@ -85,10 +87,16 @@ def run(sources, rank=0, ranks=1, **module):
 
 
 def by_both_paths(monkeypatch, *arguments, **module):
-    """And how many columns of batches were made from arrays."""
-    made, from_array = [], collate._from_array
+    """Check that columns and rows give one outcome. Return it, and how often columns were used."""
+    made = []
+
+    def counting_collate(rows, *rest):
+        if isinstance(rows, Columns):
+            made.append(rows)
+        return collate(rows, *rest)
+
     with monkeypatch.context() as patch:
-        patch.setattr(collate, "_from_array", lambda *given: made.append(1) or from_array(*given))
+        patch.setattr(reader, "collate", counting_collate)
         patch.setattr(lane_reader, "_LEAST_FOR_COLUMNS", 1)
         fast = run(*arguments, **module)
         patch.setattr(lane_reader, "_LEAST_FOR_COLUMNS", float("inf"))
