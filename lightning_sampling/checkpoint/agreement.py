@@ -1,88 +1,90 @@
-"""That every rank makes the same change at the same batch. It needs no collective.
+"""Check that every rank makes the same `reweight` call at the same batch, with no collective.
 
-A rank that does not come may be late, or may have gone on without the change and be waiting for
-this one in the model's next collective. So this one goes on too, and asks again some batches later.
-By then a rank that was only late has come.
+A rank that has not made the call may only be late. Or it may have gone on without it, and be
+waiting for this rank in the model's next collective. So after a timeout this rank goes on too, and
+checks again some batches later. By then a rank that was only late has made its call.
 """
 
 import textwrap
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 
-from lightning_sampling.checkpoint.ranks import ask_store, is_distributed
+from lightning_sampling.checkpoint.rank_store import RankStore
+from lightning_sampling.checkpoint.ranks import is_distributed
 from lightning_sampling.errors import SamplingError, cause
 from lightning_sampling.plan.integers import make_key
 
 T = TypeVar("T")
 
 _PATIENCE = 30.0
-"""In seconds, each time."""
-
-_calls = count()
+"""The seconds to wait for the other ranks, at the call and again at the later check."""
+_NO_CONFLICT = "-"
 
 
 @dataclass
-class _Poll:
-    key: str
-    batches_left: int
+class _Vote:
+    """One call, for which each rank says what it is about to do."""
 
-    def has_all(self) -> bool:
-        deadline, pause = time.monotonic() + _PATIENCE, 1e-4
-        while sum(ask_store(lambda s: [s.add(self.key, 0)], _PATIENCE)) < dist.get_world_size():
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(pause := min(2 * pause, 0.1))
-        for text in ask_store(lambda s: [s.compare_set(f"{self.key}/odd", "", "-")], _PATIENCE):
-            if text != b"-":
-                raise SamplingError(
-                    f"reweight: the ranks disagree. {text.decode()}. Make the same call at the "
-                    "same batch on every rank: reduce or broadcast what the weights are made from."
-                )
-        return True
+    store: RankStore
+    batches_until_recheck: int
+
+    def cast(self, description: str) -> None:
+        digest = f"{make_key(description):x}"
+        statement = f"{dist.get_rank()} has {textwrap.shorten(description, 300)}"
+        if (first := self.store.set_default("first", f"{digest} {statement}")) is None:
+            return  # A vote that could not be compared must not count.
+        first_digest, first_statement = first.split(" ", 1)
+        conflict = f"Rank {first_statement}, and rank {statement}"
+        if digest == first_digest or self.store.set_default("conflict", conflict):
+            self.store.arrive()
+
+    def confirm(self) -> bool:
+        """Wait for the other ranks, and return whether all have voted. Raise if they differ."""
+        if not self.store.wait_for_all(_PATIENCE):
+            return False
+        conflict = self.store.set_default("conflict", _NO_CONFLICT)
+        if conflict not in (_NO_CONFLICT, None):
+            raise SamplingError(
+                f"reweight: the ranks disagree. {conflict}. Make the same call at the same batch "
+                "on every rank: reduce or broadcast what the weights are made from."
+            )
+        return conflict is not None
 
 
-unconfirmed: list[_Poll] = []
+unconfirmed: list[_Vote] = []
+"""The votes that a rank was missing from, oldest first."""
 
 
 def agreed(work: Callable[[], tuple[T, str]], batches: int) -> T:
-    """`work` also says what it is to do. `batches` take all ranks through a collective."""
+    """Prepare a change, check that all ranks have prepared the same one, and return it.
+
+    Args:
+        work: Returns the change, and a description that must be equal on all ranks.
+        batches: A number of batches within which all ranks are sure to pass a collective.
+    """
     if not is_distributed():
         return work()[0]
-    poll = _Poll(f"changes/{next(_calls)}", batches)
+    vote = _Vote(RankStore.open("changes", _PATIENCE), batches)
     try:
-        result, text = work()
+        change, description = work()
     except Exception as error:
-        _post(poll.key, f"an error ({cause(error)})")
+        vote.cast(f"an error ({cause(error)})")
         raise
-    _post(poll.key, text)
-    if not poll.has_all():
-        unconfirmed.append(poll)
-    return result
+    vote.cast(description)
+    if not vote.confirm():
+        unconfirmed.append(vote)
+    return change
 
 
 def count_batch() -> None:
-    """For each that is handed out while a change is `unconfirmed`."""
-    poll = unconfirmed[0]
-    poll.batches_left -= 1
-    if poll.batches_left < 0 and not unconfirmed.pop(0).has_all():
+    """Count a batch that is yielded while a vote is `unconfirmed`, and recheck it when due."""
+    vote = unconfirmed[0]
+    vote.batches_until_recheck -= 1
+    if vote.batches_until_recheck < 0 and not unconfirmed.pop(0).confirm():
         raise SamplingError(
             f"reweight: was called on rank {dist.get_rank()} but not on all, so the last batches "
             "came from different orders. Call it on every rank, and resume from before the call."
         )
-
-
-def _post(key: str, text: str) -> None:
-    digest, said = f"{make_key(text):x}", f"{dist.get_rank()} has {textwrap.shorten(text, 300)}"
-
-    def post(store: Any) -> list[int]:
-        first = store.compare_set(f"{key}/first", "", f"{digest} {said}").decode().split(" ", 1)
-        if first[0] != digest:
-            store.set(f"{key}/odd", f"Rank {first[1]}, and rank {said}")
-        return [store.add(key, 1)]
-
-    ask_store(post, _PATIENCE)

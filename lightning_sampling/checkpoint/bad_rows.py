@@ -1,106 +1,101 @@
-"""The ledgers of bad rows: shared between ranks, and kept in a checkpoint.
+"""Share each source's bad-row log between ranks, and keep it in a checkpoint.
 
-A rank that meets bad rows posts them to the store of `torch.distributed`, which numbers the posts.
-It reads the earlier ones before it counts its own. So each row is counted and logged by one rank,
-and no rank waits for another's step.
+A rank that meets bad rows appends them to a shared log in the rank store. It reads the entries
+before its own, and only then counts its rows. So each row is counted and reported by one rank, and
+no rank waits for another's step.
 """
 
 import json
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from lightning_sampling.checkpoint.ranks import ask_store, is_distributed
+from lightning_sampling.checkpoint.rank_store import RankStore
+from lightning_sampling.checkpoint.ranks import is_distributed
 from lightning_sampling.errors import warn
 from lightning_sampling.sources.bad_rows import BadRows, Draw, Ledger, RowKey
 from lightning_sampling.storage.failures import Failure
 
-KEY = "bad_rows"
-_PATIENCE, _POSTS_AT_ONCE = 10.0, 128
 
-_channels = Counter[str]()
-"""By a source's name, how many this process has opened."""
+def open_channel(name: str, log: Ledger) -> None:
+    """Give a source's log its keys in the rank store, unless it has them.
 
-
-def open_channel(name: str, ledger: Ledger) -> None:
-    """Two modules may have a source of one name. Ranks start their loaders in the same order."""
-    if is_distributed() and not ledger.channel:
-        _channels[name] += 1
-        ledger.channel = f"bad_rows/{name}/{_channels[name]}"
+    Two modules may each have a source of this name. They are told apart by the order in which
+    their loaders start, which is the same on all ranks.
+    """
+    if is_distributed() and not log.channel:
+        log.channel = RankStore.open(f"bad_rows/{name}").prefix
 
 
 def count(bad_rows: BadRows, failures: Sequence[Failure], epoch: int | None) -> None:
-    """Those of one batch, as it is handed out. Only a training batch has an epoch."""
-    ledger, met = bad_rows.ledger, dict[RowKey, set[Draw]]()
+    """Count a batch's bad rows against `max_bad_rows`. In evaluation, `epoch` is None."""
+    log, failed = bad_rows.ledger, dict[RowKey, set[Draw]]()
     for failure in failures:
-        draws = met.setdefault(bad_rows.key(failure), set())
+        draws = failed.setdefault(bad_rows.key(failure), set())
         if epoch is not None and failure.draw is not None:
             draws.add((epoch, failure.draw))
-    if any(row not in ledger.met or draws - ledger.met[row] for row, draws in met.items()):
-        hear(ledger, json.dumps(_to_plain(met)))
+    if any(row not in log.met or draws - log.met[row] for row, draws in failed.items()):
+        hear(log, json.dumps(_dump_rows(failed)))
     for failure in failures:
-        ledger.check(row := bad_rows.key(failure), failure.message)
-        ledger.add(row, met[row])
+        row = bad_rows.key(failure)
+        log.check(row, failure.message)
+        log.add(row, failed[row])
 
 
-def hear(ledger: Ledger, post: str = "") -> bool:
-    """Take in what has been posted, up to this rank's post if it has one. False if that fails."""
+def hear(log: Ledger, own_entry: str = "") -> bool:
+    """Add the rows that ranks have shared to a log, and return whether the store answered.
 
-    def exchange(store: Any) -> Iterator[Any]:
-        end = store.add(ledger.channel, 1 if post else 0)
-        if post:
-            store.set(f"{ledger.channel}/{end - 1}", post)
-        keys = [f"{ledger.channel}/{number}" for number in range(ledger.heard, end - bool(post))]
-        for at in range(0, len(keys), _POSTS_AT_ONCE):
-            yield from store.multi_get(keys[at : at + _POSTS_AT_ONCE])
-        yield None
-
-    if not (ledger.channel and is_distributed()):
+    Given `own_entry`, share that first, and read only the entries before it.
+    """
+    if not (log.channel and is_distributed()):
         return True
-    answers = ask_store(exchange, _PATIENCE)
-    for answer in filter(None, answers):
-        _add_plain(ledger, json.loads(answer))
-        ledger.heard += 1
-    if not (is_whole := answers[-1:] == [None]):
+    store = RankStore(log.channel)
+    stop = store.append_entry(own_entry) if own_entry else store.count_entries()
+    for entry in store.read_entries(log.heard, stop or 0):
+        _load_rows(log, json.loads(entry))
+        log.heard += 1
+    if stop is None or log.heard < stop:
         warn(
             "max_bad_rows: the store of torch.distributed does not answer, so some bad rows may "
             "be known to one rank only."
         )
-    return is_whole
+        return False
+    return True
 
 
 class BadRowLogs:
-    """A module's, by source."""
+    """Save and load the bad-row logs of a module, which are given by source name."""
 
-    def __init__(self, ledgers: dict[str, Ledger]) -> None:
-        self._ledgers = ledgers
+    def __init__(self, logs: dict[str, Ledger]) -> None:
+        self._logs = logs
 
     def save(self) -> dict[str, Any]:
-        """What a state has of them, which is nothing if no row has been met."""
-        for ledger in self._ledgers.values():
-            if not hear(ledger):
-                break
-        # Lists alone: `torch.distributed.checkpoint` takes those whole, from one rank.
+        """Return what a state holds of the logs, which is nothing if no bad row has been met."""
+        for log in self._logs.values():
+            if not hear(log):
+                break  # Every further source would wait for the same timeout.
+        # These are lists, which `torch.distributed.checkpoint` takes whole from one rank.
         saved = [
-            [name, list(ledger.reached), _to_plain(ledger.met)]
-            for name, ledger in self._ledgers.items()
-            if ledger.met
+            [name, list(log.reached), _dump_rows(log.met)]
+            for name, log in self._logs.items()
+            if log.met
         ]
-        return {KEY: saved} if saved else {}
+        return {"bad_rows": saved} if saved else {}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        for name, reached, met in state.get(KEY, ()):
-            # A source that has left the config may come back.
-            ledger = self._ledgers.setdefault(name, Ledger(0))
-            ledger.reached = max(ledger.reached, tuple(reached))
-            _add_plain(ledger, met)
+        """Add a state's bad rows to the logs."""
+        for name, reached, rows in state.get("bad_rows", ()):
+            # A source that has left the config keeps its log, since it may come back.
+            log = self._logs.setdefault(name, Ledger(0))
+            log.reached = max(log.reached, tuple(reached))
+            _load_rows(log, rows)
 
 
-def _to_plain(met: Mapping[RowKey, set[Draw]]) -> list[list[Any]]:
-    return [[*row, *chain.from_iterable(sorted(met[row]))] for row in sorted(met)]
+def _dump_rows(draws_by_row: Mapping[RowKey, set[Draw]]) -> list[list[Any]]:
+    """Return a flat list for each row: `[split, shard, row, epoch, draw, epoch, draw, ...]`."""
+    return [[*row, *chain.from_iterable(sorted(draws_by_row[row]))] for row in sorted(draws_by_row)]
 
 
-def _add_plain(ledger: Ledger, met: Iterable[Sequence[Any]]) -> None:
-    for split, part, row, *draws in met:
-        ledger.add((split, part, row), zip(draws[::2], draws[1::2], strict=True))
+def _load_rows(log: Ledger, rows: Iterable[Sequence[Any]]) -> None:
+    for split, shard, row, *draws in rows:
+        log.add((split, shard, row), zip(draws[::2], draws[1::2], strict=True))

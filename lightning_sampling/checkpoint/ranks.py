@@ -1,38 +1,44 @@
-"""What ranks tell each other: on a CPU group of their own at setup, later through the store."""
+"""Exchange values between all ranks: at setup, for the seed, at a save, and after an exception.
 
-import os
-import threading
-import time
-import uuid
+Where every rank is sure to take part, this uses collectives on a CPU group of our own. Where one
+may be missing, it uses the rank store.
+"""
+
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import cache
-from itertools import count
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from lightning_sampling.checkpoint.rank_store import RankStore
 from lightning_sampling.checkpoint.signature import differences
 from lightning_sampling.errors import SamplingError, cause, listing
 from lightning_sampling.plan.integers import make_key
 
 T = TypeVar("T")
 
-_SETUP_PATIENCE = timedelta(days=1)
-"""Another rank may be building its own dataset. One that dies is noticed at once."""
+_SETUP_TIMEOUT = timedelta(days=1)
+"""This is long since another rank may be building a dataset. One that dies is noticed at once."""
 
-_FAILURE_PATIENCE, _MEETING_PATIENCE, _FIRST_RANK_PATIENCE = 30.0, 10.0, 1800.0
+# These are in seconds.
+_FAILURE_PATIENCE = 30.0
+_OPTIONAL_GATHER_TIMEOUT = 10.0
+_FIRST_RANK_TIMEOUT = 1800.0
 
-_failures, _posts = count(1), count()
-_meetings = Counter[str]()
-_groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
+_cpu_groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
+"""Our group for each default group. Weak references let `destroy_process_group` free both."""
 
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def join_store() -> None:
+    """Claim this rank's place in the store, so that ranks share keys after their first step."""
+    if is_distributed():
+        RankStore.join()
 
 
 def gather(value: T) -> list[T]:
@@ -41,12 +47,8 @@ def gather(value: T) -> list[T]:
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
     try:
-        # Its own group, so that this can never pair up with a collective of the model's.
-        group = _groups[dist.group.WORLD]() if dist.group.WORLD in _groups else None
-        if group is None:
-            group = dist.new_group(backend="gloo", timeout=_SETUP_PATIENCE)
-            _groups[dist.group.WORLD] = weakref.ref(group)
-        dist.monitored_barrier(group, _SETUP_PATIENCE)
+        group = _get_cpu_group()
+        dist.monitored_barrier(group, _SETUP_TIMEOUT)
         dist.all_gather_object(values, value, group)
     except RuntimeError as error:
         raise SamplingError(
@@ -56,25 +58,33 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def _get_cpu_group() -> Any:
+    """Return a group of our own, whose collectives can never pair up with the model's."""
+    world = dist.group.WORLD
+    group = _cpu_groups[world]() if world in _cpu_groups else None
+    if group is None:
+        group = dist.new_group(backend="gloo", timeout=_SETUP_TIMEOUT)
+        _cpu_groups[world] = weakref.ref(group)
+    return group
+
+
 def gather_if_all_come(name: str, value: T) -> list[T] | None:
     """Return each rank's value, or None on all ranks if one does not make this call soon."""
     if not is_distributed():
         return [value]
-    _meetings[name] += 1
-    key, deadline = f"{name}/{_meetings[name]}", time.monotonic() + _MEETING_PATIENCE
-    arrived = ask_store(lambda store: [store.add(key, 1)], 1.0)
-    while arrived and arrived[0] < dist.get_world_size() and time.monotonic() < deadline:
-        time.sleep(0.01)
-        arrived = ask_store(lambda store: [store.add(key, 0)], 1.0)
-    # The first to decide does so for all, so that none waits in the collective alone.
-    verdict = "all" if arrived == [dist.get_world_size()] else "some"
-    decided = ask_store(lambda store: [store.compare_set(f"{key}/verdict", "", verdict)], 10.0)
-    return gather(value) if decided == [b"all"] else None
+    store = RankStore.open(name)
+    have_all_come = store.arrive() and store.wait_for_all(_OPTIONAL_GATHER_TIMEOUT)
+    # The first rank to decide does so for all, so that none waits in the collective alone.
+    verdict = store.set_default("verdict", "all" if have_all_come else "some")
+    return gather(value) if verdict == "all" else None
 
 
 def agree_on(summarize: Callable[[], Mapping[str, Any]]) -> None:
-    """Ranks that disagree would repeat rows or run unequal steps, and one that fails alone would
-    leave the others waiting. So either all go on with one mixture, or all raise."""
+    """Call `summarize` on every rank, and raise on all of them if it fails or differs on any.
+
+    Ranks with different data would repeat rows or run unequal numbers of steps, and a rank that
+    failed alone would leave the others waiting.
+    """
     join_store()
     try:
         summary = summarize()
@@ -85,112 +95,35 @@ def agree_on(summarize: Callable[[], Mapping[str, Any]]) -> None:
     for rank, outcome in enumerate(outcomes):
         if isinstance(outcome, str):
             raise SamplingError(f"Rank {rank} could not set up the data. {outcome}")
-    if odd := [rank for rank, outcome in enumerate(outcomes) if outcome != outcomes[0]]:
+    if differing := [rank for rank, outcome in enumerate(outcomes) if outcome != outcomes[0]]:
         summaries = gather(summary)
-        if changes := differences(summaries[0], summaries[odd[0]]):
+        if changes := differences(summaries[0], summaries[differing[0]]):
             raise SamplingError(
-                f"Ranks 0 and {odd[0]} have different data: {listing(changes)}. Give every rank "
-                "the same config and files; a value such as ${now:} differs by rank."
+                f"Ranks 0 and {differing[0]} have different data: {listing(changes)}. Give every "
+                "rank the same config and files; a value such as ${now:} differs by rank."
             )
 
 
 def from_first_rank(option: str, value: str) -> str:
     """Return the value that rank 0 gives in its matching call. Rank 0 waits for nobody."""
-    # A rank that a restart has added may still be in the last generation, whose size was another.
-    key = f"{option}/{dist.get_world_size()}/{next(_posts)}"
-    deadline = time.monotonic() + _FIRST_RANK_PATIENCE
+    # A rank that a restart has added may still be in the last generation, which had another size.
+    store = RankStore.open(f"{option}/{dist.get_world_size()}")
     if dist.get_rank() == 0:
-        ask_store(lambda store: [store.set(key, value)], 10.0)
+        store.set_default("value", value)
         return value
-    while time.monotonic() < deadline:
-        answers = ask_store(lambda store: [store.get(key) if store.check([key]) else None], 10.0)
-        if not answers:
-            break
-        if answers[0] is not None:
-            return str(answers[0].decode())
-        time.sleep(0.02)
-    raise SamplingError(
-        f"{option}: is taken from rank 0, which has not given it. Make the training loader on "
-        f"every rank, or give {option} a number."
-    )
+    if (shared := store.wait_for_value("value", _FIRST_RANK_TIMEOUT)) is None:
+        raise SamplingError(
+            f"{option}: is taken from rank 0, which has not given it. Make the training loader on "
+            f"every rank, or give {option} a number."
+        )
+    return shared
 
 
 def report_failure() -> Callable[[], bool]:
-    """Tell the others that this rank has failed. The result waits to see whether all of them do."""
-    expected, key = next(_failures) * dist.get_world_size(), "failures"
-    ask_store(lambda store: [store.add(key, 1)], 1.0)
+    """Tell the other ranks that this one has failed.
 
-    @cache
-    def have_all_failed() -> bool:
-        deadline = time.monotonic() + _FAILURE_PATIENCE
-        while time.monotonic() < deadline:
-            if sum(ask_store(lambda store: [store.add(key, 0)], 1.0)) >= expected:
-                return True
-            time.sleep(0.1)
-        return False
-
-    return have_all_failed
-
-
-def ask_store(
-    request: Callable[[Any], Iterable[Any]], patience: float, *, checks: bool = True
-) -> list[Any]:
-    """What comes before the store fails or falls silent. One whose host is gone would block for
-    minutes, hence the thread.
-
-    `checks` first asks for the generation of keys. Without it, a write waits for no answer.
+    Return a function that says whether all ranks have failed. Only its first call waits for them.
     """
-    answers: list[Any] = []
-
-    def ask() -> None:
-        with suppress(RuntimeError, ValueError):
-            for answer in request(_generation.store(checks=checks)):
-                answers.append(answer)
-
-    thread, seen = threading.Thread(target=ask, name=__name__, daemon=True), -1
-    thread.start()
-    while seen < len(answers):
-        seen = len(answers)
-        thread.join(patience)
-    return answers[:seen]
-
-
-class _Generation:
-    """The part of the store that belongs to the processes which are running now.
-
-    The store of `torchrun` outlives a restart, whose count may differ from node to node. So each
-    rank claims its place in the current generation of keys. One that finds its place taken by an
-    earlier process starts the next generation, and the others follow it there.
-    """
-
-    def __init__(self) -> None:
-        self._token, self._number = uuid.uuid4().hex, "0"
-
-    def store(self, *, checks: bool) -> Any:
-        c10d: Any = dist.distributed_c10d
-        store = c10d.PrefixStore("lightning_sampling", c10d._get_default_store())
-        if checks:
-            number = store.compare_set("generation", "", "0").decode()
-            while not self._claim(store, number):
-                number = store.compare_set("generation", number, str(int(number) + 1)).decode()
-            self._number = number
-        return c10d.PrefixStore(self._number, store)
-
-    def _claim(self, store: Any, number: str) -> bool:
-        # Processes that are forked from one parent have the same token.
-        process = f"{self._token}/{os.getpid()}"
-        holder = store.compare_set(f"{number}/rank/{dist.get_rank()}", "", process)
-        return bool(holder.decode() == process)
-
-
-_generation = _Generation()
-
-
-def join_store() -> None:
-    """Claim this rank's place, so that all ranks are in one generation after their first step."""
-    if is_distributed() and not is_store_stuck():
-        ask_store(lambda store: [store], 1.0)
-
-
-def is_store_stuck() -> bool:
-    return any(thread.name == __name__ for thread in threading.enumerate())
+    store = RankStore.open("failures")
+    store.arrive()
+    return cache(lambda: store.wait_for_all(_FAILURE_PATIENCE))

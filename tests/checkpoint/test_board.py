@@ -85,25 +85,25 @@ def test_a_state_with_one_ranks_lanes_loads_on_that_rank_alone():
 
 
 def test_a_history_is_short_and_has_a_state_near_any_recent_serial():
-    history = board._History()
+    history = board._RecentStates()
     for serial in range(1000):
         history.add(LaneState(serial))
-        text = history.text().encode()
+        text = history.to_text()
         for lag in (0, 1, 5, 60) if serial > 250 else ():
-            assert serial - board._before(serial + 1 - lag, text).serial <= 4 * lag + 1
+            assert serial - board._find_state_before(serial + 1 - lag, text).serial <= 4 * lag + 1
     assert len(text.splitlines()) == 8
 
 
 def test_a_history_never_outgrows_what_the_store_takes(monkeypatch):
-    monkeypatch.setattr(board, "_MOST_BYTES", 300)
-    history = board._History()
+    monkeypatch.setattr(board, "_MAX_BYTES", 300)
+    history = board._RecentStates()
     for serial in range(100):
         history.add(LaneState(serial))
-    assert history.text().startswith("99 ") and len(history.text()) < 300
+    assert history.to_text().startswith("99 ") and len(history.to_text()) < 300
 
 
 def start_rank():
-    board._POST_EVERY = 0
+    board._POST_INTERVAL = 0
     dist.init_process_group("gloo")
     return dist.get_rank()
 
@@ -136,7 +136,7 @@ def test_one_rank_saves_its_own_step_with_recent_states_of_the_other(done, optio
 
 def without_the_store(fate):
     """Rank 0 is the store's host."""
-    board._READ_PATIENCE = 0.3
+    board._READ_TIMEOUT = 0.3
     rank, loader = start_rank(), module().train_dataloader()
     steps, host = steps_of(loader), [os.getpid()]
     list(islice(steps, 5))
@@ -229,7 +229,7 @@ def test_a_resume_on_two_ranks_is_exact_at_every_step():
 
 
 def with_tensor_parallel_peers():
-    board._POST_EVERY = 0
+    board._POST_INTERVAL = 0
     model = fit(module(), devices=4, strategy=fsdp2(2, 2), max_steps=9)
     settle()
     return model.trainer.datamodule.state_dict()
@@ -256,7 +256,7 @@ def sharding(size, rank):
 
 
 def side_by_side():
-    board._POST_EVERY, fabric = 0, Fabric(accelerator="cpu", devices=2)
+    board._POST_INTERVAL, fabric = 0, Fabric(accelerator="cpu", devices=2)
     fabric.launch()
     modules = [module(sharding(size, fabric.global_rank)) for size in (20, 34)]
     loaders = [fabric.setup_dataloaders(data.train_dataloader()) for data in modules]
