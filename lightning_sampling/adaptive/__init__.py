@@ -1,1 +1,1 @@
-"""The arithmetic of Adaptive Data Optimization (Jiang et al., arXiv 2410.11820)."""
+"""Compute the weights of Adaptive Data Optimization (Jiang et al., arXiv 2410.11820)."""

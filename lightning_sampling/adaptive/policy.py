@@ -14,30 +14,41 @@ import numpy as np
 from numpy.typing import NDArray
 
 _FLOOR = 0.01
-_FLOOR_OF_GIVEN = 0.1
-"""So that the floors of many small sources neither raise them nor use up the mixture."""
+"""The least share that a source's target has, before the targets are normalized again."""
+_FLOOR_OF_PRIOR = 0.1
+"""A small source's floor is this fraction of the share that the user gave it. Otherwise the floors
+of many small sources would raise them, and use up the mixture."""
 
-_HASTE = 0.1
-"""The part of the shares that follows the latest fit, and not the mean of all."""
+_TARGET_WEIGHT = 0.1
+"""The fraction of each share that follows the latest target. The rest follows the mean target."""
 
-_MEMORY = 0.9
-"""Of the recent shares, for each optimizer step."""
+_RECENT_SHARE_DECAY = 0.9
+"""The decay of the moving average of the shares, for each optimizer step."""
 
 
 class Account(NamedTuple):
-    """Weights keep the user's scale, so that one which is set later means what it says."""
+    """What the policy remembers about one source.
+
+    Weights keep the user's scale, so that a weight which the user sets later means what it says.
+    """
 
     given: float
+    """The weight that the user gave."""
     weight: float
+    """The weight that the policy chose at its last update."""
     mean: float
+    """The mean of the target weights so far."""
     recent_share: float
+    """A moving average of the share that the source really had."""
 
     @classmethod
-    def new(cls, weight: float, share: float) -> "Account":
+    def start(cls, weight: float, share: float) -> "Account":
         return cls(weight, weight, weight, share)
 
 
 class Policy(NamedTuple):
+    """The state of the policy, by source name. An update returns a new one."""
+
     accounts: Mapping[str, Account]
     updates: int = 0
 
@@ -52,9 +63,14 @@ class Policy(NamedTuple):
         falls: Mapping[str, float],
         steps: int,
     ) -> "Policy":
-        """`weights` and `shares` are those in force. `falls` lacks the sources with no law yet.
+        """Return the policy after one update.
 
-        A weight that is not the policy's own was given by the user, and its source starts from it.
+        Args:
+            weights: The weights in force. One that the policy did not choose was set by the user,
+                and its source starts again from there.
+            shares: The shares that those weights give, after any ceilings.
+            falls: How fast each source's loss falls. A source with no fit yet is left out.
+            steps: The number of optimizer steps since the last update.
         """
         names = [name for name in weights if weights[name]]
         kept = {
@@ -63,24 +79,26 @@ class Policy(NamedTuple):
             if math.isclose(account.weight, weights.get(name, 0))
         }
         # After a change the mean is counted afresh, or late in a run it would hardly move again.
-        updates = 1 + (self.updates if len(kept) == len(names) == len(self.accounts) else 0)
-        accounts = [kept.get(n) or Account.new(weights[n], shares[n]) for n in names]
+        is_unchanged = len(kept) == len(names) == len(self.accounts)
+        updates = self.updates + 1 if is_unchanged else 1
+        accounts = [kept.get(name) or Account.start(weights[name], shares[name]) for name in names]
         given, _, mean, recent = np.array(accounts).T
-        total, prior, mean = given.sum(), _normalized(given), _normalized(mean)
-        recent += (1 - _MEMORY**steps) * ([shares[name] for name in names] - recent)
+        total, prior, mean = given.sum(), _normalize(given), _normalize(mean)
+        recent += (1 - _RECENT_SHARE_DECAY**steps) * ([shares[name] for name in names] - recent)
 
-        has_law = np.array([name in falls for name in names])
+        # The sources with a fit divide their prior shares by score. The others keep theirs.
+        has_fit = np.array([name in falls for name in names])
         scores = prior * np.sqrt(recent) * [falls.get(name, 0) for name in names]
-        wanted = prior
+        target = prior
         if scores.any():
-            wanted = np.where(has_law, _normalized(scores) * prior[has_law].sum(), prior)
-        wanted = _normalized(np.maximum(wanted, np.minimum(_FLOOR, _FLOOR_OF_GIVEN * prior)))
+            target = np.where(has_fit, _normalize(scores) * prior[has_fit].sum(), prior)
+        target = _normalize(np.maximum(target, np.minimum(_FLOOR, _FLOOR_OF_PRIOR * prior)))
 
-        new = _HASTE * wanted + (1 - _HASTE) * mean
-        mean += (wanted - mean) / (updates + 1)
-        rows = np.stack([given, total * new, total * mean, recent], 1).tolist()
+        new_shares = _TARGET_WEIGHT * target + (1 - _TARGET_WEIGHT) * mean
+        mean += (target - mean) / (updates + 1)
+        rows = np.stack([given, total * new_shares, total * mean, recent], 1).tolist()
         return Policy(dict(zip(names, map(Account._make, rows), strict=True)), updates)
 
 
-def _normalized(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
+def _normalize(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
     return numbers / float(numbers.sum())

@@ -1,4 +1,4 @@
-"""Real text that comes with Python itself, and two sources that are made up."""
+"""Make the demo's sources: real text that comes with Python itself, and two synthetic ones."""
 
 import ast
 import inspect
@@ -20,12 +20,16 @@ _MODULES = (
 
 
 def help_topics() -> list[dict[str, str]]:
-    """Each paragraph once, since topics share some and a held-out one must not be trained on."""
+    """Return the paragraphs of Python's built-in help.
+
+    Topics share some paragraphs. Each is returned once, so that a held-out one is never trained on.
+    """
     paragraphs = (text.strip() for name in sorted(topics) for text in topics[name].split("\n\n"))
     return [{"text": text} for text in dict.fromkeys(paragraphs) if len(text) > 40]
 
 
 def library_code() -> list[dict[str, str]]:
+    """Return the source of each function and method in a few modules of the standard library."""
     functions = []
     for module in _MODULES:
         source = inspect.getsource(import_module(module))
@@ -38,11 +42,12 @@ def library_code() -> list[dict[str, str]]:
 
 
 def additions() -> list[dict[str, str]]:
+    """Return every sum of two numbers below 60, as a prompt and a completion."""
     return [{"prompt": f"{a}+{b}=", "completion": str(a + b)} for a in range(60) for b in range(60)]
 
 
 def random_letters() -> list[dict[str, str]]:
-    """Nothing to learn but the alphabet, and too many to memorize in the demo."""
+    """Return random texts, which teach only the alphabet and are too many to memorize."""
     generator = random.Random(0)
     texts = ("".join(generator.choices(string.ascii_lowercase, k=127)) for _ in range(10_000))
     return [{"text": text} for text in texts]

@@ -18,6 +18,8 @@ from lightning_sampling.lm.models import check_packing
 
 
 class FineTuning(LanguageModelTask):
+    """Supervised fine-tuning of the model with this name on the Hub, or in this folder."""
+
     def __init__(self, name: str, lr: float) -> None:
         super().__init__(lr)
         try:
@@ -29,24 +31,25 @@ class FineTuning(LanguageModelTask):
             ) from error
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
 
-    def shards(self) -> Iterable[nn.Module]:
-        return _layers_then_whole(self.model)
+    def list_fsdp_units(self) -> Iterable[nn.Module]:
+        return _list_layers_then_model(self.model)
 
     def on_train_start(self) -> None:
         lm = core_of(self._data).config.lm
-        if lm and self._shares_rows(lm.packing):
+        if lm and self._packs_documents(lm.packing):
             with self.trainer.precision_plugin.forward_context():
                 check_packing(self.model, varlen="auto" if lm.varlen is None else lm.varlen)
 
-    def _shares_rows(self, packing: str) -> bool:
+    def _packs_documents(self, packing: str) -> bool:
+        """Return whether one sequence may hold documents that the model must keep apart."""
         return packing != "none"
 
     def forward(self, batch: LanguageModelBatch) -> Tensor:
-        return _logits(self.model, batch)
+        return _compute_logits(self.model, batch)
 
 
 class DirectPreference(FineTuning):
-    """DPO (Rafailov et al., 2023), against a frozen copy of the starting model."""
+    """Training by DPO (Rafailov et al., 2023), against a frozen copy of the starting model."""
 
     def __init__(self, name: str, lr: float, beta: float) -> None:
         super().__init__(name, lr)
@@ -55,14 +58,14 @@ class DirectPreference(FineTuning):
         self.model.eval()
         self.reference = copy.deepcopy(self.model).requires_grad_(False)
 
-    def shards(self) -> Iterable[nn.Module]:
-        return [*super().shards(), *_layers_then_whole(self.reference)]
+    def list_fsdp_units(self) -> Iterable[nn.Module]:
+        return [*super().list_fsdp_units(), *_list_layers_then_model(self.reference)]
 
     def configure_callbacks(self) -> Callback:
-        return StepMean(count=_pairs)
+        return StepMean(count=_count_pairs)
 
-    def _shares_rows(self, packing: str) -> bool:
-        """A pair's two answers are in one row, however the pairs are packed."""
+    def _packs_documents(self, packing: str) -> bool:
+        """Return True, since a pair's two answers share a sequence under any packing."""
         return True
 
     def losses(self, batch: LanguageModelBatch) -> tuple[Tensor, Tensor]:
@@ -73,21 +76,24 @@ class DirectPreference(FineTuning):
                 "not pairs, which DPO needs. Give each row prompt, chosen and rejected."
             )
         with torch.no_grad():
-            chosen_before, rejected_before = batch.pair_log_probs(_logits(self.reference, batch))
+            chosen_before, rejected_before = batch.pair_log_probs(
+                _compute_logits(self.reference, batch)
+            )
         margins = (chosen - chosen_before) - (rejected - rejected_before)
         return -functional.logsigmoid(self.beta * margins), torch.ones_like(margins)
 
 
-def _pairs(batch: LanguageModelBatch) -> int:
+def _count_pairs(batch: LanguageModelBatch) -> int:
     return len(batch.chosen_spans)
 
 
-def _logits(model: Any, batch: LanguageModelBatch) -> Tensor:
-    # Without labels, or the model would also compute a loss that nobody uses.
+def _compute_logits(model: Any, batch: LanguageModelBatch) -> Tensor:
+    # Given labels, the model would also compute a loss that nobody uses.
     logits: Tensor = model(**{**batch, "labels": None}).logits
     return logits
 
 
-def _layers_then_whole(model: Any) -> list[nn.Module]:
+def _list_layers_then_model(model: Any) -> list[nn.Module]:
+    """List the layers that transformers says must stay whole, and then the model itself."""
     names = model._no_split_modules or ()
     return [*(module for module in model.modules() if type(module).__name__ in names), model]

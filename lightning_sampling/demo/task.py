@@ -1,4 +1,4 @@
-"""A language-model task that logs its loss by source."""
+"""Train a language model, and log its loss by source. The demo's models build on this."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -16,19 +16,19 @@ from lightning_sampling.report.metric import SourceMean
 
 
 class LanguageModelTask(LightningModule):
-    """A subclass's `forward` gives a batch's logits."""
+    """The training loop of a language model. A subclass's `forward` returns a batch's logits."""
 
     def __init__(self, lr: float) -> None:
         super().__init__()
         self.lr = lr
         self.means = nn.ModuleDict()
 
-    def shards(self) -> Iterable[nn.Module]:
-        """What FSDP shards as one unit, inner modules first."""
+    def list_fsdp_units(self) -> Iterable[nn.Module]:
+        """List the modules that FSDP shards as one unit each, inner modules first."""
         raise NotImplementedError
 
     def losses(self, batch: LanguageModelBatch) -> tuple[Tensor, Tensor]:
-        """A loss and a weight for each entry of the batch's origin."""
+        """Return a loss and a weight for each entry of the batch's origin."""
         return batch.document_losses(self(batch))
 
     def setup(self, stage: str) -> None:
@@ -42,7 +42,7 @@ class LanguageModelTask(LightningModule):
         if self.device_mesh is not None:
             from torch.distributed.fsdp import FSDPModule, fully_shard
 
-            for module in self.shards():
+            for module in self.list_fsdp_units():
                 if not isinstance(module, FSDPModule):
                     fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
@@ -52,14 +52,14 @@ class LanguageModelTask(LightningModule):
         )
 
     def training_step(self, batch: LanguageModelBatch) -> Tensor:
-        loss, weight = self._step(batch, "train_loss")
+        loss, weight = self._run_batch(batch, "train_loss")
         self.log("loss", loss, prog_bar=True, sync_dist=True, batch_size=int(weight))
         return loss
 
     def validation_step(
         self, batch: LanguageModelBatch, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._step(batch, "val_loss")
+        self._run_batch(batch, "val_loss")
 
     def on_train_epoch_end(self) -> None:
         self._report("train_loss")
@@ -71,23 +71,25 @@ class LanguageModelTask(LightningModule):
     def _data(self) -> Any:
         return self.trainer.datamodule  # type: ignore[attr-defined]
 
-    def _step(self, batch: LanguageModelBatch, name: str) -> tuple[Tensor, Tensor]:
-        """Return the batch's mean loss, and the weight that it is the mean over."""
+    def _run_batch(self, batch: LanguageModelBatch, name: str) -> tuple[Tensor, Tensor]:
+        """Record a batch's losses under a metric's name. Return their mean and total weight."""
         losses, weights = self.losses(batch)
-        self._mean(name).update(losses, self._data.origin, weights)
+        self._get_metric(name).update(losses, self._data.origin, weights)
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, AdaptiveMixing):
                 callback.update(losses, self._data.origin, weights)
         return (losses * weights).sum() / weights.sum().clamp(min=1), weights.sum()
 
-    def _mean(self, name: str) -> SourceMean:
+    def _get_metric(self, name: str) -> SourceMean:
         metric = self.means[name]
         assert isinstance(metric, SourceMean)
         return metric
 
     def _report(self, name: str) -> None:
-        means = self._mean(name).compute()
-        self._mean(name).reset()
+        """Log and print a metric's means for the epoch that has ended, and reset the metric."""
+        metric = self._get_metric(name)
+        means = metric.compute()
+        metric.reset()
         if not self.trainer.sanity_checking:
             # The means are over all ranks already; syncing only tells Lightning so.
             self.log_dict(means, sync_dist=True)

@@ -1,4 +1,4 @@
-"""A transformer small enough to learn something on two CPU cores in seconds."""
+"""Define a transformer that is small enough to learn something on two CPU cores in seconds."""
 
 from collections.abc import Iterable
 
@@ -11,6 +11,8 @@ from lightning_sampling.lm.batch import LanguageModelBatch
 
 
 class Block(nn.Module):
+    """One transformer layer: attention and a feed-forward network, each after a layer norm."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -30,14 +32,14 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """A causal transformer in which packed documents do not attend to each other."""
+
     def __init__(
         self, vocab_size: int, max_length: int, width: int, layers: int, heads: int
     ) -> None:
         super().__init__()
-        self.tokens, self.positions = (
-            nn.Embedding(vocab_size, width),
-            nn.Embedding(max_length, width),
-        )
+        self.tokens = nn.Embedding(vocab_size, width)
+        self.positions = nn.Embedding(max_length, width)
         nn.init.normal_(self.positions.weight, std=0.1)
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocab_size))
@@ -50,18 +52,20 @@ class Transformer(nn.Module):
         states = self.tokens(input_ids) + self.positions(position_ids)
         for block in self.blocks:
             states = block(states, visible)
-        # A copy, since FSDP cannot hook the backward pass of a view.
+        # The result is copied, since FSDP cannot hook the backward pass of a view.
         return torch.clone(self.head(states))
 
 
 class TinyLanguageModel(LanguageModelTask):
+    """The default model of the `train` command, trained from scratch."""
+
     def __init__(
         self, vocab_size: int, max_length: int, width: int, layers: int, heads: int, lr: float
     ) -> None:
         super().__init__(lr)
         self.model = Transformer(vocab_size, max_length, width, layers, heads)
 
-    def shards(self) -> Iterable[nn.Module]:
+    def list_fsdp_units(self) -> Iterable[nn.Module]:
         return [*self.model.blocks, self.model]
 
     def forward(self, batch: LanguageModelBatch) -> Tensor:
