@@ -1,4 +1,4 @@
-"""The options as frozen dataclasses. Each is declared once, with its check and its default."""
+"""The options as frozen dataclasses. Each option is declared once, with its check and default."""
 
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.config.module import Config

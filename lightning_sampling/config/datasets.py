@@ -1,4 +1,4 @@
-"""What kind of thing a user's `dataset` is."""
+"""Tell what a user's `dataset` is: a table, a stream, a mapping of splits, or no dataset."""
 
 import difflib
 import os
@@ -9,28 +9,36 @@ from typing import Any
 from lightning_sampling.config.options import is_target
 from lightning_sampling.errors import SamplingError, brief, suggestion
 
-_MOST_IN_PAIR = 4
-"""Such as features, labels, weights and groups."""
+_MOST_ARRAYS_IN_TUPLE = 4
+"""The longest tuple that may be meant as columns: features, labels, weights and groups."""
 
 
-def is_a(value: object, *classes: str) -> bool:
-    """By import path. A library that has not been imported has made no object."""
-    paths = (path.rpartition(".") for path in classes)
-    return any(isinstance(value, getattr(sys.modules.get(m), name, ())) for m, _, name in paths)
+def is_instance_of(value: object, *class_paths: str) -> bool:
+    """Return whether a value is an instance of one of the classes with these import paths.
+
+    Nothing is imported, since a library that has not been imported has made no object.
+    """
+    for path in class_paths:
+        module, _, name = path.rpartition(".")
+        if isinstance(value, getattr(sys.modules.get(module), name, ())):
+            return True
+    return False
 
 
 def is_frame(value: object) -> bool:
     frames = "pandas.DataFrame", "polars.DataFrame", "pyarrow.Table", "pyarrow.RecordBatch"
-    return is_a(value, *frames)
+    return is_instance_of(value, *frames)
 
 
 def is_series(value: object) -> bool:
     series = "pandas.Series", "polars.Series", "pyarrow.Array", "pyarrow.ChunkedArray"
-    return is_a(value, *series, "pandas.Index", "pandas.api.extensions.ExtensionArray")
+    return is_instance_of(value, *series, "pandas.Index", "pandas.api.extensions.ExtensionArray")
 
 
 def is_array(value: Any) -> bool:
-    return is_series(value) or (is_a(value, "numpy.ndarray", "torch.Tensor") and value.ndim > 0)
+    return is_series(value) or (
+        is_instance_of(value, "numpy.ndarray", "torch.Tensor") and value.ndim > 0
+    )
 
 
 def is_column(value: object) -> bool:
@@ -38,31 +46,31 @@ def is_column(value: object) -> bool:
 
 
 def has_columns(value: object) -> bool:
-    """Whether it is a mapping that could be a table. Lists of rows alone are rather splits."""
-    return (
-        isinstance(value, Mapping)
-        and not is_target(value)
-        and any(
-            is_array(held)
-            or (is_column(held) and held and not isinstance(held[0], Mapping | tuple))
-            for held in value.values()
-        )
+    """Return whether a value is a mapping that could be a table.
+
+    A mapping that holds only lists of rows is taken for a mapping of splits.
+    """
+    if not isinstance(value, Mapping) or is_target(value):
+        return False
+    return any(
+        is_array(item) or (is_column(item) and item and not isinstance(item[0], Mapping | tuple))
+        for item in value.values()
     )
 
 
 def is_bare_table(source: Mapping[Any, Any]) -> bool:
-    """Whether a source's mapping holds columns, and not options.
+    """Return whether a source's mapping holds columns, and not options.
 
     Of the options that give data, only `dataset` takes an array. So a mapping of arrays without
     that key is no config, unless the key is misspelt.
     """
-    likeness = 0.85 if len(source) > 1 else 0.6
-    names_dataset = difflib.get_close_matches("dataset", list(map(str, source)), 1, likeness)
+    cutoff = 0.85 if len(source) > 1 else 0.6
+    names_dataset = difflib.get_close_matches("dataset", list(map(str, source)), 1, cutoff)
     return bool(source) and not names_dataset and all(map(is_array, source.values()))
 
 
 def column_hints(source: Mapping[Any, Any], options: list[str]) -> dict[str, str]:
-    """For columns that stand where options do."""
+    """Return a hint for each key of a source that looks like a column among its options."""
     if "path" in source or "dataset" in source or not has_columns(source):
         return {}
     return {
@@ -72,17 +80,21 @@ def column_hints(source: Mapping[Any, Any], options: list[str]) -> dict[str, str
     }
 
 
-def doubt_of_pair(dataset: object) -> str | None:
-    """`(X, y)` is a valid dataset of two rows, and hardly ever meant as one."""
-    if not isinstance(dataset, list | tuple) or not 2 <= len(dataset) <= _MOST_IN_PAIR:
+def tuple_of_columns_warning(dataset: object) -> str | None:
+    """Return a warning if a dataset looks like `(X, y)`, which is read as two rows."""
+    if not isinstance(dataset, list | tuple) or not 2 <= len(dataset) <= _MOST_ARRAYS_IN_TUPLE:
         return None
-    if not all(isinstance(held, list) or is_array(held) or is_frame(held) for held in dataset):
+    if not all(isinstance(item, list) or is_array(item) or is_frame(item) for item in dataset):
         return None
-    ranks = {len(getattr(held, "shape", [0])) for held in dataset}
+    dimensions = {len(getattr(item, "shape", [0])) for item in dataset}
     # A list of rows that are alike is the usual dataset.
-    if len(set(map(len, dataset))) > 1 or (isinstance(dataset, list) and len(ranks) == 1):
+    if len(set(map(len, dataset))) > 1 or (isinstance(dataset, list) and len(dimensions) == 1):
         return None
-    first = "X.to_numpy()" if is_a(dataset[0], "pandas.DataFrame", "polars.DataFrame") else "X"
+    first = (
+        "X.to_numpy()"
+        if is_instance_of(dataset[0], "pandas.DataFrame", "polars.DataFrame")
+        else "X"
+    )
     return (
         f"This {type(dataset).__name__} is read as {len(dataset)} rows, and not as columns of "
         f'{len(dataset[0]):,}. For (X, y), write {{"x": {first}, "y": y}}.'
@@ -90,23 +102,26 @@ def doubt_of_pair(dataset: object) -> str | None:
 
 
 def is_stream(dataset: object) -> bool:
-    """Iterable datasets inherit a `__getitem__` that does not work, so the name decides first."""
+    """Return whether a dataset lacks random access."""
+    # Iterable datasets inherit a `__getitem__` that does not work, so the class decides first.
     if any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__):
         return True
     return not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))
 
 
 def is_split_mapping(dataset: object) -> bool:
+    """Return whether a dataset may map split names to datasets. It may also map to columns."""
     return isinstance(dataset, Mapping) and not is_target(dataset)
 
 
 def check_dataset(dataset: object, where: str) -> None:
+    """Raise unless an object can be read as a dataset, more than once and in the same order."""
     if isinstance(dataset, Iterator) and iter(dataset) is dataset:
         raise SamplingError(
             f"{where}: {brief(dataset)} can be read only once, and training reads it many times. "
             "Give an object whose __iter__ starts anew."
         )
-    if is_a(dataset, "polars.LazyFrame"):
+    if is_instance_of(dataset, "polars.LazyFrame"):
         raise SamplingError(
             f"{where}: a LazyFrame has no rows yet, and may order them differently each time. "
             "Call collect() on it, after sort() if its query groups or joins."

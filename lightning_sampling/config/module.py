@@ -1,29 +1,41 @@
 """The module's options, with every check that needs no data."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 from lightning_sampling.config.batches import BucketingConfig, check_batches, read_bucketing
+from lightning_sampling.config.datasets import is_stream
 from lightning_sampling.config.executor import GivenExecutor, read_executor
 from lightning_sampling.config.lm import LanguageModelConfig, read_lm
-from lightning_sampling.config.on_demand import read_bytes
 from lightning_sampling.config.options import Options, choice, names_of, option
+from lightning_sampling.config.reading import check_reading
 from lightning_sampling.config.schedule import (
     SkipConfig,
     StageConfig,
+    parent_source,
     read_schedule,
     read_skips,
-    whole_of,
 )
-from lightning_sampling.config.source import OTHER_TRAINERS, SourceConfig, read_source
+from lightning_sampling.config.source import FOREIGN_OPTION_HINTS, SourceConfig, read_source
 from lightning_sampling.errors import SamplingError, brief, listing
+
+_BYTE_SIZE = re.compile(r"(\d[\d_]*\.?\d*(?:e\+?\d\d?)?) *(?:([KMGT])(i?))?B?", re.I)
+
+
+def _read_byte_size(options: Options, key: str) -> int:
+    if not (match := _BYTE_SIZE.fullmatch(str(options.get(key)))):
+        options.fail(key, "is not a size. Give bytes, or one such as 20GB or 512MiB.")
+    number, unit, is_binary = match.groups()
+    power = " KMGT".index((unit or " ").upper())
+    return int(Fraction(number.replace("_", "")) * (1024 if is_binary else 1000) ** power)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderConfig:
-    """What may change between one loader and the next."""
+    """The options that may change between one loader and the next."""
 
     drop_last: bool = option(Options.flag, False)
     num_workers: int = option(Options.whole, 0)
@@ -34,6 +46,8 @@ class LoaderConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Config(LoaderConfig):
+    """All options of the module. docs/options.md says what each means."""
+
     sources: Mapping[str, SourceConfig] = option(Options.get)
     batch_size: int = option(Options.whole, 1, least=1)
     eval_batch_size: int | None = option(Options.whole, least=1)
@@ -43,9 +57,9 @@ class Config(LoaderConfig):
     epoch_size: int | None = option(Options.whole, least=1)
     temperature: Fraction | None = option(Options.number, least=Fraction(1, 100))
     schedule: tuple[StageConfig, ...] = option(Options.get)
-    """The stages whose sample is known in advance."""
+    """The stages that start at an epoch or a sample, and so are part of the plan."""
     step_stages: tuple[StageConfig, ...]
-    """The others, which take effect as `reweight` would at their optimizer step."""
+    """The stages that start at an optimizer step, where they act as `reweight` would."""
     skip: tuple[SkipConfig, ...] = option(Options.get)
     weigh_by: str = choice("samples", "tokens", "trained_tokens")
     batching: str = choice("mixed", "per_source", "quota")
@@ -56,18 +70,20 @@ class Config(LoaderConfig):
     collate_fn: Any = option(Options.function)
     eval_collate_fn: Any = option(Options.function)
     executor: GivenExecutor | None = option(read_executor)
-    cache_limit: int | None = option(read_bytes)
+    cache_limit: int | None = option(_read_byte_size)
 
     @property
     def at_steps(self) -> dict[str, int]:
-        """By config path, the optimizer step of each stage and skip that waits for one."""
+        """The optimizer step of each stage and skip that waits for one, by its config path."""
         stages = {stage.where: stage.from_step or 0 for stage in self.step_stages}
         return stages | {skip.where: skip.at_step for skip in self.skip}
 
     @property
     def quotas(self) -> dict[str, int]:
-        """Under `batching: quota`, each source's rows in a rank's batch."""
-        trained = (s for s in self.sources.values() if self.batching == "quota" and not s.is_off)
+        """Each source's rows in a rank's batch under `batching: quota`, and else nothing."""
+        if self.batching != "quota":
+            return {}
+        trained = (source for source in self.sources.values() if not source.is_off)
         return {source.name: source.batch_size or 0 for source in trained}
 
     def has_collate_fn(self, role: str) -> bool:
@@ -76,7 +92,10 @@ class Config(LoaderConfig):
 
     @property
     def order_kind(self) -> str:
-        """Under `per_source`, buckets are cut from another order than plain batches are."""
+        """The kind of order that the batches are cut from, as a checkpoint names it.
+
+        This is `batching`, except that `per_source` has another order with bucketing than without.
+        """
         is_sorted = self.batching == "per_source" and self.bucketing
         return "per_source in buckets" if is_sorted else self.batching
 
@@ -88,11 +107,12 @@ class Config(LoaderConfig):
 
 
 def parse(values: Mapping[str, Any]) -> Config:
+    """Check the constructor's arguments and return them as a `Config`. No data is read."""
     hints = dict.fromkeys(names_of(SourceConfig), "Set it on a source.")
-    hints |= {key: f"{fix[:-1]} on a source." for key, fix in OTHER_TRAINERS.items()}
+    hints |= {key: f"{fix[:-1]} on a source." for key, fix in FOREIGN_OPTION_HINTS.items()}
     hints |= dict.fromkeys(names_of(LanguageModelConfig), "Put it under lm.")
     options = Options(values, "", names_of(Config), hints)
-    sources = _sources(options)
+    sources = _read_sources(options)
     stages = read_schedule(options, sources)
     schedule = tuple(stage for stage in stages if stage.from_step is None)
     step_stages = tuple(stage for stage in stages if stage.from_step is not None)
@@ -107,38 +127,14 @@ def parse(values: Mapping[str, Any]) -> Config:
     check_batches(options, sources, config.bucketing, config.lm)
     _check_weights(config, options)
     for source in sources.values():
-        if source.as_chat and not (config.lm and config.lm.tokenizer is not None):
-            raise SamplingError(
-                f"{source.where}.as_chat: True needs a tokenizer. Set lm.tokenizer, or remove it."
-            )
-        has_parts = (source.path, source.filter, source.map, config.lm)
-        if source.num_proc and all(option is None for option in has_parts):
-            raise SamplingError(
-                f"{source.where}.num_proc: {source.num_proc} has no files to convert, no filter or "
-                "map to run and nothing to tokenize. Remove it."
-            )
-        if source.collate_fn is not None and config.batching != "per_source":
-            raise SamplingError(
-                f"{source.where}.collate_fn: {brief(source.collate_fn)} cannot collate a batch "
-                "that mixes sources. Set batching: per_source, or use the module's collate_fn."
-            )
-        for key in ("shuffle_buffer", "shuffle_blocks"):
-            if (getattr(source, key) or 0) > 1 and not config.shuffle:
-                raise SamplingError(
-                    f"{source.where}.{key}: {getattr(source, key)} conflicts with shuffle: false. "
-                    "Remove one of them."
-                )
-        if source.on_demand and config.bucketing:
-            raise SamplingError(
-                f"{source.where}.on_demand: True never reads all rows, and bucketing needs the "
-                "length of each. Remove one of them."
-            )
+        _check_source(source, config)
     if not any(source.on_demand for source in sources.values()):
         options.refuse(["cache_limit"], "only limits sources with on_demand: true. Remove it.")
     return config
 
 
 def parse_loader(values: Mapping[str, Any]) -> LoaderConfig:
+    """Check and return the options that a user may have changed since the constructor."""
     options = Options(values, "", names_of(LoaderConfig))
     _check_workers(config := options.read(LoaderConfig), options)
     return config
@@ -150,7 +146,8 @@ def _check_workers(config: LoaderConfig, options: Options) -> None:
             options.fail(key, "needs workers. Set num_workers to 1 or more, or remove it.")
 
 
-def _sources(options: Options) -> dict[str, SourceConfig]:
+def _read_sources(options: Options) -> dict[str, SourceConfig]:
+    """Return the sources in the order of their names, without those that are `null`."""
     given = options.get("sources", {})
     if not isinstance(given, Mapping):
         options.fail("sources", "is not a mapping. Name each source: {web: {path: web.jsonl}}.")
@@ -165,13 +162,44 @@ def _sources(options: Options) -> dict[str, SourceConfig]:
     return sources
 
 
+def _check_source(source: SourceConfig, config: Config) -> None:
+    """Raise if a source's options conflict with the module's, or with its way of reading."""
+    if source.path is not None or source.on_demand:
+        check_reading(source, config, is_stream=bool(source.streaming))
+    elif not isinstance(source.dataset, Mapping):
+        check_reading(source, config, is_stream=is_stream(source.dataset))
+    if source.as_chat and not (config.lm and config.lm.tokenizer is not None):
+        raise SamplingError(
+            f"{source.where}.as_chat: True needs a tokenizer. Set lm.tokenizer, or remove it."
+        )
+    work = (source.path, source.filter, source.map, config.lm)
+    if source.num_proc and all(given is None for given in work):
+        raise SamplingError(
+            f"{source.where}.num_proc: {source.num_proc} has no files to convert, no filter or "
+            "map to run and nothing to tokenize. Remove it."
+        )
+    if source.collate_fn is not None and config.batching != "per_source":
+        raise SamplingError(
+            f"{source.where}.collate_fn: {brief(source.collate_fn)} cannot collate a batch "
+            "that mixes sources. Set batching: per_source, or use the module's collate_fn."
+        )
+    for key in ("shuffle_buffer", "shuffle_blocks"):
+        if (getattr(source, key) or 0) > 1 and not config.shuffle:
+            raise SamplingError(
+                f"{source.where}.{key}: {getattr(source, key)} conflicts with shuffle: false. "
+                "Remove one of them."
+            )
+
+
 def _check_weights(config: Config, options: Options) -> None:
+    """Raise unless the weights, the temperature and the stages give each source one share."""
     trained = [source for source in config.sources.values() if not source.is_off]
     weighted = [source.name for source in trained if source.weight is not None]
     # Zero turns a source off, and so does not oblige the others to have a weight.
     missing = [source.name for source in trained if source.weight is None]
     positive = [source.name for source in trained if source.weight]
-    if config.temperature and (positive or (config.schedule and not config.schedule[0].start(1))):
+    starts_with_stage = bool(config.schedule) and config.schedule[0].from_sample == 0
+    if config.temperature and (positive or starts_with_stage):
         options.fail(
             "temperature",
             f"conflicts with the weights of {listing(positive or config.schedule[0].weights)}. "
@@ -190,9 +218,11 @@ def _check_weights(config: Config, options: Options) -> None:
             f"but not on {listing(missing)}. Give every source a weight, or none."
         )
     # Which kind of stage comes first is not known in advance, unless one starts the run.
-    is_named = config.schedule and not config.schedule[0].start(1)
-    for stage in (*config.schedule[:1], *(() if is_named else config.step_stages[:1])):
-        named = {s.name for name in stage.weights if (s := whole_of(name, config.sources))}
+    first_stages = config.schedule[:1]
+    if not starts_with_stage:
+        first_stages += config.step_stages[:1]
+    for stage in first_stages:
+        named = {s.name for name in stage.weights if (s := parent_source(name, config.sources))}
         if unset := [name for name in missing if name not in named]:
             raise SamplingError(
                 f"{stage.where}.weights: leaves out {listing(unset)}, with no weight to keep. Name "

@@ -1,4 +1,4 @@
-"""Declare options, and read one level of a config: each complaint names its path.
+"""Declare options, and check one level of a config. Every error names the option's path.
 
 >>> from dataclasses import dataclass
 >>> @dataclass(frozen=True)
@@ -26,16 +26,21 @@ T = TypeVar("T")
 
 
 def option(check: Callable[..., Any], default: Any = None, **settings: Any) -> Any:
-    """A field that `check(options, key, **settings)` reads, where that is given and not null."""
+    """Declare an option as a dataclass field.
+
+    `check(options, key, **settings)` returns the option's value or raises. It is called only where
+    the option is given and not null.
+    """
     return field(metadata={"check": partial(check, **settings), "default": default})
 
 
 def choice(*choices: str) -> Any:
-    """The first is the default."""
+    """Declare an option that takes one of these words, and the first by default."""
     return option(Options.choice, choices[0], choices=choices)
 
 
 def names_of(config_class: type) -> list[str]:
+    """Return the names of the options that a dataclass declares."""
     return [declared.name for declared in fields(config_class) if declared.metadata]
 
 
@@ -53,11 +58,16 @@ def plain(value: Any, path: str) -> Any:
 
 
 def is_target(value: object) -> bool:
+    """Return whether a value is a `_target_` config that Hydra can instantiate."""
     return isinstance(value, Mapping) and "_target_" in value
 
 
 class Options:
-    """The options under one config path. `null` stands for an option's default."""
+    """The options that a user gave under one config path, with a method to check each kind.
+
+    `null` stands for an option's default, so `key in options` is false for it. A key that is not
+    `known` is an error, whose fix comes from `hints` or else from the closest known name.
+    """
 
     def __init__(
         self, values: Any, path: str, known: Iterable[str], hints: Mapping[str, str] | None = None
@@ -78,29 +88,34 @@ class Options:
     def __contains__(self, key: str) -> bool:
         return self._values.get(key) is not None
 
-    def read(self, config_class: type[T], **undeclared: Any) -> T:
+    def read(self, config_class: type[T], **given: Any) -> T:
+        """Check each declared option and return the dataclass. `given` fields are taken as is."""
         values = {}
         for declared in fields(config_class):  # type: ignore[arg-type]
-            if declared.metadata and (key := declared.name) not in undeclared:
+            if declared.metadata and (key := declared.name) not in given:
                 value = declared.metadata["check"](self, key) if key in self else None
                 values[key] = declared.metadata["default"] if value is None else value
-        return config_class(**values, **undeclared)
+        return config_class(**values, **given)
 
     def where(self, key: str) -> str:
+        """Return an option's full config path."""
         return f"{self._prefix}{key}"
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._values[key] if key in self else default
 
     def is_null(self, key: str) -> bool:
+        """Return whether an option is written as `null`, and not merely left out."""
         return key in self._values and self._values[key] is None
 
     def fail(self, key: str, problem: str) -> NoReturn:
+        """Raise an error of the form `path: value problem`, with a secret value hidden."""
         value = self._values.get(key)
         is_hidden = is_secret(key) and not isinstance(value, numbers.Real | None)
         raise SamplingError(f"{self.where(key)}: {HIDDEN if is_hidden else brief(value)} {problem}")
 
     def refuse(self, keys: Iterable[str], reason: str) -> None:
+        """Raise if any of these options is set."""
         for key in keys:
             if key in self:
                 self.fail(key, reason)
@@ -127,7 +142,7 @@ class Options:
         return str(value)
 
     def number(self, key: str, least: Fraction | int | None = 0) -> Fraction | None:
-        """A number exactly as it was written: 0.29 is 29/100, not the float next to that."""
+        """Return a number exactly as it was written: 0.29 is 29/100, and not the nearest float."""
         value = self.get(key)
         if value is None:
             return None
@@ -143,6 +158,7 @@ class Options:
         return number
 
     def whole(self, key: str, least: int | None = 0, fix: str = "") -> int | None:
+        """Return a whole number. `fix` continues the error's "is not a whole number"."""
         number = self.number(key, least=None)
         if number is not None and number.denominator != 1:
             self.fail(key, f"is not a whole number{fix or f'. Use {math.ceil(number)}.'}")
@@ -150,10 +166,11 @@ class Options:
         return None if number is None else int(number)
 
     def cap(self, key: str, fix: str = "") -> int | None:
-        """A number of rows, where -1 means no cap."""
+        """Return a cap on a number of rows, or None for -1, which means no cap."""
         return None if self.number(key, least=None) == -1 else self.whole(key, fix=fix)
 
     def function(self, key: str) -> Any:
+        """Return a callable, an import path or a `_target_` config, without importing it."""
         value = self.get(key)
         if not (value is None or callable(value) or isinstance(value, str) or is_target(value)):
             self.fail(key, "is not callable. Give a function, an import path or a _target_ config.")

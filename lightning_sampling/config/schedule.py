@@ -1,4 +1,4 @@
-"""What is to happen during the run: the stages under `schedule`, and the jumps under `skip`."""
+"""The options that act during a run: the stages under `schedule`, and the jumps under `skip`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,6 +14,8 @@ _STARTS = "from_epoch", "from_sample", "from_step"
 
 @dataclass(frozen=True, kw_only=True)
 class StageConfig:
+    """New weights, from the epoch, the sample or the optimizer step that is set."""
+
     where: str
     from_epoch: int | None = option(Options.whole)
     from_sample: int | None = option(Options.whole)
@@ -21,20 +23,24 @@ class StageConfig:
     weights: Mapping[str, Fraction] = option(Options.get)
 
     def start(self, epoch_size: int) -> int:
+        """Return the sample of the run at which the stage starts, or 0 under `from_step`."""
         return self.from_sample or (self.from_epoch or 0) * epoch_size
 
 
 @dataclass(frozen=True, kw_only=True)
 class SkipConfig:
+    """A jump over the samples of some optimizer steps."""
+
     where: str
     at_step: int = option(Options.whole)
     steps: int = option(Options.whole, least=1)
 
 
 def read_schedule(options: Options, sources: Mapping[str, SourceConfig]) -> list[StageConfig]:
+    """Return the stages. One that starts at 0, in any unit, gets `from_sample: 0`."""
     removed = {name for name, source in options.get("sources").items() if source is None}
     stages, latest = [], dict.fromkeys(_STARTS, -1)
-    for where, value in _listed(options, "schedule", "{from_epoch: 2, weights: {web: 1}}"):
+    for where, value in _list_items(options, "schedule", "{from_epoch: 2, weights: {web: 1}}"):
         stage_options = Options(value, where, names_of(StageConfig))
         if len(keys := [key for key in _STARTS if key in stage_options]) != 1:
             raise SamplingError(
@@ -47,38 +53,46 @@ def read_schedule(options: Options, sources: Mapping[str, SourceConfig]) -> list
                 keys[0], "is not after the stages before it. List them in the order they start."
             )
         latest[keys[0]] = start
-        stages.append(
-            stage if start else replace(stage, from_step=None, from_sample=0, from_epoch=None)
-        )
+        if start == 0:
+            stage = replace(stage, from_step=None, from_sample=0, from_epoch=None)
+        stages.append(stage)
     return stages
 
 
 def read_weights(
     options: Options, key: str, sources: Mapping[str, SourceConfig], removed: set[str]
 ) -> dict[str, Fraction]:
+    """Return weights by source or partition, without those of the sources that `null` removed."""
     named = options.get(key)
     if not (isinstance(named, Mapping) and named):
         options.fail(key, "does not map sources to weights. Write it as {web: 1}.")
     gone = {n for n in named if n not in sources and {n, str(n).partition("/")[0]} & removed}
     named = {name: weight for name, weight in named.items() if name not in gone}
     for name in named:
-        if (source := whole_of(name, sources)) is None or source.split is None:
+        if (source := parent_source(name, sources)) is None or source.split is None:
             trained = [other for other, source in sources.items() if source.split]
             options.fail(key, f"names {name}, no training source. {suggestion(name, trained)}")
     weights = Options(named, options.where(key), named)
     return {name: number for name in named if (number := weights.number(name)) is not None}
 
 
-def whole_of(name: object, sources: Mapping[str, SourceConfig]) -> SourceConfig | None:
-    """The source with this name, or one that may have such a partition. Only its rows can tell."""
-    partitioned = (source for source in sources.values() if source.partition_by is not None)
-    fitting = (source for source in partitioned if str(name).startswith(f"{source.name}/"))
-    return sources[name] if isinstance(name, str) and name in sources else next(fitting, None)
+def parent_source(name: object, sources: Mapping[str, SourceConfig]) -> SourceConfig | None:
+    """Return the source with this name, or one that may have a partition with this name.
+
+    Whether the partition exists is known only once the source's rows are read.
+    """
+    if isinstance(name, str) and name in sources:
+        return sources[name]
+    for source in sources.values():
+        if source.partition_by is not None and str(name).startswith(f"{source.name}/"):
+            return source
+    return None
 
 
 def read_skips(options: Options) -> tuple[SkipConfig, ...]:
+    """Return the skips in the order of their steps."""
     skips: dict[int, SkipConfig] = {}
-    for where, value in _listed(options, "skip", "{at_step: 500, steps: 20}"):
+    for where, value in _list_items(options, "skip", "{at_step: 500, steps: 20}"):
         skip_options = Options(value, where, names_of(SkipConfig))
         if not ("at_step" in skip_options and "steps" in skip_options):
             raise SamplingError(f"{where}: {brief(value)} needs both at_step and steps.")
@@ -88,7 +102,8 @@ def read_skips(options: Options) -> tuple[SkipConfig, ...]:
     return tuple(skips[step] for step in sorted(skips))
 
 
-def _listed(options: Options, key: str, example: str) -> list[tuple[str, Any]]:
+def _list_items(options: Options, key: str, example: str) -> list[tuple[str, Any]]:
+    """Return the config path and the value of each item of a list option."""
     given = options.get(key, [])
     if not isinstance(given, list | tuple):
         options.fail(key, f"is not a list. Write [{example}].")

@@ -1,4 +1,4 @@
-"""A source's options, and which kinds of source they suit."""
+"""A source's options, with the checks that need neither its data nor the module's options."""
 
 import numbers
 import os
@@ -13,34 +13,45 @@ from lightning_sampling.config.datasets import (
     column_hints,
     is_bare_table,
     is_split_mapping,
-    is_stream,
 )
-from lightning_sampling.config.on_demand import check_on_demand
 from lightning_sampling.config.options import Options, choice, is_target, names_of, option, plain
-from lightning_sampling.config.partitions import PartitionWeights, read_partition_weights
 from lightning_sampling.errors import SamplingError, brief
 
 
 @dataclass(frozen=True)
 class Fold:
+    """One fold of a cross-validation. `number` counts from 0."""
+
     number: int
     count: int
 
 
+@dataclass(frozen=True)
+class PartitionWeights:
+    """How a source's samples are shared among its partitions. With neither field, by their size."""
+
+    temperature: Fraction | None = None
+    weights: Mapping[Any, Fraction] | None = None
+    """The weight of each value of the column, with the value as the user wrote it."""
+
+
+OTHER_PARTITIONS = "*"
+"""The key in `partition_weights.weights` that stands for every value that is not named."""
+
 Amount = Fraction | int | Fold
-"""A share of the rows, a number of rows, or one of some folds."""
+"""How many rows to hold out: a share of them, a number of them, or one fold."""
 HoldOut = Amount | str | None
-"""An amount, or the name of a split."""
+"""What `val_split` or `test_split` holds: an amount, or the name or slice of a split."""
 
 TRANSFORMS = {
     "train": ("transform", "train_transform"),
     **dict.fromkeys(("val", "test", "predict"), ("transform", "eval_transform")),
 }
-"""By role, the options whose functions run on each draw, in order."""
+"""For each role, the options whose functions run on each drawn row, in order."""
 
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+|/\d+|%)?")
 
-OTHER_TRAINERS = {
+FOREIGN_OPTION_HINTS = {
     "size": "Use max_samples.",
     "train_max_samples": "Use max_samples.",
     "max_val_set": "Use max_val_samples.",
@@ -50,6 +61,7 @@ OTHER_TRAINERS = {
     "_target_": "Put a dataset's config under dataset: {_target_: ...}.",
     **{key: f"Put it under load: {{{key}: ...}}." for key in ("name", "revision", "delimiter")},
 }
+"""What to write in place of the options that other libraries have."""
 
 
 def _is_paths(value: object) -> bool:
@@ -57,7 +69,7 @@ def _is_paths(value: object) -> bool:
     return all(isinstance(item, str | os.PathLike) and item != "" for item in items)
 
 
-def _path(options: Options, key: str) -> dict[str, list[str]] | list[str]:
+def _read_path(options: Options, key: str) -> dict[str, list[str]] | list[str]:
     def paths(value: Any) -> list[str]:
         value = plain(value, options.where(key))
         if not _is_paths(value):
@@ -70,7 +82,7 @@ def _path(options: Options, key: str) -> dict[str, list[str]] | list[str]:
     return paths(value)
 
 
-def _dataset(options: Options, key: str) -> Any:
+def _read_dataset(options: Options, key: str) -> Any:
     value, where = options.get(key), options.where(key)
     if is_split_mapping(value):
         value = {str(split): plain(dataset, where) for split, dataset in value.items()}
@@ -82,7 +94,7 @@ def _dataset(options: Options, key: str) -> Any:
     return value
 
 
-def _fields(options: Options, key: str) -> dict[str, str | int | tuple[str | int, ...]]:
+def _read_fields(options: Options, key: str) -> dict[str, str | int | tuple[str | int, ...]]:
     def is_columns(given: Any) -> bool:
         columns = given if isinstance(given, list | tuple) and given else [given]
         return all(type(column) in (str, int) for column in columns)
@@ -99,25 +111,25 @@ def _fields(options: Options, key: str) -> dict[str, str | int | tuple[str | int
     return {name: tuple(given) if type(given) is list else given for name, given in value.items()}
 
 
-def _column(options: Options, key: str) -> str | int:
+def _read_column(options: Options, key: str) -> str | int:
     value = options.get(key)
     if type(value) not in (str, int) or value == "":
         options.fail(key, "is not a column. Give one name, a dotted path or a tuple's position.")
     return value  # type: ignore[no-any-return]
 
 
-def _max_samples(options: Options, key: str) -> int | None:
+def _read_max_samples(options: Options, key: str) -> int | None:
     return options.cap(
         key, f" of rows. For a part of the source, use fraction: {options.get(key)}."
     )
 
 
-def _split(options: Options, key: str) -> str | None:
-    """YAML and the command line make a number of a name such as 2024."""
+def _read_split(options: Options, key: str) -> str | None:
+    # YAML and the command line turn a name such as 2024 into a number.
     return str(options.get(key)) if type(options.get(key)) is int else options.text(key)
 
 
-def _hold_out(options: Options, key: str) -> HoldOut:
+def _read_hold_out(options: Options, key: str) -> HoldOut:
     value = options.get(key)
     if isinstance(value, str) and value and not _NUMBER.fullmatch(value):
         return value
@@ -129,14 +141,14 @@ def _hold_out(options: Options, key: str) -> HoldOut:
     return options.whole(key, fix=" of rows. Use a share below 1, a whole number or a split name.")
 
 
-def _predict_split(options: Options, key: str) -> str | None:
+def _read_predict_split(options: Options, key: str) -> str | None:
     value = options.get(key)
     if isinstance(value, float):
         options.fail(key, "is not the name of a split. To predict on a share, use test_split.")
-    return _split(options, key)
+    return _read_split(options, key)
 
 
-def _exclude(options: Options, key: str) -> tuple[int, ...] | str | None:
+def _read_exclude(options: Options, key: str) -> tuple[int, ...] | str | None:
     value = options.get(key)
     if isinstance(value, str | os.PathLike) and value != "":
         return str(os.fspath(value))
@@ -149,14 +161,37 @@ def _exclude(options: Options, key: str) -> tuple[int, ...] | str | None:
     return tuple(map(int, rows)) or None
 
 
+def _read_partition_weights(options: Options, key: str) -> PartitionWeights:
+    value = options.get(key)
+    if value == "size":
+        return PartitionWeights()
+    if value == "equal":
+        return PartitionWeights(weights={OTHER_PARTITIONS: Fraction(1)})
+    if not (isinstance(value, Mapping) and list(value) in (["temperature"], ["weights"])):
+        options.fail(
+            key, "is not a choice. Use size, equal, {temperature: 2} or {weights: {en: 3, de: 1}}."
+        )
+    rule = Options(value, options.where(key), value)
+    if "weights" not in rule:
+        return PartitionWeights(rule.number("temperature", least=Fraction(1, 100)))
+    named = rule.mapping("weights", "{en: 3, de: 1}")
+    given = Options(named, rule.where("weights"), named)
+    weights = {name: number for name in named if (number := given.number(name)) is not None}
+    if not any(weights.values()):
+        rule.fail("weights", "gives no partition a weight. Raise one above 0.")
+    return PartitionWeights(weights=weights)
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class SourceConfig:
+    """The options of one source. docs/options.md says what each means."""
+
     name: str
-    path: Mapping[str, list[str]] | list[str] | None = option(_path)
-    dataset: Any = option(_dataset)
+    path: Mapping[str, list[str]] | list[str] | None = option(_read_path)
+    dataset: Any = option(_read_dataset)
     load: Mapping[str, Any] = option(Options.mapping, {}, example="{delimiter: ';'}")
-    """As given, since only the files tell which of the sets in `load.py` apply."""
-    split: str | None = option(_split, "train")
+    """The reader's options, unchecked, since only the files tell which reader they are for."""
+    split: str | None = option(_read_split, "train")
     streaming: bool | None = option(Options.flag)
     num_rows: int | None = option(Options.whole, least=1)
     shuffle_buffer: int | None = option(Options.whole)
@@ -171,43 +206,45 @@ class SourceConfig:
     transform: Any = option(Options.function)
     train_transform: Any = option(Options.function)
     eval_transform: Any = option(Options.function)
-    fields: Mapping[str, str | int | tuple[str | int, ...]] | None = option(_fields)
+    fields: Mapping[str, str | int | tuple[str | int, ...]] | None = option(_read_fields)
     as_chat: bool = option(Options.flag, False)
     collate_fn: Any = option(Options.function)
-    val_split: HoldOut = option(_hold_out)
-    test_split: HoldOut = option(_hold_out)
-    predict_split: str | None = option(_predict_split)
+    val_split: HoldOut = option(_read_hold_out)
+    test_split: HoldOut = option(_read_hold_out)
+    predict_split: str | None = option(_read_predict_split)
     folds: int | None = option(Options.whole, least=2)
     fold: int | None = option(Options.whole)
-    hold_out_by: str | int | None = option(_column)
-    stratify_by: str | int | None = option(_column)
+    hold_out_by: str | int | None = option(_read_column)
+    stratify_by: str | int | None = option(_read_column)
     max_val_samples: int | None = option(Options.cap)
     max_test_samples: int | None = option(Options.cap)
     fraction: Fraction | None = option(Options.number)
-    max_samples: int | None = option(_max_samples)
+    max_samples: int | None = option(_read_max_samples)
     weight: Fraction | None = option(Options.number)
-    partition_by: str | int | None = option(_column)
-    partition_weights: PartitionWeights = option(read_partition_weights, PartitionWeights())
+    partition_by: str | int | None = option(_read_column)
+    partition_weights: PartitionWeights = option(_read_partition_weights, PartitionWeights())
     batch_size: int | None = option(Options.whole, least=1)
     resample: str = choice("rotate", "random", "never")
-    exclude: tuple[int, ...] | str | None = option(_exclude)
+    exclude: tuple[int, ...] | str | None = option(_read_exclude)
     max_bad_rows: int = option(Options.whole, 0)
 
     def __repr__(self) -> str:
-        """`path`, `load` and any `_target_` may hold secrets."""
+        # `path`, `load` and any `_target_` may hold secrets.
         return f"SourceConfig(name={self.name!r})"
 
     @property
     def where(self) -> str:
+        """The source's config path, with which its errors begin."""
         return f"sources.{self.name}"
 
     @property
     def is_off(self) -> bool:
+        """Whether the source is never trained on, whatever the weights."""
         return self.split is None or 0 in (self.fraction, self.max_samples, self.limit)
 
     @property
     def objects(self) -> dict[str, Any]:
-        """By config path, the options that are set and may hold any object."""
+        """The options that are set and may hold a user's object, by their config paths."""
         keys = "dataset", "filter", "map", *TRANSFORMS["train"], "eval_transform", "collate_fn"
         given = {key: getattr(self, key) for key in keys} | {"load": self.load or None}
         return {f"{self.where}.{key}": value for key, value in given.items() if value is not None}
@@ -219,57 +256,9 @@ class SourceConfig:
         fold = Fold(self.fold or 0, self.folds) if self.folds and role == "val" else None
         return fold or getattr(self, f"{role}_split"), getattr(self, f"max_{role}_samples")
 
-    def check_kind(self, is_stream: bool) -> None:
-        """Refuse what this kind of source cannot do. A `_target_` shows its kind only at setup."""
-        reasons: dict[str, str] = {}
-        if not is_stream:
-            stream_only = "only applies to a stream. Remove it, or set streaming: true on a path."
-            keys = ("num_rows", "shuffle_buffer", "self_sharding")
-            reasons = {key: stream_only for key in keys if getattr(self, key) is not None}
-            if self.streaming:
-                reasons["streaming"] = "needs a path or an iterable dataset. Remove it."
-        else:
-            if self.streaming is False:
-                reasons["streaming"] = "cannot hold for an iterable dataset. Remove it."
-            if self.resample != "rotate":
-                reasons["resample"] = (
-                    "needs random access, and a stream goes on where it stopped. Remove it; for "
-                    "the same rows in every epoch, use limit."
-                )
-            if self.exclude:
-                reasons["exclude"] = (
-                    "needs random access, which a stream has not. Leave those rows out with filter."
-                )
-            for key in ("folds", "hold_out_by", "stratify_by", "partition_by"):
-                if getattr(self, key) is not None:
-                    reasons[key] = (
-                        "needs a pass over all rows, which a stream does not make in advance. "
-                        "Remove streaming: true, or make a source of each side with filter."
-                    )
-            if self.num_proc:
-                reasons["num_proc"] = (
-                    "does not apply to a stream, which workers map. Use num_workers."
-                )
-            for key in ("limit", "val_split", "test_split"):
-                value = getattr(self, key)
-                if isinstance(value, Fraction):
-                    reasons[key] = (
-                        "is a share, but a stream holds out its first rows. Give a whole number "
-                        "of rows, or the name of a split."
-                    )
-                elif self.self_sharding and isinstance(value, int):
-                    reasons[key] = (
-                        "takes a stream's first rows, which differ between readers under "
-                        "self_sharding. Do that inside the dataset."
-                    )
-        for key, reason in reasons.items():
-            value = getattr(self, key)
-            shown = float(value) if isinstance(value, Fraction) else value
-            shown = list(value) if isinstance(value, tuple) else shown
-            raise SamplingError(f"{self.where}.{key}: {brief(shown)} {reason}")
-
 
 def read_source(name: str, value: Any) -> SourceConfig:
+    """Check one entry of `sources`: a mapping of options, or a bare path or dataset."""
     where = f"sources.{name}"
     value = plain(value, where)
     if _is_paths(value):
@@ -279,7 +268,7 @@ def read_source(name: str, value: Any) -> SourceConfig:
     elif is_bare_table(value):
         value = {"dataset": value}
     known = names_of(SourceConfig)
-    options = Options(value, where, known, column_hints(value, known) | OTHER_TRAINERS)
+    options = Options(value, where, known, column_hints(value, known) | FOREIGN_OPTION_HINTS)
     if "path" in options:
         options.refuse(["dataset"], "conflicts with path. Keep one of them.")
         options.refuse(["self_sharding"], "only applies to an iterable dataset. Remove it.")
@@ -293,17 +282,16 @@ def read_source(name: str, value: Any) -> SourceConfig:
     if "partition_by" not in options:
         options.refuse(["partition_weights"], "has no partitions to weigh. Set partition_by too.")
     source = options.read(SourceConfig, name=name)
-    check_on_demand(options)
-    source = replace(source, split=None) if options.is_null("split") else source
+    if source.on_demand and source.streaming:
+        options.fail("streaming", "conflicts with on_demand. Keep one of them.")
+    if options.is_null("split"):
+        source = replace(source, split=None)
     _check_splits(source, options)
-    if source.path is not None:
-        source.check_kind(bool(source.streaming))
-    elif not isinstance(source.dataset, Mapping):
-        source.check_kind(is_stream(source.dataset))
     return source
 
 
 def _check_splits(source: SourceConfig, options: Options) -> None:
+    """Raise if the options that name splits or hold out rows conflict, or have no effect."""
     if source.folds is None:
         options.refuse(["fold"], "is one of no folds. Set folds too.")
     elif source.val_split is not None:
@@ -327,8 +315,9 @@ def _check_splits(source: SourceConfig, options: Options) -> None:
         if split is not None and split == source.split:
             options.fail(f"{role}_split", "is also the training split. Name another, or a share.")
         named = source.split, source.test_split, source.predict_split
-        implied = role == "val" and named == (None, None, None)
-        if cap is not None and split is None and f"{role}_split" not in options and not implied:
+        # A source that names no split at all is validated on.
+        has_rows = split is not None or (role == "val" and named == (None, None, None))
+        if cap is not None and not has_rows and f"{role}_split" not in options:
             options.fail(f"max_{role}_samples", f"has no rows to cap. Set {role}_split too.")
     shares = [held for held in (source.val_split, source.test_split) if isinstance(held, Fraction)]
     if sum(shares) >= 1 and source.split is not None:

@@ -1,1 +1,1 @@
-"""Open every source of a config, and plan what is drawn from them."""
+"""Open every source of a config, divide its rows among the roles, and plan what is drawn."""

@@ -1,4 +1,8 @@
-"""Carve a split into rows for training and rows that are held out, or evaluate it whole."""
+"""An open split, sized or streamed, and how its rows are divided among the roles.
+
+A training split gives rows to `train`, and to `val` and `test` if it holds some out. A split that
+`val_split`, `test_split` or `predict_split` names gives all its rows to that one role.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -6,19 +10,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+from lightning_sampling.config.reading import SELF_SHARDED_SPLITS, Reading, check_reading
 from lightning_sampling.config.source import Amount
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.convert import read_files
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.files.identity import files_identity
-from lightning_sampling.mixture.held_out import HeldOut, spread
-from lightning_sampling.mixture.holding import Holder
-from lightning_sampling.mixture.overlap import Holding
+from lightning_sampling.mixture.held_out import (
+    HeldOut,
+    evenly_spaced,
+    hold_out_first_rows,
+    hold_out_rows,
+)
+from lightning_sampling.mixture.overlap import Extent
 from lightning_sampling.mixture.recipe import Recipe
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.sources.classes import Classes
-from lightning_sampling.sources.kept import KeptRows, copied
+from lightning_sampling.sources.kept import InMemoryRows, copied
 from lightning_sampling.sources.keys import KeyColumn, key_of, read_keys
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.selection import Selection
@@ -29,32 +38,45 @@ from lightning_sampling.streams.head import Head, find_end, read_head
 from lightning_sampling.streams.parts import Part, PartReader
 from lightning_sampling.streams.stream import MOST_IN_VAIN, Stream
 
-_SHUFFLE_BUFFER, _PROBED_LABELS = 1000, 64
-_KEPT_SHARE = 0.75
-"""Of the labels. A map that corrects some has not renumbered the classes."""
-
-Amounts = Mapping[str, Amount]
-"""By role, what to hold out."""
+_DEFAULT_SHUFFLE_BUFFER = 1000
+_PROBED_LABELS = 64
+_LEAST_UNCHANGED_LABELS = 0.75
+"""A `map` that leaves this share of the labels alone corrects some, and does not renumber them."""
 
 
 class Carved(NamedTuple):
+    """What a training split was divided into."""
+
     sources: dict[str, list[Source]]
-    """By role, one for each partition."""
+    """For each role, one source for each partition."""
     loaded_rows: int | None
+    """The rows of the split as loaded. A stream's may be unknown."""
     held_out: dict[str, HeldOut]
+    """The held-out rows of each role."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Split:
-    holdings: Sequence[Holding] = ()
+    """What sized and streamed splits have in common."""
+
+    is_table: bool
+    """Whether Arrow's types shaped the rows."""
+    files: list[DataFile] | None = None
+    """The files, where our own readers open them."""
+    holdings: Sequence[Extent] = ()
+    """Where the rows come from, so that an overlap with another split can be found."""
     classes: Callable[[], Classes] = dict
+    """Returns the names of the classes. It is a function since that may take a request."""
     is_custom: bool = False
     """Whether reading a row runs the user's code."""
 
     def keyed(
         self, recipe: Recipe, rows: Selection, options: Sequence[str]
     ) -> tuple[Selection, dict[str, KeyColumn]]:
-        """The columns that those options name, and the rows in which they could be read."""
+        """Read the columns that options such as `partition_by` name.
+
+        Return the rows in which all of them could be read, and each option's column.
+        """
         keys = {}
         for option in options:
             if (column := getattr(recipe.source, option)) is not None:
@@ -65,161 +87,179 @@ class _Split:
         return rows, keys
 
     def _class_names(self, recipe: Recipe, rows: Selection, column: str | int) -> list[str]:
-        """Splits may number their classes differently, so a key is a class's name."""
-        named = {".".join(map(str, path)): names for path, names in self.classes().items()}
-        if (names := named.get(str(column), [])) and recipe.source.map:
-            return names if self._keeps(rows, column) else []
+        """Return the names that a column's numbers stand for, if they are class labels.
+
+        Splits may number their classes differently, so rows are grouped by a class's name.
+        """
+        by_column = {".".join(map(str, path)): names for path, names in self.classes().items()}
+        names = by_column.get(str(column), [])
+        if names and recipe.source.map and not self._map_keeps_labels(rows, column):
+            return []
         return names
 
-    def _keeps(self, rows: Selection, column: str | int) -> bool:
-        """Whether `map` has left a column's numbers their meaning."""
+    def _map_keeps_labels(self, rows: Selection, column: str | int) -> bool:
+        """Return whether a column's numbers are seen to mean the same classes after `map`."""
         return False
 
 
 @dataclass(frozen=True)
 class SizedSplit(_Split):
+    """A split with a length and random access."""
+
     rows: Rows
-    is_table: bool
-    """Whether Arrow's types shaped its rows."""
-    remainder: int = 0
-    """Tokens at the ends of token files, which fill no row."""
+    leftover_tokens: int = 0
+    """The tokens at the ends of token files, which fill no row."""
     unparsed: Sequence[Failure] = ()
+    """The rows that could not be parsed. They keep their numbers."""
     spans: Sequence[tuple[int, int]] | None = None
-    """Of its rows, if it is a slice of them."""
+    """The ranges of `rows` that belong to the split, if it is a slice."""
+    columns: Sequence[str] | None = None
+    """The names of the columns, where they are known without reading a row."""
 
-    def some_rows(self, most: int) -> list[Any]:
-        return self.rows.read(spread(len(self.rows), most))
+    def sample_rows(self, most: int) -> list[Any]:
+        """Return a few rows as loaded, from all over the split."""
+        return self.rows.read(evenly_spaced(len(self.rows), most))
 
-    def carve(self, recipe: Recipe, amounts: Amounts) -> Carved:
-        source, selections, held_out = recipe.source, {}, {}
-        source.check_kind(is_stream=False)
-        recipe.unused["tokens at the ends of files"] += self.remainder
+    def carve(self, recipe: Recipe, amounts: Mapping[str, Amount]) -> Carved:
+        """Hold out each role's amount of rows, and make the sources of all roles."""
+        source = recipe.source
+        check_reading(source, recipe.config, is_stream=False)
+        recipe.unused["tokens at the ends of files"] += self.leftover_tokens
         rows = recipe.parsed(self.rows, self.unparsed).within(self.spans)
         rows = recipe.preprocessed(recipe.capped(rows, source.limit, "limit"))
         options = ("hold_out_by", "stratify_by") if amounts else ()
         rows, keys = self.keyed(recipe, rows, (*options, "partition_by"))
-        whole, holder, as_loaded = rows, Holder(recipe, rows, keys), partial(self._as_loaded, rows)
-        for role, amount in amounts.items():
-            held, rows = holder.split(rows, role, amount)
-            held_out[role] = HeldOut(
-                held, as_loaded if self.is_table or not self.is_custom else None
-            )
-            selections[role] = recipe.capped(held, source.hold_out(role)[1], f"max_{role}_samples")
-        excluded = recipe.excluded(rows, len(self.rows))
-        selections["train"] = rows
-        by_role = recipe.carved(whole, selections, self.is_table, keys.get("partition_by"))
+
+        held_rows, training_rows = hold_out_rows(recipe, rows, amounts, keys)
+        may_read = self.is_table or not self.is_custom
+        read = partial(self._read_before_map, rows) if may_read else None
+        held_out, role_rows = {}, {}
+        for role, held in held_rows.items():
+            held_out[role] = HeldOut(held, read)
+            role_rows[role] = recipe.capped(held, source.hold_out(role)[1], f"max_{role}_samples")
+        role_rows["train"] = training_rows
+
+        excluded = recipe.excluded(training_rows, len(self.rows))
+        sources = recipe.carved(rows, role_rows, self.is_table, keys.get("partition_by"))
         if len(excluded):
-            by_role["train"] = [recipe.excluding(each, excluded) for each in by_role["train"]]
-        return Carved(by_role, len(self.rows), held_out)
+            sources["train"] = [recipe.excluding(each, excluded) for each in sources["train"]]
+        return Carved(sources, len(self.rows), held_out)
 
     def evaluated(self, recipe: Recipe, role: str, cap: int | None) -> Selection:
+        """Return the rows of a split that is only evaluated: at most `cap`, before `filter`."""
         if recipe.source.split is None:
-            recipe.source.check_kind(is_stream=False)
+            check_reading(recipe.source, recipe.config, is_stream=False)
         rows = recipe.parsed(self.rows, self.unparsed).within(self.spans)
-        option = "limit" if role == "predict" else f"max_{role}_samples"
-        return recipe.preprocessed(recipe.capped(rows, cap, option))
+        return recipe.preprocessed(recipe.capped(rows, cap, _cap_option(role)))
 
-    def _keeps(self, rows: Selection, column: str | int) -> bool:
-        some = rows.locate(spread(len(rows), _PROBED_LABELS))
+    def _map_keeps_labels(self, rows: Selection, column: str | int) -> bool:
+        addresses = rows.locate(evenly_spaced(len(rows), _PROBED_LABELS))
         # A broken row or a missing column is reported when all rows are read.
         with borrowed(0), suppress(Exception):
-            pairs = zip(rows.read(some), self._as_loaded(rows, some), strict=True)
-            kept = sum(key_of(a, "", column) == key_of(b, "", column) for a, b in pairs)
-            return kept >= _KEPT_SHARE * len(some)
+            pairs = zip(rows.read(addresses), self._read_before_map(rows, addresses), strict=True)
+            unchanged = sum(key_of(a, "", column) == key_of(b, "", column) for a, b in pairs)
+            return unchanged >= _LEAST_UNCHANGED_LABELS * len(addresses)
         return False
 
-    def _as_loaded(self, rows: Selection, addresses: Ints) -> list[Any]:
+    def _read_before_map(self, rows: Selection, addresses: Ints) -> list[Any]:
         return self.rows.witnesses(rows.origin_rows(addresses))
 
 
 @dataclass(frozen=True)
 class StreamedSplit(_Split):
+    """A split that can only be read from start to end."""
+
     parts: list[Part]
-    is_table: bool
-    count: int | Callable[[], int | None] | None
-    """Its rows according to its metadata: a function where that is slow to ask."""
-    files: list[DataFile] | None = None
-    """An arbitrary iterable has none, and so nothing tells when its rows change."""
+    count_rows: Callable[[], int | None]
+    """Returns the number of rows that the metadata gives, if any. It may be slow."""
 
-    @property
-    def _identity(self) -> str | None:
-        return files_identity(self.files) if self.files else None
-
-    def some_rows(self, most: int) -> list[Any]:
+    def sample_rows(self, most: int) -> list[Any]:
+        """Return a few rows as loaded, from the start of the split."""
         rows = PartReader(self.parts[0], 0, 0, Bookmark(), None).take(most)
         return [row for row in rows if type(row) is not BadRow]
 
-    def carve(self, recipe: Recipe, amounts: Amounts) -> Carved:
-        source, config, by_role, held_out = recipe.source, recipe.config, {}, {}
-        source.check_kind(is_stream=True)
-        parts, last_row, total = self.parts, None, source.num_rows
-        is_shared_out = source.weight is not None and config.epoch_size is not None
-        has_count = source.max_samples is not None or is_shared_out or source.is_off
-        if source.limit:
-            last, last_row, total = find_end(parts, self._identity, source.where, source.limit)
-            parts = parts[: last + 1]
-        elif total is None and (source.fraction or not has_count):
-            total = self.count() if callable(self.count) else self.count
+    def carve(self, recipe: Recipe, amounts: Mapping[str, Amount]) -> Carved:
+        """Hold out the stream's first rows, and make the sources of all roles."""
+        source, config = recipe.source, recipe.config
+        check_reading(source, config, is_stream=True)
+        sizes = cast(Mapping[str, int], amounts)
+        parts, last_row, total = self._apply_limit(recipe)
 
-        sizes = {role: cast(int, amounts[role]) for role in ("val", "test") if role in amounts}
-        held = sum(sizes.values())
+        # Setup checks `fields`, the shared columns and the form under `lm` on the first row.
         shares_columns = len(config.sources) > 1 and not config.collate_fn
-        probes = bool(source.fields or shares_columns or config.lm) and not source.self_sharding
-        head, begin = self._head(recipe, held or probes, source.limit or None), 0
-        for role, size in sizes.items():
-            if begin + size > len(head.values):
-                raise recipe.too_few(role, size, len(head.values) - begin)
-            cap = source.hold_out(role)[1]
-            kept = size if cap is None else min(size, cap)
-            recipe.unused[f"rows beyond max_{role}_samples"] += size - kept
-            uncapped = _selection(source.where, head, slice(begin, begin + size))
-            held_out[role] = HeldOut(uncapped, uncapped.rows.read)
-            rows = _selection(source.where, head, slice(begin, begin + kept))
-            by_role[role], begin = recipe.sized(rows, role, self.is_table), begin + size
+        needs_example = bool(source.fields or shares_columns or config.lm)
+        needs_example = needs_example and not source.self_sharding
+        held = sum(sizes.values())
+        head = self._read_head(recipe, held or int(needs_example), source.limit or None)
 
-        first, first_row = head.ends[held - 1] if held else (0, 0)
-        buffer = _SHUFFLE_BUFFER if source.shuffle_buffer is None else source.shuffle_buffer
+        sources, held_out = {}, {}
+        for role, indices in hold_out_first_rows(source.where, sizes, len(head.values)).items():
+            rows = _select_from_head(source.where, head, indices)
+            held_out[role] = HeldOut(rows, rows.rows.read)
+            capped = _select_from_head(source.where, head, indices[: source.hold_out(role)[1]])
+            recipe.unused[f"rows beyond max_{role}_samples"] += len(rows) - len(capped)
+            sources[role] = recipe.sized(capped, role, self.is_table)
+
+        first_part, first_row = head.ends[held - 1] if held else (0, 0)
+        buffer = _DEFAULT_SHUFFLE_BUFFER if source.shuffle_buffer is None else source.shuffle_buffer
         stream = Stream(
             where=source.where,
-            parts=parts[first:],
+            parts=parts[first_part:],
             preprocessor=recipe.preprocessor,
             seed=make_key(config.seed, "stream", source.name) if config.shuffle else None,
             window=max(buffer, 1),
             self_sharding=bool(source.self_sharding),
-            first_part=first,
+            first_part=first_part,
             first_row=first_row,
             last_row=last_row,
             is_trusted=source.path is not None,
         )
-        passed = head.numbers[held - 1] + 1 if held else 0
-        left = None if total is None else max(total - passed, 0)
-        by_role["train"] = [recipe.streamed(stream, left, copied(head.values[:1]), self.is_table)]
+        rows_before_training = head.numbers[held - 1] + 1 if held else 0
+        size = None if total is None else max(total - rows_before_training, 0)
+        sources["train"] = [recipe.streamed(stream, size, copied(head.values[:1]), self.is_table)]
         if held or source.limit:
-            by_role["train"][0].digest()  # Raises if other rows would come first in training.
-        if probes and not head.values and not source.is_off:
+            sources["train"][0].digest()  # Raises if other rows would come first in training.
+        if needs_example and not head.values and not source.is_off:
             raise stream.emptied()
-        return Carved(by_role, total, held_out)
+        return Carved(sources, total, held_out)
 
     def evaluated(self, recipe: Recipe, role: str, cap: int | None) -> Selection:
+        """Read and keep the rows of a split that is only evaluated: all, or the first `cap`."""
         source = recipe.source
         if source.split is None:
-            source.check_kind(is_stream=True)
+            check_reading(source, recipe.config, is_stream=True)
         if cap is None and self.files:
             return recipe.preprocessed(recipe.parsed(*read_files(self.files, recipe.runner)))
         if source.self_sharding:
-            raise SamplingError(
-                f"{source.where}.{role}_split: under self_sharding no reader sees all of this "
-                "stream. Make it a source of its own, with split: null."
-            )
-        head = self._head(recipe, MOST_IN_VAIN if cap is None else cap, cap)
+            raise SELF_SHARDED_SPLITS.error(Reading.STREAMED, f"{source.where}.{role}_split:")
+        head = self._read_head(recipe, MOST_IN_VAIN if cap is None else cap, cap)
         if cap is None and len(head.values) == MOST_IN_VAIN:
             raise SamplingError(
                 f"{source.where}.{role}_split: this stream has over {MOST_IN_VAIN:,} rows and "
-                f"may not end. Set {'limit' if role == 'predict' else f'max_{role}_samples'}."
+                f"may not end. Set {_cap_option(role)}."
             )
-        return _selection(source.where, head, slice(None))
+        return _select_from_head(source.where, head, range(len(head.values)))
 
-    def _head(self, recipe: Recipe, size: int, limit: int | None) -> Head:
+    @property
+    def _identity(self) -> str | None:
+        """A cache key for the rows. An iterable has none, since nothing tells when it changes."""
+        return files_identity(self.files) if self.files else None
+
+    def _apply_limit(self, recipe: Recipe) -> tuple[list[Part], int | None, int | None]:
+        """Return the parts within `limit`, the row at which the last one ends, and the length."""
+        source = recipe.source
+        if source.limit:
+            last, last_row, total = find_end(self.parts, self._identity, source.where, source.limit)
+            return self.parts[: last + 1], last_row, total
+        has_share = source.weight is not None and recipe.config.epoch_size is not None
+        has_count = source.max_samples is not None or has_share or source.is_off
+        # Counting may take a request for each file, so it is done only where an epoch needs it.
+        if source.num_rows is None and (source.fraction or not has_count):
+            return self.parts, None, self.count_rows()
+        return self.parts, None, source.num_rows
+
+    def _read_head(self, recipe: Recipe, size: int, limit: int | None) -> Head:
+        """Return the first `size` rows that `filter` keeps among the first `limit`."""
         head = read_head(self.parts, self._identity, recipe.preprocessor, size, limit)
         recipe.leave_out(head.failures)
         return head
@@ -230,7 +270,7 @@ Split = SizedSplit | StreamedSplit
 
 @dataclass(frozen=True, eq=False)
 class Use:
-    """One split of a source, and by role what was made of it."""
+    """One split that a source uses, with the sources that were made of it for each role."""
 
     recipe: Recipe
     name: str
@@ -238,9 +278,16 @@ class Use:
     sources: dict[str, list[Source]]
 
     def __str__(self) -> str:
-        return self.recipe.source.name + f"'s {self.name}" * (self.name != "train")
+        source = self.recipe.source.name
+        return source if self.name == "train" else f"{source}'s {self.name}"
 
 
-def _selection(where: str, head: Head, chosen: slice) -> Selection:
-    rows = Selection.whole(where, KeptRows(where, head.values[chosen]))
+def _cap_option(role: str) -> str:
+    return "limit" if role == "predict" else f"max_{role}_samples"
+
+
+def _select_from_head(where: str, head: Head, indices: range) -> Selection:
+    """Return some of a stream's first rows, which keep their numbers in the stream."""
+    chosen = slice(indices.start, indices.stop)
+    rows = Selection.whole(where, InMemoryRows(where, head.values[chosen]))
     return replace(rows, to_origin=ints(head.numbers[chosen]).take)

@@ -1,7 +1,10 @@
-"""Which columns the sources in a batch can share."""
+"""Work out which columns a batch keeps when it mixes sources.
+
+The default collation keeps the columns that all sources have. They are learned from one example row
+of each source, so that a mistake shows at setup and not in a worker.
+"""
 
 from collections.abc import Iterable, Mapping
-from itertools import product
 from typing import Any
 
 from lightning_sampling.errors import SamplingError, listing
@@ -12,17 +15,60 @@ from lightning_sampling.sources.source import Source
 
 
 class Columns:
+    """The columns of a mixture's batches. A source's example row is read at most once."""
+
     def __init__(self, mixture: Mixture) -> None:
         self._mixture = mixture
         self._examples: dict[tuple[str, str], list[Any]] = {}
         self._shared: dict[str, list[str] | None] = {}
 
     def shared(self, role: str) -> list[str] | None:
-        """The columns to keep in this role's batches, or None for all. Checks `fields` too."""
+        """Return the columns to keep in a role's batches, or None to keep all.
+
+        This also raises if a source's `fields` names a column that its rows do not have.
+        """
         if role not in self._shared:
             with borrowed(0):
                 self._shared[role] = self._find_shared(role)
         return self._shared[role]
+
+    def unshared(self) -> dict[str, list[str]]:
+        """Return the columns that training batches leave out, by the source that has them."""
+        shared = self.shared("train")
+        if shared is None:
+            return {}
+        others = {
+            name: [str(column) for column in columns if column not in shared]
+            for name, columns in self._columns_by_source("train").items()
+        }
+        return {name: columns for name, columns in others.items() if columns}
+
+    def check_joining(self, names: Iterable[str], where: str) -> None:
+        """Raise if new weights turn on a source whose columns do not fit the training batches."""
+        mixture = self._mixture
+        drawn = {source.name for source in mixture.sources("train").values()}
+        for name in names:
+            if name not in drawn:
+                with borrowed(0):
+                    self._check_fits(mixture.opened[name].sources["train"], f"{where}.{name}")
+
+    def _check_fits(self, source: Source, where: str) -> None:
+        rows = self._example("train", source)
+        if not self._needs_common_columns("train"):
+            return
+        shared = self.shared("train")
+        # If no column is dropped, the batches have exactly those of any source that is drawn.
+        kept = shared or next(iter(self._columns_by_source("train").values()), None)
+        if kept is None:
+            return
+        for row in rows:
+            columns = list(as_mapping(row) or ())
+            fits = set(kept) <= set(columns) if shared else set(kept) == set(columns)
+            if not fits:
+                raise SamplingError(
+                    f"{where}: turns on a source with the columns {listing(columns)}, and the "
+                    f"batches have {listing(kept)}. Give it those with fields."
+                )
 
     def _find_shared(self, role: str) -> list[str] | None:
         config = self._mixture.config
@@ -30,56 +76,37 @@ class Columns:
         for source in sources.values():
             if source.finish.fields:
                 self._example(role, source)
-        if config.lm or config.has_collate_fn(role) or config.batching == "per_source":
+        if not self._needs_common_columns(role):
             return None
         # Where it can, evaluation keeps to the columns that the model was trained on.
-        trains = role != "train" and any(not source.is_off for source in config.sources.values())
-        trained = self._columns("train") if trains and len(config.sources) > 1 else {}
-        present = self._columns(role) if len(sources) > 1 or trained else {}
-        if shared := _shared([*present.values(), *trained.values()]):
+        trained: Mapping[str, list[str]] = {}
+        has_training = any(not source.is_off for source in config.sources.values())
+        if role != "train" and has_training and len(config.sources) > 1:
+            trained = self._columns_by_source("train")
+        present = self._columns_by_source(role) if len(sources) > 1 or trained else {}
+        if shared := _intersect([*present.values(), *trained.values()]):
             return shared
         if len(present) < 2 or (role != "train" and config.eval_loaders == "per_source"):
             return None
-        if (shared := _shared(present.values())) or not any(present.values()):
-            return shared or None
-        has = (
-            f"{name} has {listing(names) if names else 'unnamed values'}"
-            for name, names in present.items()
+        if shared := _intersect(list(present.values())):
+            return shared
+        if not any(present.values()):
+            return None  # No source has named columns, so there are none to drop.
+        described = (
+            f"{name} has {listing(columns) if columns else 'unnamed values'}"
+            for name, columns in present.items()
         )
         raise SamplingError(
-            f"sources: a batch mixes sources with no column in common ({listing(has, 6)}). Give "
-            "them the same keys with fields, use a collate_fn, or set batching: per_source."
+            f"sources: a batch mixes sources with no column in common ({listing(described, 6)}). "
+            "Give them the same keys with fields, use a collate_fn, or set batching: per_source."
         )
 
-    def check_joining(self, names: Iterable[str], where: str) -> None:
-        """Sources that the config does not draw on must fit the batches that it makes."""
-        mixture, config = self._mixture, self._mixture.config
-        drawn = {source.name for source in mixture.sources("train").values()}
-        for name in (name for name in names if name not in drawn):
-            with borrowed(0):
-                rows = self._example("train", mixture.opened[name].sources["train"])
-                if config.lm or config.collate_fn or config.batching == "per_source":
-                    continue
-                shared, first = self.shared("train"), list(self._columns("train").values())[:1]
-            for row, kept in product(rows, [shared] if shared else first):
-                has = list(as_mapping(row) or ())
-                if not (set(kept) <= set(has) if shared else set(kept) == set(has)):
-                    raise SamplingError(
-                        f"{where}.{name}: turns on a source with the columns {listing(has)}, and "
-                        f"the batches have {listing(kept)}. Give it those with fields."
-                    )
+    def _needs_common_columns(self, role: str) -> bool:
+        """Return whether a role's batches mix sources and go through the default collation."""
+        config = self._mixture.config
+        return not (config.lm or config.has_collate_fn(role) or config.batching == "per_source")
 
-    def unshared(self) -> dict[str, list[str]]:
-        shared = self.shared("train")
-        if shared is None:
-            return {}
-        others = {
-            name: [str(column) for column in columns if column not in shared]
-            for name, columns in self._columns("train").items()
-        }
-        return {name: columns for name, columns in others.items() if columns}
-
-    def _columns(self, role: str) -> Mapping[str, list[str]]:
+    def _columns_by_source(self, role: str) -> Mapping[str, list[str]]:
         return {
             source.whole: list(as_mapping(row) or ())
             for source in self._mixture.sources(role).values()
@@ -87,13 +114,15 @@ class Columns:
         }
 
     def _example(self, role: str, source: Source) -> list[Any]:
-        """One finished row, if the source can show one before training."""
+        """Return one row after `transform` and `fields`, or none if the source cannot show one."""
         if (role, source.whole) not in self._examples:
             self._examples[role, source.whole] = source.example()
         return self._examples[role, source.whole]
 
 
-def _shared(columns: Iterable[list[str]]) -> list[str]:
-    first, *others = [*columns] or [[]]
-    common = set(first).intersection(*others)
-    return [name for name in first if name in common]
+def _intersect(column_lists: list[list[str]]) -> list[str]:
+    """Return the columns that are in every list, in the order of the first."""
+    if not column_lists:
+        return []
+    common = set(column_lists[0]).intersection(*column_lists[1:])
+    return [name for name in column_lists[0] if name in common]

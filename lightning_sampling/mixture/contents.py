@@ -1,4 +1,8 @@
-"""What a source's `path` or `dataset` holds: its splits, each as rows or as a stream's parts."""
+"""Find out which splits a source's `path` or `dataset` holds, and how to open each.
+
+A `dataset` is an object, a `_target_` config or a mapping of those. A `path` names files, which our
+own readers open, or something that Hugging Face `datasets` opens (see `hugging_face.py`).
+"""
 
 import os
 import re
@@ -15,15 +19,16 @@ from torch.utils.data import TensorDataset
 
 from lightning_sampling.config.datasets import (
     check_dataset,
-    doubt_of_pair,
     has_columns,
     is_frame,
     is_series,
     is_split_mapping,
     is_stream,
+    tuple_of_columns_warning,
 )
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.options import is_target
+from lightning_sampling.config.reading import FORMATS_WITHOUT_BLOCKS, TOKEN_FILES, Reading
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, listing, warn
 from lightning_sampling.files import paths
@@ -36,125 +41,202 @@ from lightning_sampling.files.formats.tokens import layouts_of, open_tokens
 from lightning_sampling.files.local_listing import real_place
 from lightning_sampling.files.paths import Found
 from lightning_sampling.files.split_words import SPLIT_OF, by_split, split_words
-from lightning_sampling.mixture.by_datasets import (
-    CHOOSING,
-    files_by_split,
-    is_media,
+from lightning_sampling.mixture.carving import SizedSplit, Split, StreamedSplit
+from lightning_sampling.mixture.hugging_face import (
+    FILE_SELECTORS,
+    is_media_folder,
+    list_parquet_files,
     load_by_name,
     load_saved,
-    media_doubts,
+    local_files_by_split,
+    media_warnings,
+    resolve_parquet_dataset,
 )
-from lightning_sampling.mixture.carving import SizedSplit, Split, StreamedSplit
 from lightning_sampling.mixture.numbering import classes_in_files
-from lightning_sampling.mixture.on_demand import refuse_on_demand, row_groups, token_blocks
-from lightning_sampling.mixture.overlap import Holding
+from lightning_sampling.mixture.on_demand import row_groups, token_blocks
+from lightning_sampling.mixture.overlap import Extent
 from lightning_sampling.on_demand.headers import RangedBytes
 from lightning_sampling.plan.integers import make_key
-from lightning_sampling.sources.classes import Classes, classes_of
-from lightning_sampling.sources.datasets import DatasetRows
+from lightning_sampling.sources.classes import Classes, find_classes
+from lightning_sampling.sources.datasets import DatasetRows, HuggingFaceRows, fully_used_files
 from lightning_sampling.sources.functions import build
-from lightning_sampling.sources.hugging_face import HuggingFaceRows, whole_files
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.tables import TableRows
 from lightning_sampling.storage.parts import Runner
 from lightning_sampling.streams.parts import FilePart, iterable_parts
 
 Openers = dict[str, Callable[[], Split]]
+"""For each split's name, a function that opens the split."""
 
-_ACROSS_DOCUMENTS = (
+_ROWS_CROSS_DOCUMENTS = (
     "Rows run across documents, which so see each other. load.documents: true keeps them apart."
 )
-_IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
+_PLAIN_CONTAINERS = (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
+"""The datasets that run none of the user's code when a row is read."""
 
 
 class Contents:
-    """A split is read only when its opener is called."""
+    """The splits that one source holds. Our readers open a split only when its opener is called."""
 
     def __init__(self, source: SourceConfig, config: Config, runner: Runner) -> None:
         self._source, self._config, self._runner = source, config, runner
-        self.in_folder: dict[str, list[Found]] = {}
+        self.folder_splits: dict[str, list[Found]] = {}
         """The files of a folder, by the split that their names say."""
-        self.read: set[str] = set()
-        """The places of the files that have been opened."""
+        self.opened_places: set[str] = set()
+        """The `Found.place` of each file that our readers have opened."""
         self.unread: list[str] = []
-        self.doubts: list[str] = []
+        """The names of the files that were found and passed over."""
+        self.notes: list[str] = []
+        """What the preview is to say about the data."""
         self.loaded_by_name: str | None = None
+        """The path that `datasets.load_dataset` has loaded, if any."""
         if source.path is None:
-            self.openers = self._of_dataset(source.dataset, f"{source.where}.dataset")
+            self.openers = self._dataset_openers(source.dataset, f"{source.where}.dataset")
         elif isinstance(source.path, Mapping):
             self.openers = {
-                name: partial(self._named, name, given) for name, given in source.path.items()
+                name: partial(self._open_mapped_split, name, given)
+                for name, given in source.path.items()
             }
         else:
-            self.openers = self._of_paths(paths.expanded(source, source.path))
+            self.openers = self._path_openers(paths.expanded(source, source.path))
 
-    def _of_dataset(self, dataset: Any, where: str) -> Openers:
-        def opened(given: Any, where: str, place: Hashable = None) -> Split:
-            built = self._built(given, where)
-            check_dataset(built, where)
-            if isinstance(built, datasets.Dataset):
-                place = built._fingerprint
-            elif type(given) is dict and not is_target(given):
-                place = place or tuple(map(id, given.values()))
-            if doubt := doubt_of_pair(built):
-                warn(f"{where}: {doubt}")
-                self.doubts.append(doubt)
-            holding = Holding(place or (repr(given) if is_target(given) else id(given)), where)
-            files = whole_files(built) if isinstance(built, datasets.Dataset) else []
-            return replace(
-                self.wrap(built, False, where=where), holdings=[holding, *_holdings(files)]
-            )
-
-        built, config = self._built(dataset, where), is_target(dataset) and repr(dataset)
-        if not is_split_mapping(built) or (has_columns(built) and not self._names_split(built)):
-            return {"train": partial(opened, built, where, config)}
-        return {
-            str(name): partial(opened, given, f"{where}.{name}", config and (config, name))
-            for name, given in built.items()
-        }
-
-    def _names_split(self, mapping: Mapping[Any, Any]) -> bool:
-        """Whether a mapping of arrays holds splits, and not columns."""
-        source, names = self._source, set(map(str, mapping))
-        named = source.split, source.val_split, source.test_split, source.predict_split
-        wanted = set(map(str, named))
-        wanted |= {name for spec in wanted for name in re.split(r"\s*(?:\[.*?\]|\+)\s*", spec)}
-        # `val_split: 2024` also names 2_024, and `split: null` an only split of any name.
-        names |= {str(int(name)) for name in names if re.fullmatch(r"\d+(_\d+)*", name)}
-        is_only = source.split is None and len(mapping) == 1
-        return is_only or not names.isdisjoint({*wanted, *SPLIT_OF.values()} - {"None"})
-
-    def _built(self, value: Any, where: str) -> Any:
-        # A constructor that shuffles or generates must give every rank the same rows.
-        if not isinstance(value, Mapping):
-            return value
-        with borrowed(make_key(self._config.split_seed, "build", self._source.name)):
-            return build(value, where)
-
-    def wrap(
-        self, dataset: Any, is_by_name: bool, files: Sequence[str] = (), where: str = ""
+    def open_dataset(
+        self, dataset: Any, *, is_by_name: bool = False, files: Sequence[str] = (), where: str = ""
     ) -> Split:
-        source, classes = self._source, partial(classes_of, dataset)
+        """Return a table, a dataset or an iterable as a split.
+
+        `is_by_name` says that it is straight from `load_dataset`, so its metadata has its length.
+        `files` are the local files that it is known to read.
+        """
+        source, classes = self._source, partial(find_classes, dataset)
         if is_frame(dataset) or is_series(dataset) or has_columns(dataset):
-            return SizedSplit(TableRows(where or source.where, dataset), is_frame(dataset))
+            return SizedSplit(TableRows(where or source.where, dataset), is_table=is_frame(dataset))
         if isinstance(dataset, datasets.Dataset):
             table = HuggingFaceRows(source.where, dataset)
             is_custom = dataset.format["type"] == "custom"
-            return SizedSplit(table, True, is_custom=is_custom, classes=classes)
+            return SizedSplit(table, is_table=True, is_custom=is_custom, classes=classes)
         if not is_stream(dataset):
-            is_custom = type(dataset) not in _IN_MEMORY
+            is_custom = type(dataset) not in _PLAIN_CONTAINERS
             rows = DatasetRows(f"{source.where}.dataset", dataset, is_custom)
-            return SizedSplit(rows, False, is_custom=is_custom, classes=classes)
+            return SizedSplit(rows, is_table=False, is_custom=is_custom, classes=classes)
         seed = make_key(self._config.split_seed, "iterable", source.name)
         parts = iterable_parts(source.where, dataset, seed, bool(source.self_sharding), list(files))
-        known = hasattr(dataset, "__len__") and not source.self_sharding
-        size = len(dataset) if known else None
-        if is_by_name and (split := (dataset.info.splits or {}).get(str(dataset.split))):
-            size = split.num_examples or None
+        size = len(dataset) if hasattr(dataset, "__len__") and not source.self_sharding else None
+        if is_by_name and (info := (dataset.info.splits or {}).get(str(dataset.split))):
+            size = info.num_examples or None
         is_table = isinstance(dataset, datasets.IterableDataset)
-        return StreamedSplit(parts, is_table, size, classes=classes)
+        return StreamedSplit(parts, partial(_constant, size), is_table=is_table, classes=classes)
 
-    def _of_paths(self, given: list[str]) -> Openers:
+    def open_found(self, found: list[Found]) -> Split:
+        """Return the files that a listing found as one split, each of them once."""
+        self.opened_places.update(entry.place for entry in found)
+        split = self.open_files(paths.files_of(found, self.unread))
+        return replace(split, holdings=[Extent(entry.place, entry.file.name) for entry in found])
+
+    def open_files(self, files: list[DataFile]) -> Split:
+        """Return files as one split, in the source's way of reading."""
+        source = self._source
+        if source.max_bad_rows:
+            files = [replace(file, max_bad_rows=source.max_bad_rows) for file in files]
+        check_load(files)
+        formats = set(map(format_of, files))
+        is_table = not formats.isdisjoint(("parquet", "arrow"))
+        split: Split
+        classes: Callable[[], Classes] = partial(classes_in_files, files)
+        if formats == {"tokens"}:
+            split = self._open_token_files(files)
+        elif source.on_demand:
+            for file in files:
+                if (name := format_of(file)) != "parquet":
+                    subject = f"{source.where}: {file.name}, whose format is {name},"
+                    raise FORMATS_WITHOUT_BLOCKS.error(Reading.ON_DEMAND, subject)
+            groups = row_groups(files)
+            split = SizedSplit(groups, columns=groups.columns, is_table=is_table)
+            classes = partial(_constant, groups.classes)
+        elif source.streaming:
+            has_footers = formats == {"parquet"}
+            count = partial(count_rows, files) if has_footers else partial(_constant, None)
+            split = StreamedSplit([FilePart(file) for file in files], count, is_table=is_table)
+        else:
+            rows, unparsed = read_files(files, self._runner)
+            split = SizedSplit(rows, unparsed=unparsed, is_table=is_table)
+            classes = partial(classes_in_files, files, rows.table.schema)
+        if not (source.streaming and files[0].url):
+            # This raises if the files number their classes differently, so it must not wait.
+            classes = partial(_constant, classes())
+        return replace(split, files=files, classes=classes)
+
+    def _open_token_files(self, files: list[DataFile]) -> SizedSplit:
+        source, lm = self._source, self._config.lm
+        if source.streaming:
+            subject = f"{source.where}: the token file {files[0].name}"
+            raise TOKEN_FILES.error(Reading.STREAMED, subject)
+        content = RangedBytes() if source.on_demand else Bytes()
+        layouts = layouts_of(files, Companions(source), content)
+        is_flat = any(layout.width is None for layout in layouts)
+        if lm and is_flat and not source.load.get("documents"):
+            if _ROWS_CROSS_DOCUMENTS not in self.notes:
+                self.notes.append(_ROWS_CROSS_DOCUMENTS)
+        tokens = (
+            token_blocks(files, layouts, lm)
+            if source.on_demand
+            else open_tokens(files, layouts, lm.max_length if lm else None)
+        )
+        return SizedSplit(tokens, leftover_tokens=tokens.remainder, is_table=False)
+
+    def _dataset_openers(self, dataset: Any, where: str) -> Openers:
+        """Return the splits of the `dataset` option. Anything but a mapping of them is `train`."""
+        built = self._instantiate(dataset, where)
+        # Each source builds its own object, so equal `_target_` configs count as one dataset.
+        config = repr(dataset) if is_target(dataset) else None
+        if not is_split_mapping(built) or (has_columns(built) and not self._has_split_keys(built)):
+            return {"train": partial(self._open_given_dataset, built, where, config)}
+        return {
+            str(name): partial(
+                self._open_given_dataset, given, f"{where}.{name}", config and (config, name)
+            )
+            for name, given in built.items()
+        }
+
+    def _open_given_dataset(self, given: Any, where: str, place: Hashable) -> Split:
+        """Open one split of the `dataset` option. `place` identifies its rows, if that is known."""
+        dataset, files = self._instantiate(given, where), []
+        check_dataset(dataset, where)
+        if warning := tuple_of_columns_warning(dataset):
+            self._warn(where, warning)
+        if isinstance(dataset, datasets.Dataset):
+            place, files = dataset._fingerprint, fully_used_files(dataset)
+        elif not place:
+            if is_target(given):
+                place = repr(given)
+            elif type(given) is dict:
+                # The config holds a copy of the dict, but the columns are the user's own objects.
+                place = tuple(map(id, given.values()))
+        extents = [Extent(place or id(given), where), *_file_extents(files)]
+        return replace(self.open_dataset(dataset, where=where), holdings=extents)
+
+    def _has_split_keys(self, mapping: Mapping[Any, Any]) -> bool:
+        """Return whether a mapping of arrays holds splits, and not columns."""
+        source, keys = self._source, set(map(str, mapping))
+        if source.split is None and len(mapping) == 1:
+            return True  # `split: null` evaluates an only split, whatever its name.
+        specs = source.split, source.val_split, source.test_split, source.predict_split
+        named = {str(spec) for spec in specs if spec is not None}
+        named |= {name for spec in named for name in re.split(r"\s*(?:\[.*?\]|\+)\s*", spec)}
+        # `val_split: 2024` also names the split 2_024.
+        keys |= {str(int(key)) for key in keys if re.fullmatch(r"\d+(_\d+)*", key)}
+        return not keys.isdisjoint({*named, *SPLIT_OF.values()})
+
+    def _instantiate(self, value: Any, where: str) -> Any:
+        """Return the object that a `_target_` config describes, and anything else as it is."""
+        if not isinstance(value, Mapping):
+            return value
+        # A constructor that shuffles or generates must give every rank the same rows.
+        with borrowed(make_key(self._config.split_seed, "build", self._source.name)):
+            return build(value, where)
+
+    def _path_openers(self, given: list[str]) -> Openers:
+        """Return the splits of a path, or of a list of paths."""
         source, path = self._source, given[0]
         if paths.is_saved_dataset(source, path):
             if len(given) > 1:
@@ -162,74 +244,32 @@ class Contents:
                     f"{source.where}.path: lists the saved dataset {shown(path)} with other paths. "
                     "Make each saved dataset a source of its own."
                 )
-            return self._of_saved(path)
+            return self._saved_dataset_openers(path)
+        by_name = self._on_demand_openers if source.on_demand else self._load_dataset_openers
         if len(given) == 1 and paths.is_hub_name(path):
-            return self._by_name(path, [], [])
+            return by_name(path, [], [])
         unread: list[str] = []
         found = paths.find(source, given, unread)
         if len(given) == 1 and os.path.isdir(path):
-            if is_media(found) or source.load.get("name") is not None:
-                return self._by_name(path, found, unread)
-        self.in_folder = by_split(paths.data_among(source, found, unread))
+            if is_media_folder(found) or source.load.get("name") is not None:
+                return by_name(path, found, unread)
+        self.folder_splits = by_split(paths.data_among(source, found, unread))
         self.unread += unread
-        return {name: partial(self.of_files, found) for name, found in self.in_folder.items()}
+        return {name: partial(self.open_found, files) for name, files in self.folder_splits.items()}
 
-    def _of_saved(self, path: str) -> Openers:
-        def opened(dataset: datasets.Dataset, folder: str) -> Split:
-            files = [file["filename"] for file in dataset.cache_files]
-            holdings = [] if "://" in folder else _holdings(files)
-            if self._source.streaming:
-                dataset = dataset.to_iterable_dataset(max(min(len(files), len(dataset)), 1))
-            split = self.wrap(dataset, False, files)
-            return replace(split, holdings=holdings or [Holding(shown(folder), shown(folder))])
-
-        refuse_on_demand(self._source, "a saved dataset")
-        if not isinstance(saved := load_saved(self._source, path), Mapping):
-            return {"train": partial(opened, saved, path)}
-        return {str(name): partial(opened, rows, f"{path}/{name}") for name, rows in saved.items()}
-
-    def _by_name(self, path: str, found: list[Found], unread: list[str]) -> Openers:
-        """`found` and `unread` are what it holds, if it is a local folder."""
-        source, self.loaded_by_name = self._source, path
-        refuse_on_demand(source, "one that `datasets` loads")
-        splits, files = load_by_name(source, path), files_by_split(source, path) if found else {}
-        holdings = {name: _holdings(of_split) for name, of_split in files.items()}
-        read = {holding.place for held in holdings.values() for holding in held}
-        others = [entry for entry in found if entry.place not in read]
-        entered = {
-            part for held in files.values() for file in held for part in PurePath(file).parts
-        }
-        self.unread += [name for name in unread if PurePath(name).name not in entered]
-        self.unread += [entry.inner for entry in others]
-        if is_media(found):
-            for name in splits:
-                self.in_folder[name] = [
-                    e for e in found if name in map(SPLIT_OF.get, split_words(e))
-                ]
-            is_chosen = any(source.load.get(key) for key in CHOOSING)
-            every = [file for of_split in files.values() for file in of_split]
-            for doubt in media_doubts(found, [] if is_chosen else others, every, splits):
-                warn(f"{source.where}.path: {doubt}")
-                self.doubts.append(doubt)
-
-        def opened(name: str) -> Split:
-            place = path, *(repr(source.load.get(key)) for key in CHOOSING), name
-            # The splits of a folder of pictures may share one file of metadata.
-            held = [h for h in holdings.get(name, ()) if PurePath(h.name).stem != "metadata"]
-            split = self.wrap(splits[name], True, files.get(name, ()))
-            return replace(split, holdings=held or [Holding(place, f"{path}'s {name}")])
-
-        return {str(name): partial(opened, name) for name in splits}
-
-    def _named(self, name: str, given: list[str]) -> Split:
+    def _open_mapped_split(self, name: str, given: list[str]) -> Split:
+        """Open one entry of a `path` that maps split names to paths."""
         given = paths.expanded(self._source, given)
         source, path = self._source, given[0]
         if len(given) > 1 or not (paths.is_hub_name(path) or paths.is_saved_dataset(source, path)):
-            found = paths.find(source, given, unread := list[str]())
-            if not is_media(found):
+            unread: list[str] = []
+            found = paths.find(source, given, unread)
+            if not is_media_folder(found):
                 self.unread += unread
-                return self.of_files(paths.data_among(source, found, self.unread))
-        openers, self.in_folder = self._of_paths(given), {}
+                return self.open_found(paths.data_among(source, found, self.unread))
+        openers = self._path_openers(given)
+        # The mapping names the splits, so the words in the files' names do not.
+        self.folder_splits = {}
         if name not in openers and len(openers) > 1:
             raise SamplingError(
                 f"{source.where}.path.{name}: {shown(path)} has the splits {listing(openers)}. "
@@ -237,54 +277,102 @@ class Contents:
             )
         return openers.get(name, next(iter(openers.values())))()
 
-    def of_files(self, found: list[Found]) -> Split:
-        limit = self._source.max_bad_rows
-        files = [
-            replace(f, max_bad_rows=limit) if limit else f
-            for f in paths.files_of(found, self.unread)
-        ]
-        self.read.update(entry.place for entry in found)
-        check_load(files)
-        formats = set(map(format_of, files))
-        is_table = not formats.isdisjoint(("parquet", "arrow"))
-        split: Split
-        classes: Callable[[], Classes] = partial(classes_in_files, files)
-        if formats == {"tokens"}:
-            split = self._of_tokens(files)
-        elif self._source.on_demand:
-            groups = row_groups(files)
-            split, classes = SizedSplit(groups, is_table), partial(dict, groups.classes)
-        elif self._source.streaming:
-            count = partial(count_rows, files) if formats == {"parquet"} else None
-            split = StreamedSplit([FilePart(file) for file in files], is_table, count, files)
-        else:
-            rows, unparsed = read_files(files, self._runner)
-            split = SizedSplit(rows, is_table, unparsed=unparsed)
-            classes = partial(classes_in_files, files, rows.table.schema)
-        if not (self._source.streaming and files[0].url):
-            # Now, since it raises if the files number their classes differently.
-            classes = partial(dict, classes())
-        holdings = [Holding(entry.place, entry.file.name) for entry in found]
-        return replace(split, holdings=holdings, classes=classes)
+    def _saved_dataset_openers(self, path: str) -> Openers:
+        """Return the splits of a folder that `save_to_disk` wrote."""
+        source = self._source
 
-    def _of_tokens(self, files: list[DataFile]) -> SizedSplit:
-        source, lm = self._source, self._config.lm
-        if source.streaming:
-            raise files[0].error("is memory-mapped, not streamed. Remove streaming: true.")
-        content = RangedBytes() if source.on_demand else Bytes()
-        layouts = layouts_of(files, Companions(source), content)
-        if lm and not source.load.get("documents") and any(e.width is None for e in layouts):
-            self.doubts += [_ACROSS_DOCUMENTS] * (_ACROSS_DOCUMENTS not in self.doubts)
-        tokens = (
-            token_blocks(files, layouts, lm)
-            if source.on_demand
-            else open_tokens(files, layouts, lm.max_length if lm else None)
-        )
-        return SizedSplit(tokens, False, tokens.remainder)
+        def open_split(dataset: datasets.Dataset, folder: str) -> Split:
+            files = [file["filename"] for file in dataset.cache_files]
+            extents = [] if "://" in folder else _file_extents(files)
+            if source.streaming:
+                dataset = dataset.to_iterable_dataset(max(min(len(files), len(dataset)), 1))
+            split = self.open_dataset(dataset, files=files)
+            return replace(split, holdings=extents or [Extent(shown(folder), shown(folder))])
+
+        if source.on_demand:
+            subject = f"{source.where}.path: the saved dataset {shown(path)}"
+            raise FORMATS_WITHOUT_BLOCKS.error(Reading.ON_DEMAND, subject)
+        saved = load_saved(source, path)
+        if not isinstance(saved, Mapping):
+            return {"train": partial(open_split, saved, path)}
+        return {
+            str(name): partial(open_split, dataset, f"{path}/{name}")
+            for name, dataset in saved.items()
+        }
+
+    def _load_dataset_openers(self, path: str, found: list[Found], unread: list[str]) -> Openers:
+        """Return the splits that `datasets.load_dataset` makes of a Hub name or a local folder.
+
+        For a folder, `found` is our own listing of it, which passed over `unread`.
+        """
+        source, self.loaded_by_name = self._source, path
+        splits = load_by_name(source, path)
+        files = local_files_by_split(source, path) if found else {}
+        read = [file for of_split in files.values() for file in of_split]
+        left_out = self._note_unread(found, unread, read)
+        if is_media_folder(found):
+            for name in splits:
+                self.folder_splits[name] = [
+                    entry for entry in found if name in map(SPLIT_OF.get, split_words(entry))
+                ]
+            if any(source.load.get(key) for key in FILE_SELECTORS):
+                left_out = []  # The user has chosen the files.
+            for warning in media_warnings(found, left_out, read, splits):
+                self._warn(f"{source.where}.path", warning)
+
+        def open_split(name: str) -> Split:
+            split = self.open_dataset(splits[name], is_by_name=True, files=files.get(name, ()))
+            return replace(split, holdings=self._named_extents(path, name, files.get(name, ())))
+
+        return {str(name): partial(open_split, name) for name in splits}
+
+    def _on_demand_openers(self, path: str, found: list[Found], unread: list[str]) -> Openers:
+        """Return the splits that `_load_dataset_openers` would, as Parquet files for our reader."""
+        dataset = resolve_parquet_dataset(self._source, path)
+        self._note_unread(found, unread, [url for urls in dataset.urls.values() for url in urls])
+
+        def open_split(name: str) -> Split:
+            split = self.open_files(list_parquet_files(self._source, dataset, name))
+            extents = self._named_extents(path, name, dataset.urls[name])
+            classes = partial(_constant, split.classes() | dataset.classes)
+            return replace(split, holdings=extents, classes=classes)
+
+        return {name: partial(open_split, name) for name in dataset.urls}
+
+    def _note_unread(self, found: list[Found], unread: list[str], read: list[str]) -> list[Found]:
+        """Note the files of a local folder that `datasets` does not read.
+
+        Return those among them that our own listing would have read.
+        """
+        places = {extent.place for extent in _file_extents(read)}
+        left_out = [entry for entry in found if entry.place not in places]
+        # `datasets` may read files, or enter folders, that our listing passed over.
+        entered = {part for file in read for part in PurePath(file).parts}
+        self.unread += [name for name in unread if PurePath(name).name not in entered]
+        self.unread += [entry.inner for entry in left_out]
+        return left_out
+
+    def _named_extents(self, path: str, split: str, files: Sequence[str]) -> list[Extent]:
+        """Return the local files of a split that `datasets` defines, or else its Hub name."""
+        # The splits of a folder of pictures may share one file of metadata.
+        if extents := _file_extents(file for file in files if PurePath(file).stem != "metadata"):
+            return extents
+        selectors = (repr(self._source.load.get(key)) for key in FILE_SELECTORS)
+        return [Extent((path, *selectors, split), f"{path}'s {split}")]
+
+    def _warn(self, where: str, warning: str) -> None:
+        warn(f"{where}: {warning}")
+        self.notes.append(warning)
 
 
-def _holdings(files: Iterable[str]) -> list[Holding]:
+def _constant(value: Any) -> Any:
+    """Return the value. Unlike a lambda, a `partial` of this function can be pickled."""
+    return value
+
+
+def _file_extents(files: Iterable[str]) -> list[Extent]:
+    """Return an extent for each of the files that is on this machine."""
     real_folder = cache(os.path.realpath)
     return [
-        Holding(real_place(file, real_folder)[0], file) for file in files if os.path.exists(file)
+        Extent(real_place(file, real_folder)[0], file) for file in files if os.path.exists(file)
     ]

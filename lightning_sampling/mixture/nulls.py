@@ -1,19 +1,24 @@
-"""Name the columns of numbers that nulls turn into a list, in some batches only."""
+"""Find the numeric columns with nulls, which are a tensor in some batches and a list in others."""
 
 from collections.abc import Iterator
 
 from lightning_sampling.errors import listing
 from lightning_sampling.mixture.carving import Use
 from lightning_sampling.sources.sized import SizedSource
-from lightning_sampling.sources.table_columns import is_number
+from lightning_sampling.sources.tables import is_number
 
 _CHUNK_ROWS = 1 << 14
 
 
 def null_notes(uses: list[Use]) -> list[str]:
-    roles = (parts for use in uses if not use.recipe.config.lm for parts in use.sources.values())
-    sized = ([part for part in parts if isinstance(part, SizedSource)] for parts in roles)
-    names = list(dict.fromkeys(name for parts in sized if parts for name in _nulls(parts)))
+    """Return the preview's note on a source's numeric columns with nulls, if it has any."""
+    found: list[str] = []
+    for use in uses:
+        for partitions in use.sources.values():
+            sized = [source for source in partitions if isinstance(source, SizedSource)]
+            if sized and not use.recipe.config.lm:
+                found += _columns_with_nulls(sized)
+    names = list(dict.fromkeys(found))
     if not names:
         return []
     return [
@@ -23,9 +28,10 @@ def null_notes(uses: list[Use]) -> list[str]:
     ]
 
 
-def _nulls(partitions: list[SizedSource]) -> Iterator[str]:
-    """What the user's own functions make of a null is not known."""
+def _columns_with_nulls(partitions: list[SizedSource]) -> Iterator[str]:
+    """Yield the numeric columns in which a null reaches the default collation."""
     view, finish = partitions[0].arrow, partitions[0].finish
+    # What the user's own functions make of a null is not known.
     if view is None or finish.transforms or finish.collate_fn:
         return
     picked = finish.fields and {str(column) for column in finish.fields.values()}
@@ -33,7 +39,7 @@ def _nulls(partitions: list[SizedSource]) -> Iterator[str]:
         if column.null_count and is_number(column.type) and (not picked or name in picked):
             is_null = column.is_null().to_numpy()
             is_null = is_null if view.indices is None else is_null[view.indices]
-            # A filter may have dropped them all.
+            # A filter may have dropped every row that has a null.
             chunks = (some for part in partitions for some in part.selection.chunks(_CHUNK_ROWS))
             if any(is_null[addresses].any() for addresses in chunks):
                 yield name

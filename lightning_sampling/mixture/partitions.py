@@ -1,13 +1,16 @@
-"""A source as one source for each value of a column, and how its weight is shared among those."""
+"""Divide a source into one source for each value of a column, and share its weight among them.
+
+With `partition_by: lang`, the source `web` becomes `web/de`, `web/en` and so on.
+"""
 
 import math
 from collections.abc import Callable, Mapping
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
-from lightning_sampling.config.partitions import OTHERS
-from lightning_sampling.config.source import SourceConfig
+from lightning_sampling.config.source import OTHER_PARTITIONS, SourceConfig
 from lightning_sampling.errors import SamplingError, listing, suggestion
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.plan.shares import tempered
@@ -16,7 +19,7 @@ from lightning_sampling.sources.selection import Selection
 
 
 def partitioned(name: str, rows: Selection, keys: KeyColumn | None) -> dict[str, Selection]:
-    """By the name of each that has rows, or the whole if there is no such column."""
+    """Return each partition that has rows, by name. Without `keys`, that is the source itself."""
     if keys is None:
         return {name: rows}
     parts = rows.grouped(keys.folder.name, lambda: keys.numbers(rows), len(keys.texts))
@@ -26,35 +29,52 @@ def partitioned(name: str, rows: Selection, keys: KeyColumn | None) -> dict[str,
 
 
 def among(rows: Selection, excluded: Ints) -> Ints:
-    """The excluded rows that a partition has. A history keeps each source's list."""
+    """Return the excluded rows that lie in a partition, since the history keeps a list for each."""
     return np.intersect1d(rows.origin_rows(rows.addresses()), excluded, assume_unique=True)
 
 
 def shares_of(
     source: SourceConfig, sizes: Mapping[str, int], worth: Callable[[str], Fraction]
 ) -> dict[str, Fraction]:
-    """Of what weights are shares of. `sizes` are the training samples of each partition."""
+    """Return each partition's fraction of its source, in the unit of `weigh_by`.
+
+    `sizes` has each partition's training samples, and `worth` gives its mean sample in that unit.
+    """
     rule, where = source.partition_weights, f"{source.where}.partition_weights.weights"
-    if rule.weights is None:
-        weights = {name: Fraction(size and size * worth(name)) for name, size in sizes.items()}
-        if heat := rule.temperature:
-            weights = {name: w and tempered(math.ceil(w), heat) for name, w in weights.items()}
+    weights = dict.fromkeys(sizes, Fraction(0))
+    if rule.weights is not None:
+        weights |= _stated_weights(source, rule.weights, sizes, where)
     else:
-        values = {name.removeprefix(f"{source.name}/"): name for name in sizes}
-        given = {key_text(value): weight for value, weight in rule.weights.items()}
-        for value in given.keys() - {*values, OTHERS}:
-            raise SamplingError(
-                f"{where}: {value!r} is no value in the column {source.partition_by!r}. "
-                f"{suggestion(value, values)}"
-            )
-        trained = {value: name for value, name in values.items() if sizes[name]}
-        if OTHERS not in given and (unset := sorted(trained.keys() - given.keys())):
-            raise SamplingError(
-                f"{where}: leaves out {listing(unset)}. Name those, or give '*' a weight for all "
-                "others, which may be 0."
-            )
-        weights = dict.fromkeys(sizes, Fraction(0))
-        weights |= {name: given[v if v in given else OTHERS] for v, name in trained.items()}
-    if not (total := sum(weights.values())) and any(sizes.values()):
+        for name, size in sizes.items():
+            if size:
+                weights[name] = size * worth(name)
+                if rule.temperature:
+                    weights[name] = tempered(math.ceil(weights[name]), rule.temperature)
+    total = sum(weights.values())
+    if not total and any(sizes.values()):
         raise SamplingError(f"{where}: gives no weight to a value with training rows. Raise one.")
     return {name: weight / (total or 1) for name, weight in weights.items()}
+
+
+def _stated_weights(
+    source: SourceConfig, stated: Mapping[Any, Fraction], sizes: Mapping[str, int], where: str
+) -> dict[str, Fraction]:
+    """Return the weight that the config gives each partition that has training rows."""
+    names = {name.removeprefix(f"{source.name}/"): name for name in sizes}
+    given = {key_text(value): weight for value, weight in stated.items()}
+    for value in given:
+        if value not in names and value != OTHER_PARTITIONS:
+            raise SamplingError(
+                f"{where}: {value!r} is no value in the column {source.partition_by!r}. "
+                f"{suggestion(value, names)}"
+            )
+    trained = {value: name for value, name in names.items() if sizes[name]}
+    if OTHER_PARTITIONS not in given and (unset := sorted(trained.keys() - given.keys())):
+        raise SamplingError(
+            f"{where}: leaves out {listing(unset)}. Name those, or give '*' a weight for all "
+            "others, which may be 0."
+        )
+    return {
+        name: given[value if value in given else OTHER_PARTITIONS]
+        for value, name in trained.items()
+    }

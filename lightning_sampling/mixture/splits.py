@@ -1,48 +1,57 @@
-"""Find the splits that a source's options name, keep them apart, and note what is left over."""
+"""Open the splits that a source's options name, keep them apart, and note what is left over."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 
 from lightning_sampling.config.module import Config
+from lightning_sampling.config.reading import SELF_SHARDED_SPLITS, SLICES, Reading
 from lightning_sampling.config.source import HoldOut, SourceConfig
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.files.split_words import SPLIT_OF, is_plainly_named, split_words
-from lightning_sampling.mixture.by_datasets import load_by_name
-from lightning_sampling.mixture.carving import SizedSplit, Split
+from lightning_sampling.mixture.carving import SizedSplit, Split, StreamedSplit
 from lightning_sampling.mixture.contents import Contents
-from lightning_sampling.mixture.overlap import Holders, Holding
+from lightning_sampling.mixture.hugging_face import load_by_name
+from lightning_sampling.mixture.overlap import Extent, Holders
 from lightning_sampling.mixture.slices import (
     Slice,
+    check_joinable,
     check_units,
-    count_left_out,
-    holdings_of,
-    read_slices,
-    sliced,
+    count_unsliced_rows,
+    extents_of_slices,
+    join_sized,
+    join_streams,
+    parse_slices,
+    split_names,
+    take_slices,
 )
 from lightning_sampling.storage.parts import Runner
 
 
 class Splits:
+    """The splits of one source. Each is opened once, however many options or slices name it."""
+
     def __init__(self, source: SourceConfig, config: Config, runner: Runner) -> None:
         self._source, self._contents = source, Contents(source, config, runner)
         self._opened: dict[str, Split] = {}
-        self._wholes: dict[str, Split] = {}
-        self._sliced: dict[str, SizedSplit] = {}
-        self._slices: list[Slice] = []
-        self._holders = Holders[tuple[str, str]]()
-        """Each split that is open, and the option that names it."""
+        """The splits that are open, by the name that the user gave."""
         self._used: set[str] = set()
+        """The same splits, by their names in `names`. A folder's `dev` is `validation` there."""
+        self._used_in_full: set[str] = set()
+        self._slices: list[Slice] = []
+        self._extents = Holders[tuple[str, str]]()
+        """The rows that are in use, each with the value and the name of the option that asked."""
 
     @property
     def names(self) -> list[str]:
+        """The names of the splits that the source's data has."""
         return list(self._contents.openers)
 
     def hold_out(self, role: str) -> HoldOut:
-        """A whole number is a split's name if there is such a split."""
+        """Return what a role is to get. A whole number is a name if there is such a split."""
         held = self._source.hold_out(role)[0]
-        named = (name for name in self.names if re.fullmatch(r"\d+(_\d+)*", name))
-        held = next((name for name in named if int(name) == held), held)
+        numeric = (name for name in self.names if re.fullmatch(r"\d+(_\d+)*", name))
+        held = next((name for name in numeric if int(name) == held), held)
         if held is not None and held == self._source.split:
             raise SamplingError(
                 f"{self._source.where}.{role}_split: {held} is also the training split. Name "
@@ -51,31 +60,38 @@ class Splits:
         return held
 
     def only(self, preferred: str) -> str:
-        """The split that a source with `split: null` means when it names none."""
-        fitting = [preferred] if preferred in self.names else self.names
-        if len(fitting) > 1:
+        """Return the split that a source with `split: null` means if it names none.
+
+        That is `preferred` if the data has it, and otherwise the data's only split.
+        """
+        if preferred in self.names:
+            return preferred
+        if len(self.names) > 1:
             raise SamplingError(
                 f"{self._source.where}.split: null leaves open which of {listing(self.names)} to "
                 "evaluate. Name one in val_split or test_split."
             )
-        return fitting[0]
+        return self.names[0]
 
-    def open(self, name: str, option: str) -> Split:
-        if self._is_slice(name):
-            # Even if it is open, since two roles may share only a split that has a name.
-            self._check_apart(name, option, split := self._slice(name, option))
+    def open(self, spec: str, option: str) -> Split:
+        """Open the split, slice or join that an option names, and check it for overlaps."""
+        if self._is_expression(spec):
+            split = self._open_expression(spec, option)
+            self._check_no_overlap(spec, option, split)
             return split
-        if name not in self._opened:
-            self._opened[name] = self._whole(name, option)
-            self._check_apart(name, option, self._opened[name])
-        return self._opened[name]
+        split = self._open_once(spec, option)
+        # Two roles may share a split that both name in full, so it is checked only once.
+        if spec not in self._used_in_full:
+            self._used_in_full.add(spec)
+            self._check_no_overlap(spec, option, split)
+        return split
 
     def notes(self) -> list[str]:
-        """What was found and is not used."""
+        """Return the preview's notes on the splits, rows and files that are not used."""
         contents = self._contents
-        in_folder, read = contents.in_folder, contents.read
-        notes = list(contents.doubts)
-        unused = {name: in_folder.get(name) for name in self.names if name not in self._used}
+        folder_splits = contents.folder_splits
+        notes = list(contents.notes)
+        unused = {name: folder_splits.get(name) for name in self.names if name not in self._used}
         if unused:
             described = (
                 f"{name} ({listing((entry.inner for entry in found), 4)})" if found else name
@@ -86,104 +102,128 @@ class Splits:
                 f"Splits that are not used: {listing(described)}. Name one in val_split or "
                 f"test_split{fix}."
             )
-        for name, split in self._sliced.items():
-            slices = [each for each in self._slices if each.split == name]
-            if name not in self._opened and (count := count_left_out(slices, len(split.rows))):
-                notes.append(f"Rows of {name} that are in no slice: {count:,}.")
-        for name, found in in_folder.items():
-            # Such as unit_test_writing.jsonl, where the word may mean something else.
-            doubtful = [entry.inner for entry in found if not is_plainly_named(entry)]
-            if doubtful and name not in unused and name != "train":
-                notes.append(f"Taken for {name} by a word in the name: {listing(doubtful, 4)}.")
-        # Where `val_split: val` takes val/ and leaves dev/.
-        left = (entry for name in self._used for entry in in_folder.get(name, ()))
-        unread = contents.unread + [e.inner for e in left if read and e.place not in read]
-        return notes + [f"Not read: {listing(unread)}."] * bool(unread)
+        for name in dict.fromkeys(each.split for each in self._slices):
+            split = self._opened[name]
+            if isinstance(split, SizedSplit) and name not in self._used_in_full:
+                slices = [each for each in self._slices if each.split == name]
+                if count := count_unsliced_rows(slices, len(split.rows)):
+                    notes.append(f"Rows of {name} that are in no slice: {count:,}.")
+        for name, found in folder_splits.items():
+            # In a name such as unit_test_writing.jsonl, the word may mean something else.
+            ambiguous = [entry.inner for entry in found if not is_plainly_named(entry)]
+            if ambiguous and name not in unused and name != "train":
+                notes.append(f"Taken for {name} by a word in the name: {listing(ambiguous, 4)}.")
+        unread = list(contents.unread)
+        if contents.opened_places:
+            # `val_split: val` takes val/ and leaves dev/, though both count as `validation`.
+            in_used = (entry for name in self._used for entry in folder_splits.get(name, ()))
+            unread += [
+                entry.inner for entry in in_used if entry.place not in contents.opened_places
+            ]
+        if unread:
+            notes.append(f"Not read: {listing(unread)}.")
+        return notes
 
     @property
-    def _loaded_by_name(self) -> str | None:
-        """`datasets` slices such a path itself, and numbers each slice's rows from 0."""
+    def _path_that_datasets_slices(self) -> str | None:
+        """The path, if `datasets` loads it. That library numbers each slice's rows from 0."""
         return None if isinstance(self._source.path, Mapping) else self._contents.loaded_by_name
 
-    def _is_slice(self, name: str) -> bool:
-        return name not in self._contents.openers and ("[" in name or "+" in name)
+    def _is_expression(self, spec: str) -> bool:
+        """Return whether an option's value slices or joins splits, and is not the name of one."""
+        return spec not in self._contents.openers and ("[" in spec or "+" in spec)
 
-    def _whole(self, name: str, option: str) -> Split:
-        if name not in self._wholes:
-            self._wholes[name] = self._open(name, option)
-        return self._wholes[name]
+    def _open_once(self, name: str, option: str) -> Split:
+        if name not in self._opened:
+            self._opened[name] = self._open_by_name(name, option)
+        return self._opened[name]
 
-    def _open(self, name: str, option: str) -> Split:
-        if name in self._contents.openers:
+    def _open_by_name(self, name: str, option: str) -> Split:
+        contents = self._contents
+        if name in contents.openers:
             self._used.add(name)
-            return self._contents.openers[name]()
-        usual = SPLIT_OF.get(name, "")
-        if found := [e for e in self._contents.in_folder.get(usual, ()) if name in split_words(e)]:
-            self._used.add(usual)
-            if self._contents.loaded_by_name:
-                return self._contents.openers[usual]()
-            return self._contents.of_files(found)
+            return contents.openers[name]()
+        # A folder's split may also be named by the word in its files' names, such as `dev`.
+        standard = SPLIT_OF.get(name, "")
+        if found := [e for e in contents.folder_splits.get(standard, ()) if name in split_words(e)]:
+            self._used.add(standard)
+            if contents.loaded_by_name:
+                return contents.openers[standard]()
+            return contents.open_found(found)
         raise SamplingError(
             f"{self._source.where}.{option}: there is no split {name!r}, only "
             f"{listing(self.names)}. Name one of them, or map split names to the data."
         )
 
-    def _slice(self, spec: str, option: str) -> Split:
-        where = f"{self._source.where}.{option}"
-        if self._source.streaming and self._loaded_by_name and "[" not in spec:
-            # `datasets` can stream whole splits one after another.
-            wholes = [self._whole(name.strip(), option) for name in spec.split("+")]
-            return self._by_datasets(spec, [held for whole in wholes for held in whole.holdings])
-
-        def size_of(name: str) -> int:
-            whole = None if self._source.streaming else self._whole(name, option)
-            if not isinstance(whole, SizedSplit):
-                raise SamplingError(
-                    f"{where}: {spec!r} needs random access and a length, which a stream has not. "
-                    "Name one whole split, and take its first rows with limit or a whole number in "
-                    "val_split."
-                )
-            self._sliced[name] = whole
-            return len(whole.rows)
-
-        self._slices += (slices := read_slices(spec, where, size_of))
-        if self._loaded_by_name:
-            return self._by_datasets(spec, holdings_of(slices, self._sliced))
+    def _open_expression(self, spec: str, option: str) -> Split:
+        where, names = f"{self._source.where}.{option}", split_names(spec)
+        splits = {name: self._open_once(name, option) for name in names}
+        sized = {name: split for name, split in splits.items() if isinstance(split, SizedSplit)}
+        if len(sized) < len(splits):
+            return self._join_streams(spec, where, [(name, splits[name]) for name in names])
+        slices = parse_slices(spec, where, {name: len(split.rows) for name, split in sized.items()})
+        self._slices += slices
+        if path := self._path_that_datasets_slices:
+            return self._load_with_datasets(path, spec, extents_of_slices(slices, sized))
         check_units(spec, where)
-        return sliced(slices, self._sliced, where)
+        check_joinable(sized, where)
+        return take_slices(self._join_sized(list(sized.values())), slices, sized)
 
-    def _by_datasets(self, spec: str, holdings: list[Holding]) -> Split:
-        dataset = load_by_name(self._source, str(self._loaded_by_name), split=spec)
-        return replace(self._contents.wrap(dataset, True), holdings=holdings)
+    def _join_sized(self, splits: list[SizedSplit]) -> SizedSplit:
+        if len(splits) == 1:
+            return splits[0]
+        if not self._source.on_demand:
+            return join_sized(splits)
+        # Blocks are numbered and shuffled over all files of a split, so those are opened as one.
+        joined = self._contents.open_files([file for s in splits for file in s.files or ()])
+        assert isinstance(joined, SizedSplit)
+        return replace(joined, classes=splits[0].classes)
 
-    def _check_apart(self, name: str, option: str, split: Split) -> None:
+    def _join_streams(self, spec: str, where: str, splits: list[tuple[str, Split]]) -> Split:
+        if "[" in spec:
+            raise SLICES.error(Reading.STREAMED, f"{where}: {spec!r}")
+        if self._source.self_sharding:
+            raise SELF_SHARDED_SPLITS.error(Reading.STREAMED, f"{where}: {spec!r}")
+        if path := self._path_that_datasets_slices:
+            extents = [extent for _, split in splits for extent in split.holdings]
+            return self._load_with_datasets(path, spec, extents)
+        check_joinable(dict(splits), where)
+        return join_streams([(name, s) for name, s in splits if isinstance(s, StreamedSplit)])
+
+    def _load_with_datasets(self, path: str, spec: str, extents: list[Extent]) -> Split:
+        dataset = load_by_name(self._source, path, split=spec)
+        return replace(self._contents.open_dataset(dataset, is_by_name=True), holdings=extents)
+
+    def _check_no_overlap(self, spec: str, option: str, split: Split) -> None:
+        """Raise if a split repeats rows, or shares some with a split that another option names."""
         if option == "predict_split":
             return  # Nothing is learned or scored from those rows, so any will do.
         source = self._source
         holds_out = any(not isinstance(self.hold_out(r), str | None) for r in ("val", "test"))
-        may_repeat = not self._is_slice(name) or (
-            self._loaded_by_name and not (option == "split" and holds_out)
+        # `datasets` may give a row twice, as in `train+train`, unless some are held out of those.
+        may_repeat = not self._is_expression(spec) or (
+            self._path_that_datasets_slices and not (option == "split" and holds_out)
         )
-        for holding in split.holdings:
-            for (other, of_option), _ in self._holders.sharing([holding]):
-                if of_option == option:
+        for extent in split.holdings:
+            for (other_spec, other_option), _ in self._extents.sharing([extent]):
+                if other_option == option:
                     if may_repeat:
                         continue
                     risk = "held-out rows would leak" if holds_out else "rows would be repeated"
                     problem = f"itself, so {risk}"
-                elif self._is_slice(name) or self._is_slice(other):
-                    which = "the training split" if of_option == "split" else of_option
-                    problem = f"{which} {other!r}, so held-out rows would leak"
+                elif self._is_expression(spec) or self._is_expression(other_spec):
+                    which = "the training split" if other_option == "split" else other_option
+                    problem = f"{which} {other_spec!r}, so held-out rows would leak"
                 elif source.path is None:
-                    # One object on both sides is a way to debug, and gets a warning.
+                    # Evaluating the object that is trained on is a way to debug. It gets a warning.
                     continue
                 else:
                     raise SamplingError(
-                        f"{source.where}.path: {holding.name} is in both {other} and {name}, so "
-                        "held-out rows would leak. Give each file to one split."
+                        f"{source.where}.path: {extent.name} is in both {other_spec} and {spec}, "
+                        "so held-out rows would leak. Give each file to one split."
                     )
                 raise SamplingError(
-                    f"{source.where}.{option}: {name!r} overlaps {problem}. Name each row once, "
+                    f"{source.where}.{option}: {spec!r} overlaps {problem}. Name each row once, "
                     "as in split: train[:80%] with val_split: train[80%:], or hold out a share."
                 )
-            self._holders.add((name, option), [holding])
+            self._extents.add((spec, option), [extent])

@@ -1,4 +1,8 @@
-"""Class labels: which columns name their classes, and giving a row other numbers for them."""
+"""Find the columns that hold class labels, and give those labels other numbers.
+
+>>> Renumbering(("objects", "kind"), [2, 0])({"objects": [{"kind": 0}, {"kind": 1}, {"kind": -1}]})
+{'objects': [{'kind': 2}, {'kind': 0}, {'kind': -1}]}
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -12,97 +16,110 @@ from torch.utils.data import Subset
 from lightning_sampling.sources.randomness import borrowed
 
 _PROBED_ROWS = 32
-_MOST_LABELS = 1 << 14
-"""An array with more values is a picture or a sound."""
+_MOST_LABELS_IN_ARRAY = 1 << 14
+"""An array with more values than this is taken for a picture or a sound."""
 _UNLABELLED = {-1, -100}
 
 Column = tuple[str | int, ...]
-"""The keys or positions that lead to it in a row. Lists are passed through."""
+"""The keys or tuple positions that lead to a value in a row. They apply to each item of a list."""
 Classes = dict[Column, list[str]]
+"""The names of the classes by number, for each column that holds labels."""
 
 
 def declared_in(feature: Any, column: Column = ()) -> Classes:
-    """In a Hugging Face dataset's features."""
+    """Return the classes that the features of a Hugging Face dataset declare, at any depth."""
     if isinstance(feature, datasets.ClassLabel):
         return {column: list(feature.names)}
     if isinstance(feature, Mapping):
-        inner = (declared_in(held, (*column, key)) for key, held in feature.items())
+        inner = (declared_in(child, (*column, key)) for key, child in feature.items())
         return {path: names for classes in inner for path, names in classes.items()}
     return declared_in(feature.feature, column) if hasattr(feature, "feature") else {}
 
 
-def classes_of(dataset: Any) -> Classes:
+def find_classes(dataset: Any) -> Classes:
+    """Return the classes that a Hugging Face or torchvision dataset names."""
     if isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
         declared = declared_in(dataset.features).items()
-        return {column: names for column, names in declared if not _is_reset(dataset, column)}
+        return {
+            column: names
+            for column, names in declared
+            if not _transform_changes_labels(dataset, column)
+        }
     if isinstance(dataset, Subset):
-        return classes_of(dataset.dataset)
-    # How torchvision's datasets name the classes of their (image, label) rows.
+        return find_classes(dataset.dataset)
+    # This is how torchvision's datasets name the classes of their (image, label) rows.
     numbers = getattr(dataset, "class_to_idx", None)
     if not isinstance(numbers, Mapping) or getattr(dataset, "target_transform", None):
         return {}
     names = sorted(numbers, key=numbers.__getitem__)
-    is_list = [numbers[name] for name in names] == list(range(len(names)))
-    return {(1,): list(map(str, names))} if is_list else {}
+    is_consecutive = [numbers[name] for name in names] == list(range(len(names)))
+    return {(1,): list(map(str, names))} if is_consecutive else {}
 
 
-def _is_reset(dataset: Any, column: Column) -> bool:
-    """Whether the dataset's own `with_transform` gives the column other numbers."""
+def _transform_changes_labels(dataset: Any, column: Column) -> bool:
+    """Return whether the dataset's own `with_transform` gives the column other numbers."""
     if not isinstance(dataset, datasets.Dataset) or dataset.format["type"] != "custom":
         return False
-    some = list(range(0, len(dataset), max(len(dataset) // _PROBED_ROWS, 1)))
-    stored = dataset.with_format(None, columns=[column[0]]).__getitems__(some)
+    indices = list(range(0, len(dataset), max(len(dataset) // _PROBED_ROWS, 1)))
+    stored = dataset.with_format(None, columns=[column[0]]).__getitems__(indices)
     with borrowed(0):
-        given = list(labels_in(dataset.__getitems__(some), column))
-    return bool(given) and given != list(labels_in(stored, column))
+        given = list(iter_labels(dataset.__getitems__(indices), column))
+    return bool(given) and given != list(iter_labels(stored, column))
 
 
 class Renumbering(NamedTuple):
+    """A function that returns a row with other numbers for the labels in one column."""
+
     column: Column
     numbers: list[int]
-    """By a class's own number. Other values, such as -1 for no label, stay."""
+    """The new number for each old one. Other values, such as -1 for no label, stay."""
 
     def __call__(self, row: Any) -> Any:
-        return self._changed(row, self.column)
+        return self._renumber(row, self.column)
 
-    def _changed(self, value: Any, steps: Column) -> Any:
-        if steps and isinstance(value, Mapping) and steps[0] in value:
-            return {**value, steps[0]: self._changed(value[steps[0]], steps[1:])}
-        if steps and type(value) is tuple:
+    def _renumber(self, value: Any, path: Column) -> Any:
+        if path and isinstance(value, Mapping) and path[0] in value:
+            return {**value, path[0]: self._renumber(value[path[0]], path[1:])}
+        if path and type(value) is tuple:
             cells = enumerate(value)
-            return tuple(self._changed(v, steps[1:]) if at == steps[0] else v for at, v in cells)
+            return tuple(self._renumber(v, path[1:]) if at == path[0] else v for at, v in cells)
         if isinstance(value, list):
-            return [self._changed(item, steps) for item in value]
+            return [self._renumber(item, path) for item in value]
         if isinstance(value, torch.Tensor):
-            return value.new_tensor(self._changed(value.tolist(), steps))
+            return value.new_tensor(self._renumber(value.tolist(), path))
         if isinstance(value, np.ndarray | np.generic):
-            return np.asarray(self._changed(value.tolist(), steps), value.dtype)[()]
-        is_class = not steps and type(value) is int and 0 <= value < len(self.numbers)
+            return np.asarray(self._renumber(value.tolist(), path), value.dtype)[()]
+        is_class = not path and type(value) is int and 0 <= value < len(self.numbers)
         return self.numbers[value] if is_class else value
 
 
-def labels_in(value: Any, steps: Column) -> Iterator[Any]:
-    if steps and isinstance(value, Mapping) and steps[0] in value:
-        yield from labels_in(value[steps[0]], steps[1:])
-    elif steps and type(value) is tuple and steps[0] in range(len(value)):
-        yield from labels_in(value[int(steps[0])], steps[1:])
+def iter_labels(value: Any, path: Column) -> Iterator[Any]:
+    """Yield each label that a row has in a column, also from lists and arrays."""
+    if path and isinstance(value, Mapping) and path[0] in value:
+        yield from iter_labels(value[path[0]], path[1:])
+    elif path and type(value) is tuple and path[0] in range(len(value)):
+        yield from iter_labels(value[int(path[0])], path[1:])
     elif isinstance(value, list):
-        yield from (label for item in value for label in labels_in(item, steps))
+        yield from (label for item in value for label in iter_labels(item, path))
     elif hasattr(value, "tolist"):
-        yield from labels_in(value.tolist(), steps)
-    elif not steps:
+        yield from iter_labels(value.tolist(), path)
+    elif not path:
         yield value
 
 
-def columns_of(value: Any, number: int, column: Column = ()) -> set[Column]:
-    """Those of a row in which every label is this number."""
+def find_label_columns(value: Any, number: int, column: Column = ()) -> set[Column]:
+    """Return the columns of a row in which every label is `number`, apart from missing ones."""
     if isinstance(value, Mapping) or type(value) is tuple:
         cells = value.items() if isinstance(value, Mapping) else enumerate(value)
-        return {found for key, cell in cells for found in columns_of(cell, number, (*column, key))}
+        return {
+            found
+            for key, cell in cells
+            for found in find_label_columns(cell, number, (*column, key))
+        }
     if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
-        return set.intersection(*(columns_of(item, number, column) for item in value))
-    if math.prod(getattr(value, "shape", ())) > _MOST_LABELS:
+        return set.intersection(*(find_label_columns(item, number, column) for item in value))
+    if math.prod(getattr(value, "shape", ())) > _MOST_LABELS_IN_ARRAY:
         return set()
-    labels = list(labels_in(value, ()))
-    is_whole = all(type(label) is int for label in labels)
-    return {column} if is_whole and set(labels) - _UNLABELLED == {number} else set()
+    labels = list(iter_labels(value, ()))
+    are_integers = all(type(label) is int for label in labels)
+    return {column} if are_integers and set(labels) - _UNLABELLED == {number} else set()

@@ -1,4 +1,4 @@
-"""Users' datasets as rows."""
+"""Read a map-style dataset or a Hugging Face `Dataset` as rows."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
+import datasets
 import numpy as np
 import pyarrow as pa
 from torch import Tensor
@@ -16,21 +17,21 @@ from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.storage.fingerprint import examine, fingerprint
 from lightning_sampling.storage.mapped import MappedFiles
-from lightning_sampling.storage.rows import Rows
+from lightning_sampling.storage.rows import ArrowView, Rows, undecoded
 
 _PROBED_LABELS = 32
 _MOST_FILES = 10_000
-"""Of a dataset's list of files, as many as are checked for changes at each start."""
+"""How many of the files that a dataset lists are checked for changes at each start."""
 
 
 class DatasetRows(Rows):
-    """Anything with `__len__` and `__getitem__`."""
+    """The rows of any object with `__len__` and `__getitem__`."""
 
     def __init__(self, where: str, dataset: Any, is_custom: bool = False) -> None:
         self._dataset, self._where = dataset, where
         self._size = len(dataset)
         self.custom_dataset = dataset if is_custom else None
-        self._files = mapped_files(where, [dataset, *getattr(dataset, "__dict__", {}).values()])
+        self._files = watch_memmaps(where, [dataset, *getattr(dataset, "__dict__", {}).values()])
 
     def __len__(self) -> int:
         return self._size
@@ -49,32 +50,39 @@ class DatasetRows(Rows):
         return list(rows)
 
     def column(self, column: str | int) -> pa.ChunkedArray | None:
-        """torchvision's datasets list their labels, which saves decoding every picture."""
+        """Return the labels that a torchvision dataset lists, so that no picture is decoded."""
         labels, pairs = (getattr(self._dataset, name, ()) for name in ("targets", "samples"))
         if isinstance(pairs, list) and all(type(p) is tuple and len(p) == 2 for p in pairs):
-            # What a folder of pictures serves. Whoever corrects those may leave `targets` stale.
+            # `ImageFolder` serves `samples`. A user who corrects those may leave `targets` stale.
             labels = [label for _, label in pairs]
         has_labels = isinstance(labels, list | np.ndarray | Tensor) and len(labels) == self._size
         if str(column) != "1" or not has_labels:
             return None
-        some = np.linspace(0, self._size - 1, _PROBED_LABELS, dtype=np.int64)
+        # The list is trusted only if some rows really have those labels.
+        probed = np.linspace(0, self._size - 1, _PROBED_LABELS, dtype=np.int64)
         with borrowed(0), suppress(Exception):
             labels = np.asarray(labels)
-            if labels.ndim == 1 and [row[1] for row in self.read(some)] == labels[some].tolist():
+            if (
+                labels.ndim == 1
+                and [row[1] for row in self.read(probed)] == labels[probed].tolist()
+            ):
                 return pa.chunked_array([labels])
         return None
 
     @cached_property
     def identity(self) -> str:
         # An object may keep its rows elsewhere, so the files that it names and a few rows count.
-        named = getattr(self._dataset, "__dict__", {}).values()
-        paths = dict.fromkeys(p for value in named for p in islice(_paths(value), _MOST_FILES))
+        attributes = getattr(self._dataset, "__dict__", {}).values()
+        paths = dict.fromkeys(
+            p for value in attributes for p in islice(_find_paths(value), _MOST_FILES)
+        )
         stats = [os.stat(path) for path in paths if os.path.isfile(path)]
         with borrowed(0):
             examined = examine(self._dataset)
         examined.warn_of_unseen(self._where)
         probes = []
-        for index in sorted({0, self._size // 2, self._size - 1}) if self._size else ():
+        probed = sorted({0, self._size // 2, self._size - 1}) if self._size else []
+        for index in probed:
             # A broken row is reported, with its number, if and when it is really used.
             with borrowed(0), suppress(Exception):
                 probes += self.read(ints([index]))
@@ -82,20 +90,81 @@ class DatasetRows(Rows):
         return fingerprint(examined.identity(), files, self._size, probes)
 
 
-def mapped_files(where: str, held: Iterable[Any]) -> MappedFiles | None:
-    """Those of any read-only memory maps among these."""
-    maps = [str(a.filename) for a in held if isinstance(a, np.memmap) and a.mode in ("r", "c")]
+class HuggingFaceRows(DatasetRows):
+    """The rows of a Hugging Face `Dataset`, with a view of its Arrow table where that is exact."""
+
+    def __init__(self, where: str, dataset: datasets.Dataset) -> None:
+        gives_tables = dataset.format["type"] in ("arrow", "pandas", "polars")
+        is_custom = dataset.format["type"] == "custom"
+        super().__init__(where, dataset.with_format(None) if gives_tables else dataset, is_custom)
+        blocks = [
+            (len(tables[0]), [table.path for table in tables if hasattr(table, "path")])
+            for tables in _table_blocks(dataset)
+        ]
+        is_mapped = any(paths for _, paths in blocks)
+        self._files = MappedFiles(where, blocks, is_mapped_for_good=True) if is_mapped else None
+
+    def check(self, indices: Ints | None) -> None:
+        if self._files and indices is not None and self._indices is not None:
+            indices = self._indices[indices]
+        super().check(indices)
+
+    @cached_property
+    def identity(self) -> str:
+        # The dataset's format may hold a function of the user's.
+        with borrowed(0):
+            examined = examine(self._dataset)
+        examined.warn_of_unseen(self._where)
+        return examined.identity()
+
+    @cached_property
+    def arrow(self) -> ArrowView | None:
+        dataset = self._dataset
+        shown = dataset.format["columns"] or []
+        is_plain = dataset.format["type"] is None and set(shown) == set(dataset.column_names)
+        if type(dataset) is not datasets.Dataset or not is_plain:
+            return None
+        table = dataset.data.table.select(undecoded(dataset.features))
+        return ArrowView(table, dataset.column_names, self._indices, self._files)
+
+    @cached_property
+    def _indices(self) -> Ints | None:
+        """Where each row lies in the table, if the dataset was shuffled or selected from."""
+        indices = self._dataset._indices
+        return None if indices is None else indices.column(0).to_numpy().view(np.int64)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("arrow", "_indices")}
+
+
+def fully_used_files(dataset: datasets.Dataset) -> list[str]:
+    """Return a dataset's Arrow files, or none if it has only some of their rows."""
+    tables = (table for tables in _table_blocks(dataset) for table in tables)
+    steps = (step for table in tables for step, *_ in getattr(table, "replays", ()))
+    is_subset = dataset._indices is not None or "slice" in steps
+    return [] if is_subset else [file["filename"] for file in dataset.cache_files]
+
+
+def watch_memmaps(where: str, values: Iterable[Any]) -> MappedFiles | None:
+    """Return a check for changes to the files of any read-only memory maps among the values."""
+    maps = [str(a.filename) for a in values if isinstance(a, np.memmap) and a.mode in ("r", "c")]
     return MappedFiles(where, [(0, maps)], is_mapped_for_good=True) if maps else None
 
 
-def _paths(value: Any, depth: int = 5) -> Iterator[str | os.PathLike[str]]:
-    """What may be a file's name, also in `(path, label)` pairs and in the datasets it wraps."""
+def _find_paths(value: Any, depth: int = 5) -> Iterator[str | os.PathLike[str]]:
+    """Yield whatever may name a file, also from `(path, label)` pairs and from wrapped datasets."""
     if isinstance(value, str | os.PathLike):
         yield value
     elif depth and type(value) in (list, tuple):
         # A long list of numbers need not be searched to its end.
-        for held in value[: _MOST_FILES if value and type(value[0]) not in (int, float) else 8]:
-            yield from _paths(held, depth - 1)
+        is_numeric = bool(value) and type(value[0]) in (int, float)
+        for item in value[: 8 if is_numeric else _MOST_FILES]:
+            yield from _find_paths(item, depth - 1)
     elif depth and isinstance(value, Dataset):
-        for held in vars(value).values():
-            yield from _paths(held, depth - 1)
+        for attribute in vars(value).values():
+            yield from _find_paths(attribute, depth - 1)
+
+
+def _table_blocks(dataset: datasets.Dataset) -> list[list[Any]]:
+    """Return the tables that a dataset is concatenated from: a list for each range of rows."""
+    return list(getattr(dataset.data, "blocks", [[dataset.data]]))

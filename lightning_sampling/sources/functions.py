@@ -1,4 +1,8 @@
-"""Turn import paths and `_target_` configs into the objects that they name."""
+"""Turn import paths and `_target_` configs into the objects that they name.
+
+>>> resolve("math.sqrt", "sources.web.map")(9)
+3.0
+"""
 
 import inspect
 import pkgutil
@@ -11,6 +15,7 @@ from lightning_sampling.config.options import is_target
 from lightning_sampling.errors import SamplingError, brief, cause, harmless
 
 Function = Callable[[Any], Any]
+"""A user's function of one row, or of one batch of rows."""
 
 
 def build(value: Any, where: str, **overrides: Any) -> Any:
@@ -29,11 +34,16 @@ def build(value: Any, where: str, **overrides: Any) -> Any:
 
 
 def resolve(value: Any, where: str) -> Function | None:
+    """Return the function that an option such as `map` gives, or None if it is not set.
+
+    A `_target_` that is a class or a factory is called to make the function. One that is a function
+    and still lacks an argument gets the config's arguments along with each row.
+    """
     if value is None:
         return None
     if isinstance(value, str):
         function = _import(value, where)
-    elif is_target(value) and _awaits_row(value, where):
+    elif is_target(value) and _takes_row_itself(value, where):
         function = build(value, where, _partial_=True)
     else:
         function = build(value, where)
@@ -42,8 +52,8 @@ def resolve(value: Any, where: str) -> Function | None:
     return function  # type: ignore[no-any-return]
 
 
-def _awaits_row(config: Mapping[str, Any], where: str) -> bool:
-    """Whether the target is the function itself, not a class or factory that makes one."""
+def _takes_row_itself(config: Mapping[str, Any], where: str) -> bool:
+    """Return whether a target is the row function itself, and not a factory that makes one."""
     target = config["_target_"]
     target = _import(target, f"{where}._target_") if isinstance(target, str) else target
     if not inspect.isfunction(target):

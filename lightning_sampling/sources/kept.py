@@ -1,4 +1,4 @@
-"""Rows that are kept in memory and handed out many times."""
+"""Hand out copies of rows that are kept in memory, so that a user's function may edit them."""
 
 import copy
 from typing import Any
@@ -9,14 +9,15 @@ from lightning_sampling.sources.datasets import DatasetRows
 _SCALARS = {str, bytes, int, float, bool, type(None)}
 
 
-class KeptRows(DatasetRows):
-    """A stream gives its held-out rows only once, so whoever edits them gets a copy."""
+class InMemoryRows(DatasetRows):
+    """A list of rows that cannot be read again, such as those that a stream holds out."""
 
     def read(self, indices: Ints) -> list[Any]:
         return list(map(copied, super().read(indices)))
 
 
 def copied(value: Any) -> Any:
+    """Return a deep copy of a row. For plain values this is much quicker than `deepcopy`."""
     if type(value) is dict:
         return {key: copied(item) for key, item in value.items()}
     if type(value) is list:
@@ -24,5 +25,5 @@ def copied(value: Any) -> Any:
     try:
         return value if type(value) in _SCALARS else copy.deepcopy(value)
     except (TypeError, RuntimeError):
-        # An audio decoder, say, which is only read from.
+        # What cannot be copied, such as an audio decoder, is only read from.
         return value

@@ -1,6 +1,7 @@
 import random
 import warnings
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import datasets
@@ -9,6 +10,7 @@ import pytest
 
 from lightning_sampling import SamplingDataModule, SamplingError
 
+from support.blocks import write_groups
 from support.data import Numbers, flat, ids, read_all, write_jsonl, write_shards
 from support.training import check_every_resume
 
@@ -156,12 +158,76 @@ def test_splits_that_differ_are_not_joined():
             read_all(source)
 
 
-def test_a_stream_is_refused(repository):
+def test_a_stream_cannot_be_sliced(repository):
     iterable = datasets.Dataset.from_list(numbers(9)).to_iterable_dataset()
     streams = [of_kind(kind) | {"streaming": True} for kind in ("folder", "saved", "hub")]
     for source in (*streams, {"dataset": iterable}):
         with pytest.raises(SamplingError, match="s.split: .* which a stream has not"):
             read_all(source | BY_TIME | {"max_samples": 3})
+
+
+WAYS = {"cached": {}, "streamed": {"streaming": True}, "on demand": {"on_demand": True}}
+
+
+@pytest.fixture
+def two_splits():
+    write_groups("a", files=2, groups=20, rows=2)
+    write_groups("b", files=1, groups=20, rows=1, start=80)
+    return {"path": {"a": "a", "b": "b"}}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_splits_are_joined_in_every_way_of_reading(way, two_splits):
+    source = two_splits | WAYS[way]
+    assert read_ids(source | {"split": "b+a"}) == [*range(80, 100), *range(80)]
+    data = SamplingDataModule({"s": source | {"split": "a+b", "val_split": 10}}, 16)
+    assert sorted(ids(data.train_dataloader()) + ids(data.val_dataloader())) == list(range(100))
+    evaluated = SamplingDataModule({"s": source | {"split": None, "test_split": "a+b"}}, 16)
+    assert ids(evaluated.test_dataloader()) == list(range(100))
+    for roles in ({"split": "a+b", "val_split": "b"}, {"split": "a+a"}):
+        with pytest.raises(SamplingError, match="overlaps"):
+            read_all(source | roles)
+
+
+def test_slices_on_demand_have_the_numbers_of_cached_ones(two_splits):
+    source = two_splits | {"split": "b[5:]+a[:7]+a[50:]", "val_split": "a[7:9]+b[:5]"}
+
+    def numbered(way):
+        data = SamplingDataModule({"s": source | WAYS[way]}, 16, shuffle=False)
+        loaders = data.train_dataloader(), data.val_dataloader()
+        return [(b["id"].tolist(), list(data.origin.rows)) for loader in loaders for b in loader]
+
+    assert numbered("on demand") == numbered("cached")
+
+
+def test_splits_with_other_columns_are_not_joined_on_demand(two_splits):
+    write_groups("b", files=1, width=1)
+    with pytest.raises(SamplingError, match="cannot join a and b, which differ in having blob"):
+        read_all(two_splits | {"split": "a+b", "on_demand": True})
+
+
+@pytest.mark.parametrize("way", ["streamed", "on demand"])
+def test_joined_splits_resume(way, two_splits):
+    def make():
+        return SamplingDataModule({"s": two_splits | WAYS[way] | {"split": "a+b"}}, 10)
+
+    expected, loader = ids(make().train_dataloader()), make().train_dataloader()
+    seen, resumed = ids(islice(loader, 7)), make().train_dataloader()
+    resumed.load_state_dict(loader.state_dict())
+    assert seen + ids(resumed) == expected
+
+
+def test_iterables_are_joined():
+    first, second = (datasets.Dataset.from_list(numbers(4, start)) for start in (0, 4))
+    splits = {"a": first.to_iterable_dataset(2), "b": second.to_iterable_dataset()}
+    source = {"dataset": splits, "split": "a+b", "max_samples": 8}
+    data = SamplingDataModule({"s": source}, 8, shuffle=False)
+    assert ids(data.train_dataloader()) == list(range(8))
+    assert data.origin.files[::2] == ["a, shard 0", "a, shard 1", "b, shard 0", "b, shard 0"]
+    with pytest.raises(SamplingError, match="'a\\+b' needs the whole stream"):
+        read_all(source | {"self_sharding": True})
+    with pytest.raises(SamplingError, match="differ in having a length"):
+        read_all(source | {"dataset": splits | {"b": second}})
 
 
 def test_a_hub_name_numbers_its_slices_from_zero(repository):
@@ -207,13 +273,13 @@ def test_unparsed_lines_keep_their_place_and_stay_out():
     assert ids(data.val_dataloader()) == [10, 11]
 
 
+@pytest.mark.filterwarnings("ignore:.*too few blocks")
+@pytest.mark.parametrize("way", ["cached", "on demand"])
 @pytest.mark.parametrize("lm", [None, {"max_length": 4}])
-def test_token_files_are_sliced_by_row(lm):
-    (
-        np.save("a.npy", np.arange(40).reshape(10, 4)),
-        np.save("b.npy", np.arange(40, 48).reshape(2, 4)),
-    )
-    roles = {"split": "train[2:5]+more", "val_split": "train[8:]"}
+def test_token_files_are_sliced_by_row(lm, way):
+    np.save("a.npy", np.arange(40).reshape(10, 4))
+    np.save("b.npy", np.arange(40, 48).reshape(2, 4))
+    roles = {"split": "train[2:5]+more", "val_split": "train[8:]", **WAYS[way]}
     data = SamplingDataModule({"s": {"path": {"train": "a.npy", "more": "b.npy"}} | roles}, lm=lm)
     trained, held = (
         sorted(flat(batch["input_ids"].flatten().tolist() for batch in loader))

@@ -101,8 +101,6 @@ def test_slices_and_named_splits():
     write_groups("other", 1, 2, start=1000)
     paths = {"train": "set", "validation": "other"}
     assert ids(on_demand(paths, val_split="validation").val_dataloader()) == [*range(1000, 1016)]
-    with pytest.raises(SamplingError, match="cannot join train, validation under on_demand"):
-        on_demand(paths, split="train+validation").setup("fit")
 
 
 def fails_on_five(row):
@@ -200,9 +198,8 @@ def test_a_poor_shuffle_is_warned_of(source, fix):
         ({"num_proc": 2}, {}, "s.num_proc: .* Use num_workers"),
         ({"streaming": True}, {}, "conflicts with on_demand"),
         ({"path": None, "dataset": [1]}, {}, "has no blocks to fetch"),
-        ({"path": "lab/corpus"}, {}, "Name the files, as in hf://"),
-        ({"load": {"format": "csv"}}, {}, "is csv, and on_demand reads only Parquet and token"),
-        ({}, {"bucketing": {"by": "id"}}, "bucketing needs the length of each"),
+        ({"load": {"format": "csv"}}, {}, "whose format is csv, has no index"),
+        ({}, {"bucketing": {"by": "id"}}, "bucketing: needs the length of each"),
         ({}, {"lm": {"max_length": 8, "packing": "concat"}}, "lm.packing: concat needs the length"),
         ({}, {"lm": {"max_length": 8, "overflow": "drop"}}, "would change their number"),
         ({"shuffle_blocks": 2}, {"shuffle": False}, "conflicts with shuffle: false"),

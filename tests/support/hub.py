@@ -1,21 +1,24 @@
-"""As much of the Hugging Face Hub as `hf://` needs, for one repository, `datasets/lab/corpus`."""
+"""As much of the Hugging Face Hub as `hf://` and `datasets` need, for `datasets/lab/corpus`."""
 
 import hashlib
 import json
 import re
 from contextlib import contextmanager
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 from support.server import Handler, serve
 
 
 class HubHandler(Handler):
+    def do_POST(self):
+        self.answer(with_body=True)
+
     def answer(self, with_body):
         server = self.server
         server.asked.append((self.command, self.path, self.headers))
         if status := server.fault(self.path, len(server.asked)):
             return self.send_error(status)
-        route = r"(?:/api)?/datasets/lab/corpus(?:/(\w+)/([^/]+)/?(.*))?"
+        route = r"(?:/api)?/datasets/lab/corpus(?:/([\w-]+)/([^/]+)/?(.*))?"
         if not (asked := re.fullmatch(route, self.path.partition("?")[0])):
             return self.reply(404, {"X-Error-Code": "RepoNotFound"}, b"")
         action, revision, path = asked[1], unquote(asked[2] or "main"), unquote(asked[3] or "")
@@ -24,20 +27,30 @@ class HubHandler(Handler):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"}, b"")
         files = server.commits[commit]
         if action == "resolve":
-            return self.send_file(files[path], {})
-        if action != "tree":
+            headers = {"X-Repo-Commit": commit}
+            if path not in files:
+                return self.reply(404, {**headers, "X-Error-Code": "EntryNotFound"}, b"")
+            etag = f'"{hashlib.sha1(files[path]).hexdigest()}"'
+            return self.send_file(files[path], {**headers, "ETag": etag})
+        if action not in ("tree", "paths-info"):
             return self.reply(200, {}, json.dumps({"id": "lab/corpus", "sha": commit}).encode())
         is_recursive = "recursive=true" in self.path.lower()
         entries = [
             {"type": "file", "path": name, "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
             for name, body in files.items()
         ]
-        folders = {name.rpartition("/")[0] for name in files} - {""}
+        folders = {name[: slash.start()] for name in files for slash in re.finditer("/", name)}
         entries += [{"type": "directory", "path": name, "oid": "0"} for name in folders]
+        if action == "paths-info":
+            wanted = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            found = [entry for entry in entries if entry["path"] in wanted["paths"]]
+            self.reply(200, {}, body := json.dumps(found).encode())
+            return self.wfile.write(body)
         entries = [
             entry
             for entry in entries
-            if entry["path"].rpartition("/")[0] == path or (is_recursive and not path)
+            if entry["path"].rpartition("/")[0] == path
+            or (is_recursive and entry["path"].startswith(path and f"{path}/"))
         ]
         if not entries:
             return self.reply(404, {"X-Error-Code": "EntryNotFound"}, b"")

@@ -1,0 +1,380 @@
+"""The three ways to read a source, and the one table of what each does not support.
+
+The errors and the table in docs/large-data.md both come from `FEATURES`. Whatever has no row there
+works in all three ways. A row needs a reason in the data, such as that a stream has no length.
+
+>>> print(SLICES.error(Reading.STREAMED, "sources.web.split: 'train[:80%]'"))  # doctest: +ELLIPSIS
+sources.web.split: 'train[:80%]' needs random access and a length, which a stream has not. Name ...
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lightning_sampling.config.source import SourceConfig
+from lightning_sampling.errors import SamplingError, brief
+
+if TYPE_CHECKING:
+    from lightning_sampling.config.module import Config
+
+
+class Reading(Enum):
+    """A way to read a source. A dataset with random access counts as cached."""
+
+    CACHED = "cached"
+    STREAMED = "streamed"
+    ON_DEMAND = "on demand"
+
+
+class Refusal(NamedTuple):
+    """Why a feature cannot work, and what to do about it."""
+
+    reason: str
+    """The rest of a sentence whose subject is the feature. `{source}` stands for the source."""
+    fix: str
+
+
+FindUse = Callable[[SourceConfig, "Config"], str | None]
+"""A function that returns the config path and value that ask for a feature, if any do."""
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One row of the table: something that a user may ask for, and the ways that refuse it."""
+
+    label: str
+    refusals: Mapping[Reading, Refusal]
+    find_use: FindUse | None = None
+    """None where only the data shows that the feature is used. Its reader then raises `error`."""
+
+    def error(self, reading: Reading, subject: str, source: str = "the source") -> SamplingError:
+        """Return the error for a use of this feature. `subject` names the option or the file."""
+        reason, fix = self.refusals[reading]
+        return SamplingError(f"{subject} {reason.format(source=source)}. {fix}")
+
+
+def check_reading(source: SourceConfig, config: "Config", *, is_stream: bool) -> None:
+    """Raise if the config asks for something that the source's way of reading does not support.
+
+    The constructor calls this where it can tell whether the source is a stream. For a `_target_`
+    or a mapping of splits, that is known only at setup.
+    """
+    if source.on_demand:
+        reading = Reading.ON_DEMAND
+    elif is_stream:
+        reading = Reading.STREAMED
+    else:
+        reading = Reading.CACHED
+    if source.streaming not in (None, is_stream):
+        problem = (
+            "cannot hold for an iterable dataset"
+            if is_stream
+            else "needs a path or an iterable dataset"
+        )
+        raise SamplingError(f"{source.where}.streaming: {source.streaming} {problem}. Remove it.")
+    for feature in FEATURES:
+        if reading in feature.refusals and feature.find_use:
+            if subject := feature.find_use(source, config):
+                raise feature.error(reading, subject, source.where)
+
+
+def markdown_table() -> str:
+    """Return the table as the docs show it."""
+    lines = [["with", *(reading.value for reading in Reading)], ["---"] * (1 + len(Reading))]
+    for feature in FEATURES:
+        cells = [feature.label]
+        for reading in Reading:
+            refusal = feature.refusals.get(reading)
+            cells.append(f"No: it {refusal.reason}" if refusal else "Yes")
+        lines.append(cells)
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines).format(source="the source")
+
+
+def _any_of(*keys: str, when: Callable[[Any], bool] = lambda value: True) -> FindUse:
+    """Return a function that finds the first of these options whose value is set and fits."""
+
+    def find_use(source: SourceConfig, config: "Config") -> str | None:
+        for key in keys:
+            value = getattr(source, key)
+            if value is not None and when(value):
+                if isinstance(value, Fraction):
+                    value = float(value)
+                elif isinstance(value, tuple):
+                    value = list(value)
+                return f"{source.where}.{key}: {brief(value)}"
+        return None
+
+    return find_use
+
+
+def _bucketing(source: SourceConfig, config: "Config") -> str | None:
+    # A stream that is only evaluated is read at setup, so its lengths are known.
+    is_refused = config.bucketing and (source.on_demand or not source.is_off)
+    return "bucketing:" if is_refused else None
+
+
+def _first_rows_of_shards(source: SourceConfig, config: "Config") -> str | None:
+    if not source.self_sharding:
+        return None
+    counts = _any_of("limit", "val_split", "test_split", when=lambda value: isinstance(value, int))
+    return counts(source, config)
+
+
+def _length_under_packing(source: SourceConfig, config: "Config") -> str | None:
+    if config.lm is None or config.lm.packing == "none" or source.split is None:
+        return None
+    return _any_of("fraction", "num_rows", when=bool)(source, config)
+
+
+def _documents_without_concat(source: SourceConfig, config: "Config") -> str | None:
+    lm = config.lm
+    if lm and lm.packing == "concat" and lm.overflow in (None, "split"):
+        return None
+    return _documents(source)
+
+
+def _documents_with_functions(source: SourceConfig, config: "Config") -> str | None:
+    return _documents(source) if source.map or source.fields else None
+
+
+def _documents(source: SourceConfig) -> str | None:
+    return f"{source.where}.load.documents: True" if source.load.get("documents") is True else None
+
+
+def _needs_all_rows(fix_on_demand: str) -> dict[Reading, Refusal]:
+    return {
+        Reading.STREAMED: Refusal(
+            "needs a pass over all rows, which a stream does not make in advance",
+            "Remove streaming: true, or make a source of each part with filter.",
+        ),
+        Reading.ON_DEMAND: Refusal(_NO_PASS, fix_on_demand),
+    }
+
+
+_NO_PASS = "needs a pass over all rows, which on_demand never makes"
+_OR_CACHE = "Or remove on_demand, and fill the cache with the prepare command."
+_NO_TOKEN_STREAMS = Refusal(
+    "only applies to token files, which are not streamed", "Remove streaming: true."
+)
+_ONLY_STREAMS = dict.fromkeys(
+    (Reading.CACHED, Reading.ON_DEMAND),
+    Refusal("only applies to a stream", "Remove it, or set streaming: true on a path."),
+)
+
+FORMATS_WITHOUT_BLOCKS = Feature(
+    "A format other than Parquet and token files, or a saved dataset",
+    {
+        Reading.ON_DEMAND: Refusal(
+            "has no index that says where its blocks lie, as Parquet and token files have",
+            "Use streaming: true in place of on_demand, or remove on_demand. A small split can be "
+            "a source of its own.",
+        )
+    },
+)
+WHOLE_FILE_ACCESS = Feature(
+    "A compressed file, or one whose server gives no size or no ranges",
+    {
+        Reading.ON_DEMAND: Refusal(
+            "can only be read from its start, so no block can be fetched from it",
+            "Remove on_demand, or store the file uncompressed on a server that sends ranges.",
+        )
+    },
+)
+TOKEN_FILES = Feature(
+    "A token file",
+    {
+        Reading.STREAMED: Refusal(
+            "is one array with random access, and no sequence of rows to parse",
+            "Remove streaming: true, or use on_demand: true in its place.",
+        )
+    },
+)
+SLICES = Feature(
+    "A slice, such as `train[:80%]`",
+    {
+        Reading.STREAMED: Refusal(
+            "needs random access and a length, which a stream has not",
+            "Name whole splits, and take their first rows with limit or a whole number in "
+            "val_split.",
+        )
+    },
+)
+SELF_SHARDED_SPLITS = Feature(
+    "`self_sharding` with `limit`, held-out rows or `a+b`",
+    {
+        **_ONLY_STREAMS,
+        Reading.STREAMED: Refusal(
+            "needs the whole stream, and under self_sharding each reader sees only its share",
+            "Do that inside the dataset, or make the evaluated rows a source with split: null.",
+        ),
+    },
+    _first_rows_of_shards,
+)
+PACKING = Feature(
+    "`lm.packing`, unless each row has `max_length` ids",
+    {
+        Reading.ON_DEMAND: Refusal(
+            "needs the length of each row, and on_demand never reads all rows of {source}",
+            "Use streaming: true, which packs as it goes, or token files, or rows of exactly "
+            f"lm.max_length input_ids. {_OR_CACHE}",
+        )
+    },
+)
+RESIZING_OVERFLOW = Feature(
+    "`lm.overflow: split` or `drop`, unless each row has `max_length` ids",
+    {
+        Reading.ON_DEMAND: Refusal(
+            "needs all rows of {source} to count its samples, since it would change their number",
+            f"Use truncate or error. {_OR_CACHE}",
+        )
+    },
+)
+
+FEATURES = (
+    Feature(
+        "`dataset`",
+        {
+            Reading.ON_DEMAND: Refusal(
+                "has no blocks to fetch", "Remove on_demand, or give a path."
+            ),
+        },
+        _any_of("dataset"),
+    ),
+    FORMATS_WITHOUT_BLOCKS,
+    WHOLE_FILE_ACCESS,
+    TOKEN_FILES,
+    Feature(
+        "`num_rows`, `shuffle_buffer`, `self_sharding`",
+        _ONLY_STREAMS,
+        _any_of("num_rows", "shuffle_buffer", "self_sharding"),
+    ),
+    SELF_SHARDED_SPLITS,
+    Feature(
+        "`shuffle_blocks`",
+        dict.fromkeys(
+            (Reading.CACHED, Reading.STREAMED),
+            Refusal("only applies to on_demand: true", "Remove it."),
+        ),
+        _any_of("shuffle_blocks"),
+    ),
+    Feature(
+        "`num_proc`",
+        dict.fromkeys(
+            (Reading.STREAMED, Reading.ON_DEMAND),
+            Refusal("only applies to rows that are prepared in advance", "Use num_workers."),
+        ),
+        _any_of("num_proc"),
+    ),
+    Feature(
+        "`filter`",
+        {
+            Reading.ON_DEMAND: Refusal(
+                _NO_PASS,
+                "Filter the files beforehand, list the rows in exclude, or use streaming: true in "
+                "its place.",
+            )
+        },
+        _any_of("filter"),
+    ),
+    Feature(
+        "`hold_out_by`, `stratify_by`",
+        _needs_all_rows("Keep the held-out rows in files of their own, as a named split."),
+        _any_of("hold_out_by", "stratify_by"),
+    ),
+    Feature(
+        "`partition_by`",
+        _needs_all_rows("Keep each value in files of its own, as a source."),
+        _any_of("partition_by"),
+    ),
+    Feature(
+        "`folds`",
+        {
+            Reading.STREAMED: Refusal(
+                "needs a pass over all rows, which a stream does not make in advance",
+                "Remove streaming: true, or give each fold files of its own.",
+            )
+        },
+        _any_of("folds"),
+    ),
+    Feature(
+        "A share in `val_split` or `test_split`",
+        {
+            Reading.STREAMED: Refusal(
+                "is a share of a length that is known only after a pass over all rows",
+                "Give a whole number, to hold out the stream's first rows, or the name of a split.",
+            )
+        },
+        _any_of("val_split", "test_split", when=lambda value: isinstance(value, Fraction)),
+    ),
+    SLICES,
+    Feature(
+        "`resample: random` or `never`",
+        {
+            Reading.STREAMED: Refusal(
+                "needs random access, and a stream goes on where it stopped",
+                "Remove it; for the same rows in every epoch, use limit.",
+            )
+        },
+        _any_of("resample", when=lambda value: bool(value != "rotate")),
+    ),
+    Feature(
+        "`exclude`",
+        {
+            Reading.STREAMED: Refusal(
+                "needs random access, which a stream has not", "Leave those rows out with filter."
+            )
+        },
+        _any_of("exclude"),
+    ),
+    Feature(
+        "`bucketing`",
+        {
+            Reading.STREAMED: Refusal(
+                "needs the length of each row in advance, and {source} is a stream",
+                "Remove its streaming: true, or for language models use lm.packing: best_fit, "
+                "which works on a stream.",
+            ),
+            Reading.ON_DEMAND: Refusal(
+                "needs the length of each row, and on_demand never reads all rows of {source}",
+                "Remove bucketing or on_demand.",
+            ),
+        },
+        _bucketing,
+    ),
+    PACKING,
+    RESIZING_OVERFLOW,
+    Feature(
+        "A count from `fraction` or a number of rows, under `lm.packing`",
+        {
+            Reading.STREAMED: Refusal(
+                "counts documents, but how many sequences a stream makes is not known",
+                "Use max_samples, or a weight and epoch_size.",
+            )
+        },
+        _length_under_packing,
+    ),
+    Feature(
+        "`load.documents`, unless packed with `concat` and split",
+        {
+            Reading.STREAMED: _NO_TOKEN_STREAMS,
+            Reading.ON_DEMAND: Refusal(
+                "needs the length of each document, and on_demand never lists the documents",
+                "Set lm.packing: concat and leave out lm.overflow, or remove on_demand.",
+            ),
+        },
+        _documents_without_concat,
+    ),
+    Feature(
+        "`load.documents` with `map` or `fields`",
+        {
+            Reading.STREAMED: _NO_TOKEN_STREAMS,
+            Reading.ON_DEMAND: Refusal(
+                "gives packed samples, and no rows for map or fields",
+                f"Use transform. {_OR_CACHE}",
+            ),
+        },
+        _documents_with_functions,
+    ),
+)
