@@ -1,10 +1,14 @@
-"""The library's one exception, and how it words things."""
+"""The library's one exception, and helpers that word errors and warnings.
+
+Every message is cleared of secrets and control characters before it is shown.
+"""
 
 import difflib
 import traceback
 import unicodedata
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from lightning_sampling.redaction import scrubbed
@@ -12,25 +16,37 @@ from lightning_sampling.redaction import scrubbed
 _BIDI_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 _LONGEST_SECRET = 4096
 
-held_warnings: ContextVar[list[str] | None] = ContextVar("held_warnings", default=None)
-"""Set where work is done for another process, which is the one to show them."""
+_collected_warnings: ContextVar[list[str] | None] = ContextVar("collected_warnings", default=None)
 
 
 class SamplingError(ValueError):
     """A config, a source or a checkpoint cannot be used. The message says where, and a fix."""
 
     is_fault_of_row = False
-    """Whether `max_bad_rows` may pass over the row that it names."""
+    """Whether `max_bad_rows` may skip the row that the error names."""
 
     def __init__(self, message: str) -> None:
         super().__init__("\n".join(printable(line) for line in scrubbed(message).split("\n")))
 
 
 def warn(message: str) -> None:
-    if (held := held_warnings.get()) is None:
+    """Give a warning, or record it if `collect_warnings` is active."""
+    collected = _collected_warnings.get()
+    if collected is None:
         warnings.warn(printable(scrubbed(message)), stacklevel=3)
     else:
-        held.append(scrubbed(message))
+        collected.append(scrubbed(message))
+
+
+@contextmanager
+def collect_warnings() -> Iterator[list[str]]:
+    """Record this thread's calls to `warn` in a list, for another process to show."""
+    messages: list[str] = []
+    token = _collected_warnings.set(messages)
+    try:
+        yield messages
+    finally:
+        _collected_warnings.reset(token)
 
 
 def printable(text: str) -> str:
@@ -44,29 +60,37 @@ def printable(text: str) -> str:
 
 
 def brief(value: object, width: int = 80) -> str:
-    # Scrubbed before the cut, which could part a secret from what marks it as one.
+    """Return a value's repr without secrets, cut to `width` characters."""
+    # Secrets are removed first, since the cut could part one from the name that marks it.
     text = scrubbed(repr(value)[: width + _LONGEST_SECRET])
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:
+    """Join the first `most` names with commas, and count the others.
+
+    >>> listing("abcde", most=2)
+    'a, b and 3 more'
+    """
     items = [str(name) for name in names]
     rest = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(items[:most]) + rest if items else "none"
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:
+    """Return a sentence that offers the closest known word, or else lists the known words."""
     known = list(known)
     close = difflib.get_close_matches(str(word), known, n=1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {listing(known, 30)}."
 
 
 def cause(error: BaseException) -> str:
+    """Return an error's class and message without secrets, to quote in another message."""
     return scrubbed(f"{type(error).__name__}: {error}")
 
 
 def harmless(error: BaseException) -> BaseException:
-    """What to raise from: the error, or its scrubbed traceback if that would show a secret."""
+    """Return the error to raise from: this one, or a redacted traceback if it shows a secret."""
     link: traceback.TracebackException | None = traceback.TracebackException.from_exception(error)
     while link:
         message = "".join(link.format_exception_only())

@@ -24,7 +24,7 @@ SECRET = "Open5esame"
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
-    monkeypatch.setattr(redaction, "_noted", set())
+    monkeypatch.setattr(redaction, "_known_secrets", set())
     monkeypatch.setattr(remote, "_FIRST_WAIT", 0.001)
 
 

@@ -1,4 +1,4 @@
-"""Read whole files, once, into the cache. Each is a part, and a large Parquet file several."""
+"""Convert whole files to Arrow in the cache. A file is one shard, a large Parquet file several."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,198 +22,225 @@ from lightning_sampling.files.formats.delimited import text_columns
 from lightning_sampling.files.identity import files_identity
 from lightning_sampling.files.spans import SpanFile
 from lightning_sampling.storage.cache import entry, remembered
-from lightning_sampling.storage.failures import (
-    NO_PART,
-    BadRow,
-    Failure,
-    Failures,
-)
+from lightning_sampling.storage.failures import NO_PART, BadRow, Failure, Failures
 from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.parts import (
-    Advance,
-    Joining,
-    Part,
-    Runner,
-    assembled,
-    keep_failures,
-)
+from lightning_sampling.storage.jobs import ShardedJob
+from lightning_sampling.storage.parts import Advance, Part, Runner
 from lightning_sampling.storage.stored import Batch, StoredRows, batches_of, join_rows, write_part
 
-_BLANK = "blank"
-"""Marks a file that has only bad rows, and so no good one to hold their places."""
-_TEXTS = "texts.json"
-_PART_BYTES = 128 << 20
-
-
-class _TakenBack(Exception):
-    """The rows so far, none of which was bad."""
+_ONLY_BAD_ROWS = "blank"
+"""A flag for a file that has no good row to hold the places of its bad ones."""
+_TEXT_COLUMNS = "texts.json"
+"""For each column of a CSV file, whether some cell can only be text."""
+_SHARD_BYTES = 128 << 20
 
 
 def read_files(
     files: list[DataFile], runner: Runner | None = None
 ) -> tuple[StoredRows, list[Failure]]:
-    """All rows, and those among them that could not be parsed and must not be used."""
+    """Return the rows of all files, and those that could not be parsed and must not be used."""
     where, runner = files[0].where, runner or Runner()
     key = files_identity(files, whole=True, runner=runner)
-
-    def cut() -> list[Part]:
-        parts = []
-        for number, (file, keyed) in enumerate(_with_shared_types(files, runner)):
-            own = key if len(files) == 1 else files_identity([keyed], whole=True)
-            for start, size in _starts(file):
-                folder = entry(where, "files", fingerprint(own, start.row, size) if size else own)
-                parts.append(
-                    Part(folder, partial(_convert, file, number, start, size), size, number)
-                )
-        return parts
-
-    def named(failure: Failure) -> Failure:
-        return failure._replace(message=_opening(files[failure.part]) + failure.message)
-
-    work = runner.work(where, "converting", {f"{where}.load": files[0].load})
-    joining = Joining(_join, named, files[0].max_bad_rows)
-    folder, failures = assembled(runner, work, entry(where, "joined", key), cut, joining)
+    step = runner.work(where, "converting", {f"{where}.load": files[0].load})
+    folder, failures = _ConvertJob(files, key).run(runner, step, entry(where, "joined", key))
     return StoredRows(folder), [failure._replace(part=NO_PART) for failure in failures]
 
 
-def _opening(file: DataFile) -> str:
+def count_rows(files: list[DataFile]) -> int:
+    """Return the number of rows in Parquet files, which is read from their footers and cached."""
+    where, key = files[0].where, files_identity(files)
+    return remembered(where, "count", key, lambda: sum(map(count_parquet, files)))
+
+
+class _FileRange(NamedTuple):
+    """The rows of a file that one shard converts."""
+
+    file: DataFile
+    number: int
+    """The file's index among the source's files."""
+    start: Bookmark = Bookmark()
+    size: int | None = None
+    """The number of rows, or None for the whole file."""
+
+
+class _ConvertJob(ShardedJob[_FileRange]):
+    """Parses files into stored rows. `key` is the identity of all the files together."""
+
+    def __init__(self, files: list[DataFile], key: str) -> None:
+        super().__init__(files[0].where, files[0].max_bad_rows)
+        self._files, self._key = files, key
+
+    def split(self, runner: Runner) -> list[Part]:
+        shards = []
+        for number, (file, keyed_as) in enumerate(self._share_text_columns(runner)):
+            file_key = (
+                self._key if len(self._files) == 1 else files_identity([keyed_as], whole=True)
+            )
+            for rows in _split_file(file, number):
+                key = fingerprint(file_key, rows.start.row, rows.size) if rows.size else file_key
+                folder = entry(self.where, "files", key)
+                shards.append(Part(folder, partial(self.build_shard, rows), rows.size, number))
+        return shards
+
+    def write(self, given: _FileRange, folder: Path, failures: Failures, advance: Advance) -> None:
+        file = given.file
+        chunks = read_chunks(file, given.start, whole=True)
+        row_count, is_taken_back = 0, False
+
+        def parsed_batches() -> Iterator[Batch]:
+            nonlocal row_count, is_taken_back
+            for rows, bookmark, texts in chunks:
+                if bookmark == START_OVER:
+                    is_taken_back = True
+                    return
+                if texts is not None:
+                    (folder / _TEXT_COLUMNS).write_text(json.dumps(texts))
+                    continue
+                if self.max_bad_rows and isinstance(rows, list):
+                    for position, row in enumerate(rows, row_count):
+                        failures.notes(row, position, given.number)
+                row_count += len(rows)
+                advance(len(rows))
+                yield rows
+                if row_count == given.size:
+                    return
+
+        while True:
+            batches = parsed_batches()
+            write_part(folder, _replace_bad_rows(batches) if self.max_bad_rows else batches)
+            if not is_taken_back:
+                break
+            # The reader starts again with other types. None of the rows so far was bad.
+            for path in list(folder.iterdir()):
+                path.unlink()
+            advance(-row_count)
+            row_count, is_taken_back = 0, False
+
+        if not row_count and format_of(file) not in ("parquet", "arrow"):
+            raise file.error("is empty. Write it again, or leave it out of path.")
+        if 0 < len(list(failures)) == row_count:
+            (folder / _ONLY_BAD_ROWS).touch()
+
+    def make_relative(self, given: _FileRange, failures: list[Failure]) -> list[Failure]:
+        prefix = _message_prefix(given.file)
+        return [Failure(0, each.row, each.message.removeprefix(prefix)) for each in failures]
+
+    def make_absolute(self, failure: Failure) -> Failure:
+        prefix = _message_prefix(self._files[failure.part])
+        return failure._replace(message=prefix + failure.message)
+
+    def join(self, folder: Path, shards: Sequence[Part]) -> None:
+        """Join the shards. Another file's row holds the places in a file with only bad rows."""
+        folders = [shard.folder for shard in shards]
+        all_bad = {each for each in folders if (each / _ONLY_BAD_ROWS).exists()}
+        others = (batch for each in folders if each not in all_bad for batch in batches_of(each))
+        good = next(others, None) if all_bad else None
+        if good is None:
+            return join_rows(folder, folders)
+
+        def batches(shard: Path) -> Iterable[pa.RecordBatch]:
+            own = batches_of(shard)
+            return [good[:1]] * sum(map(len, own)) if shard in all_bad else own
+
+        join_rows(folder, folders, batches)
+
+    def _share_text_columns(self, runner: Runner) -> list[tuple[DataFile, DataFile]]:
+        """Make a column that is text in one CSV file text in all, even where it has only numbers.
+
+        Returns:
+            For each file, the file as it is to be read, and the file as it is keyed. The second
+            has only those types that change its rows, so that most files keep their entries.
+        """
+        files = self._files
+        tables = [file for file in files if format_of(file) in ("csv", "tsv")]
+        given = files[0].options(DelimitedOptions).dtype if len(tables) > 1 else None
+        if len(tables) < 2 or isinstance(given, str):
+            return [(file, file) for file in files]
+
+        shards = []
+        for table in tables:
+            key = files_identity([table], whole=True)
+            find = partial(self._find_text_columns, table, entry(self.where, "files", key))
+            shards.append(Part(entry(self.where, "types", key), find))
+        folders = runner.run(runner.work(self.where, "reading tables"), shards)
+        is_text = {
+            table.path: json.loads((folder / _TEXT_COLUMNS).read_text())
+            for table, folder in zip(tables, folders, strict=True)
+        }
+        shared = {name for columns in is_text.values() for name in columns if columns[name]}
+
+        def as_text(file: DataFile, names: list[str]) -> DataFile:
+            dtype = dict.fromkeys(names, "str") | (given or {})
+            return replace(file, load={**file.load, "dtype": dtype}) if names else file
+
+        pairs = []
+        for file in files:
+            own = is_text.get(file.path, {})
+            names = [name for name in own if name in shared]
+            changed = [name for name in names if not own[name]]
+            pairs.append((as_text(file, names), as_text(file, changed)))
+        return pairs
+
+    def _find_text_columns(
+        self, file: DataFile, converted: Path, folder: Path, advance: Advance
+    ) -> None:
+        """Find a CSV file's text columns by converting it alone, which most files need anyway."""
+        # The shared types may do away with an error. If they do not, it is raised again later.
+        with suppress(SamplingError):
+            shard = Part(converted, partial(self.build_shard, _FileRange(file, 0)))
+            shard.build(self.where, advance)
+        if (converted / _TEXT_COLUMNS).exists():
+            shutil.copy(converted / _TEXT_COLUMNS, folder)
+        else:
+            columns = text_columns(file, prefer_tabs=format_of(file) == "tsv")
+            (folder / _TEXT_COLUMNS).write_text(json.dumps(columns))
+
+
+def _message_prefix(file: DataFile) -> str:
     return f"{file.where}: {file.name}"
 
 
-def _starts(file: DataFile) -> list[tuple[Bookmark, int | None]]:
-    """Of a file's parts, with their rows. Only Parquet says where rows are before they are read."""
-    starts, row, filling = list[tuple[Bookmark, int | None]](), 0, 0
-    if format_of(file) == "parquet" and not file.is_compressed and (file.size or 0) > _PART_BYTES:
-        with file.open(read_ahead=False) as raw:
-            metadata = pq.ParquetFile(SpanFile(raw), pre_buffer=False).metadata
-        start, groups = Bookmark(), map(metadata.row_group, range(metadata.num_row_groups))
-        for following, group in enumerate(groups, 1):
-            row, filling = row + group.num_rows, filling + group.total_byte_size
-            if row > start.row and (filling >= _PART_BYTES or following == metadata.num_row_groups):
-                starts.append((start, row - start.row))
-                start, filling = Bookmark(row, following), 0
-    return starts or [(Bookmark(), None)]
+def _split_file(file: DataFile, number: int) -> list[_FileRange]:
+    """Split a large Parquet file at row groups. No other format says where its rows are."""
+    whole_file = [_FileRange(file, number)]
+    if format_of(file) != "parquet" or file.is_compressed or (file.size or 0) <= _SHARD_BYTES:
+        return whole_file
+    with file.open(read_ahead=False) as raw:
+        metadata = pq.ParquetFile(SpanFile(raw), pre_buffer=False).metadata
+    ranges, start, end_row, size_in_bytes = [], Bookmark(), 0, 0
+    for index in range(metadata.num_row_groups):
+        group = metadata.row_group(index)
+        end_row += group.num_rows
+        size_in_bytes += group.total_byte_size
+        is_last = index + 1 == metadata.num_row_groups
+        if end_row > start.row and (size_in_bytes >= _SHARD_BYTES or is_last):
+            ranges.append(_FileRange(file, number, start, end_row - start.row))
+            start, size_in_bytes = Bookmark(end_row, index + 1), 0
+    return ranges or whole_file
 
 
-def _convert(
-    file: DataFile, number: int, start: Bookmark, size: int | None, folder: Path, advance: Advance
-) -> None:
-    chunks, done = read_chunks(file, start, whole=True), 0
+def _replace_bad_rows(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Put a copy of a good row in the place of each bad one.
 
-    def batches() -> Iterator[Batch]:
-        nonlocal done
-        for rows, bookmark, texts in chunks:
-            if bookmark == START_OVER:
-                raise _TakenBack
-            if texts is not None:
-                (folder / _TEXTS).write_text(json.dumps(texts))
-                continue
-            if file.max_bad_rows and isinstance(rows, list):
-                for place, row in enumerate(rows, done):
-                    failures.notes(row, place, number)
-            done += len(rows)
-            advance(len(rows))
-            yield rows
-            if done == size:
-                break
-        if not done and format_of(file) not in ("parquet", "arrow"):
-            raise file.error("is empty. Write it again, or leave it out of path.")
-
-    with Failures(file.max_bad_rows) as failures:
-        while True:
-            with suppress(_TakenBack):
-                write_part(folder, _filled(batches()) if file.max_bad_rows else batches())
-                break
-            advance(-done)
-            done = 0
-    kept = [Failure(0, f.row, f.message.removeprefix(_opening(file))) for f in failures]
-    keep_failures(folder, kept)
-    if 0 < len(kept) == done:
-        (folder / _BLANK).touch()
-
-
-def _join(folder: Path, parts: Sequence[Part]) -> None:
-    folders = [part.folder for part in parts]
-    blanks = {part for part in folders if (part / _BLANK).exists()}
-    others = (batch for part in folders if part not in blanks for batch in batches_of(part))
-    if not blanks or (good := next(others, None)) is None:
-        return join_rows(folder, folders)
-
-    def batches(part: Path) -> Iterable[pa.RecordBatch]:
-        own = batches_of(part)
-        return [good[:1]] * sum(map(len, own)) if part in blanks else own
-
-    join_rows(folder, folders, batches)
-
-
-def _filled(batches: Iterator[Batch]) -> Iterator[Batch]:
-    """A copy of a good row holds each bad one's place. Unlike a blank, it changes no column's type,
-    and the rows keep their numbers when a line is mended."""
-    good: Batch = []
-    owed = 0
+    Unlike an empty row, a copy changes no column's type. The other rows keep their numbers, also
+    when a line is mended.
+    """
+    replacement: Batch = []
+    leading_bad_rows = 0
     for batch in batches:
         is_list = isinstance(batch, list)
-        kept = [row for row in batch if type(row) is not BadRow] if is_list else batch
-        good = kept[:1] if len(kept) else good
-        if not len(good):
-            owed += len(batch)
+        good = [row for row in batch if type(row) is not BadRow] if is_list else batch
+        if len(good):
+            replacement = good[:1]
+        if not len(replacement):
+            leading_bad_rows += len(batch)
             continue
-        yield from [good] * owed
-        owed = 0
-        if len(kept) == len(batch):
+        yield from [replacement] * leading_bad_rows
+        leading_bad_rows = 0
+        if len(good) == len(batch):
             yield batch
-        elif kept:
-            yield [good[0] if type(row) is BadRow else row for row in batch]
+        elif good:
+            yield [replacement[0] if type(row) is BadRow else row for row in batch]
         else:
-            yield from [good] * len(batch)
-    yield [{"text": ""}] * owed
-
-
-def _with_shared_types(files: list[DataFile], runner: Runner) -> list[tuple[DataFile, DataFile]]:
-    """A column that is text in one table is text in all, even where it looks like numbers.
-
-    Each file as it is read, and with only the options that change its rows, for its key.
-    """
-    where, tables = files[0].where, [file for file in files if format_of(file) in ("csv", "tsv")]
-    given = files[0].options(DelimitedOptions).dtype if len(tables) > 1 else None
-    if len(tables) < 2 or isinstance(given, str):
-        return [(file, file) for file in files]
-    keys = {file.path: files_identity([file], whole=True) for file in tables}
-    parts = {
-        f.path: Part(
-            entry(where, "types", keys[f.path]),
-            partial(_find_texts, f, entry(where, "files", keys[f.path])),
-        )
-        for f in tables
-    }
-    runner.run(runner.work(where, "reading tables"), list(parts.values()))
-    found = {path: json.loads((part.folder / _TEXTS).read_text()) for path, part in parts.items()}
-    texts = {name for columns in found.values() for name, is_text in columns.items() if is_text}
-
-    def typed(file: DataFile, names: list[str]) -> DataFile:
-        dtype = dict.fromkeys(names, "str") | (given or {})
-        return replace(file, load={**file.load, "dtype": dtype}) if names else file
-
-    def both(file: DataFile) -> tuple[DataFile, DataFile]:
-        own = found.get(file.path, {})
-        names = [name for name in own if name in texts]
-        return typed(file, names), typed(file, [name for name in names if not own[name]])
-
-    return list(map(both, files))
-
-
-def _find_texts(file: DataFile, alone: Path, folder: Path, advance: Advance) -> None:
-    """By converting it as if it were alone, which is all that most tables need."""
-    # An error may be one that shared types do away with. If not, it comes again.
-    with suppress(SamplingError):
-        Part(alone, partial(_convert, file, 0, Bookmark(), None)).run(file.where, advance)
-    if (alone / _TEXTS).exists():
-        shutil.copy(alone / _TEXTS, folder)
-    else:
-        texts = text_columns(file, prefer_tabs=format_of(file) == "tsv")
-        (folder / _TEXTS).write_text(json.dumps(texts))
-
-
-def count_rows(files: list[DataFile]) -> int:
-    where, key = files[0].where, files_identity(files)
-    return remembered(where, "count", key, lambda: sum(map(count_parquet, files)))
+            yield from [replacement] * len(batch)
+    yield [{"text": ""}] * leading_bad_rows

@@ -1,11 +1,17 @@
-"""Rows that are tokenized once, in parts, and read from the cache.
+"""Tokenize rows once, in shards, and read their documents from the cache.
 
-A split is tokenized before it is carved, and each role and partition takes its documents from that.
+A split is tokenized before any rows are held out of it, and each role and partition takes its
+documents from that one result. The cache has three columns for each row:
+
+- `tokens`: the token ids.
+- `layout`: the kind of document, the number of trained tokens, the length of the first document,
+  and then the edges of the spans that are trained on.
+- `notes`: one bit for each `Note`.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -33,80 +39,27 @@ from lightning_sampling.lm.pairs import both_trained
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.sources.bad_rows import BadRows
-from lightning_sampling.sources.cutting import (
-    Cutter,
-    Span,
-    batches_in,
-    keep_row_failures,
-    named_row,
-)
-from lightning_sampling.sources.randomness import IN_TURN, borrowed, generator_states
+from lightning_sampling.sources.cutting import RowJob, Span
+from lightning_sampling.sources.randomness import watch_draws
 from lightning_sampling.sources.selection import IndexMap, Selection
 from lightning_sampling.storage.cache import SavedInts, cached, entry
 from lightning_sampling.storage.failures import Failure, Failures, TooManyBadRows
 from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.parts import Advance, Joining, Part, Runner, assembled
-from lightning_sampling.storage.stored import StoredRows, join_rows, write_part
+from lightning_sampling.storage.parts import Advance, Runner
+from lightning_sampling.storage.stored import StoredRows, write_part
 
-_CHUNK_ROWS = 1024
-_BITS = {note: 1 << place for place, note in enumerate(Note)}
-_DRAWS = "draws"
-"""Marks rows that drew random numbers as they were read, and so depend on their neighbours."""
-
-
-class _Tokens:
-    """Of all rows of a selection. The column `layout` holds the kind, the trained tokens, the first
-    document's length and span edges, and `notes` a bit for each note."""
-
-    def __init__(self, rows: Selection, encoder: Encoder, limit: int, runner: Runner) -> None:
-        where, self._rows = rows.where, rows
-
-        def cut() -> list[Part]:
-            cutter, identity = Cutter(rows, runner.width), encoder.identity
-            parts = cutter.cut(
-                lambda *span: entry(where, "encoded", fingerprint(identity, cutter.names(*span))),
-                _CHUNK_ROWS if rows.rows.stretches is None else 1,
-            )
-            job = partial(partial, _encode, rows, encoder, limit)
-            return [Part(folder, job(span), span[1] - span[0]) for span, folder in parts.items()]
-
-        holds = {"lm.tokenizer": encoder.tokenizer, f"{where}.dataset": rows}
-        whole = entry(where, "encoded", fingerprint(rows.identity, encoder.identity))
-        joining = Joining(_join, partial(named_row, rows), limit)
-        work = runner.work(where, "tokenizing", holds)
-        folder, self._failures = assembled(runner, work, whole, cut, joining)
-        self.stored, self.draws = StoredRows(folder), (folder / _DRAWS).exists()
-
-    def failures(self, some: Selection) -> list[Failure]:
-        if not self._failures:
-            return []
-        held = set(some.among(ints([failure.row for failure in self._failures])).tolist())
-        return [failure for failure in self._failures if failure.row in held]
-
-    def places(self, some: Selection) -> IndexMap | None:
-        """Where each of some of its rows is among them all. None if they are all."""
-        if len(some) == len(self._rows):
-            return None
-
-        def build(folder: Path) -> None:
-            own = some.addresses()
-            places = self._addresses.searchsorted(own) if self._rows.to_address else own
-            np.save(folder / "places.npy", places)
-
-        key = fingerprint(self._rows.identity, some.identity)
-        return SavedInts(cached(some.where, "places", key, build) / "places.npy")
-
-    @cached_property
-    def _addresses(self) -> Ints:
-        return self._rows.addresses()
+_BATCH_ROWS = 1024
+_NOTE_BITS = {note: 1 << index for index, note in enumerate(Note)}
+_HAS_DRAWN = "draws"
+"""A flag for rows that drew random numbers as they were read, and so depend on their neighbours."""
 
 
 class Tokenizing:
-    """Gives the documents of any rows of `whole`, which is tokenized when the first are asked for.
+    """Gives the documents of any subset of a split, which it tokenizes at the first request.
 
     Args:
-        whole: None to tokenize only what is asked for.
-        has_spare_rows: Whether some of its rows are in no role, so that they may be bad.
+        split: The rows to tokenize together, or None to tokenize only what is asked for.
+        has_unused_rows: Whether some of those rows are in no role, and so may be bad without harm.
     """
 
     def __init__(
@@ -114,114 +67,178 @@ class Tokenizing:
         encoder: Encoder,
         bad_rows: BadRows,
         runner: Runner,
-        whole: Selection | None = None,
-        has_spare_rows: bool = False,
+        split: Selection | None = None,
+        has_unused_rows: bool = False,
     ) -> None:
         self.encoder, self._bad_rows, self._runner = encoder, bad_rows, runner
-        self._whole, self._has_spare_rows = whole, has_spare_rows
-        self._columns: dict[str, Ints] = {}
+        self._split, self._has_unused_rows = split, has_unused_rows
+        self._measures: dict[str, Ints] = {}
 
     def __call__(self, rows: Selection) -> Documents:
-        tokens = self._shared
-        if tokens is None or (tokens.draws and len(rows) < len(tokens.stored)):
-            tokens = self._tokenized(rows)
-        self._bad_rows.count_at_setup(failures := tokens.failures(rows))
-        columns = self._columns if tokens is self._shared else None
-        return _Encoded(tokens.stored, tokens.places(rows), len(rows), len(failures), columns)
+        """Return the documents of some of the split's rows, and count the bad ones among them."""
+        tokens = self._split_tokens
+        if tokens is None or (tokens.has_drawn and len(rows) < len(tokens.stored)):
+            tokens = self._tokenize(rows)
+        failures = tokens.failures_among(rows)
+        self._bad_rows.count_at_setup(failures)
+        measures = self._measures if tokens is self._split_tokens else None
+        positions = tokens.positions_of(rows)
+        return _CachedDocuments(tokens.stored, positions, len(rows), len(failures), measures)
 
     def close(self) -> None:
-        """Frees what was held for measuring."""
-        self._columns.clear()
+        """Free the measures of the whole split, once every role and partition has been packed."""
+        self._measures.clear()
 
     @cached_property
-    def _shared(self) -> _Tokens | None:
+    def _split_tokens(self) -> "_TokenizedRows | None":
+        """Return the tokens of the whole split, or None if each request is tokenized alone."""
+        if self._split is None:
+            return None
         try:
-            return None if self._whole is None else self._tokenized(self._whole)
+            return self._tokenize(self._split)
         except SamplingError as error:
-            if self._has_spare_rows and (
-                error.is_fault_of_row or isinstance(error, TooManyBadRows)
-            ):
+            is_about_rows = error.is_fault_of_row or isinstance(error, TooManyBadRows)
+            if is_about_rows and self._has_unused_rows:
                 return None
             raise
 
-    def _tokenized(self, rows: Selection) -> _Tokens:
-        return _Tokens(rows, self.encoder, self._bad_rows.limit, self._runner)
+    def _tokenize(self, rows: Selection) -> "_TokenizedRows":
+        where, encoder = rows.where, self.encoder
+        user_objects = {"lm.tokenizer": encoder.tokenizer, f"{where}.dataset": rows}
+        step = self._runner.work(where, "tokenizing", user_objects)
+        joined = entry(where, "encoded", fingerprint(rows.identity, encoder.identity))
+        job = _TokenizeJob(rows, encoder, self._bad_rows.limit)
+        return _TokenizedRows(rows, *job.run(self._runner, step, joined))
 
 
-class _Encoded(Documents):
-    """`columns` keeps the measures of all stored rows, for the next role or partition."""
+class _TokenizeJob(RowJob):
+    """Writes the three columns for each row. A bad row becomes an empty document."""
+
+    flags = (_HAS_DRAWN,)
+
+    def __init__(self, rows: Selection, encoder: Encoder, max_bad_rows: int) -> None:
+        # Only rows that are not stored can draw as they are read, and then their batches matter.
+        super().__init__(rows, max_bad_rows, _BATCH_ROWS if rows.rows.stretches is None else 1)
+        self._encoder = encoder
+
+    @cached_property
+    def _encoder_identity(self) -> str:
+        return self._encoder.identity
+
+    def shard_entry(self, span: Span) -> Path:
+        key = fingerprint(self._encoder_identity, self.identify(span))
+        return entry(self.where, "encoded", key)
+
+    def write(self, given: Span, folder: Path, failures: Failures, advance: Advance) -> None:
+        def tokenized_batches() -> Iterator[pa.RecordBatch]:
+            for _, addresses in self.batches(given, _BATCH_ROWS):
+                with watch_draws(self.where, 0) as has_drawn:
+                    loaded = self.read(addresses)
+                    if has_drawn():
+                        (folder / _HAS_DRAWN).touch()
+                batch = self._encode(loaded, self.rows.origin_rows(addresses).tolist(), failures)
+                advance(len(batch))
+                yield batch
+
+        write_part(folder, tokenized_batches())
+
+    def _encode(self, rows: list[Any], numbers: list[int], failures: Failures) -> pa.RecordBatch:
+        encoded, notes = self._encoder.with_notes(rows, numbers, goes_on=bool(self.max_bad_rows))
+        if self.max_bad_rows:
+            for sample, number in zip(encoded, numbers, strict=True):
+                failures.notes(sample, number)
+        samples = emptied(encoded)
+        tokens = _list_array(list(map(_ids, samples)))
+        layouts = _list_array(list(map(_layout, samples)))
+        bits = [sum(_NOTE_BITS[note] for note in own) if own else 0 for own in notes]
+        columns = [tokens, layouts, pa.array(bits, pa.uint16())]
+        return pa.record_batch(columns, names=["tokens", "layout", "notes"])
+
+
+class _TokenizedRows:
+    """The cached tokens of every row of a selection."""
+
+    def __init__(self, rows: Selection, folder: Path, failures: list[Failure]) -> None:
+        self._rows, self._failures = rows, failures
+        self.stored = StoredRows(folder)
+        self.has_drawn = (folder / _HAS_DRAWN).exists()
+
+    def failures_among(self, subset: Selection) -> list[Failure]:
+        """Return the bad rows that belong to a subset."""
+        if not self._failures:
+            return []
+        numbers = set(subset.among(ints([failure.row for failure in self._failures])).tolist())
+        return [failure for failure in self._failures if failure.row in numbers]
+
+    def positions_of(self, subset: Selection) -> IndexMap | None:
+        """Return where each row of a subset is stored, or None if the subset has every row."""
+        if len(subset) == len(self._rows):
+            return None
+
+        def build(folder: Path) -> None:
+            addresses = subset.addresses()
+            if self._rows.to_address:
+                addresses = self._addresses.searchsorted(addresses)
+            np.save(folder / "positions.npy", addresses)
+
+        key = fingerprint(self._rows.identity, subset.identity)
+        return SavedInts(cached(subset.where, "positions", key, build) / "positions.npy")
+
+    @cached_property
+    def _addresses(self) -> Ints:
+        return self._rows.addresses()
+
+
+class _CachedDocuments(Documents):
+    """The documents of some of the stored rows.
+
+    Args:
+        positions: Where each document is stored, or None if these are all the stored rows.
+        shared_measures: Keeps the measures of all stored rows for the next role or partition.
+    """
 
     def __init__(
         self,
         stored: StoredRows,
-        places: IndexMap | None,
+        positions: IndexMap | None,
         size: int,
-        bad: int,
-        columns: dict[str, Ints] | None,
+        bad_row_count: int,
+        shared_measures: dict[str, Ints] | None,
     ) -> None:
-        self._stored, self._places, self._size, self._bad = stored, places, size, bad
-        self._columns = columns
+        self._stored, self._positions, self._size = stored, positions, size
+        self._bad_row_count, self._shared_measures = bad_row_count, shared_measures
 
     def measure(self) -> Measures:
-        kept = {} if self._columns is None else self._columns
-        if not kept:
+        measures = {} if self._shared_measures is None else self._shared_measures
+        if not measures:
             table = self._stored.table
-            kept["lengths"] = lengths_of(table["tokens"])
-            for at, name in enumerate(("kinds", "trained")):
-                kept[name] = ints(pc.list_element(table["layout"], at).to_numpy())
-            kept["notes"] = table["notes"].to_numpy()
-        places = self._places(np.arange(self._size)) if self._places else slice(None)
-        lengths, kinds, trained, bits = (of_all[places] for of_all in kept.values())
-        notes = Counter({note.value: int(np.count_nonzero(bits & b)) for note, b in _BITS.items()})
-        return Measures(lengths, kinds, trained, notes + Counter(bad_documents=self._bad))
+            measures["lengths"] = lengths_of(table["tokens"])
+            for index, name in enumerate(("kinds", "trained")):
+                measures[name] = ints(pc.list_element(table["layout"], index).to_numpy())
+            measures["notes"] = table["notes"].to_numpy()
+        positions = self._positions(np.arange(self._size)) if self._positions else slice(None)
+        lengths, kinds, trained, bits = (column[positions] for column in measures.values())
+        notes = Counter(
+            {note.value: int(np.count_nonzero(bits & bit)) for note, bit in _NOTE_BITS.items()}
+        )
+        return Measures(lengths, kinds, trained, notes + Counter(bad_documents=self._bad_row_count))
 
     def read(self, numbers: Ints) -> Iterable[InPlace]:
-        places = self._places(numbers) if self._places else numbers
-        columns = [self._stored.reader.lists(column, places) for column in (0, 1)]
+        positions = self._positions(numbers) if self._positions else numbers
+        columns = [self._stored.reader.lists(column, positions) for column in (0, 1)]
         for tokens, layout in zip(*columns, strict=True):
-            kind, _, first = layout[:3].tolist()
+            kind, _, first_length = layout[:3].tolist()
             spans = None if kind == Kind.PLAIN else layout[3:].reshape(-1, 2)
-            yield InPlace(tokens, spans, first if kind == Kind.PAIR else None)
-
-
-def _encode(
-    rows: Selection, encoder: Encoder, limit: int, span: Span, folder: Path, advance: Advance
-) -> None:
-    def batches() -> Iterator[pa.RecordBatch]:
-        for _, addresses in batches_in(rows, span, _CHUNK_ROWS):
-            with IN_TURN, borrowed(0):
-                before = generator_states()
-                values = (rows.read_tolerantly if limit else rows.read)(addresses)
-                if generator_states() != before:
-                    (folder / _DRAWS).touch()
-            numbers = rows.origin_rows(addresses).tolist()
-            encoded, notes = encoder.with_notes(values, numbers, goes_on=bool(limit))
-            for sample, number in zip(encoded, numbers, strict=True) if limit else ():
-                failures.notes(sample, number)
-            samples = emptied(encoded)
-            advance(len(samples))
-            tokens = _list_array(list(map(_ids, samples)))
-            layouts = _list_array(list(map(_layout, samples)))
-            bits = [sum(map(_BITS.__getitem__, of_row)) if of_row else 0 for of_row in notes]
-            columns = [tokens, layouts, pa.array(bits, pa.uint16())]
-            yield pa.record_batch(columns, names=["tokens", "layout", "notes"])
-
-    with Failures(limit) as failures:
-        write_part(folder, batches())
-    keep_row_failures(folder, rows, span[0], failures)
-
-
-def _join(folder: Path, parts: Sequence[Part]) -> None:
-    join_rows(folder, [part.folder for part in parts])
-    if any((part.folder / _DRAWS).exists() for part in parts):
-        (folder / _DRAWS).touch()
+            yield InPlace(tokens, spans, first_length if kind == Kind.PAIR else None)
 
 
 def _ids(sample: Bare | LanguageModelSample) -> Any:
+    """Return a sample's value in the column `tokens`."""
     return sample.ids if isinstance(sample, Bare) else sample.tokens.numpy()
 
 
 def _layout(sample: Bare | LanguageModelSample) -> list[int]:
+    """Return a sample's value in the column `layout`."""
     if isinstance(sample, Bare):
         spans, size = sample.loss_spans, len(sample.ids)
         return [kind_by_spans(spans, size), labels_in(spans), size, *chain(*spans)]
@@ -230,4 +247,5 @@ def _layout(sample: Bare | LanguageModelSample) -> list[int]:
 
 
 def _list_array(lists: list[Any]) -> pa.Array:
+    """Return lists as a column of uint32 lists. The cast raises on a number out of range."""
     return pa.array(lists, pa.large_list(pa.int64())).cast(pa.large_list(pa.uint32()))

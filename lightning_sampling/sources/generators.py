@@ -4,7 +4,7 @@ A copy of such an object in each worker would draw the same numbers in every wor
 
 >>> from functools import partial
 >>> add_noise = partial(print, steps=[{"rng": np.random.default_rng()}])
->>> len(held_by(add_noise))
+>>> len(find_generators(add_noise))
 1
 """
 
@@ -21,18 +21,18 @@ import torch
 
 from lightning_sampling.storage.fingerprint import GLOBAL_GENERATOR_IDS
 from lightning_sampling.storage.packages import is_installed
-from lightning_sampling.storage.reach import contents
+from lightning_sampling.storage.reach import cell_contents
 
 Generator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
 
-_MOST_ITEMS = 256
-"""Of each list or dict. A longer one holds rows, and searching those would take as long as reading
-them."""
+_MAX_ITEMS = 256
+"""The most items that are searched in a list or dict. A longer one holds rows, and searching those
+would take as long as reading them."""
 _ATOMS = str, int, float, bool, bytes, type(None)
 _FRAMEWORKS = "lightning", "pytorch_lightning", "lightning_sampling"
 
 
-def held_by(*roots: object) -> list[Generator]:
+def find_generators(*roots: object) -> list[Generator]:
     """List the generators that objects refer to, apart from the global ones, in a fixed order."""
     found: list[Generator] = []
     # The values keep the objects alive, so that no id is used twice.
@@ -54,14 +54,15 @@ def held_by(*roots: object) -> list[Generator]:
 
 
 def _referents(value: Any) -> Iterable[object]:
+    """Return the objects that a value refers to and that may lead to a generator."""
     kind = type(value)
     if kind in _ATOMS:
         return []
     if issubclass(kind, list | tuple | dict):
         items = dict.values(value) if issubclass(kind, dict) else value
-        return [*islice(items, _MOST_ITEMS), getattr(value, "__dict__", None)]
+        return [*islice(items, _MAX_ITEMS), getattr(value, "__dict__", None)]
     if kind is FunctionType:
-        cells = map(contents, value.__closure__ or ())
+        cells = map(cell_contents, value.__closure__ or ())
         return [*cells, value.__defaults__, value.__kwdefaults__, *_globals_of(value)]
     if issubclass(kind, type):
         is_own = not is_installed(str(value.__module__))
@@ -81,11 +82,13 @@ def _globals_of(function: FunctionType) -> list[object]:
         return []
     names = list(_names_in(function.__code__))
     named = [function.__globals__.get(name) for name in names]
-    modules = [m for m in named if type(m) is ModuleType and not is_installed(m.__name__)]
-    return named + [vars(module).get(name) for module in modules for name in names]
+    modules = [value for value in named if type(value) is ModuleType]
+    own_modules = [module for module in modules if not is_installed(module.__name__)]
+    return named + [vars(module).get(name) for module in own_modules for name in names]
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
+    """Yield the global and attribute names that some code uses, nested code included."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -93,6 +96,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def seed(generator: Generator, key: int) -> None:
+    """Seed a generator of any supported kind in place."""
     if isinstance(generator, np.random.BitGenerator):
         generator.state = type(generator)(key).state
     elif isinstance(generator, np.random.RandomState):
@@ -106,6 +110,7 @@ def seed(generator: Generator, key: int) -> None:
 
 
 def state_of(generator: Generator) -> Any:
+    """Return a generator's state, in the form that `set_state` takes."""
     if isinstance(generator, np.random.BitGenerator):
         return generator.state
     if isinstance(generator, np.random.RandomState):
@@ -115,7 +120,8 @@ def state_of(generator: Generator) -> Any:
     return generator.getstate()
 
 
-def restore(generator: Generator, state: Any) -> None:
+def set_state(generator: Generator, state: Any) -> None:
+    """Put a generator back to a state that it had."""
     if isinstance(generator, np.random.BitGenerator):
         generator.state = state
     elif isinstance(generator, np.random.RandomState):

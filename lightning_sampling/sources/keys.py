@@ -1,4 +1,4 @@
-"""The values of one column, by which rows are grouped. It is read once, and cached.
+"""Read and cache the column by which rows are grouped, as for `hold_out_by` or `partition_by`.
 
 A value counts as its text, so that 7, 7.0 and "7" are one patient in any format.
 
@@ -32,46 +32,56 @@ from lightning_sampling.storage.cache import SavedInts, cached, progress
 from lightning_sampling.storage.failures import Failure, Failures, save_failures, saved_failures
 from lightning_sampling.storage.fingerprint import fingerprint
 
-MOST_NAMED = 10_000
-_MOMENT = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(\.\d+)?(Z|[-+]\d\d:\d\d)?")
-_CHUNK_ROWS, _UNREAD = 256, -1
+_MAX_NAMED_VALUES = 10_000
+"""The most values whose texts are kept, and so the most partitions that a source can have."""
+_TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(\.\d+)?(Z|[-+]\d\d:\d\d)?")
+_CHUNK_ROWS = 256
+_UNREAD = -1
+"""The value number of a row that could not be read."""
 
 
 @dataclass(frozen=True)
 class KeyColumn:
-    """Values are numbered in the order of their hashes, which no order of the rows changes."""
+    """A cached column, as the number of each row's value.
+
+    Values are numbered in the order of their hashes, which does not depend on the rows' order.
+    """
 
     where: str
-    """The option that names it."""
+    """The config path of the option that names the column."""
     column: str | int
     rows: Selection
-    """Those that were read."""
+    """The rows whose values were read."""
     folder: Path
 
     @cached_property
     def hashes(self) -> Keys:
+        """Return the hashes of the distinct values, in ascending order."""
         return SavedInts(self.folder / "hashes.npy").values.view(np.uint64)
 
     @cached_property
     def texts(self) -> list[str]:
-        if len(self.hashes) > MOST_NAMED:
+        """Return the texts of the distinct values, or raise if there are too many."""
+        if len(self.hashes) > _MAX_NAMED_VALUES:
             raise SamplingError(
                 f"{self.where}: the column {self.column!r} has {len(self.hashes):,} values, and at "
-                f"most {MOST_NAMED:,} can be sources. Make a coarser column with map."
+                f"most {_MAX_NAMED_VALUES:,} can be sources. Make a coarser column with map."
             )
         return list(json.loads((self.folder / "texts.json").read_text()))
 
     @property
     def failures(self) -> list[Failure]:
+        """Return the rows that could not be read."""
         return saved_failures(self.folder, lambda _: self.rows.where)
 
     def readable(self, rows: Selection) -> Selection:
+        """Return a subset of the rows without those that could not be read."""
         if not self.failures:
             return rows
         return rows.without(np.flatnonzero(self.numbers(rows) == _UNREAD))
 
     def numbers(self, rows: Selection) -> Ints:
-        """Of the values of some of its rows."""
+        """Return the number of each row's value, for a subset of the rows."""
         numbers = SavedInts(self.folder / "numbers.npy").values
         if len(rows) < len(self.rows):
             numbers = numbers[self.rows.addresses().searchsorted(rows.addresses())]
@@ -81,16 +91,20 @@ class KeyColumn:
 def read_keys(
     rows: Selection, option: str, column: str | int, names: list[str], bad_rows: BadRows
 ) -> KeyColumn:
-    """`names` are those of the classes, if the column numbers some."""
+    """Read a column of all rows, or find it in the cache. A missing value is an error.
+
+    Args:
+        option: The source's option that names the column.
+        names: The names of the classes, if the column holds class numbers.
+    """
     where = f"{rows.where}.{option}"
 
     def build(folder: Path) -> None:
         failures, addresses = bad_rows.new_failures(), rows.addresses()
-        numbers, values = _by_column(rows, addresses, column) or _by_row(
-            rows, where, column, failures
-        )
+        from_arrow = _encode_arrow_column(rows, addresses, column)
+        numbers, values = from_arrow or _encode_rows(rows, where, column, failures)
         used = np.flatnonzero(np.bincount(numbers + 1, minlength=len(values) + 1)[1:])
-        texts = [_text_in(values[number], names) for number in used.tolist()]
+        texts = [_class_name_or_text(values[number], names) for number in used.tolist()]
         if None in texts:
             lacking = np.isin(numbers, used[[text is None for text in texts]])
             first = rows.origin_rows(addresses[lacking][:1])[0]
@@ -102,12 +116,13 @@ def read_keys(
         encoded = (str(text).encode(errors="surrogatepass") for text in texts)
         hashes = np.fromiter(map(xxhash.xxh64_intdigest, encoded), np.uint64, len(texts))
         hashes, firsts, merged = np.unique(hashes, return_index=True, return_inverse=True)
-        # Its last entry is where a row that could not be read lands.
+        # The extra last item is the one that `_UNREAD` indexes.
         renumbered = np.full(len(values) + 1, _UNREAD, np.min_scalar_type(-len(hashes) - 1))
         renumbered[used] = merged
         np.save(folder / "numbers.npy", renumbered[numbers])
         np.save(folder / "hashes.npy", hashes.view(np.int64))
-        (folder / "texts.json").write_text(json.dumps([texts[at] for at in firsts[:MOST_NAMED]]))
+        named = [texts[index] for index in firsts[:_MAX_NAMED_VALUES]]
+        (folder / "texts.json").write_text(json.dumps(named))
         save_failures(folder, failures, lambda _: rows.where)
 
     key = fingerprint(rows.identity, column, names)
@@ -115,8 +130,8 @@ def read_keys(
 
 
 def key_text(value: Any) -> str | None:
-    """None for a value that is missing."""
-    value = _plain(value)
+    """Return the text that a value counts as, or None if the value is missing or empty."""
+    value = _to_python(value)
     if isinstance(value, list | tuple):
         texts = list(map(key_text, value))
         return None if None in texts else ",".join(map(str, texts)) or None
@@ -127,31 +142,36 @@ def key_text(value: Any) -> str | None:
     if isinstance(value, float | Decimal):
         if math.isfinite(value) and value == int(value):
             return str(int(value))
-        # A float32 that was widened, by the digits that it would be written with.
-        is_single = abs(float(value)) < 2**24 and float(np.float32(value)) == value
-        return str(float(str(np.float32(value)) if is_single else value))
+        # A float32 that was widened counts as the digits that it would be written with.
+        is_float32 = abs(float(value)) < 2**24 and float(np.float32(value)) == value
+        return str(float(str(np.float32(value)) if is_float32 else value))
     text = value.hex() if isinstance(value, bytes) else str(value)
-    if moment := _MOMENT.fullmatch(text):
-        day, time, fraction, zone = moment.groups("")
+    if timestamp := _TIMESTAMP.fullmatch(text):
+        day, time, fraction, zone = timestamp.groups("")
         time += fraction.rstrip("0").rstrip(".") + zone.replace("Z", "+00:00")
         return day if time == "00:00:00" else f"{day} {time}"
     return text or None
 
 
-def _plain(value: Any) -> Any:
+def _to_python(value: Any) -> Any:
+    """Turn a NumPy or torch value into a Python one."""
     if isinstance(value, np.datetime64):
         return None if np.isnat(value) else str(value)
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _text_in(value: Any, names: list[str]) -> str | None:
+def _class_name_or_text(value: Any, names: list[str]) -> str | None:
+    """Return the name of the class that a value numbers, or else the value's own text."""
     return names[value] if type(value) is int and 0 <= value < len(names) else key_text(value)
 
 
-def _by_column(
+def _encode_arrow_column(
     rows: Selection, addresses: Ints, column: str | int
 ) -> tuple[Ints, list[Any]] | None:
-    """Each row's number among some values, if no row has to be made for that."""
+    """Return each row's index into a list of values, and that list, without building any row.
+
+    Return None if the source has no such Arrow column of plain values.
+    """
     array, view = rows.rows.column(column), rows.rows.arrow
     if array is None and view and column in view.table.column_names:
         array = view.table[column]
@@ -168,9 +188,10 @@ def _by_column(
     return numbers[addresses], encoded.chunks[0].dictionary.to_pylist()
 
 
-def _by_row(
+def _encode_rows(
     rows: Selection, where: str, column: str | int, failures: Failures
 ) -> tuple[Ints, list[Any]]:
+    """Return each row's index into a list of values, and that list, by reading every row."""
     numbers, known = list[int](), dict[Any, int]()
     with progress(where, len(rows)) as bar, borrowed(0):
         for addresses in rows.chunks(_CHUNK_ROWS):
@@ -185,7 +206,7 @@ def _by_row(
 
 
 def key_of(row: Any, where: str, column: str | int) -> int | str | None:
-    """A whole number stays one, since it may be that of a class."""
+    """Return a row's key as text, or as an integer if it is one, since it may number a class."""
     value = pick_for(where, row, column)
     is_array = isinstance(value, np.ndarray | np.generic | torch.Tensor)
     is_large = is_array and np.prod(value.shape) > 64
@@ -196,5 +217,5 @@ def key_of(row: Any, where: str, column: str | int) -> int | str | None:
             f"{where}: the column {column!r} holds {brief(value)}, which is no key. Name one with "
             "a number or a text, or make one with map."
         )
-    value = _plain(value)
+    value = _to_python(value)
     return value if type(value) is int else key_text(value)

@@ -1,4 +1,4 @@
-"""How long each of a source's rows is, by `bucketing.by`. It is measured once, and cached."""
+"""Measure the length of each of a source's rows by `bucketing.by`, and cache the lengths."""
 
 import math
 import numbers
@@ -31,7 +31,11 @@ _WHERE = "bucketing.by"
 
 
 class Lengths:
-    """By the number of a sample. It is pickled as its place in the cache."""
+    """The cached length of each sample. The array is pickled as its path in the cache.
+
+    Args:
+        measure: Computes the lengths if the cache has none for `key`.
+    """
 
     def __init__(self, where: str, key: str, measure: Callable[[], Floats]) -> None:
         def build(folder: Path) -> None:
@@ -41,23 +45,31 @@ class Lengths:
         self.key, folder = key, cached(where, "lengths", key, build)
         self._saved = SavedInts(folder / "lengths.npy")
         self.digest = (folder / "digest").read_text()
+        """A hash of the lengths, by which a checkpoint notices that they have changed."""
 
     @property
     def values(self) -> Floats:
+        """Return the lengths, indexed by a sample's number."""
         return self._saved.values.view(np.float64)
 
     @cached_property
     def short(self) -> float:
+        """Return the length up to which a replacement is accepted, however short the row was."""
         return shortest_usual(self.values)
 
 
 def shortest_usual(lengths: Floats) -> float:
-    """One in a thousand is no longer, so a stand-in of this length is soon found."""
+    """Return the 0.1% quantile of some lengths. A replacement that short is still soon found."""
     return float(np.quantile(lengths, 0.001, method="lower"))
 
 
 class Ruler:
-    """A text is a function's import path if it can be imported, and otherwise a column."""
+    """Measures rows by a column or by a function.
+
+    Args:
+        by: The value of `bucketing.by`. A string names a function if it can be imported, and
+            otherwise a column.
+    """
 
     def __init__(self, by: Any, fields: Fields | None) -> None:
         self._function: Function | None = None
@@ -67,40 +79,42 @@ class Ruler:
                 self._function = found if callable(found) else None
         else:
             self._function = resolve(by, _WHERE)
-        # A batch key, since sources that share a batch may name its column differently.
+        # `by` is a batch key, since sources that share a batch may name the column differently.
         self._column: Any = None if self._function else (fields or {}).get(by, by)
-        self._of_tables: dict[int, Floats | None] = {}
+        self._table_lengths: dict[int, Floats | None] = {}
 
     def lengths(self, rows: Selection, bad_rows: BadRows) -> Lengths:
+        """Return the lengths of some rows, from the cache if it has them."""
         with borrowed(0):
             examined = examine(self._function)
         examined.warn_of_unseen(_WHERE)
         key = fingerprint(rows.identity, self._column, examined.identity(), bool(bad_rows.limit))
-        return Lengths(rows.where, key, lambda: self._measured(rows, bad_rows))
+        return Lengths(rows.where, key, lambda: self._measure(rows, bad_rows))
 
-    def _measured(self, rows: Selection, bad_rows: BadRows) -> Floats:
-        if id(rows.rows) not in self._of_tables:
-            self._of_tables[id(rows.rows)] = self._of_table(rows)
-        if (of_table := self._of_tables[id(rows.rows)]) is not None:
-            is_whole = len(rows) == len(of_table)
-            lengths = of_table if is_whole else of_table[rows.addresses()]
+    def _measure(self, rows: Selection, bad_rows: BadRows) -> Floats:
+        if id(rows.rows) not in self._table_lengths:
+            self._table_lengths[id(rows.rows)] = self._measure_table(rows)
+        if (table_lengths := self._table_lengths[id(rows.rows)]) is not None:
+            is_whole = len(rows) == len(table_lengths)
+            lengths = table_lengths if is_whole else table_lengths[rows.addresses()]
             if (np.isfinite(lengths) & (lengths >= 0)).all():
                 return lengths
-        # Also to name the row that is at fault.
+        # Reading row by row also names the row at fault, if the column has an invalid length.
         found, failures = [], bad_rows.new_failures()
         with progress(f"{rows.where}: measuring", len(rows)) as bar, borrowed(0):
             for addresses in rows.chunks(_CHUNK_ROWS):
                 origins = rows.origin_rows(addresses).tolist()
                 for row, number in zip(rows.read_tolerantly(addresses), origins, strict=True):
-                    length = attempt(self._of_row, row, rows.where, number)
+                    length = attempt(self._measure_row, row, rows.where, number)
                     found.append(math.nan if failures.notes(length, number) else length)
                 bar.update(len(addresses))
-        # A bad row is counted when it is drawn, and its stand-in needs room.
+        # A bad row is counted when it is drawn, and its replacement needs room.
         lengths = np.array(found, np.float64)
         known = lengths[~np.isnan(lengths)]
         return np.nan_to_num(lengths, nan=float(np.median(known)) if len(known) else 0)
 
-    def _of_table(self, rows: Selection) -> Floats | None:
+    def _measure_table(self, rows: Selection) -> Floats | None:
+        """Measure a whole Arrow column at once, or return None if the rows must be read."""
         view = rows.rows.arrow
         if view is None or self._column not in view.table.column_names:
             return None
@@ -115,7 +129,7 @@ class Ruler:
         lengths = np.asarray(column.to_numpy(), np.float64)
         return lengths if view.indices is None else lengths[view.indices]
 
-    def _of_row(self, row: Any, where: str, number: int) -> float:
+    def _measure_row(self, row: Any, where: str, number: int) -> float:
         try:
             value = self._function(row) if self._function else pick_for(_WHERE, row, self._column)
         except Exception as error:

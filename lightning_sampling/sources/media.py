@@ -1,13 +1,14 @@
-"""Pictures and sounds that `map` leaves as they are stay in the source, and out of the cache.
+"""Keep the pictures and sounds that `map` leaves unchanged out of the cache.
 
-Decoded, they would take tens of times the room of their files.
+Decoded, they would take tens of times the room of their files. The cached row holds a reference in
+the place of each, and `ReferringRows` follows that back to the source when the row is read.
 """
 
 import pickle
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,34 +19,64 @@ from lightning_sampling.storage.rows import ArrowView, Rows, Stretch
 
 @dataclass(frozen=True)
 class _Reference:
+    """Takes the place of a picture or sound in a cached row. It is pickled by this name."""
+
     key: Any
-    """Its column or position in the row as loaded."""
+    """The column or position of that value in the row as it was loaded."""
 
 
 def has_media(row: Any) -> bool:
+    """Return whether a row holds a picture or a sound."""
     return any(_is_media(value) for _, value in _cells(row))
 
 
 def with_references(
     rows: list[Any], change: Callable[[list[Any]], list[Any]]
 ) -> list[tuple[Any, bool]]:
-    """Each changed row, and whether it refers to the one that it was made of."""
-    # The value is held, or a new one could be given its id.
-    media = [{id(v): (k, v, _content(v)) for k, v in _cells(row) if _is_media(v)} for row in rows]
-    return [_referring(*pair) for pair in zip(change(rows), media, strict=True)]
+    """Call `change` on rows, and put references in the place of the media that it left unchanged.
+
+    Returns:
+        Each changed row, and whether it holds any reference.
+    """
+    originals = [_find_media(row) for row in rows]
+    return [_insert_references(*pair) for pair in zip(change(rows), originals, strict=True)]
 
 
-def _referring(changed: Any, media: Mapping[int, tuple[Any, Any, Any]]) -> tuple[Any, bool]:
-    references = {
-        key: _Reference(media[id(value)][0])
-        for key, value in (_cells(changed) if media else ())
-        if id(value) in media and media[id(value)][2] == _content(value)
+class _Original(NamedTuple):
+    """A picture or sound as it was before `map` ran."""
+
+    key: Any
+    value: Any
+    """The object is kept alive, since a new one could otherwise be given its id."""
+    snapshot: Any
+
+
+def _find_media(row: Any) -> dict[int, _Original]:
+    """Return a row's pictures and sounds by their ids."""
+    return {
+        id(value): _Original(key, value, _snapshot(value))
+        for key, value in _cells(row)
+        if _is_media(value)
     }
-    return _replaced(changed, references), bool(references)
+
+
+def _insert_references(changed: Any, originals: Mapping[int, _Original]) -> tuple[Any, bool]:
+    references = {}
+    for key, value in _cells(changed):
+        original = originals.get(id(value))
+        if original and original.snapshot == _snapshot(value):
+            references[key] = _Reference(original.key)
+    return _replace_cells(changed, references), bool(references)
 
 
 class ReferringRows(Rows):
-    """`addresses` gives, for each of `changed`, the one of `loaded` that it was made of."""
+    """The cached results of `map`, with the source's pictures and sounds put back in.
+
+    Args:
+        changed: The cached rows, which hold references.
+        loaded: The rows that `map` was given.
+        addresses: Gives the address in `loaded` for an index in `changed`.
+    """
 
     def __init__(self, changed: Rows, loaded: Rows, addresses: Callable[[Ints], Ints]) -> None:
         self._changed, self._loaded, self._addresses = changed, loaded, addresses
@@ -69,30 +100,39 @@ class ReferringRows(Rows):
         self._loaded.check(None if indices is None else self._addresses(indices))
 
     def read(self, indices: Ints) -> list[Any]:
-        return self._followed(self._changed.read(indices), indices)
+        return self._follow_references(self._changed.read(indices), indices)
 
     def read_uniform(self, indices: Ints) -> list[Any]:
-        return self._followed(self._changed.read_uniform(indices), indices)
+        return self._follow_references(self._changed.read_uniform(indices), indices)
 
-    def _followed(self, rows: list[Any], indices: Ints) -> list[Any]:
-        keys = [{k: v.key for k, v in _cells(row) if type(v) is _Reference} for row in rows]
-        referring = np.flatnonzero(list(map(bool, keys)))
-        loaded = self._loaded.read(self._addresses(indices[referring])) if len(referring) else []
-        for at, source in zip(referring.tolist(), loaded, strict=True):
-            # A picture under two keys is two, or a transform of one would change the other.
-            firsts = {column: key for key, column in reversed(keys[at].items())}
-            cells = {
-                k: source[c] if firsts[c] == k else copied(source[c]) for k, c in keys[at].items()
-            }
-            rows[at] = _replaced(rows[at], cells)
+    def _follow_references(self, rows: list[Any], indices: Ints) -> list[Any]:
+        """Replace each reference in some cached rows with the source's picture or sound."""
+        references = [
+            {key: value.key for key, value in _cells(row) if type(value) is _Reference}
+            for row in rows
+        ]
+        positions = np.flatnonzero(list(map(bool, references)))
+        if not len(positions):
+            return rows
+        originals = self._loaded.read(self._addresses(indices[positions]))
+        for position, original in zip(positions.tolist(), originals, strict=True):
+            cells, used = {}, set()
+            for key, column in references[position].items():
+                # A picture under two keys is copied, or a transform of one would change the other.
+                cells[key] = copied(original[column]) if column in used else original[column]
+                used.add(column)
+            rows[position] = _replace_cells(rows[position], cells)
         return rows
 
 
 def _cells(row: Any) -> Iterable[tuple[Any, Any]]:
-    return row.items() if isinstance(row, dict) else enumerate(row) if type(row) is tuple else ()
+    """Return the keys and values of a dict or tuple. Any other row has no cells."""
+    if isinstance(row, dict):
+        return row.items()
+    return enumerate(row) if type(row) is tuple else ()
 
 
-def _replaced(row: Any, cells: Mapping[Any, Any]) -> Any:
+def _replace_cells(row: Any, cells: Mapping[Any, Any]) -> Any:
     if not cells:
         return row
     if isinstance(row, dict):
@@ -111,8 +151,8 @@ def _is_media_type(kind: type) -> bool:
     return any(base.__module__.startswith(("PIL.", "torchcodec.")) for base in kind.__mro__)
 
 
-def _content(value: Any) -> Any:
-    """A picture can be edited in place, and a decoder cannot."""
+def _snapshot(value: Any) -> Any:
+    """Return a value that shows a later edit. A picture can be edited in place, a decoder not."""
     if type(value) is list:
-        return list(map(_content, value))
+        return list(map(_snapshot, value))
     return pickle.dumps(value) if hasattr(value, "tobytes") else id(value)

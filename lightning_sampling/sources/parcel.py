@@ -1,112 +1,186 @@
-"""Send users' functions and datasets to a process that is not forked, or say which cannot go.
+"""Send a step's shards to other processes through a file in the cache, which they share anyway.
 
-Such a process is sent a pickle, which names a function or class by its import path. So a lambda
-fails to leave, and what a notebook defines leaves but fails to arrive.
+The shards of a step have a dataset, functions or a tokenizer in common. Those are pickled once, and
+loaded once by each worker, so a task is only the file's path and a shard's index. The file may hold
+passwords and outlives a job that is killed, so only its owner can read it.
 """
 
 import inspect
 import io
+import os
 import pickle
-from dataclasses import dataclass
+import platform
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from multiprocessing.reduction import ForkingPickler
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from lightning_sampling import redaction
+import cloudpickle
+
 from lightning_sampling.config.options import is_target
 from lightning_sampling.errors import SamplingError, cause, harmless
+from lightning_sampling.redaction import KnownSecrets
+from lightning_sampling.sources.dask_threads import make_sizeof_deterministic
+from lightning_sampling.sources.randomness import GENERATOR_LOCK
+from lightning_sampling.storage.cache import cache_root, explain_os_errors, scratch_folder
+from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.storage.outcome import Outcome, record_outcome
+from lightning_sampling.storage.packages import is_installed
+from lightning_sampling.storage.parts import Part, Task, unshared_cache_error
 
-Titled = list[tuple[str, Any]]
-"""Values, each after its `title`."""
+Labelled = list[tuple[str, Any]]
+"""Values, each after the label by which an error names it."""
 
-_IMPORTABLE = (
-    "Define functions and classes at the top level of a module: not as a lambda, in a function, "
-    'in a notebook or under `if __name__ == "__main__"`. Bind arguments with functools.partial'
-)
+_WORKERS = {"executor": "the executor", "num_proc": "a process of num_proc"}
+"""What errors call the receivers of a payload, by the option that provides them."""
+
+_latest = threading.local()
+"""The last payload that this thread loaded. Users' objects do not expect two threads at once."""
 
 
 def title(option: str, given: Any) -> str:
-    """An option and its value's name. A repr may be huge, or hold a secret."""
+    """Return a label for an option's value, without its repr, which may be huge or hold a secret.
+
+    >>> title("sources.web.map", partial(title))
+    'sources.web.map: title'
+    """
     while is_target(given) or isinstance(given, partial):
         given = given.func if isinstance(given, partial) else given["_target_"]
     if inspect.isfunction(given) or inspect.ismethod(given) or inspect.isclass(given):
         given = getattr(given, "__qualname__", given)
-    return f"{option}: {given if isinstance(given, str) else f'the {type(given).__qualname__}'}"
+    name = given if isinstance(given, str) else f"the {type(given).__qualname__}"
+    return f"{option}: {name}"
 
 
-@dataclass(frozen=True)
-class Receiver:
-    name: str
-    way_round: str
-    """How to do without it."""
+@contextmanager
+def write_payload(
+    where: str, option: str, shards: list[Part], user_objects: Labelled
+) -> Iterator[Task]:
+    """Write shards to a private file, and provide a picklable task that builds one of them.
 
-    def dump(self, values: Titled, pickler: pickle.Pickler) -> None:
-        for title, value in values:
-            try:
-                pickler.dump(value)
-            except Exception as error:
-                raise self.refusal(title, error) from harmless(error)
-
-    def refusal(self, title: str, error: Exception) -> SamplingError:
-        if isinstance(error, pickle.PicklingError | AttributeError | ImportError):
-            fix = _IMPORTABLE
-        elif isinstance(error, OSError):
-            fix = "Keep the files that it reads in place"
-        else:
-            fix = "Open files, connections and locks at first use, and drop them in __getstate__"
-        return SamplingError(
-            f"{title} cannot be sent to {self.name} that is not forked ({cause(error)}). {fix}, "
-            f"or {self.way_round}."
-        )
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Raising on arrival would only end the process, and the sender would not learn why."""
-
-    error: SamplingError
-
-    def __getitem__(self, index: object) -> NoReturn:
-        """A `DataLoader` passes on what its dataset raises."""
-        raise self.error
-
-
-@dataclass(frozen=True)
-class Parcel:
-    """Arrives as the last of its values, or as a `Failure`.
-
-    The values before the last are parts of it. They go first so that a failure has a title, and
-    share one memo with it so that nothing is sent twice.
+    Args:
+        option: `executor` or `num_proc`, whichever provides the workers.
+        user_objects: Objects that the shards hold. They are pickled first, so that an error can
+            name the one at fault. All share one memo, so nothing is written twice.
     """
+    values = [*user_objects, (f"{where}: its data", shards)]
+    buffer = io.BytesIO()
+    pickler = _ModuleTrackingPickler(buffer)
+    pickler.dump(KnownSecrets())
+    for label, value in values:
+        try:
+            pickler.dump(value)
+        except Exception as error:
+            raise SamplingError(
+                f"{label} cannot be sent to {_WORKERS[option]} ({cause(error)}). Open files, "
+                "connections and locks at first use, and drop them in __getstate__, or leave out "
+                f"{option}."
+            ) from harmless(error)
+    code = {name: _hash_module(name) for name in pickler.modules if not is_installed(name)}
+    labels = [label for label, _ in values]
 
-    values: Titled
-    receiver: Receiver
+    folder = scratch_folder(where)
+    with explain_os_errors(where, folder):
+        descriptor, name = tempfile.mkstemp(prefix="payload-", dir=folder)  # Its mode is 0600.
+    try:
+        with explain_os_errors(where, folder), os.fdopen(descriptor, "wb") as file:
+            file.write(buffer.getvalue())
+        buffer.close()
+        yield partial(_build_shard, _Payload(where, option, cache_root(), Path(name), labels, code))
+    finally:
+        Path(name).unlink(missing_ok=True)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        pickler = ForkingPickler(buffer := io.BytesIO())
-        # A part may lead back to the whole, which must not start another parcel.
-        pickler.dispatch_table.pop(type(self.values[-1][1]), None)
-        self.receiver.dump(self.values, pickler)
-        titles = [title for title, _ in self.values]
-        return _arrive, (buffer.getvalue(), titles, self.receiver, Secrets())
+
+class _Payload(NamedTuple):
+    """What a worker needs to find a payload's file, and to check what it loads from that."""
+
+    where: str
+    option: str
+    cache: Path
+    file: Path
+    labels: list[str]
+    """The labels of the values in the file. The last value is the list of shards."""
+    code: dict[str, str]
+    """A hash of each of the user's modules that a worker will import, by name."""
 
 
-def _arrive(pickled: bytes, titles: list[str], receiver: Receiver, secrets: None) -> Any:
-    unpickler = pickle.Unpickler(io.BytesIO(pickled))
-    for title in titles:
+def _build_shard(payload: _Payload, index: int) -> Outcome:
+    return record_outcome(lambda advance: _get_shards(payload)[index].build(payload.where, advance))
+
+
+def _get_shards(payload: _Payload) -> list[Part]:
+    """Return a payload's shards, which each thread loads once."""
+    if getattr(_latest, "file", None) != payload.file:
+        make_sizeof_deterministic()
+        _latest.file = _latest.shards = None  # Two steps' objects may not fit in memory together.
+        # Loading imports the user's modules, which may draw random numbers.
+        with GENERATOR_LOCK:
+            _latest.shards = _load_shards(payload)
+        _latest.file = payload.file
+    shards: list[Part] = _latest.shards
+    return shards
+
+
+def _load_shards(payload: _Payload) -> Any:
+    worker = f"the worker on {platform.node()}"
+    try:
+        unpickler = pickle.Unpickler(io.BytesIO(payload.file.read_bytes()))
+    except PermissionError as error:
+        raise SamplingError(
+            f"{payload.option}: {worker} may not read {payload.file}, which is private since it "
+            "may hold passwords. Run the workers as the same user as this process."
+        ) from error
+    except OSError as error:
+        raise unshared_cache_error(worker, payload.cache) from error
+
+    unpickler.load()  # The secrets that errors must hide.
+    for label in payload.labels:
         try:
             value = unpickler.load()
         except Exception as error:
-            return Failure(receiver.refusal(title, error))
+            raise SamplingError(
+                f"{label} cannot be loaded by {worker} ({cause(error)}). Give the workers the same "
+                f"packages, modules and files as this process has, or leave out {payload.option}."
+            ) from harmless(error)
+    for name, code in payload.code.items():
+        # The worker's results would be cached under the keys of the sender's code.
+        if _hash_module(name) != code:
+            raise SamplingError(
+                f"{payload.option}: {worker} has other code in the module {name} than this "
+                "process. Give it the same file and Python, and restart whichever process imported "
+                "it before an edit."
+            )
     return value
 
 
-class Secrets:
-    """Has the receiver hide what this process hides in errors. It arrives as None."""
+class _ModuleTrackingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that records the modules whose functions and classes it pickles by name."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _note, (redaction._noted,)
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.modules: set[str] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        is_code = inspect.isfunction(obj) or inspect.isclass(obj)
+        if reduced is NotImplemented and is_code and obj.__module__ in sys.modules:
+            self.modules.add(obj.__module__)
+        return reduced
 
 
-def _note(secrets: set[str]) -> None:
-    redaction._noted.update(secrets)
+def _hash_module(name: str) -> str:
+    """Hash the functions and methods that a module defines. Its other values may change in use."""
+    members = list(vars(sys.modules[name]).values())
+    classes = [member for member in members if type(member) is type and member.__module__ == name]
+    for own_class in classes:
+        members += vars(own_class).values()
+    hashes = {
+        fingerprint(member.__code__)
+        for member in members
+        if inspect.isfunction(member) and member.__globals__.get("__name__") == name
+    }
+    return fingerprint(sorted(hashes))

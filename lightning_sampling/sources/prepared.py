@@ -1,13 +1,12 @@
-"""`filter` and `map` over a whole source, in parts, with the result cached.
+"""Apply `filter` and `map` to a whole source, in shards, and cache the result.
 
-The result is that of one pass in batches of `BATCH_ROWS`, each seeded by where it begins. Most
-functions can tell neither, and their parts end with each file. The parts of a batched function keep
-to those batches, and so do those of one that turns out to draw random numbers.
+The result is always that of one pass in batches of `BATCH_ROWS`, each seeded by the source's name
+and by where the batch begins. Most functions depend on neither, so the first attempt has shards
+that end with each file and that all sources share. A shard in which the functions draw a random
+number ends that attempt. The work is then split at whole batches, and keyed by its seeds.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -16,241 +15,234 @@ import numpy as np
 
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.plan.integers import Ints, ints, make_key
-from lightning_sampling.sources.cutting import (
-    Cutter,
-    Span,
-    batches_in,
-    keep_row_failures,
-    named_row,
-)
+from lightning_sampling.sources.cutting import RowJob, Span
 from lightning_sampling.sources.media import ReferringRows, has_media
 from lightning_sampling.sources.preprocess import BATCH_ROWS, Preprocessor
-from lightning_sampling.sources.randomness import IN_TURN, borrowed, generator_states
+from lightning_sampling.sources.randomness import watch_draws
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.storage.cache import SavedInts, cached, entry, filled, is_filled
 from lightning_sampling.storage.failures import BadRow, Failure, Failures
 from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.parts import Advance, Joining, Part, Runner, Work, assembled
+from lightning_sampling.storage.parts import Advance, Part, Runner, Work
 from lightning_sampling.storage.rows import Rows
-from lightning_sampling.storage.stored import StoredRows, join_rows, write_part
+from lightning_sampling.storage.stored import StoredRows, write_part
 
 _KEPT = "kept.npy"
-"""Places among the rows that were given."""
-_REFERS = "refers"
-_RANDOM = "random"
-"""All that an entry holds if its rows depend on the source's name, and so are kept under that."""
-
-
-class _Draws(Exception):
-    """A function draws random numbers, so the work must be cut and named for that."""
-
-    def __init__(self, is_kept: bool = False) -> None:
-        super().__init__(is_kept)
-        self.is_kept = is_kept
-        """Whether what the part has just made is one of those new parts."""
+"""The positions, among an entry's input rows, of those that were kept."""
+_HAS_REFERENCES = "refers"
+"""A flag for stored rows that refer to pictures or sounds in the source."""
+_IS_RANDOM = "random"
+"""The only file of a shared entry whose rows depend on the seeds, and so are in a seeded entry."""
+_ROWS_CHECKED_FOR_MEDIA = 8
 
 
 def prepared(
     functions: Preprocessor, rows: Selection, runner: Runner
 ) -> tuple[Selection, list[Failure]]:
+    """Return the rows that `filter` keeps, as `map` changes them, and the bad rows."""
     if not functions.identity or not len(rows):
         return rows, []
     where = functions.where
-    holds = {"filter": functions.filter, "map": functions.map, "dataset": rows}
-    work = runner.work(where, "filter and map", {f"{where}.{k}": v for k, v in holds.items()})
-    folder, failures = _assembled(functions, rows, runner, work)
+    folder, failures = _run_jobs(functions, rows, runner)
     addresses = numbers = SavedInts(folder / _KEPT)
     size = len(addresses.values)
     if rows.to_address or rows.to_origin:
-        addresses, numbers = _located(rows, addresses)
+        addresses, numbers = _locate_kept(rows, addresses)
     if not functions.map:
         return Selection(where, rows.rows, size, (addresses,), rows.to_origin), failures
-    changed: Rows = StoredRows(folder)
-    if (folder / _REFERS).exists():
-        changed = ReferringRows(changed, rows.rows, addresses)
-    return Selection(where, changed, size, to_origin=numbers), failures
+    mapped: Rows = StoredRows(folder)
+    if (folder / _HAS_REFERENCES).exists():
+        mapped = ReferringRows(mapped, rows.rows, addresses)
+    return Selection(where, mapped, size, to_origin=numbers), failures
 
 
-def _assembled(
-    functions: Preprocessor, rows: Selection, runner: Runner, work: Work
+def _run_jobs(
+    functions: Preprocessor, rows: Selection, runner: Runner
 ) -> tuple[Path, list[Failure]]:
+    """Run the shared job, and then the seeded one if the functions turn out to be random."""
     where, key = functions.where, functions.key(rows.identity)
-    joining = Joining(partial(_join, functions), partial(named_row, rows), functions.max_bad_rows)
-    whole, taken_over, given_twice = entry(where, "prepared", key), 0, False
-    try:
-        cut = partial(_cut, functions, rows, runner.width, is_random=False)
-        folder, failures = assembled(runner, work, whole, cut, joining)
-    except _Draws as draws:
-        folder = filled(where, whole, lambda draft: (draft / _RANDOM).touch())
-        taken_over, given_twice = int(draws.is_kept), bool(work.ran) or not draws.is_kept
-        work.ran = work.found = 0
-    if (folder / _RANDOM).exists():
-        cut = partial(_cut, functions, rows, runner.width, is_random=True)
-        whole = entry(where, "prepared", fingerprint(key, where))
-        folder, failures = assembled(runner, work, whole, cut, joining)
-        work.ran, work.found = work.ran + taken_over, max(work.found - taken_over, 0)
-    _check_state(functions, key, work, given_twice)
+    user_objects = {
+        f"{where}.filter": functions.filter,
+        f"{where}.map": functions.map,
+        f"{where}.dataset": rows,
+    }
+    step = runner.work(where, "filter and map", user_objects)
+    folder, failures = _SharedJob(functions, rows).run(runner, step, entry(where, "prepared", key))
+    has_repeated_rows = False
+    if (folder / _IS_RANDOM).exists():
+        # If the very first shard drew, its result is now the seeded job's first shard.
+        has_moved_first = (step.ran, step.found) == (1, 0)
+        has_repeated_rows = step.ran > 0 and not has_moved_first
+        step.found = 0
+        joined = entry(where, "prepared", fingerprint(key, where))
+        folder, failures = _SeededJob(functions, rows).run(runner, step, joined)
+        if has_moved_first and step.found:
+            step.found -= 1
+    if step.ran or step.found:
+        _warn_if_stateful(functions, key, step, is_one_pass=not (step.found or has_repeated_rows))
     return folder, failures
 
 
-def _check_state(functions: Preprocessor, key: str, work: Work, given_twice: bool) -> None:
-    """Warn of a function that remembers rows, if its parts come from more than one pass."""
-    where, is_one_pass = functions.where, not (work.found or given_twice)
-    if not (work.ran or work.found):
-        return
-    # A mark outlives the run, since to leave a file out takes the others' parts and calls nothing.
-    stateful, one_pass = entry(where, "stateful", functions.identity), entry(where, "pass", key)
-    if work.ran and functions.has_changed():
-        for mark in (stateful, one_pass) if is_one_pass else (stateful,):
-            filled(where, mark, lambda _: None)
-    if is_filled(where, stateful) and not (is_one_pass or is_filled(where, one_pass)):
+class _PreprocessJob(RowJob):
+    """Writes the positions of the rows that `filter` keeps, and what `map` makes of those rows."""
+
+    flags = (_HAS_REFERENCES,)
+
+    def __init__(self, functions: Preprocessor, rows: Selection, alignment: int) -> None:
+        super().__init__(rows, functions.max_bad_rows, alignment)
+        self.functions = functions
+
+    def seeded_entry(self, span: Span) -> Path:
+        """Return the path of the entry for a range of whole batches, keyed by their seeds."""
+        seeds = self.functions.where, self.rows.locate(np.arange(*span, BATCH_ROWS)).tolist()
+        key = fingerprint(self.functions.identity, self.identify(span), seeds)
+        return entry(self.where, "prepared", key)
+
+    def write(self, given: Span, folder: Path, failures: Failures, advance: Advance) -> None:
+        begin, kept = given[0], list[int]()
+
+        def mapped_batches() -> Iterator[list[Any]]:
+            for results in self._process(given, folder, failures, advance):
+                kept.extend(position - begin for position in results)
+                if any(has_references for _, has_references in results.values()):
+                    (folder / _HAS_REFERENCES).touch()
+                yield [row for row, _ in results.values()]
+
+        if self.functions.map:
+            write_part(folder, mapped_batches())
+        else:
+            for _ in mapped_batches():
+                pass
+        np.save(folder / _KEPT, ints(kept))
+
+    def _process(
+        self, span: Span, folder: Path, failures: Failures, advance: Advance
+    ) -> Iterator[dict[int, tuple[Any, bool]]]:
+        """Yield each batch's kept rows by position, each with whether it refers to the source.
+
+        A shard that starts at a whole batch has the right seeds. If it draws, it goes on to the
+        end of its last batch, so that its result can serve as a seeded shard. Any other shard
+        stops at the first batch that draws.
+        """
+        begin, end = span
+        has_right_seeds = begin % BATCH_ROWS == 0
+        last = self.round_up(end, BATCH_ROWS) if has_right_seeds else end
+        is_random = False
+        for first, addresses in self.batches((begin, last), BATCH_ROWS):
+            results = {}
+            # Seeded, so that nodes which each prepare a source agree even if a function is random.
+            seed = make_key("preprocess", self.functions.where, int(addresses[0]))
+            with watch_draws(self.where, seed) as has_drawn:
+                try:
+                    loaded = self.read(addresses)
+                    # A dataset that crops at random would give another picture when read again.
+                    has_pictures = any(map(has_media, loaded[:_ROWS_CHECKED_FOR_MEDIA]))
+                    may_refer = has_pictures and not has_drawn()
+                    numbers = self.rows.origin_rows(addresses).tolist()
+                    processed = self.functions.processed(loaded, numbers, may_refer)
+                    for position, result in enumerate(processed, first):
+                        if isinstance(result, BadRow):
+                            failures.notes(result, numbers[position - first])
+                        elif result:
+                            results[position] = result
+                        if position + 1 == end and not (is_random or has_drawn()):
+                            break
+                finally:
+                    is_random = is_random or has_drawn()
+                    if is_random and self.stop_flag:
+                        (folder / self.stop_flag).touch()
+            advance(min(len(addresses), end - first))
+            if is_random and not has_right_seeds:
+                return
+            yield results
+
+    def join(self, folder: Path, shards: Sequence[Part]) -> None:
+        offsets = accumulate((shard.size or 0 for shard in shards[:-1]), initial=0)
+        kept = [
+            np.load(shard.folder / _KEPT) + offset
+            for shard, offset in zip(shards, offsets, strict=True)
+        ]
+        np.save(folder / _KEPT, np.concatenate(kept))
+        if self.functions.map:
+            super().join(folder, shards)
+
+
+class _SeededJob(_PreprocessJob):
+    """The job for random functions. Its shards are whole batches, and belong to one source."""
+
+    def __init__(self, functions: Preprocessor, rows: Selection) -> None:
+        super().__init__(functions, rows, BATCH_ROWS)
+
+    def shard_entry(self, span: Span) -> Path:
+        return self.seeded_entry(span)
+
+
+class _SharedJob(_PreprocessJob):
+    """The job whose shards serve any source. It stops when a function draws a random number."""
+
+    stop_flag = _IS_RANDOM
+
+    def __init__(self, functions: Preprocessor, rows: Selection) -> None:
+        super().__init__(functions, rows, BATCH_ROWS if functions.batched else 1)
+
+    def shard_entry(self, span: Span) -> Path:
+        key = fingerprint(self.functions.identity, self.identify(span))
+        return entry(self.where, "prepared", key)
+
+    def build_shard(self, given: Span, folder: Path, advance: Advance) -> None:
+        """Write a shard, or only the flag `_IS_RANDOM` if the functions draw in it."""
+        begin, end = given
+        flag, has_right_seeds = folder / _IS_RANDOM, begin % BATCH_ROWS == 0
+        try:
+            super().build_shard(given, folder, advance)
+        except SamplingError:
+            # A row that fails under the wrong seeds may pass under the right ones.
+            if has_right_seeds or not flag.exists():
+                raise
+        if not flag.exists():
+            return
+        files = [path for path in folder.iterdir() if path != flag]
+
+        def move_files(draft: Path) -> None:
+            for path in files:
+                path.rename(draft / path.name)
+
+        # Running these rows again would change the result of a function that remembers them.
+        if has_right_seeds:
+            whole_batches = begin, self.round_up(end, BATCH_ROWS)
+            filled(self.where, self.seeded_entry(whole_batches), move_files)
+        for path in files:
+            path.unlink(missing_ok=True)
+
+
+def _warn_if_stateful(functions: Preprocessor, key: str, step: Work, is_one_pass: bool) -> None:
+    """Warn if a function remembers rows, and its shards do not all come from a single pass."""
+    where = functions.where
+    # Both facts are cached, since leaving a file out reuses the others' shards and calls nothing.
+    stateful_mark = entry(where, "stateful", functions.identity)
+    one_pass_mark = entry(where, "pass", key)
+    if step.ran and functions.has_changed():
+        filled(where, stateful_mark, lambda _: None)
+        if is_one_pass:
+            filled(where, one_pass_mark, lambda _: None)
+    if is_filled(where, stateful_mark) and not (is_one_pass or is_filled(where, one_pass_mark)):
         warn(
             f"{where}: its filter or map changes its own state as it runs, and was not given each "
-            "row once and in turn, since the cache had some parts. If a row's result depends on "
+            "row once and in turn, since the cache had some shards. If a row's result depends on "
             "earlier rows, as in dropping duplicates, change its cache_version to run it again."
         )
 
 
-def _cut(functions: Preprocessor, rows: Selection, width: int, is_random: bool) -> list[Part]:
-    where, cutter = functions.where, Cutter(rows, width)
-
-    def shared(begin: int, end: int) -> Path:
-        return entry(where, "prepared", fingerprint(functions.identity, cutter.names(begin, end)))
-
-    def seeded(begin: int, end: int) -> Path:
-        seeds = where, rows.locate(np.arange(begin, end, BATCH_ROWS)).tolist()
-        key = fingerprint(functions.identity, cutter.names(begin, end), seeds)
-        return entry(where, "prepared", key)
-
-    def job(begin: int, end: int) -> Any:
-        if is_random:
-            return partial(_write_seeded, functions, rows, (begin, end))
-        last = cutter.rounded(end, BATCH_ROWS)
-        own = None if begin % BATCH_ROWS else seeded(begin, last)
-        return partial(_write_shared, functions, rows, (begin, end), last, own)
-
-    multiple = BATCH_ROWS if is_random or functions.batched else 1
-    parts = cutter.cut(seeded if is_random else shared, multiple)
-    return [Part(folder, job(begin, end), end - begin) for (begin, end), folder in parts.items()]
-
-
-def _write_seeded(
-    functions: Preprocessor, rows: Selection, span: Span, folder: Path, advance: Advance
-) -> None:
-    _Pass(functions, rows, span, span[1], is_seeded=True).write(folder, advance)
-
-
-def _write_shared(
-    functions: Preprocessor,
-    rows: Selection,
-    span: Span,
-    last: int,
-    own: Path | None,
-    folder: Path,
-    advance: Advance,
-) -> None:
-    """A part that begins with a batch has the right seeds. If it draws, it goes on to `last`, where
-    its last batch ends, and becomes the entry `own`: no row's work is lost."""
-
-    def take_over(draft: Path) -> None:
-        for path in list(folder.iterdir()):
-            path.rename(draft / path.name)
-
-    if own and is_filled(functions.where, own):
-        raise _Draws
-    run = _Pass(functions, rows, span, last if own else span[1], is_seeded=bool(own))
-    run.write(folder, advance)
-    if own and run.draws:
-        filled(functions.where, own, take_over)
-        raise _Draws(is_kept=True)
-
-
-@dataclass
-class _Pass:
-    """Over the rows of one part."""
-
-    functions: Preprocessor
-    rows: Selection
-    span: Span
-    last: int
-    """Where it ends instead, if it draws."""
-    is_seeded: bool
-    """Whether its batches are those of the whole source."""
-    draws: bool = False
-    refers: bool = False
-    kept: list[int] = field(default_factory=list)
-
-    def write(self, folder: Path, advance: Advance) -> None:
-        with Failures(self.functions.max_bad_rows) as failures:
-            batches = self._batches(failures, advance)
-            if self.functions.map:
-                write_part(folder, batches)
-            else:
-                list(batches)
-        keep_row_failures(folder, self.rows, self.span[0], failures)
-        np.save(folder / _KEPT, ints(self.kept) - self.span[0])
-        if self.refers:
-            (folder / _REFERS).touch()
-
-    def _batches(self, failures: Failures, advance: Advance) -> Iterator[list[Any]]:
-        for begin, addresses in batches_in(self.rows, (self.span[0], self.last), BATCH_ROWS):
-            # Seeded, so that nodes which each prepare a source agree even if a function is random.
-            with IN_TURN, borrowed(make_key("preprocess", self.functions.where, int(addresses[0]))):
-                before = generator_states()
-                try:
-                    changed = self._changed(begin, addresses, failures, before)
-                except SamplingError:
-                    # With the right seeds, it may not fail.
-                    self._note_draws(before)
-                    raise
-                self._note_draws(before)
-            advance(min(len(addresses), self.span[1] - begin))
-            yield changed
-
-    def _changed(
-        self, begin: int, addresses: Ints, failures: Failures, before: object
-    ) -> list[Any]:
-        functions, rows, changed = self.functions, self.rows, []
-        numbers, end = rows.origin_rows(addresses).tolist(), self.span[1]
-        loaded = (rows.read_tolerantly if functions.max_bad_rows else rows.read)(addresses)
-        # A dataset that crops at random would give another picture when it is read again.
-        may_refer = any(map(has_media, loaded[:8])) and generator_states() == before
-        for place, result in enumerate(functions.processed(loaded, numbers, may_refer), begin):
-            if isinstance(result, BadRow):
-                failures.notes(result, numbers[place - begin])
-            elif result:
-                self.kept.append(place)
-                changed += [result[0]] * bool(functions.map)
-                self.refers |= result[1]
-            if place + 1 == end and not self._note_draws(before):
-                break
-        return changed
-
-    def _note_draws(self, before: object) -> bool:
-        self.draws = self.draws or generator_states() != before
-        if self.draws and not self.is_seeded:
-            raise _Draws
-        return self.draws
-
-
-def _join(functions: Preprocessor, folder: Path, parts: Sequence[Part]) -> None:
-    begins = accumulate((part.size or 0 for part in parts), initial=0)
-    kept = [np.load(part.folder / _KEPT) + at for part, at in zip(parts, begins, strict=False)]
-    np.save(folder / _KEPT, np.concatenate(kept))
-    if functions.map:
-        join_rows(folder, [part.folder for part in parts])
-    if any((part.folder / _REFERS).exists() for part in parts):
-        (folder / _REFERS).touch()
-
-
-def _located(rows: Selection, places: SavedInts) -> tuple[SavedInts, SavedInts]:
-    """The addresses and the numbers of some rows, so that a batch finds each in one step."""
-    names = "addresses.npy", "numbers.npy" if rows.to_origin else "addresses.npy"
+def _locate_kept(rows: Selection, positions: SavedInts) -> tuple[SavedInts, SavedInts]:
+    """Cache the addresses and the row numbers at some positions, so that a lookup is one step."""
+    addresses_file = "addresses.npy"
+    numbers_file = "numbers.npy" if rows.to_origin else addresses_file
 
     def build(folder: Path) -> None:
-        np.save(folder / names[0], addresses := rows.addresses()[places.values])
+        addresses: Ints = rows.addresses()[positions.values]
+        np.save(folder / addresses_file, addresses)
         if rows.to_origin:
-            np.save(folder / names[1], rows.origin_rows(addresses))
+            np.save(folder / numbers_file, rows.origin_rows(addresses))
 
-    folder = cached(rows.where, "kept", fingerprint(rows.identity, places), build)
-    return SavedInts(folder / names[0]), SavedInts(folder / names[1])
+    folder = cached(rows.where, "kept", fingerprint(rows.identity, positions), build)
+    return SavedInts(folder / addresses_file), SavedInts(folder / numbers_file)

@@ -1,4 +1,14 @@
-"""Lend the random generators to users' functions, and hand them back untouched."""
+"""Seed the random generators for a user's function, and restore them afterwards.
+
+The global generators are those of Python, NumPy and torch on the CPU.
+
+>>> before = generator_states()
+>>> with borrowed(7):
+...     random.random() == random.Random(7).random()
+True
+>>> generator_states() == before
+True
+"""
 
 import pickle
 import random
@@ -14,33 +24,38 @@ import torch
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.sources import generators
+from lightning_sampling.sources.dask_threads import is_dask_worker
 from lightning_sampling.sources.generators import Generator
 
 T = TypeVar("T")
 
-IN_TURN = threading.RLock()
-"""Held by a part while it has the generators, which the threads of an executor share."""
+GENERATOR_LOCK = threading.RLock()
+"""A shard holds this lock while it uses the global generators, which all threads share."""
 
 
 class HeldGenerators:
     """The generators that some of the user's objects hold. Each process finds those of its copy."""
 
     def __init__(self, *holders: object) -> None:
-        self._holders, self._uses = holders, 0
+        self._holders, self._searches = holders, 0
         self._found: list[Generator] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HeldGenerators, self._holders
 
     def find(self) -> list[Generator]:
+        """Return the generators that the objects hold."""
         # An object may make its generator when it is first called, so it is searched twice.
-        if self._uses < 2:
-            self._found, self._uses = generators.held_by(*self._holders), self._uses + 1
+        if self._searches < 2:
+            self._found = generators.find_generators(*self._holders)
+            self._searches += 1
         return self._found
 
     def call(self, key: int, function: Callable[..., T], *arguments: Any) -> T:
-        """Call a function with the generators seeded. They are put back afterwards, since the
-        user's other code may draw from them too."""
+        """Call a function with the held generators seeded by `key`.
+
+        Their states are restored afterwards, since the user's other code may draw from them too.
+        """
         if not (found := self.find()):
             return function(*arguments)
         states = list(map(generators.state_of, found))
@@ -50,7 +65,7 @@ class HeldGenerators:
             return function(*arguments)
         finally:
             for generator, state in zip(found, states, strict=True):
-                generators.restore(generator, state)
+                generators.set_state(generator, state)
 
 
 def _reseed(key: int) -> None:
@@ -62,6 +77,7 @@ def _reseed(key: int) -> None:
 
 @contextmanager
 def borrowed(key: int | None = None) -> Iterator[None]:
+    """Restore the global generators after a block. With a `key`, seed them for that block."""
     python, numpy, tensor = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         if key is not None:
@@ -73,13 +89,37 @@ def borrowed(key: int | None = None) -> Iterator[None]:
         torch.set_rng_state(tensor)
 
 
+@contextmanager
+def watch_draws(where: str, key: int) -> Iterator[Callable[[], bool]]:
+    """Seed the global generators for one batch of a shard, and keep other shards' threads out.
+
+    The block is given a function that returns whether any number has been drawn so far.
+    """
+    with GENERATOR_LOCK, borrowed(key):
+        before = generator_states()
+        try:
+            yield lambda: generator_states() != before
+        finally:
+            if is_dask_worker() and random.getstate() != before[0]:
+                raise SamplingError(
+                    f"{where}: Python's random module was used while its filter, map or dataset "
+                    "ran on a Dask worker. Dask's own threads draw from that module too, so the "
+                    "rows could differ from run to run. For the same rows as anywhere else, "
+                    "prepare this source without executor, with num_proc. Or draw from "
+                    "numpy.random or torch, which gives other rows."
+                )
+
+
 def map_seeded(
     function: Callable[[int, Any], T],
     values: Iterable[Any],
     keys: Iterable[int] | None,
     held: HeldGenerators,
 ) -> list[T]:
-    """Call `function(index, value)` on each value, with all generators seeded by its key."""
+    """Call `function(index, value)` on each value, with all generators seeded by that value's key.
+
+    Nothing is seeded if `keys` is None.
+    """
     if keys is None:
         return list(starmap(function, enumerate(values)))
     results = []
@@ -98,7 +138,7 @@ def generator_states() -> tuple[object, ...]:
 
 @contextmanager
 def untouched(where: str) -> Iterator[None]:
-    """Refuse a function that draws random numbers where all ranks and workers must agree."""
+    """Raise if a block draws random numbers. Use this where all ranks and workers must agree."""
     before = generator_states()
     yield
     if generator_states() != before:

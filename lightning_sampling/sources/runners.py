@@ -1,134 +1,115 @@
-"""Run parts outside this process: in those of `num_proc`, or on the `executor`."""
+"""Choose the executor for a source's shards: the user's, a pool of `num_proc`, or this process."""
 
 import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterator, Mapping
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 
-from lightning_sampling.errors import SamplingError, cause, harmless
-from lightning_sampling.sources import parcel
+from lightning_sampling.errors import SamplingError, harmless
 from lightning_sampling.sources.engine import Engine
-from lightning_sampling.sources.outcome import Outcome, outcome_of
-from lightning_sampling.sources.parcel import Parcel, Receiver, Titled
-from lightning_sampling.sources.shipment import run_shipped, shipped
-from lightning_sampling.storage.cache import using
-from lightning_sampling.storage.parts import Advance, Finishing, Part, Runner, Work
+from lightning_sampling.sources.parcel import Labelled, write_payload
+from lightning_sampling.storage.outcome import Outcome, record_outcome
+from lightning_sampling.storage.parts import Advance, Part, Runner, Task, Work
 
-# Forking, where it is safe, lets lambdas and closures through without pickling.
+# Where forking is safe, it passes on objects that cannot be pickled, such as a connection.
 _START_METHOD = "fork" if sys.platform == "linux" else None
-_PROCESS = Receiver("a process of num_proc", "leave out num_proc")
 _EXECUTOR_WIDTH = 64
-"""An executor does not say how many workers it has, and may get more."""
+"""A guess, since an executor does not say how many workers it has, and may get more."""
+
+_inherited_shards: list[Part] = []
+"""In a forked process of `num_proc`, the shards of the step that it was forked for."""
 
 
 class SourceRunner(Runner):
-    """`titles` are by config path, for what cannot be sent."""
+    """Builds the shards of one source.
 
-    def __init__(self, engine: Engine, num_proc: int | None, titles: Mapping[str, str]) -> None:
+    Args:
+        labels: How errors name the user's objects, by config path.
+    """
+
+    def __init__(self, engine: Engine, num_proc: int | None, labels: Mapping[str, str]) -> None:
         super().__init__()
-        self._engine, self._titles = engine, titles
+        self._engine, self._labels = engine, labels
         self.width = _EXECUTOR_WIDTH if engine.is_given else num_proc or 1
 
-    def _finishing(self, work: Work, parts: list[Part], advance: Advance) -> Finishing:
-        self._engine.warn_if_left_behind()
-        if self.width == 1:
-            return super()._finishing(work, parts, advance)
-        other = f"{work.where}: its data"
-        titled = [(self._titles.get(path, other), value) for path, value in work.holds.items()]
-        run = self._on_executor if self._engine.is_given else self._in_processes
-        return run(work, parts, [*titled, (other, parts)], advance)
+    @contextmanager
+    def _open_executor(
+        self, step: Work, shards: list[Part], advance: Advance
+    ) -> Iterator[tuple[Executor, Task]]:
+        self._engine.warn_if_in_another_process()
+        if self._engine.is_given:
+            opening = self._open_users_executor(step, shards)
+        elif self.width > 1:
+            opening = self._open_process_pool(step, shards)
+        else:
+            opening = super()._open_executor(step, shards, advance)
+        with opening as executor_and_task:
+            yield executor_and_task
 
-    def _in_processes(
-        self, work: Work, parts: list[Part], titled: Titled, advance: Advance
-    ) -> Finishing:
-        context = multiprocessing.get_context(_START_METHOD)
-        sent: Any = parts if context.get_start_method() == "fork" else Parcel(titled, _PROCESS)
+    @contextmanager
+    def _open_users_executor(
+        self, step: Work, shards: list[Part]
+    ) -> Iterator[tuple[Executor, Task]]:
         try:
-            with ProcessPoolExecutor(min(self.width, len(parts)), context, _adopt, (sent,)) as pool:
-                with _submitted(
-                    lambda n: pool.submit(_run_adopted, work.where, n), parts
-                ) as futures:
-                    for future in futures:
-                        yield future.result().report(advance)
-        except BrokenProcessPool as error:
+            with write_payload(step.where, "executor", shards, self._label(step)) as task:
+                yield self._engine, task
+        except BrokenExecutor as error:
             raise SamplingError(
-                f"{work.where}.num_proc: a process died during {work.doing}. It crashed, exited, "
-                "or was killed for want of memory. Lower num_proc, or leave it out to see the "
-                "failure in this process."
+                f"executor: failed during {step.doing} for {step.where} ({error}). Check that it "
+                "is running, that its workers have this package and enough memory, and start "
+                "again: the finished shards are kept."
             ) from harmless(error)
 
-    def _on_executor(
-        self, work: Work, parts: list[Part], titled: Titled, advance: Advance
-    ) -> Finishing:
-        engine, cache = self._engine, parts[0].folder.parent
-
-        @contextmanager
-        def asking() -> Iterator[None]:
+    @contextmanager
+    def _open_process_pool(self, step: Work, shards: list[Part]) -> Iterator[tuple[Executor, Task]]:
+        context = multiprocessing.get_context(_START_METHOD)
+        with ExitStack() as stack:
+            task: Task
+            if context.get_start_method() == "fork":
+                inherited, task = shards, partial(_build_inherited, step.where)
+            else:
+                payload = write_payload(step.where, "num_proc", shards, self._label(step))
+                inherited, task = [], stack.enter_context(payload)
+            pool = ProcessPoolExecutor(min(self.width, len(shards)), context, _set_up, (inherited,))
+            stack.callback(pool.shutdown, cancel_futures=True)
             try:
-                yield
-            except SamplingError:
-                raise
-            except Exception as error:
+                yield pool, task
+            except BrokenExecutor as error:
                 raise SamplingError(
-                    f"executor: failed during {work.doing} for {work.where} ({cause(error)}). "
-                    "Check that it is running, that its workers have this package and enough "
-                    "memory, and start again: the finished parts are kept."
+                    f"{step.where}.num_proc: a process died during {step.doing}. It crashed, "
+                    "exited, or was killed for want of memory. Lower num_proc, or leave it out to "
+                    "see the failure in this process."
                 ) from harmless(error)
 
-        def submit(number: int) -> Future[Outcome]:
-            with asking():
-                return engine.executor.submit(run_shipped, shipment, number)
-
-        with shipped(work.where, titled) as shipment, _submitted(submit, parts) as futures:
-            for part, future in zip(parts, futures, strict=True):
-                with asking():
-                    outcome = engine.result(future)
-                outcome.report(advance)
-                # A listing also makes a network disk forget that the entry was not there.
-                with using(work.where, cache):
-                    if not (part.folder.exists() or part.folder.name in os.listdir(cache)):
-                        raise shipment.not_shared()
-                yield
+    def _label(self, step: Work) -> Labelled:
+        """Pair each of the user's objects in a step with the name that an error gives it."""
+        return [
+            (self._labels.get(path, f"{step.where}: its data"), value)
+            for path, value in step.user_objects.items()
+        ]
 
 
-@contextmanager
-def _submitted(
-    submit: Callable[[int], Future[Outcome]], parts: list[Part]
-) -> Iterator[list[Future[Outcome]]]:
-    futures: list[Future[Outcome]] = []
-    try:
-        futures.extend(map(submit, range(len(parts))))
-        yield futures
-    finally:
-        # A thread that went on would reseed the generators under whatever this process does next.
-        wait([future for future in reversed(futures) if not future.cancel() and future.running()])
-
-
-_adopted: list[Part] | parcel.Failure
-
-
-def _adopt(parts: list[Part] | parcel.Failure) -> None:
-    global _adopted
-    _adopted = parts
+def _set_up(shards: list[Part]) -> None:
+    """Prepare a new process of `num_proc`."""
+    _inherited_shards[:] = shards
     torch.set_num_threads(1)
-    # An orphan would wait for work for ever, or hold the lock of the part that it has.
+    # An orphan would wait for work for ever, or hold the lock of its shard.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
 def _exit_with_parent() -> None:
-    # Not `os.getppid`, which may be a fork server that lives as long as this process does.
+    # `os.getppid` may name a fork server, which lives as long as this process does.
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
     os._exit(1)
 
 
-def _run_adopted(where: str, number: int) -> Outcome:
-    return outcome_of(lambda advance: _adopted[number].run(where, advance))
+def _build_inherited(where: str, index: int) -> Outcome:
+    return record_outcome(partial(_inherited_shards[index].build, where))

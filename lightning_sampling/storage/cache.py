@@ -1,4 +1,13 @@
-"""Results kept on disk: built by one process at a time, and either whole or absent."""
+"""Keep the results of costly work on disk, in one folder for each key.
+
+An entry is built by one process at a time, in a draft folder that is then renamed. So it is either
+complete or absent, whenever a process is killed.
+
+    folder = cached(where, "lengths", key, lambda draft: np.save(draft / "n.npy", measure()))
+    lengths = np.load(folder / "n.npy")
+
+Throughout, `where` is the config path that an error names, and `kind` starts the folder's name.
+"""
 
 import functools
 import multiprocessing.util
@@ -14,7 +23,7 @@ from typing import Any, TypeVar
 
 import datasets
 import numpy as np
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 from tqdm.auto import tqdm
 
 from lightning_sampling.errors import SamplingError, cause, printable, warn
@@ -25,53 +34,62 @@ from lightning_sampling.storage.mapped import mapped
 
 T = TypeVar("T")
 
-_LAYOUT = "v1"
-_REVISION = 3
-"""Change this when the same key would give other contents."""
+_ENTRIES_FOLDER = "v1"
+_REVISION = 4
+"""Raise this number when the same key would give other contents."""
 
 
 class CacheError(SamplingError):
-    """The cache's folder is at fault, and not the work."""
+    """The cache cannot be read or written. The work that was to be cached is not at fault."""
 
 
 def cache_root() -> Path:
+    """Return the cache's folder, which need not exist yet."""
     if chosen := os.environ.get("LIGHTNING_SAMPLING_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(datasets.config.HF_DATASETS_CACHE).absolute() / "lightning_sampling"
 
 
 def cached(where: str, kind: str, key: str, build: Callable[[Path], object]) -> Path:
-    """The folder for a key. `build` fills it, unless some process has done so before."""
+    """Return the entry for a key, after calling `build` to write it if the cache lacks it."""
     return filled(where, entry(where, kind, key), build)
 
 
+def remembered(where: str, kind: str, key: str, compute: Callable[[], T]) -> T:
+    """Return the small Python value that is cached for a key, computing it if there is none."""
+
+    def build(draft: Path) -> None:
+        (draft / "value").write_bytes(pickle.dumps(compute()))
+
+    value: T = pickle.loads((cached(where, kind, key, build) / "value").read_bytes())
+    return value
+
+
 def entry(where: str, kind: str, key: str) -> Path:
-    """Where the folder for a key is, or will be."""
-    parent = cache_root() / _LAYOUT
-    if key.startswith(ONE_RUN):
-        with using(where, parent):
-            parent.mkdir(parents=True, exist_ok=True)
-            parent = _folder_of_process(parent, os.getpid())
+    """Return the path of the entry for a key, whether or not it has been built."""
+    parent = scratch_folder(where) if key.startswith(ONE_RUN) else cache_root() / _ENTRIES_FOLDER
     return parent / f"{kind}-{fingerprint(_REVISION, key)}"
 
 
 def is_filled(where: str, folder: Path) -> bool:
-    with using(where, folder.parent):
+    """Return whether an entry exists and is undamaged."""
+    with explain_os_errors(where, folder.parent):
         return is_whole(folder)
 
 
 def filled(where: str, folder: Path, build: Callable[[Path], object]) -> Path:
-    """`cached` for an `entry`, which another process may have named."""
-    with using(where, folder.parent):
+    """Build the entry at `folder` if it is absent or damaged, and return `folder`."""
+    with explain_os_errors(where, folder.parent):
         if not is_whole(folder):
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{folder}.lock"):
-                _fill(where, folder, build)
+                _build_atomically(where, folder, build)
     return folder
 
 
 @contextmanager
-def using(where: str, cache: Path) -> Iterator[None]:
+def explain_os_errors(where: str, cache: Path) -> Iterator[None]:
+    """Turn an `OSError` into a `CacheError` that names the cache's folder and a fix."""
     try:
         yield
     except OSError as error:
@@ -82,9 +100,9 @@ def using(where: str, cache: Path) -> Iterator[None]:
         ) from error
 
 
-def _fill(where: str, folder: Path, build: Callable[[Path], object]) -> None:
-    # Locks may not reach across the nodes of a shared disk, so drafts are kept apart by node, and
-    # another node may put the entry in place or take a damaged one away at any time.
+def _build_atomically(where: str, folder: Path, build: Callable[[Path], object]) -> None:
+    # Locks may not reach across the nodes of a shared disk. So each node has its own draft, and
+    # another node may put the entry in place, or take a damaged one away, at any time.
     draft = folder.with_suffix(f".{platform.node()}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     if folder.exists():
@@ -106,52 +124,57 @@ def _fill(where: str, folder: Path, build: Callable[[Path], object]) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-@functools.cache
-def _folder_of_process(parent: Path, pid: int) -> Path:
-    """For entries that no later run can use. It goes when the process ends, or if that is killed,
-    when the next one on its node finds the lock free."""
+def scratch_folder(where: str) -> Path:
+    """Return this process's folder in the cache, for files that no later run can use.
 
-    def remove(folder: Path, lock: Any) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
-        lock.release()
-        Path(lock.lock_file).unlink(missing_ok=True)
-
-    def locked(folder: Path) -> Any:
-        lock = FileLock(f"{folder}.lock", thread_local=False)
-        lock.acquire(timeout=0)
-        return lock
-
-    for left in parent.glob(f"run-*@{platform.node()}.d"):
-        with suppress(OSError):
-            remove(left, locked(left))
-    folder = parent / f"run-{uuid.uuid4().hex}@{platform.node()}.d"
-    # Unlike `atexit`, this runs in a forked rank, and not in the workers that it forks.
-    multiprocessing.util.Finalize(None, remove, (folder, locked(folder)), exitpriority=-1)
+    The folder is removed when the process ends. If the process is killed, the next one on its node
+    that needs a scratch folder finds the lock free, and removes it.
+    """
+    parent = cache_root() / _ENTRIES_FOLDER
+    with explain_os_errors(where, parent):
+        parent.mkdir(parents=True, exist_ok=True)
+        folder = _claim_scratch_folder(parent, os.getpid())
+        folder.mkdir(exist_ok=True)
     return folder
 
 
-def remembered(where: str, kind: str, key: str, compute: Callable[[], T]) -> T:
-    """`cached` for a small Python value."""
-    folder = cached(
-        where, kind, key, lambda draft: (draft / "value").write_bytes(pickle.dumps(compute()))
-    )
-    return pickle.loads((folder / "value").read_bytes())  # type: ignore[no-any-return]
+@functools.cache
+def _claim_scratch_folder(parent: Path, pid: int) -> Path:
+    """Lock a new folder's name. `pid` is an argument so that a forked process claims its own."""
+
+    def lock(folder: Path) -> BaseFileLock:
+        held = FileLock(f"{folder}.lock", thread_local=False)
+        held.acquire(timeout=0)
+        return held
+
+    def remove(folder: Path, held: BaseFileLock) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        held.release()
+        Path(held.lock_file).unlink(missing_ok=True)
+
+    for abandoned in parent.glob(f"run-*@{platform.node()}.d"):
+        with suppress(OSError):
+            remove(abandoned, lock(abandoned))
+    folder = parent / f"run-{uuid.uuid4().hex}@{platform.node()}.d"
+    # Unlike `atexit`, this runs in a forked rank, and not in the workers that the rank forks.
+    multiprocessing.util.Finalize(None, remove, (folder, lock(folder)), exitpriority=-1)
+    return folder
 
 
 def is_first_rank() -> bool:
-    """By the environment, since data may be prepared before the ranks have met."""
+    """Return whether the environment makes this rank 0. No process group need exist yet."""
     ranks = filter(None, map(os.environ.get, ("RANK", "LOCAL_RANK", "SLURM_PROCID")))
     return next(ranks, "0") == "0"
 
 
 def progress(label: str, total: int | None = None) -> "tqdm[Any]":
-    """A bar on the first rank, which appears only once the work has proved long."""
+    """Return a progress bar of rows, which shows only on the first rank and after a second."""
     quiet = not is_first_rank()
     return tqdm(desc=printable(label), total=total, unit=" rows", delay=1, disable=quiet)
 
 
 class SavedInts:
-    """An array in the cache. It is pickled as its path, so that workers share its pages."""
+    """A memory-mapped array in the cache. It pickles as its path, so workers share its pages."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -161,7 +184,7 @@ class SavedInts:
 
     @property
     def name_in_cache(self) -> str:
-        """Its fingerprint is of this, which holds wherever the cache is mounted."""
+        """Return the name that a fingerprint uses, which is the same wherever the cache lies."""
         return f"{self.path.parent.name}/{self.path.name}"
 
     def __call__(self, indices: Ints) -> Ints:

@@ -1,8 +1,15 @@
-"""A digest of data and code that is the same in every process and changes when they do.
+"""Hash data and code, so that the hash is the same in every process and changes when they do.
 
-Pickle alone names a function by its import path, so an edit to it would go unseen. Here the user's
-functions and classes are followed into their code and what it reaches, while installed ones are
-named with their package's release. What cannot be seen into, such as a connection, is reported.
+Pickle alone names a function by its import path, so it would miss an edit. Here the user's
+functions and classes are followed into their code and all that the code refers to. Installed ones
+are named with their package's release. A value that cannot be inspected, such as a connection, is
+reported.
+
+>>> fingerprint({"a", "b"}) == fingerprint({"b", "a"}) != fingerprint({"a"})
+True
+
+A checkpoint holds the fingerprint of a stream's `filter` and `map`. If the bytes that are hashed
+here change, resuming such a stream warns that its functions have changed.
 """
 
 import copyreg
@@ -43,10 +50,10 @@ from tqdm import tqdm
 
 from lightning_sampling.errors import cause, listing, warn
 from lightning_sampling.storage.packages import is_installed, release_of
-from lightning_sampling.storage.reach import contents, reach
+from lightning_sampling.storage.reach import cell_contents, find_references
 
 ONE_RUN = "one_run_only_"
-"""Starts a key that no later run can have, and so every fingerprint of a text that holds one."""
+"""The prefix of a key that no later run can have. The fingerprint of such a key has it too."""
 
 _ATOMS = frozenset({int, float, bool, bytes, type(None), list, dict, tuple})
 _VIEWS: tuple[type[Any], ...] = (type({}.keys()), type({}.values()), type({}.items()))
@@ -60,31 +67,34 @@ _INERT = (
     tqdm,
     GetSetDescriptorType,
 )
-"""These say nothing about the rows."""
+"""The types whose state cannot affect any row."""
 GLOBAL_GENERATOR_IDS = frozenset(
     map(id, (random._inst, np.random.mtrand._rand, torch.default_generator))
 )
-"""They are seeded before a user's function runs, so their state until then is no part of it."""
-_NOT_SETTINGS = ("_", "RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID", "SLURM_LOCALID")
-"""Environment variables in which the ranks of one run differ."""
+"""These are seeded before a user's function runs, so their earlier state does not count."""
+_PER_RANK_VARIABLES = ("_", "RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID", "SLURM_LOCALID")
+"""The environment variables in which the ranks of one run differ."""
 
 
 def fingerprint(*values: object) -> str:
-    return _Describer(os.environ).digest(values)
+    """Return a hash of any values, with the code that they hold."""
+    return _Hasher(os.environ).digest(values)
 
 
 class Examined(NamedTuple):
-    """The fingerprint of users' functions or datasets, and what it leaves out."""
+    """The fingerprint of a user's function or dataset, and what that fingerprint leaves out."""
 
     digest: str
-    """Empty if describing them failed."""
+    """The fingerprint, or an empty text if hashing failed."""
     unseen: list[str]
+    """A description of each value that could change without changing the fingerprint."""
 
     def identity(self) -> str:
-        """A key for the cache. It is a new one each time if something may have changed unseen."""
+        """Return a key for the cache. It is new at each call if some value cannot be inspected."""
         return ONE_RUN + uuid.uuid4().hex if self.unseen else self.digest
 
     def warn_of_unseen(self, where: str) -> None:
+        """Warn that the result will not be reused, if some value cannot be inspected."""
         fix = (
             "give the function or dataset an attribute cache_version, and change it when that does"
             if self.digest
@@ -98,77 +108,96 @@ class Examined(NamedTuple):
 
 
 def examine(value: object) -> Examined:
-    """A `cache_version` is the user's word for what cannot be seen."""
+    """Fingerprint a user's function or dataset, and list what could not be inspected.
+
+    With a `cache_version`, the user takes charge of those values, and the list is empty.
+    """
     inner = value.func if isinstance(value, functools.partial) else value
     owners = value, inner, getattr(inner, "__self__", None)
-    describer = _Describer(os.environ)
+    hasher = _Hasher(os.environ)
     try:
         versions = [getattr(owner, "cache_version", None) for owner in owners]
-        digest = describer.digest((value, versions))
+        digest = hasher.digest((value, versions))
     except Exception as error:
         return Examined("", [f"a value that it fails on ({cause(error)})"])
-    is_vouched_for = any(version is not None for version in versions)
-    return Examined(digest, [] if is_vouched_for else describer.unseen())
+    has_version = any(version is not None for version in versions)
+    return Examined(digest, [] if has_version else hasher.unseen())
 
 
-class _Describer(pickle.Pickler):
-    """Writes a pickle that nobody loads, so anything may stand in for an object."""
+class _Hasher(pickle.Pickler):
+    """Hashes a pickle. Nobody loads that pickle, so any description may replace an object.
+
+    Args:
+        variables: The names of the environment variables that the code might read.
+    """
 
     def __init__(self, variables: Iterable[str] = ()) -> None:
         self._hash = hashlib.sha256()
         super().__init__(SimpleNamespace(write=self._hash.update), protocol=5)
-        self._numbers: dict[int, tuple[int, object]] = {}
-        self._waiting = deque[Any]()
-        """Code is described in turn and not where it is met, as calls may nest without end."""
-        self._variables, self._named = frozenset(variables), set[str]()
-        """A variable's name may be anywhere: in the code, a default, an attribute, a caller."""
-        self._mark = ""
+        self._code_numbers: dict[int, tuple[int, object]] = {}
+        # Code is queued and not described where it is met, since calls may nest to any depth.
+        self._queued_code = deque[Any]()
+        # Any string may name a variable: one in the code, a default, an attribute or a caller.
+        self._variables, self._named_variables = frozenset(variables), set[str]()
+        self._prefix = ""
         self._reads_environment = False
         self._opaque: dict[int, object] = {}
-        self._computed: list[str] = []
+        self._computed_lookups: list[str] = []
 
     def digest(self, value: object) -> str:
+        """Return the hash of a value, its code, and the environment variables that it reads."""
         self.dump(value)
-        while self._waiting:
-            self.dump(self._describe_code(self._waiting.popleft()))
+        while self._queued_code:
+            self.dump(self._describe_code(self._queued_code.popleft()))
         if self._reads_environment:
-            names = self._named.difference(_NOT_SETTINGS)
+            names = self._named_variables.difference(_PER_RANK_VARIABLES)
             self.dump([(name, os.environ[name]) for name in sorted(names)])
-        return self._mark + self._hash.hexdigest()[:32]
+        return self._prefix + self._hash.hexdigest()[:32]
 
     def unseen(self) -> list[str]:
+        """Describe each value that `digest` could not inspect, and each lookup by computed name."""
+        names = self._name_opaque_values() if self._opaque else {}
+        described = [
+            f"{names.get(key, 'a value')} ({type(value).__module__}.{type(value).__name__})"
+            for key, value in self._opaque.items()
+        ]
+        return list(dict.fromkeys([*described, *self._computed_lookups]))
+
+    def _name_opaque_values(self) -> dict[int, object]:
+        """Return, by id, the variable or attribute that holds each value which did not pickle."""
         names = {}
-        for _, held in self.memo.copy().values() if self._opaque else ():
-            for name, value in held.items() if type(held) is dict else ():
-                for each in value if type(value) is list else [value]:
-                    if id(each) in self._opaque:
-                        names[id(each)] = name
-        kinds = {key: f"{type(v).__module__}.{type(v).__name__}" for key, v in self._opaque.items()}
-        named = (f"{names.get(key, 'a value')} ({kind})" for key, kind in kinds.items())
-        return list(dict.fromkeys([*named, *self._computed]))
+        namespaces = [held for _, held in self.memo.copy().values() if type(held) is dict]
+        for namespace in namespaces:
+            for name, held in namespace.items():
+                for value in held if type(held) is list else [held]:
+                    if id(value) in self._opaque:
+                        names[id(value)] = name
+        return names
 
     def persistent_id(self, obj: Any) -> Any:
+        """Return the description that replaces an object, or None to have it pickled."""
         if type(obj) is str:
             if obj in self._variables:
-                self._named.add(obj)
+                self._named_variables.add(obj)
             elif ONE_RUN in obj:
-                self._mark = ONE_RUN
-            # As fresh bytes, or the pickle would depend on which equal strings are one object.
+                self._prefix = ONE_RUN
+            # Without fresh bytes, the pickle would depend on which equal strings are one object.
             return obj.encode(errors="surrogatepass")
         if type(obj) in _ATOMS:
             return None
         if isinstance(obj, FunctionType | type | ModuleType):
-            return self._refer(obj)
+            return self._number_code(obj)
         if isinstance(obj, set | frozenset):
             kinds = set(map(type, obj))
-            members = sorted(obj) if kinds in ({str}, {int}, {bytes}) else self._in_order(obj)
+            members = sorted(obj) if kinds in ({str}, {int}, {bytes}) else self._sort_members(obj)
             return [type(obj), members, getattr(obj, "__dict__", None)]
         if obj is os.environ:
             self._reads_environment = True
             return [type(obj)]
-        return _stand_in(obj)
+        return _describe_special(obj)
 
     def reducer_override(self, obj: Any) -> Any:
+        """Reduce an object as pickle would. If that fails, record the object and go on."""
         if type(obj) is pickle.PickleBuffer:
             return NotImplemented
         try:
@@ -182,54 +211,69 @@ class _Describer(pickle.Pickler):
             self._opaque[id(obj)] = obj
             return tuple, (), [type(obj), getattr(obj, "__dict__", None)]
         if isinstance(reduced, str):
-            home = str(getattr(obj, "__module__", None))
+            module = str(getattr(obj, "__module__", None))
             state = getattr(obj, "__dict__", None)
-            return tuple, (), [type(obj), home, reduced, release_of(home), state]
+            return tuple, (), [type(obj), module, reduced, release_of(module), state]
         return reduced
 
-    def _refer(self, code: FunctionType | type | ModuleType) -> object:
-        if id(code) not in self._numbers:
-            self._numbers[id(code)] = len(self._numbers), code
-            self._waiting.append(code)
-        return self._numbers[id(code)][0]
+    def _number_code(self, code: FunctionType | type | ModuleType) -> object:
+        """Return the number that replaces some code, which is queued when it is first met."""
+        if id(code) not in self._code_numbers:
+            self._code_numbers[id(code)] = len(self._code_numbers), code
+            self._queued_code.append(code)
+        return self._code_numbers[id(code)][0]
 
-    def _in_order(self, members: set[Any] | frozenset[Any]) -> list[object]:
-        return sorted(members, key=lambda member: _Outline().digest(member))
+    def _sort_members(self, members: set[Any] | frozenset[Any]) -> list[object]:
+        """Put the members of a set in an order that is the same in every process."""
+        return sorted(members, key=lambda member: _SortKeyHasher().digest(member))
 
     def _describe_code(self, obj: FunctionType | type | ModuleType) -> list[object]:
+        """Describe installed code by its name and release, and the user's by its contents."""
         if isinstance(obj, ModuleType):
             release = release_of(obj.__name__)
-            return [obj.__name__, release] if is_installed(obj.__name__) else [release, _own(obj)]
+            return (
+                [obj.__name__, release]
+                if is_installed(obj.__name__)
+                else [release, _own_members(obj)]
+            )
         if isinstance(obj, type):
-            home = str(obj.__module__)
-            if is_installed(home):
-                return [home, obj.__qualname__, release_of(home)]
-            return [obj.__qualname__, release_of(home), type(obj), obj.__bases__, _own(obj)]
+            module = str(obj.__module__)
+            if is_installed(module):
+                return [module, obj.__qualname__, release_of(module)]
+            return [
+                obj.__qualname__,
+                release_of(module),
+                type(obj),
+                obj.__bases__,
+                _own_members(obj),
+            ]
         # `functools.wraps` lends a wrapper another module's name; its globals tell the truth.
-        home = str(obj.__globals__.get("__name__"))
-        if is_installed(home):
+        module = str(obj.__globals__.get("__name__"))
+        if is_installed(module):
             self._reads_environment |= obj is os.getenv
-            closure = list(map(contents, obj.__closure__ or ()))
-            return [home, obj.__qualname__, release_of(home), closure, vars(obj)]
-        reached = reach(obj)
-        self._reads_environment |= reached.reads_environment
-        self._computed += [f"what {obj.__name__} finds through {way}" for way in reached.computed]
-        return [obj.__code__, obj.__defaults__, obj.__kwdefaults__, vars(obj), reached.values]
+            closure = list(map(cell_contents, obj.__closure__ or ()))
+            return [module, obj.__qualname__, release_of(module), closure, vars(obj)]
+        used = find_references(obj)
+        self._reads_environment |= used.reads_environment
+        self._computed_lookups += [
+            f"what {obj.__name__} finds through {means}" for means in used.computed
+        ]
+        return [obj.__code__, obj.__defaults__, obj.__kwdefaults__, vars(obj), used.values]
 
 
-class _Outline(_Describer):
-    """Enough of a set's member to sort it by, without following it back to the set."""
+class _SortKeyHasher(_Hasher):
+    """Hashes enough of a set's member to sort it by, without following it back to the set."""
 
-    def _refer(self, code: FunctionType | type | ModuleType) -> object:
+    def _number_code(self, code: FunctionType | type | ModuleType) -> object:
         body = code.__code__ if isinstance(code, FunctionType) else None
         return getattr(code, "__qualname__", code.__name__), body
 
-    def _in_order(self, members: set[Any] | frozenset[Any]) -> list[object]:
+    def _sort_members(self, members: set[Any] | frozenset[Any]) -> list[object]:
         return [len(members)]
 
 
-def _stand_in(obj: Any) -> object:
-    """For a value of which pickle would see too little, or too much."""
+def _describe_special(obj: Any) -> object:
+    """Describe a value of which pickle would see too little or too much, or else return None."""
     if isinstance(obj, _INERT) or id(obj) in GLOBAL_GENERATOR_IDS:
         return [type(obj).__name__]
     if isinstance(obj, CodeType):
@@ -260,7 +304,7 @@ def _stand_in(obj: Any) -> object:
     if isinstance(obj, datasets.Dataset):
         return obj._fingerprint, obj.format
     if Container in type(obj).__mro__:
-        # One that cannot be resolved is pickled as it is written, with the config around it.
+        # A config that cannot be resolved is pickled as it is written, with the config around it.
         with suppress(OmegaConfBaseException):
             return [OmegaConf.to_container(obj, resolve=True)]
     if hasattr(type(obj), "backend_tokenizer"):
@@ -270,8 +314,8 @@ def _stand_in(obj: Any) -> object:
     return None
 
 
-def _own(owner: type | ModuleType) -> dict[str, object]:
-    """Its members, without what Python keeps there for itself."""
+def _own_members(owner: type | ModuleType) -> dict[str, object]:
+    """Return the members of a class or module, without those that Python keeps for itself."""
     return {
         name: member
         for name, member in vars(owner).items()
@@ -283,7 +327,10 @@ def _own(owner: type | ModuleType) -> dict[str, object]:
 
 
 def _describe_file(obj: Any) -> list[object] | None:
-    """An open file on disk is known by its size and time, and one for output says nothing."""
+    """Describe an open file on disk by its name, size and time. Return None for other objects.
+
+    A file that is closed or only written to cannot affect any row, so its description is empty.
+    """
     if isinstance(obj, io.IOBase):
         if obj.closed or not obj.readable():
             return []
@@ -294,7 +341,8 @@ def _describe_file(obj: Any) -> list[object] | None:
 
 
 def _describe_tokenizer(tokenizer: Any) -> list[object]:
-    # Each call leaves its padding and truncation in the backend, so those are no part of it.
+    """Describe a fast tokenizer by its backend and its settings."""
+    # Each call leaves its padding and truncation in the backend, so those must not count.
     if (backend := tokenizer.backend_tokenizer).padding or backend.truncation:
         backend = backend.from_str(backend.to_str())
         backend.no_padding()

@@ -1,158 +1,163 @@
-"""Work that is cut into parts, each of which writes an entry of the cache by itself.
+"""Map costly work over shards, each of which is a cache entry of its own.
 
-So a job that is killed keeps the parts that it has finished, and any process can run any part.
+`Runner.cached_map` skips the shards that the cache has, and gives the others to a
+`concurrent.futures.Executor`. A job that is killed keeps the shards that it has finished, and any
+process that shares the cache can build any shard.
+
+    shards = [Part(entry(where, "hash", key), partial(write_hash, file)) for key, file in files]
+    for folder in runner.cached_map(runner.work(where, "hashing"), shards):
+        print((folder / "hash").read_text())
 """
 
+import os
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.storage.cache import filled, is_filled, progress
-from lightning_sampling.storage.failures import (
-    NO_PART,
-    Failure,
-    Failures,
-    save_failures,
-    saved_failures,
+from lightning_sampling.storage.cache import (
+    cache_root,
+    explain_os_errors,
+    filled,
+    is_filled,
+    progress,
 )
-from lightning_sampling.storage.stored import batches_of, needs_merging
+from lightning_sampling.storage.failures import NO_PART
+from lightning_sampling.storage.outcome import Outcome
+
+T = TypeVar("T")
 
 Advance = Callable[[int], object]
-"""Told of rows as they are done."""
-Finishing = Generator[None, None, None]
+"""A callback that moves a progress bar on by a number of rows."""
+Task = Callable[[int], Outcome]
+"""The function that an executor calls to build the shard at an index."""
 
 
 class Part(NamedTuple):
-    folder: Path
-    """Its entry, which is named for all that its result depends on."""
-    job: Callable[[Path, Advance], object]
-    """Fills a folder."""
-    size: int | None = None
-    """The rows that it is given. Those of a file are known once it is read."""
-    file: int = NO_PART
-    """The number of the file that it converts, which its failures name."""
+    """A shard: one cache entry, and the function that writes it."""
 
-    def run(self, where: str, advance: Advance) -> None:
-        filled(where, self.folder, lambda draft: self.job(draft, advance))
+    folder: Path
+    """The entry, whose name is a hash of all that its contents depend on."""
+    write: Callable[[Path, Advance], object]
+    """The function that writes the contents into an empty folder."""
+    size: int | None = None
+    """The number of input rows, or None for a file that has not been read yet."""
+    file: int = NO_PART
+    """The index of the file that the shard converts, for the messages about its bad rows."""
+
+    def build(self, where: str, advance: Advance) -> None:
+        """Write the entry, unless the cache has it."""
+        filled(where, self.folder, lambda draft: self.write(draft, advance))
 
 
 @dataclass
 class Work:
-    """What some parts are for, and how many of them had to run."""
+    """One step of preparing a source, such as tokenizing, and what that step took."""
 
     where: str
+    """The source's config path."""
     doing: str
-    holds: Mapping[str, Any] = field(default_factory=dict)
-    """By config path, what their jobs hold of the user's objects."""
+    """The step's name in progress bars and errors."""
+    user_objects: Mapping[str, Any] = field(default_factory=dict)
+    """The user's objects that the shards hold, by config path, so that an error can name one."""
     ran: int = 0
+    """The number of shards that were built."""
     found: int = 0
+    """The number of shards that the cache had."""
     seconds: float = 0.0
 
 
+class _InProcessExecutor(Executor):
+    """An executor that runs each task in the calling thread, when its result is asked for."""
+
+    def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **_: Any) -> Iterator[T]:
+        yield from map(fn, *iterables)
+
+
 class Runner:
-    """Runs the parts that the cache lacks, in this process."""
+    """Builds shards, and records the steps. A subclass may choose another executor."""
 
     width = 1
-    """How many parts may run at once."""
+    """The number of shards that may be built at once."""
 
     def __init__(self) -> None:
-        self._work: list[Work] = []
+        self._steps: list[Work] = []
 
-    def work(self, where: str, doing: str, holds: Mapping[str, Any] | None = None) -> Work:
-        self._work.append(Work(where, doing, holds or {}))
-        return self._work[-1]
+    def work(self, where: str, doing: str, user_objects: Mapping[str, Any] | None = None) -> Work:
+        """Record a new step, and return it."""
+        self._steps.append(Work(where, doing, user_objects or {}))
+        return self._steps[-1]
 
     def take_work(self) -> list[Work]:
-        """All so far, without the objects that it held."""
-        taken, self._work = self._work, []
-        return [replace(work, holds={}) for work in taken]
+        """Return the steps so far, without the user's objects, and forget them."""
+        steps, self._steps = self._steps, []
+        return [replace(step, user_objects={}) for step in steps]
 
-    def run(
-        self, work: Work, parts: Sequence[Part], then: Callable[[int], object] = lambda _: None
-    ) -> None:
-        """`then` gets each part's number in turn, once it is there. So of several parts that fail,
-        the first is the one to raise, wherever they run."""
-        began, are_missing = time.monotonic(), [not is_filled(work.where, p.folder) for p in parts]
-        missing = [part for part, is_missing in zip(parts, are_missing, strict=True) if is_missing]
-        work.found += len(parts) - len(missing)
+    def run(self, step: Work, shards: Sequence[Part]) -> list[Path]:
+        """Build the shards that the cache lacks, and return the folders of all."""
+        return list(self.cached_map(step, shards))
+
+    def cached_map(self, step: Work, shards: Sequence[Part]) -> Generator[Path, None, None]:
+        """Yield the folder of each shard in order, building those that the cache lacks.
+
+        If several shards fail, the error is that of the first, whatever the executor. Closing the
+        generator cancels the shards that have not started.
+        """
+        began = time.monotonic()
+        are_cached = [is_filled(step.where, shard.folder) for shard in shards]
+        missing = [shard for shard, cached in zip(shards, are_cached, strict=True) if not cached]
+        step.found += len(shards) - len(missing)
         if not missing:
-            for number in range(len(parts)):
-                then(number)
+            yield from (shard.folder for shard in shards)
             return
-        sizes = [part.size or 0 for part in missing]
-        total = sum(sizes) if all(sizes) else None
-        with progress(f"{work.where}: {work.doing}", total) as bar:
-            with closing(self._finishing(work, missing, bar.update)) as finishing:
-                for number, is_missing in enumerate(are_missing):
-                    bar.set_postfix_str(f"part {number + 1:,} of {len(parts):,}", refresh=False)
-                    if is_missing:
-                        next(finishing)
-                        work.ran += 1
-                    then(number)
-        work.seconds += time.monotonic() - began
 
-    def _finishing(self, work: Work, parts: list[Part], advance: Advance) -> Finishing:
-        """Yields as each part in turn is finished."""
-        for part in parts:
-            part.run(work.where, advance)
-            yield
+        sizes = [shard.size or 0 for shard in missing]
+        total_rows = sum(sizes) if all(sizes) else None
+        with ExitStack() as stack:
+            bar = stack.enter_context(progress(f"{step.where}: {step.doing}", total_rows))
+            executor, task = stack.enter_context(self._open_executor(step, missing, bar.update))
+            outcomes: Any = executor.map(task, range(len(missing)))
+            stack.enter_context(closing(outcomes))
+            for index, shard in enumerate(shards):
+                bar.set_postfix_str(f"part {index + 1:,} of {len(shards):,}", refresh=False)
+                if not are_cached[index]:
+                    next(outcomes).replay(bar.update)
+                    _check_visible(step.where, shard.folder)
+                    step.ran += 1
+                    step.seconds += time.monotonic() - began
+                    began = time.monotonic()
+                yield shard.folder
 
+    @contextmanager
+    def _open_executor(
+        self, step: Work, shards: list[Part], advance: Advance
+    ) -> Iterator[tuple[Executor, Task]]:
+        """Provide an executor, and the task with which it builds one of `shards`."""
 
-@dataclass(frozen=True)
-class Joining:
-    """How the results of parts become one."""
+        def build(index: int) -> Outcome:
+            # In this process, progress, warnings and errors reach the user directly.
+            shards[index].build(step.where, advance)
+            return Outcome()
 
-    join: Callable[[Path, Sequence[Part]], object]
-    """Fills a folder from the parts' own."""
-    named: Callable[[Failure], Failure]
-    """A failure as it is kept, with its file and its place among the rows of all, as it is shown.
-    An entry serves rows of any number, in sources and files of any name."""
-    max_bad_rows: int
-
-
-def assembled(
-    runner: Runner, work: Work, whole: Path, cut: Callable[[], list[Part]], joining: Joining
-) -> tuple[Path, list[Failure]]:
-    """The folder with the result of all parts, and the rows that failed. That is the entry `whole`,
-    so that later starts need not even cut the work, or else the only part's."""
-    if is_filled(work.where, whole):
-        return whole, list(map(joining.named, _kept_failures(whole)))
-    parts, kept, failures, begin = cut(), list[Failure](), Failures(joining.max_bad_rows), 0
-
-    def count_failures(number: int) -> None:
-        nonlocal begin
-        part = parts[number]
-        for failure in _kept_failures(part.folder):
-            kept.append(Failure(part.file, begin + failure.row, failure.message))
-            failures.add(joining.named(kept[-1]))
-        if number + 1 < len(parts):
-            begin += part.size or sum(map(len, batches_of(part.folder)))
-
-    def join(folder: Path) -> None:
-        joining.join(folder, parts)
-        keep_failures(folder, kept)
-
-    try:
-        runner.run(work, parts, count_failures)
-    except SamplingError as error:
-        failures.add_from(error)
-        raise
-    if len(parts) == 1 and not needs_merging(parts[0].folder):
-        return parts[0].folder, list(failures)
-    began = time.monotonic()
-    filled(work.where, whole, join)
-    work.seconds += time.monotonic() - began
-    return whole, list(failures)
+        yield _InProcessExecutor(), build
 
 
-def keep_failures(folder: Path, failures: Sequence[Failure]) -> None:
-    """By their places in the part, and without what `Joining.named` adds."""
-    save_failures(folder, failures, lambda _: "")
+def unshared_cache_error(worker: str, cache: Path) -> SamplingError:
+    """Return the error for a worker of the `executor` that sees another cache than this one."""
+    return SamplingError(
+        f"executor: {worker} does not share the cache {cache}, so its shards would be lost. Set "
+        "the environment variable LIGHTNING_SAMPLING_CACHE to a folder that all workers have at "
+        "the same path, or leave out executor."
+    )
 
 
-def _kept_failures(folder: Path) -> list[Failure]:
-    return saved_failures(folder, lambda _: "")
+def _check_visible(where: str, folder: Path) -> None:
+    """Raise if this process cannot see an entry that an executor reports as built."""
+    with explain_os_errors(where, folder.parent):
+        # Listing the parent makes a network disk forget that the entry was absent.
+        if not (folder.exists() or folder.name in os.listdir(folder.parent)):
+            raise unshared_cache_error("a worker", cache_root())

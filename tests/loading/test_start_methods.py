@@ -256,12 +256,10 @@ def test_num_proc(from_notebook, monkeypatch):
     source = {"dataset": Numbers(600), "filter": is_odd, "map": doubled, "num_proc": 2}
     assert [row["id"] for row in read_all(source)] == list(range(2, 1200, 4))
 
-    message = NOT_IMPORTABLE.format("a process of num_proc", "leave out num_proc")
-    with pytest.raises(SamplingError, match=f"^sources.s.filter: .*<lambda>{message}"):
-        read_all({**source, "filter": lambda row: True})
-    with pytest.raises(SamplingError, match=f"^sources.s.map: same{message}"):
-        read_all({**source, "map": from_notebook})
-    with pytest.raises(SamplingError, match="^sources.s.dataset: the Locked cannot be sent"):
+    # These go by value, as they would to an executor.
+    assert len(read_all({**source, "filter": lambda row: row["id"] < 9, "map": from_notebook})) == 9
+    message = "the Locked cannot be sent to a process of num_proc .*, or leave out num_proc"
+    with pytest.raises(SamplingError, match=f"^sources.s.dataset: {message}"):
         read_all({**source, "dataset": Locked(3)})
 
 

@@ -1,4 +1,4 @@
-"""Parts on an executor: threads, processes, and a real Dask cluster on loopback."""
+"""Shards on an executor: threads, processes, and a real Dask cluster on loopback."""
 
 import os
 import pickle
@@ -9,7 +9,9 @@ from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import dask
+import numpy as np
 import pytest
+import torch
 from distributed import Client, LocalCluster
 
 from lightning_sampling import SamplingError
@@ -99,6 +101,31 @@ def test_a_cache_that_the_workers_do_not_share():
         read_all({"dataset": Numbers(9), "map": dict}, executor=OnAnotherDisk())
 
 
+class ListingModes(ThreadPoolExecutor):
+    def submit(self, *arguments):
+        self.modes = [path.stat().st_mode & 0o777 for path in Path(".cache").rglob("payload-*")]
+        return super().submit(*arguments)
+
+
+def test_the_file_for_the_workers_is_private_and_is_removed():
+    with ListingModes(1) as threads:
+        read_all({"dataset": Numbers(9), "map": dict}, executor=threads)
+    assert threads.modes == [0o600] and not list(Path(".cache").rglob("payload-*"))
+
+
+def test_a_worker_that_may_not_read_that_file_is_named(monkeypatch):
+    def read_bytes(path, real=Path.read_bytes):
+        if path.name.startswith("payload-"):
+            raise PermissionError(13, "Permission denied")
+        return real(path)
+
+    # No file mode stops root, who may be running the tests.
+    monkeypatch.setattr(Path, "read_bytes", read_bytes)
+    with ThreadPoolExecutor(1) as threads:
+        with pytest.raises(SamplingError, match="executor: .* may not read .* the same user"):
+            read_all({"dataset": Numbers(9), "map": dict}, executor=threads)
+
+
 def test_what_cannot_run_is_named():
     lock, source = threading.Lock(), {"dataset": Numbers(9), "map": dict}
     with ThreadPoolExecutor(1) as threads:
@@ -125,15 +152,15 @@ def test_of_two_ranks_one_builds_it(tmp_path):
 
 
 def noisy_amid_messages(row):
-    """Dask does this in another thread whenever it sends one."""
+    """Dask estimates a size like this in another thread whenever it sends a message."""
     dask.sizeof.sizeof(list(range(99)))
-    return noisy(row)
+    return {"noise": np.random.rand() + torch.rand(()).item()}
 
 
 @pytest.fixture
-def forked_workers(monkeypatch):
-    """They start at once, and with Dask as it is before any executor was used."""
-    monkeypatch.setattr(dask.sizeof, "random", random)
+def forked_workers():
+    """Make Dask's workers start at once, with the size estimate that draws random numbers."""
+    dask.sizeof.sizeof.register((list, tuple), dask.sizeof.sizeof_python_collection)
     with dask.config.set({"distributed.worker.multiprocessing-method": "fork"}):
         yield
 
@@ -148,6 +175,9 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_same_samples(forked_worker
             result = outcome(module(source, lm=BYTES, executor=client))
             assert client.status == "running"
             noise = read_all({"path": "data", "map": noisy_amid_messages}, executor=client)
+            with pytest.raises(SamplingError, match="sources.s: Python's random .*num_proc"):
+                read_all({"path": "data", "map": noisy}, executor=client)
+            after_refusal = read_all({"path": "data", "map": noisy, "num_proc": 2})
         ids, processes = logged()
         assert int(Path("log.killed").read_text()) in workers and os.getpid() not in processes
         # The dead worker's part alone ran twice.
@@ -157,7 +187,16 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_same_samples(forked_worker
         assert parts_run(module({"path": "data"}, lm=BYTES, executor=target)) == {"tokenizing": 7}
     shutil.rmtree(".cache")
     assert result == outcome(module(source, lm=BYTES))
-    assert noise == read_all({"path": "data", "map": noisy})
+    assert noise == read_all({"path": "data", "map": noisy_amid_messages})
+    assert after_refusal == read_all({"path": "data", "map": noisy})
+
+
+def test_dasks_messages_draw_nothing_in_a_process_that_has_an_executor(forked_workers):
+    with ThreadPoolExecutor(1) as threads:
+        read_all(Numbers(3), executor=threads)
+    before = random.getstate()
+    assert dask.sizeof.sizeof(dict.fromkeys(range(99), b"x" * 1000)) > 99_000
+    assert random.getstate() == before
 
 
 def test_a_dask_cluster_that_a_config_makes_is_closed():
@@ -168,13 +207,13 @@ def test_a_dask_cluster_that_a_config_makes_is_closed():
 
 
 def test_a_dask_cluster_that_has_lost_all_workers_is_no_hang(monkeypatch):
-    monkeypatch.setattr(engine, "_ASKING_SECONDS", 0.05)
-    monkeypatch.setattr(engine, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(engine, "_POLL_SECONDS", 0.05)
+    monkeypatch.setattr(engine, "_NO_WORKER_TIMEOUT", 0.1)
     with LocalCluster(n_workers=1, processes=False, **LOOPBACK) as cluster:
         with Client(cluster) as client:
             running = engine.Engine(engine.GivenExecutor(client))
-            executor = running.executor
+            assert list(running.map(abs, [-1])) == [1]
             cluster.scale(0), cluster.sync(cluster._correct_state)
             with pytest.raises(SamplingError, match="executor: .*has had no worker.*are kept"):
-                running.result(executor.submit(int))
+                list(running.map(abs, [-2]))
             running.close()

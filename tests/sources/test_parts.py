@@ -1,4 +1,4 @@
-"""Preparing in parts: what runs again, and that the way it was cut never shows."""
+"""Preparing in shards: what runs again, and that the way the work was split never shows."""
 
 import multiprocessing
 import os
@@ -27,7 +27,7 @@ from support.parts import BYTES, Logged, is_not_seventh, logged, module, noisy, 
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(cutting, "_LEAST_ALONE", 0)
+    monkeypatch.setattr(cutting, "_MIN_SERIAL_SHARD_SIZE", 0)
 
 
 @pytest.fixture(params=["copied", "in place"])
@@ -81,6 +81,31 @@ def test_a_random_map_is_seeded_for_each_batch_of_the_whole_source(small_parts):
     for begin in 0, 256, 512:
         generator = random.Random(make_key("preprocess", "sources.s", begin))
         assert all(row["noise"] == generator.random() for row in rows[begin : begin + 256])
+
+
+def test_a_random_function_that_remembers_rows_is_given_each_row_once():
+    write_shards("data", [300, 400])
+    seen = set()
+
+    def is_new(row):
+        return not (row["id"] in seen or seen.add(row["id"]))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        rows = read_all({"path": "data", "filter": is_new, "map": noisy})
+    assert [row["id"] for row in rows] == list(range(700))
+
+
+def test_a_row_that_fails_only_under_the_wrong_seeds_is_no_error():
+    write_shards("data", [100, 100])
+    right = random.Random(make_key("preprocess", "sources.s", 0)).random()
+
+    def checked(row):
+        assert row["id"] != 100 or random.random() == right
+        return row
+
+    for data in each_way({"path": "data", "map": checked}):
+        assert data.preview().counts == {"s": 200}
 
 
 def test_files_share_their_columns_and_types():
@@ -156,7 +181,7 @@ def test_num_proc_tokenizes_a_large_file_in_parts():
 
 
 def test_a_large_parquet_file_is_converted_in_parts(monkeypatch, caplog, joining):
-    monkeypatch.setattr(convert, "_PART_BYTES", 1000)
+    monkeypatch.setattr(convert, "_SHARD_BYTES", 1000)
     Path("data/lang=en").mkdir(parents=True)
     table = pa.table({"id": range(600)})
     with pq.ParquetWriter("data/lang=en/a.parquet", table.schema) as writer:

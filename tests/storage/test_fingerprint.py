@@ -106,7 +106,7 @@ def defined(monkeypatch):
     def forget():
         for name in [name for name in sys.modules if name.split(".")[0] in ("h1", "h2", "p1")]:
             del sys.modules[name]
-        importlib.invalidate_caches(), packages._release.cache_clear()
+        importlib.invalidate_caches(), packages._hash_release.cache_clear()
 
     def define(case, value):
         source, files = (case, {}) if isinstance(case, str) else case
