@@ -1,1 +1,1 @@
-"""Show the mixture: the preview, its table and plot, a step's rows, and a metric by source."""
+"""Show people the data: an epoch's preview, a step's rows, marked samples and means by source."""

@@ -1,4 +1,8 @@
-"""A preview's figures as text for 80 columns, and as HTML."""
+"""Format a preview's figures as text for 80 columns, and as HTML.
+
+Source names and notes come from users' data. Both formats show them as plain text: control
+characters are spelled out, and nothing in them is read as markup or as a number.
+"""
 
 import html
 import textwrap
@@ -7,56 +11,41 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from tabulate import tabulate
+
 from lightning_sampling.errors import listing, printable
 from lightning_sampling.lm.notes import noted
 
 WIDTH = 80
-_MOST_NOTES, _MOST_PARTITIONS = 8, 10
+_COLUMN_GAP = 2
+_MAX_NOTES, _MAX_PARTITIONS = 8, 10
 
 Figures = Mapping[str, Any]
+"""The result of `Preview.to_dict`, or a part of it."""
 Table = list[list[str]]
+"""Rows of cells. The first row is the header."""
 
 
-def as_text(figures: Figures, most: int | None = None) -> str:
-    """`most` keeps to the sources with the largest shares."""
-    sources = (figures := _folded(figures))["sources"]
-    if most is not None and len(sources) > most:
-        largest = set(sorted(sources, key=lambda name: -sources[name]["samples"])[:most])
-        rest = (
-            f"{len(sources) - most:,} smaller sources are not shown; data.preview() has them all."
-        )
-        sources = {name: source for name, source in sources.items() if name in largest}
-        figures = {**figures, "sources": sources, "notes": [rest, *figures["notes"]]}
-    blocks = [_wrapped(_headline(figures)), *map(_aligned, _tables(figures))]
-    if notes := _notes(figures):
-        blocks.append("\n".join(_wrapped(note, "- ") for note in notes))
+def as_text(figures: Figures, max_sources: int | None = None) -> str:
+    """Return a preview as text. With `max_sources`, only the largest shares are listed."""
+    figures = _group_partitions(figures)
+    if max_sources is not None:
+        figures = _keep_largest_sources(figures, max_sources)
+    blocks = [_wrap(_make_headline(figures)), *map(_draw_table, _make_tables(figures))]
+    if notes := _make_notes(figures):
+        blocks.append("\n".join(_wrap(note, "- ") for note in notes))
     return "\n\n".join(blocks)
 
 
 def as_html(figures: Figures) -> str:
-    figures = _folded(figures)
-    return html_page(_headline(figures), _tables(figures), _notes(figures))
-
-
-def _folded(figures: Figures) -> Figures:
-    """Each partitioned source, and under it its partitions: of many, the largest and smallest."""
-    sources, notes = dict(figures["sources"]), []
-    for name, whole in figures["partitioned"].items():
-        by_size = sorted(whole["partitions"], key=lambda part: -sources[part]["rows"])
-        hidden = by_size[_MOST_PARTITIONS // 2 : -_MOST_PARTITIONS // 2]
-        for part in by_size:
-            sources[part] = {**sources[part], "is_partition": True}
-        for part in hidden:
-            del sources[part]
-        sources[name] = whole
-        notes += [
-            f"{name} has {len(by_size):,} partitions. These are its largest and smallest, and "
-            "to_dict() has them all."
-        ] * bool(hidden)
-    return {**figures, "sources": dict(sorted(sources.items())), "notes": notes + figures["notes"]}
+    """Return a preview as HTML."""
+    figures = _group_partitions(figures)
+    return html_page(_make_headline(figures), _make_tables(figures), _make_notes(figures))
 
 
 def html_page(headline: str, tables: list[Table], notes: list[str]) -> str:
+    """Return a headline, tables and a list of notes as one HTML element."""
+
     def element(tag: str, text: str) -> str:
         return f"<{tag}>{escaped(text)}</{tag}>"
 
@@ -71,88 +60,151 @@ def html_page(headline: str, tables: list[Table], notes: list[str]) -> str:
 
 
 def escaped(text: str) -> str:
+    """Return HTML that shows a text as it is."""
     # In a notebook, MathJax would typeset whatever stands between two dollar signs.
     return html.escape(printable(text)).replace("$", "<span>$</span>")
 
 
-def losses(tally: Mapping[str, Any]) -> list[str]:
-    untrainable = tally["untrainable_documents"] - tally["long_prompt_documents"]
-    tally = Counter({**tally, "untrainable_documents": untrainable})
-    wordings = {
-        "truncated_documents": "documents truncated: {truncated_documents:,}",
-        "truncated_tokens": "tokens truncated: {truncated_tokens:,}",
-        "dropped_documents": "documents too long: {dropped_documents:,}",
-        "untrainable_documents": "documents with nothing to train on: {untrainable_documents:,}",
+def losses(stats: Mapping[str, Any]) -> list[str]:
+    """Return a phrase for each kind of document or token that tokenizing and packing left out."""
+    # Documents with too long a prompt are among the untrainable ones, but get their own phrase.
+    untrainable = stats["untrainable_documents"] - stats["long_prompt_documents"]
+    counts = Counter({**stats, "untrainable_documents": untrainable})
+    labels = {
+        "truncated_documents": "documents truncated",
+        "truncated_tokens": "tokens truncated",
+        "dropped_documents": "documents too long",
+        "untrainable_documents": "documents with nothing to train on",
         "long_prompt_documents": (
             "documents or pairs whose prompt is too long to leave room for an answer "
-            "(lm.overflow: truncate_left keeps them): {long_prompt_documents:,}"
+            "(lm.overflow: truncate_left keeps them)"
         ),
-        "dropped_tokens": "tokens dropped: {dropped_tokens:,}",
-        "bad_documents": "rows that could not be encoded: {bad_documents:,}",
-        "empty_documents": "empty rows: {empty_documents:,}",
-        "tail_tokens": "tokens in the short last sequence: {tail_tokens:,}",
+        "dropped_tokens": "tokens dropped",
+        "bad_documents": "rows that could not be encoded",
+        "empty_documents": "empty rows",
+        "tail_tokens": "tokens in the short last sequence",
     }
-    return [wording.format_map(tally) for key, wording in wordings.items() if tally[key]]
+    return [f"{label}: {counts[key]:,}" for key, label in labels.items() if counts[key]]
 
 
-def sentence(items: list[str]) -> str:
-    text = "; ".join(items)
+def sentence(phrases: list[str]) -> str:
+    """Join one or more phrases into a sentence."""
+    text = "; ".join(phrases)
     return f"{text[0].upper()}{text[1:]}."
 
 
-def _headline(figures: Figures) -> str:
-    ranks = f"{figures['world_size']:,} rank{'s' * (figures['world_size'] > 1)}"
-    most = (figures["bucketing"] or {}).get("max_total")
-    size = f"max_total {most:,.12g}" if most else f"batch size {figures['batch_size']:,}"
+def _group_partitions(figures: Figures) -> Figures:
+    """List each partitioned source among the sources, followed by its partitions.
+
+    Of many partitions, only the largest and the smallest are kept.
+    """
+    sources, notes = dict(figures["sources"]), []
+    for name, parent in figures["partitioned"].items():
+        by_size = sorted(parent["partitions"], key=lambda partition: -sources[partition]["rows"])
+        for partition in by_size:
+            sources[partition] = {**sources[partition], "is_partition": True}
+        sources[name] = parent
+        if hidden := by_size[_MAX_PARTITIONS // 2 : -_MAX_PARTITIONS // 2]:
+            for partition in hidden:
+                del sources[partition]
+            notes.append(
+                f"{name} has {len(by_size):,} partitions. These are its largest and smallest, and "
+                "to_dict() has them all."
+            )
+    return {**figures, "sources": dict(sorted(sources.items())), "notes": notes + figures["notes"]}
+
+
+def _keep_largest_sources(figures: Figures, count: int) -> Figures:
+    sources = figures["sources"]
+    if len(sources) <= count:
+        return figures
+    largest = set(sorted(sources, key=lambda name: -sources[name]["samples"])[:count])
+    note = f"{len(sources) - count:,} smaller sources are not shown; data.preview() has them all."
+    kept = {name: source for name, source in sources.items() if name in largest}
+    return {**figures, "sources": kept, "notes": [note, *figures["notes"]]}
+
+
+def _make_headline(figures: Figures) -> str:
+    ranks = "1 rank" if figures["world_size"] == 1 else f"{figures['world_size']:,} ranks"
+    max_total = (figures["bucketing"] or {}).get("max_total")
+    size = f"max_total {max_total:,.12g}" if max_total else f"batch size {figures['batch_size']:,}"
     return (
         f"Epoch {figures['epoch']}: {figures['epoch_size']:,} samples in {figures['steps']:,} "
         f"steps on {ranks}, {size}, seed {figures['seed']}"
     )
 
 
-def _tables(figures: Figures) -> list[Table]:
-    mix = [["source", "rows", "held out", "samples", "share", "repeats", "all seen"]]
-    packed = [["source", "documents", "tokens", "sequences", "fill", "truncated", "dropped"]]
+def _make_tables(figures: Figures) -> list[Table]:
+    """Return the table of the mixture, and under `lm` those of packing and of token shares."""
+    mixture = [["source", "rows", "held out", "samples", "share", "repeats", "all seen"]]
+    packing = [["source", "documents", "tokens", "sequences", "fill", "truncated", "dropped"]]
     shares = [["source", "share of samples", "of tokens", "of trained tokens"]]
     for name, source in figures["sources"].items():
-        epochs = source["epochs_to_see_all"]
-        is_fixed = source["resample"] == "never" and 0 < (source["repeats"] or 0) < 1
-        unseen = "never" if is_fixed or source["is_never_trained"] else "-"
-        mix.append([
-            name,
-            "stream" if source["is_stream"] and source["rows"] is None else _number(source["rows"]),
-            _number(source["val_rows"] + source["test_rows"]),
-            _number(source["samples"]),
-            f"{source['share']:.1%}",
-            "-" if source["repeats"] is None else f"{source['repeats']:.3g}x",
-            f"{_number(epochs)} epoch{'s' * (epochs > 1)}" if epochs else unseen,
-        ])  # fmt: skip
-        if (tally := source.get("lm", {}).get("train")) and tally["documents"]:
-            packed.append([
-                name,
-                *(_number(tally[key]) for key in ("documents", "tokens", "rows")),
-                "-" if tally["fill"] is None else f"{tally['fill']:.2%}",
-                _number(tally["truncated_tokens"]),
-                _number(tally["dropped_tokens"] + tally["tail_tokens"]),
-            ])  # fmt: skip
+        mixture.append([name, *_format_mixture_cells(source)])
+        if (stats := source.get("lm", {}).get("train")) and stats["documents"]:
+            packing.append([name, *_format_packing_cells(stats)])
         if source["samples"] and source.get("token_share") is not None:
-            keys, about = ("token_share", "trained_token_share"), "~" * source["is_stream"]
-            shares.append(
-                [name, f"{source['share']:.1%}", *(f"{about}{source[k]:.1%}" for k in keys)]
-            )
-    return [mix, *[packed] * (len(packed) > 1), *[shares] * (len(shares) > 2)]
+            shares.append([name, *_format_share_cells(source)])
+    tables = [mixture]
+    if len(packing) > 1:
+        tables.append(packing)
+    if len(shares) > 2:  # A single source has 100% of everything.
+        tables.append(shares)
+    return tables
 
 
-def _notes(figures: Figures) -> list[str]:
-    notes, stages = _first(figures["notes"], "notes"), []
-    for stage in figures["stages"][1:]:
-        epoch, offset, size = stage["epoch"], stage["position"], sum(stage["counts"].values())
-        shares = (f"{name} {n / size:.0%}" for name, n in stage["counts"].items())
-        start = f"epoch {epoch}" + (f", sample {offset:,}" if offset else "")
-        stages.append(f"From {start}: {listing(shares, 8)}.")
-    notes += _first(stages, "stages")
+def _format_mixture_cells(source: Figures) -> list[str]:
+    has_fixed_subset = source["resample"] == "never" and 0 < (source["repeats"] or 0) < 1
+    if epochs := source["epochs_to_see_all"]:
+        all_seen = "1 epoch" if epochs == 1 else f"{_format_count(epochs)} epochs"
+    else:
+        all_seen = "never" if has_fixed_subset or source["is_never_trained"] else "-"
+    has_unknown_length = source["is_stream"] and source["rows"] is None
+    return [
+        "stream" if has_unknown_length else _format_count(source["rows"]),
+        _format_count(source["val_rows"] + source["test_rows"]),
+        _format_count(source["samples"]),
+        f"{source['share']:.1%}",
+        "-" if source["repeats"] is None else f"{source['repeats']:.3g}x",
+        all_seen,
+    ]
+
+
+def _format_packing_cells(stats: Figures) -> list[str]:
+    return [
+        *(_format_count(stats[key]) for key in ("documents", "tokens", "rows")),
+        "-" if stats["fill"] is None else f"{stats['fill']:.2%}",
+        _format_count(stats["truncated_tokens"]),
+        _format_count(stats["dropped_tokens"] + stats["tail_tokens"]),
+    ]
+
+
+def _format_share_cells(source: Figures) -> list[str]:
+    about = "~" if source["is_stream"] else ""  # A stream's tokens are estimated from its start.
+    return [
+        f"{source['share']:.1%}",
+        f"{about}{source['token_share']:.1%}",
+        f"{about}{source['trained_token_share']:.1%}",
+    ]
+
+
+def _format_count(value: int | None) -> str:
+    """Format a count exactly if that fits in ten columns, and otherwise as in `1.235B`."""
+    if value is None:
+        return "-"
+    for unit, size in (("P", 10**15), ("T", 10**12), ("B", 10**9), ("M", 10**6)):
+        if value >= max(size, 10**8):
+            return f"{value / size:.4g}{unit}"
+    return f"{value:,}"
+
+
+def _make_notes(figures: Figures) -> list[str]:
+    """Return the sentences that stand under the tables."""
+    notes = _limit_notes(figures["notes"], "notes")
+    notes += _limit_notes([_describe_stage(stage) for stage in figures["stages"][1:]], "stages")
     if sizes := figures["batch_sizes"]:
-        notes.append(f"Samples in a rank's batch: {listing(f'{n} {sizes[n]:,}' for n in sizes)}.")
+        by_source = listing(f"{name} {size:,}" for name, size in sizes.items())
+        notes.append(f"Samples in a rank's batch: {by_source}.")
     if bucketing := figures["bucketing"]:
         notes.append(
             "Bucketed in windows of {window:,}. Over {samples:,} samples, padding is {padding:.1%} "
@@ -163,63 +215,76 @@ def _notes(figures: Figures) -> list[str]:
             f"Samples left out, in a last batch that is too short: {figures['left_out_samples']:,}."
         )
     for name, source in figures["sources"].items():
-        if "is_partition" in source:
-            continue
-        notes += [f"In {name}. {note}" for note in source["notes"]]
-        items = [f"{reason}: {count:,}" for reason, count in source["unused"].items()]
-        if source["unshared_columns"]:
-            items.append(f"columns that other sources lack: {listing(source['unshared_columns'])}")
-        lists = {name: items}
-        for role, tally in source.get("lm", {}).items():
-            label = " so far" * source["is_stream"] if role == "train" else f"'s {role} rows"
-            if role == "opening":
-                if source["lm"].get("train", {}).get("documents"):
-                    continue
-                label = f"'s first {tally['documents']:,} rows"
-            lists.setdefault(name + label, []).extend(losses(tally))
-            if remarks := noted(tally):
-                notes.append(f"In {name}{label}: {'; '.join(remarks)}.")
-        notes += [f"Left out of {key}. {sentence(items)}" for key, items in lists.items() if items]
+        if "is_partition" not in source:
+            notes += _describe_source(name, source)
     return notes
 
 
-def _first(notes: list[str], kind: str) -> list[str]:
-    rest = len(notes) - _MOST_NOTES
-    return notes[:_MOST_NOTES] + [f"{rest:,} more {kind} are in to_dict()."] * (rest > 0)
+def _limit_notes(notes: list[str], kind: str) -> list[str]:
+    """Return the first few notes, and one that counts the rest."""
+    if len(notes) <= _MAX_NOTES:
+        return list(notes)
+    return [*notes[:_MAX_NOTES], f"{len(notes) - _MAX_NOTES:,} more {kind} are in to_dict()."]
 
 
-def _number(value: int | None) -> str:
-    """Exact while that fits ten columns."""
-    if value is None:
-        return "-"
-    for unit, size in (("P", 10**15), ("T", 10**12), ("B", 10**9), ("M", 10**6)):
-        if value >= max(size, 10**8):
-            return f"{value / size:.4g}{unit}"
-    return f"{value:,}"
+def _describe_stage(stage: Figures) -> str:
+    start, total = f"epoch {stage['epoch']}", sum(stage["counts"].values())
+    if stage["position"]:
+        start += f", sample {stage['position']:,}"
+    shares = (f"{name} {count / total:.0%}" for name, count in stage["counts"].items())
+    return f"From {start}: {listing(shares, 8)}."
 
 
-def _cells(text: str) -> int:
-    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+def _describe_source(name: str, source: Figures) -> list[str]:
+    """Return a source's own notes, and those on the rows, columns and tokens that it leaves out."""
+    notes = [f"In {name}. {note}" for note in source["notes"]]
+    left_out = {name: [f"{reason}: {count:,}" for reason, count in source["unused"].items()]}
+    if columns := source["unshared_columns"]:
+        left_out[name].append(f"columns that other sources lack: {listing(columns)}")
+    for role, stats in source.get("lm", {}).items():
+        if role == "train":
+            subject = f"{name} so far" if source["is_stream"] else name
+        elif role != "opening":
+            subject = f"{name}'s {role} rows"
+        elif source["lm"].get("train", {}).get("documents"):
+            continue  # What training has counted replaces the estimate from the first rows.
+        else:
+            subject = f"{name}'s first {stats['documents']:,} rows"
+        left_out.setdefault(subject, []).extend(losses(stats))
+        if remarks := noted(stats):
+            notes.append(f"In {subject}: {'; '.join(remarks)}.")
+    for subject, phrases in left_out.items():
+        if phrases:
+            notes.append(f"Left out of {subject}. {sentence(phrases)}")
+    return notes
 
 
-def _aligned(table: Table) -> str:
-    widths = [max(map(len, column)) for column in list(zip(*table, strict=True))[1:]]
-    rests = ["".join(f"  {c:>{w}}" for c, w in zip(row[1:], widths, strict=True)) for row in table]
-    names = [_shortened(printable(row[0]), WIDTH - len(rests[0])) for row in table]
-    width = max(map(_cells, names))
-    return "\n".join(n + " " * (width - _cells(n)) + r for n, r in zip(names, rests, strict=True))
+def _draw_table(table: Table) -> str:
+    """Return a table as text, with the names in its first column shortened to fit the width."""
+    _, *columns = zip(*table, strict=True)
+    room = WIDTH - sum(_COLUMN_GAP + max(map(len, column)) for column in columns)
+    rows = [[_shorten(printable(name), room), *cells] for name, *cells in table]
+    # The header is passed as a row, since tabulate would widen each column beyond its heading.
+    alignment = ["left", *["right"] * len(columns)]
+    return str(tabulate(rows, tablefmt="plain", colalign=alignment, disable_numparse=True))
 
 
-def _shortened(name: str, room: int) -> str:
-    """Cut from the middle, since names in a family tend to differ at one end."""
+def _shorten(name: str, room: int) -> str:
+    """Cut a name to a width. The middle goes, since related names tend to differ at one end."""
     keep, short = min(len(name), room), name
-    while _cells(short) > room and keep:
+    while _measure_width(short) > room and keep:
         keep -= 1
         short = f"{name[: keep - keep // 2]}~{name[len(name) - keep // 2 :]}"
     return short
 
 
-def _wrapped(text: str, bullet: str = "") -> str:
+def _wrap(text: str, bullet: str = "") -> str:
+    """Wrap a paragraph. `textwrap` counts characters, so wide ones get half as many on a line."""
     text = printable(text)
-    width = WIDTH if _cells(text) == len(text) else WIDTH // 2
+    width = WIDTH if _measure_width(text) == len(text) else WIDTH // 2
     return textwrap.fill(text, width, initial_indent=bullet, subsequent_indent=" " * len(bullet))
+
+
+def _measure_width(text: str) -> int:
+    """Return the most columns that a text takes in a terminal."""
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)

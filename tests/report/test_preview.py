@@ -45,6 +45,12 @@ def test_the_table_fits_80_columns_whatever_the_names_and_sizes():
     assert "\x1b" not in text and "1T" in text
 
 
+def test_the_table_shows_names_that_look_like_numbers_as_they_are():
+    names = ["007", "1.50", "1e5", "True"]
+    lines = str(numbered(dict.fromkeys(names, 2)).preview()).splitlines()
+    assert [line[:6].rstrip() for line in lines[3:7]] == names
+
+
 def test_html_shows_names_as_text():
     class Page(HTMLParser):
         tags, text = set(), ""
