@@ -80,7 +80,10 @@ def write_payload(
                 "connections and locks at first use, and drop them in __getstate__, or leave out "
                 f"{option}."
             ) from harmless(error)
-    code = {name: _hash_module(name) for name in pickler.modules if not is_installed(name)}
+    # The processes of `num_proc` import this machine's files, but not through its import hooks,
+    # such as pytest's. Their bytecode may differ for the same source, so it is not compared.
+    imported = pickler.modules if option == "executor" else set()
+    code = {name: _hash_module(name) for name in imported if not is_installed(name)}
     labels = [label for label, _ in values]
 
     folder = scratch_folder(where)
@@ -150,9 +153,8 @@ def _load_shards(payload: _Payload) -> Any:
         # The worker's results would be cached under the keys of the sender's code.
         if _hash_module(name) != code:
             raise SamplingError(
-                f"{payload.option}: {worker} has other code in the module {name} than this "
-                "process. Give it the same file and Python, and restart whichever process imported "
-                "it before an edit."
+                f"executor: {worker} has other code in the module {name} than this process. Give "
+                "it the same file and Python, and restart workers that imported it before an edit."
             )
     return value
 
