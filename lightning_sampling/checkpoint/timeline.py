@@ -25,8 +25,23 @@ class Start(NamedTuple):
     layout: tuple[Any, ...]
     """As `Layout.plain`."""
     window: OpenWindow | None = None
+    changes: int | None = None
+    """How many of the history's changes were in force. Older checkpoints do not say."""
+
+    def is_ambiguous(self, history: History | None) -> bool:
+        """Return whether a change may have come before or after the segment's first batches."""
+        if self.changes is not None or not (self.window and history):
+            return False
+        count = history.count_until((self.epoch, self.position))
+        return bool(count) and history.changes[count - 1].point == (self.epoch, self.position)
 
     def cursor(self, history: History | None) -> Cursor:
+        """Return the cursor that the segment began at, given the run's history as it is now."""
+        if history and self.changes is not None:
+            now = history.count_until((self.epoch, self.position))
+            if not history.cuts_windows_alike(self.changes, now):
+                # A later change came while the same window was open, and so has the same point.
+                history = history.first(self.changes)
         return Cursor(self.epoch, self.position, self.legs, history, self.window)
 
 
@@ -56,9 +71,28 @@ class Gap(NamedTuple):
 
 
 def _start(plain: list[Any]) -> Start:
-    *numbers, legs, layout, window = plain
-    legs, layout = tuple(map(tuple, legs)), Layout.from_plain(layout).plain
-    return Start._make([*numbers, legs, layout, window and OpenWindow.from_plain(window)])
+    start = Start(*plain)
+    return start._replace(
+        legs=tuple(map(tuple, start.legs)),
+        layout=Layout.from_plain(start.layout).plain,
+        window=start.window and OpenWindow.from_plain(start.window),
+    )
+
+
+def _goes_on(last: Start, start: Start, history: History | None) -> bool:
+    """Return whether the batches that follow `start` are those that `last` leads to anyway."""
+    if last.changes is None or start.changes is None:
+        return False
+    if (last.epoch, last.layout) != (start.epoch, start.layout):
+        return False
+    if start.batch_idx - last.batch_idx != start.batch - last.batch:
+        return False
+    if not start.window:
+        return not last.window and last.changes == start.changes
+    if not (last.window or Layout.from_plain(last.layout).buckets):
+        return False
+    # Windows run on through a reweight, and a new start would have to list the open one.
+    return history is None or history.cuts_windows_alike(last.changes, start.changes)
 
 
 @dataclass(frozen=True)
@@ -106,17 +140,12 @@ class Timeline:
 
     def started(self, batch: int, batch_idx: int, cursor: Cursor, layout: Layout) -> "Timeline":
         """A stint that only goes on with the last one, as after a resume, is not noted."""
+        history, place = cursor.history, (*cursor.point, cursor.legs, layout.plain, cursor.window)
+        start = Start(batch, batch_idx, *place, history.count_until(cursor.point) if history else 0)
         starts = self.starts.cut(self.starts.count_until(batch - 1, attrgetter("batch")))
-        if starts and (last := starts[-1]).epoch == cursor.epoch and last.layout == layout.plain:
-            history, points = cursor.history, ((last.epoch, last.position), cursor.point)
-            counts = set(map(history.count_until, points)) if history else set()
-            if history and cursor.window:
-                # Windows run on through a reweight, and a start would have to list the open one.
-                counts = {count and history.changes[count - 1].terms for count in counts}
-            is_changed = len(counts) > 1
-            if batch_idx - last.batch_idx == batch - last.batch and not is_changed:
-                return replace(self, starts=starts)
-        start = Start(batch, batch_idx, *cursor.point, cursor.legs, layout.plain, cursor.window)
+        # A start that had no batch may still have followed a skip, so it is only ever replaced.
+        if starts and starts is self.starts and _goes_on(starts[-1], start, history):
+            return self
         return replace(self, starts=starts.plus(start))
 
     def paced(self, pace: Pace) -> "Timeline":

@@ -1,6 +1,7 @@
 """What a training step held or will hold, from a run's position alone."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -98,8 +99,12 @@ class Lookup:
                 f"{listing(changed)}: no longer has the lengths by which this step was bucketed. "
                 "Load a checkpoint from before that change, under its own config."
             )
-        course, steps = batcher.order.course, range(found.steps, found.steps + 1)
+        steps = range(found.steps, found.steps + 1)
         drawn = set(batcher.block(ints(steps), rank).sources.tolist())
+        # A stage that was added on resume may have brought a newer spec since the cursor.
+        taken = int((batcher.drawn(steps.stop) - batcher.order.drawn).sum())
+        last = max(batcher.order.start + taken - 1, found.cursor.position)
+        course = self._plan.course(replace(found.cursor, position=last))
         sources, gone = {}, []
         for number in sorted(drawn):
             name = course.names[number]
@@ -133,7 +138,14 @@ def _trained(position: Position, epoch: int, batch_idx: int) -> Found | None:
 
 
 def _found(start: Start, position: Position, steps: int) -> Found:
-    cursor = start.cursor(position.cursor.history)
+    history = position.cursor.history
+    if start.is_ambiguous(history):
+        raise SamplingError(
+            f"batch_idx: step {start.batch_idx + steps:,} of epoch {start.epoch} cannot be looked "
+            "up. The run was resumed and changed within one bucketing window, and its checkpoint, "
+            "which an older release wrote, does not say which of the two came first."
+        )
+    cursor = start.cursor(history)
     exclusions = position.timeline.exclusions_at(start.batch + steps)
     layout = Layout.from_plain(start.layout)
     return Found(layout, cursor, steps, start.batch_idx + steps, exclusions)

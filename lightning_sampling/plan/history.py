@@ -48,7 +48,7 @@ def _change(plain: list[Any]) -> Change:
         name: Standing(identity, Grant(*grant), drawn)
         for name, (identity, grant, drawn) in saved.items()
     }
-    return Change(Outset(*outset), terms, reweighted, standings, *owed)
+    return Change(Outset.from_plain(outset), terms, reweighted, standings, *owed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,23 +67,44 @@ class History:
         return self.changes.count_until(point, lambda change: change.point)
 
     def until(self, point: Point) -> "History":
-        count = self.count_until(point)
+        """Return the history without the changes that lie after a point."""
+        return self.first(self.count_until(point))
+
+    def first(self, count: int) -> "History":
+        """Return the history as it was when it had `count` changes."""
         if count == len(self.changes) and not self.coming:
             return self
         made = self.changes.cut(count)
         return History(self.terms[: made[-1].terms + 1 if made else 1], made)
 
     def plus(self, change: Change, terms: Terms, *, is_coming: bool = False) -> "History":
-        """It replaces the changes at and after its point."""
-        epoch, position = change.point
-        past = self.until((epoch, position - 1))
+        """Return the history with one more change, and without any that lie after it.
+
+        Steps that are taken from an open bucketing window do not move the position, so steps may
+        have run between two changes at one point. The earlier change is therefore kept, unless the
+        two differ only in their weights, which no such step depends on.
+        """
+        past = self.until(change.point)
         known = past.terms if past.terms[-1] == terms else (*past.terms, terms)
-        change = change._replace(terms=len(known) - 1)
-        return (
-            History(known, past.made, change)
-            if is_coming
-            else History(known, past.made.plus(change))
-        )
+        change, made = change._replace(terms=len(known) - 1), past.made
+        if made and (made[-1].outset, made[-1].terms) == (change.outset, change.terms):
+            made = made.cut(len(made) - 1)
+        return History(known, made, change) if is_coming else History(known, made.plus(change))
+
+    def cuts_windows_alike(self, earlier: int, later: int) -> bool:
+        """Return whether a bucketing window gives the same batches after both numbers of changes.
+
+        A window is cut by the spec's seed and batching, and by where the epoch ends. The weights
+        have no part in that.
+        """
+
+        def what_matters(count: int) -> tuple[Any, ...]:
+            if not count:
+                return 0, None, None
+            change = self.changes[count - 1]
+            return change.terms, change.outset.kept_steps, change.outset.kept_counts
+
+        return what_matters(earlier) == what_matters(later)
 
     def to_plain(self) -> dict[str, Any]:
         return {"terms": [terms.plain for terms in self.terms], "changes": self.changes.to_plain()}

@@ -91,8 +91,14 @@ class Course:
 
         length = self.schedule.length(epoch) if position else terms.epoch_size
         outset = Outset(epoch, position, self.schedule.first_sample(epoch), length)
-        weights = Schedule(terms, outset, reweighted).weights[0]
-        owed = {name: samples for name, samples in owed.items() if weights.get(name)}
+        schedule = Schedule(terms, outset, reweighted)
+        owed = {name: samples for name, samples in owed.items() if schedule.weights[0].get(name)}
+        if position and terms != self.terms and "quota" not in (terms.batching, self.terms.batching):
+            # A source may be several batches ahead of its share or behind it. To share the rest of
+            # the epoch out afresh would make that lasting, though nobody asked for other counts.
+            shares = schedule.shares_from((epoch, position))
+            if shares == self.schedule.shares_from((epoch, position)):
+                outset = outset._replace(kept_counts=self.order(epoch).left(drawn, len(shares)))
         schedule = Schedule(terms, outset, reweighted, owed=owed)
         in_laps = set() if position else _in_whole_laps(terms, schedule)
         for name, source in terms.sources.items():
@@ -155,6 +161,15 @@ class EpochOrder:
         """Before its start."""
         self.counts = ints(self.drawn + sum(self.segments))
         self.size = self.start + int((self.counts - self.drawn).sum())
+
+    def left(self, drawn: Ints, stages: int) -> list[dict[str, int]]:
+        """Return what each source still has to give in each of the epoch's last stages."""
+        until_ends = self.drawn + np.cumsum(self.segments, axis=0)[-stages:] - drawn
+        segments = np.diff(np.maximum(until_ends, 0), axis=0, prepend=0).tolist()
+        return [
+            {name: count for name, count in zip(self.course.names, counts, strict=True) if count}
+            for counts in segments
+        ]
 
     def interleave(self, counts: Ints, *label: int | str) -> Interleave:
         terms = self.course.terms

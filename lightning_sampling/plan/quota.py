@@ -33,9 +33,12 @@ class QuotaBatcher(TrainingBatcher):
         ranks = self.layout.world_size
         own = np.arange(ranks) if rank is None else ints([rank])
         rounds = (self._first + steps[:, None] * ranks + own).ravel()
-        sizes = np.tile(self._quotas, len(rounds))
-        sources = np.tile(np.arange(len(self._quotas)), len(rounds)).repeat(sizes)
-        draws = spread((self.order.drawn + rounds[:, None] * self._quotas).ravel(), sizes)
+        # In the order of their names. Their numbers change when a source leaves the config.
+        numbers = self.order.course.numbers
+        quotas = self._quotas[numbers]
+        sizes = np.tile(quotas, len(rounds))
+        sources = np.tile(numbers, len(rounds)).repeat(sizes)
+        draws = spread((self.order.drawn[numbers] + rounds[:, None] * quotas).ravel(), sizes)
         beyond = draws - self.order.counts[sources]
         rows, deals = np.empty_like(draws), np.empty(len(draws), np.uint64)
         if (own := np.flatnonzero(beyond < 0)).size:

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_sampling.plan.ceilings import Ceilings
 from lightning_sampling.plan.integers import Ints, ints
@@ -27,6 +27,14 @@ class Outset(NamedTuple):
     kept_steps: tuple[int, SizesKey] | None = None
     """The steps that the rest of the epoch must have, and their global batches. It is then shared
     out in whole batches, since short ones would change their number."""
+    kept_counts: Sequence[Mapping[str, int]] | None = None
+    """The samples that each source still has to give in each stage of the epoch under way, after a
+    change that left the shares alone."""
+
+    @classmethod
+    def from_plain(cls, plain: Sequence[Any]) -> "Outset":
+        outset = cls(*plain)
+        return outset._replace(kept_steps=outset.kept_steps and tuple(plain[4]))
 
 
 class Schedule:
@@ -47,7 +55,7 @@ class Schedule:
         self.outset = outset = outset or Outset(0, 0, 0, terms.epoch_size)
         self.size, self._reweighted = terms.epoch_size, reweighted
         self.ceilings = terms.ceilings
-        self._wholes = terms.wholes(terms.sources)
+        self._names, self._wholes = list(terms.sources), terms.wholes(terms.sources)
         self._drawn = drawn or [0] * len(terms.sources)
         self._owed = [Fraction(repr(owed.get(name, 0))) for name in terms.sources] if owed else []
 
@@ -72,7 +80,7 @@ class Schedule:
     def start_of(self, stage: StageTerms) -> Point:
         if stage.from_sample is None:
             return stage.from_epoch or 0, 0
-        epoch, _, first_sample, length, _ = self.outset
+        epoch, _, first_sample, length, *_ = self.outset
         if stage.from_sample < first_sample + length:
             return epoch, stage.from_sample - first_sample
         later, position = divmod(stage.from_sample - first_sample - length, self.size)
@@ -96,6 +104,21 @@ class Schedule:
     def quotas(self, stage: int) -> list[Fraction]:
         """Of a whole epoch."""
         return self.ceilings.quotas(self.size, list(self.weights[stage].values()))
+
+    def shares_from(self, point: Point) -> list[tuple[Point, dict[str, Fraction]]]:
+        """Return the start and the sources' shares of each stage in the rest of a point's epoch."""
+        shares = []
+        for stage in self._stages_from(point):
+            quotas = zip(self._names, self.quotas(stage), strict=True)
+            by_name = {name: quota / self.size for name, quota in quotas if quota}
+            shares.append((max(self.starts[stage], point), by_name))
+        return shares
+
+    def _stages_from(self, point: Point) -> range:
+        """Return the stages that the rest of a point's epoch touches."""
+        epoch, position = point
+        beyond = epoch, max(self.length(epoch), position + 1)
+        return range(self.stage_at(point), bisect_left(self.starts, beyond))
 
     def counts(self, stage: int) -> list[int]:
         """Of a whole epoch."""
@@ -140,8 +163,7 @@ class Schedule:
 
     def _shared_out(self, epoch: int) -> list[Ints]:
         begin = max((epoch, 0), self.outset[:2])
-        beyond = epoch, max(self.length(epoch), begin[1] + 1)
-        stages = range(self.stage_at(begin), bisect_left(self.starts, beyond))
+        stages = self._stages_from(begin)
         # A change may come when the epoch's last window has drawn all that there is.
         end = max(self.length(epoch), begin[1])
         bounds = [begin[1], *(self.starts[stage][1] for stage in stages[1:]), end]
@@ -153,6 +175,8 @@ class Schedule:
             room = room.less(self._drawn) if self.outset.length == self.size else room.lifted()
             if self.outset.kept_steps:
                 return self._in_whole_batches(stages, lengths, room, *self.outset.kept_steps)
+            if kept := self.outset.kept_counts:
+                return [ints([counts.get(name, 0) for name in self._names]) for counts in kept]
         segments = []
         for stage, length in zip(stages, lengths, strict=True):
             segments.append(_apportion(length, self.quotas(stage), room, owed))

@@ -1,7 +1,8 @@
 """Mixtures drawn at random, runs over them, and an oracle that knows only the rows and the docs.
 
 A feature is a function under `@feature` that changes the case. Each has a generator of its own, so
-that a new one leaves what the others draw for a seed as it is.
+that a new one leaves what the others draw for a seed as it is. `support/resumes.py` goes on from a
+case, with quotas, buckets, excluded and bad rows, and resumes under changed configs.
 """
 
 import io
@@ -66,6 +67,7 @@ class Case:
     seed: int
     folder: Path
     has_real_ranks: bool
+    may_stream: bool = True
     sources: dict[str, Source] = field(default_factory=dict)
     options: dict = field(default_factory=dict)
     layouts: list[Layout] = field(default_factory=list)
@@ -119,8 +121,8 @@ def feature(function):
     return function
 
 
-def draw(seed, folder, has_real_ranks=False):
-    case = Case(seed, folder, has_real_ranks)
+def draw(seed, folder, has_real_ranks=False, may_stream=True):
+    case = Case(seed, folder, has_real_ranks, may_stream)
     for function in FEATURES:
         function(case, random.Random(f"{seed} {function.__name__}"))
     return case
@@ -202,7 +204,8 @@ def new_source(case, rng, kind):
 
 @feature
 def sources(case, rng):
-    kinds = rng.choices(["list", "files", "iterable", "one lane", "lanes"], [3, 3, 1, 2, 3], k=3)
+    odds = [3, 3, 1, 2, 3] if case.may_stream else [3, 3, 0, 0, 0]
+    kinds = rng.choices(["list", "files", "iterable", "one lane", "lanes"], odds, k=3)
     kinds[0] = "lanes" if case.has_real_ranks else kinds[0]
     for name, kind in zip(rng.sample("abc", rng.choice([1, 2, 2, 3, 3])), kinds, strict=False):
         case.sources[name] = new_source(case, rng, kind)
@@ -366,6 +369,23 @@ def partitions(case, rng):
             source.options |= {"partition_by": "part", "partition_weights": {"weights": weights}}
             del case.sources[name]
             case.sources |= {f"{name}/{part}": replace(source, part=part) for part in weights}
+
+
+@feature
+def on_demand(case, rng):
+    """Read some sources from Parquet on demand, unless an option needs a pass over all rows."""
+    needs_a_pass = {"filter", "hold_out_by", "stratify_by", "partition_by"}
+    for number, source in enumerate(some_sized(case, rng, 0.6)):
+        if case.packing or source.options.keys() & needs_a_pass:
+            continue
+        path = case.folder / f"blocks{number}.parquet"
+        pq.write_table(pa.Table.from_pylist(source.rows), path, row_group_size=rng.randint(2, 9))
+        for key in ("dataset", "streaming", "map", "batched"):
+            source.options.pop(key, None)
+        source.starts = {path.name: 0}
+        source.options |= {"path": str(path), "on_demand": True}
+        if case.options["shuffle"]:
+            source.options["shuffle_blocks"] = rng.choice([1, 3, 16])
 
 
 # Running a case.
