@@ -11,7 +11,7 @@ from itertools import islice
 import pytest
 
 from lightning_sampling import SamplingDataModule, SamplingError
-from lightning_sampling.plan.log import packed, unpacked
+from lightning_sampling.plan.log import pack, unpack
 
 from support.data import flat
 from support.mixtures import whole_of
@@ -62,7 +62,10 @@ def may_refuse(step, config):
         case.packing or then.sources[name].keys() & (needs_rows | {"folds"})
         for name in drawn
         if differs(name, ["limit"])
-        or ("on_demand" in then.sources[name] and then.options["shuffle"] != config.options["shuffle"])
+        or (
+            "on_demand" in then.sources[name]
+            and then.options["shuffle"] != config.options["shuffle"]
+        )
     )
 
 
@@ -126,9 +129,21 @@ def run(*sessions):
 
 
 CHAINS = {
-    "another seed in a window": [(3, BUCKETS | {"batch_size": 2}), (5, BUCKETS), (2, BUCKETS | {"seed": 1})],
-    "per_source in a window": [(3, BUCKETS | {"batch_size": 2}), (5, BUCKETS), (2, BUCKETS | PER_SOURCE)],
-    "another seed and back": [(2, BUCKETS), (3, BUCKETS | {"seed": 1}), (99, BUCKETS | {"seed": 0})],
+    "another seed in a window": [
+        (3, BUCKETS | {"batch_size": 2}),
+        (5, BUCKETS),
+        (2, BUCKETS | {"seed": 1}),
+    ],
+    "per_source in a window": [
+        (3, BUCKETS | {"batch_size": 2}),
+        (5, BUCKETS),
+        (2, BUCKETS | PER_SOURCE),
+    ],
+    "another seed and back": [
+        (2, BUCKETS),
+        (3, BUCKETS | {"seed": 1}),
+        (99, BUCKETS | {"seed": 0}),
+    ],
     "a source gone and back": [(2, BUCKETS), (0, BUCKETS | {"names": "ac"}), (99, BUCKETS)],
     "a source gone from a window": [(0, {}), (2, BUCKETS), (3, {}), (99, {"names": "ac"})],
     "buckets on and off": [(3, {"batch_size": 6}), (0, BUCKETS), (99, {"batch_size": 6})],
@@ -186,7 +201,7 @@ def test_a_step_that_an_older_checkpoint_leaves_in_doubt_is_refused():
     _, state, given = run(*CHAINS["another seed in a window"])
     history = json.loads(state["history"])
     starts = history["timeline"]["starts"]
-    starts[:] = [packed([start[:7] for start in unpacked(chunk)]) for chunk in starts]
+    starts[:] = [pack([start[:7] for start in unpack(chunk)]) for chunk in starts]
     data, *_ = resume(state | {"history": json.dumps(history)}, 0, **BUCKETS, seed=1)
     assert [entries_of(data.origin_at_step(number)) for number in range(3)] == given[:3]
     with pytest.raises(SamplingError, match="does not say which of the two came first"):

@@ -1,6 +1,13 @@
 """Which batches and optimizer steps a run made of its order.
 
-Both logs count the run's batches, without those that were skipped.
+The order says which sample comes when, but not on which layout it was cut into batches, nor how
+many batches made an optimizer step. The timeline records that, so a past step can be found again:
+
+    optimizer step -> batches            by the paces
+    batch          -> cursor and layout  by the starts of the epoch segments
+
+An epoch segment is a run of batches in one epoch and on one layout, with no change or skip among
+them. A `batch` is a number in the whole run, which does not count the batches that were skipped.
 """
 
 from collections.abc import Mapping
@@ -14,8 +21,17 @@ from lightning_sampling.plan.layout import Layout, SizesKey
 from lightning_sampling.plan.log import Log
 
 
-class Start(NamedTuple):
-    """Of a stint."""
+class SegmentStart(NamedTuple):
+    """Where an epoch segment began. A checkpoint holds the fields in this order.
+
+    Attributes:
+        batch: The number of its first batch in the run.
+        batch_idx: The number of that batch in its epoch.
+        layout: Its layout, as `Layout.plain`.
+        changes: How many of the history's changes were in force. Older checkpoints do not say.
+
+    The other fields are those of its cursor.
+    """
 
     batch: int
     batch_idx: int
@@ -23,20 +39,20 @@ class Start(NamedTuple):
     position: int
     legs: tuple[tuple[SizesKey, int], ...]
     layout: tuple[Any, ...]
-    """As `Layout.plain`."""
     window: OpenWindow | None = None
     changes: int | None = None
-    """How many of the history's changes were in force. Older checkpoints do not say."""
 
-    def is_ambiguous(self, history: History | None) -> bool:
-        """Return whether a change may have come before or after the segment's first batches."""
-        if self.changes is not None or not (self.window and history):
-            return False
-        count = history.count_until((self.epoch, self.position))
-        return bool(count) and history.changes[count - 1].point == (self.epoch, self.position)
+    @classmethod
+    def from_plain(cls, plain: list[Any]) -> "SegmentStart":
+        start = cls(*plain)
+        return start._replace(
+            legs=tuple((key, passed) for key, passed in start.legs),
+            layout=Layout.from_plain(start.layout).plain,
+            window=start.window and OpenWindow.from_plain(start.window),
+        )
 
     def cursor(self, history: History | None) -> Cursor:
-        """Return the cursor that the segment began at, given the run's history as it is now."""
+        """Return the cursor at which the segment began, given the run's history as it is now."""
         if history and self.changes is not None:
             now = history.count_until((self.epoch, self.position))
             if not history.cuts_windows_alike(self.changes, now):
@@ -44,9 +60,31 @@ class Start(NamedTuple):
                 history = history.first(self.changes)
         return Cursor(self.epoch, self.position, self.legs, history, self.window)
 
+    def is_ambiguous(self, history: History | None) -> bool:
+        """Return whether a change may have come either before or after the first batches."""
+        if self.changes is not None or not (self.window and history):
+            return False
+        count = history.count_until((self.epoch, self.position))
+        return count > 0 and history.changes[count - 1].point == (self.epoch, self.position)
+
+    def leads_to(self, later: "SegmentStart", history: History | None) -> bool:
+        """Return whether this segment, if it ran on, would give the batches of a later one."""
+        if self.changes is None or later.changes is None:
+            return False
+        if (self.epoch, self.layout) != (later.epoch, later.layout):
+            return False
+        if later.batch_idx - self.batch_idx != later.batch - self.batch:
+            return False
+        if not later.window:
+            return not self.window and self.changes == later.changes
+        if not (self.window or Layout.from_plain(self.layout).buckets):
+            return False
+        # Windows run on through a reweight. That saves listing the open one at every reweight.
+        return history is None or history.cuts_windows_alike(self.changes, later.changes)
+
 
 class Pace(NamedTuple):
-    """From this optimizer step and batch on, each `batches` made `steps`."""
+    """From an optimizer `step` and a `batch` on, every `batches` batches made `steps` steps."""
 
     step: int = 0
     batch: int = 0
@@ -54,15 +92,17 @@ class Pace(NamedTuple):
     steps: int = 1
 
     def step_at(self, batch: int) -> int:
+        """Return the number of optimizer steps that are complete before a batch."""
         return self.step + (batch - self.batch) // self.batches * self.steps
 
     def batches_of(self, step: int) -> range:
+        """Return the batches that an optimizer step was made from."""
         first = self.batch + (step - self.step) // max(self.steps, 1) * self.batches
         return range(first, first + self.batches)
 
 
 class Gap(NamedTuple):
-    """Batches of an epoch that were passed over."""
+    """Batches of an epoch that were passed over, and each source's samples in them."""
 
     epoch: int
     batch_idx: int
@@ -70,56 +110,39 @@ class Gap(NamedTuple):
     samples: Mapping[str, int]
 
 
-def _start(plain: list[Any]) -> Start:
-    start = Start(*plain)
-    return start._replace(
-        legs=tuple(map(tuple, start.legs)),
-        layout=Layout.from_plain(start.layout).plain,
-        window=start.window and OpenWindow.from_plain(start.window),
-    )
-
-
-def _goes_on(last: Start, start: Start, history: History | None) -> bool:
-    """Return whether the batches that follow `start` are those that `last` leads to anyway."""
-    if last.changes is None or start.changes is None:
-        return False
-    if (last.epoch, last.layout) != (start.epoch, start.layout):
-        return False
-    if start.batch_idx - last.batch_idx != start.batch - last.batch:
-        return False
-    if not start.window:
-        return not last.window and last.changes == start.changes
-    if not (last.window or Layout.from_plain(last.layout).buckets):
-        return False
-    # Windows run on through a reweight, and a new start would have to list the open one.
-    return history is None or history.cuts_windows_alike(last.changes, start.changes)
-
-
 @dataclass(frozen=True)
 class Timeline:
-    starts: Log[Start] = field(default_factory=lambda: Log(_start))
-    paces: Log[Pace] = field(default_factory=lambda: Log(Pace._make).plus(Pace()))
+    """The record of a run's batches and steps. A checkpoint holds the fields by their names.
+
+    Attributes:
+        starts: The start of each epoch segment.
+        paces: Each pace that the run has had.
+        rate: The `batches` and `steps` of the pace to come.
+        limit: The `batch_idx` at which the trainer ends an epoch early. Workers would otherwise
+            read streams past it.
+        stages: The `from_step` of each stage that has begun, and a digest of its weights.
+        skips: The `at_step` and `steps` of each skip that was made.
+        owed: The steps that remain to be skipped, because their epoch ended first.
+        gaps: The batches that were passed over.
+        skipped: The number of batches that skips have passed over.
+        exclusions: A batch, a source, and the packed rows that it excluded from that batch on.
+        first_layout: The layout of a checkpoint of format 1, for the batches that `starts` lacks.
+    """
+
+    starts: Log[SegmentStart] = field(default_factory=lambda: Log(SegmentStart.from_plain))
+    paces: Log[Pace] = field(default_factory=lambda: Log(Pace._make).with_entry(Pace()))
     rate: tuple[int, int] = 1, 1
-    """The `batches` and `steps` of the pace to come."""
     limit: int | None = None
-    """Where the Trainer ends an epoch early. Workers would otherwise read streams past it."""
     stages: tuple[tuple[int, str], ...] = ()
-    """The `from_step` of those that have begun, and a digest of their weights."""
     skips: tuple[tuple[int, int], ...] = ()
-    """The `at_step` and `steps` of those that were made."""
     owed: int = 0
-    """The steps of a skip that its epoch did not have."""
     gaps: tuple[Gap, ...] = ()
     skipped: int = 0
-    """Batches."""
     exclusions: tuple[tuple[int, str, str], ...] = ()
-    """A batch, a source, and the rows that it excluded from then on."""
-
     first_layout: tuple[Any, ...] | None = None
-    """For the batches of a first release's run that the logs do not have."""
 
-    def in_epoch(self, epoch: int, batches: int) -> list[tuple[Start, int]]:
-        """Its stints, each with its number of batches, once the run has had that many."""
+    def in_epoch(self, epoch: int, batches: int) -> list[tuple[SegmentStart, int]]:
+        """Return an epoch's segments and their lengths, once the run has had `batches` batches."""
         first, end = (self.starts.count_until(e, attrgetter("epoch")) for e in (epoch - 1, epoch))
         starts = [self.starts[index] for index in range(first, end)]
         last = self.starts[end].batch if end < len(self.starts) else batches
@@ -127,9 +150,11 @@ class Timeline:
         return [(start, at - start.batch) for start, at in zip(starts, ends, strict=False)]
 
     def exclusions_at(self, batch: int) -> dict[str, str]:
+        """Return the packed rows that each source excluded at a batch."""
         return {name: rows for since, name, rows in self.exclusions if since <= batch}
 
-    def excluding(self, batch: int, exclusions: Mapping[str, str]) -> "Timeline":
+    def with_exclusions(self, batch: int, exclusions: Mapping[str, str]) -> "Timeline":
+        """Record that from a batch on, each source excludes these packed rows and no others."""
         if not (exclusions or self.exclusions):
             return self
         before = self.exclusions_at(batch - 1)
@@ -138,43 +163,52 @@ class Timeline:
         kept = (entry for entry in self.exclusions if entry[0] < batch)
         return replace(self, exclusions=(*kept, *changed))
 
-    def started(self, batch: int, batch_idx: int, cursor: Cursor, layout: Layout) -> "Timeline":
-        """A stint that only goes on with the last one, as after a resume, is not noted."""
-        history, place = cursor.history, (*cursor.point, cursor.legs, layout.plain, cursor.window)
-        start = Start(batch, batch_idx, *place, history.count_until(cursor.point) if history else 0)
-        starts = self.starts.cut(self.starts.count_until(batch - 1, attrgetter("batch")))
-        # A start that had no batch may still have followed a skip, so it is only ever replaced.
-        if starts and starts is self.starts and _goes_on(starts[-1], start, history):
+    def with_segment(
+        self, batch: int, batch_idx: int, cursor: Cursor, layout: Layout
+    ) -> "Timeline":
+        """Record an epoch segment, unless it only continues the last one, as after a resume."""
+        history = cursor.history
+        changes = history.count_until(cursor.point) if history else 0
+        start = SegmentStart(
+            batch, batch_idx, *cursor.point, cursor.legs, layout.plain, cursor.window, changes
+        )
+        count = self.starts.count_until(batch - 1, attrgetter("batch"))
+        # A last segment with no batch may have followed a skip, so it is replaced and not dropped.
+        if 0 < count == len(self.starts) and self.starts[-1].leads_to(start, history):
             return self
-        return replace(self, starts=starts.plus(start))
+        return replace(self, starts=self.starts.first(count).with_entry(start))
 
     def paced(self, pace: Pace) -> "Timeline":
+        """Record a pace, unless it only continues the last one."""
         last = self.paces[-1]
-        if pace[2:] == last[2:] and last.batches_of(pace.step)[0] == pace.batch:
+        is_same_rate = (pace.batches, pace.steps) == (last.batches, last.steps)
+        if is_same_rate and last.batches_of(pace.step)[0] == pace.batch:
             return self
-        # A Trainer that was given the state by hand counts its steps from 0 again.
-        kept = self.paces.count_until(pace.batch - 1, attrgetter("batch")) * (
-            pace.step >= last.step
-        )
-        return replace(self, paces=self.paces.cut(kept).plus(pace))
+        if pace.step < last.step:
+            # A trainer that was given the state by hand counts its steps from 0 again.
+            kept = 0
+        else:
+            kept = self.paces.count_until(pace.batch - 1, attrgetter("batch"))
+        return replace(self, paces=self.paces.first(kept).with_entry(pace))
 
-    def rewound(self, epoch: int, batch: int) -> "Timeline":
-        """Without what is known of an epoch that is to run again, or of later ones."""
-        kept = self.starts.count_until(epoch - 1, attrgetter("epoch"))
-        if kept == len(self.starts) or self.starts[kept].batch >= batch:
+    def before_rerun(self, epoch: int, batch: int) -> "Timeline":
+        """Forget the segments, if an epoch that is to run from `batch` on has run before."""
+        earlier = self.starts.count_until(epoch - 1, attrgetter("epoch"))
+        if earlier == len(self.starts) or self.starts[earlier].batch >= batch:
             return self
-        # A start's batches reach up to the next start, so the earlier ones cannot stay either.
+        # A segment's batches reach up to the next start, so the earlier ones cannot stay either.
         gaps = tuple(gap for gap in self.gaps if gap.epoch < epoch)
-        return replace(self, starts=self.starts.cut(0), gaps=gaps)
+        return replace(self, starts=self.starts.first(0), gaps=gaps)
 
     def to_plain(self) -> dict[str, Any]:
+        """Return the timeline as values that `json` can write, without its empty fields."""
         plain = {key: value for key, value in vars(self).items() if value}
         return plain | {"starts": self.starts.to_plain(), "paces": self.paces.to_plain()}
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Timeline":
         read = {
-            "starts": Log.from_plain(_start, plain["starts"]),
+            "starts": Log.from_plain(SegmentStart.from_plain, plain["starts"]),
             "paces": Log.from_plain(Pace._make, plain["paces"]),
             "rate": tuple(plain["rate"]),
             "stages": tuple(map(tuple, plain.get("stages", ()))),

@@ -1,4 +1,4 @@
-"""The options under `bucketing`, and what that and `batching: quota` go with."""
+"""The options under `bucketing`, and the checks of all options that shape a batch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,14 +10,16 @@ from lightning_sampling.config.options import Options, names_of, option
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, brief
 
-_OTHER_TRAINERS = dict.fromkeys(("max_tokens", "max_duration", "max_frames"), "Use max_total.")
+_HINTS = dict.fromkeys(("max_tokens", "max_duration", "max_frames"), "Use max_total.")
+"""What to tell a user who writes the name that another library has for an option."""
 
 
-def _by(options: Options, key: str) -> Any:
+def _read_by(options: Options, key: str) -> Any:
+    """Read a column's name or index, a function, or a function's import path."""
     return options.get(key) if type(options.get(key)) is int else options.function(key)
 
 
-def _max_total(options: Options, key: str) -> Fraction | None:
+def _read_max_total(options: Options, key: str) -> Fraction | None:
     if not (number := options.number(key)):
         options.fail(key, "leaves no room for a row. Give more, or null for a fixed batch_size.")
     return number
@@ -25,15 +27,24 @@ def _max_total(options: Options, key: str) -> Fraction | None:
 
 @dataclass(frozen=True, kw_only=True)
 class BucketingConfig:
-    by: Any = option(_by)
-    max_total: Fraction | None = option(_max_total)
+    """How batches of similar lengths are made.
+
+    Attributes:
+        by: The column or function that gives a row's length. Under `lm` it may be None, for tokens.
+        max_total: The most that rows times the longest length may be in one rank's batch.
+        window: The number of samples, over all ranks, that are sorted together.
+    """
+
+    by: Any = option(_read_by)
+    max_total: Fraction | None = option(_read_max_total)
     window: int | None = option(Options.whole, least=1)
 
 
 def read_bucketing(module: Options, key: str) -> BucketingConfig | None:
+    """Read `bucketing`, which is a mapping of options, or true for the defaults."""
     if isinstance(given := module.get(key), bool):
         return BucketingConfig(by=None, max_total=None, window=None) if given else None
-    return Options(given, key, names_of(BucketingConfig), _OTHER_TRAINERS).read(BucketingConfig)
+    return Options(given, key, names_of(BucketingConfig), _HINTS).read(BucketingConfig)
 
 
 def check_batches(
@@ -42,6 +53,7 @@ def check_batches(
     bucketing: BucketingConfig | None,
     lm: LanguageModelConfig | None,
 ) -> None:
+    """Raise if `batching`, `bucketing` or a source's `batch_size` conflicts with another option."""
     batching = options.get("batching", "mixed")
     if bucketing:
         if batching == "quota":
@@ -66,16 +78,17 @@ def check_batches(
             "conflicts with batching: quota, where each source's batch_size sets its share.",
         )
     for source in sources.values():
-        if problem := _problem(source, batching, bucketing):
+        if problem := _find_conflict(source, batching, bucketing):
             key, reason = problem
             value = getattr(source, key)
             shown = brief(float(value) if isinstance(value, Fraction) else value)
             raise SamplingError(f"{source.where}.{key}: {shown} {reason}")
 
 
-def _problem(
+def _find_conflict(
     source: SourceConfig, batching: str, bucketing: BucketingConfig | None
 ) -> tuple[str, str] | None:
+    """Return the option of a source that does not go with the batching, and why, if one does."""
     if source.batch_size and batching == "mixed":
         return "batch_size", "needs batching: quota or per_source. Set one, or remove it."
     if source.batch_size and bucketing and bucketing.max_total:

@@ -1,4 +1,8 @@
-"""Add a change to a cursor's history: other weights, or the config's own terms."""
+"""Add a change to a run's history: other weights, or the mixture spec of another config.
+
+A history holds weights as shares of samples. The user gives them in the unit of `weigh_by`, and
+`in_samples` converts those.
+"""
 
 import sys
 from collections.abc import Mapping
@@ -9,12 +13,13 @@ from lightning_sampling.errors import SamplingError, listing, warn
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.plan.batchers import Cursor
+from lightning_sampling.plan.history import Change
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.plan.schedule import Schedule
 
 
 def in_samples(mixture: Mixture, weights: Mapping[str, Fraction], where: str) -> dict[str, float]:
-    """As a history keeps them."""
+    """Convert the user's weights to shares of samples, by partition, as a history holds them."""
     weights = mixture.counts.by_partition(weights, where)
     for name in weights:
         if weights[name] and name not in mixture.terms.sources:
@@ -33,7 +38,7 @@ def in_samples(mixture: Mixture, weights: Mapping[str, Fraction], where: str) ->
         raise SamplingError(f"{where}: has a weight beyond 1e308. Scale them all down.") from None
 
 
-def reweighted(
+def reweight_at(
     plan: TrainingPlan,
     layout: Layout,
     cursor: Cursor,
@@ -41,12 +46,16 @@ def reweighted(
     where: str,
     keeps_steps: bool,
 ) -> Cursor:
-    """The cursor itself if those are the weights already, so that a call can be made again."""
-    course, config = plan.course(cursor), plan.mixture.config
-    kept = course.schedule.reweighted_at(cursor.point)
-    stages = course.terms.stages[1:]
-    has_weights = any(course.schedule.start_of(stage) <= cursor.point for stage in stages)
-    if not (has_weights or (config.schedule and not config.schedule[0].start(1))):
+    """Return the cursor with other weights for some sources from there on.
+
+    If it has those weights already, the same object is returned. So a call may be made again after
+    a resume.
+    """
+    schedule, config = plan.course(cursor).schedule, plan.mixture.config
+    kept = schedule.reweighted_at(cursor.point)
+    stages = plan.course(cursor).terms.stages[1:]
+    is_staged = any(schedule.start_of(stage) <= cursor.point for stage in stages)
+    if not (is_staged or (config.schedule and not config.schedule[0].start(1))):
         opened = plan.mixture.opened
         unweighted = (n for n in plan.mixture.terms.sources if opened[n].config.weight is None)
         if unset := [name for name in unweighted if name not in {**kept, **weights}]:
@@ -54,14 +63,15 @@ def reweighted(
                 f"{where}: leaves out {listing(unset)}, with no weight to keep. Name every source "
                 "the first time, or give every source a weight."
             )
-    now = weights_at(course.schedule, cursor)
-    if all(float(min(now.get(n, 0), sys.float_info.max)) == weights[n] for n in weights):
-        if has_weights or kept or any(source.weight for source in config.sources.values()):
-            return cursor
+    now = weights_at(schedule, cursor)
+    is_same = all(float(min(now.get(n, 0), sys.float_info.max)) == weights[n] for n in weights)
+    # Budgets that happen to equal the new weights must still be replaced by them.
+    if is_same and (is_staged or kept or any(each.weight for each in config.sources.values())):
+        return cursor
     moved = changed(plan, layout, cursor, {**kept, **weights}, where, keeps_steps=keeps_steps)
     schedule = plan.course(moved).schedule
-    drawn = schedule.ceilings.drawn(list(schedule.weights[0].values()))
-    if len(drawn) > 1 and None not in drawn and sum(filter(None, drawn)) == plan.size:
+    limits = schedule.ceilings.limits_in_use(list(schedule.weights[0].values()))
+    if len(limits) > 1 and None not in limits and sum(filter(None, limits)) == plan.size:
         warn(
             f"{where}: have no effect, because fraction and max_samples settle every count. Set a "
             "smaller epoch_size, or raise those ceilings."
@@ -80,86 +90,103 @@ def changed(
     ends_epoch: bool = False,
     is_coming: bool = False,
 ) -> Cursor:
-    """Under the config's terms from here on, with `weights` in place of those that they give.
+    """Return the cursor under the config's mixture spec from there on.
 
-    An epoch that has begun keeps its number of steps, and with `keeps_steps` so does one that is
-    about to: a Trainer has read its length. Under buckets and quotas it is told the new one.
+    An epoch that has begun keeps its number of steps. Under buckets and quotas it does not, and a
+    trainer is told the new number.
+
+    Args:
+        weights: Weights that override those of the spec.
+        where: The config path that an error names.
+        keeps_steps: Whether an epoch that is about to begin keeps its number of steps too, because
+            a trainer has read it.
+        ends_epoch: Whether to give up the rest of the epoch, and go on with the next.
+        is_coming: Whether the cursor lies ahead of the run, so an earlier change replaces this one.
     """
-    batcher, terms = plan.batcher(layout, cursor), plan.mixture.terms
-    weights = {name: weight for name, weight in weights.items() if name in terms.sources}
-    change = batcher.order.course.change_at(
-        *cursor.point, batcher.drawn(0), terms, weights, ends_epoch=ends_epoch
+    batcher, spec = plan.batcher(layout, cursor), plan.mixture.terms
+    weights = {name: weight for name, weight in weights.items() if name in spec.sources}
+    change = batcher.order.course.make_change(
+        *cursor.point, batcher.drawn(0), spec, weights, ends_epoch=ends_epoch
     )
+    # The change comes after an open window, whose samples have been drawn.
+    window = cursor.window._replace(left=None) if cursor.window and not ends_epoch else None
 
-    def moved() -> Cursor:
-        history = plan.history(cursor).plus(change, terms, is_coming=is_coming)
-        # The change comes after an open window, whose samples have been drawn.
-        window = None if ends_epoch else cursor.window and cursor.window._replace(left=None)
+    def cursor_with(change: Change) -> Cursor:
+        history = plan.history(cursor).with_change(change, spec, is_coming=is_coming)
         return Cursor(*change.point, history=history, window=window)
 
-    _check(plan.course(result := moved()).schedule, where)
-    is_fixed = plan.batcher(layout, result).steps_before is None
-    keeps_steps = is_fixed and (keeps_steps or result.position > 0)
-    if keeps_steps and plan.batcher(layout, result).count != batcher.count:
-        kept = batcher.count, layout.sizes_key
-        change = change._replace(outset=change.outset._replace(kept_steps=kept))
-        return moved()
+    result = cursor_with(change)
+    _check_stages(plan.course(result).schedule, where)
+    after = plan.batcher(layout, result)
+    has_fixed_steps = after.steps_before is None and (keeps_steps or result.position > 0)
+    if has_fixed_steps and after.count != batcher.count:
+        start = change.start._replace(kept_steps=(batcher.count, layout.sizes_key))
+        return cursor_with(change._replace(start=start))
     return result
 
 
 def with_added_stages(plan: TrainingPlan, layout: Layout, cursor: Cursor) -> Cursor:
-    """The order stays as it was up to the first stage that the config has and the run had not."""
-    course = plan.course(cursor)
-    now, before = (
-        set(map(course.schedule.start_of, terms.stages))
-        for terms in (plan.mixture.terms, course.terms)
-    )
-    if not (starts := [start for start in now - before if start >= cursor.point]):
+    """Return the cursor with the later stages that the config has and the run had not.
+
+    The order stays as it was up to the first of them.
+    """
+    since_change, spec = plan.course(cursor), plan.mixture.terms
+    schedule = since_change.schedule
+    known = set(map(schedule.start_of, since_change.terms.stages))
+    added = [start for start in map(schedule.start_of, spec.stages) if start not in known]
+    first = min((start for start in added if start >= cursor.point), default=None)
+    if first is None:
         return cursor
-    epoch, position = min(starts)
     # Under per_source a position inside an epoch does not say how far each source has come.
-    at = Cursor(
-        epoch, 0 if course.terms.batching == "per_source" else position, history=cursor.history
-    )
-    weights = course.schedule.reweighted_at(max(at.point, cursor.point))
-    for stage in plan.mixture.terms.stages:
-        if course.schedule.start_of(stage) == (epoch, position) <= max(at.point, cursor.point):
+    point = (first[0], 0) if since_change.terms.batching == "per_source" else first
+    point = max(point, cursor.point)
+    weights = schedule.reweighted_at(point)
+    for stage in spec.stages:
+        if schedule.start_of(stage) == first == point:
             weights = {name: weights[name] for name in weights if name not in stage.weights}
-    if at.point <= cursor.point:
+    if point == cursor.point:
         return changed(plan, layout, cursor, weights, "schedule")
-    return replace(
-        cursor, history=changed(plan, layout, at, weights, "schedule", is_coming=True).history
-    )
+    ahead = Cursor(*point, history=cursor.history)
+    ahead = changed(plan, layout, ahead, weights, "schedule", is_coming=True)
+    return replace(cursor, history=ahead.history)
 
 
 def check_step_stages(plan: TrainingPlan) -> None:
-    """At setup, and not at their step. With stages at samples too, the weights that one would
-    meet are not known before then."""
+    """Raise at setup what the stages with a `from_step` would raise at their step.
+
+    If there are stages at epochs or samples too, the weights that such a stage meets are not known
+    yet, and only its own are checked.
+    """
     mixture, weights = plan.mixture, dict[str, float]()
     for stage in mixture.config.step_stages:
-        weights |= in_samples(mixture, stage.weights, where := f"{stage.where}.weights")
+        where = f"{stage.where}.weights"
+        weights |= in_samples(mixture, stage.weights, where)
         if len(mixture.terms.stages) == 1:
-            _check(Schedule(mixture.terms, None, weights), where)
+            _check_stages(Schedule(mixture.terms, None, weights), where)
 
 
 def weights_at(schedule: Schedule, cursor: Cursor) -> Mapping[str, Fraction]:
-    """In samples."""
+    """Return the weights that are in force at a cursor, as shares of samples."""
     return schedule.weights[schedule.stage_at(cursor.point)]
 
 
 def shares_at(plan: TrainingPlan, cursor: Cursor) -> dict[str, float]:
-    """Of what weights are shares of, after the ceilings."""
-    course, mixture = plan.course(cursor), plan.mixture
-    quotas = course.schedule.quotas(course.schedule.stage_at(cursor.point))
+    """Return each source's share at a cursor, after the ceilings and in the unit of `weigh_by`."""
+    since_change, mixture = plan.course(cursor), plan.mixture
+    counts = since_change.schedule.exact_counts(since_change.schedule.stage_at(cursor.point))
     amounts = {
-        n: q and q * mixture.worth(n) for n, q in zip(course.terms.sources, quotas, strict=True)
+        name: count * mixture.worth(name)
+        for name, count in zip(since_change.terms.sources, counts, strict=True)
+        if count
     }
-    total, trained = sum(amounts.values()), (n for n, o in mixture.opened.items() if o.config.split)
+    total = sum(amounts.values())
+    trained = (name for name, opened in mixture.opened.items() if opened.config.split)
     return {name: float(amounts.get(name, 0) / total) for name in trained}
 
 
-def _check(schedule: Schedule, where: str) -> None:
-    size = schedule.size
+def _check_stages(schedule: Schedule, where: str) -> None:
+    """Raise unless the sources that have a weight can fill an epoch in every stage."""
+    size = schedule.epoch_size
     for start, weights in zip(schedule.starts, schedule.weights, strict=True):
         when = "" if start == schedule.starts[0] else f" at the stage in epoch {start[0]}"
         if not any(weights.values()):

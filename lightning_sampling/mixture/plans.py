@@ -1,4 +1,7 @@
-"""What a loader goes through: some sources, and a batcher over them for any layout."""
+"""What a loader goes through: some opened sources, and a batcher over them for any layout.
+
+A plan joins the order, which knows only names and numbers, to the sources of the present config.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -13,7 +16,7 @@ from lightning_sampling.plan.batchers import (
     Cursor,
     MixedBatcher,
     PerSourceBatcher,
-    Positions,
+    QuotaBatcher,
     TrainingBatcher,
 )
 from lightning_sampling.plan.buckets import BucketBatcher
@@ -21,39 +24,39 @@ from lightning_sampling.plan.evaluation import BucketedEvaluation, EvaluationBat
 from lightning_sampling.plan.history import History
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.plan.layout import Layout, global_batches
-from lightning_sampling.plan.order import Course, EpochOrder
-from lightning_sampling.plan.quota import QuotaBatcher
+from lightning_sampling.plan.order import EpochOrder, OrderSinceChange, Positions
 from lightning_sampling.plan.sorting import Floats
 from lightning_sampling.sources.source import Source
 
 K = TypeVar("K")
 T = TypeVar("T")
 
-_MOST_KEPT = 6
+_MOST_CACHED = 6
 
 
 class Plan(ABC):
+    """The samples of one role.
+
+    Attributes:
+        role: `train`, `val`, `test` or `predict`.
+        sources: The sources, by their numbers in the mixture.
+        size: The number of samples in an epoch.
+    """
+
     def __init__(self, role: str, sources: Mapping[int, Source], size: int) -> None:
         self.role, self.sources, self.size = role, sources, size
 
     @abstractmethod
-    def batcher(self, layout: Layout, cursor: Cursor) -> Batcher: ...
-
-
-def _lengths_in(sources: Mapping[int, Source], numbers: Ints, rows: Ints) -> Floats:
-    """A source that has left the config has none, and a lookup refuses its steps."""
-    lengths, order = np.zeros(len(rows)), numbers.argsort(kind="stable")
-    for chosen in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(rows) else ():
-        source = sources.get(int(numbers[chosen[0]]))
-        if source and source.lengths:
-            lengths[chosen] = source.lengths.values.take(rows[chosen], mode="clip")
-    return lengths
+    def batcher(self, layout: Layout, cursor: Cursor) -> Batcher:
+        """Return the steps from a cursor to the end of its epoch."""
 
 
 class TrainingPlan(Plan):
-    """`sources` are those that the config draws on, and a change may add others.
+    """The training order under any history. `sources` are those that the config itself draws on.
 
-    `repeats_first_epoch` serves `overfit_batches`, which wants the same batches every time.
+    Attributes:
+        repeats_first_epoch: Whether every epoch has the first one's batches, for `overfit_batches`.
+        unchanged: The history of a run that has only had this config.
     """
 
     def __init__(self, mixture: Mixture, repeats_first_epoch: bool = False) -> None:
@@ -61,107 +64,83 @@ class TrainingPlan(Plan):
         self.mixture, self.repeats_first_epoch = mixture, repeats_first_epoch
         self.unchanged = History((mixture.terms,))
         self._batchers: dict[tuple[Layout, Cursor], TrainingBatcher] = {}
-        self._courses: dict[tuple[History, int], Course] = {}
+        self._orders: dict[tuple[History, int], OrderSinceChange] = {}
 
     def history(self, cursor: Cursor) -> History:
         return cursor.history or self.unchanged
 
-    def course(self, cursor: Cursor) -> Course:
-        """That in force at a cursor."""
+    def course(self, cursor: Cursor) -> OrderSinceChange:
+        """Return the order that is in force at a cursor."""
         history = self.history(cursor)
         return self.course_after(history, history.count_until(cursor.point))
 
-    def course_after(self, history: History, changes: int) -> Course:
-        """Sources that are no longer in the config are numbered after the others."""
-
-        def make() -> Course:
-            change = history.changes[changes - 1] if changes else None
-            known = (name for terms in history.terms for name in terms.sources)
-            names = list(dict.fromkeys([*self.mixture.names, *known]))
-            terms, now = history.terms[change.terms if change else 0], self.mixture.terms.sources
-            # A source that has changed since has other blocks, and a lookup refuses its steps.
-            in_blocks = {
-                number: source.order
-                for number, source in self.mixture.trainable.items()
-                if source.order and (then := terms.sources.get(source.name))
-                if then.identity == now[source.name].identity
-            }
-            return Course(terms, change, names, in_blocks)
-
-        return _recent(self._courses, (history, changes), make)
+    def course_after(self, history: History, changes: int) -> OrderSinceChange:
+        """Return the order that is in force after a history's first `changes` changes."""
+        return _cached(self._orders, (history, changes), partial(self._new_order, history, changes))
 
     def batcher(self, layout: Layout, cursor: Cursor) -> TrainingBatcher:
-        def make() -> TrainingBatcher:
-            order_at = partial(self._order_at, cursor)
-            order = order_at(cursor.position)
-            if (batching := order.course.terms.batching) == "quota":
-                return QuotaBatcher(order, layout, cursor)
-            if batching == "per_source" and not cursor.window:
-                return PerSourceBatcher(order, layout, cursor)
-            if batching != "mixed" or cursor.window or layout.buckets:
-                lengths_of = partial(_lengths_in, self.mixture.trainable)
-                return BucketBatcher(order_at, layout, cursor, lengths_of)
-            return MixedBatcher(order_at, layout, cursor)
-
-        return _recent(self._batchers, (layout, cursor), make)
+        return _cached(self._batchers, (layout, cursor), partial(self._new_batcher, layout, cursor))
 
     def positions(self, cursor: Cursor) -> Positions:
+        """Return the samples of a cursor's epoch by their positions."""
         return Positions(partial(self._order_at, cursor))
 
-    def _order_at(self, cursor: Cursor, position: int) -> EpochOrder:
-        epoch = 0 if self.repeats_first_epoch else cursor.epoch
-        return self.course(Cursor(epoch, position, history=cursor.history)).order(epoch)
-
     def sources_at(self, cursor: Cursor) -> Mapping[int, Source]:
-        if not (course := self.course(cursor)).change:
+        """Return the sources that may be drawn on from a cursor on, by their numbers."""
+        since_change = self.course(cursor)
+        if not since_change.change:
             return self.sources
         if cursor.window:
             # It may hold samples of a source that the change has turned off.
             return self.mixture.trainable
-        weighted = {
-            name for weights in course.schedule.weights for name in weights if weights[name]
-        }
-        trainable = self.mixture.trainable.items()
+        stages = since_change.schedule.weights
+        weighted = {name for weights in stages for name in weights if weights[name]}
         return {
-            n: source for n, source in trainable if n in self.sources or source.name in weighted
+            number: source
+            for number, source in self.mixture.trainable.items()
+            if number in self.sources or source.name in weighted
         }
 
     def steps(self, layout: Layout, cursor: Cursor) -> int:
-        """Of the whole of a cursor's epoch."""
-        if (batcher := self.batcher(layout, cursor)).steps_before is not None:
+        """Return the number of steps in the whole of a cursor's epoch."""
+        batcher = self.batcher(layout, cursor)
+        if batcher.steps_before is not None:
             return batcher.steps_before + batcher.count
         return self.batcher(layout, cursor.at_epoch(cursor.epoch)).count
 
     def batch_idx(self, layout: Layout, cursor: Cursor) -> int:
-        """That with which a run goes on from a cursor."""
-        if (batcher := self.batcher(layout, cursor)).steps_before is not None:
+        """Return the `batch_idx` of the first step after a cursor."""
+        batcher = self.batcher(layout, cursor)
+        if batcher.steps_before is not None:
             return batcher.steps_before
         return self.steps(layout, cursor) - batcher.count
 
     def most_left_out(self, layout: Layout) -> Ints:
-        """For each source, how many of its last draws of any epoch may be in no step."""
-        course = self.course(Cursor())
+        """Return, for each source, how many of its last draws in any epoch may be in no step."""
+        order = self.course(Cursor())
         if self.mixture.config.batching != "per_source":
-            # Only counting a whole epoch would tell what a budget leaves, which is seldom anything.
-            is_budgeted = layout.buckets and layout.buckets.max_total
-            rest = 0 if is_budgeted else self.batcher(layout, Cursor()).left_out
-            return np.full(len(course.names), rest)
-        sizes = global_batches(layout.sizes_key, course.terms.wholes(course.terms.sources))
-        most = np.zeros(len(course.numbers), np.int64)
-        for era in course.schedule.eras:
-            segments = np.stack(course.schedule.segments(era))
-            lost = np.where((rests := segments % sizes) < layout.smallest_of(sizes), rests, 0)
-            most = np.maximum(most, np.where(lost[:-1].any(axis=0), segments.sum(axis=0), lost[-1]))
-        return course.numbered(most)
+            # Only cutting a whole epoch would tell what `max_total` leaves, which is seldom any.
+            has_max_total = layout.buckets and layout.buckets.max_total
+            rest = 0 if has_max_total else self.batcher(layout, Cursor()).left_out
+            return np.full(len(order.names), rest)
+        sizes = global_batches(layout.sizes_key, order.terms.parents(order.terms.sources))
+        most = np.zeros(len(order.numbers), np.int64)
+        for epoch in order.schedule.eras:
+            by_stage = np.stack(order.schedule.counts_by_stage(epoch))
+            rests = by_stage % sizes
+            lost = np.where(rests < layout.smallest_of(sizes), rests, 0)
+            # What an earlier stage loses lies among the draws, and so all of them are in doubt.
+            most = np.maximum(most, np.where(lost[:-1].any(axis=0), by_stage.sum(axis=0), lost[-1]))
+        return order.numbered(most)
 
     def starved(self, layout: Layout) -> dict[str, str]:
-        """A warning for each source whose batches are all too short to run."""
+        """Return a warning for each source whose batches are all too short to run."""
         if self.mixture.config.batching != "per_source":
             return {}
         counts = self.mixture.counts
         fix = "drop_last: false" if layout.drop_last else "fewer ranks"
         most = np.max([stage.counts for stage in counts.stages], axis=0).tolist()
-        sizes = global_batches(layout.sizes_key, self.mixture.terms.wholes(counts.names))
+        sizes = global_batches(layout.sizes_key, self.mixture.terms.parents(counts.names))
         return {
             name: f"sources.{name}: is never trained on. Under batching: per_source a batch needs "
             f"{least:,} of its samples, and an epoch has {count:,}. Raise its "
@@ -172,36 +151,93 @@ class TrainingPlan(Plan):
             if 0 < count < least
         }
 
+    def _new_order(self, history: History, changes: int) -> OrderSinceChange:
+        change = history.changes[changes - 1] if changes else None
+        spec = history.terms[change.spec_number if change else 0]
+        # Sources that have left the config are numbered after the others.
+        known = (name for each in history.terms for name in each.sources)
+        names = list(dict.fromkeys([*self.mixture.names, *known]))
+        in_blocks = {}
+        for number, source in self.mixture.trainable.items():
+            then, now = spec.sources.get(source.name), self.mixture.terms.sources[source.name]
+            # A source that has changed since has other blocks, and a lookup refuses its steps.
+            if source.order and then and then.identity == now.identity:
+                in_blocks[number] = source.order
+        return OrderSinceChange(spec, change, names, in_blocks)
 
-def _recent(kept: dict[K, T], key: K, make: Callable[[], T]) -> T:
-    """`lru_cache` on a method would keep the plan alive, and could not be pickled with it."""
-    value = kept.pop(key, None) or make()
-    if len(kept) >= _MOST_KEPT:
-        kept.pop(next(iter(kept)), None)
-    kept[key] = value
-    return value
+    def _new_batcher(self, layout: Layout, cursor: Cursor) -> TrainingBatcher:
+        order_at = partial(self._order_at, cursor)
+        order = order_at(cursor.position)
+        batching = order.course.terms.batching
+        if batching == "quota":
+            return QuotaBatcher(order, layout, cursor)
+        if batching == "per_source" and not cursor.window:
+            return PerSourceBatcher(order, layout, cursor)
+        if batching == "mixed" and not (cursor.window or layout.buckets):
+            return MixedBatcher(order_at, layout, cursor)
+        return BucketBatcher(order_at, layout, cursor, partial(_lengths_of, self.mixture.trainable))
+
+    def _order_at(self, cursor: Cursor, position: int) -> EpochOrder:
+        """Return the order that is in force at some position of a cursor's epoch."""
+        epoch = 0 if self.repeats_first_epoch else cursor.epoch
+        return self.course(Cursor(epoch, position, history=cursor.history)).order(epoch)
 
 
 class EvaluationPlan(Plan):
+    """Every sample of some sources once, in the same batches each time.
+
+    Args:
+        per_source: Whether each batch holds a single source.
+        interleaved: Whether to mix the sources, so that the first few batches have them all.
+    """
+
     def __init__(
         self, role: str, sources: Mapping[int, Source], per_source: bool, interleaved: bool
     ) -> None:
-        self._interleaved, self._batchers = interleaved, dict[Layout, Batcher]()
-        self._sizes, self._per_source = np.zeros(max(sources) + 1, np.int64), per_source
+        self._per_source, self._interleaved = per_source, interleaved
+        self._batchers: dict[Layout, Batcher] = {}
+        self._sizes = np.zeros(max(sources) + 1, np.int64)
         self._sizes[list(sources)] = [source.size or 0 for source in sources.values()]
         super().__init__(role, sources, int(self._sizes.sum()))
 
     def batcher(self, layout: Layout, cursor: Cursor) -> Batcher:
-        return _recent(self._batchers, layout, partial(self._new_batcher, layout))
+        return _cached(self._batchers, layout, partial(self._new_batcher, layout))
 
     def _new_batcher(self, layout: Layout) -> Batcher:
-        wholes = [
-            self.sources[n].whole if n in self.sources else "" for n in range(len(self._sizes))
-        ]
-        own = global_batches(layout.sizes_key, wholes) if self._per_source else None
+        numbers = range(len(self._sizes))
+        parents = [self.sources[n].whole if n in self.sources else "" for n in numbers]
+        own = global_batches(layout.sizes_key, parents) if self._per_source else None
         if not layout.buckets:
             return EvaluationBatcher(self._sizes, layout, own, interleaved=self._interleaved)
-        lengths_of = partial(_lengths_in, self.sources)
+        lengths_of = partial(_lengths_of, self.sources)
         return BucketedEvaluation(
             self._sizes, layout, own, lengths_of, interleaved=self._interleaved
         )
+
+
+def _lengths_of(sources: Mapping[int, Source], numbers: Ints, rows: Ints) -> Floats:
+    """Return the length of each sample, given its source's number and its number in that source.
+
+    The lengths of a source that has changed or left the config are wrong, and a lookup refuses the
+    steps that depend on them.
+    """
+    lengths, by_source = np.zeros(len(rows)), numbers.argsort(kind="stable")
+    if not len(rows):
+        return lengths
+    for chosen in np.split(by_source, np.flatnonzero(np.diff(numbers[by_source])) + 1):
+        source = sources.get(int(numbers[chosen[0]]))
+        if source and source.lengths:
+            lengths[chosen] = source.lengths.values.take(rows[chosen], mode="clip")
+    return lengths
+
+
+def _cached(cache: dict[K, T], key: K, make: Callable[[], T]) -> T:
+    """Return a key's value from a small cache of the most recently used, or make it.
+
+    `lru_cache` on a method would keep the plan alive, and could not be pickled with it.
+    """
+    value = cache.pop(key, None) or make()
+    if len(cache) >= _MOST_CACHED:
+        cache.pop(next(iter(cache)), None)
+    cache[key] = value
+    return value

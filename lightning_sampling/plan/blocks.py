@@ -1,11 +1,11 @@
-"""The order of a source that is fetched in blocks: few of them are needed at any time.
+"""The order of a source that is fetched in blocks, such that few are needed at any time.
 
 >>> order = BlockOrder(ints([3, 3, 3, 3]), window=2)
 >>> (order.lap(0, 12, 0, key=5)(np.arange(12)) // 3).tolist()
 [3, 2, 2, 3, 2, 3, 1, 0, 1, 0, 0, 1]
 
-The lasting permutation moves whole blocks, so a part of a source lies in as few as can hold it. A
-lap shuffles its blocks, and then the samples within each window of them.
+The base permutation moves whole blocks, so a part of a source lies in as few as can hold it. A
+pass shuffles its blocks, and then the samples within each window of them.
 """
 
 from collections.abc import Callable
@@ -22,19 +22,22 @@ IndexMap = Callable[[Ints], Ints]
 
 @dataclass(frozen=True, eq=False)
 class Runs:
-    """Runs of consecutive numbers, laid end to end. None is empty."""
+    """Runs of consecutive numbers, laid end to end, as a map from an index to a number.
+
+    No run is empty.
+    """
 
     begins: Ints
     sizes: Ints
 
     @classmethod
     def of(cls, sizes: Ints) -> "Runs":
-        """All numbers from 0."""
+        """Return all numbers from 0 on, in runs of these sizes."""
         return cls(np.cumsum(sizes) - sizes, sizes).only(sizes > 0)
 
     @cached_property
     def edges(self) -> Ints:
-        """The index at which each begins, and the end."""
+        """The index at which each run begins, and then the end."""
         return np.append(0, np.cumsum(self.sizes))
 
     @property
@@ -42,6 +45,7 @@ class Runs:
         return int(self.edges[-1])
 
     def run_of(self, indices: Ints) -> Ints:
+        """Return the number of the run that holds each index."""
         return self.edges.searchsorted(indices, "right") - 1
 
     def __call__(self, indices: Ints) -> Ints:
@@ -49,16 +53,19 @@ class Runs:
         return ints(self.begins[runs] + indices - self.edges[runs])
 
     def only(self, chosen: object) -> "Runs":
+        """Return the runs that a NumPy index picks."""
         return Runs(self.begins[chosen], self.sizes[chosen])  # type: ignore[call-overload]
 
     def shuffled(self, key: int) -> "Runs":
+        """Return the same runs in a keyed random order."""
         return self.only(shuffled(len(self.sizes), key))
 
     def ascending(self) -> "Runs":
+        """Return the same runs in the order of their numbers."""
         return self.only(self.begins.argsort())
 
     def cut(self, *spans: tuple[int, int]) -> "Runs":
-        """What lies at these ranges of indices."""
+        """Return the parts of the runs that lie in these ranges of indices."""
         begins, sizes = [], []
         for first, end in spans:
             edges = self.edges.clip(first, end)
@@ -69,10 +76,12 @@ class Runs:
 
 
 @dataclass(frozen=True, eq=False)
-class Lap:
+class BlockPass:
+    """One pass over some blocks, as a map from an index to a sample's number."""
+
     runs: Runs
     windows: Runs
-    """Of indices into `runs`."""
+    """The ranges of indices into `runs` that are shuffled together."""
     key: int
 
     def __call__(self, indices: Ints) -> Ints:
@@ -89,29 +98,34 @@ class Lap:
 
 
 class BlockOrder:
-    """`sizes` are the samples in each block, and `window` the most blocks that are shuffled."""
+    """The passes over one source that is fetched in blocks.
+
+    Args:
+        sizes: The number of samples in each block.
+        window: The most blocks whose samples are shuffled together.
+    """
 
     def __init__(self, sizes: Ints, window: int) -> None:
         self.blocks, self.window = Runs.of(sizes), window
-        # A batch may reach from one lap into the next, and a lookup may be in a third.
-        self.lap = lru_cache(3)(self._lap)
+        # A batch may reach from one pass into the next, and a lookup may be in a third.
+        self.lap = lru_cache(3)(self._make_pass)
         self.in_order = lru_cache(2)(self._in_order)
 
     def __reduce__(self) -> tuple[object, ...]:
         return BlockOrder, (self.blocks.sizes, self.window)
 
-    def _lap(self, start: int, count: int, lasting_key: int, key: int) -> Lap:
-        """Of `count` samples of the lasting permutation from `start` on, which may wrap around."""
+    def _make_pass(self, start: int, count: int, base_key: int, key: int) -> BlockPass:
+        """Shuffle `count` samples of the base permutation from `start` on, wrapping around."""
         runs = self.blocks
         if count < runs.total:
             spans = (start, start + count), (0, max(start + count - runs.total, 0))
-            runs = runs.shuffled(lasting_key).cut(*spans)
+            runs = runs.shuffled(base_key).cut(*spans)
         runs = runs.shuffled(make_key(key, "blocks"))
-        # Evenly, since a short last window would be shuffled worse than the others.
+        # The windows are even, since a short last one would be shuffled worse than the others.
         windows = -(-len(runs.sizes) // self.window)
         edges = runs.edges[np.arange(windows + 1) * len(runs.sizes) // windows]
-        return Lap(runs, Runs.of(np.diff(edges)), key)
+        return BlockPass(runs, Runs.of(np.diff(edges)), key)
 
-    def _in_order(self, start: int, end: int, lasting_key: int) -> Runs:
-        """A stretch of the lasting permutation, in the source's own order."""
-        return self.blocks.shuffled(lasting_key).cut((start, end)).ascending()
+    def _in_order(self, start: int, end: int, base_key: int) -> Runs:
+        """Return a range of the base permutation, sorted into the source's own order."""
+        return self.blocks.shuffled(base_key).cut((start, end)).ascending()

@@ -15,14 +15,21 @@ from lightning_sampling.plan.sorting import LengthsOf, batches_by_length
 
 
 class EvaluationBatcher(Batcher):
+    """Gives all samples in their own order, in batches of a fixed size.
+
+    Args:
+        sizes: Each source's number of samples.
+        own_batches: Each source's global batch size, if a batch is to hold a single source.
+        interleaved: Whether batches that may hold several sources mix them evenly.
+    """
+
     def __init__(
         self, sizes: Ints, layout: Layout, own_batches: Ints | None, *, interleaved: bool
     ) -> None:
-        """`own_batches` are the sources' global batches, if a batch is to hold only one source."""
         self.layout, self.samples, per_source = layout, sizes, own_batches is not None
         self._batches = ints([layout.global_batch]) if own_batches is None else own_batches
         self._source_starts = np.cumsum(sizes) - sizes
-        # No batch crosses from one group into the next.
+        # A group is one source, or all of them. No batch crosses from one group into the next.
         self._groups = sizes if per_source else ints([sizes.sum()])
         self._group_steps = -(-self._groups // self._batches)
         self.count = int(self._group_steps.sum())
@@ -57,7 +64,11 @@ class EvaluationBatcher(Batcher):
 
 
 class BucketedEvaluation(Batcher):
-    """All samples are one window. Its batches come longest first, unless they are interleaved."""
+    """Sorts all samples by length at once, and cuts them into batches.
+
+    The arguments are those of `EvaluationBatcher`. The batches come longest first, or shuffled if
+    they are `interleaved`.
+    """
 
     def __init__(
         self,
@@ -69,12 +80,13 @@ class BucketedEvaluation(Batcher):
         interleaved: bool,
     ) -> None:
         self.layout, self.samples = layout, sizes
-        self._sources, self._rows = np.arange(len(sizes)).repeat(sizes), spread(0 * sizes, sizes)
-        groups = 0 * self._sources if own_batches is None else self._sources
+        self._sources = np.arange(len(sizes)).repeat(sizes)
+        self._rows = spread(np.zeros_like(sizes), sizes)
+        groups = np.zeros_like(self._sources) if own_batches is None else self._sources
         batches = ints([layout.global_batch]) if own_batches is None else own_batches
         lengths = lengths_of(self._sources, self._rows)
         members, counts = batches_by_length(lengths, groups, batches, layout)
-        # What is too little for all ranks makes a step with fillers.
+        # Samples that are too few for all ranks make a step with fillers.
         rest = np.setdiff1d(np.arange(len(groups)), members, assume_unique=True)
         self._members = np.append(members, rest)
         counts = np.append(counts, np.unique(groups[rest], return_counts=True)[1])

@@ -1,6 +1,7 @@
-"""The changes that a run has had. With the config's terms, they decide its order.
+"""The changes that a run has had: new weights, or a new mixture spec after a resume.
 
-A change notes where each source stood, so no earlier one is needed to go on from it.
+Together with the first spec, they decide the run's order. Each change records how far every source
+had come, so training goes on from the last change alone. The earlier ones serve to look back.
 """
 
 from collections.abc import Mapping
@@ -8,62 +9,79 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from lightning_sampling.plan.grants import Grant
 from lightning_sampling.plan.log import Log
-from lightning_sampling.plan.schedule import Outset, Point
+from lightning_sampling.plan.schedule import Point, ScheduleStart
+from lightning_sampling.plan.shuffles import ShuffleSpec
 from lightning_sampling.plan.terms import Terms
 
 
-class Standing(NamedTuple):
-    identity: str
-    grant: Grant
-    drawn: int
-    """In the epoch of the change."""
+class SourceProgress(NamedTuple):
+    """How far a source has come. A checkpoint holds the fields in this order."""
 
-    def in_next_epoch(self) -> "Standing":
-        return Standing(
-            self.identity, self.grant._replace(offset=self.grant.offset + self.drawn), 0
-        )
+    identity: str
+    shuffle: ShuffleSpec
+    drawn: int
+    """The number of its draws in the epoch under way."""
+
+    def in_next_epoch(self) -> "SourceProgress":
+        """Return the same progress for an epoch whose draws count from 0 again."""
+        shuffle = self.shuffle._replace(offset=self.shuffle.offset + self.drawn)
+        return SourceProgress(self.identity, shuffle, 0)
 
 
 class Change(NamedTuple):
-    outset: Outset
-    terms: int
-    """Their number in the history."""
+    """All that the order needs from one point on. A checkpoint holds the fields in this order.
+
+    Attributes:
+        start: Where in the run the change takes effect.
+        spec_number: The index of its mixture spec in the history.
+        reweighted: The weights, as shares of samples, that override those of the spec.
+        progress: How far each source had come, including those that are gone and may come back.
+        owed: The samples by which each source has fallen short of its share since the first change.
+    """
+
+    start: ScheduleStart
+    spec_number: int
     reweighted: Mapping[str, float]
-    """The weights, in samples, that override those of the terms."""
-    standings: Mapping[str, Standing]
-    """Also of the sources that are gone, in case they come back."""
+    progress: Mapping[str, SourceProgress]
     owed: Mapping[str, float] = {}
-    """The samples by which each source has fallen short of its share since the first change."""
 
     @property
     def point(self) -> Point:
-        return self.outset[:2]
+        return self.start.point
 
-
-def _change(plain: list[Any]) -> Change:
-    outset, terms, reweighted, saved, *owed = plain
-    standings = {
-        name: Standing(identity, Grant(*grant), drawn)
-        for name, (identity, grant, drawn) in saved.items()
-    }
-    return Change(Outset.from_plain(outset), terms, reweighted, standings, *owed)
+    @classmethod
+    def from_plain(cls, plain: list[Any]) -> "Change":
+        start, spec_number, reweighted, saved, *owed = plain
+        progress = {
+            name: SourceProgress(identity, ShuffleSpec(*shuffle), drawn)
+            for name, (identity, shuffle, drawn) in saved.items()
+        }
+        return cls(ScheduleStart.from_plain(start), spec_number, reweighted, progress, *owed)
 
 
 @dataclass(frozen=True, eq=False)
 class History:
+    """A run's mixture specs and changes.
+
+    Attributes:
+        terms: Every spec that the run has had, from the first on.
+        made: The changes, in the order of their points.
+        coming: The change at which a stage that was added on resume takes over. Any earlier change
+            replaces it.
+    """
+
     terms: tuple[Terms, ...]
-    """The run began under the first."""
-    made: Log[Change] = field(default_factory=lambda: Log(_change))
+    made: Log[Change] = field(default_factory=lambda: Log(Change.from_plain))
     coming: Change | None = None
-    """Where a stage that was added on resume takes over. Any earlier change replaces it."""
 
     @cached_property
     def changes(self) -> Log[Change]:
-        return self.made.plus(self.coming) if self.coming else self.made
+        """The changes that were made, and then the one that is coming."""
+        return self.made.with_entry(self.coming) if self.coming else self.made
 
     def count_until(self, point: Point) -> int:
+        """Return how many changes lie at or before a point."""
         return self.changes.count_until(point, lambda change: change.point)
 
     def until(self, point: Point) -> "History":
@@ -74,10 +92,10 @@ class History:
         """Return the history as it was when it had `count` changes."""
         if count == len(self.changes) and not self.coming:
             return self
-        made = self.changes.cut(count)
-        return History(self.terms[: made[-1].terms + 1 if made else 1], made)
+        made = self.changes.first(count)
+        return History(self.terms[: made[-1].spec_number + 1 if made else 1], made)
 
-    def plus(self, change: Change, terms: Terms, *, is_coming: bool = False) -> "History":
+    def with_change(self, change: Change, spec: Terms, *, is_coming: bool = False) -> "History":
         """Return the history with one more change, and without any that lie after it.
 
         Steps that are taken from an open bucketing window do not move the position, so steps may
@@ -85,11 +103,13 @@ class History:
         two differ only in their weights, which no such step depends on.
         """
         past = self.until(change.point)
-        known = past.terms if past.terms[-1] == terms else (*past.terms, terms)
-        change, made = change._replace(terms=len(known) - 1), past.made
-        if made and (made[-1].outset, made[-1].terms) == (change.outset, change.terms):
-            made = made.cut(len(made) - 1)
-        return History(known, made, change) if is_coming else History(known, made.plus(change))
+        specs = past.terms if past.terms[-1] == spec else (*past.terms, spec)
+        change, made = change._replace(spec_number=len(specs) - 1), past.made
+        if made and (made[-1].start, made[-1].spec_number) == (change.start, change.spec_number):
+            made = made.first(len(made) - 1)
+        if is_coming:
+            return History(specs, made, change)
+        return History(specs, made.with_entry(change))
 
     def cuts_windows_alike(self, earlier: int, later: int) -> bool:
         """Return whether a bucketing window gives the same batches after both numbers of changes.
@@ -102,14 +122,15 @@ class History:
             if not count:
                 return 0, None, None
             change = self.changes[count - 1]
-            return change.terms, change.outset.kept_steps, change.outset.kept_counts
+            return change.spec_number, change.start.kept_steps, change.start.kept_counts
 
         return what_matters(earlier) == what_matters(later)
 
     def to_plain(self) -> dict[str, Any]:
-        return {"terms": [terms.plain for terms in self.terms], "changes": self.changes.to_plain()}
+        """Return the history as values that `json` can write."""
+        return {"terms": [spec.plain for spec in self.terms], "changes": self.changes.to_plain()}
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "History":
-        terms = tuple(map(Terms.from_plain, plain["terms"]))
-        return cls(terms, Log.from_plain(_change, plain["changes"]))
+        specs = tuple(map(Terms.from_plain, plain["terms"]))
+        return cls(specs, Log.from_plain(Change.from_plain, plain["changes"]))

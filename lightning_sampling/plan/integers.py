@@ -18,6 +18,7 @@ _SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
 
 
 def ints(values: ArrayLike) -> Ints:
+    """Return the values as an array of int64."""
     return np.asarray(values, dtype=np.int64)
 
 
@@ -28,7 +29,7 @@ def make_key(*labels: int | str) -> int:
 
 
 def hashed(key: int | Keys, values: Ints | Keys) -> Keys:
-    """Output number `value` of the SplitMix64 generator that is seeded with `key`."""
+    """Return, for each value, that output of the SplitMix64 generator seeded with `key`."""
     state: Keys = values.view(np.uint64) * _GOLDEN + np.asarray(key, dtype=np.uint64)
     state ^= state >> _SHIFTS[0]
     state *= _MULTIPLIERS[0]
@@ -38,18 +39,18 @@ def hashed(key: int | Keys, values: Ints | Keys) -> Keys:
     return state
 
 
-def advanced(key: int, outputs: int) -> int:
-    """The key of the same generator after that many outputs."""
+def advance_key(key: int, outputs: int) -> int:
+    """Return the key of the same generator once it has given that many outputs."""
     return (key + outputs * int(_GOLDEN)) % 2**64
 
 
 def below(bound: int | Ints, key: int | Keys, values: Ints) -> Ints:
-    """A keyed random number in [0, bound) for each value."""
+    """Return a keyed random number in [0, bound) for each value."""
     return (hashed(key, values) % np.asarray(bound, dtype=np.uint64)).view(np.int64)
 
 
 def muldiv(a: Ints, b: int | Ints, divisor: int | Ints) -> tuple[Ints, Ints]:
-    """`divmod(a * b, divisor)`, exact even where the product overflows."""
+    """Return `divmod(a * b, divisor)`, which is exact even where the product overflows."""
     estimate = (a * (b / divisor)).astype(np.int64)
     # Both products wrap around, but their difference is small and so comes out right.
     correction, remainder = np.divmod(a * b - estimate * divisor, divisor)

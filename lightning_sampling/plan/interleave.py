@@ -28,7 +28,10 @@ _FIRST_PATTERN = np.cumsum(_CHOOSE[_BLOCK]) - _CHOOSE[_BLOCK]
 
 
 class Interleave:
-    """`ranking` lists the sources in the order of their leaves, if that is not of their numbers."""
+    """An even, keyed mix of sources that have the given counts.
+
+    `ranking` lists the sources in the order of their leaves. By default that is by their numbers.
+    """
 
     def __init__(self, counts: Sequence[int] | Ints, key: int, ranking: Ints | None = None) -> None:
         self.counts = ints(counts)
@@ -49,7 +52,7 @@ class Interleave:
         self._keys = hashed(key, np.arange(2 * leaves)).reshape(2, leaves)
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
-        """The source at each position, and which of its draws that is."""
+        """Return the source at each position, and which of that source's draws it is."""
         node = np.ones_like(positions)
         slots = np.arange(len(positions))
         for level in range(self._depth):
@@ -65,7 +68,7 @@ class Interleave:
         return sources, draws
 
     def before(self, position: int | Ints) -> Ints:
-        """Each source's number of draws before a position, or before a position of its own."""
+        """Return each source's number of draws before a position, or before one position each."""
         positions = np.broadcast_to(ints(position), self.counts.shape)[self._drawn]
         leaf = np.arange(len(self._drawn)) + (1 << self._depth)
         for shift in range(self._depth, 0, -1):
@@ -78,7 +81,7 @@ class Interleave:
         return result
 
     def last_positions(self) -> Ints:
-        """Where each source that is drawn has its last draw."""
+        """Return the position of the last draw of each source that has any."""
         low, high = np.zeros_like(self.counts), np.full_like(self.counts, self.total)
         while (high - low > 1).any():
             middle = (low + high) // 2
@@ -87,7 +90,7 @@ class Interleave:
         return low
 
     def _share_out(self, nodes: Ints, positions: Ints) -> tuple[Ints, Ints]:
-        """Whether each position goes to its node's rarer child, and how many did before it."""
+        """Return whether each position goes to its node's rarer child, and how many did before."""
         blocks = positions >> _BITS
         is_new = np.ones(len(blocks), bool)
         is_new[1:] = (blocks[1:] != blocks[:-1]) | (nodes[1:] != nodes[:-1])
@@ -106,6 +109,7 @@ class Interleave:
         return pattern >> bit & 1, np.repeat(earlier, repeats) + _ONES[pattern & (1 << bit) - 1]
 
     def _rare_before(self, node: Ints, position: Ints) -> Ints:
+        """Return how many draws a node's rarer child has before the edge of a block."""
         size = self._sizes[node]
         stratum, progress = muldiv(position, self._rare_size[node], size)
         return stratum + (below(size, self._keys[0, node], stratum) < progress)

@@ -1,4 +1,9 @@
-"""How global batches are cut among ranks."""
+"""The batch sizes and ranks of a run, and how a global batch is cut among the ranks.
+
+>>> positions, sizes = Layout(batch_size=3, world_size=2).cut(ints([0, 6]), ints([6, 3]), rank=1)
+>>> positions.tolist(), sizes.tolist()
+([3, 4, 5, 8], [3, 1])
+"""
 
 import json
 from collections.abc import Sequence
@@ -10,29 +15,47 @@ import numpy as np
 from lightning_sampling.plan.integers import Ints, ints
 
 SizesKey = int | str
-"""Names the sources' global batches: the one that all have, or else a text that lists them."""
+"""The sources' global batch sizes: the one that all have, or else a JSON text that lists them."""
 
 
 class Buckets(NamedTuple):
+    """The options of `bucketing`. A checkpoint holds the fields in this order."""
+
     max_total: float | None
     window: int
     digests: tuple[tuple[str, str], ...] = ()
-    """Of each source's lengths."""
+    """Each source's name and a digest of its lengths, so that a lookup notices other lengths."""
+
+
+class Readers(NamedTuple):
+    """The processes that read a stream, as one rank sees them."""
+
+    rank: int
+    ranks: int
+    workers: int
+    """The readers on each rank. Without workers, the rank's own process counts as one."""
 
 
 @dataclass(frozen=True)
 class Layout:
+    """All that decides how an order is cut into batches.
+
+    Attributes:
+        batch_size: The number of samples in one rank's batch.
+        workers: The number of workers on each rank. It decides a stream's lanes, and no step.
+        own_sizes: The name and `batch_size` of each source that has its own, under `per_source`.
+    """
+
     batch_size: int
     world_size: int = 1
     drop_last: bool = False
     workers: int = field(default=0, compare=False)
-    """On each rank. They decide a stream's lanes, and no step."""
     own_sizes: tuple[tuple[str, int], ...] = ()
-    """The `batch_size` of the sources that have their own, under `per_source`."""
     buckets: Buckets | None = None
 
     @property
     def plain(self) -> tuple[Any, ...]:
+        """The layout without its workers, as values that `json` can write."""
         extras = (self.own_sizes, self.buckets) if self.own_sizes or self.buckets else ()
         return self.batch_size, self.world_size, self.drop_last, *extras
 
@@ -45,34 +68,36 @@ class Layout:
         return cls(size, ranks, drop_last, 0, tuple(map(tuple, own_sizes)), buckets)
 
     @property
-    def sizes_key(self) -> SizesKey:
-        own = {name: size * self.world_size for name, size in self.own_sizes}
-        return json.dumps([self.global_batch, own]) if own else self.global_batch
-
-    def smallest_of(self, global_batches: Ints) -> Ints:
-        """`smallest_batch` for each."""
-        return global_batches if self.drop_last else np.full_like(global_batches, self.world_size)
-
-    def readers(self, rank: int) -> "Readers":
-        return Readers(rank, self.world_size, max(self.workers, 1))
-
-    @property
     def global_batch(self) -> int:
         return self.batch_size * self.world_size
 
     @property
+    def sizes_key(self) -> SizesKey:
+        """The global batch sizes, in the form that `global_batches` reads."""
+        own = {name: size * self.world_size for name, size in self.own_sizes}
+        return json.dumps([self.global_batch, own]) if own else self.global_batch
+
+    @property
     def smallest_batch(self) -> int:
-        """A global batch with fewer samples than this is left out."""
+        """The fewest samples that a global batch needs. A shorter one is left out."""
         return self.global_batch if self.drop_last else self.world_size
 
+    def smallest_of(self, global_batches: Ints) -> Ints:
+        """Return the fewest samples that a batch needs, for each of these global batch sizes."""
+        return global_batches if self.drop_last else np.full_like(global_batches, self.world_size)
+
+    def readers(self, rank: int) -> Readers:
+        return Readers(rank, self.world_size, max(self.workers, 1))
+
     def steps(self, samples: int) -> int:
+        """Return the number of steps that this many samples make."""
         whole, rest = divmod(samples, self.global_batch)
         return whole + (rest >= self.smallest_batch)
 
     def cut(self, begins: Ints, sizes: Ints, rank: int | None) -> tuple[Ints, Ints]:
-        """A rank's share of each global batch: all its members, and how many each batch gave.
+        """Return a rank's positions in some global batches, and how many it has in each.
 
-        Without a rank, the whole batches.
+        The batches are the ranges [begin, begin + size). With no rank, they are returned whole.
         """
         if rank is not None:
             each, extra = np.divmod(sizes, self.world_size)
@@ -80,27 +105,19 @@ class Layout:
         return spread(begins, sizes), sizes
 
 
-def global_batches(key: SizesKey, wholes: Sequence[str]) -> Ints:
+def global_batches(key: SizesKey, names: Sequence[str]) -> Ints:
+    """Return the global batch size of each named source. A partition goes by its parent's name."""
     usual, own = json.loads(key) if isinstance(key, str) else (key, dict[str, int]())
-    return ints([own.get(whole, usual) for whole in wholes])
+    return ints([own.get(name, usual) for name in names])
 
 
 def by_rank(sizes: Ints, ranks: int) -> Ints:
-    """As `Layout.cut` shares each batch out, for all ranks at once."""
+    """Return the size of every rank's part of each global batch, as `Layout.cut` makes them."""
     each, extra = np.divmod(sizes[:, None], ranks)
     return ints(each + (np.arange(ranks) < extra)).ravel()
 
 
 def spread(begins: Ints, sizes: Ints) -> Ints:
-    """The ranges [begin, begin + size), one after the other."""
+    """Return the numbers in the ranges [begin, begin + size), one range after the other."""
     shifts = (begins - sizes.cumsum() + sizes).repeat(sizes)
     return ints(shifts + np.arange(len(shifts)))
-
-
-class Readers(NamedTuple):
-    """The processes that read a stream, and which rank's they are here."""
-
-    rank: int
-    ranks: int
-    workers: int
-    """On each rank. Without any, the rank's own process counts as one."""

@@ -31,17 +31,19 @@ def permute(indices: Ints, size: int | Ints, key: int | Keys) -> Ints:
 
 
 def shuffled(size: int, key: int) -> Ints:
-    """A whole permutation, for things that are in memory anyway."""
+    """Return a whole permutation of [0, size), for things that are in memory anyway."""
     return np.argsort(hashed(key, np.arange(size)), kind="stable")
 
 
 def _rank_among_hashes(indices: Ints, sizes: Ints, keys: Keys) -> Ints:
+    """Map each index to the rank of its hash among those of all indices."""
     candidates = np.arange(sizes.max())
     smaller = hashed(keys[:, None], candidates) < hashed(keys, indices)[:, None]
     return ints((smaller & (candidates < sizes[:, None])).sum(axis=1))
 
 
 def _cycle_walk(indices: Ints, sizes: Ints, keys: Keys) -> Ints:
+    """Apply the Feistel network again and again, until each result is below its size."""
     result = _feistel(indices, sizes, keys)
     outside = np.flatnonzero(result >= sizes)
     while len(outside):

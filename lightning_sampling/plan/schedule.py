@@ -1,4 +1,8 @@
-"""Each source's count in each stage's part of an epoch, from some point of a run on."""
+"""How many samples each source gives in each stage of an epoch, from some point of a run on.
+
+With epochs of 100 samples, equal weights for a and b, and a stage that turns b off at sample 140,
+epoch 0 has the counts [50, 50]. Epoch 1 has [20, 20] and then [60, 0], and all later ones [100, 0].
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
@@ -16,103 +20,168 @@ Point = tuple[int, int]
 """An epoch, and a position in it."""
 
 
-class Outset(NamedTuple):
-    """Where a schedule begins. The epoch under way may have begun under other terms."""
+class ScheduleStart(NamedTuple):
+    """Where a schedule takes over, in an epoch that may have begun under another mixture spec.
+
+    A checkpoint holds the fields in this order.
+
+    Attributes:
+        first_sample: How many samples the run had before this epoch.
+        length: The number of samples in this epoch.
+        kept_steps: The steps that the rest of the epoch must have, and their global batch sizes.
+            That rest is then shared out in whole batches, as short ones would add steps.
+        kept_counts: The samples that each source still has to give in each stage of this epoch,
+            after a change that left the shares alone. `kept_steps` goes before it.
+    """
 
     epoch: int
     position: int
     first_sample: int
-    """Of that epoch, counted over the run."""
     length: int
     kept_steps: tuple[int, SizesKey] | None = None
-    """The steps that the rest of the epoch must have, and their global batches. It is then shared
-    out in whole batches, since short ones would change their number."""
     kept_counts: Sequence[Mapping[str, int]] | None = None
-    """The samples that each source still has to give in each stage of the epoch under way, after a
-    change that left the shares alone."""
+
+    @property
+    def point(self) -> Point:
+        return self.epoch, self.position
 
     @classmethod
-    def from_plain(cls, plain: Sequence[Any]) -> "Outset":
-        outset = cls(*plain)
-        return outset._replace(kept_steps=outset.kept_steps and tuple(plain[4]))
+    def from_plain(cls, plain: Sequence[Any]) -> "ScheduleStart":
+        start = cls(*plain)
+        return start._replace(kept_steps=start.kept_steps and tuple(plain[4]))
 
 
 class Schedule:
-    """Sources are numbered as in `terms.sources`.
+    """The weights and counts of all stages. Sources are numbered as in `spec.sources`.
 
-    `reweighted` overrides the stages that have begun. `drawn` counts against the epoch's ceilings.
-    `owed` is what each source had too little of at the outset, and rounds that epoch's counts.
+    Args:
+        start: Where the schedule takes over. By default that is the start of the run.
+        reweighted: Weights that override those of the stages that have begun by then.
+        drawn: What each source has given in that epoch, which counts against its ceiling.
+        owed: What each source has had too little of, which decides how that epoch is rounded.
+
+    Attributes:
+        starts: The point at which each stage starts. Stage 0 is the one in force at `start`.
+        weights: The weights of all sources in each stage.
+        eras: The epochs whose counts may differ from those of the epoch before.
     """
 
     def __init__(
         self,
-        terms: Terms,
-        outset: Outset | None = None,
+        spec: Terms,
+        start: ScheduleStart | None = None,
         reweighted: Mapping[str, float] = {},
         drawn: Sequence[int] | None = None,
         owed: Mapping[str, float] = {},
     ) -> None:
-        self.outset = outset = outset or Outset(0, 0, 0, terms.epoch_size)
-        self.size, self._reweighted = terms.epoch_size, reweighted
-        self.ceilings = terms.ceilings
-        self._names, self._wholes = list(terms.sources), terms.wholes(terms.sources)
-        self._drawn = drawn or [0] * len(terms.sources)
-        self._owed = [Fraction(repr(owed.get(name, 0))) for name in terms.sources] if owed else []
+        self.outset = start = start or ScheduleStart(0, 0, 0, spec.epoch_size)
+        self.epoch_size, self._reweighted = spec.epoch_size, reweighted
+        self.ceilings = spec.ceilings
+        self._names, self._parents = list(spec.sources), spec.parents(spec.sources)
+        self._drawn = drawn or [0] * len(self._names)
+        self._owed = [Fraction(repr(owed.get(name, 0))) for name in self._names] if owed else []
 
-        point, weights = outset[:2], dict.fromkeys(terms.sources, Fraction(0))
-        self._later = [stage for stage in terms.stages if self.start_of(stage) > point]
+        weights, self._later = dict.fromkeys(self._names, Fraction(0)), []
+        for stage in spec.stages:
+            if self.start_of(stage) <= start.point:
+                weights |= stage.weights
+            else:
+                self._later.append(stage)
         self._later.sort(key=self.start_of)
-        for stage in terms.stages:
-            weights |= stage.weights if self.start_of(stage) <= point else {}
         weights |= {name: Fraction(repr(w)) for name, w in reweighted.items() if name in weights}
-        self.starts: list[Point] = [point, *map(self.start_of, self._later)]
+        self.starts: list[Point] = [start.point, *map(self.start_of, self._later)]
         self.weights = [weights]
-        """Of each stage."""
         for stage in self._later:
             self.weights.append({**self.weights[-1], **stage.weights})
 
         firsts = {epoch for epoch, _ in self.starts}
         self.eras = sorted(firsts | {epoch + 1 for epoch in firsts})
-        """The epochs at which the counts may change."""
-        self._before_eras = [[0] * len(terms.sources)]
-        self._segments: dict[int, list[Ints]] = {}
+        self._totals_before = [[0] * len(self._names)]
+        self._counts_by_stage: dict[int, list[Ints]] = {}
 
     def start_of(self, stage: StageTerms) -> Point:
+        """Return the point at which a stage starts. A past one may have a negative position."""
         if stage.from_sample is None:
             return stage.from_epoch or 0, 0
-        epoch, _, first_sample, length, *_ = self.outset
-        if stage.from_sample < first_sample + length:
-            return epoch, stage.from_sample - first_sample
-        later, position = divmod(stage.from_sample - first_sample - length, self.size)
-        return epoch + 1 + later, position
+        start = self.outset
+        position = stage.from_sample - start.first_sample
+        if position < start.length:
+            return start.epoch, position
+        later, position = divmod(position - start.length, self.epoch_size)
+        return start.epoch + 1 + later, position
 
     def length(self, epoch: int) -> int:
-        return self.outset.length if epoch == self.outset.epoch else self.size
+        """Return the number of samples in an epoch."""
+        return self.outset.length if epoch == self.outset.epoch else self.epoch_size
 
     def first_sample(self, epoch: int) -> int:
-        later = epoch - self.outset.epoch
-        return self.outset.first_sample + (later and self.outset.length + (later - 1) * self.size)
+        """Return how many samples the run has before an epoch."""
+        start = self.outset
+        if epoch == start.epoch:
+            return start.first_sample
+        return start.first_sample + start.length + (epoch - start.epoch - 1) * self.epoch_size
 
     def stage_at(self, point: Point) -> int:
+        """Return the number of the stage that is in force at a point."""
         return bisect_right(self.starts, point) - 1
 
     def reweighted_at(self, point: Point) -> dict[str, float]:
-        """Those that no stage has named since."""
+        """Return the overriding weights that no stage up to a point has replaced."""
         named = {name for stage in self._later[: self.stage_at(point)] for name in stage.weights}
         return {name: weight for name, weight in self._reweighted.items() if name not in named}
 
-    def quotas(self, stage: int) -> list[Fraction]:
-        """Of a whole epoch."""
-        return self.ceilings.quotas(self.size, list(self.weights[stage].values()))
+    def exact_counts(self, stage: int) -> list[Fraction]:
+        """Return each source's unrounded count in a whole epoch under a stage's weights."""
+        return self.ceilings.exact_shares(self.epoch_size, list(self.weights[stage].values()))
+
+    def counts(self, stage: int) -> list[int]:
+        """Return each source's count in a whole epoch under a stage's weights."""
+        return self.ceilings.apportion(self.epoch_size, list(self.weights[stage].values()))
 
     def shares_from(self, point: Point) -> list[tuple[Point, dict[str, Fraction]]]:
         """Return the start and the sources' shares of each stage in the rest of a point's epoch."""
         shares = []
         for stage in self._stages_from(point):
-            quotas = zip(self._names, self.quotas(stage), strict=True)
-            by_name = {name: quota / self.size for name, quota in quotas if quota}
+            counts = zip(self._names, self.exact_counts(stage), strict=True)
+            by_name = {name: count / self.epoch_size for name, count in counts if count}
             shares.append((max(self.starts[stage], point), by_name))
         return shares
+
+    def counts_by_stage(self, epoch: int) -> list[Ints]:
+        """Return the sources' counts in each stage's part of an epoch, in order."""
+        alike = self.eras[bisect_right(self.eras, epoch) - 1]
+        if alike not in self._counts_by_stage:
+            self._counts_by_stage[alike] = self._share_out(alike)
+        return self._counts_by_stage[alike]
+
+    def of_epoch(self, epoch: int) -> Ints:
+        """Return each source's count in the part of an epoch that the schedule covers."""
+        return ints(sum(self.counts_by_stage(epoch)))
+
+    def counts_before(self, epoch: int) -> list[int]:
+        """Return how many samples each source gives from the schedule's start up to an epoch."""
+        index = bisect_right(self.eras, epoch) - 1
+        for earlier in range(len(self._totals_before) - 1, index):
+            self._totals_before.append(self._add_epochs(earlier, self.eras[earlier + 1]))
+        return self._add_epochs(index, epoch)
+
+    def exact_counts_in(self, epoch: int, samples: int) -> list[Fraction]:
+        """Return each source's unrounded share of the schedule's first samples in an epoch."""
+        totals = [Fraction()] * len(self._names)
+        first = self.stage_at(max((epoch, 0), self.outset.point))
+        for stage, counts in enumerate(self.counts_by_stage(epoch), first):
+            length = min(int(counts.sum()), samples)
+            part = Fraction(length, self.epoch_size)
+            pairs = zip(totals, self.exact_counts(stage), strict=True)
+            totals = [total + part * count for total, count in pairs]
+            samples -= length
+        return totals
+
+    def _add_epochs(self, index: int, end: int) -> list[int]:
+        """Return the totals before epoch `end`, given that all from `eras[index]` on are alike."""
+        first = self.eras[index]
+        pairs = zip(self._totals_before[index], self.of_epoch(first).tolist(), strict=True)
+        return [total + (end - first) * count for total, count in pairs]
 
     def _stages_from(self, point: Point) -> range:
         """Return the stages that the rest of a point's epoch touches."""
@@ -120,86 +189,50 @@ class Schedule:
         beyond = epoch, max(self.length(epoch), position + 1)
         return range(self.stage_at(point), bisect_left(self.starts, beyond))
 
-    def counts(self, stage: int) -> list[int]:
-        """Of a whole epoch."""
-        return self.ceilings.apportion(self.size, list(self.weights[stage].values()))
-
-    def segments(self, epoch: int) -> list[Ints]:
-        """The counts of each stage's part of an epoch, in order."""
-        era = self.eras[bisect_right(self.eras, epoch) - 1]
-        if era not in self._segments:
-            self._segments[era] = self._shared_out(era)
-        return self._segments[era]
-
-    def of_epoch(self, epoch: int) -> Ints:
-        return ints(sum(self.segments(epoch)))
-
-    def before(self, epoch: int) -> list[int]:
-        """Each source's samples from the outset up to an epoch."""
-        era = bisect_right(self.eras, epoch) - 1
-        for earlier in range(len(self._before_eras) - 1, era):
-            self._before_eras.append(self._before_in(earlier, self.eras[earlier + 1]))
-        return self._before_in(era, epoch)
-
-    def due(self, epoch: int, samples: int) -> list[Fraction]:
-        """Return each source's exact share of the first samples that it has in an epoch."""
-        due, first = (
-            [Fraction()] * len(self._wholes),
-            self.stage_at(max((epoch, 0), self.outset[:2])),
-        )
-        for stage, segment in enumerate(self.segments(epoch), first):
-            part = Fraction(length := min(int(segment.sum()), samples), self.size)
-            due = [
-                earlier + part * quota
-                for earlier, quota in zip(due, self.quotas(stage), strict=True)
-            ]
-            samples -= length
-        return due
-
-    def _before_in(self, era: int, epoch: int) -> list[int]:
-        first = self.eras[era]
-        columns = self._before_eras[era], self.of_epoch(first).tolist()
-        return [total + (epoch - first) * count for total, count in zip(*columns, strict=True)]
-
-    def _shared_out(self, epoch: int) -> list[Ints]:
-        begin = max((epoch, 0), self.outset[:2])
-        stages = self._stages_from(begin)
-        # A change may come when the epoch's last window has drawn all that there is.
-        end = max(self.length(epoch), begin[1])
-        bounds = [begin[1], *(self.starts[stage][1] for stage in stages[1:]), end]
+    def _share_out(self, epoch: int) -> list[Ints]:
+        """Work out the sources' counts in each stage's part of an epoch."""
+        start = self.outset
+        _, begin = max((epoch, 0), start.point)
+        stages = self._stages_from((epoch, begin))
+        # A change may come when the epoch's last bucketing window has drawn all that there is.
+        end = max(self.length(epoch), begin)
+        bounds = [begin, *(self.starts[stage][1] for stage in stages[1:]), end]
         lengths = [last - first for first, last in pairwise(bounds)]
         room, owed = self.ceilings, []
-        if epoch == self.outset.epoch:
+        if epoch == start.epoch:
             owed = self._owed
-            # Ceilings are for an epoch of the terms' own size, and might not fill another.
-            room = room.less(self._drawn) if self.outset.length == self.size else room.lifted()
-            if self.outset.kept_steps:
-                return self._in_whole_batches(stages, lengths, room, *self.outset.kept_steps)
-            if kept := self.outset.kept_counts:
+            # Ceilings are for an epoch of the spec's own size, and might not fill another.
+            is_own_size = start.length == self.epoch_size
+            room = room.minus(self._drawn) if is_own_size else room.without_limits()
+            if start.kept_steps:
+                return self._share_out_batches(stages, lengths, room, *start.kept_steps)
+            if kept := start.kept_counts:
                 return [ints([counts.get(name, 0) for name in self._names]) for counts in kept]
-        segments = []
+        by_stage = []
         for stage, length in zip(stages, lengths, strict=True):
-            segments.append(_apportion(length, self.quotas(stage), room, owed))
-            room, owed = room.less(segments[-1]), []
-        return list(map(ints, segments))
+            by_stage.append(_apportion(length, self.exact_counts(stage), room, owed))
+            room, owed = room.minus(by_stage[-1]), []
+        return list(map(ints, by_stage))
 
-    def _in_whole_batches(
+    def _share_out_batches(
         self, stages: range, lengths: list[int], room: Ceilings, steps: int, key: SizesKey
     ) -> list[Ints]:
-        sizes = global_batches(key, self._wholes).tolist()
-        room, segments = room.in_batches(sizes), []
+        """Work out counts by stage that make exactly `steps` whole batches."""
+        sizes = global_batches(key, self._parents).tolist()
+        room, by_stage = room.in_batches(sizes), []
         owed = [samples / size for samples, size in zip(self._owed, sizes, strict=False)]
-        by_stage = apportion(steps, list(map(Fraction, lengths)), [None] * len(lengths))
-        for stage, batches in zip(stages, by_stage, strict=True):
-            wanted = [quota / size for quota, size in zip(self.quotas(stage), sizes, strict=True)]
-            segments.append(_apportion(batches, wanted, room, owed))
-            room, owed = room.less(segments[-1]), []
-        return [ints(segment) * sizes for segment in segments]
+        steps_by_stage = apportion(steps, list(map(Fraction, lengths)), [None] * len(lengths))
+        for stage, batches in zip(stages, steps_by_stage, strict=True):
+            wanted = [n / size for n, size in zip(self.exact_counts(stage), sizes, strict=True)]
+            by_stage.append(_apportion(batches, wanted, room, owed))
+            room, owed = room.minus(by_stage[-1]), []
+        return [ints(batches) * sizes for batches in by_stage]
 
 
 def _apportion(
     total: int, weights: Sequence[Fraction], room: Ceilings, owed: Sequence[Fraction]
 ) -> list[int]:
-    return (room if room.can_fill(total, weights) else room.lifted()).apportion(
-        total, weights, owed
-    )
+    """Share `total` out under the ceilings, or without them if they leave too little room."""
+    if not room.can_fill(total, weights):
+        room = room.without_limits()
+    return room.apportion(total, weights, owed)

@@ -10,12 +10,15 @@ from decimal import MAX_EMAX, Context, Decimal
 from fractions import Fraction
 
 
-def quotas(
+def exact_shares(
     total: int, weights: Sequence[Fraction], ceilings: Sequence[int | None]
 ) -> list[Fraction]:
-    """Shares in proportion to the weights, with what a ceiling cuts off going to the others."""
-    limited = [(c / w, i) for i, (w, c) in enumerate(zip(weights, ceilings, strict=True))
-               if w and c is not None]  # fmt: skip
+    """Share `total` out by weight, unrounded. What a ceiling cuts off goes to the others."""
+    limited = [
+        (ceiling / weight, index)
+        for index, (weight, ceiling) in enumerate(zip(weights, ceilings, strict=True))
+        if weight and ceiling is not None
+    ]
     left, weight = Fraction(total), sum(weights, Fraction(0))
     full: dict[int, Fraction] = {}
     for room, index in sorted(limited):
@@ -33,18 +36,19 @@ def apportion(
     ceilings: Sequence[int | None],
     owed: Sequence[Fraction] = (),
 ) -> list[int]:
-    """Round the quotas by largest remainder. A tie goes to the earlier source.
+    """Share `total` out in whole numbers, by largest remainder. A tie goes to the earlier source.
 
-    `owed` is what each source has had too little of so far. It decides only which way a quota is
+    `owed` is what each source has had too little of so far. It decides only which way a share is
     rounded, and the smaller a source is, the more its debt counts.
 
     >>> apportion(10, [Fraction(99), Fraction(1)], [None, None], owed=[-0.5, 0.5])
     [9, 1]
     """
-    exact = quotas(total, weights, ceilings)
-    counts, is_owed = [math.floor(quota) for quota in exact], any(owed)
+    exact = exact_shares(total, weights, ceilings)
+    counts, is_owed = [math.floor(share) for share in exact], any(owed)
 
     def claim(at: int) -> Fraction | float:
+        """Return how strongly a source asks to be rounded up."""
         if not (rest := exact[at] - counts[at]):
             return -math.inf
         return (rest + owed[at] - Fraction(1, 2)) / exact[at] if is_owed else rest
@@ -55,7 +59,7 @@ def apportion(
 
 
 def tempered(budget: int, temperature: Fraction) -> Fraction:
-    """`budget ** (1 / temperature)` in decimals, since float powers differ between platforms."""
+    """Return `budget ** (1 / temperature)`, in decimals, as float powers differ by platform."""
     working, rounded = Context(prec=40, Emax=MAX_EMAX), Context(prec=30, Emax=MAX_EMAX)
     exponent = working.divide(Decimal(temperature.denominator), Decimal(temperature.numerator))
     return Fraction(rounded.plus(working.power(Decimal(budget), exponent)))

@@ -20,38 +20,44 @@ from lightning_sampling.plan.layout import Buckets, Layout
 
 Floats = NDArray[np.float64]
 LengthsOf = Callable[[Ints, Ints], Floats]
-"""Of sources, and numbers among their samples."""
+"""Returns the lengths of samples, given their sources and their numbers in those."""
 
 
 def batches_by_length(
     lengths: Floats, groups: Ints, global_batches: Ints, layout: Layout
 ) -> tuple[Ints, Ints]:
-    """The samples' indices, batch by batch and longest first, and the batches' sizes.
+    """Return the samples' indices, batch by batch and longest first, and the batches' sizes.
 
-    No batch holds two groups. Samples that could not give every rank one are in none.
+    No batch holds two groups. `global_batches` has each group's batch size, which counts unless
+    there is a `max_total`. Samples that are too few to give every rank one are left out.
     """
     order = np.lexsort((-lengths, groups))
     ranks, buckets = layout.world_size, layout.buckets or Buckets(None, 0)
     if buckets.max_total is None:
         room = global_batches[groups[order]]
     else:
-        room = ranks * _fitting(lengths[order], buckets.max_total)
+        room = ranks * _rows_that_fit(lengths[order], buckets.max_total)
     bounds = [0, *(np.flatnonzero(np.diff(groups[order])) + 1).tolist(), len(order)]
     is_kept, sizes = np.ones(len(order), bool), []
     for begin, end in pairwise(bounds):
-        sizes += (own := _cut(room[begin:end], ranks))
-        is_kept[begin + sum(own) : end] = False
+        of_group = _batch_sizes(room[begin:end], ranks)
+        sizes += of_group
+        is_kept[begin + sum(of_group) : end] = False
     return order[is_kept], ints(sizes)
 
 
-def _fitting(lengths: Floats, max_total: float) -> Ints:
-    """How many samples of each length a rank can hold."""
+def _rows_that_fit(lengths: Floats, max_total: float) -> Ints:
+    """Return how many samples of each length one rank's batch can hold."""
     rows = np.floor(max_total / np.maximum(lengths, max_total / 2**32))
     # The quotient may have been rounded up to a whole number.
     return np.maximum(ints(rows - (rows * lengths > max_total)), 1)
 
 
-def _cut(room: Ints, ranks: int) -> list[int]:
+def _batch_sizes(room: Ints, ranks: int) -> list[int]:
+    """Cut sorted samples into batches, given the size of a batch that begins with each.
+
+    A last batch with fewer samples than ranks borrows from the one before it, or is left out.
+    """
     sizes, at = [], 0
     while at < len(room):
         sizes.append(min(room.item(at), len(room) - at))

@@ -15,17 +15,20 @@ from lightning_sampling.plan.integers import Ints, below, ints, muldiv
 
 @dataclass(frozen=True)
 class Subset:
+    """A keyed choice of `size` numbers from [0, total)."""
+
     total: int
     size: int
     key: int
     is_rest: bool = False
-    """Tells the two sides apart when they are the same size."""
+    """Whether this is the complement. It tells the two apart when they are the same size."""
 
     def rest(self) -> "Subset":
+        """Return the complement of this subset."""
         return replace(self, size=self.total - self.size, is_rest=not self.is_rest)
 
     def __call__(self, indices: Ints) -> Ints:
-        """The members with these ranks."""
+        """Return the members that have these indices in ascending order."""
         others = self.total - self.size
         if not others or not len(indices):
             return indices
@@ -37,5 +40,6 @@ class Subset:
         return ints(members + (members >= self._picks(stratum, others)))
 
     def _picks(self, strata: Ints, count: int) -> Ints:
+        """Return the number that is picked from each of these strata, of `count` in all."""
         begin, remainder = muldiv(strata, self.total, count)
         return begin + below((remainder + self.total) // count, self.key, strata)

@@ -1,4 +1,7 @@
-"""All that the order takes from a config and its sources, so that a history can keep it."""
+"""The mixture spec: all that the order takes from a config and its sources.
+
+A history keeps every spec that a run has had, so its past can be worked out without the configs.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,84 +13,98 @@ from lightning_sampling.plan.ceilings import Ceilings
 
 
 class SourceTerms(NamedTuple):
+    """What the order knows of one source. A checkpoint holds the fields in this order.
+
+    Attributes:
+        size: The number of its training samples, or None for a stream of unknown length.
+        resample: The option of that name.
+        ceiling: The most samples that it may give in an epoch. A partition has its parent's.
+        identity: A digest that stays the same for as long as a sample's number means that sample.
+        subsets: The fields of each `Subset` that leads from a sample's number to its row, or None
+            if it takes more than subsets. They let a lookup name rows once the source is gone.
+        parent: The source of which this one is a partition.
+    """
+
     size: int | None
     resample: str
     ceiling: int | None
     identity: str
-    """The same for as long as a number among its samples means the same sample."""
     subsets: tuple[tuple[int, int, int, bool], ...] | None = None
-    """That lead from such a number to its row, if nothing else is needed for that."""
-    whole: str | None = None
-    """The source of which it is a partition. The ceiling is that one's."""
+    parent: str | None = None
+
+    @classmethod
+    def from_plain(cls, plain: Iterable[Any]) -> "SourceTerms":
+        source = cls(*plain)
+        if source.subsets is None:
+            return source
+        subsets: Any = tuple(map(tuple, source.subsets))
+        return source._replace(subsets=subsets)
 
 
 class StageTerms(NamedTuple):
-    """It has one of the two starts."""
+    """One stage of the schedule, which starts either at an epoch or at a sample of the run."""
 
     from_epoch: int | None
     from_sample: int | None
     weights: Mapping[str, Fraction]
-    """In samples. A source that is not named keeps its weight, and begins with none."""
+    """The weights, as shares of samples. An unnamed source keeps its weight, which begins at 0."""
 
 
 @dataclass(frozen=True)
 class Terms:
+    """A mixture spec. A checkpoint holds the fields by their names.
+
+    Attributes:
+        batching: `mixed`, `per_source`, `per_source in buckets` or `quota`.
+        sources: The sources that can be trained on, in the order of their names.
+    """
+
     seed: int
     shuffle: bool
     batching: str
-    """As `Config.order_kind`."""
     epoch_size: int
     sources: Mapping[str, SourceTerms]
-    """Those that can be trained on, by name, in order."""
     stages: tuple[StageTerms, ...]
 
     @property
     def per_source(self) -> bool:
+        """Whether each batch holds a single source."""
         return self.batching.startswith("per_source")
 
-    def wholes(self, names: Iterable[str]) -> list[str]:
-        return [(name in self.sources and self.sources[name].whole) or name for name in names]
+    def parents(self, names: Iterable[str]) -> list[str]:
+        """Return the parent of each name that is a partition's, and any other name as it is."""
+        return [(name in self.sources and self.sources[name].parent) or name for name in names]
 
     @cached_property
     def ceilings(self) -> Ceilings:
         limits = [source.ceiling for source in self.sources.values()]
-        return Ceilings(self.wholes(self.sources), limits)
+        return Ceilings(self.parents(self.sources), limits)
 
     @cached_property
     def plain(self) -> dict[str, Any]:
+        """The spec as values that `json` can write."""
         stages = [
-            [
-                *stage[:2],
-                {name: f"{w.numerator:x}/{w.denominator:x}" for name, w in stage[2].items()},
-            ]
-            for stage in self.stages
+            [epoch, sample, {name: _write_fraction(weight) for name, weight in weights.items()}]
+            for epoch, sample, weights in self.stages
         ]
         scalars = {key: getattr(self, key) for key in ("seed", "shuffle", "batching", "epoch_size")}
         return {**scalars, "sources": dict(self.sources), "stages": stages}
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Terms":
-        sources = {
-            name: SourceTerms(
-                size,
-                resample,
-                ceiling,
-                identity,
-                None if subsets is None else tuple(map(tuple, subsets)),
-                whole,
-            )
-            for name, (size, resample, ceiling, identity, subsets, whole) in plain[
-                "sources"
-            ].items()
-        }
-        stages = tuple(
-            StageTerms(epoch, sample, {name: _fraction(text) for name, text in weights.items()})
-            for epoch, sample, weights in plain["stages"]
-        )
-        return cls(**{**plain, "sources": sources, "stages": stages})
+        sources = {name: SourceTerms.from_plain(each) for name, each in plain["sources"].items()}
+        stages = []
+        for epoch, sample, texts in plain["stages"]:
+            weights = {name: _read_fraction(text) for name, text in texts.items()}
+            stages.append(StageTerms(epoch, sample, weights))
+        return cls(**{**plain, "sources": sources, "stages": tuple(stages)})
 
 
-def _fraction(text: str) -> Fraction:
-    """In hexadecimal, since Python limits the decimal digits and a low temperature has many."""
+def _write_fraction(number: Fraction) -> str:
+    # Python limits the digits of a decimal number, and a low temperature makes weights with many.
+    return f"{number.numerator:x}/{number.denominator:x}"
+
+
+def _read_fraction(text: str) -> Fraction:
     numerator, denominator = text.split("/")
     return Fraction(int(numerator, 16), int(denominator, 16))

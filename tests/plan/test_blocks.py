@@ -9,38 +9,25 @@ from lightning_sampling.plan.integers import ints
 
 def test_the_order_is_that_of_stored_checkpoints():
     order = BlockOrder(ints([3, 1, 4, 2, 5]), window=2)
-    assert order.lap(0, 15, 1, 2)(np.arange(15)).tolist() == [
-        3,
-        13,
-        7,
-        5,
-        12,
-        10,
-        14,
-        11,
-        4,
-        6,
-        2,
-        8,
-        1,
-        0,
-        9,
-    ]
+    whole = [3, 13, 7, 5, 12, 10, 14, 11, 4, 6, 2, 8, 1, 0, 9]
+    assert order.lap(0, 15, 1, 2)(np.arange(15)).tolist() == whole
     assert order.lap(12, 7, 1, 2)(np.arange(7)).tolist() == [9, 8, 2, 0, 1, 7, 10]
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_laps_of_one_lasting_permutation_share_no_sample_and_stay_in_windows(seed):
+def test_passes_over_one_base_permutation_share_no_sample_and_stay_in_windows(seed):
     random = np.random.default_rng(seed)
     sizes, window = random.integers(1, 90, random.integers(1, 40)), int(random.integers(1, 9))
     order, total = BlockOrder(sizes, window), int(sizes.sum())
     start, count = (int(n) for n in random.integers(0, total, 2))
     seen = []
     for begin, size in [(start, count), ((start + count) % total, total - count)]:
-        lap = order.lap(begin, size, seed, begin) if size else None
-        seen += lap(np.arange(size)).tolist() if lap else []
-        for first, length in zip(lap.windows.begins, lap.windows.sizes, strict=True) if lap else ():
-            blocks = Runs.of(sizes).run_of(lap(first + np.arange(length)))
+        if not size:
+            continue
+        block_pass = order.lap(begin, size, seed, begin)
+        seen += block_pass(np.arange(size)).tolist()
+        for first, length in zip(block_pass.windows.begins, block_pass.windows.sizes, strict=True):
+            blocks = Runs.of(sizes).run_of(block_pass(first + np.arange(length)))
             assert len(set(blocks.tolist())) <= window
     assert sorted(seen) == list(range(total))
 

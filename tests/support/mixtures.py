@@ -329,6 +329,9 @@ def hold_outs_by_column(case, rng):
             # A hash of so few groups may leave a small share empty, which is an error.
             if 0.1 not in map(options.get, ("val_split", "test_split")) and rng.random() < 0.5:
                 options["hold_out_by"] = "group"
+        if options.keys() >= {"stratify_by", "hold_out_by"}:
+            # A share of one row is too small for any group of three, which is an error too.
+            options |= {key: 4 for key in ("val_split", "test_split") if key in options}
 
 
 @feature
