@@ -1,9 +1,12 @@
-"""The core: a config in; loaders, previews, origins and state out. It knows no Lightning."""
+"""The core of a module, which turns a config into loaders, previews, origins and states.
+
+It does not import Lightning. It moves no position itself: each run has a `RunState`, and the core
+only knows which run the module answers for, and what is pending for the next one.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from fractions import Fraction
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -11,9 +14,15 @@ from lightning_sampling.checkpoint.agreement import agreed
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.ranks import join_store
 from lightning_sampling.checkpoint.resuming import resumed
+from lightning_sampling.checkpoint.run_state import (
+    LoopRun,
+    Pending,
+    PicklableWeakSet,
+    RunState,
+    TrainerRun,
+)
 from lightning_sampling.checkpoint.state import StateCodec, check_format
 from lightning_sampling.checkpoint.steering import Steering, begun
-from lightning_sampling.checkpoint.tracker import Living
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.options import Options
 from lightning_sampling.config.schedule import read_weights
@@ -35,75 +44,53 @@ from lightning_sampling.report.samples import ShownSamples, show_samples
 from lightning_sampling.sources.bad_rows import Ledger
 from lightning_sampling.sources.source import Source
 
-_WINDOW, _WINDOW_PER_RANK, _WINDOW_STEPS = 10_000, 2_000, 100
-"""A window of some hundred batches leaves about 1% padding. It needs many steps to shuffle."""
-_MOST_COUNTED = 10**10
-"""Counting the steps of this many samples takes about an hour."""
+# A bucketing window of a few hundred batches leaves about 1% padding, and has enough steps to
+# shuffle.
+_MIN_WINDOW = 10_000
+_WINDOW_SAMPLES_PER_RANK = 2_000
+_WINDOW_STEPS = 100
 
-NewLoader = Callable[[BatchReader, StepSampler, LatestOrigin], SamplingLoader]
+_MAX_COUNTED_SAMPLES = 10**10
+"""Counting the steps of an epoch with this many samples takes about an hour."""
+
+LoaderFactory = Callable[[BatchReader, StepSampler, LatestOrigin], SamplingLoader]
 
 
 class Data:
-    """Reads nothing until it is asked for something.
+    """Opens a config's sources when they are first needed, and makes runs and loaders over them.
 
     Args:
-        is_counting: Whether the `set_epoch` that is running only counts iterations.
-        is_seed_unset: Whether a state that is loaded decides the seed.
+        is_seed_unset: Whether the seed is taken from a state that is loaded.
     """
 
-    def __init__(
-        self, config: Config, is_counting: Callable[[], bool], is_seed_unset: bool
-    ) -> None:
-        self.config, self._is_counting, self._is_seed_unset = config, is_counting, is_seed_unset
-        self._ledgers: Mapping[str, Ledger] = {}
-        self.late_seed: Callable[[], int] | None = None
+    def __init__(self, config: Config, is_seed_unset: bool) -> None:
+        self.config, self._is_seed_unset = config, is_seed_unset
+        self.find_default_seed: Callable[[], int] | None = None
         """Gives the seed, if none has been set by the time that the sources are opened."""
-        self._latest = LatestOrigin()
-        self.sampler: TrainingSampler | None = None
-        """Of the latest training loader."""
-        self.loaded: Mapping[str, Any] | None = None
-        """A state that waits for the next training loader or `fit`."""
-        self.recalled: Mapping[str, Any] | None = None
-        """One that is only for looking back."""
-        self.asked: Mapping[str, Fraction] = {}
-        """Weights that wait for the next `fit`."""
-        self._samplers = Living[TrainingSampler]()
-        self._opened: tuple[Mapping[str, Any], Position] | None = None
+        self.pending = Pending()
+        self.trainer_run: TrainerRun | None = None
+        """The run of the trainer that has the module, which outranks that of any loader."""
+        self.latest_sampler: TrainingSampler | None = None
+        self._samplers = PicklableWeakSet[TrainingSampler]()
+        self._latest_origin = LatestOrigin()
+        self._bad_row_logs: Mapping[str, Ledger] = {}
+        self._decoded: tuple[Mapping[str, Any], Position] | None = None
+        """A pending state and its position, kept since decoding warns and may take a while."""
 
     def __copy__(self) -> "Data":
         other = object.__new__(Data)
-        vars(other).update(vars(self), _samplers=Living())
+        vars(other).update(vars(self))
+        other.pending, other.trainer_run = replace(self.pending), None
+        other._samplers = PicklableWeakSet()
         return other
+
+    # The sources and the seed
 
     @cached_property
     def mixture(self) -> Mixture:
-        if self.late_seed:
-            self.config = replace(self.config, seed=self.late_seed())
-        return Mixture(self.config, self._ledgers)
-
-    def set_seed(self, seed: int) -> None:
-        """Change the seed. Open sources are opened again, as packing and streams depend on it."""
-        self.late_seed = None
-        if seed == self.config.seed:
-            return
-        if "mixture" in vars(self):
-            self._ledgers = self.mixture.ledgers
-        self.config, self._opened = replace(self.config, seed=seed), None
-        for derived in ("mixture", "codec", "plan", "_columns"):
-            vars(self).pop(derived, None)
-
-    def adopt_seed(self, state: Mapping[str, Any]) -> None:
-        """Go on under a state's seed, unless the config gives one."""
-        check_format(state)
-        if self._is_seed_unset:
-            self.set_seed(state["mixture"]["seed"])
-
-    @property
-    def has_run(self) -> bool:
-        """Whether the next loader goes on from a state or from changes, and so keeps their seed."""
-        history = self.sampler and self.sampler.tracker.latest.cursor.history
-        is_inherited = self.sampler and not self.sampler.tracker.is_held
-        return bool(self.loaded or (is_inherited and history and history.changes))
+        if self.find_default_seed:
+            self.config = replace(self.config, seed=self.find_default_seed())
+        return Mixture(self.config, self._bad_row_logs)
 
     @cached_property
     def codec(self) -> StateCodec:
@@ -118,211 +105,277 @@ class Data:
         return Columns(self.mixture)
 
     def prepare(self) -> Mixture:
-        """Download, and fill the cache."""
+        """Open the sources, which downloads them and fills the cache."""
         return self.mixture
 
+    def set_seed(self, seed: int) -> None:
+        """Change the seed. Open sources are opened again, as packing and streams depend on it."""
+        self.find_default_seed = None
+        if seed == self.config.seed:
+            return
+        if "mixture" in vars(self):
+            self._bad_row_logs = self.mixture.ledgers
+        self.config, self._decoded = replace(self.config, seed=seed), None
+        for derived in ("mixture", "codec", "plan", "_columns"):
+            vars(self).pop(derived, None)
+
+    def adopt_seed(self, state: Mapping[str, Any]) -> None:
+        """Check a state's format, and take its seed unless the config gives one."""
+        check_format(state)
+        if self._is_seed_unset:
+            self.set_seed(state["mixture"]["seed"])
+
+    @property
+    def must_keep_seed(self) -> bool:
+        """Whether the next loader goes on from a state or a history, which fixes the seed."""
+        return bool(self.pending.state or self._has_loop_with_history())
+
     def check(self, trains: bool) -> None:
-        """Raise now what would otherwise be raised by the first batch."""
+        """Raise now the errors that the first batch or a later stage would raise."""
         for role in ("train", "val") if trains else ("val", "test", "predict"):
             self._columns.shared(role)
-        for stage in self.config.step_stages if trains else ():
-            where = f"{stage.where}.weights"
-            weights = in_samples(self.mixture, stage.weights, where)
-            self._columns.check_joining(filter(weights.get, weights), where)
         if trains:
+            for stage in self.config.step_stages:
+                self._check_weights(stage.weights, f"{stage.where}.weights")
             check_step_stages(self.plan)
 
     def summary(self, trains: bool) -> dict[str, Any]:
-        """What all ranks must agree on."""
-        summary = dict(self.codec.signature if trains else {})
-        for source in self.plan.sources.values() if trains else ():
-            summary[f"{source.where}'s digest of first rows"] = source.digest()
+        """Return everything about the data that all ranks must agree on."""
+        summary = {}
         if trains:
+            summary = dict(self.codec.signature)
+            for source in self.plan.sources.values():
+                summary[f"{source.where}'s digest of first rows"] = source.digest()
             for name, rows in self.mixture.exclusions.items():
                 summary[f"sources.{name}'s digest of excluded rows"] = f"{make_key(rows):x}"
-            stages = [begun(stage) for stage in self.config.step_stages]
-            skips = [(skip.at_step, skip.steps) for skip in self.config.skip]
             if self.config.bucketing:
                 summary["digests of lengths"] = self.mixture.digests_of_lengths
-            summary |= {"stages from a step": stages, "skip": skips, "weights": dict(self.asked)}
+            summary["stages from a step"] = [begun(stage) for stage in self.config.step_stages]
+            summary["skip"] = [(skip.at_step, skip.steps) for skip in self.config.skip]
+            summary["weights"] = dict(self.pending.weights)
         for role in ("val", "test", "predict"):
-            summary[f"{role} rows"] = {
-                source.name: source.size for source in self.mixture.sources(role).values()
-            }
+            sources = self.mixture.sources(role).values()
+            summary[f"{role} rows"] = {source.name: source.size for source in sources}
         return summary
 
     def layout(self, given: Layout, *, trains: bool = True, has_own_sizes: bool = True) -> Layout:
-        """With all that the config says of batches."""
-        config, ranks = self.config, given.world_size
+        """Return a layout with the config's quotas, per-source batch sizes and buckets added.
+
+        `has_own_sizes` is false where `eval_batch_size` replaces the sources' own batch sizes.
+        """
+        config, bucketing = self.config, self.config.bucketing
         if config.quotas and (trains or (has_own_sizes and given.batch_size == 1)):
             return replace(given, batch_size=sum(config.quotas.values()))
         if config.batching == "per_source" and has_own_sizes:
             own = tuple((s.name, s.batch_size) for s in config.sources.values() if s.batch_size)
             given = replace(given, own_sizes=own)
-        if not (bucketing := config.bucketing):
+        if not bucketing:
             return given
-        largest = max([given.batch_size, *dict(given.own_sizes).values()])
-        each_rank = _WINDOW_PER_RANK if bucketing.max_total else _WINDOW_STEPS * largest
-        window = bucketing.window or max(_WINDOW, each_rank * ranks)
-        most = float(bucketing.max_total) if bucketing.max_total else None
+        largest_batch = max([given.batch_size, *dict(given.own_sizes).values()])
+        per_rank = _WINDOW_STEPS * largest_batch
+        max_total = None
+        if bucketing.max_total:
+            per_rank, max_total = _WINDOW_SAMPLES_PER_RANK, float(bucketing.max_total)
+        window = bucketing.window or max(_MIN_WINDOW, per_rank * given.world_size)
         digests = self.mixture.digests_of_lengths if trains else ()
-        return replace(given, buckets=Buckets(most, window, digests))
+        return replace(given, buckets=Buckets(max_total, window, digests))
 
-    def new_sampler(self, layout: Layout, rank: int, overfits: bool = False) -> TrainingSampler:
+    # Runs
+
+    @property
+    def run(self) -> RunState | None:
+        """The run that the module answers for: its trainer's, or else its latest loader's."""
+        return self.trainer_run or (self.latest_sampler.run if self.latest_sampler else None)
+
+    def make_steering(self, layout: Layout, rank: int, overfits: bool = False) -> Steering:
+        """Return the steering for a rank's run. Under `overfits`, each epoch repeats the first."""
         plan = TrainingPlan(self.mixture, repeats_first_epoch=True) if overfits else self.plan
-        sampler = TrainingSampler(plan, layout, rank, self.codec, self._is_counting, self._plan_for)
+        steering = Steering(plan, layout, rank, self.codec.probe)
         for where in self.config.at_steps:
-            sampler.steering.refuse_overfitting(where)
-        return sampler
+            steering.refuse_overfitting(where)
+        return steering
 
-    def _plan_for(self, state: Mapping[str, Any]) -> tuple[TrainingPlan, StateCodec]:
-        self.adopt_seed(state)
-        return self.plan, self.codec
-
-    def place(self, sampler: TrainingSampler, state: Mapping[str, Any] | None) -> None:
-        """Start a plain loop's sampler from a state, or else with the run's changes so far."""
-        latest = self.sampler.tracker if self.sampler else None
+    def start_loop_run(self, steering: Steering, state: Mapping[str, Any] | None) -> LoopRun:
+        """Return the run of a new loader, which resumes from a state or has the history so far."""
+        earlier = self.latest_sampler.run if self.latest_sampler else None
         if state:
-            sampler.load_state_dict(state)
-        elif latest and not latest.is_held:
-            if (history := latest.latest.cursor.history) and history.changes:
-                sampler.inherit(latest.position)
-            return
-        if self.asked:
-            sampler.reweighted(self.asked)()
+            run = self.resume_run(state, steering)
+        elif earlier and self._has_loop_with_history():
+            # That history holds the pending weights already.
+            return LoopRun.inherit(steering, self.codec, earlier.yielded_position)
+        else:
+            run = LoopRun(steering, self.codec, Position())
+            if isinstance(earlier, LoopRun):
+                return run
+        if self.pending.weights:
+            run.prepare_reweight(self.pending.weights)()
+        return run
 
-    def training_loader(self, sampler: TrainingSampler, new: NewLoader) -> SamplingLoader:
+    def resume_run(self, state: Mapping[str, Any], steering: Steering) -> LoopRun:
+        """Return a run that goes on from a state, under that state's seed if ours is unset."""
+        self.adopt_seed(state)
+        if steering.plan.mixture is not self.mixture:
+            steering = replace(steering, plan=self.plan, probe=self.codec.probe)
+        return LoopRun(steering, self.codec, resumed(state, self.codec, steering))
+
+    def present(self, layout: Layout) -> Position:
+        """Return the position of the next batch that the module would train on."""
+        run, state = self.run, self.pending.lookup_state or self.pending.state
+        if run and run.is_active:
+            return run.present
+        if run:
+            position = run.committed
+        else:
+            position = self._decode(state, layout) if state else Position()
+        return self.pending.apply_weights(position, Steering(self.plan, layout))
+
+    def reweight(self, given: Any, layout: Layout) -> None:
+        """Apply new weights from the next batch on, once all ranks have agreed on them.
+
+        While a trainer is training, they apply to its run alone. At any other time they apply to
+        the runs of all the module's loops, and stay pending for the next `fit`.
+        """
+        present = self.present(layout)
+        is_training = bool(self.trainer_run and self.trainer_run.is_active)
+        runs: list[RunState] = [s.run for s in self._samplers if isinstance(s.run, LoopRun)]
+        if self.trainer_run and is_training:
+            runs = [self.trainer_run]
+
+        def prepare() -> tuple[tuple[Mapping[str, Any], list[Callable[[], None]]], str]:
+            options = Options({"weights": given}, "", ["weights"])
+            weights = read_weights(options, "weights", self.config.sources, set())
+            self._check_weights(weights, "weights")
+            updates = [run.prepare_reweight(weights) for run in runs]
+            if not runs:
+                # Weights that the next `fit` would refuse must be refused now.
+                Steering(self.plan, layout).reweighted(present, weights, "weights", False)
+            shown = {name: float(weights[name]) for name in sorted(weights)}
+            description = f"{shown} at epoch {present.cursor.epoch}, batch {present.batch:,}"
+            return (weights, updates), description
+
+        # Within two optimizer steps, all ranks have been through a collective of the model's.
+        weights, updates = agreed(prepare, 2 * present.timeline.rate[0] + 1)
+        for apply in updates:
+            apply()
+        if not is_training:
+            self.pending.weights = {**self.pending.weights, **weights}
+
+    def state_dict(self, layout: Layout) -> dict[str, Any]:
+        """Return the state of the module's run, or else the state that the next run would have."""
+        if self.run:
+            return self.run.state_dict()
+        if not self.pending.weights:
+            return dict(self.pending.state or {})
+        return self.start_loop_run(self.make_steering(layout, 0), self.pending.state).state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any], *, is_for_trainer: bool) -> None:
+        """Keep a state for the next run. Unless a trainer loads it, move the latest loader too."""
+        self.adopt_seed(state)
+        if is_for_trainer:
+            self.pending = Pending(state, weights=self.pending.weights)
+            return
+        self.pending, self.trainer_run = Pending(state), None
+        if self.latest_sampler:
+            self.latest_sampler.load_state_dict(state)
+
+    def _has_loop_with_history(self) -> bool:
+        """Return whether the latest loader belongs to a loop, whose order has been changed."""
+        run = self.latest_sampler.run if self.latest_sampler else None
+        history = run.segment_start.cursor.history if isinstance(run, LoopRun) else None
+        return bool(history and history.changes)
+
+    def _decode(self, state: Mapping[str, Any], layout: Layout) -> Position:
+        if self._decoded is None or self._decoded[0] is not state:
+            saved_layout = self.layout(replace(layout, **state["layout"]))
+            self._decoded = state, resumed(state, self.codec, Steering(self.plan, saved_layout))
+        return self._decoded[1]
+
+    def _check_weights(self, weights: Mapping[str, Any], where: str) -> None:
+        """Raise if the sources that these weights turn on cannot share a batch with the others."""
+        by_name = in_samples(self.mixture, weights, where)
+        self._columns.check_joining(filter(by_name.get, by_name), where)
+
+    # Loaders
+
+    def training_loader(self, sampler: TrainingSampler, factory: LoaderFactory) -> SamplingLoader:
+        """Return a loader for a sampler, which becomes the module's latest."""
         join_store()
-        self.sampler, self.recalled = sampler, None
+        self.latest_sampler, self.pending.lookup_state = sampler, None
         self._samplers.add(sampler)
         buckets, size = sampler.layout.buckets, sampler.plan.size
-        if buckets and buckets.max_total and size > _MOST_COUNTED:
+        if buckets and buckets.max_total and size > _MAX_COUNTED_SAMPLES:
             raise SamplingError(
                 f"epoch_size: {size:,} samples are too many for bucketing.max_total, which goes "
-                f"through an epoch to count its steps. Set epoch_size to {_MOST_COUNTED:,} or "
-                "less, and train for more epochs."
+                f"through an epoch to count its steps. Set epoch_size to {_MAX_COUNTED_SAMPLES:,} "
+                "or less, and train for more epochs."
             )
         # Counting a large epoch's buckets takes seconds, and a resume may yet make it needless.
         if not buckets or size <= buckets.window:
             len(sampler)  # Raises if the epoch has no batch.
-        starved = sampler.plan.starved(sampler.layout)
-        for message in islice(starved.values(), 0 if sampler.rank else MOST_WARNINGS):
-            warn(message)
-        return self._loader(sampler, new)
+        if sampler.rank == 0:
+            for message in islice(sampler.plan.starved(sampler.layout).values(), MOST_WARNINGS):
+                warn(message)
+        return self._make_loader(sampler, factory)
 
-    def evaluation_loaders(self, purpose: str, layout: Layout, rank: int, new: NewLoader) -> Any:
-        """For `val`, `test` or `predict`: a loader, a dict of them by source, or `[]`."""
-        role, configs = purpose, self.config.sources
-        if purpose == "predict" and all(each.predict_split is None for each in configs.values()):
-            role = "test"
-        sources = self.mixture.sources(role)
-        if (purpose, role) == ("predict", "test") and not sources:
-            role = "val"
-            held = self.mixture.sources(role).items()
-            sources = {n: source for n, source in held if configs[source.whole].split is None}
+    def evaluation_loaders(
+        self, purpose: str, layout: Layout, rank: int, factory: LoaderFactory
+    ) -> Any:
+        """Return a loader for `val`, `test` or `predict`, a dict of loaders by source, or `[]`."""
+        role, sources = self._find_evaluation_sources(purpose)
 
-        def loader(sources: Mapping[int, Source]) -> SamplingLoader:
-            # Interleaved, so that a sanity check or `limit_val_batches` sees every source.
-            per_source, interleaved = self.config.batching == "per_source", purpose == "val"
-            plan = EvaluationPlan(role, sources, per_source, interleaved)
-            return self._loader(StepSampler(plan, layout, rank), new)
+        def make_loader(sources: Mapping[int, Source]) -> SamplingLoader:
+            per_source = self.config.batching == "per_source"
+            # Validation is interleaved, so that a sanity check or a limit sees every source.
+            plan = EvaluationPlan(role, sources, per_source, purpose == "val")
+            return self._make_loader(StepSampler(plan, layout, rank), factory)
 
         if not sources:
             return []
         if self.config.eval_loaders == "per_source":
-            return {source.name: loader({number: source}) for number, source in sources.items()}
-        return loader(sources)
+            return {each.name: make_loader({number: each}) for number, each in sources.items()}
+        return make_loader(sources)
+
+    def _find_evaluation_sources(self, purpose: str) -> tuple[str, Mapping[int, Source]]:
+        """Return the role whose rows serve a purpose, and the sources of those rows."""
+        configs = self.config.sources
+        if purpose != "predict" or any(each.predict_split is not None for each in configs.values()):
+            return purpose, self.mixture.sources(purpose)
+        if test_sources := self.mixture.sources("test"):
+            return "test", test_sources
+        val_sources = self.mixture.sources("val").items()
+        return "val", {n: each for n, each in val_sources if configs[each.whole].split is None}
+
+    def _make_loader(self, sampler: StepSampler, factory: LoaderFactory) -> SamplingLoader:
+        reader = BatchReader(self.mixture, sampler.plan, self._columns.shared(sampler.plan.role))
+        return factory(reader, sampler, self._latest_origin)
+
+    # Reports
 
     @property
     def origin(self) -> Origin:
-        return self._latest.get()
-
-    def present(self, layout: Layout) -> Position:
-        """Where the next batch comes from, as far as no Lightning Trainer holds that."""
-        if training := self._in_training:
-            return training.tracker.present
-        if self.sampler and not self.sampler.tracker.is_held and not self.recalled:
-            return self.sampler.tracker.present
-        if not (state := self.recalled or self.loaded):
-            # Another Trainer, such as one that validates, may have replaced the one that trained.
-            trained = self.sampler and self.sampler.tracker.committed
-            return self.with_asked(trained or Position(), layout)
-        # Kept, since opening a state warns and may take a while.
-        if self._opened is None or self._opened[0] is not state:
-            saved = self.layout(replace(layout, **state["layout"]))
-            self._opened = state, resumed(state, self.codec, Steering(self.plan, saved))
-        return self.with_asked(self._opened[1], layout)
-
-    @property
-    def _in_training(self) -> TrainingSampler | None:
-        return next((sampler for sampler in self._samplers if sampler.is_in_training), None)
-
-    def with_asked(self, position: Position, layout: Layout) -> Position:
-        if not self.asked:
-            return position
-        return Steering(self.plan, layout).reweighted(position, self.asked, "weights", False)
-
-    def reweight(
-        self, given: Any, layout: Layout, present: Position, held: TrainingSampler | None
-    ) -> None:
-        """`held` is the sampler of a Trainer that is training. Without one, it is for every loader
-        that this module has made, and for the next `fit`."""
-        held = held or self._in_training
-
-        def work() -> tuple[list[Callable[[], None]], str]:
-            weights = read_weights(
-                Options({"weights": given}, "", ["weights"]), "weights", self.config.sources, set()
-            )
-            numbers = in_samples(self.mixture, weights, "weights")
-            self._columns.check_joining(filter(numbers.get, numbers), "weights")
-            samplers = [held] if held else [s for s in self._samplers if not s.tracker.is_held]
-            changes = [sampler.reweighted(weights) for sampler in samplers]
-            if not samplers:
-                Steering(self.plan, layout).reweighted(present, weights, "weights", False)
-            if not held:
-                changes.append(partial(setattr, self, "asked", {**self.asked, **weights}))
-            shown = {name: float(weights[name]) for name in sorted(weights)}
-            return changes, f"{shown} at epoch {present.cursor.epoch}, batch {present.batch:,}"
-
-        for change in agreed(work, 2 * present.timeline.rate[0] + 1):
-            change()
+        return self._latest_origin.get()
 
     def weights(self, position: Position) -> dict[str, float]:
+        """Return each training source's share of the batches that follow a position."""
         return shares_at(self.plan, position.cursor)
 
     def lookup(self, position: Position) -> Lookup:
-        """A loader's own plan may repeat the first epoch."""
-        return Lookup(self.sampler.plan if self.sampler else self.plan, position)
+        # Under `overfit_batches`, a run has a plan of its own.
+        return Lookup(self.run.plan if self.run else self.plan, position)
 
     def origin_of(self, position: Position, batches: list[Found]) -> Origin:
+        """Return the joined origin of some global batches of the run that stands at a position."""
         lookup = self.lookup(position)
-        origins = [origin_of(task, {}, sources) for task, sources in map(lookup.task, batches)]
-        return joined(origins)
+        return joined([origin_of(task, {}, sources) for task, sources in map(lookup.task, batches)])
 
     def rows_of(self, position: Position, batch: Found) -> list[dict[str, Any]]:
+        """Return the rows of a global batch with excerpts, as the preview command shows them."""
         return step_rows(self.lookup(position), batch, self.mixture)
 
     def preview(
-        self, layout: Layout, epoch: int, position: Position, most_changes: int = 500
+        self, layout: Layout, epoch: int, position: Position, max_changes: int = 500
     ) -> Preview:
-        return make_preview(self.plan, self._columns, layout, epoch, position, most_changes)
+        return make_preview(self.plan, self._columns, layout, epoch, position, max_changes)
 
     def show(self, source: str, count: int) -> ShownSamples:
         return show_samples(self.mixture, source, count)
-
-    def state_dict(self, layout: Layout) -> dict[str, Any]:
-        if sampler := self._in_training or self.sampler:
-            return sampler.state_dict()
-        if not self.asked:
-            return dict(self.loaded or {})
-        sampler = self.new_sampler(layout, 0)
-        self.place(sampler, self.loaded)
-        return sampler.state_dict()
-
-    def take_loaded(self) -> Mapping[str, Any] | None:
-        state, self.loaded = self.loaded, None
-        return state
-
-    def _loader(self, sampler: StepSampler, new: NewLoader) -> SamplingLoader:
-        reader = BatchReader(self.mixture, sampler.plan, self._columns.shared(sampler.plan.role))
-        return new(reader, sampler, self._latest)

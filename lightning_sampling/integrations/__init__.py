@@ -1,1 +1,1 @@
-"""Lightning's DataModule and callbacks, and Fabric. Nothing else knows their layout."""
+"""The adapters for Lightning, Fabric, Accelerate and the Hugging Face Trainer."""

@@ -1,79 +1,88 @@
-"""The loader as Accelerate and the Hugging Face `Trainer` want it.
+"""Does for our loader what Accelerate does for a loader that it has prepared.
 
-`Accelerator.prepare` would rebuild a loader and shard it again, unless that is prepared already. So
-ours says that it is, and from then on does what a prepared one does.
+`Accelerator.prepare` would rebuild a loader and shard it again, so ours claims to be prepared
+already. This adapter then moves its batches to the device, marks each epoch's last batch, has
+`save_state` save its state, and tells its run where the optimizer steps are.
 """
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_sampling.errors import SamplingError, listing
-from lightning_sampling.integrations import bare_loader
-from lightning_sampling.integrations.callers import calling_objects
+from lightning_sampling.checkpoint.run_state import LoopRun
+from lightning_sampling.errors import SamplingError
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.samplers import TrainingSampler
 
 
-class AcceleratedLoader(SamplingLoader):
-    _accelerator: Any = None
-    end_of_dataloader, remainder = False, 0
-    """Accelerate reads these, to step the optimizer at an epoch's last batch."""
+class AccelerateAdapter:
+    """Joins one loader to an `Accelerator`, and is the `Accumulator` of that loader's run.
 
-    def set_epoch(self, epoch: int) -> None:
-        """As `sampler.set_epoch`, for callers that resume by the number of the epoch alone."""
-        if not isinstance(sampler := self.steps, TrainingSampler):
-            return
-        start = sampler.tracker.start
-        if start.streams and not sampler.tracker.handed_out and epoch > start.cursor.epoch:
-            raise SamplingError(
-                f"{listing(f'sources.{name}' for name in start.streams)}: the first epoch asked "
-                f"for is {epoch}, but nothing says how far the stream had come, so its rows would "
-                "repeat. Call the loader's load_state_dict first."
-            )
-        sampler.epoch = epoch
-        if not sampler.is_in_training and (trainer := _calling_hugging_face_trainer()):
-            from lightning_sampling.integrations.hugging_face import training
+    Args:
+        moves_batches: The `device_placement` of `prepare`, or None for the Accelerator's own.
+    """
 
-            training.check_unfollowed(trainer, self)
-
-    def __len__(self) -> int:
-        # This call is the first sign that a Hugging Face Trainer has been given the loader.
-        if isinstance(self.steps, TrainingSampler) and not self.steps.is_in_training:
-            if trainer := _calling_hugging_face_trainer("set_initial_training_values"):
-                from lightning_sampling.integrations.hugging_face import training
-
-                if training.can_follow(trainer):
-                    training.follow(trainer, self)
-        return super().__len__()
+    def __init__(
+        self, accelerator: Any, loader: SamplingLoader, moves_batches: bool | None
+    ) -> None:
+        self._accelerator = accelerator
+        self._moves_batches = moves_batches
+        if moves_batches is None:
+            self._moves_batches = accelerator.device_placement
+        self._check_options(loader)
+        if isinstance(loader.step_sampler, TrainingSampler):
+            loader.step_sampler.use_accumulator(self)
+            # As a stateful loader, it would have one file that every rank writes at once.
+            accelerator.register_for_checkpointing(loader)
 
     @property
-    def _is_accelerate_prepared(self) -> bool:
-        """Being asked this is the only sign that a loader gets of `prepare`."""
-        caller = sys._getframe(1)
-        if caller.f_code.co_name == "prepare_data_loader" and self._accelerator is None:
-            self._join(caller.f_locals["self"], caller.f_locals.get("device_placement"))
-        return True
+    def batches_per_step(self) -> int:
+        return int(self._accelerator.gradient_accumulation_steps)
 
-    @_is_accelerate_prepared.setter
-    def _is_accelerate_prepared(self, value: bool) -> None:
-        pass
+    def has_stepped(self) -> bool:
+        """Return whether the last batch in `accelerator.accumulate` ended an optimizer step."""
+        return bool(self._accelerator.sync_gradients)
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        bare_loader.on_iteration(self)
-        return self._batches() if self._accelerator is None else self._prepared_batches()
+    def restart_at(self, batch_idx: int) -> None:
+        """Reset Accelerate's count of accumulated batches, for a run that resumes at this batch.
 
-    def _batches(self) -> Iterator[Any]:
-        # Not before, since a Trainer may call `iter` before it has read its checkpoint.
-        bare_loader.on_first_batch(self)
-        yield from super().__iter__()
+        `load_state` restores that count, but not the gradients that it had counted.
+        """
+        accelerator = self._accelerator
+        if accelerator.gradient_state.sync_with_dataloader:
+            # After a change of batch size, the first step is short, so that later ones are aligned.
+            accelerator.step = batch_idx
+        else:
+            accelerator.step -= accelerator.step % self.batches_per_step
 
-    def _join(self, accelerator: Any, places: bool | None) -> None:
-        parallel = getattr(accelerator, "parallelism_config", None)
-        ranks = parallel.data_parallel_size if parallel else accelerator.num_processes
-        if self.steps.num_replicas != ranks:
+    def serve(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+        """Yield the batches of one iteration, as a prepared loader does."""
+        from accelerate.utils import send_to_device
+
+        accelerator, sampler = self._accelerator, loader.step_sampler
+        is_training = isinstance(sampler, TrainingSampler)
+        loader.end_of_dataloader = False
+        accelerator.gradient_state._add_dataloader(loader)
+        try:
+            for count, batch in enumerate(batches, start=1):
+                # An epoch's last batch ends the accumulation.
+                is_last = sampler.run.is_epoch_over if is_training else count == len(sampler)
+                loader.end_of_dataloader = is_last
+                if self._moves_batches:
+                    batch = send_to_device(batch, accelerator.device, accelerator.non_blocking)
+                counted = accelerator.step
+                yield batch
+                if is_training and not is_last and accelerator.step == counted:
+                    self._refuse_unseen_steps(loader)
+        finally:
+            accelerator.gradient_state._remove_dataloader(loader)
+
+    def _check_options(self, loader: SamplingLoader) -> None:
+        accelerator, sampler = self._accelerator, loader.step_sampler
+        parallelism = getattr(accelerator, "parallelism_config", None)
+        ranks = parallelism.data_parallel_size if parallelism else accelerator.num_processes
+        if sampler.num_replicas != ranks:
             raise SamplingError(
-                f"This loader was made for {self.steps.num_replicas} data-parallel ranks, and "
+                f"This loader was made for {sampler.num_replicas} data-parallel ranks, and "
                 f"Accelerate has {ranks}. Make it after the Accelerator, or give train_dataloader "
                 "its rank and world_size."
             )
@@ -83,43 +92,22 @@ class AcceleratedLoader(SamplingLoader):
                     f"Accelerate's {option} does not apply: this loader shards by itself, and its "
                     "batch_size is that of one rank. Turn the option off."
                 )
-        if isinstance(self.steps, TrainingSampler):
-            if accelerator.gradient_accumulation_steps > 1:
-                for where in self.config.at_steps:
-                    raise SamplingError(
-                        f"{where}: counts optimizer steps, which this loader does not see "
-                        "under Accelerate's gradient accumulation. Use from_sample or reweight "
-                        "for a stage, and exclude in place of a skip."
-                    )
-            self.steps.goes_on_after_break = True
-            # Not as a stateful loader, whose one file every rank would write at once.
-            accelerator.register_for_checkpointing(self)
-        self._accelerator = accelerator
-        self._is_placed = accelerator.device_placement if places is None else places
+        steps_span_epochs = not accelerator.gradient_state.sync_with_dataloader
+        if isinstance(sampler, TrainingSampler) and steps_span_epochs and self.batches_per_step > 1:
+            for skip in loader.config.skip:
+                raise SamplingError(
+                    f"{skip.where}: skips whole optimizer steps of an epoch, and under "
+                    "Accelerate's sync_with_dataloader=False a step can span two epochs. Leave "
+                    "that option on, or use exclude in place of the skip."
+                )
 
-    def _prepared_batches(self) -> Iterator[Any]:
-        from accelerate.utils import send_to_device
-
-        accelerator, sampler = self._accelerator, self.steps
-        self.end_of_dataloader = False
-        accelerator.gradient_state._add_dataloader(self)
-        try:
-            for done, batch in enumerate(super().__iter__(), start=1):
-                if isinstance(sampler, TrainingSampler):
-                    self.end_of_dataloader = sampler.tracker.is_epoch_over
-                else:
-                    self.end_of_dataloader = done == len(sampler)
-                if self._is_placed:
-                    batch = send_to_device(batch, accelerator.device, accelerator.non_blocking)
-                yield batch
-        finally:
-            accelerator.gradient_state._remove_dataloader(self)
-
-
-def _calling_hugging_face_trainer(method: str | None = None) -> Any:
-    """Return the trainer that is calling us, from any of its methods or from the one named."""
-    if module := sys.modules.get("transformers.trainer"):
-        for name, caller in calling_objects():
-            if isinstance(caller, getattr(module, "Trainer", ())) and method in (None, name):
-                return caller
-    return None
+    def _refuse_unseen_steps(self, loader: Any) -> None:
+        """Refuse what counts optimizer steps, in a loop that accumulates gradients on its own."""
+        is_loop = isinstance(loader.step_sampler.run, LoopRun)
+        if is_loop and self.batches_per_step > 1 and self.has_stepped():
+            for where in loader.config.at_steps:
+                raise SamplingError(
+                    f"{where}: counts optimizer steps, but a batch went by outside "
+                    "accelerator.accumulate, so they cannot be seen. Train on each batch within "
+                    "`with accelerator.accumulate(model):`, or use from_sample for a stage."
+                )

@@ -1,4 +1,4 @@
-"""Reweight a run from each source's training loss.
+"""Reweights a run from each source's training loss.
 
 The ranks add up their losses at every optimizer step. So each holds the whole state between steps,
 and saving needs no other rank. The sums stay on the device until an interval ends.
@@ -6,7 +6,7 @@ and saving needs no other rank. The sums stay on the device until an interval en
 
 from fractions import Fraction
 from itertools import compress
-from typing import Any, cast
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -17,6 +17,7 @@ from lightning_sampling.adaptive.policy import Account, Policy
 from lightning_sampling.config.options import Options
 from lightning_sampling.data import Data
 from lightning_sampling.errors import SamplingError, brief, listing, warn
+from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.datamodule import SamplingDataModule, core_of
 from lightning_sampling.integrations.namespaces import Callback
 from lightning_sampling.integrations.resume import ExactResume
@@ -25,9 +26,9 @@ from lightning_sampling.mixture.changes import weights_at
 from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.report.metric import checked_weights
 
-_HOW = "Call its update(losses, origin) in training_step."
+_HOW_TO_UPDATE = "Call its update(losses, origin) in training_step."
 _LARGEST_WEIGHT = 10**100
-"""A low temperature gives weights whose sum no float holds."""
+"""Weights are scaled down to this, since a low temperature can make their sum overflow."""
 
 
 class AdaptiveMixing(Callback):
@@ -42,28 +43,28 @@ class AdaptiveMixing(Callback):
     def __init__(self, *, every_n_steps: int = 100, warmup_steps: int = 500) -> None:
         given = {"every_n_steps": every_n_steps, "warmup_steps": warmup_steps}
         options = Options(given, "AdaptiveMixing", given)
-        self._every, self._warmup = (
-            _whole(options, "every_n_steps", 1),
-            _whole(options, "warmup_steps", 0),
-        )
+        self._every = _read_steps(options, "every_n_steps", least=1)
+        self._warmup = _read_steps(options, "warmup_steps", least=0)
         self._is_attached = self._is_evaluating = self._is_in_batch = False
-        self._in_step: Tensor
-        """As `_in_interval`, for this rank's batches since the last optimizer step."""
-        self._start(step=0, samples=0)
+        self._step_sums: Tensor
+        """The same sums as `_interval_sums`, of this rank's batches in the running step."""
+        self._restart(step=0, samples=0)
 
-    def _start(self, step: int, samples: int) -> None:
+    def _restart(self, step: int, samples: int) -> None:
+        """Forget all losses, and start counting at this optimizer step and number of samples."""
         self._step, self._samples, self._interval_begin = step, samples, samples
         self._has_losses, self._policy = False, Policy({})
         self._identities = dict[str, str]()
         self._curves = dict[str, list[Span]]()
-        self._in_interval = torch.zeros(3, 0)
-        """A column for each source, over all ranks: its weighted losses, their weights, and how
-        many were not finite."""
+        self._interval_sums = torch.zeros(3, 0)
+        """The interval's sums over all ranks. Each source has a column, with its weighted losses,
+        their weights, and the number of losses that were not finite."""
 
     def update(self, losses: Tensor, origin: Origin, weights: Tensor | None = None) -> None:
-        """`losses` has one number for each entry of `origin`, and `weights` such as its tokens.
+        """Add a training batch's losses, one for each entry of `origin`.
 
-        Fillers, losses that are not finite, and calls outside a training step are left out.
+        `weights` says how much each loss counts, for example by its number of tokens. Fillers,
+        losses that are not finite, and calls outside a training step are left out.
         """
         if not self._is_attached:
             raise SamplingError("AdaptiveMixing: is not among a Trainer's callbacks. Add it there.")
@@ -75,7 +76,7 @@ class AdaptiveMixing(Callback):
                 f"AdaptiveMixing: does not train on {listing(sorted(unknown))}. Pass the origin of "
                 "the Trainer's datamodule."
             )
-        sums, numbers = self._in_step, {name: n for n, name in enumerate(self._identities)}
+        sums, numbers = self._step_sums, {name: n for n, name in enumerate(self._identities)}
         entries = zip(origin.sources, origin.is_filler, strict=True)
         owners = torch.tensor([-1 if is_filler else numbers[name] for name, is_filler in entries])
         owners = owners.to(sums.device, non_blocking=True)
@@ -84,9 +85,9 @@ class AdaptiveMixing(Callback):
         is_finite = weighted.isfinite()
         terms = torch.stack([weighted, weights]).where(is_finite, 0)
         terms = torch.cat([terms, ~is_finite[None]]).masked_fill(weights <= 0, 0)
-        # A mask, since `index_add` on a GPU sums in an order that differs from run to run.
+        # A mask sums by source, since `index_add` on a GPU sums in an order that differs from run to run.
         is_owner = owners == torch.arange(len(numbers), device=sums.device)[:, None]
-        self._in_step = sums + (terms[:, None] * is_owner).sum(2)
+        self._step_sums = sums + (terms[:, None] * is_owner).sum(2)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._is_attached, self._is_evaluating, self._is_in_batch = True, stage != "fit", False
@@ -95,18 +96,19 @@ class AdaptiveMixing(Callback):
         self._is_evaluating = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Before any callback that may save, so that a step's checkpoint has its reweight.
-        callbacks = [other for other in trainer.callbacks if other is not self]  # type: ignore[attr-defined]
-        callbacks.insert(callbacks.index(_parts(trainer)[1]) + 1, self)
-        trainer.callbacks = callbacks  # type: ignore[attr-defined]
+        # This goes before any callback that may save, so that a step's checkpoint has its reweight.
+        _, resume = _find_module(trainer)
+        callbacks = [other for other in internals.callbacks_of(trainer) if other is not self]
+        callbacks.insert(callbacks.index(resume) + 1, self)
+        internals.set_callbacks(trainer, callbacks)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        data, resume = _parts(trainer)
-        sampler, step = resume.sampler(trainer), trainer.global_step
-        sampler.steering.check_reweighting("AdaptiveMixing")
-        self._global_batch = sampler.layout.global_batch
+        data, resume = _find_module(trainer)
+        steering, step = resume.steering(), trainer.global_step
+        steering.check_reweighting("AdaptiveMixing")
+        self._global_batch = steering.layout.global_batch
         if not 0 < self._step <= step:
-            self._start(step, step * trainer.accumulate_grad_batches * self._global_batch)
+            self._restart(step, step * trainer.accumulate_grad_batches * self._global_batch)
         # A source that was removed or has other rows takes its losses with it.
         now = {name: terms.identity for name, terms in core_of(data).mixture.terms.sources.items()}
         if len(now) < 2:
@@ -115,15 +117,15 @@ class AdaptiveMixing(Callback):
                 "remove the callback."
             )
         same = {name for name, _ in now.items() & self._identities.items()}
-        sums = dict(zip(self._identities, self._in_interval.T.tolist(), strict=True))
+        sums = dict(zip(self._identities, self._interval_sums.T.tolist(), strict=True))
         self._curves = {name: self._curves[name] if name in same else [] for name in now}
         device = trainer.strategy.root_device
-        self._in_interval = torch.tensor(
+        self._interval_sums = torch.tensor(
             [sums[name] if name in same else [0, 0, 0] for name in now],
             dtype=torch.float32 if device.type == "mps" else torch.float64,
             device=device,
         ).T.contiguous()
-        self._identities, self._in_step = now, torch.zeros_like(self._in_interval)
+        self._identities, self._step_sums = now, torch.zeros_like(self._interval_sums)
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self._is_in_batch = True
@@ -132,9 +134,9 @@ class AdaptiveMixing(Callback):
         self._is_in_batch, before, step = False, self._step, trainer.global_step
         if step == before and not trainer.is_last_batch:
             return  # A resume runs these batches again.
-        of_ranks = trainer.strategy.reduce(self._in_step, reduce_op="sum")
-        self._in_interval = self._in_interval + of_ranks
-        self._in_step, self._step = torch.zeros_like(self._in_step), step
+        of_ranks = trainer.strategy.reduce(self._step_sums, reduce_op="sum")
+        self._interval_sums = self._interval_sums + of_ranks
+        self._step_sums, self._step = torch.zeros_like(self._step_sums), step
         self._samples += (step - before) * trainer.accumulate_grad_batches * self._global_batch
         if (step - self._warmup) // self._every > (before - self._warmup) // self._every:
             if self._end_interval(is_warm=before >= self._warmup):
@@ -142,12 +144,12 @@ class AdaptiveMixing(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._policy.updates and trainer.is_global_zero:
-            has_losses = self._has_losses or self._in_interval.any()
+            has_losses = self._has_losses or self._interval_sums.any()
             warn(
                 f"AdaptiveMixing: has changed no weight in {self._step:,} steps. It needs the "
                 f"losses of two sources in {FEWEST_SPANS} intervals of every_n_steps "
                 f"({self._every:,}) after warmup_steps ({self._warmup:,}). "
-                f"{'Lower those for so short a run.' if has_losses else _HOW}"
+                f"{'Lower those for so short a run.' if has_losses else _HOW_TO_UPDATE}"
             )
 
     def state_dict(self) -> dict[str, Any]:
@@ -157,7 +159,7 @@ class AdaptiveMixing(Callback):
             "interval_begin": self._interval_begin,
             "has_losses": self._has_losses,
             "identities": dict(self._identities),
-            "in_interval": self._in_interval.tolist(),
+            "in_interval": self._interval_sums.tolist(),
             "curves": {name: list(map(list, curve)) for name, curve in self._curves.items()},
             "accounts": {name: list(account) for name, account in self._policy.accounts.items()},
             "updates": self._policy.updates,
@@ -170,16 +172,16 @@ class AdaptiveMixing(Callback):
         self._step, self._samples = state["step"], state["samples"]
         self._interval_begin, self._has_losses = state["interval_begin"], state["has_losses"]
         self._identities = state["identities"]
-        self._in_interval = torch.tensor(state["in_interval"], dtype=torch.float64)
+        self._interval_sums = torch.tensor(state["in_interval"], dtype=torch.float64)
         self._curves = {name: list(map(Span._make, rows)) for name, rows in state["curves"].items()}
         accounts = {name: Account(*row) for name, row in state["accounts"].items()}
         self._policy = Policy(accounts, state["updates"])
 
     def _end_interval(self, is_warm: bool) -> bool:
-        """Gives whether a curve has grown."""
-        sums, weights, not_finite = self._in_interval.tolist()
+        """Add the interval's mean losses to the curves, and return whether any curve has grown."""
+        sums, weights, not_finite = self._interval_sums.tolist()
         begin, self._interval_begin = self._interval_begin, self._samples
-        self._in_interval = torch.zeros_like(self._in_interval)
+        self._interval_sums = torch.zeros_like(self._interval_sums)
         if any(not_finite):
             warn(
                 "AdaptiveMixing: leaves out losses that are not finite, of "
@@ -188,7 +190,7 @@ class AdaptiveMixing(Callback):
         elif not any(weights):
             problem = f"AdaptiveMixing: got no loss in an interval of {self._every:,} steps"
             if not self._has_losses:
-                raise SamplingError(f"{problem}. {_HOW}")
+                raise SamplingError(f"{problem}. {_HOW_TO_UPDATE}")
             warn(f"{problem}, so the weights stay as they are.")
         self._has_losses = True
         for name, total, weight in zip(self._identities, sums, weights, strict=True):
@@ -198,8 +200,9 @@ class AdaptiveMixing(Callback):
         return is_warm and any(weights)
 
     def _reweight(self, trainer: Trainer) -> None:
-        data, resume = _parts(trainer)
-        weights = _weights_in_force(core_of(data), resume.present(trainer).cursor)
+        data, resume = _find_module(trainer)
+        core = core_of(data)
+        weights = _weights_in_force(core, core.present(resume.steering().layout).cursor)
         falls = {
             name: fit(curve).fall(self._samples)
             for name, curve in self._curves.items()
@@ -207,31 +210,31 @@ class AdaptiveMixing(Callback):
         }
         if len(falls) > 1:
             policy = self._policy.after(weights, data.weights, falls, self._every)
-            # The first rank's, since the last bit of a power differs between kinds of CPU.
+            # Rank 0's policy counts, since the last bit of a power differs between kinds of CPU.
             self._policy = trainer.strategy.broadcast(policy)
             data.reweight(weights | self._policy.weights)
 
 
 def _weights_in_force(data: Data, cursor: Cursor) -> dict[str, float]:
-    """As `reweight` takes them. Unlike the shares, they do not bear the marks of ceilings."""
+    """Return the weights as `reweight` takes them, which unlike the shares ignore ceilings."""
     in_samples, mixture = weights_at(data.plan.course(cursor).schedule, cursor), data.mixture
     weights = {n: in_samples.get(n, 0) * mixture.worth(n) for n in mixture.terms.sources}
     excess = max(Fraction(1), max(weights.values()) / _LARGEST_WEIGHT)
     return {name: float(weight / excess) for name, weight in weights.items()}
 
 
-def _parts(trainer: Trainer) -> tuple[SamplingDataModule, ExactResume]:
-    data = trainer.datamodule  # type: ignore[attr-defined]
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, ExactResume) and callback.module is data:
-            return cast(SamplingDataModule, data), callback
+def _find_module(trainer: Trainer) -> tuple[SamplingDataModule, ExactResume]:
+    """Return the Trainer's datamodule, and the callback that drives its run."""
+    data, resume = internals.datamodule_of(trainer), ExactResume.find(trainer)
+    if resume and resume.module is data and isinstance(data, SamplingDataModule):
+        return data, resume
     raise SamplingError(
         f"AdaptiveMixing: cannot reweight the datamodule {brief(data)}. Pass a SamplingDataModule "
         "to fit as datamodule=."
     )
 
 
-def _whole(options: Options, key: str, least: int) -> int:
+def _read_steps(options: Options, key: str, least: int) -> int:
     if (number := options.whole(key, least)) is None:
         options.fail(key, "is not a number of steps. Give one, or leave it out.")
     return number

@@ -1,4 +1,4 @@
-"""Keep the training epoch's metrics in a checkpoint, so that a resumed epoch reports them whole.
+"""Keeps the training epoch's metrics in a checkpoint, so that a resumed epoch reports them whole.
 
 Without them, a scheduler that monitors the epoch's loss would see another number after a resume,
 or none at all.
@@ -12,7 +12,8 @@ from torchmetrics import Metric
 from lightning_sampling.checkpoint.ranks import gather_if_all_come
 from lightning_sampling.integrations import metric_states
 from lightning_sampling.integrations.exact_metrics import ExactMetrics
-from lightning_sampling.integrations.logged_values import Totals, add_up
+from lightning_sampling.integrations.lightning_internals import Totals
+from lightning_sampling.integrations.logged_values import add_up
 from lightning_sampling.integrations.metric_states import States
 from lightning_sampling.integrations.namespaces import Callback
 from lightning_sampling.integrations.resume import ExactResume
@@ -38,10 +39,10 @@ class EpochMetrics(Callback):
     """
 
     def __init__(self, metrics: ExactMetrics) -> None:
-        self._logged, self._metrics = metrics, dict[str, Metric]()
+        self._exact_metrics, self._metrics = metrics, dict[str, Metric]()
         self._snapshot = _Snapshot([], {})
         self._taken_after: int | None = None
-        """The number of the run's batches that the snapshot follows."""
+        """The number of batches that the run had had when the snapshot was taken."""
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -49,7 +50,7 @@ class EpochMetrics(Callback):
         if trainer.state.fn != "fit":
             return
         saved = checkpoint.get(KEY, {"logged": {}, "states": {}})
-        # The ranks' metrics are added up in the end, so the first holds all that is past.
+        # The ranks' metrics are added up in the end, so rank 0 takes all that was saved.
         if _data_rank(trainer) == 0:
             self._snapshot = _Snapshot([saved["logged"]], saved["states"])
         else:
@@ -57,16 +58,16 @@ class EpochMetrics(Callback):
         self._taken_after = _resume_of(trainer).committed_batches
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._metrics, resume = _additive_metrics(pl_module), _resume_of(trainer)
+        self._metrics, resume = _find_additive_metrics(pl_module), _resume_of(trainer)
         if not (resume.is_in_epoch(trainer) and self._taken_after == resume.committed_batches):
             self._snapshot = _Snapshot([], {})
-        self._logged.earlier = add_up(self._snapshot.logged)
+        self._exact_metrics.resumed_totals = add_up(self._snapshot.logged)
         for name in self._metrics.keys() & self._snapshot.states.keys():
             metric_states.set_states(self._metrics[name], self._snapshot.states[name])
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._snapshot = self._at_last_step(trainer)
+            self._snapshot = self._take_snapshot(trainer)
             self._taken_after = _resume_of(trainer).committed_batches
 
     on_validation_start = on_train_epoch_end = on_train_batch_start
@@ -77,35 +78,40 @@ class EpochMetrics(Callback):
         resume = _resume_of(trainer)
         if not resume.is_in_epoch(trainer):
             return
-        snapshot = self._at_last_step(trainer)
-        logged, states = add_up(snapshot.logged), metric_states.on_device(snapshot.states, "cpu")
+        snapshot = self._take_snapshot(trainer)
+        logged = add_up(snapshot.logged)
+        states = metric_states.move_states(snapshot.states, "cpu")
         # Within a step this rank may be saving alone, and should not wait for nothing.
         if not (logged or states or resume.is_between_steps(trainer)):
             return
         own = _data_rank(trainer), (logged, states)
+        # The dict keeps one entry for tensor-parallel ranks, which have the same data rank.
         by_rank = dict(gather_if_all_come(f"metrics/{trainer.global_step}", own) or []).values()
         logged, states = add_up(totals for totals, _ in by_rank), {}
         for name, metric in self._metrics.items():
-            if held := [of_rank[name] for _, of_rank in by_rank if of_rank.get(name)]:
-                states[name] = metric_states.combine(metric, held) if held[1:] else held[0]
+            if parts := [of_rank[name] for _, of_rank in by_rank if of_rank.get(name)]:
+                states[name] = metric_states.combine(metric, parts) if len(parts) > 1 else parts[0]
         if logged or states:
             checkpoint[KEY] = {"logged": logged, "states": states}
 
-    def _at_last_step(self, trainer: Trainer) -> _Snapshot:
+    def _take_snapshot(self, trainer: Trainer) -> _Snapshot:
         """Return the snapshot of the last optimizer step, which is taken now if there is none."""
         if self._taken_after == _resume_of(trainer).committed_batches:
             return self._snapshot
         updated = (item for item in self._metrics.items() if item[1].update_called)
         states = {name: metric_states.copy_states(metric) for name, metric in updated}
-        return _Snapshot([self._logged.earlier, self._logged.training.totals()], states)
+        return _Snapshot(
+            [self._exact_metrics.resumed_totals, self._exact_metrics.training.totals()], states
+        )
 
 
 def _resume_of(trainer: Trainer) -> ExactResume:
-    callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
-    return next(each for each in callbacks if isinstance(each, ExactResume))
+    resume = ExactResume.find(trainer)
+    assert resume is not None  # The module adds both callbacks together.
+    return resume
 
 
-def _additive_metrics(model: LightningModule) -> dict[str, Metric]:
+def _find_additive_metrics(model: LightningModule) -> dict[str, Metric]:
     """Return the model's metrics that can be saved, by names that no strategy changes."""
     return {
         name.replace("_fsdp_wrapped_module.", ""): module

@@ -1,4 +1,4 @@
-"""Warn when `validate` or `test` scores a checkpoint on rows that it may have been trained on."""
+"""Warns when `validate` or `test` scores a checkpoint on rows that it may have been trained on."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +9,17 @@ from lightning_sampling.checkpoint.held_out import in_doubt
 from lightning_sampling.checkpoint.state import find_state
 from lightning_sampling.data import Data
 from lightning_sampling.errors import listing, warn
+from lightning_sampling.integrations.lightning_internals import datamodule_of
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
 
 
 class HeldOutCheck(Callback):
+    """Compares the module's held-out rows with those that the evaluated checkpoint held out."""
+
     def __init__(self, module: LightningDataModule, data: Data) -> None:
         self._module, self._data = module, data
         self.state: Mapping[str, Any] | None = None
-        """The checkpoint's. One of weights alone reaches the module, and no callback."""
+        """The checkpoint's state. The module sets it too, as callbacks get no weights-only one."""
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -31,7 +34,7 @@ class HeldOutCheck(Callback):
         self._check(trainer, "test")
 
     def _check(self, trainer: Trainer, role: str) -> None:
-        is_ours = trainer.datamodule is self._module  # type: ignore[attr-defined]
+        is_ours = datamodule_of(trainer) is self._module
         if not (is_ours and trainer.ckpt_path and trainer.is_global_zero):
             return
         if names := in_doubt(self._data.mixture, role, self.state):

@@ -1,4 +1,4 @@
-"""Make LightningCLI merge an override into a nested option.
+"""Makes LightningCLI merge an override into a nested option.
 
 Its parser, jsonargparse, merges only the first key below an option: `--data.sources.x.path=...`
 would replace all of the source `x`. The constructor could not tell, and the parser has no setting
@@ -18,10 +18,12 @@ def merge_overrides() -> None:
     if find_spec("jsonargparse"):
         from jsonargparse._typehints import ActionTypeHint
 
-        ActionTypeHint.__call__ = _merging(ActionTypeHint.__call__)  # type: ignore[method-assign]
+        ActionTypeHint.__call__ = _add_merging(ActionTypeHint.__call__)  # type: ignore[method-assign]
 
 
-def _merging(store: Callable[..., Any]) -> Callable[..., Any]:
+def _add_merging(store: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the parser's action, extended to merge an override at any depth."""
+
     @wraps(store)
     def store_merged(action: Any, *args: Any, **kwargs: Any) -> Any:
         if not args or Nested not in get_args(action._typehint):
@@ -34,26 +36,26 @@ def _merging(store: Callable[..., Any]) -> Callable[..., Any]:
         before = config.get(action.dest)
         before = before.get(first) if isinstance(before, Mapping) else None
         if inner and action.dest.endswith("sources") and isinstance(before, str | list):
-            before = {"path": before}
+            before = {"path": before}  # A bare path is short for this.
         # Stored under the first key alone, the value is read by the parser's own rules.
         store(action, parser, config, value, f"{option}.{first}")
         after = config[action.dest]
-        after[first] = _with_value(before, inner, after[first])
+        after[first] = _set_at_path(before, inner, after[first])
         return None
 
     return store_merged
 
 
-def _with_value(options: Any, keys: list[str], value: Any) -> Any:
+def _set_at_path(options: Any, keys: list[str], value: Any) -> Any:
     """Return a copy of some options that has a value at a path of keys.
 
-    >>> _with_value({"fraction": 0.5, "load": {"sep": ";"}}, ["load", "format"], "csv")
+    >>> _set_at_path({"fraction": 0.5, "load": {"sep": ";"}}, ["load", "format"], "csv")
     {'fraction': 0.5, 'load': {'sep': ';', 'format': 'csv'}}
     """
     if not keys:
         return value
     if isinstance(options, list) and keys[0].isdecimal() and int(keys[0]) < len(options):
         at = int(keys[0])
-        return [*options[:at], _with_value(options[at], keys[1:], value), *options[at + 1 :]]
+        return [*options[:at], _set_at_path(options[at], keys[1:], value), *options[at + 1 :]]
     options = options if isinstance(options, Mapping) else {}
-    return {**options, keys[0]: _with_value(options.get(keys[0]), keys[1:], value)}
+    return {**options, keys[0]: _set_at_path(options.get(keys[0]), keys[1:], value)}

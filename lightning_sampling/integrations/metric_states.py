@@ -1,4 +1,8 @@
-"""Find a model's torchmetrics, set their states aside, and add those up over ranks."""
+"""Finds a model's torchmetrics, and copies, restores and combines their states.
+
+torchmetrics has no public way to set a state or to combine several, so this module uses its
+private attributes.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,10 +20,10 @@ from torchmetrics.utilities.data import dim_zero_cat
 from lightning_sampling.sources.generators import is_opaque
 
 States = dict[str, Any]
-"""A metric's, by name. Each is a tensor or a list."""
+"""A metric's states by name. Each is a tensor or a list."""
 
-_MOST_ITEMS = 4096
-"""Of each list or dict. A longer one holds data."""
+_MAX_SEARCHED_ITEMS = 4096
+"""How far a list or dict is searched for metrics. A longer one holds data."""
 
 
 def find_metrics(holders: Iterable[object]) -> list[Metric | MetricCollection]:
@@ -33,21 +37,26 @@ def find_metrics(holders: Iterable[object]) -> list[Metric | MetricCollection]:
         if issubclass(kind := type(value), Metric | MetricCollection):
             found.append(value)
         if issubclass(kind, dict | list | tuple):
-            waiting += islice(dict.values(value) if issubclass(kind, dict) else value, _MOST_ITEMS)
+            waiting += islice(
+                dict.values(value) if issubclass(kind, dict) else value, _MAX_SEARCHED_ITEMS
+            )
         elif issubclass(kind, nn.Module) or not is_opaque(kind):
             waiting.append(getattr(value, "__dict__", None))
     return found
 
 
 @contextmanager
-def updates_discarded(find: Callable[[], list[Metric | MetricCollection]]) -> Iterator[None]:
-    """Let some code update copies of the metrics' states, and put the states back afterwards."""
+def discard_updates(find: Callable[[], list[Metric | MetricCollection]]) -> Iterator[None]:
+    """Let some code update copies of the metrics' states, and put the states back afterwards.
+
+    `find` is called again at the end, since the code may have made new metrics.
+    """
     before = {id(metric): (metric, dict(vars(metric))) for metric in find()}
     for metric, _ in before.values():
         if isinstance(metric, Metric):
             vars(metric).update(copy_states(metric))
         else:
-            # Its first update sorts its metrics into groups that share their states.
+            # A collection's first update sorts its metrics into groups that share their states.
             metric._groups = {number: list(names) for number, names in metric._groups.items()}
     try:
         yield
@@ -61,6 +70,7 @@ def updates_discarded(find: Callable[[], list[Metric | MetricCollection]]) -> It
 
 
 def copy_states(metric: Metric) -> States:
+    """Return a metric's states, copied so that later updates do not reach them."""
     states = {name: getattr(metric, name) for name in metric._defaults}
     return {
         name: state.detach().clone() if isinstance(state, Tensor) else list(state)
@@ -72,11 +82,12 @@ def set_states(metric: Metric, states: States) -> None:
     """Reset a metric, and then give it these states if they have the names of its own."""
     metric.reset()
     if states.keys() == metric._defaults.keys():
-        vars(metric).update(on_device(states, metric.device), _update_count=1)
+        vars(metric).update(move_states(states, metric.device), _update_count=1)
         vars(metric).update(copy_states(metric))  # Updates must not reach the caller's tensors.
 
 
-def on_device(states: Any, device: torch.device | str) -> Any:
+def move_states(states: Any, device: torch.device | str) -> Any:
+    """Return some states detached and on a device."""
     return move_data_to_device(recursive_detach(states), torch.device(device))
 
 
@@ -112,21 +123,23 @@ def sync_through(metric: Metric, gather: Callable[[Any], list[Any]]) -> None:
 
 
 def sync_natively(metric: Metric) -> None:
+    """Undo `sync_through`."""
     vars(metric).pop("_sync_dist", None)
 
 
 def _sync(metric: Metric, gather: Callable[[Any], list[Any]], *_: Any, **__: Any) -> None:
+    """Replace a metric's states by those of all ranks, as its own `_sync_dist` would."""
     own = copy_states(metric)
     lists = [name for name, state in own.items() if isinstance(state, list)]
     for name in lists:
         if own[name] and metric._reductions[name] is dim_zero_cat:
             own[name] = [dim_zero_cat(own[name])]
-    by_rank = gather((metric.update_called, on_device(own, "cpu")))
+    by_rank = gather((metric.update_called, move_states(own, "cpu")))
     # A state may take its shape from the first update.
     updated = [states for is_updated, states in by_rank if is_updated]
     combined = combine(metric, updated or [states for _, states in by_rank])
     for name, state in combined.items():
         if name not in lists or not metric.compute_on_cpu:
-            state = on_device(state, metric.device)
+            state = move_states(state, metric.device)
         reduce: Any = metric._reductions[name]
         setattr(metric, name, reduce(state) if name in lists and reduce and state else state)

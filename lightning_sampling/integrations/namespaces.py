@@ -1,7 +1,7 @@
-"""Base classes that both `lightning.pytorch` and `pytorch_lightning` take for their own.
+"""Base classes that both `lightning.pytorch` and `pytorch_lightning` accept as their own.
 
-The two are copies of one code base, and each checks types against its own classes. `lightning`
-installs the other, but not always in its own version.
+The two packages are copies of one code base, and each checks types against its own classes.
+Installing `lightning` installs the other too, but not always in the same version.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -16,16 +16,23 @@ ACCUMULATION_SCHEDULERS = (
 )
 
 
-class _NotOverridden:
-    """A hook as the namespace of the module's Trainer has it. A Trainer takes any other code for an
-    override, and would call that in place of the model's hook."""
+def namespace_of(trainer: object) -> Any:
+    """Return the package that a Trainer comes from, or `lightning.pytorch` if there is none."""
+    is_old = isinstance(trainer, pytorch_lightning.Trainer)
+    return pytorch_lightning if is_old else lightning.pytorch
+
+
+class _DefaultHook:
+    """Resolves to the default hook of the package that the module's Trainer comes from.
+
+    A Trainer takes any other code for an override, and would call it in place of the model's hook.
+    """
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
     def __get__(self, module: Any, owner: type) -> Any:
-        is_old = isinstance(getattr(module, "trainer", None), pytorch_lightning.Trainer)
-        namespace = pytorch_lightning if is_old else lightning.pytorch
+        namespace = namespace_of(getattr(module, "trainer", None))
         return getattr(namespace.LightningDataModule, self._name).__get__(module, owner)
 
 
@@ -40,6 +47,6 @@ else:
     class LightningDataModule(
         lightning.pytorch.LightningDataModule, pytorch_lightning.LightningDataModule
     ):
-        on_before_batch_transfer = _NotOverridden()
-        transfer_batch_to_device = _NotOverridden()
-        on_after_batch_transfer = _NotOverridden()
+        on_before_batch_transfer = _DefaultHook()
+        transfer_batch_to_device = _DefaultHook()
+        on_after_batch_transfer = _DefaultHook()

@@ -1,8 +1,14 @@
-"""The callback that keeps the Trainer's counters in step with the tracker."""
+"""The callback that drives a `TrainerRun` from Lightning's hooks, and makes a resume exact.
+
+While training, it starts each epoch of the run and commits each optimizer step. With each commit it
+notes Lightning's own counters. On a resume, it rewrites the saved fit loop to stand at the
+committed position, and then has Lightning do the work that the checkpoint interrupted, such as a
+validation.
+"""
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,441 +19,433 @@ from lightning_sampling.checkpoint.held_out import never_trained_on
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.ranks import is_distributed, report_failure
 from lightning_sampling.checkpoint.resuming import accept_inexact, resumed
+from lightning_sampling.checkpoint.run_state import StepRate, TrainerRun
 from lightning_sampling.checkpoint.signature import differences
 from lightning_sampling.checkpoint.state import FORMAT, find_state, is_state
+from lightning_sampling.checkpoint.steering import Steering
 from lightning_sampling.checkpoint.timeline import Pace
-from lightning_sampling.checkpoint.tracker import Tracker
 from lightning_sampling.data import Data
-from lightning_sampling.errors import listing, warn
-from lightning_sampling.integrations import due
+from lightning_sampling.errors import warn
 from lightning_sampling.integrations import lightning_internals as internals
-from lightning_sampling.integrations.due import Due
+from lightning_sampling.integrations.epoch_length import (
+    EpochLength,
+    apply_batch_limit,
+    count_steps,
+    warn_of_uneven_epochs,
+)
+from lightning_sampling.integrations.lightning_internals import Counters, DueWork
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
-from lightning_sampling.integrations.wrappers import loaders_in
+from lightning_sampling.integrations.wrappers import loaders_in, training_samplers
 from lightning_sampling.loading.samplers import TrainingSampler
-from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.streams.source import StreamedSource
 
 
 class ExactResume(Callback):
-    """Lives as long as its Trainer, so a second `fit` goes on and a new Trainer starts afresh.
+    """Keeps a Trainer's counters and a module's run in step.
 
-    It takes over from `earlier`, another module's under this Trainer, if the mixture is the same.
+    The callback lives as long as its Trainer, so a second `fit` goes on where the first stopped,
+    and a new Trainer starts afresh.
+
+    Args:
+        make_steering: Gives the steering for the module's present batch size and ranks.
+        earlier: The callback of the module that this Trainer had before. If the mixture is the
+            same, the run goes on from that one's.
     """
 
     def __init__(
         self,
         module: LightningDataModule,
         data: Data,
-        new_sampler: Callable[[], TrainingSampler],
+        make_steering: Callable[[], Steering],
         earlier: "ExactResume | None",
     ) -> None:
-        self.module, self._data, self._new_sampler = module, data, new_sampler
-        self.tracker: Tracker | None = None
-        self._counters: internals.Counters | None = None
-        """Lightning's, as they stood at what is committed."""
-        self._global_step: int | None = None
-        """That of the last commit, while the tracker's loader is being trained on."""
+        self.module, self._data, self._make_steering = module, data, make_steering
+        self.run: TrainerRun | None = None
+        """The run, or None once the Trainer has gone on to fit other data."""
+        self._length = EpochLength()
+        self._counters: Counters | None = None
+        """Lightning's counters, as they stood at the last commit."""
         self._validated_step: int | None = None
-        self._has_set_length = False
-        self._is_loop_rewritten = False
         self._validated_batch = 0
-        """The run's batches up to the last validation."""
-        self._loaded: Mapping[str, Any] | None = None
-        """The checkpoint's state, until training starts."""
-        self._due = Due()
-        """What the checkpoint left to do, until that is begun."""
+        """The number of batches that the run had had at the last validation."""
         self._is_starting_epoch = False
+        """Whether an epoch has begun, and Lightning still has the last epoch's batch counters."""
         self._is_hidden = False
         """Whether a wrapper keeps us from following the loader, so that the position is unsure."""
-        # Now, since a checkpoint that is saved on an exception must not wait for a file.
-        self._held_out = never_trained_on(data.mixture, None)
-        self._mixture = _signature(data)
-        if earlier and not differences(earlier._mixture, self._mixture):
-            self.tracker, self._counters = earlier.tracker, earlier._counters
-            before = {"mixture": earlier._mixture, "held_out": earlier._held_out}
-            self._held_out = never_trained_on(data.mixture, before)
+        # These three carry a resume from the loading of its checkpoint to the start of training.
+        self._loaded_state: Mapping[str, Any] | None = None
+        self._due = DueWork()
+        self._is_loop_rewritten = False
+
+        # These are read now, since a checkpoint that is saved on an exception must not read files.
+        self._signature = _make_signature(data)
+        before = None
+        if earlier and not differences(earlier._signature, self._signature):
+            before = {"mixture": earlier._signature, "held_out": earlier._held_out}
+            self._counters = earlier._counters
+            if earlier.run:
+                self._start_run(earlier.run.committed)
+        self._held_out: dict[str, list[str]] = never_trained_on(data.mixture, before)
+
+    @staticmethod
+    def find(trainer: Trainer | None, module: object = None) -> "ExactResume | None":
+        """Return a Trainer's callback, if it has one. With `module`, it must be that module's."""
+        for callback in internals.callbacks_of(trainer) if trainer else ():
+            if isinstance(callback, ExactResume) and (module is None or callback.module is module):
+                return callback
+        return None
 
     @property
     def seed(self) -> int:
-        return int(self._mixture["seed"])
+        return int(self._signature["seed"])
 
     @property
-    def position(self) -> Position | None:
-        return self.tracker.committed if self.tracker else None
-
-    def present(self, trainer: Trainer) -> Position:
-        """Where the next batch comes from."""
-        self._keep_seed()
-        if self.tracker and self._global_step is not None:
-            return self._rated(trainer, self.tracker.present)
-        return self._data.with_asked(self.position or Position(), self._new_sampler().layout)
-
-    def in_training(self, trainer: Trainer) -> TrainingSampler | None:
-        return self._in_use(trainer) if self._global_step is not None else None
-
-    def saved_state(self, trainer: Trainer) -> dict[str, Any]:
-        self._keep_seed()
-        # Under manual optimization, a checkpoint may be saved inside the step that has just run.
-        if self._global_step not in (None, trainer.global_step):
-            self._commit(trainer, inside_step=True)
-        position, sampler = (
-            self.position or Position(Cursor(trainer.current_epoch)),
-            self.sampler(trainer),
-        )
-        position = self._rated(trainer, self._with_asked(position, sampler))
-        state = self._data.codec.save(position, sampler.layout)
-        counters = self._counters or internals.read_counters(trainer, inside_step=False)
-        state["held_out"] = copy.deepcopy(self._held_out)
-        loaded, left = self._loaded or {}, self._left_to_do(trainer)
-        optional = {
-            "due": left._asdict() if left else None,
-            "monitored": loaded.get("monitored") or due.read_monitored(trainer, left),
-            "validated": self._validated_batch if self._validated_batch > counters.batches else 0,
-            "hidden": self._is_hidden,
-            "cycled": self._is_cycled(trainer),
-        }
-        return {**state, "trainer": counters._asdict(), **{k: v for k, v in optional.items() if v}}
+    def training_run(self) -> TrainerRun | None:
+        """The run while it is being trained on, and after an exception that ended training."""
+        return self.run if self.run and self.run.is_active else None
 
     @property
     def committed_batches(self) -> int:
-        """The number of the run's batches up to the last optimizer step."""
+        """The number of batches that the run had had at the last optimizer step."""
         return self._counters.batches if self._counters else 0
+
+    def steering(self) -> Steering:
+        """Return the steering of the loader in training, or else that of the next loader."""
+        return self.training_run.steering if self.training_run else self._make_steering()
 
     def is_between_steps(self, trainer: Trainer) -> bool:
         """Return whether no batch has begun since the last optimizer step."""
-        now = internals.read_counters(trainer, inside_step=False)
-        return self._counters is not None and self._counters.batches == now.batches
+        begun = internals.read_counters(trainer).batches
+        return self._counters is not None and self._counters.batches == begun
 
     def is_in_epoch(self, trainer: Trainer) -> bool:
         """Return whether an epoch has had an optimizer step, and has not come to its end."""
-        position = self.position
-        return bool(position and position.cursor.position) or self._left_to_do(trainer).epoch_end
+        if self.run and self.run.committed.cursor.position:
+            return True
+        return self._find_due_work(trainer).epoch_end
 
-    def _left_to_do(self, trainer: Trainer) -> Due:
-        if self._due or self._global_step is None or not self.is_between_steps(trainer):
-            return self._due
-        if self._is_starting_epoch:
-            return Due()  # Lightning still has the last epoch's batch counters.
-        assert self._counters is not None
-        return due.find_due(
-            trainer, self._counters, self._validated_batch == self._counters.batches
-        )
+    def prepare_fit(self) -> None:
+        """Make the module answer for this Trainer's run, which is started if there is none."""
+        self._data.trainer_run = self.run or self._start_run(Position())
 
-    def sampler(self, trainer: Trainer) -> TrainingSampler:
-        """The one that is being trained on, or else one like the next."""
-        return self.in_training(trainer) or self._new_sampler()
+    def update_epoch_length(self, trainer: Trainer) -> None:
+        if self.run:
+            self._length.update(trainer, self.run.committed.cursor)
+
+    # Saving
+
+    def make_state(self, trainer: Trainer) -> dict[str, Any]:
+        """Return the run's state at the last optimizer step, with what Lightning needs to go on."""
+        run = self.run
+        assert run is not None
+        # Under manual optimization, a checkpoint may be saved inside the step that has just run.
+        if run.is_active and run.committed_step != trainer.global_step:
+            self._commit(trainer, run, inside_step=True)
+        position = self._data.pending.apply_weights(run.committed, run.steering)
+        timeline = replace(position.timeline, rate=_find_step_rate(trainer, position))
+        state = run.codec.save(replace(position, timeline=timeline), run.layout)
+        counters = self._counters or internals.read_counters(trainer)
+        state["held_out"], state["trainer"] = copy.deepcopy(self._held_out), counters._asdict()
+
+        loaded, due = self._loaded_state or {}, self._find_due_work(trainer)
+        optional = {
+            "due": due._asdict() if due else None,
+            "monitored": loaded.get("monitored") or internals.read_monitored(trainer, due),
+            "validated": self._validated_batch if self._validated_batch > counters.batches else 0,
+            "hidden": self._is_hidden,
+            "cycled": _is_loader_cycled(trainer),
+        }
+        return state | {key: value for key, value in optional.items() if value}
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Lightning asks only the module that it had last, which may be one that just evaluated.
-        A subclass's `state_dict` may leave ours out, and a shared module answers for its latest
-        Trainer."""
+        """Add the state to the checkpoint, unless Lightning has got it from the module.
+
+        Lightning asks only the module that it had last, which may be one that just evaluated. A
+        subclass's `state_dict` may leave ours out, and a shared module answers for its latest
+        Trainer.
+        """
         key = type(self.module).__qualname__
-        was_asked = self._is_ours(trainer) and self.module.trainer is trainer
-        if self.tracker and not (was_asked and find_state(checkpoint)):
+        was_asked = self._has_our_module(trainer) and self.module.trainer is trainer
+        if self.run and not (was_asked and find_state(checkpoint)):
             is_free = key not in checkpoint or is_state(checkpoint[key])
-            checkpoint[key if is_free else FORMAT] = self.saved_state(trainer)
+            checkpoint[key if is_free else FORMAT] = self.make_state(trainer)
+
+    def _find_due_work(self, trainer: Trainer) -> DueWork:
+        if self._due or not (self.training_run and self.is_between_steps(trainer)):
+            return self._due
+        if self._is_starting_epoch:
+            return DueWork()
+        assert self._counters is not None
+        is_validated = self._validated_batch == self._counters.batches
+        return internals.find_due_work(trainer, self._counters, is_validated)
+
+    # Resuming
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if not self._is_ours(trainer) or trainer.state.fn != "fit":
+        if not self._has_our_module(trainer) or trainer.state.fn != "fit":
             return
-        state = self._data.take_loaded() or find_state(checkpoint)
-        self._forget()
-        loop = checkpoint.get("loops", {}).get("fit_loop")
+        state = self._data.pending.take_state() or find_state(checkpoint)
+        self._reset()
         if state is None:
-            self._go_on_without_state(loop, checkpoint.get("global_step", 0))
+            self._resume_without_state(checkpoint)
             return
-        position = self._load(trainer, state)
-        epoch, is_begun = self._settle(trainer, position)
-        self._loaded, self._due = state, Due.from_state(state)
+        position = self._load_state(trainer, state)
+        epoch, is_begun = self._resume_at(trainer, position)
+        self._loaded_state, self._due = state, _read_due_work(state)
         self._validated_batch = state.get("validated", 0)
         if epoch > position.cursor.epoch:
             # On this layout the epoch has no further batch, so its end is due.
             validates = self._due.validation or trainer.val_check_interval == 1.0
             self._due = self._due._replace(validation=validates, epoch_end=True)
-        internals.rewrite_loop(loop, epoch, is_begun, self._counters)
+        loop = internals.saved_fit_loop(checkpoint)
+        internals.rewrite_saved_loop(loop, epoch, is_begun, self._counters)
         if self._due:
-            due.after_train_start(trainer, self._due, partial(self._catch_up, trainer))
+            do_due_work = partial(self._do_due_work, trainer)
+            internals.call_after_train_start(trainer, self._due, do_due_work)
 
-    def _go_on_without_state(self, loop: Any, global_step: int) -> None:
-        """Lightning's counters stay, and the epoch's order and every stream start again."""
-        if not global_step:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Go on from a state that was loaded by hand, or from where an earlier `fit` stopped."""
+        if not self._has_our_module(trainer):
+            self._reset()
+            return
+        state = self._data.pending.take_state()
+        if state:
+            position = self._load_state(trainer, state)
+        else:
+            position = self.run.committed if self.run else Position()
+        if state or (position.cursor.position and not self._is_loop_rewritten):
+            epoch, is_begun = self._resume_at(trainer, position)
+            internals.rewrite_live_loop(trainer, epoch, is_begun, self._counters)
+        else:
+            self._start_run(self._data.pending.apply_weights(position, self._make_steering()))
+            self.update_epoch_length(trainer)
+
+    def _load_state(self, trainer: Trainer, state: Mapping[str, Any]) -> Position:
+        """Take a state's seed, counters and hold-outs, and return its position."""
+        data = self._data
+        data.adopt_seed(state)
+        self._signature = _make_signature(data)
+        if any(each.plan.mixture is not data.mixture for each in training_samplers(trainer)):
+            # Lightning has asked for the loader early, under another seed.
+            internals.reload_train_loader(trainer)
+        position = resumed(state, data.codec, self._make_steering())
+        self._counters = Counters(**state["trainer"]) if "trainer" in state else None
+        self._held_out = never_trained_on(data.mixture, state)
+        return position
+
+    def _resume_at(self, trainer: Trainer, position: Position) -> tuple[int, bool]:
+        """Start the run at a position. Return its epoch, and whether that epoch has begun."""
+        steering = self._make_steering()
+        position = self._data.pending.apply_weights(position, steering)
+        plan, layout, cursor = steering.plan, steering.layout, position.cursor
+        batches = apply_batch_limit(trainer, plan.steps(layout, cursor))
+        if cursor.position and plan.batch_idx(layout, cursor) >= batches:
+            position = position.at_epoch(cursor.epoch + 1)
+        self._start_run(position)
+        self._is_loop_rewritten = True
+        self.update_epoch_length(trainer)
+        return position.cursor.epoch, position.cursor.position > 0
+
+    def _resume_without_state(self, checkpoint: Mapping[str, Any]) -> None:
+        """Keep Lightning's counters, and start the epoch's order and every stream again."""
+        self._start_run(Position())
+        if not checkpoint.get("global_step"):
             return
         on_mismatch = self._data.config.on_mismatch
         problem = "the checkpoint has no lightning_sampling state"
         accept_inexact(on_mismatch, problem, "Resume from one that was saved with this module")
         if on_mismatch == "next_epoch":
-            internals.rewrite_loop(loop, internals.epochs_begun(loop), False, None)
+            loop = internals.saved_fit_loop(checkpoint)
+            internals.rewrite_saved_loop(loop, internals.epochs_begun(loop), False, None)
             self._is_loop_rewritten = True
 
-    def _catch_up(self, trainer: Trainer) -> None:
-        left, self._due, before = self._due, Due(), self.position
-        if not (left and self.tracker and before):
+    def _do_due_work(self, trainer: Trainer) -> None:
+        due, self._due = self._due, DueWork()
+        if not (due and self.run):
             return
-        if left.epoch_end or left.epoch_schedulers:
-            self.tracker.return_to_end_of(before.cursor.epoch - 1)
-        due.catch_up(trainer, left)
-        # Lightning has read the next epoch's length already.
-        if left.epoch_end and self.tracker.latest.cursor.history is not before.cursor.history:
+        before = self.run.committed.cursor
+        if due.epoch_end or due.epoch_schedulers:
+            self.run.return_to_end_of(before.epoch - 1)
+        internals.do_due_work(trainer, due)
+        if due.epoch_end and self.run.segment_start.cursor.history is not before.history:
+            # A hook has reweighted, and Lightning has read the next epoch's length already.
             internals.reload_train_loader(trainer)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._is_ours(trainer):
-            self._forget()
-            return
-        state, position = self._data.take_loaded(), self.position
-        position = self._load(trainer, state) if state else position
-        if position and (state or (position.cursor.position and not self._is_loop_rewritten)):
-            internals.rewrite_live_loop(trainer, *self._settle(trainer, position), self._counters)
-        else:
-            if self._data.asked:
-                start = self._with_asked(position or Position(), self._new_sampler())
-                self.tracker = Tracker(start, is_held=True)
-            self.follow_length(trainer)
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._global_step, self._is_starting_epoch = None, False
-        if not self._is_ours(trainer):
-            return
-        settled = self.position if self._is_loop_rewritten else None
-        self._is_loop_rewritten = False
-        if sampler := self._follow(trainer):
-            self._global_step = trainer.global_step
-            asked, self._data.asked = self._data.asked, {}
-            if asked:
-                sampler.reweighted(asked)()
-            if sampler.steering.next_due(sampler.tracker.latest) is not None:
-                internals.before_each_batch(trainer, self)
-            if trainer.lr_scheduler_configs and not sampler.layout.buckets:
-                _warn_of_uneven_epochs(sampler)
-        self._check_loaders(trainer, self._loaded)
-        if loaded := self._loaded:
-            due.restore_monitored(trainer, loaded.get("monitored") or loaded.get("plateau", {}))
-            if "validated" in loaded:
-                due.skip_validation(trainer, until=loaded["validated"])
-        self._loaded = None
-        if settled:
-            sampler = sampler or self._new_sampler()
-            internals.start_at_batch(
-                trainer, sampler.plan.batch_idx(sampler.layout, settled.cursor)
-            )
-
-    def _check_loaders(self, trainer: Trainer, loaded: Mapping[str, Any] | None) -> None:
+    def _check_loaders(self, trainer: Trainer) -> None:
         """Refuse a resume where the Trainer's batches are not those of our loader, one for one."""
-        loaders, samplers = internals.train_loaders(trainer), list(_samplers_in_use(trainer))
-        is_visible = any(True for loader in loaders for _ in loaders_in(loader))
-        self._is_hidden = not samplers
-        if self._is_hidden and not is_visible:
+        self._is_hidden = not training_samplers(trainer)
+        if not any(loaders_in(loader) for loader in internals.train_loaders(trainer)):
             warn(
                 "train_dataloader hides our loader, so a resume is refused, and if it is read "
                 "ahead, a stream skips rows. Hold it as an attribute of a wrapper with the same "
                 "__len__."
             )
-        if not loaded:
+        if not self._loaded_state:
             return
         on_mismatch = self._data.config.on_mismatch
-        if self._is_hidden or loaded.get("hidden"):
+        if self._is_hidden or self._loaded_state.get("hidden"):
             problem = "train_dataloader wraps our loader in a way that cannot be followed"
             fix = "Train with the loader itself, or a wrapper that holds it and has its __len__"
             accept_inexact(on_mismatch, problem, fix)
-        elif loaded.get("cycled"):
+        elif self._loaded_state.get("cycled"):
             problem = "our loader is shorter than another beside it, and is cycled in mid-epoch"
             accept_inexact(on_mismatch, problem, "Resume from the end of an epoch")
 
-    def _is_cycled(self, trainer: Trainer) -> bool:
-        """Return whether the Trainer is within an epoch that is longer than our loader."""
-        if len(internals.train_loaders(trainer)) < 2 or trainer.is_last_batch:
-            return False
-        shortest = min(map(len, _samplers_in_use(trainer)), default=math.inf)
-        return shortest < trainer.num_training_batches and internals.batches_in_epoch(trainer) > 0
+    # Training
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not (self.run and self._has_our_module(trainer)):
+            return
+        cursor, self._is_starting_epoch = self.run.committed.cursor, False
+        if sampler := self._find_sampler(trainer):
+            run = self._start_epoch(trainer, sampler)
+            if weights := self._data.pending.take_weights():
+                run.prepare_reweight(weights)()
+            if run.steering.next_due(run.segment_start) is not None:
+                internals.install_skipper(trainer, self)
+            if trainer.lr_scheduler_configs and not run.layout.buckets:
+                warn_of_uneven_epochs(run)
+        self._check_loaders(trainer)
+        if state := self._loaded_state:
+            internals.restore_monitored(trainer, state.get("monitored") or state.get("plateau", {}))
+            if "validated" in state:
+                internals.skip_validation(trainer, until=state["validated"])
+        if self._is_loop_rewritten:
+            internals.start_at_batch(trainer, self.run.plan.batch_idx(self.run.layout, cursor))
+        self._loaded_state, self._is_loop_rewritten = None, False
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._is_starting_epoch = True
-        if self._global_step is not None:
-            self._follow(trainer)
+        if self.training_run and (sampler := self._find_sampler(trainer)):
+            self._start_epoch(trainer, sampler)
+
+    def apply_due(self, trainer: Trainer) -> int:
+        """Apply the coming optimizer step's stages and skips, and return the batches skipped."""
+        assert self.run is not None
+        before = self.run.segment_start
+        skipped = self.run.apply_due(trainer.global_step)
+        if self.run.segment_start.timeline is not before.timeline:
+            self._length.update_running_epoch(trainer)
+        return skipped
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self._is_starting_epoch = False
-        if self.tracker:
-            self.tracker.begin_step()
+        if self.run:
+            self.run.begin_step()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if self._global_step is not None:
-            if trainer.global_step != self._global_step or trainer.is_last_batch:
-                self._commit(trainer, inside_step=True)
+        run = self.training_run
+        if run and (trainer.global_step != run.committed_step or trainer.is_last_batch):
+            self._commit(trainer, run, inside_step=True)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validated_step = trainer.global_step
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._validated_batch = internals.read_counters(trainer, inside_step=False).batches
+            self._validated_batch = internals.read_counters(trainer).batches
 
     def is_validated(self, trainer: Trainer) -> bool:
+        """Return whether validation has run since the last optimizer step."""
         return self._validated_step == trainer.global_step
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._global_step is None:
-            return
-        out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
-        if trainer.is_last_batch or not (trainer.should_stop or out_of_steps):
-            self._commit(trainer, inside_step=False)
-            self.follow_length(trainer)
+        # Lightning also calls this hook when it stops in the middle of an epoch.
+        is_stopping = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        if self.training_run and (trainer.is_last_batch or not is_stopping):
+            self._commit(trainer, self.training_run, inside_step=False)
+            self.update_epoch_length(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._global_step = None
-        internals.before_each_batch(trainer, None)
+        if self.run:
+            self.run.stop_training()
+        internals.remove_skipper(trainer)
         # A state that was loaded in mid-run came too late for this `fit`, and is not for the next.
-        self._data.take_loaded()
+        self._data.pending.take_state()
 
     def on_exception(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        internals.before_each_batch(trainer, None)
+        internals.remove_skipper(trainer)
         if is_distributed():
             internals.guard_barrier(trainer, report_failure())
 
-    def _keep_seed(self) -> None:
-        """Give the module this run's seed again, if another Trainer has since had it."""
-        if self.tracker:
-            self._data.set_seed(self.seed)
+    def _has_our_module(self, trainer: Trainer) -> bool:
+        return internals.datamodule_of(trainer) is self.module
 
-    def _is_ours(self, trainer: Trainer) -> bool:
-        return trainer.datamodule is self.module  # type: ignore[attr-defined]
+    def _find_sampler(self, trainer: Trainer) -> TrainingSampler | None:
+        # If a subclass hides the loader in a wrapper, the latest one is the best guess.
+        return next(iter(training_samplers(trainer)), self._data.latest_sampler)
 
-    def _forget(self) -> None:
-        self.tracker = self._counters = self._global_step = None
-        self._is_loop_rewritten, self._loaded = False, None
-        self._due, self._validated_batch = Due(), 0
+    def _start_run(self, position: Position) -> TrainerRun:
+        """Replace the run by one that stands at a position, and has no loader yet."""
+        run = TrainerRun(self._make_steering(), self._data.codec, position)
+        self.run = self._data.trainer_run = run
+        return run
 
-    def _commit(self, trainer: Trainer, *, inside_step: bool) -> None:
-        assert self.tracker is not None
-        self.tracker.commit(
-            trainer.global_step, ends_epoch=trainer.is_last_batch or not inside_step
-        )
+    def _reset(self) -> None:
+        if self._data.trainer_run is self.run:
+            self._data.trainer_run = None
+        self.run = self._counters = self._loaded_state = None
+        self._due, self._validated_batch, self._is_loop_rewritten = DueWork(), 0, False
+
+    def _start_epoch(self, trainer: Trainer, sampler: TrainingSampler) -> TrainerRun:
+        """Start the Trainer's epoch on the sampler that it really uses, which may be a new one."""
+        assert self.run is not None
+        if sampler.run is not self.run:
+            self.run = sampler.hand_to_trainer(self.run.committed)
+        run, epoch = self.run, trainer.current_epoch
+        run.start_training(partial(_find_step_rate, trainer))
+        limit = self._length.find_limit(trainer, run, run.committed.cursor.in_epoch(epoch))
+        run.start_epoch(epoch, trainer.global_step, limit)
+        self._length.update_running_epoch(trainer)
+        return run
+
+    def _commit(self, trainer: Trainer, run: TrainerRun, *, inside_step: bool) -> None:
         self._counters = internals.read_counters(trainer, inside_step=inside_step)
-        # Last, so that a signal handler which saves in between commits again.
-        self._global_step = trainer.global_step
-
-    def _load(self, trainer: Trainer, state: Mapping[str, Any]) -> Position:
-        self._data.adopt_seed(state)
-        self._mixture = _signature(self._data)
-        if any(each.plan.mixture is not self._data.mixture for each in _samplers_in_use(trainer)):
-            internals.reload_train_loader(trainer)
-        position = resumed(state, self._data.codec, self._new_sampler().steering)
-        self._counters = internals.Counters(**state["trainer"]) if "trainer" in state else None
-        self._held_out = never_trained_on(self._data.mixture, state)
-        return position
-
-    def _settle(self, trainer: Trainer, position: Position) -> tuple[int, bool]:
-        """Hold a position for the coming `fit`. Gives its epoch, and whether that is begun."""
-        sampler = self._new_sampler()
-        cursor = (position := self._with_asked(position, sampler)).cursor
-        whole = sampler.plan.steps(sampler.layout, cursor)
-        runs = internals.limited(trainer, whole)
-        if cursor.position and sampler.plan.batch_idx(sampler.layout, cursor) >= runs:
-            position = position.at_epoch(cursor.epoch + 1)
-        self.tracker, self._is_loop_rewritten = Tracker(position, is_held=True), True
-        self.follow_length(trainer)
-        return position.cursor.epoch, position.cursor.position > 0
-
-    def _in_use(self, trainer: Trainer) -> TrainingSampler | None:
-        # A subclass may have wrapped the loader, and then the last one made is the best guess.
-        return next(_samplers_in_use(trainer), self._data.sampler)
-
-    def _follow(self, trainer: Trainer) -> TrainingSampler | None:
-        """Share the tracker with the loader that the Trainer really uses. That may be new."""
-        sampler = self._in_use(trainer)
-        self.tracker = self.tracker or Tracker(Position())
-        if sampler and sampler.tracker is not self.tracker:
-            start = sampler.steering.localized(self.tracker.committed or self.tracker.start)
-            self.tracker = sampler.tracker = Tracker(start, is_held=True)
-        position = self.tracker.committed or self.tracker.start
-        cursor = position.cursor.in_epoch(trainer.current_epoch)
-        whole = sampler.plan.steps(sampler.layout, cursor) if sampler else 0
-        runs, limit = trainer.num_training_batches, trainer.limit_train_batches
-        if sampler and self._sets_length(trainer, sampler, cursor):
-            runs = internals.limited(trainer, whole)
-            # A change may lengthen the epoch.
-            most = limit if isinstance(limit, int) else runs if limit < 1 else None
-        else:
-            most = int(runs) if runs < whole else None
-        rate = self._rated(trainer, position).timeline.rate
-        self.tracker.hold_at(cursor.epoch, trainer.global_step, rate, most)
-        self._set_length(trainer)
-        return sampler
-
-    def pass_over(self, trainer: Trainer) -> int:
-        """The stages and skips of the coming optimizer step. Gives the batches skipped."""
-        sampler, step = self._in_use(trainer), trainer.global_step
-        assert sampler is not None
-        tracker, steering = sampler.tracker, sampler.steering
-        if (due := steering.next_due(tracker.latest)) is None or due > step:
-            return 0
-        before = tracker.latest.timeline.skipped
-        tracker.amended(lambda at, _: steering.with_due(self._rated(trainer, at), step), steering)()
-        self._set_length(trainer)
-        return tracker.latest.timeline.skipped - before
-
-    def _rated(self, trainer: Trainer, position: Position) -> Position:
-        """Only its recent steps tell how a model steps that does so itself."""
-        rate, paces = (trainer.accumulate_grad_batches, 1), position.timeline.paces
-        if trainer.lightning_module and not trainer.lightning_module.automatic_optimization:
-            rate = max(pace[2:] for pace in (Pace(), *paces.latest[-3:]) if pace.steps)
-            rate = rate if trainer.global_step else (1, len(trainer.optimizers) or 1)
-        return replace(position, timeline=replace(position.timeline, rate=rate))
-
-    def _with_asked(self, position: Position, sampler: TrainingSampler) -> Position:
-        if not (asked := self._data.asked):
-            return position
-        return sampler.steering.reweighted(position, asked, "weights", False)
-
-    def follow_length(self, trainer: Trainer) -> None:
-        """A change can alter an epoch's size, or under `per_source` its short batches."""
-        self._set_length(trainer)
-        for sampler in _samplers_in_use(trainer):
-            cursor = self.position.cursor if self.position else Cursor(sampler.epoch)
-            if not self._sets_length(trainer, sampler, cursor):
-                if sampler.plan.steps(sampler.layout, cursor) != len(sampler):
-                    internals.reload_train_loader(trainer)
-
-    def _set_length(self, trainer: Trainer) -> None:
-        """Buckets differ in number from epoch to epoch, and they or quotas after a change."""
-        for sampler in _samplers_in_use(trainer) if self.tracker else ():
-            position = sampler.tracker.latest
-            is_running = sampler.tracker.is_held and position.cursor.epoch == trainer.current_epoch
-            if is_running and self._sets_length(trainer, sampler, position.cursor):
-                whole = sampler.plan.steps(sampler.layout, position.cursor)
-                internals.set_epoch_length(trainer, min(whole, position.timeline.limit or whole))
-
-    def _sets_length(self, trainer: Trainer, sampler: TrainingSampler, cursor: Cursor) -> bool:
-        """Once it has, it must go on to. Beside other loaders, ours does not say the length."""
-        self._has_set_length |= (
-            sampler.plan.batcher(sampler.layout, cursor).steps_before is not None
-        )
-        return self._has_set_length and len(internals.train_loaders(trainer)) == 1
+        run.commit(trainer.global_step, ends_epoch=trainer.is_last_batch or not inside_step)
 
 
-def _signature(data: Data) -> dict[str, Any]:
+def estimate_steps(trainer: Trainer) -> int | None:
+    """Return the optimizer steps of a run with buckets, or None if Lightning's estimate holds."""
+    resume = ExactResume.find(trainer)
+    if not (resume and resume.module is internals.datamodule_of(trainer)):
+        return None
+    plan, layout = (steering := resume.steering()).plan, steering.layout
+    if not layout.buckets or plan.repeats_first_epoch or (trainer.max_epochs or 0) <= 0:
+        return None
+    if not (layout.buckets.max_total or plan.mixture.config.batching == "per_source"):
+        return None
+    return count_steps(trainer, Steering(plan, layout))
+
+
+def _find_step_rate(trainer: Trainer, position: Position) -> StepRate:
+    """Return how many batches make how many optimizer steps."""
+    model = trainer.lightning_module
+    if not model or model.automatic_optimization:
+        return trainer.accumulate_grad_batches, 1
+    # Under manual optimization, only the recent steps can tell.
+    if not trainer.global_step:
+        return 1, len(trainer.optimizers) or 1
+    recent = (Pace(), *position.timeline.paces.latest[-3:])
+    return max((pace.batches, pace.steps) for pace in recent if pace.steps)
+
+
+def _is_loader_cycled(trainer: Trainer) -> bool:
+    """Return whether the Trainer is within an epoch that is longer than our loader."""
+    if len(internals.train_loaders(trainer)) < 2 or trainer.is_last_batch:
+        return False
+    shortest = min(map(len, training_samplers(trainer)), default=math.inf)
+    return shortest < trainer.num_training_batches and internals.batches_in_epoch(trainer) > 0
+
+
+def _read_due_work(state: Mapping[str, Any]) -> DueWork:
+    # An earlier release saved `plateau` in place of `due`.
+    return DueWork(**state.get("due", {"epoch_schedulers": bool(state.get("plateau"))}))
+
+
+def _make_signature(data: Data) -> dict[str, Any]:
     """Describe a mixture, with the first rows that each stream's filter leaves out."""
     streams = (s.name for s in data.plan.sources.values() if isinstance(s, StreamedSource))
     left_out = {name: data.codec.probe(name).left_out for name in streams}
     return {**data.codec.signature, "left out": left_out}
-
-
-def _warn_of_uneven_epochs(sampler: TrainingSampler) -> None:
-    plan = sampler.plan
-    eras = plan.course(Cursor()).schedule.eras
-    steps = {era: plan.steps(sampler.layout, Cursor(era)) for era in eras}
-    if len(set(steps.values())) > 1:
-        warn(
-            "Under batching: per_source this schedule changes the steps in an epoch ("
-            f"{listing(f'{count:,} from epoch {era}' for era, count in steps.items())}), but "
-            "estimated_stepping_batches assumes the first epoch's. Size a learning-rate schedule "
-            "from max_steps."
-        )
-
-
-def _samplers_in_use(trainer: Trainer) -> Iterator[TrainingSampler]:
-    used = (getattr(loader, "sampler", None) for loader in internals.train_loaders(trainer))
-    return (sampler for sampler in used if isinstance(sampler, TrainingSampler))

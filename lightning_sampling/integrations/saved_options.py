@@ -1,4 +1,8 @@
-"""A module's options as plain data for a checkpoint, without secrets or objects."""
+"""Turns a module's options into plain data for a checkpoint, without secrets, objects or rows.
+
+An option that holds any of those is left out whole. The checkpoint notes which it was, so that
+`load_from_checkpoint` can ask for it.
+"""
 
 import numbers
 import os
@@ -10,14 +14,15 @@ from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.redaction import is_secret, without_secrets
 
 _UNSAVED = "_unsaved"
-"""By option that is left out, the places in it that could not be saved."""
+"""The key of the note that lists, for each option that is left out, the paths at fault."""
 
 
-def saved_options(given: Mapping[str, Any]) -> dict[str, Any]:
+def select_saved_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that can be saved, with a note of those that cannot."""
     saved, unsaved = {}, {}
     for option, value in given.items():
         places: list[str] = []
-        copied = _copied(value, (option,), False, places)
+        copied = _to_plain(value, (option,), False, places)
         if places:
             unsaved[option] = places[:4]
         else:
@@ -26,7 +31,7 @@ def saved_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_restored(options: dict[str, Any]) -> None:
-    """Takes the note of what was left out away, and raises unless that has been given again."""
+    """Remove the note of unsaved options, and raise unless each of them has been given again."""
     missing = {k: v for k, v in options.pop(_UNSAVED, {}).items() if options.get(k) is None}
     if missing:
         places = listing(place for places in missing.values() for place in places)
@@ -36,15 +41,18 @@ def check_restored(options: dict[str, Any]) -> None:
         )
 
 
-def _copied(value: Any, path: tuple[Any, ...], is_passed_on: bool, places: list[str]) -> Any:
-    """`is_passed_on` says that it goes to another library, which may take it for a credential."""
+def _to_plain(value: Any, path: tuple[Any, ...], is_passed_on: bool, places: list[str]) -> Any:
+    """Return a plain copy of a value, and add to `places` each path that cannot be saved.
+
+    `is_passed_on` says that the value goes to another library, which may take it for a credential.
+    """
     value = plain(value, where := ".".join(map(str, path)))
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if type(value) is dict and all(type(key) in (str, int) for key in value):
         is_passed_on |= "_target_" in value or (len(path) == 3 and path[2] == "load")
-        return {k: _copied(v, (*path, k), is_passed_on, places) for k, v in value.items()}
+        return {k: _to_plain(v, (*path, k), is_passed_on, places) for k, v in value.items()}
     if type(value) in (list, tuple) and not _holds_rows(value, path, is_passed_on):
-        return [_copied(v, (*path, at), is_passed_on, places) for at, v in enumerate(value)]
+        return [_to_plain(v, (*path, at), is_passed_on, places) for at, v in enumerate(value)]
     if isinstance(value, str):
         is_credential = is_passed_on and any(map(is_secret, path[2:] or path))
         if not is_credential and without_secrets(value) == value:
@@ -61,6 +69,7 @@ def _copied(value: Any, path: tuple[Any, ...], is_passed_on: bool, places: list[
 
 
 def _holds_rows(value: Any, path: tuple[Any, ...], is_passed_on: bool) -> bool:
+    """Return whether a list in the options is a dataset's rows, and not a list of paths."""
     if path[0] != "sources" or is_passed_on:
         return False
     if len(path) == 2:

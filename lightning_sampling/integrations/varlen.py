@@ -1,4 +1,8 @@
-"""Give packed batches the keys that the Trainer's model needs, and warn if they will not do."""
+"""Gives packed batches the keys that keep their documents apart in the Trainer's model.
+
+Flash attention and some other kernels need `cu_seq_lens_q` and its companions, and other models
+reject them. If the documents would see each other all the same, there is a warning.
+"""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -15,8 +19,11 @@ from lightning_sampling.lm.batch import VARLEN_KEYS, LanguageModelBatch
 _FLASH_PACKAGES = ("flash_attn", "flash_attn_interface", "flash_attn_3")
 
 
-class Varlen:
-    """Asks at the first packed batch: the model may be made as late as `configure_model`."""
+class VarlenKeys:
+    """Adds the keys to each packed batch.
+
+    It looks at the model only at the first batch, since `configure_model` may make the model late.
+    """
 
     def __init__(self, varlen: bool | None, running_trainer: Callable[[], Trainer | None]) -> None:
         self._varlen, self._running_trainer = varlen, running_trainer
@@ -41,6 +48,7 @@ class Varlen:
         return batch.with_keys(self._keys[module])
 
     def _keys_without_model(self, rows: int) -> tuple[str, ...]:
+        """Return the keys that `lm.varlen` alone asks for, where there is no model to look at."""
         if self._varlen is None and rows > 1 and not self._has_warned:
             self._has_warned = True
             if any(map(_is_installed, _FLASH_PACKAGES)):
@@ -56,28 +64,29 @@ def _is_installed(package: str) -> bool:
     try:
         return find_spec(package) is not None
     except ValueError:
-        # It is imported already, without a spec.
+        # The package is imported already, and has no spec.
         return True
 
 
 def _warn_of_leaks(module: LightningModule, keys: tuple[str, ...]) -> None:
     for model in models.transformers_models(module):
-        leaks = None if _is_sharded(module) else _trial(module, model, keys)
+        leaks = None if _is_sharded(module) else _try_for_leaks(module, model, keys)
         if leaks or (leaks is None and models.may_leak(model, keys)):
             warn(models.leak_message(model, "lets" if leaks else "may let", keys))
 
 
-def _trial(module: LightningModule, model: nn.Module, keys: tuple[str, ...]) -> bool | None:
+def _try_for_leaks(module: LightningModule, model: nn.Module, keys: tuple[str, ...]) -> bool | None:
+    """Run a model, and return whether packed documents see each other, or None if it cannot run."""
     try:
         with module.trainer.precision_plugin.forward_context():
             return models.leaks(model, keys)
     except Exception:
-        # It needs other inputs than a batch's, and the step knows which.
+        # The model needs other inputs than a batch has, and only the training step knows which.
         return None
 
 
 def _is_sharded(module: LightningModule) -> bool:
-    """Then a part of the module cannot be run by itself, or by one rank alone."""
+    """Return whether the module is sharded, so that one rank cannot run a part of it alone."""
     names = {base.__name__ for base in type(module.trainer.strategy).__mro__}
     if names.isdisjoint(("SingleDeviceStrategy", "DDPStrategy")) or "DeepSpeedStrategy" in names:
         return True

@@ -1,51 +1,78 @@
-"""Keep a loader in step with the Trainer when something between them reads ahead.
+"""Keeps a loader in step with the Trainer when a wrapper between them reads ahead.
 
-XLA's loader does, in a thread that starts before the epoch is set. So the wrapper is wrapped in
-turn. It is then started late, and a batch counts as handed out only when the Trainer takes it.
+XLA's loader reads ahead, in a thread that starts before the epoch is set, and so may a wrapper from
+a subclass's `train_dataloader`. We wrap such a wrapper in turn. It then starts late, and a batch
+counts as yielded only when the Trainer takes it:
+
+    Trainer <- _FollowedWrapper <- the wrapper that reads ahead <- SamplingLoader
 """
 
 from collections.abc import Callable, Iterator, Sized
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
 from lightning_sampling.errors import warn
-from lightning_sampling.integrations.lightning_internals import loader_sources
-from lightning_sampling.loading.loader import Relay, SamplingLoader
+from lightning_sampling.integrations import lightning_internals as internals
+from lightning_sampling.loading.loader import ReadAheadQueue, SamplingLoader
 from lightning_sampling.loading.samplers import StepSampler, TrainingSampler
 
-_MOST_WRAPPERS = 3
+_MAX_WRAPPER_DEPTH = 3
 
 
 def follow_wrappers(trainer: Trainer) -> None:
+    """Have the Trainer follow any wrapper that a hook or its strategy puts around our loaders."""
     strategy = trainer.strategy
-    if not isinstance(strategy.process_dataloader, _Process):
-        strategy.process_dataloader = _Process(strategy.process_dataloader)  # type: ignore[method-assign]
-    for source in loader_sources(trainer):
-        source.dataloader = partial(_from_hook, source)
+    if not isinstance(strategy.process_dataloader, _ProcessAndFollow):
+        strategy.process_dataloader = _ProcessAndFollow(strategy.process_dataloader)  # type: ignore[method-assign]
+    internals.transform_hook_loaders(trainer, _delay_wrappers)
 
 
-def _from_hook(source: Any) -> Any:
-    return _unstarted(type(source).dataloader(source))
+def sampler_of(loader: Any) -> StepSampler | None:
+    """Return the sampler of one of our loaders, or of a wrapper that is followed step by step."""
+    if isinstance(loader, _FollowedWrapper):
+        return loader.sampler
+    return loader.step_sampler if isinstance(loader, SamplingLoader) else None
 
 
-def _unstarted(value: Any) -> Any:
+def training_samplers(trainer: Trainer) -> list[TrainingSampler]:
+    """Return the samplers of those of a Trainer's training loaders that we can follow."""
+    samplers = map(sampler_of, internals.train_loaders(trainer))
+    return [sampler for sampler in samplers if isinstance(sampler, TrainingSampler)]
+
+
+def loaders_in(value: Any, depth: int = _MAX_WRAPPER_DEPTH) -> set[SamplingLoader]:
+    """Return our loaders that an iterable is, or holds in its attributes."""
+    if isinstance(value, SamplingLoader):
+        return {value}
+    found: set[SamplingLoader] = set()
+    if depth and hasattr(type(value), "__iter__"):
+        for attribute in getattr(value, "__dict__", {}).values():
+            found |= loaders_in(attribute, depth - 1)
+    return found
+
+
+def _delay_wrappers(value: Any) -> Any:
+    """Return what a loader hook gave, with each wrapper of our loaders in a `_DelayedWrapper`."""
     if type(value) is dict:
-        return {key: _unstarted(held) for key, held in value.items()}
+        return {key: _delay_wrappers(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_unstarted, value))
-    if hasattr(type(value), "flattened"):  # The CombinedLoader of either namespace.
-        value.flattened = _unstarted(value.flattened)
-    elif not isinstance(value, DataLoader | _InStep | _Unstarted):
-        return _Unstarted(value) if set(loaders_in(value)) else value
-    return value
+        return type(value)(map(_delay_wrappers, value))
+    if hasattr(type(value), "flattened"):  # It is the CombinedLoader of either namespace.
+        value.flattened = _delay_wrappers(value.flattened)
+        return value
+    if isinstance(value, DataLoader | _FollowedWrapper | _DelayedWrapper):
+        return value
+    return _DelayedWrapper(value) if loaders_in(value) else value
 
 
-class _Unstarted:
-    """Lightning calls `iter` just to see that it can, and a thread that started then would go on
-    handing out batches beside the real iteration."""
+class _DelayedWrapper:
+    """Starts a wrapper at its first batch, and not when `iter` is called.
+
+    Lightning calls `iter` just to see that it can. A thread that started then would go on taking
+    batches beside the real iteration.
+    """
 
     def __init__(self, wrapper: Any) -> None:
         self.wrapper = wrapper
@@ -57,23 +84,25 @@ class _Unstarted:
         yield from self.wrapper
 
 
-class _Process:
+class _ProcessAndFollow:
+    """Replaces a strategy's `process_dataloader`, and follows the wrapper that comes out of it."""
+
     def __init__(self, process: Callable[[Any], Any]) -> None:
         self._process = process
 
     def __call__(self, dataloader: Any) -> Any:
-        if isinstance(dataloader, _InStep):
+        if isinstance(dataloader, _FollowedWrapper):
             return dataloader
-        if isinstance(dataloader, _Unstarted):
+        if isinstance(dataloader, _DelayedWrapper):
             dataloader = dataloader.wrapper
-        processed, loaders = self._process(dataloader), set(loaders_in(dataloader))
+        processed, loaders = self._process(dataloader), loaders_in(dataloader)
         if not loaders or isinstance(processed, SamplingLoader):
             return processed
         loader, *others = loaders
-        # With another length, its batches are not ours one for one.
+        # A wrapper of another length does not have one batch for each of ours.
         if not others and isinstance(processed, Sized) and len(processed) == len(loader):
-            return _InStep(processed, loader)
-        if any(isinstance(each.steps, TrainingSampler) for each in loaders):
+            return _FollowedWrapper(processed, loader)
+        if any(isinstance(each.step_sampler, TrainingSampler) for each in loaders):
             warn(
                 f"train_dataloader: {type(processed).__name__} cannot be followed step by step, so "
                 "data.origin may be another batch's, a stream may repeat or skip rows, and a "
@@ -83,10 +112,12 @@ class _Process:
         return processed
 
 
-class _InStep:
+class _FollowedWrapper:
+    """Yields a wrapper's batches, and records each with our loader only as the Trainer takes it."""
+
     def __init__(self, wrapper: Any, loader: SamplingLoader) -> None:
-        self._wrapper, self._loader, self.sampler = wrapper, loader, loader.steps
-        if isinstance(loader.steps, TrainingSampler):
+        self._wrapper, self._loader, self.sampler = wrapper, loader, loader.step_sampler
+        if isinstance(self.sampler, TrainingSampler):
             self.state_dict, self.load_state_dict = loader.state_dict, loader.load_state_dict
 
     def __getattr__(self, name: str) -> Any:
@@ -96,31 +127,15 @@ class _InStep:
         return len(self._wrapper)
 
     def __iter__(self) -> Iterator[Any]:
-        relay = Relay()
+        queue = ReadAheadQueue()
         while True:
-            self._loader.relay = relay
-            relay.waiting.clear()
+            self._loader.read_ahead = queue
+            queue.unrecorded.clear()
             for batch in self._wrapper:
-                # What was read ahead of an amendment is drained, so that the wrapper ends.
-                if not relay.is_stale:
-                    if relay.waiting:
-                        relay.waiting.popleft()()
-                    yield batch
-            if not relay.is_stale:
+                if queue.is_stale():
+                    continue  # Batches from before a change are drained, so that the wrapper ends.
+                if queue.unrecorded:
+                    queue.unrecorded.popleft()()
+                yield batch
+            if not queue.is_stale():
                 return
-
-
-def sampler_of(loader: Any) -> StepSampler | None:
-    """Return the sampler of one of our loaders, or of a wrapper that is followed step by step."""
-    if isinstance(loader, _InStep):
-        return loader.sampler
-    return loader.steps if isinstance(loader, SamplingLoader) else None
-
-
-def loaders_in(value: Any, depth: int = _MOST_WRAPPERS) -> Iterator[SamplingLoader]:
-    """Give our loaders among an iterable and its attributes."""
-    if isinstance(value, SamplingLoader):
-        yield value
-    elif depth and hasattr(type(value), "__iter__"):
-        for held in getattr(value, "__dict__", {}).values():
-            yield from loaders_in(held, depth - 1)

@@ -1,4 +1,8 @@
-"""The `DataLoader`: tasks go to the workers, and batches come back with their receipts."""
+"""The `DataLoader`, which sends tasks to its workers and yields the batches that come back.
+
+Workers hold no position. A batch moves the run only when it is yielded, so prefetching never moves
+a checkpoint. After a reweight or a skip, the loader drops what was read ahead and sends new tasks.
+"""
 
 import os
 import weakref
@@ -17,57 +21,72 @@ from lightning_sampling.loading.bad_rows import BadRowCounter, BatchFailures, go
 from lightning_sampling.loading.bundles import MOST_STEPS, Bundles, Rounds
 from lightning_sampling.loading.origin import LatestOrigin
 from lightning_sampling.loading.reader import BatchReader
-from lightning_sampling.loading.samplers import SampleNumbers, Steps, StepSampler, TrainingSampler
+from lightning_sampling.loading.samplers import (
+    SampleNumbers,
+    StepSampler,
+    TaskFeed,
+    TrainingSampler,
+)
 from lightning_sampling.loading.tasks import Receipts, Task
 from lightning_sampling.loading.transport import for_sending
 from lightning_sampling.plan.integers import make_key
 
 
 @dataclass
-class Relay:
-    """The loader stops at an amendment, and goes on from it when iterated with the same relay."""
+class ReadAheadQueue:
+    """Lets a wrapper read ahead of the training steps without moving the run.
 
-    waiting: deque[Callable[[], None]] = field(default_factory=deque)
-    """A batch counts as handed out only when its entry is called."""
-    steps: Steps | None = None
+    A loader that is given this queue does not record the batches that it yields. It stops when its
+    tasks change, and goes on from there when it is iterated with the same queue again.
+    """
 
-    @property
+    unrecorded: deque[Callable[[], None]] = field(default_factory=deque)
+    """For each batch that was read ahead, a function that records it as yielded."""
+    feed: TaskFeed | None = None
+
     def is_stale(self) -> bool:
-        return self.steps is not None and self.steps.is_amended()
+        """Return whether the batches that were read ahead are no longer the ones to come."""
+        return self.feed is not None and self.feed.is_stale()
 
 
 class SamplingLoader(DataLoader[Any]):
-    """Lightning rebuilds a loader from its arguments to swap the sampler, in `predict` and under
-    `overfit_batches`. The order must stay ours, so what it passes in `swapped` decides nothing."""
+    """Yields the batches of a `StepSampler`, and keeps `data.origin` and the run up to date.
+
+    In `predict` and under `overfit_batches`, Lightning rebuilds a loader from the attributes that
+    are named as its arguments, in order to swap the sampler. The order must stay ours, so the
+    arguments in `swapped` decide nothing.
+    """
 
     dataset: BatchReader
     batch_sampler: Any
-    _iterations = 0
-    _end_workers: Any = staticmethod(lambda: None)
-    relay: Relay | None = None
-    """Set by one who reads ahead of the steps, for the next iteration."""
+    read_ahead: ReadAheadQueue | None = None
+    """A wrapper that reads ahead sets this before each iteration."""
+    _iterations_begun = 0
+    _stop_persistent_workers: Callable[[], Any] | None = None
 
     def __init__(
         self,
         dataset: BatchReader,
-        steps: StepSampler,
-        latest: LatestOrigin,
+        step_sampler: StepSampler,
+        latest_origin: LatestOrigin,
         config: Config,
-        finish: Callable[[Any], Any],
+        finish_batch: Callable[[Any], Any],
         **swapped: Any,
     ) -> None:
-        self.steps, self.config, self.latest, self.finish = steps, config, latest, finish
-        has_streams = steps.has_streams
+        self.step_sampler, self.latest_origin = step_sampler, latest_origin
+        self.config, self.finish_batch = config, finish_batch
+        has_streams = step_sampler.has_streams
         # A worker that lives on keeps its streams open for the next epoch.
         persists = has_streams if config.persistent_workers is None else config.persistent_workers
-        may_bundle = config.num_workers > 0 and not config.prefetch_factor
+        may_chunk = config.num_workers > 0 and not config.prefetch_factor
         # A stream gives its samples a window at a time, so its workers must be further ahead.
-        least = 4 if has_streams and may_bundle else 1
-        self._bundles = Bundles(max(config.num_workers, 1), least, MOST_STEPS if may_bundle else 1)
+        min_steps = 4 if has_streams and may_chunk else 1
+        max_steps = MOST_STEPS if may_chunk else 1
+        self._chunks = Bundles(max(config.num_workers, 1), min_steps, max_steps)
         super().__init__(
             dataset,
             batch_size=None,
-            sampler=steps,
+            sampler=step_sampler,
             collate_fn=for_sending,
             num_workers=config.num_workers,
             pin_memory=config.pin_memory,
@@ -77,96 +96,117 @@ class SamplingLoader(DataLoader[Any]):
             generator=torch.Generator(),
         )
         numbers = swapped.get("batch_sampler")
-        if getattr(numbers, "sampler", None) is not steps:
-            numbers = SampleNumbers(steps, steps.layout.batch_size, steps.drop_last)
-        # A DataLoader refuses to have this set.
+        if getattr(numbers, "sampler", None) is not step_sampler:
+            batch_size = step_sampler.layout.batch_size
+            numbers = SampleNumbers(step_sampler, batch_size, step_sampler.drop_last)
+        # A DataLoader refuses to have this attribute set in the usual way.
         vars(self)["batch_sampler"] = numbers
-        if isinstance(steps, TrainingSampler):
-            # Attributes and not methods, because Fabric's wrapper takes over only attributes.
-            self.state_dict, self.load_state_dict = steps.state_dict, steps.load_state_dict
+        if isinstance(step_sampler, TrainingSampler):
+            # These are attributes and not methods, because Fabric's wrapper copies only attributes.
+            self.state_dict = step_sampler.state_dict
+            self.load_state_dict = step_sampler.load_state_dict
+
+    def __len__(self) -> int:
+        return len(self.step_sampler)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # This is a generator because Lightning calls `iter` before `set_epoch`, and the workers
+        # must start after that.
+        sampler = self.step_sampler
+        read_ahead, self.read_ahead = self.read_ahead, None
+        sampler.check_ranks()
+        feed = read_ahead.feed if read_ahead and read_ahead.feed else sampler.begin_iteration()
+        iteration = self._iterations_begun = self._iterations_begun + 1
+        self._seed_workers()
+        record = self._make_recorder(feed)
+        rounds, is_stale = Rounds(self._chunks, super().__iter__), True
+        while is_stale:
+            tasks = feed.remaining_tasks()
+            if self.dataset.admit(feed.sources, self.config):
+                # A source was turned on, and the workers that are running do not have it.
+                rounds, self._iterator = Rounds(self._chunks, super().__iter__), None
+            is_stale = False
+            for task, (batch, receipts, failures) in self._read(tasks, rounds, feed.turn):
+                if read_ahead is None:
+                    record(task, receipts, failures)
+                else:
+                    read_ahead.feed = feed
+                    read_ahead.unrecorded.append(partial(record, task, receipts, failures))
+                yield self.finish_batch(batch)
+                if self.persistent_workers and iteration != self._iterations_begun:
+                    raise SamplingError(
+                        "This loader was iterated again while in use, which took its persistent "
+                        "workers. To look at a batch, make another loader with train_dataloader()."
+                    )
+                if feed.is_stale():
+                    # A wrapper that reads ahead must first drop its batches, and then asks again.
+                    is_stale = read_ahead is None
+                    break
+        feed.finish()
+
+    def _seed_workers(self) -> None:
+        sampler = self.step_sampler
+        if isinstance(sampler, TrainingSampler):
+            # A state may have brought another seed since the loader was made.
+            self.config = replace(self.config, seed=sampler.plan.mixture.config.seed)
+        assert self.generator is not None
+        key = make_key(self.config.seed, "workers", sampler.epoch, sampler.rank)
+        self.generator.manual_seed(key)
+
+    def _read(self, tasks: Iterator[Task], rounds: Rounds, turn: int) -> Iterator[tuple[Task, Any]]:
+        """Return each task with its result, which the workers read if there are any."""
+        if not (self.num_workers or self.pin_memory):
+            return ((task, self.dataset.read(task)) for task in tasks)
+        if self.config.batching != "per_source":
+            # This is built before the fork, so that the workers share it.
+            self.dataset.gather_for(None)
+        return rounds.run(tasks, turn)
+
+    def _make_recorder(self, feed: TaskFeed) -> Callable[[Task, Receipts, BatchFailures], None]:
+        """Return a function that records a batch of this iteration as yielded."""
+        sampler = self.step_sampler
+        # In `predict` the batch sampler is Lightning's, which notes the numbers drawn from it.
+        numbers = None if type(self.batch_sampler) is SampleNumbers else iter(self.batch_sampler)
+        count_bad_rows = BadRowCounter(sampler.plan)
+
+        def record(task: Task, receipts: Receipts, failures: BatchFailures) -> None:
+            # This comes first, so that a batch with one bad row too many does not move the run.
+            count_bad_rows(task, failures)
+            feed.record_batch(task, receipts)
+            indices = next(numbers) if numbers else []
+            if failures and sampler.plan.role != "train":
+                kept = good_samples(task, feed.sources, failures)
+                task = task.evaluated(kept)
+                if indices:
+                    indices[:] = [indices[index] for index in kept]
+            sampler.last_task = task
+            self.latest_origin.set(task, receipts, feed.sources, failures)
+
+        return record
 
     @property
     def _index_sampler(self) -> Bundles:
-        return self._bundles
+        return self._chunks
 
     @property
     def _auto_collation(self) -> bool:
         return False
 
     def _get_iterator(self) -> Any:
-        """Start workers. Those that persist are ended when this loader goes, or starts others."""
-        self._end_workers()
+        """Start workers. Persistent ones are stopped when this loader goes or starts others."""
+        if self._stop_persistent_workers:
+            self._stop_persistent_workers()
         iterator = super()._get_iterator()
         if self.persistent_workers:
-            # Were the iterator collected in a cycle with us, its queues would close first, and
-            # each worker would be waited for until a timeout.
-            self._end_workers = weakref.finalize(self, _end_workers, iterator, os.getpid())
-            self._end_workers.atexit = False
+            # If the iterator were collected in a cycle with this loader, its queues would close
+            # first, and PyTorch would wait 5 seconds for each worker. The finalizer keeps it out.
+            finalizer = weakref.finalize(self, _stop_workers, iterator, os.getpid())
+            finalizer.atexit = False
+            self._stop_persistent_workers = finalizer
         return iterator
 
-    def __len__(self) -> int:
-        return len(self.steps)
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # A generator: Lightning calls `iter` before `set_epoch`, and workers must start after it.
-        sampler, relay, self.relay = self.steps, self.relay, None
-        sampler.check_ranks()
-        if isinstance(sampler, TrainingSampler):
-            # A state may have brought another seed since the loader was made.
-            self.config = replace(self.config, seed=sampler.plan.mixture.config.seed)
-        steps = (relay and relay.steps) or sampler.begin()
-        iteration = self._iterations = self._iterations + 1
-        assert self.generator is not None
-        self.generator.manual_seed(
-            make_key(self.config.seed, "workers", sampler.epoch, sampler.rank)
-        )
-        # In `predict` this is Lightning's, which notes the numbers that are drawn from it.
-        numbers = None if type(self.batch_sampler) is SampleNumbers else iter(self.batch_sampler)
-        count_bad_rows = BadRowCounter(sampler.plan)
-
-        def count(task: Task, receipts: Receipts, failures: BatchFailures) -> None:
-            count_bad_rows(task, failures)  # First: a batch with one too many is not handed out.
-            steps.hand_out(task, receipts)
-            indices = next(numbers) if numbers else []
-            if failures and sampler.plan.role != "train":
-                kept = good_samples(task, steps.sources, failures)
-                task = task.evaluated(kept)
-                indices[:] = [indices[index] for index in kept] if indices else []
-            sampler.last = task
-            self.latest.set(task, receipts, steps.sources, failures)
-
-        rounds, is_amended = Rounds(self._bundles, super().__iter__), True
-        while is_amended:
-            tasks = steps.tasks()
-            if self.dataset.admit(steps.sources, self.config):
-                # Workers that are running do not have the new source.
-                rounds, self._iterator = Rounds(self._bundles, super().__iter__), None
-            results: Iterator[tuple[Task, Any]] = ((t, self.dataset.read(t)) for t in tasks)
-            if self.num_workers or self.pin_memory:
-                if self.config.batching != "per_source":
-                    # Before the fork, so that workers share it and do not each build one.
-                    self.dataset.gather_for(None)
-                results = rounds.run(tasks, steps.turn)
-            is_amended = False
-            for task, (batch, receipts, failures) in results:
-                if relay is None:
-                    count(task, receipts, failures)
-                else:
-                    relay.steps = steps
-                    relay.waiting.append(partial(count, task, receipts, failures))
-                yield self.finish(batch)
-                if self.persistent_workers and iteration != self._iterations:
-                    raise SamplingError(
-                        "This loader was iterated again while in use, which took its persistent "
-                        "workers. To look at a batch, make another loader with train_dataloader()."
-                    )
-                if steps.is_amended():
-                    is_amended = relay is None
-                    break
-        steps.end()
-
-
-def _end_workers(iterator: Any, parent: int) -> None:
+def _stop_workers(iterator: Any, parent_pid: int) -> None:
     # A forked worker has a copy of every loader, and none of their workers are its own.
-    if os.getpid() == parent:
+    if os.getpid() == parent_pid:
         iterator._shutdown_workers()

@@ -1,21 +1,21 @@
-"""Samplers that yield one task for each step of a rank."""
+"""The samplers, which give a loader one task for each step of its rank.
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from fractions import Fraction
-from typing import Any
+A `StepSampler` serves evaluation, where every iteration is the same. A `TrainingSampler` asks its
+`RunState` where an iteration begins, and reports each batch that is yielded back to it.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 from torch.utils.data import DistributedSampler
 
 from lightning_sampling.checkpoint.agreement import count_batch, unconfirmed
-from lightning_sampling.checkpoint.board import Board
 from lightning_sampling.checkpoint.position import Position, Progress, Stint
 from lightning_sampling.checkpoint.ranks import is_distributed
-from lightning_sampling.checkpoint.resuming import resumed
-from lightning_sampling.checkpoint.state import LEFT_TO_TRAINER, StateCodec
+from lightning_sampling.checkpoint.run_state import Accumulator, LoopRun, RunState, TrainerRun
+from lightning_sampling.checkpoint.state import LEFT_TO_TRAINER
 from lightning_sampling.checkpoint.steering import Steering
-from lightning_sampling.checkpoint.tracker import Tracker
 from lightning_sampling.config.options import whole_number
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.loading.tasks import Receipts, Task, tasks
@@ -23,117 +23,27 @@ from lightning_sampling.mixture.plans import Plan, TrainingPlan
 from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.plan.layout import Layout
 
-_MOST_UNCOUNTED = 1 << 15
-"""Samples of all ranks. They are counted in blocks, and whoever saves counts the rest."""
-
-
-class SampleNumbers:
-    """The loader's `batch_sampler`. We read nothing through it, but Lightning asks it for the batch
-    size, reaches `set_epoch` through it, and gives a prediction writer its numbers."""
-
-    def __init__(self, sampler: "StepSampler", batch_size: int, drop_last: bool) -> None:
-        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
-
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        """Samples are numbered through the sources, by name."""
-        sizes = self.sampler.plan.batcher(self.sampler.layout, Cursor(self.sampler.epoch)).samples
-        firsts = np.cumsum(sizes) - sizes
-        return ((firsts[task.sources] + task.draws).tolist() for task in self.sampler)
-
-
-class Steps:
-    """What a loader needs for one iteration. As it stands it serves evaluation."""
-
-    turn = 0
-
-    def __init__(self, sampler: "StepSampler") -> None:
-        self._sampler, self.sources = sampler, sampler.plan.sources
-
-    def tasks(self) -> Iterator[Task]:
-        """Those that remain. `turn` and `sources` are then theirs."""
-        return iter(self._sampler)
-
-    def hand_out(self, task: Task, receipts: Receipts) -> None:
-        pass
-
-    def end(self) -> None:
-        """The caller has asked for a batch after the last."""
-
-    def is_amended(self) -> bool:
-        """Whether the tasks are no longer those to come."""
-        return False
-
-
-class TrainingSteps(Steps):
-    _sampler: "TrainingSampler"
-
-    def __init__(self, sampler: "TrainingSampler", board: Board) -> None:
-        super().__init__(sampler)
-        self._stint, self._tracker, self._board = sampler.next_stint(), sampler.tracker, board
-        self._iteration = self._tracker.begin(self._stint)
-        self._due: tuple[Stint | None, int | None] = None, None
-
-    def tasks(self) -> Iterator[Task]:
-        stint = self._stint = self._iteration.progress.stint
-        self.turn, self.sources = stint.start.turn * bool(stint.start.streams), stint.sources
-        return _tasks(stint, self._sampler.rank)
-
-    def hand_out(self, task: Task, receipts: Receipts) -> None:
-        if unconfirmed:
-            count_batch()
-        stint, done, streams, counted = self._iteration.progress
-        for number, receipt in receipts.items():
-            source, request = stint.sources[number], task.request(number, task.sources == number)
-            streams = {**streams, source.name: streams[source.name].after(request, receipt)}
-            source.notice(receipt, self._sampler.rank)
-        progress = Progress(stint, done + 1, streams, counted)
-        if streams and any(stream.others for stream in streams.values()):
-            if (progress.done - counted) * stint.batcher.layout.global_batch >= _MOST_UNCOUNTED:
-                progress = progress.caught_up()
-            self._board.post(streams, at_once=progress.done == stint.steps)
-        self._iteration.progress, self._tracker.handed_out = progress, self._iteration
-        self._iteration.batches += 1
-
-    def end(self) -> None:
-        self._iteration.has_ended = True
-
-    def is_amended(self) -> bool:
-        stint, done, *_ = self._iteration.progress
-        steering = self._sampler.steering
-        if self._due[0] is not stint:
-            # A Trainer says when an optimizer step is due. Without one, each batch is a step.
-            due = None if self._tracker.is_held else steering.next_due(stint.start)
-            self._due = stint, due and due - stint.start.step
-        if (due := self._due[1]) is not None and due <= done < stint.steps:
-            self._tracker.amended(lambda at, _: steering.with_due(at, at.step), steering)()
-        return self._iteration.progress.stint is not self._stint
+_MAX_UNCOUNTED_SAMPLES = 1 << 15
+"""Other ranks' stream samples are counted in blocks of this size. A save counts the rest."""
 
 
 class StepSampler(DistributedSampler[Any]):
-    """A `DistributedSampler` by name only: that is what keeps Lightning from sharding it again.
+    """Yields the tasks of an evaluation loader.
 
-    As it stands it serves evaluation, whose every iteration is the same.
+    It takes nothing from `DistributedSampler` but the type, which keeps Lightning from sharding
+    the loader a second time.
     """
 
-    epoch, has_streams = 0, False
-    last: Task | None = None
-    """The batch that was handed out last."""
+    epoch = 0
+    has_streams = False
+    last_task: Task | None = None
+    """The task of the batch that was yielded last."""
 
     def __init__(self, plan: Plan, layout: Layout, rank: int) -> None:
         self.plan, self.layout = plan, layout
         self.num_replicas, self.rank = layout.world_size, rank
         self.shuffle, self.drop_last = False, layout.drop_last
         self._predates_ranks = layout.world_size == 1 and not is_distributed()
-
-    def check_ranks(self) -> None:
-        if self._predates_ranks and is_distributed():
-            raise SamplingError(
-                "This loader was made before the ranks started, so each would get all the rows. "
-                "Pass the module as datamodule=, or make the loader after fabric.launch()."
-            )
 
     def __len__(self) -> int:
         return self.plan.batcher(self.layout, Cursor()).count
@@ -142,146 +52,206 @@ class StepSampler(DistributedSampler[Any]):
         batcher = self.plan.batcher(self.layout, Cursor())
         return tasks(batcher, self.plan.sources, Position(), self.rank, range(batcher.count))
 
-    def begin(self) -> Steps:
-        return Steps(self)
+    def begin_iteration(self) -> "TaskFeed":
+        return TaskFeed(self)
+
+    def check_ranks(self) -> None:
+        """Refuse a loader that was made for one process, and is now used by several."""
+        if self._predates_ranks and is_distributed():
+            raise SamplingError(
+                "This loader was made before the ranks started, so each would get all the rows. "
+                "Pass the module as datamodule=, or make the loader after fabric.launch()."
+            )
 
     def has_fillers(self) -> bool:
-        """Return whether any rank is given a filler."""
+        """Return whether any rank is given a repeated row only so that it has a batch."""
         batcher = self.plan.batcher(self.layout, Cursor())
         return bool(batcher.block(np.arange(batcher.count), None).fillers)
 
 
-class TrainingSampler(StepSampler):
-    """Follows `set_epoch`, and reports each batch to its tracker.
+class RunOwner(Protocol):
+    """The part of a module that its training samplers use."""
 
-    `is_counting` tells, inside `set_epoch`, whether the caller merely counts its iterations.
-    `plan_for` gives the plan and the codec that go on from a state, whose seed may be another.
-    """
+    trainer_run: TrainerRun | None
+
+    def resume_run(self, state: Mapping[str, Any], steering: Steering) -> LoopRun: ...
+
+
+class TrainingSampler(StepSampler):
+    """Yields the tasks of a training loader, from the position of its run."""
 
     plan: TrainingPlan
-    goes_on_after_break = False
-    """Whether a pass that was given up is followed by its rest, and not begun again."""
-    is_in_training = False
-    """Whether a Hugging Face Trainer is training on it."""
-    _is_epoch_set = False
-    """Whether the user sets the epochs. If not, the length after a whole pass is the next one's."""
+    _is_epoch_set_by_caller = False
 
-    def __init__(
-        self,
-        plan: TrainingPlan,
-        layout: Layout,
-        rank: int,
-        codec: StateCodec,
-        is_counting: Callable[[], bool],
-        plan_for: Callable[[Mapping[str, Any]], tuple[TrainingPlan, StateCodec]],
-    ) -> None:
-        super().__init__(plan, layout, rank)
-        self._codec, self._is_counting, self._plan_for = codec, is_counting, plan_for
-        self.steering = Steering(plan, layout, rank, codec.probe)
-        self.tracker = Tracker(self.steering.localized(Position()))
-        self.has_streams = bool(self.tracker.start.streams)
+    def __init__(self, run: RunState, owner: RunOwner) -> None:
+        assert run.steering.rank is not None
+        super().__init__(run.plan, run.layout, run.steering.rank)
+        self.run, self._owner = run, owner
+        self.has_streams = bool(run.start.streams)
+
+    @property
+    def tracker(self) -> Any:
+        from types import SimpleNamespace
+
+        return SimpleNamespace(handed_out=self.run.yielded)
 
     @property
     def epoch(self) -> int:
-        return self.tracker.epoch
+        return self.run.epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        self.tracker.asked_epoch = whole_number("epoch", epoch)
-        self._is_epoch_set = True
+        self.run.requested_epoch = whole_number("epoch", epoch)
+        self._is_epoch_set_by_caller = True
 
     def set_epoch(self, epoch: int) -> None:
-        if not self._is_counting():
-            self.epoch = epoch
-        elif self.tracker.handed_out and self.tracker.asked_epoch is None:
-            # Such a count starts from 0 and knows of no resume, so we keep our own.
-            self.tracker.asked_epoch = self.epoch + 1
+        self.epoch = epoch
 
     def __len__(self) -> int:
-        """Always the whole epoch's, since Lightning counts a resumed epoch's batches against it."""
-        layout, plan, tracker = self.layout, self.plan, self.tracker
-        has_ended = tracker.handed_out and tracker.handed_out.has_ended and tracker.is_epoch_over
-        cursor = tracker.latest.cursor.in_epoch(
-            self.epoch + bool(has_ended and not self._is_epoch_set)
-        )
-        if not (count := plan.steps(layout, cursor)):
-            need = f"world size {layout.world_size}" + " and drop_last" * layout.drop_last
+        """Return the steps of the whole epoch, against which Lightning counts a resumed one."""
+        run, layout, plan, epoch = self.run, self.layout, self.plan, self.epoch
+        is_exhausted = run.yielded and run.yielded.is_exhausted and run.is_epoch_over
+        if is_exhausted and not self._is_epoch_set_by_caller:
+            epoch += 1  # The next iteration will move on by itself.
+        count = plan.steps(layout, run.segment_start.cursor.in_epoch(epoch))
+        if not count:
+            conditions = f"world size {layout.world_size}"
+            if layout.drop_last:
+                conditions += " and drop_last"
             names = listing(source.name for source in plan.sources.values())
             raise SamplingError(
-                f"sources: an epoch of {names} has no batch. With {need}, a batch needs "
+                f"sources: an epoch of {names} has no batch. With {conditions}, a batch needs "
                 f"{layout.smallest_batch} samples, and there are {plan.size:,} in all. Use fewer "
                 "ranks or a smaller batch_size, or raise epoch_size."
             )
         return count
 
     def __iter__(self) -> Iterator[Task]:
-        return _tasks(self.next_stint(), self.rank)
+        return _tasks_of(self.run.next_segment(), self.rank)
 
-    def begin(self) -> Steps:
-        self.tracker.move_on(after_break=self.goes_on_after_break)
-        return TrainingSteps(self, self._codec.board)
+    def begin_iteration(self) -> "TaskFeed":
+        return TrainingTaskFeed(self)
 
     def state_dict(self) -> dict[str, Any]:
-        committed = self.tracker.committed if self.is_in_training else None
-        return self._codec.save(committed or self.tracker.position, self.layout)
+        return self.run.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state is LEFT_TO_TRAINER:
             return
-        plan, codec = self._plan_for(state)
-        if codec is not self._codec:
-            self.plan, self._codec = plan, codec
-            self.steering = Steering(plan, self.layout, self.rank, codec.probe)
-        self.tracker = Tracker(self.steering.localized(resumed(state, self._codec, self.steering)))
+        accumulator = self.run.accumulator if isinstance(self.run, LoopRun) else None
+        self.run = self._owner.resume_run(state, self.run.steering)
+        self.plan = self.run.plan  # The state may have brought another seed.
+        if accumulator:
+            self.run.use_accumulator(accumulator)
+            accumulator.restart_at(self.plan.batch_idx(self.layout, self.run.start.cursor))
 
-    def inherit(self, other: Position) -> None:
-        """The history of another loader's position. Streams start again, as for any new loader."""
-        other = other.at_epoch(other.cursor.epoch + (other.cursor.position > 0))
-        self.tracker = Tracker(
-            self.steering.localized(replace(other, streams={})), is_inherited=True
-        )
+    def use_accumulator(self, accumulator: Accumulator) -> None:
+        """Have a loop's run count the optimizer steps of a framework that accumulates gradients."""
+        if isinstance(self.run, LoopRun):
+            self.run.use_accumulator(accumulator)
+            if self.run.start.cursor.position and not self.run.yielded:
+                accumulator.restart_at(self.plan.batch_idx(self.layout, self.run.start.cursor))
 
-    def reweighted(self, weights: Mapping[str, Fraction]) -> Callable[[], None]:
-        """Raises, or gives what makes the change."""
+    def hand_to_trainer(self, start: Position) -> TrainerRun:
+        """Replace the run by one that a trainer drives from `start`, and return the new run."""
+        steering = self.run.steering
+        run = TrainerRun(steering, self.run.codec, steering.localized(start))
+        self.run = self._owner.trainer_run = run
+        return run
 
-        def amendment(position: Position, epoch: int) -> Position:
-            keeps_steps = self.tracker.is_held and position.cursor.epoch == epoch
-            return self.steering.reweighted(position, weights, "weights", keeps_steps)
-
-        return self.tracker.amended(amendment, self.steering)
-
-    def make_due(self, step: int) -> None:
-        """Make the stages and skips that wait for an optimizer step, up to this one."""
-        steering = self.steering
-        if (due := steering.next_due(self.tracker.latest)) is not None and due <= step:
-            self.tracker.amended(lambda at, _: steering.with_due(at, step), steering)()
-
-    def next_start(self) -> Position:
-        """Return where the next iteration begins, before any stage or skip that is due there."""
-        tracker, steering = self.tracker, self.steering
-        start = tracker.next_start()
-        if self.plan.repeats_first_epoch and not start.cursor.position:
-            # The streams and the workers' turns start again, while the timeline counts on.
-            timeline = replace(start.timeline, skipped=-start.batch)
-            start = steering.localized(Position(start.cursor, timeline=timeline))
-        if start.cursor.point < tracker.position.cursor.point and not start.cursor.position:
-            start = steering.rewound(start)
-        return start
-
-    def next_stint(self) -> Stint:
-        tracker, steering, epoch, start = self.tracker, self.steering, self.epoch, self.next_start()
-        if not tracker.is_held and start.cursor.epoch == epoch:
-            if not tracker.handed_out and steering.next_due(start) is not None:
-                # A loop that resumes by its epoch alone has had the steps of those before.
-                start = (
-                    steering.foreseen(tracker.start, epoch)
-                    if tracker.start.cursor.epoch < epoch
-                    else start
-                )
-            if (due := steering.next_due(start)) is not None and due <= start.step:
-                start = steering.with_due(start, start.step)
-        return steering.stint(start, epoch)
+    def take_from_trainer(self, run: TrainerRun) -> None:
+        """Stop a trainer's run, so that the module answers for its latest loader again."""
+        run.stop_training()
+        if self._owner.trainer_run is run:
+            self._owner.trainer_run = None
 
 
-def _tasks(stint: Stint, rank: int) -> Iterator[Task]:
-    return tasks(stint.batcher, stint.sources, stint.start, rank, range(stint.steps))
+class TaskFeed:
+    """Gives a loader the tasks of one iteration, and is told which batches the loader yields.
+
+    This base class serves evaluation, whose tasks never change.
+    """
+
+    turn = 0
+    """The run's number of the first task, which decides the worker that reads it."""
+
+    def __init__(self, sampler: StepSampler) -> None:
+        self._sampler, self.sources = sampler, sampler.plan.sources
+
+    def remaining_tasks(self) -> Iterator[Task]:
+        """Return the tasks that are still to come, and set `turn` and `sources` to match."""
+        return iter(self._sampler)
+
+    def record_batch(self, task: Task, receipts: Receipts) -> None:
+        """Note that the batch of a task has been yielded."""
+
+    def is_stale(self) -> bool:
+        """Return whether the remaining tasks have changed. Call this after each batch."""
+        return False
+
+    def finish(self) -> None:
+        """Note that the caller has asked for a batch after the last one."""
+
+
+class TrainingTaskFeed(TaskFeed):
+    """Feeds one iteration of a run, whose tasks change with each reweight, stage and skip."""
+
+    def __init__(self, sampler: TrainingSampler) -> None:
+        super().__init__(sampler)
+        self._run, self._store = sampler.run, sampler.run.codec.board
+        self._iteration = self._run.begin_iteration()
+        self._segment = self._iteration.progress.stint
+
+    def remaining_tasks(self) -> Iterator[Task]:
+        segment = self._segment = self._iteration.progress.stint
+        # Only a stream ties a step to one worker.
+        self.turn = segment.start.turn if segment.start.streams else 0
+        self.sources = segment.sources
+        return _tasks_of(segment, self._sampler.rank)
+
+    def record_batch(self, task: Task, receipts: Receipts) -> None:
+        if unconfirmed:
+            count_batch()
+        segment, done, streams, counted = self._iteration.progress
+        for number, receipt in receipts.items():
+            source, request = segment.sources[number], task.request(number, task.sources == number)
+            streams = {**streams, source.name: streams[source.name].after(request, receipt)}
+            source.notice(receipt, self._sampler.rank)
+        progress = Progress(segment, done + 1, streams, counted)
+        if streams and any(stream.others for stream in streams.values()):
+            uncounted = (progress.done - counted) * segment.batcher.layout.global_batch
+            if uncounted >= _MAX_UNCOUNTED_SAMPLES:
+                progress = progress.caught_up()
+            self._store.post(streams, at_once=progress.done == segment.steps)
+        self._run.record_batch(self._iteration, progress)
+
+    def is_stale(self) -> bool:
+        self._run.finish_batch(self._iteration)
+        return self._iteration.progress.stint is not self._segment
+
+    def finish(self) -> None:
+        self._iteration.is_exhausted = True
+
+
+class SampleNumbers:
+    """Stands as a loader's `batch_sampler`, though no sample is read through it.
+
+    Lightning asks it for the batch size, reaches `set_epoch` through it, and passes the numbers
+    that it yields to a prediction writer.
+    """
+
+    def __init__(self, sampler: StepSampler, batch_size: int, drop_last: bool) -> None:
+        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """Yield each batch's sample numbers, which count through the sources in name order."""
+        sizes = self.sampler.plan.batcher(self.sampler.layout, Cursor(self.sampler.epoch)).samples
+        firsts = np.cumsum(sizes) - sizes
+        return ((firsts[task.sources] + task.draws).tolist() for task in self.sampler)
+
+
+def _tasks_of(segment: Stint, rank: int) -> Iterator[Task]:
+    return tasks(segment.batcher, segment.sources, segment.start, rank, range(segment.steps))

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from lightning import Fabric
+from lightning import Fabric, Trainer
 
 from lightning_sampling import PadCollate, SamplingDataModule, SamplingError
 from lightning_sampling.plan.buckets import BucketBatcher
@@ -75,7 +75,7 @@ def test_a_resume_cuts_one_window(monkeypatch):
     monkeypatch.setattr(BucketBatcher, "_cut", lambda *all: cuts.append(1) or cut(*all))
     loader = resumed.train_dataloader()
     next(iter(loader))
-    assert len(loader) == len(data._core.sampler) and len(cuts) <= 2
+    assert len(loader) == len(loader.sampler) and len(cuts) <= 2
     assert resumed.origin.rows == [row for _, row in expected]
 
 
@@ -128,11 +128,11 @@ def test_the_estimate_of_steps_is_exact(options, trainer_options):
         assert [len(batches(data, epoch)) for epoch in range(6)] == list(
             lengths.values()
         ) or options
-    assert type(pickle.loads(pickle.dumps(trainer()))) is type(model.trainer).plain_class
+    assert type(model.trainer) is Trainer
 
 
 def test_epochs_that_are_not_counted_get_a_margin(monkeypatch):
-    monkeypatch.setattr("lightning_sampling.integrations.estimate._MOST_SAMPLES", 200_000)
+    monkeypatch.setattr("lightning_sampling.integrations.epoch_length._MAX_COUNTED_SAMPLES", 200_000)
     data, model = speech(epoch_size=100_000, bucketing={"window": None}), Recorder()
     planner = trainer(max_epochs=8)
 

@@ -1,1 +1,1 @@
-"""The Hugging Face `Trainer`. This package is imported only once such a trainer is met."""
+"""The adapter for the Hugging Face `Trainer`, which is imported only once such a trainer is met."""

@@ -1,4 +1,4 @@
-"""Give a Hugging Face `Trainer` the loaders of a module."""
+"""Gives a Hugging Face `Trainer` the loaders of a module."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,8 +11,8 @@ from lightning_sampling.integrations.hugging_face import evaluation, training
 from lightning_sampling.loading.loader import SamplingLoader
 
 
-def attach(trainer: Any, new_loader: Callable[[], SamplingLoader], validation: Any) -> None:
-    """Have a trainer train on what `new_loader` makes, and evaluate on `validation`.
+def attach(trainer: Any, make_loader: Callable[[], SamplingLoader], validation: Any) -> None:
+    """Have a trainer train on what `make_loader` makes, and evaluate on `validation`.
 
     `validation` is a loader, a dict of loaders by source, or an empty list if there are no rows.
     """
@@ -23,24 +23,25 @@ def attach(trainer: Any, new_loader: Callable[[], SamplingLoader], validation: A
         )
     if not training.can_follow(trainer):
         raise training.unfollowed_error("attach")
-    trainer.get_train_dataloader = new_loader
+    trainer.get_train_dataloader = make_loader
     trainer.set_initial_training_values = partial(_start_training, trainer)
     if validation != []:
         trainer.eval_dataset = validation
     for name in ("get_eval_dataloader", "get_test_dataloader"):
-        setattr(trainer, name, partial(_evaluation_loader, trainer, name))
+        setattr(trainer, name, partial(_get_evaluation_loader, trainer, name))
     trainer.evaluation_loop = partial(evaluation.evaluation_loop, trainer)
 
 
 def _start_training(trainer: Any, args: Any, dataloader: SamplingLoader) -> Any:
+    """Follow the call of `train` that has just asked for its loader."""
     training.follow(trainer, dataloader)
     return type(trainer).set_initial_training_values(trainer, args, dataloader)
 
 
-def _evaluation_loader(trainer: Any, name: str, dataset: Any = None) -> Any:
+def _get_evaluation_loader(trainer: Any, name: str, dataset: Any = None) -> Any:
     """Let one of our loaders stand where the trainer expects a dataset."""
-    own = trainer.eval_dataset if dataset is None else dataset
-    own = trainer.eval_dataset[own] if isinstance(own, str) else own
-    if isinstance(own, SamplingLoader):
-        return trainer.accelerator.prepare(own)
+    given = trainer.eval_dataset if dataset is None else dataset
+    given = trainer.eval_dataset[given] if isinstance(given, str) else given
+    if isinstance(given, SamplingLoader):
+        return trainer.accelerator.prepare(given)
     return getattr(type(trainer), name)(trainer, dataset)

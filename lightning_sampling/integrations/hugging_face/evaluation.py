@@ -1,7 +1,7 @@
-"""Have a Hugging Face `Trainer` evaluate each row once.
+"""Makes a Hugging Face `Trainer` evaluate each row once.
 
-Its loop takes all batches to be of one size: it weighs their losses alike, and hangs if the ranks
-gather tensors of different lengths.
+The trainer's loop takes all batches to be of one size. It weighs their losses alike, and hangs if
+the ranks gather tensors of different lengths.
 """
 
 from collections.abc import Mapping
@@ -11,21 +11,22 @@ import torch
 from accelerate.utils import recursively_apply
 from torch import Tensor
 
-from lightning_sampling.integrations.patching import replaced
+from lightning_sampling.integrations.patching import replace_attribute
 from lightning_sampling.lm.pieces import IGNORED
 from lightning_sampling.loading.loader import SamplingLoader
 
 
 def evaluation_loop(trainer: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
+    """Run the trainer's own evaluation loop, with corrections if the loader is one of ours."""
     run = type(trainer).evaluation_loop
     if not isinstance(dataloader, SamplingLoader):
         return run(trainer, dataloader, *args, **options)
     evaluation = _Evaluation(trainer, dataloader)
     with (
-        replaced(trainer, "prediction_step", evaluation.step),
-        replaced(trainer, "gather_function", evaluation.gather),
+        replace_attribute(trainer, "prediction_step", evaluation.step),
+        replace_attribute(trainer, "gather_function", evaluation.gather),
         # Each rank's loss must be the mean of its own batch.
-        replaced(trainer.args, "average_tokens_across_devices", False),
+        replace_attribute(trainer.args, "average_tokens_across_devices", False),
     ):
         output = run(trainer, dataloader, *args, **options)
     if (name := f"{options.get('metric_key_prefix', 'eval')}_loss") in output.metrics:
@@ -34,17 +35,24 @@ def evaluation_loop(trainer: Any, dataloader: Any, *args: Any, **options: Any) -
 
 
 class _Evaluation:
+    """Weighs each batch's loss by its terms, and gathers unequal batches without their fillers."""
+
     def __init__(self, trainer: Any, loader: SamplingLoader) -> None:
-        self._trainer, self._sampler, self._step = trainer, loader.steps, trainer.prediction_step
+        self._trainer, self._sampler, self._step = (
+            trainer,
+            loader.step_sampler,
+            trainer.prediction_step,
+        )
         self._sum, self._count = 0.0, 0
         self._is_filler = False
         self._losses: Tensor | None = None
         """The batch's loss, once for each of its rows, until that is gathered."""
 
     def step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
-        task = self._sampler.last
+        task = self._sampler.last_task
         assert task is not None
-        self._is_filler, terms = bool(task.fillers), self._terms(inputs, len(task.sources))
+        self._is_filler = bool(task.fillers)
+        terms = self._count_terms(inputs, len(task.sources))
         loss, *others = self._step(model, inputs, *args, **options)
         if loss is not None:
             self._losses = loss.repeat(len(task.sources))
@@ -59,11 +67,12 @@ class _Evaluation:
         return recursively_apply(self._gather_rows, tensors)
 
     def mean_loss(self) -> float:
+        """Return the mean loss over the terms of all ranks."""
         sums = torch.tensor([self._sum, self._count], device=self._trainer.args.device)
         total, count = self._trainer.accelerator.reduce(sums, "sum")
         return float(total / count)
 
-    def _terms(self, inputs: Any, rows: int) -> int:
+    def _count_terms(self, inputs: Any, rows: int) -> int:
         """Return how many terms a batch's loss is the mean of: its labelled tokens, or its rows."""
         labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
         if not isinstance(labels, Tensor) or labels.is_floating_point():

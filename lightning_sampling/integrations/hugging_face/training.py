@@ -1,4 +1,4 @@
-"""Run a Hugging Face `Trainer` by our epochs, and keep our state in its checkpoints.
+"""Runs a Hugging Face `Trainer` by our epochs, and keeps our state in its checkpoints.
 
 The trainer takes every epoch to be as long as the first, and resumes by reading past the batches
 that it has had. So for one call of `train`, its loop over the epochs is replaced. That leans on
@@ -21,11 +21,11 @@ from transformers import TrainerCallback
 
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.resuming import accept_inexact
+from lightning_sampling.checkpoint.run_state import TrainerRun
 from lightning_sampling.checkpoint.steering import Steering
-from lightning_sampling.checkpoint.tracker import Tracker
 from lightning_sampling.errors import SamplingError, cause
 from lightning_sampling.integrations.hugging_face.evaluation import evaluation_loop
-from lightning_sampling.integrations.patching import replaced
+from lightning_sampling.integrations.patching import replace_attribute
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.origin import LatestOrigin
 from lightning_sampling.loading.samplers import TrainingSampler
@@ -37,6 +37,7 @@ _CALLED = "_get_output_dir", "_maybe_log_save_evaluate", "get_batch_samples"
 
 
 def can_follow(trainer: Any) -> bool:
+    """Return whether a trainer has all the private methods that we replace or call."""
     return all(hasattr(trainer, name) for name in _REPLACED + _CALLED)
 
 
@@ -49,13 +50,13 @@ def unfollowed_error(where: str) -> SamplingError:
 
 def check_unfollowed(trainer: Any, loader: SamplingLoader) -> None:
     """Refuse what a trainer whose steps we do not follow would get wrong."""
-    sampler, config = loader.steps, loader.config
+    sampler, config = loader.step_sampler, loader.config
     assert isinstance(sampler, TrainingSampler)
     for where in config.at_steps:
         raise unfollowed_error(where)
     if len(sampler) != sampler.plan.steps(sampler.layout, Position().cursor):
         raise unfollowed_error("Epochs of unequal length")
-    if trainer.state.global_step and not sampler.tracker.handed_out:
+    if trainer.state.global_step and not sampler.run.yielded:
         problem = f"the Trainer of transformers {transformers.__version__} saves no state of ours"
         accept_inexact(config.on_mismatch, problem, "Use transformers 5.27")
 
@@ -69,13 +70,21 @@ def follow(trainer: Any, loader: SamplingLoader) -> None:
 
 
 class _Training(TrainerCallback):  # type: ignore[misc]
+    """Drives a `TrainerRun` through one call of `train`.
+
+    Each method that replaces one of the trainer's is given the original as its first argument.
+    """
+
+    _run: TrainerRun
+    """It is made in `_prepare`, once the trainer has said which checkpoint it resumes from."""
+
     def __init__(self, trainer: Any, loader: SamplingLoader) -> None:
-        assert isinstance(loader.steps, TrainingSampler)
-        self._trainer, self._loader, self._sampler = trainer, loader, loader.steps
+        assert isinstance(loader.step_sampler, TrainingSampler)
+        self._trainer, self._loader, self._sampler = trainer, loader, loader.step_sampler
         self._rate = trainer.args.gradient_accumulation_steps, 1
         self._check_arguments()
         self._origins = deque[LatestOrigin]()
-        """Of the batches that are fetched and not yet trained on."""
+        """The origins of the batches that have been fetched and not yet trained on."""
         self._is_epoch_end_due = False
         self._replacements = ExitStack()
         methods: dict[str, Callable[..., Any]] = {
@@ -88,31 +97,31 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         }
         for name, method in methods.items():
             wrapper = partial(method, getattr(trainer, name))
-            self._replacements.enter_context(replaced(trainer, name, wrapper))
+            self._replacements.enter_context(replace_attribute(trainer, name, wrapper))
         evaluate = partial(evaluation_loop, trainer)
-        self._replacements.enter_context(replaced(trainer, "evaluation_loop", evaluate))
-        # First, so that the other callbacks see our epoch, and may reweight after our commit.
+        self._replacements.enter_context(replace_attribute(trainer, "evaluation_loop", evaluate))
+        # This callback goes first, so that others see our epoch, and reweight after our commit.
         trainer.callback_handler.callbacks.insert(0, self)
         self._replacements.callback(trainer.callback_handler.callbacks.remove, self)
-        self._replacements.enter_context(replaced(self._sampler, "is_in_training", True))
 
     def leave(self) -> None:
+        """Give the trainer its own methods back, and stop the run."""
         self._replacements.close()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        tracker = self._sampler.tracker
-        assert tracker.handed_out is not None
-        stint, done, *_rest = tracker.handed_out.progress
-        is_last = self._is_epoch_end_due = done >= stint.steps
-        tracker.commit(state.global_step, ends_epoch=is_last)
-        state.epoch = stint.epoch + (stint.batch_idx + done) / (stint.batch_idx + stint.steps)
+        assert self._run.yielded is not None
+        segment, done, *_rest = self._run.yielded.progress
+        is_last = self._is_epoch_end_due = done >= segment.steps
+        self._run.commit(state.global_step, ends_epoch=is_last)
+        epoch_length = segment.batch_idx + segment.steps
+        state.epoch = segment.epoch + (segment.batch_idx + done) / epoch_length
         control.should_epoch_stop |= is_last
         self._allow_whole_epochs(state.epoch)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._is_epoch_end_due = False
         if not control.should_training_stop:
-            self._sampler.tracker.commit(state.global_step, ends_epoch=True)
+            self._run.commit(state.global_step, ends_epoch=True)
 
     def _allow_whole_epochs(self, epoch: float) -> None:
         """Keep `max_steps` ahead of the step for as long as `num_train_epochs` is not reached.
@@ -125,9 +134,8 @@ class _Training(TrainerCallback):  # type: ignore[misc]
 
     def _check_arguments(self) -> None:
         trainer, args = self._trainer, self._trainer.args
-        ranks = (
-            trainer.get_total_train_batch_size(args) // trainer._train_batch_size // self._rate[0]
-        )
+        step_size_of_rank = trainer._train_batch_size * args.gradient_accumulation_steps
+        ranks = trainer.get_total_train_batch_size(args) // step_size_of_rank
         if self._sampler.num_replicas != ranks:
             raise SamplingError(
                 f"This loader was made for {self._sampler.num_replicas} data-parallel ranks, and "
@@ -141,13 +149,14 @@ class _Training(TrainerCallback):  # type: ignore[misc]
 
     def _init_state(self, init: Any, *args: Any, **options: Any) -> tuple[int, int]:
         """Report that no epoch is done, so that the trainer calls `_run_epochs`, which runs all."""
-        with self._leaving_on_error():
+        with self._leave_on_error():
             init(*args, **options)
         return 0, 0
 
     def _prepare(self, prepare: Any, max_steps: int, loader: Any, folder: str | None) -> Any:
+        """Start the run, afresh or from the checkpoint in `folder`, and work out `max_steps`."""
         trainer, sampler, state = self._trainer, self._sampler, self._trainer.state
-        with self._leaving_on_error():
+        with self._leave_on_error():
             if loader is not self._loader:
                 raise SamplingError(
                     "get_train_dataloader: wraps our loader, so its steps cannot be followed. "
@@ -157,18 +166,20 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             layouts = {each.layout for each in start.timeline.starts.latest}
             accumulation = max(pace.batches for pace in start.timeline.paces.latest)
             is_same_pace = layouts == {sampler.layout.plain} and accumulation == self._rate[0]
-            start = start.paced(state.global_step, self._rate)
-            sampler.tracker = Tracker(start, is_held=True)
+            self._run = sampler.hand_to_trainer(start)
+            self._replacements.callback(sampler.take_from_trainer, self._run)
+            self._run.start_training(lambda position: self._rate)
+            self._run.start_epoch(start.cursor.epoch, state.global_step)
             if trainer.args.max_steps < 0:
-                # From the run's start if it can be, so that the schedule is the unbroken run's.
-                first = Position().paced(0, self._rate) if is_same_pace else start
+                # Counting from the run's start, where possible, gives the unbroken run's schedule.
+                first = Position().paced(0, self._rate) if is_same_pace else self._run.start
                 state.max_steps = max_steps = self._count_steps(first)
                 state.compute_steps(trainer.args, max_steps)
                 self._allow_whole_epochs(start.cursor.epoch)
             return prepare(max_steps, loader, folder)
 
     @contextmanager
-    def _leaving_on_error(self) -> Iterator[None]:
+    def _leave_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
@@ -176,19 +187,21 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             raise
 
     def _fresh_start(self) -> Position:
-        sampler = self._sampler
-        if sampler.tracker.is_held:
-            return sampler.steering.localized(Position())  # It has served an earlier `train`.
-        return sampler.next_start()
+        """Return where a call of `train` without a checkpoint starts."""
+        run = self._sampler.run
+        if isinstance(run, TrainerRun):
+            return run.steering.localized(Position())  # The loader has served an earlier call.
+        return run.next_start()
 
     def _load(self, folder: Path) -> Position:
+        """Return the position that a checkpoint's folder holds."""
         file, sampler, step = folder / STATE_FILE, self._sampler, self._trainer.state.global_step
         if not file.exists():
             on_mismatch = self._loader.config.on_mismatch
             problem = f"{folder} has no {STATE_FILE}"
             accept_inexact(on_mismatch, problem, "Resume from one that was saved with this module")
             start = self._fresh_start().paced(0, self._rate)
-            position = sampler.steering.foreseen(start, None, step)
+            position = sampler.run.steering.foreseen(start, None, step)
             is_cut = on_mismatch == "next_epoch" and position.cursor.position
             return position.at_epoch(position.cursor.epoch + 1) if is_cut else position
         try:
@@ -199,7 +212,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             ) from None
         sampler.load_state_dict(state)
         self._is_epoch_end_due = state.get("due", {}).get("epoch_end", False)
-        return sampler.tracker.start
+        return sampler.run.start
 
     def _count_steps(self, position: Position) -> int:
         """Return the optimizer step at which `num_train_epochs` is reached."""
@@ -213,6 +226,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         return position.step
 
     def _run_epochs(self, run_epoch: Any, **options: Any) -> None:
+        """Run all the epochs within the trainer's first call of `_run_epoch`."""
         trainer, args = self._trainer, self._trainer.args
         epochs = math.inf if args.max_steps > 0 else args.num_train_epochs
         # An epoch is ended by `on_step_end`, wherever that turns out to be.
@@ -232,25 +246,25 @@ class _Training(TrainerCallback):  # type: ignore[misc]
 
     def _next_epoch(self, epochs: float) -> int | None:
         """Make any skips that are due, and return the next batch's epoch, or None at the end."""
-        trainer, tracker, state = self._trainer, self._sampler.tracker, self._trainer.state
+        trainer, run, state = self._trainer, self._run, self._trainer.state
         while not trainer.control.should_training_stop and state.global_step < state.max_steps:
-            epoch = tracker.present.cursor.epoch
+            epoch = run.present.cursor.epoch
             if epoch >= epochs:
                 break
-            tracker.hold_at(epoch, state.global_step, self._rate, None)
-            self._sampler.make_due(state.global_step)
-            cursor = tracker.present.cursor
+            run.start_epoch(epoch, state.global_step)
+            run.apply_due(state.global_step)
+            cursor = run.present.cursor
             if cursor.epoch == epoch:
                 if self._sampler.plan.batcher(self._sampler.layout, cursor).count:
                     return epoch
                 len(self._sampler)  # Raises if a whole epoch has no batch.
-                tracker.commit(state.global_step, ends_epoch=True)
+                run.commit(state.global_step, ends_epoch=True)
         return None
 
     def _end_saved_epoch(self, options: dict[str, Any]) -> None:
         """Log, evaluate and save as the end of the checkpoint's epoch would have."""
-        trainer, tracker = self._trainer, self._sampler.tracker
-        tracker.return_to_end_of(epoch := tracker.present.cursor.epoch - 1)
+        trainer, epoch = self._trainer, self._run.present.cursor.epoch - 1
+        self._run.return_to_end_of(epoch)
         trainer.control = trainer.callback_handler.on_epoch_end(
             trainer.args, trainer.state, trainer.control
         )
@@ -260,27 +274,28 @@ class _Training(TrainerCallback):  # type: ignore[misc]
     def _fetch(self, fetch: Any, batches: Iterator[Any], *args: Any, **options: Any) -> Any:
         """Fetch all of an optimizer step's batches, after its stages and skips."""
 
-        def noting_origins() -> Iterator[Any]:
+        def note_origins() -> Iterator[Any]:
             for batch in batches:
-                self._origins.append(copy(self._loader.latest))
+                self._origins.append(copy(self._loader.latest_origin))
                 yield batch
 
-        self._sampler.make_due(self._trainer.state.global_step)
+        self._run.apply_due(self._trainer.state.global_step)
         self._origins.clear()
-        fetched = fetch(noting_origins(), *args, **options)
-        self._sampler.tracker.begin_step()
+        fetched = fetch(note_origins(), *args, **options)
+        self._run.begin_step()
         self._trainer.control.should_epoch_stop |= not self._origins
         return fetched
 
     def _train_on_batch(self, train: Any, *args: Any, **options: Any) -> Any:
-        self._loader.latest.go_back_to(self._origins.popleft())
+        """Train on a batch, with `data.origin` set back to that batch's."""
+        self._loader.latest_origin.go_back_to(self._origins.popleft())
         return train(*args, **options)
 
     def _save(self, save: Any, model: Any, trial: Any) -> None:
         """Write our state before the trainer's checkpoint, so that none is ever without it."""
         trainer = self._trainer
         if trainer.args.should_save:
-            state = self._sampler.state_dict() | {"due": {"epoch_end": self._is_epoch_end_due}}
+            state = self._run.state_dict() | {"due": {"epoch_end": self._is_epoch_end_due}}
             folder = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
             folder.mkdir(parents=True, exist_ok=True)
             (folder / STATE_FILE).write_text(json.dumps(state), "utf-8")

@@ -1,0 +1,123 @@
+"""Keeps Lightning informed of how long each epoch is, and of how many steps a whole run has.
+
+Lightning reads a loader's length once, and takes every epoch to be as long as the first. Ours
+differ under bucketing, and a reweight or a changed quota can alter the epoch that is running.
+"""
+
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from statistics import mean
+
+from lightning.pytorch import Trainer
+
+from lightning_sampling.checkpoint.position import Position
+from lightning_sampling.checkpoint.run_state import RunState, TrainerRun
+from lightning_sampling.checkpoint.steering import Steering
+from lightning_sampling.errors import listing, warn
+from lightning_sampling.integrations import lightning_internals as internals
+from lightning_sampling.integrations.wrappers import training_samplers
+from lightning_sampling.plan.batchers import Cursor
+
+# `count_steps` goes through this many samples or epochs. It takes further epochs to be like those,
+# with a margin, since a one-cycle schedule fails if the estimate is one step too few.
+_MAX_COUNTED_SAMPLES = 10**7
+_MAX_COUNTED_EPOCHS = 200
+_MARGIN = 1.005
+
+
+def apply_batch_limit(trainer: Trainer, batches: int) -> int:
+    """Return how many of an epoch's batches run under `limit_train_batches`."""
+    limit = trainer.limit_train_batches
+    return min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+
+
+class EpochLength:
+    """Sets the length of a Trainer's epochs, where the length that it has read does not hold."""
+
+    def __init__(self) -> None:
+        self._has_varied = False
+
+    def find_limit(self, trainer: Trainer, run: RunState, cursor: Cursor) -> int | None:
+        """Return the number of batches at which the Trainer ends an epoch early, if it does."""
+        whole, limit = run.plan.steps(run.layout, cursor), trainer.limit_train_batches
+        if not self._must_set(trainer, run, cursor):
+            batches = trainer.num_training_batches
+            return int(batches) if batches < whole else None
+        if isinstance(limit, int):
+            return limit  # It may not bind now, but a reweight can lengthen the epoch.
+        return apply_batch_limit(trainer, whole) if limit < 1 else None
+
+    def update_running_epoch(self, trainer: Trainer) -> None:
+        """Tell the Trainer the present length of the epoch that is running."""
+        for sampler in training_samplers(trainer):
+            run, position = sampler.run, sampler.run.segment_start
+            is_running = position.cursor.epoch == trainer.current_epoch
+            if isinstance(run, TrainerRun) and is_running:
+                if self._must_set(trainer, run, position.cursor):
+                    whole = run.plan.steps(run.layout, position.cursor)
+                    limit = position.timeline.limit or whole
+                    internals.set_epoch_length(trainer, min(whole, limit))
+
+    def update(self, trainer: Trainer, cursor: Cursor) -> None:
+        """Update the running epoch, and reload the loader if a cursor's epoch is of another length.
+
+        A change can alter an epoch's size, or under `batching: per_source` its short batches.
+        """
+        self.update_running_epoch(trainer)
+        for sampler in training_samplers(trainer):
+            if not self._must_set(trainer, sampler.run, cursor):
+                if sampler.plan.steps(sampler.layout, cursor) != len(sampler):
+                    internals.reload_train_loader(trainer)
+
+    def _must_set(self, trainer: Trainer, run: RunState, cursor: Cursor) -> bool:
+        """Return whether we must set Lightning's epoch length.
+
+        Once it has been set for one epoch, it must be set for all later ones. Beside other loaders,
+        ours does not decide the length.
+        """
+        if run.plan.batcher(run.layout, cursor).steps_before is not None:
+            self._has_varied = True
+        return self._has_varied and len(internals.train_loaders(trainer)) == 1
+
+
+def count_steps(trainer: Trainer, steering: Steering) -> int:
+    """Return the optimizer steps of an unbroken run of `max_epochs`, with its stages and skips."""
+    plan, position, rate = steering.plan, Position(), (trainer.accumulate_grad_batches, 1)
+    max_steps = math.inf if trainer.max_steps == -1 else trainer.max_steps
+    limit_option = trainer.limit_train_batches
+    is_limited = isinstance(limit_option, int) or limit_option != 1
+    counted_epochs = min(_MAX_COUNTED_SAMPLES // plan.size, _MAX_COUNTED_EPOCHS)
+    eras = plan.course(position.cursor).schedule.eras
+    # Epochs are alike if they have the same stages, and wait for the same stage or skip.
+    lengths_by_kind = defaultdict[tuple[int, int | None], list[int]](list)
+    total = 0.0
+    for epoch in range(trainer.max_epochs or 0):
+        due = steering.next_due(position)
+        lengths = lengths_by_kind[bisect_right(eras, epoch), due]
+        is_change_near = bool(lengths) and due is not None and due < total + 2 * max(lengths)
+        if epoch < counted_epochs or not lengths or is_change_near:
+            position, step = position.at_epoch(epoch), math.floor(total)
+            limit = apply_batch_limit(trainer, plan.steps(steering.layout, position.cursor))
+            position = position.paced(step, rate, limit if is_limited else None)
+            position = steering.foreseen(position, epoch + 1)
+            lengths.append(position.step - step)
+            total += lengths[-1]
+        else:
+            total += mean(lengths) * _MARGIN
+        if total >= max_steps:
+            return int(max_steps)
+    return math.ceil(total)
+
+
+def warn_of_uneven_epochs(run: RunState) -> None:
+    """Warn if a schedule gives epochs different lengths, which Lightning's estimate ignores."""
+    eras = run.plan.course(Cursor()).schedule.eras
+    steps = {era: run.plan.steps(run.layout, Cursor(era)) for era in eras}
+    if len(set(steps.values())) > 1:
+        warn(
+            "Under batching: per_source this schedule changes the steps in an epoch ("
+            f"{listing(f'{count:,} from epoch {era}' for era, count in steps.items())}), but "
+            "estimated_stepping_batches assumes the first epoch's. Size a learning-rate schedule "
+            "from max_steps."
+        )
