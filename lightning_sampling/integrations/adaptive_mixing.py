@@ -85,7 +85,7 @@ class AdaptiveMixing(Callback):
         is_finite = weighted.isfinite()
         terms = torch.stack([weighted, weights]).where(is_finite, 0)
         terms = torch.cat([terms, ~is_finite[None]]).masked_fill(weights <= 0, 0)
-        # A mask sums by source, since `index_add` on a GPU sums in an order that differs from run to run.
+        # We sum through a mask, since `index_add` on a GPU adds in an order that is not repeatable.
         is_owner = owners == torch.arange(len(numbers), device=sums.device)[:, None]
         self._step_sums = sums + (terms[:, None] * is_owner).sum(2)
 

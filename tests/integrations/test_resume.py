@@ -211,7 +211,7 @@ def test_a_transform_leaves_the_generators_alone():
 def test_the_state_is_small_and_plain():
     stop_after(2)
     state = torch.load("stop.ckpt", weights_only=True)["SamplingDataModule"]
-    assert (state["version"], state["epoch"], state["position"]) == (1, 0, 8)
+    assert (state["version"], state["epoch"], state["position"]) == (2, 0, 8)
     assert json.loads(json.dumps(state)) == state and len(json.dumps(state)) < 1500
 
 

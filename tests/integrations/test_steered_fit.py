@@ -357,6 +357,7 @@ def test_a_first_release_state_whose_steps_are_unknown_keeps_its_batch_size():
     first = fit(two(), limit_train_batches=4, max_steps=10)
     state = first.trainer.datamodule.state_dict()
     del state["history"]
+    state["version"] = 1
     data = two(batch_size=3)
     data.load_state_dict(state)
     assert [pairs(data.origin_at(*step["at"][:2])) for step in first.steps] == rows(first.steps)
