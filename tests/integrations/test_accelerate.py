@@ -1,15 +1,19 @@
 """Loops under the real Accelerate."""
 
+from itertools import islice
+from typing import NamedTuple
+
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import recursively_apply, send_to_device
+from accelerate.utils import GradientAccumulationPlugin, recursively_apply, send_to_device
 
 from lightning_sampling import SamplingDataModule, SamplingError
 
-from support.data import Numbers, write_shards
+from support.data import Numbers, flat, numbered, write_shards
 from support.ranks import on_ranks
+from support.training import fit
 
 LM = {"tokenizer": "bytes", "max_length": 16, "packing": "best_fit"}
 
@@ -26,35 +30,55 @@ def mixture(**options):
     return SamplingDataModule(sources, 2, **options)
 
 
-def loop(resume_from=None):
-    """As Accelerate's own examples are: nothing calls `set_epoch`."""
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
+class Run(NamedTuple):
+    batches: list
+    """The epoch, the optimizer step and the ids of each batch."""
+    saved_steps: list
+    """For each batch, the number of optimizer steps that the state saved after it holds."""
+    weights: list
+
+
+def loop(data, resume_from=None, accumulation=4, reweights=None, sync_with_dataloader=True):
+    """Train as Accelerate's own examples do, where nothing calls `set_epoch`."""
+    plugin = GradientAccumulationPlugin(accumulation, sync_with_dataloader=sync_with_dataloader)
+    GradientState._reset_state()
+    accelerator = Accelerator(cpu=True, gradient_accumulation_plugin=plugin)
     torch.manual_seed(0)
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
-    loader = mixture(num_workers=1).train_dataloader()
-    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, data.train_dataloader())
+    batches, saved_steps, step = [], [], 0
     if resume_from:
-        accelerator.load_state(resume_from)
-    steps, saved = [], []
+        folder, step = resume_from
+        accelerator.load_state(folder)
     for epoch in range(loader.sampler.epoch, 3):
         for batch in loader:
+            batches.append((epoch, step, batch["id"].tolist()))
             with accelerator.accumulate(model):
                 accelerator.backward(model(batch["id"].float().sin()[:, None]).square().mean())
                 optimizer.step(), optimizer.zero_grad()
-            steps.append((epoch, batch["id"].tolist()))
-            if accelerator.sync_gradients and not resume_from:
-                accelerator.save_state(f"after-{len(steps)}")
-                saved.append(len(steps))
+            step += accelerator.sync_gradients
+            if accelerator.sync_gradients and step in (reweights or {}):
+                data.reweight(reweights[step])
+            if not resume_from:
+                accelerator.save_state(f"after-{len(batches)}")
+                saved_steps.append(step)
     accelerator.wait_for_everyone()
-    return steps, saved, [weight.tolist() for weight in model.parameters()]
+    return Run(batches, saved_steps, [weight.tolist() for weight in model.parameters()])
 
 
-def loop_and_resumes():
-    steps, saved, final = loop()
-    for done in saved[:4]:
-        assert loop(f"after-{done}") == (steps[done:], [], final), done
-    return steps, saved
+def check_resumes(make_data, count=None, **options):
+    """Save after each batch, and check that a resume goes on from the last optimizer step."""
+    whole = loop(make_data(), **options)
+    for done, step in enumerate(whole.saved_steps[:count], start=1):
+        resumed = loop(make_data(), (f"after-{done}", step), **options)
+        assert resumed.batches == [batch for batch in whole.batches if batch[1] >= step], done
+        assert resumed.weights == whole.weights, done
+    return whole
+
+
+def resume_on_a_rank():
+    return check_resumes(lambda: mixture(num_workers=1), count=7)
 
 
 def by_hand(data, rank, ranks, epochs, key="id"):
@@ -66,10 +90,85 @@ def by_hand(data, rank, ranks, epochs, key="id"):
 
 @pytest.mark.slow
 def test_a_loop_on_two_ranks_reseeds_shards_once_and_resumes_exactly():
-    for rank, (steps, saved) in enumerate(on_ranks(2, loop_and_resumes)):
-        assert steps == list(by_hand(mixture(num_workers=1), rank, 2, 3))
+    for rank, run in enumerate(on_ranks(2, resume_on_a_rank)):
+        expected = list(by_hand(mixture(num_workers=1), rank, 2, 3))
+        assert [(epoch, ids) for epoch, _, ids in run.batches] == expected
         # An epoch's last batch ends the accumulation, as with any prepared loader.
-        assert saved == [4, 6, 10, 12, 16, 18]
+        assert run.saved_steps[:12] == [0, 0, 0, 1, 1, 2, 2, 2, 2, 3, 3, 4]
+
+
+def weighted(**options):
+    weights = {"a": {"weight": 1}, "b": {"weight": 1}}
+    return numbered({"a": 40, "b": 30}, weights, **{"batch_size": 2, "epoch_size": 14} | options)
+
+
+def rows_of_step(data, step):
+    origin = data.origin_at_step(step)
+    pairs = zip(origin.sources, origin.rows, strict=True)
+    return [row + {"a": 0, "b": 1000}[name] for name, row in pairs]
+
+
+STAGE = {"schedule": [{"from_step": 4, "weights": {"a": 0}}]}
+SKIPS = {"skip": [{"at_step": 0, "steps": 1}, {"at_step": 3, "steps": 2}]}
+
+
+@pytest.mark.parametrize(
+    ("options", "accumulation"),
+    [(STAGE, 1), (STAGE, 3), (SKIPS, 2), (STAGE | SKIPS, 3), (STAGE | SKIPS, 9)],
+    ids=str,
+)
+def test_stages_skips_and_lookups_count_optimizer_steps_as_lightning_does(options, accumulation):
+    batches = loop(data := weighted(**options), accumulation=accumulation).batches
+    steps = fit(weighted(**options), max_epochs=3, accumulate_grad_batches=accumulation).steps
+    assert batches == [(step["at"][0], step["at"][2], step["values"]) for step in steps]
+    for step in range(batches[-1][1] + 1):
+        assert rows_of_step(data, step) == flat(ids for _, at, ids in batches if at == step)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make_data", "options"),
+    [
+        (lambda: weighted(**STAGE, **SKIPS), {"reweights": {2: {"b": 5}}}),
+        (lambda: mixture(**SKIPS), {"count": 9}),
+        (lambda: weighted(**STAGE), {"sync_with_dataloader": False}),
+    ],
+    ids=["steered", "stream", "steps that span epochs"],
+)
+def test_a_resume_goes_on_from_the_last_optimizer_step(make_data, options):
+    check_resumes(make_data, accumulation=3, **options)
+
+
+def test_steps_are_counted_through_a_look_and_a_break():
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+    loader = accelerator.prepare((data := weighted(**STAGE)).train_dataloader())
+    next(iter(loader))
+    batches = []
+    while len(batches) < 14:
+        for batch in islice(loader, 2):
+            with accelerator.accumulate():
+                batches.append(batch["id"].tolist())
+    unbroken = loop(weighted(**STAGE), accumulation=3).batches
+    assert batches == [ids for *_, ids in unbroken[:14]]
+    assert flat(rows_of_step(data, step) for step in range(6)) == flat(batches)
+
+
+def test_a_skip_passes_whole_steps_after_a_resume_with_another_batch_size():
+    loop(weighted(epoch_size=60), accumulation=2)
+    plain, skipping = (
+        loop(weighted(epoch_size=60, batch_size=4, skip=skip), ("after-2", 1), accumulation=2)
+        for skip in (None, [{"at_step": 3, "steps": 1}])
+    )
+    kept = [ids for _, step, ids in plain.batches if step != 3]
+    assert [ids for *_, ids in skipping.batches] == kept
+
+
+def test_a_loop_that_does_not_use_accumulate_saves_each_batch_and_cannot_count_steps():
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+    loader = accelerator.prepare(weighted().train_dataloader())
+    assert [loader.state_dict()["position"] for _ in islice(loader, 4)] == [2, 4, 6, 8]
+    with pytest.raises(SamplingError, match=r"schedule.0: .* within `with accelerator.accum"):
+        list(accelerator.prepare(weighted(**STAGE).train_dataloader()))
 
 
 def test_a_prepared_loader_places_its_batches_and_follows_set_epoch(monkeypatch):
@@ -90,6 +189,8 @@ def test_what_accelerate_cannot_do_is_refused():
     splitting = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(split_batches=True))
     with pytest.raises(SamplingError, match="split_batches does not apply"):
         splitting.prepare(mixture().train_dataloader())
+    with pytest.raises(SamplingError, match=r"skip\.0: .* sync_with_dataloader=False"):
+        loop(weighted(**SKIPS), sync_with_dataloader=False)
     with pytest.raises(SamplingError, match="rebuilt .* resume with its load_state_dict"):
         next(iter(splitting.skip_first_batches(mixture().train_dataloader(), 1)))
 
