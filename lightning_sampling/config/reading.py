@@ -3,8 +3,8 @@
 The errors and the table in docs/large-data.md both come from `FEATURES`. Whatever has no row there
 works in all three ways. A row needs a reason in the data, such as that a stream has no length.
 
->>> print(SLICES.error(Reading.STREAMED, "sources.web.split: 'train[:80%]'"))  # doctest: +ELLIPSIS
-sources.web.split: 'train[:80%]' needs random access and a length, which a stream has not. Name ...
+>>> print(SLICES.error(Reading.STREAMED, "split: 'train[:80%]'"))  # doctest: +ELLIPSIS
+split: 'train[:80%]' needs random access and a length, which a stream has not. Name whole ...
 """
 
 from collections.abc import Callable, Mapping
@@ -89,7 +89,8 @@ def markdown_table() -> str:
             refusal = feature.refusals.get(reading)
             cells.append(f"No: it {refusal.reason}" if refusal else "Yes")
         lines.append(cells)
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines).format(source="the source")
+    table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+    return table.format(source="the source")
 
 
 def _any_of(*keys: str, when: Callable[[Any], bool] = lambda value: True) -> FindUse:
@@ -201,6 +202,17 @@ SLICES = Feature(
         )
     },
 )
+EXCLUDE_IN_HUB_SLICE = Feature(
+    "`exclude` with a Hub name and a slice that skips rows",
+    {
+        **SLICES.refusals,
+        Reading.ON_DEMAND: Refusal(
+            "is ambiguous, since datasets numbers a slice's rows from 0 and the files do not",
+            "Name the files, as in hf://datasets/lab/corpus/data/*.parquet, and number the rows "
+            "of the whole split.",
+        ),
+    },
+)
 SELF_SHARDED_SPLITS = Feature(
     "`self_sharding` with `limit`, held-out rows or `a+b`",
     {
@@ -226,7 +238,7 @@ RESIZING_OVERFLOW = Feature(
     "`lm.overflow: split` or `drop`, unless each row has `max_length` ids",
     {
         Reading.ON_DEMAND: Refusal(
-            "needs all rows of {source} to count its samples, since it would change their number",
+            "needs all rows of {source} to count the samples, and would change their number",
             f"Use truncate or error. {_OR_CACHE}",
         )
     },
@@ -328,6 +340,7 @@ FEATURES = (
         },
         _any_of("exclude"),
     ),
+    EXCLUDE_IN_HUB_SLICE,
     Feature(
         "`bucketing`",
         {
@@ -346,7 +359,7 @@ FEATURES = (
     PACKING,
     RESIZING_OVERFLOW,
     Feature(
-        "A count from `fraction` or a number of rows, under `lm.packing`",
+        "`fraction` or `num_rows` with `lm.packing`",
         {
             Reading.STREAMED: Refusal(
                 "counts documents, but how many sequences a stream makes is not known",

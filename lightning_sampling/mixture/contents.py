@@ -89,7 +89,7 @@ class Contents:
         self.notes: list[str] = []
         """What the preview is to say about the data."""
         self.loaded_by_name: str | None = None
-        """The path that `datasets.load_dataset` has loaded, if any."""
+        """The Hub name or folder whose splits `datasets` has defined, if any."""
         if source.path is None:
             self.openers = self._dataset_openers(source.dataset, f"{source.where}.dataset")
         elif isinstance(source.path, Mapping):
@@ -328,6 +328,7 @@ class Contents:
 
     def _on_demand_openers(self, path: str, found: list[Found], unread: list[str]) -> Openers:
         """Return the splits that `_load_dataset_openers` would, as Parquet files for our reader."""
+        self.loaded_by_name = path
         dataset = resolve_parquet_dataset(self._source, path)
         self._note_unread(found, unread, [url for urls in dataset.urls.values() for url in urls])
 

@@ -91,6 +91,17 @@ def take_slices(
     return replace(joined, spans=spans, unparsed=unparsed, holdings=extents)
 
 
+def is_numbered_from_zero(slices: Sequence[Slice], splits: Mapping[str, SizedSplit]) -> bool:
+    """Return whether the slices' rows, in the order written, have the numbers 0, 1, 2 and so on."""
+    offsets = dict(zip(splits, _offsets(list(splits.values())), strict=True))
+    count = 0
+    for name, begin, end in slices:
+        if offsets[name] + begin != count:
+            return False
+        count += end - begin
+    return True
+
+
 def count_unsliced_rows(slices: Sequence[Slice], size: int) -> int:
     """Return how many of a split's `size` rows are in none of these slices."""
     covered = reached = 0

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from lightning_sampling.config.module import Config
-from lightning_sampling.config.reading import SELF_SHARDED_SPLITS, SLICES, Reading
+from lightning_sampling.config.reading import EXCLUDE_IN_HUB_SLICE, SELF_SHARDED_SPLITS, SLICES, Reading
 from lightning_sampling.config.source import HoldOut, SourceConfig
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.files.split_words import SPLIT_OF, is_plainly_named, split_words
@@ -19,6 +19,7 @@ from lightning_sampling.mixture.slices import (
     check_units,
     count_unsliced_rows,
     extents_of_slices,
+    is_numbered_from_zero,
     join_sized,
     join_streams,
     parse_slices,
@@ -125,9 +126,14 @@ class Splits:
         return notes
 
     @property
-    def _path_that_datasets_slices(self) -> str | None:
-        """The path, if `datasets` loads it. That library numbers each slice's rows from 0."""
+    def _hub_name(self) -> str | None:
+        """The whole `path`, if it is a Hub name or a folder whose splits `datasets` defines."""
         return None if isinstance(self._source.path, Mapping) else self._contents.loaded_by_name
+
+    @property
+    def _path_that_datasets_slices(self) -> str | None:
+        """The path, if `datasets` reads its rows. That library numbers a slice's rows from 0."""
+        return None if self._source.on_demand else self._hub_name
 
     def _is_expression(self, spec: str) -> bool:
         """Return whether an option's value slices or joins splits, and is not the name of one."""
@@ -165,6 +171,10 @@ class Splits:
         self._slices += slices
         if path := self._path_that_datasets_slices:
             return self._load_with_datasets(path, spec, extents_of_slices(slices, sized))
+        if self._hub_name and option == "split" and self._source.exclude:
+            if not is_numbered_from_zero(slices, sized):
+                subject = f"{self._source.where}.exclude: beside split: {spec!r}"
+                raise EXCLUDE_IN_HUB_SLICE.error(Reading.ON_DEMAND, subject)
         check_units(spec, where)
         check_joinable(sized, where)
         return take_slices(self._join_sized(list(sized.values())), slices, sized)

@@ -56,8 +56,7 @@ def files():
 
 
 def feature_named(start):
-    (feature,) = (feature for feature in FEATURES if feature.label.startswith(start))
-    return feature
+    return next(feature for feature in FEATURES if feature.label.startswith(start))
 
 
 def raises_from(feature, reading):
@@ -87,7 +86,7 @@ def test_a_feature_works_or_is_refused_as_its_row_says(label, source, module, fi
 
 
 def test_a_packed_stream_has_no_count_of_rows():
-    with raises_from(feature_named("A count from"), Reading.STREAMED):
+    with raises_from(feature_named("`fraction` or"), Reading.STREAMED):
         SamplingDataModule({"s": TEXT | {"streaming": True, "fraction": 0.5}}, **PACKED_TEXT)
 
 

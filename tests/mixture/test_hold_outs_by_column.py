@@ -1,4 +1,4 @@
-"""`hold_out_by`, `stratify_by` and `folds`, and the transforms that only one side gets."""
+"""`hold_out_by`, `stratify_by` and `folds`, and the transforms that only some roles get."""
 
 import random
 from collections import Counter
@@ -32,7 +32,7 @@ def visits(count=600, patients=80, seed=0, is_mixed=False):
 
 
 def sides(data, name="s", split_seed=0, **options):
-    """By role, the row numbers."""
+    """Return the row numbers that each role gets."""
     source = {"path" if isinstance(data, str) else "dataset": data, **options}
     module = SamplingDataModule({name: source}, 999, split_seed=split_seed, collate_fn=list)
     loaders = module.train_dataloader(), module.val_dataloader(), module.test_dataloader()
@@ -124,6 +124,7 @@ def test_folds_are_disjoint_and_cover_all_but_the_test_rows(groups, classes):
 
 
 @pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.slow
 def test_grouped_folds_are_as_balanced_as_scikit_learns(is_mixed):
     def error(rows, folds):
         totals = values(rows, range(len(rows)), "label")
@@ -168,7 +169,7 @@ def test_these_hold_outs_never_move():
 
 
 class Pictures:
-    """As torchvision's datasets are."""
+    """A dataset that lists its classes and labels as torchvision's do."""
 
     class_to_idx, reads = {"cat": 0, "dog": 1}, 0
 
@@ -268,6 +269,7 @@ def _masked(rows):
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint")
+@pytest.mark.slow
 def test_a_random_collate_fn_repeats_after_a_resume_and_between_validations():
     def module(**options):
         source = {"dataset": [0] * 12, "val_split": 4}

@@ -77,6 +77,14 @@ def test_the_rows_are_those_of_datasets(split, hub, repository):
     assert read_all(NAME | {"split": split}) == expected
 
 
+@pytest.mark.parametrize("split", ["train[:15]", "validation+train[:9]"])
+def test_exclude_names_the_rows_that_it_does_when_cached(split, hub, repository):
+    hub.push(repository)
+    source = {"split": split, "exclude": [3, 12]}
+    cached = read_all(source | {"path": "repo", "load": {"name": "en"}})
+    assert {row["id"] for row in read_all(source | NAME)} == {row["id"] for row in cached}
+
+
 def test_a_local_folder_with_a_config_name(repository):
     source = {"path": "repo", "load": {"name": "en"}}
     assert read_all(source | {"on_demand": True}) == read_all(source)
@@ -99,15 +107,17 @@ def test_setup_fetches_no_block_and_keeps_its_commit(hub, repository):
     assert sorted(ids(train)) == list(range(40)) and ids(val) == list(range(100, 110))
 
 
-def test_calls_of_the_api_do_not_grow_with_the_files(hub):
-    calls = []
-    for count in (2, 2, 20):
-        write_groups(f"repo{count}/data", files=count, groups=1, rows=1, start=len(calls))
-        hub.push(files_in(f"repo{count}")), hub.asked.clear()
+def test_resolving_a_name_takes_no_call_of_the_api_for_each_file(hub):
+    def count_calls(files):
+        write_groups(f"repo{files}/data", files=files, groups=1, rows=1)
+        hub.push(files_in(f"repo{files}"))
+        # The first setup also reads the footers, and each thread that does so makes calls.
         SamplingDataModule({"s": NAME}).setup("fit")
-        calls.append(sum(path.startswith("/api/") for _, path, _ in hub.asked))
-    # The first setup also makes the calls that a process makes only once.
-    assert calls[1] == calls[2]
+        hub.asked.clear()
+        SamplingDataModule({"s": NAME}).setup("fit")
+        return sum(path.startswith("/api/") for _, path, _ in hub.asked)
+
+    assert count_calls(2) == count_calls(12)
 
 
 def test_a_split_that_another_source_trains_on_gets_a_warning(hub, repository):
@@ -123,6 +133,7 @@ def test_a_split_that_another_source_trains_on_gets_a_warning(hub, repository):
         ({"load": {"features": 1}}, "s.load.features: 1 is set on an unknown option"),
         ({"load": {"revision": "json"}}, "lab/corpus, whose format is json, has no index"),
         ({"path": "lab/other"}, "lab/other does not exist as a file or folder, and could not"),
+        ({"split": "train[5:]", "exclude": [7]}, "s.exclude: beside split: .* is ambiguous"),
         ({"split": "test"}, "there is no split 'test', only train, validation"),
     ],
 )

@@ -118,6 +118,7 @@ def test_names_in_a_schedule_and_in_reweight():
     assert data.weights["zip"] == 1
 
 
+@pytest.mark.slow
 def test_every_resume_and_the_mean_by_partition():
     options = {"partition_weights": {"temperature": 2}, "max_samples": 14, "val_split": 0.2}
     check_every_resume(lambda: web(options | {"fields": {"id": "id"}}, batching="per_source"))

@@ -288,6 +288,7 @@ def test_token_files_are_sliced_by_row(lm, way):
     assert trained == [*range(8, 20), *range(40, 48)] and held == list(range(32, 40))
 
 
+@pytest.mark.slow
 def test_a_resume_with_workers():
     source = of_kind("folder") | {"split": "train[25:]+validation", "val_split": "train[:25]"}
     steps = check_every_resume(lambda: SamplingDataModule({"s": source}, 11, num_workers=1))

@@ -105,6 +105,7 @@ def test_an_edited_array_is_not_served_from_the_cache(make):
         assert batch["x"].sum() == value
 
 
+@pytest.mark.slow
 def test_arrays_keep_their_shapes_and_dtypes_on_both_paths():
     rng = np.random.default_rng(0)
     dtypes = "uint8", "int32", "int64", "float16", "float32", "float64", "bool", ">f4"
