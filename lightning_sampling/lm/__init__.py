@@ -1,5 +1,11 @@
-"""Rows become language-model samples: encode -> fit to length -> pack -> batch.
+"""Turn rows into batches for a language model.
 
-Packing makes a source of documents into a source of full rows before any sampling, so the order
-never knows what a sample is.
+    forms, encoder   recognize a row's form, and tokenize it into a document (chats: `chat/`)
+    documents        read any range of any document, without copying the rest
+    overflow         split, truncate or drop documents, into pieces that fit a sequence
+    packing          choose the pieces of each sequence, from their lengths alone
+    sample, batch    join pieces into samples, and lay samples out as tensors
+
+Packing turns a source of documents into a source of sequences before any sampling, so the order
+never needs to know what a sample is.
 """

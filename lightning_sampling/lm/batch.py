@@ -1,42 +1,74 @@
-"""A batch that a Hugging Face causal model takes as `model(**batch)`."""
+"""Lay samples out as a batch that a Hugging Face causal model takes as `model(**batch)`.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+>>> batch = LanguageModelBatch.from_samples([LanguageModelSample([5, 6, 7], [2, 1])], length=4)
+>>> batch["labels"].tolist(), batch["position_ids"].tolist()
+([[-100, 6, -100, -100]], [[0, 1, 0, 0]])
+"""
+
+from bisect import bisect_right
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_sampling.lm.pieces import IGNORED, Flat, Pieces, count_documents
-from lightning_sampling.lm.sample import LanguageModelSample
-from lightning_sampling.plan.integers import ints
+from lightning_sampling.lm.sample import (
+    IGNORE_INDEX,
+    LanguageModelSample,
+    Pieces,
+    Span,
+    check_padding,
+    count_documents,
+    make_padding,
+)
+from lightning_sampling.plan.integers import Ints, ints
 
 PLAIN_KEYS = ("input_ids", "labels", "position_ids", "use_cache")
 VARLEN_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 _TENSOR_KEYS = ("input_ids", "labels", "position_ids", "attention_mask")
-_ATTRIBUTES = dict(zip(VARLEN_KEYS, ["cu_seqlens"] * 2 + ["max_seqlen"] * 2, strict=True))
-_ATTRIBUTES["seq_idx"] = "seq_idx"
+_ATTRIBUTE_OF_KEY = {
+    "cu_seq_lens_q": "cu_seqlens",
+    "cu_seq_lens_k": "cu_seqlens",
+    "max_length_q": "max_seqlen",
+    "max_length_k": "max_seqlen",
+    "seq_idx": "seq_idx",
+}
 
 
-# A dataclass, because Lightning rebuilds any other mapping from its keys and so drops attributes.
-# Mutable, because torch before 2.11 pins any other mapping into a plain dict.
+# This is a dataclass because Lightning rebuilds any other mapping from its keys, which drops the
+# attributes. It is mutable because torch before 2.11 pins any other mapping into a plain dict.
 @dataclass(eq=False)
 class LanguageModelBatch(MutableMapping[str, Any]):
-    """The keys are `input_ids`, `labels`, `position_ids`, `use_cache` and maybe `attention_mask`.
+    """A batch of token sequences, as a mapping of a model's inputs with more in its attributes.
 
+    The keys are `input_ids`, `labels`, `position_ids`, `use_cache` and maybe `attention_mask`.
     transformers keeps packed documents apart by their restarting `position_ids`, but only when
     there is no `attention_mask` and `use_cache` is false. So a batch has a mask only where every
     row is one document. Flash attention and recurrent layers need more keys: see `with_keys`.
 
     Attributes:
-        labels: Not shifted. -100 on padding, untrained spans and each document's first token.
-        cu_seqlens: Where each document or padding begins in the flattened batch, and its end.
-        chosen_spans: `[pairs, 3]`: row, begin, end. Pair i is line i here and in `rejected_spans`.
-        origin_index: For each token, its entry in `data.origin`; -1 on padding.
-        unscored: Where an answer of several turns has tokens that are not the assistant's.
-        extras: The other keys.
+        labels: The tokens, not shifted. They are -100 on padding, outside the loss spans and on
+            each document's first token.
+        cu_seqlens: Where each document or padding begins in the flattened batch, and the end.
+        max_seqlen: The length of the longest document or padding.
+        chosen_spans: The row, begin and end of each pair's better answer, as `[pairs, 3]`.
+        rejected_spans: The same for the worse answers, with the pairs in the same order.
+        origin_index: Each token's entry in `data.origin`, or -1 on padding.
+        unscored: Which tokens of an answer of several turns are not the assistant's, if any are.
+        extras: The keys that are not attributes, with their values.
     """
 
     input_ids: Tensor
@@ -52,7 +84,7 @@ class LanguageModelBatch(MutableMapping[str, Any]):
     extras: dict[str, Any] = field(default_factory=lambda: {"use_cache": False})
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """transformers and Accelerate rebuild a mapping as `type(batch)(items)`, and get a dict."""
+        """Return a dict for `type(batch)(items)`, which transformers and Accelerate call."""
         if len(args) == 1 and not kwargs and isinstance(args[0], Mapping):
             return dict(args[0])
         return super().__new__(cls)
@@ -67,7 +99,10 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         pad_to_multiple_of: int = 1,
         length: int | None = None,
     ) -> "LanguageModelBatch":
-        """Pad to the longest sample, or to a `length`, in which case there is never a mask."""
+        """Make a batch of samples, padded to the longest of them or to `length`.
+
+        With a `length`, the batch never has an `attention_mask`.
+        """
         pieces: list[Pieces] = [[sample] for sample in samples]
         return cls._from_pieces(pieces, pad_id, pad_side, pad_to_multiple_of, length)
 
@@ -80,36 +115,31 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         pad_to_multiple_of: int,
         length: int | None,
     ) -> "LanguageModelBatch":
+        """Do the same as `from_samples`, for samples whose pieces have not been joined."""
         longest = length or max(sum(map(len, pieces)) for pieces in rows)
         width = -(-longest // pad_to_multiple_of) * pad_to_multiple_of
-        is_single = length is None and all(count_documents(pieces) == 1 for pieces in rows)
-        flat, shape = Flat(rows, width, pad_id, pad_side), (len(rows), width)
+        has_mask = length is None and all(count_documents(pieces) == 1 for pieces in rows)
+        flat = _FlatBatch(rows, width, pad_id, pad_side)
 
-        def grid(values: Any) -> Tensor:
-            return torch.from_numpy(values.reshape(shape))
+        def to_rows(values: NDArray[Any]) -> Tensor:
+            return torch.from_numpy(values.reshape(len(rows), width))
 
-        def by_row(name: str) -> Tensor:
-            lines = [(a // width, a % width, a % width + b - a) for a, b in flat.spans(name)]
-            return torch.from_numpy(ints(lines).reshape(-1, 3))
+        def to_row_spans(name: str) -> Tensor:
+            spans = [(a // width, a % width, a % width + b - a) for a, b in flat.spans(name)]
+            return torch.from_numpy(ints(spans).reshape(-1, 3))
 
-        unscored = None
-        if spans := flat.spans("unscored_spans"):
-            unscored = np.zeros(len(flat.tokens), bool)
-            for begin, end in spans:
-                unscored[begin:end] = True
-
-        entries = flat.entries()
+        origin_index, unscored = flat.origin_index(), flat.unscored_mask()
         return cls(
-            input_ids=grid(flat.tokens),
-            labels=grid(flat.labels()),
-            position_ids=grid(flat.positions()),
-            attention_mask=grid(ints(entries >= 0)) if is_single else None,
-            cu_seqlens=torch.from_numpy(np.array(flat.edges, np.int32)),
+            input_ids=to_rows(flat.tokens),
+            labels=to_rows(flat.labels()),
+            position_ids=to_rows(flat.positions()),
+            attention_mask=to_rows(ints(origin_index >= 0)) if has_mask else None,
+            cu_seqlens=torch.from_numpy(np.array(flat.offsets, np.int32)),
             max_seqlen=max(flat.lengths),
-            chosen_spans=by_row("chosen_spans"),
-            rejected_spans=by_row("rejected_spans"),
-            origin_index=grid(entries),
-            unscored=None if unscored is None else grid(unscored),
+            chosen_spans=to_row_spans("chosen_spans"),
+            rejected_spans=to_row_spans("rejected_spans"),
+            origin_index=to_rows(origin_index),
+            unscored=None if unscored is None else to_rows(unscored),
         )
 
     def __getitem__(self, key: str) -> Any:
@@ -117,16 +147,16 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         return self.extras[key] if tensor is None else tensor
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._inputs())
+        return iter(self._model_inputs())
 
     def __len__(self) -> int:
-        return len(self._inputs())
+        return len(self._model_inputs())
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key in _TENSOR_KEYS:
             setattr(self, key, value)
         else:
-            # A new dict, since a shallow copy of the batch shares the old one.
+            # The dict is replaced, since a shallow copy of the batch shares the old one.
             self.extras = {**self.extras, key: value}
 
     def __delitem__(self, key: str) -> None:
@@ -143,40 +173,44 @@ class LanguageModelBatch(MutableMapping[str, Any]):
 
     @property
     def seq_idx(self) -> Tensor:
-        """For each token, the number of its document or padding in its row."""
+        """The number of each token's document or padding, counted within its row."""
         return ((self.position_ids == 0).cumsum(1) - 1).int()
 
     @property
     def scored(self) -> Tensor:
-        """Which tokens count, of those inside `chosen_spans` and `rejected_spans`."""
+        """A mask of the tokens that count, among those in `chosen_spans` and `rejected_spans`."""
         predicted = self.position_ids > 0
         return predicted if self.unscored is None else predicted & ~self.unscored
 
     def with_keys(self, keys: Iterable[str]) -> "LanguageModelBatch":
-        """With any of `cu_seq_lens_q/k`, `max_length_q/k` and `seq_idx` among its keys."""
-        added = {key: getattr(self, _ATTRIBUTES[key]) for key in keys}
+        """Return a batch with more keys, out of `cu_seq_lens_q/k`, `max_length_q/k`, `seq_idx`."""
+        added = {key: getattr(self, _ATTRIBUTE_OF_KEY[key]) for key in keys}
         return replace(self, extras=self.extras | added) if added else self
 
     def to(self, device: Any, non_blocking: bool | None = None) -> "LanguageModelBatch":
-        """By default a pinned batch does not block, except on MPS, where that is not safe."""
+        """Return a copy on a device.
+
+        By default the copy of a pinned batch does not block, except on MPS, where that is not safe.
+        """
         if non_blocking is None:
             is_safe = not str(getattr(device, "device", device)).startswith("mps")
             non_blocking = is_safe and self.input_ids.is_pinned()
-        return self._with_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return self._map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "LanguageModelBatch":
-        return self._with_tensors(Tensor.pin_memory)
+        """Return a copy in pinned memory."""
+        return self._map_tensors(Tensor.pin_memory)
 
     def document_losses(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """For each entry of `data.origin`, its mean cross-entropy and its trained tokens."""
-        trained = self.labels != IGNORED
+        """Return the mean cross-entropy and the trained tokens of each entry of `data.origin`."""
+        trained = self.labels != IGNORE_INDEX
         entries, size = self.origin_index[trained], int(self.origin_index.max()) + 1
         losses = -self._log_probs(logits, trained)
         counts = torch.bincount(entries, minlength=size)
         return losses.new_zeros(size).index_add(0, entries, losses) / counts.clamp(min=1), counts
 
     def pair_log_probs(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """For each pair, the summed log-probability of its chosen and of its rejected answer."""
+        """Return the summed log-probabilities of each pair's chosen and rejected answer."""
         spans = torch.cat([self.chosen_spans, self.rejected_spans])
         answer = torch.full_like(self.input_ids, -1)
         for number, (row, begin, end) in enumerate(spans.tolist()):
@@ -187,18 +221,131 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         return sums[: len(self.chosen_spans)], sums[len(self.chosen_spans) :]
 
     def _log_probs(self, logits: Tensor, wanted: Tensor) -> Tensor:
-        """Of the wanted tokens, each from the logits one place before it."""
+        """Return the log-probability of each wanted token, from the logits one step before it."""
         predictions = logits[:, :-1][wanted[:, 1:]]
         predictions = predictions.to(torch.promote_types(logits.dtype, torch.float32))
         targets = self.input_ids[wanted]
         return -torch.nn.functional.cross_entropy(predictions, targets, reduction="none")
 
-    def _inputs(self) -> dict[str, Any]:
+    def _model_inputs(self) -> dict[str, Any]:
         tensors = ((key, getattr(self, key)) for key in _TENSOR_KEYS)
         return {key: tensor for key, tensor in tensors if tensor is not None} | self.extras
 
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> "LanguageModelBatch":
-        def changed(values: dict[str, Any]) -> dict[str, Any]:
-            return {k: change(v) if isinstance(v, Tensor) else v for k, v in values.items()}
+    def _map_tensors(self, function: Callable[[Tensor], Tensor]) -> "LanguageModelBatch":
+        """Return a copy with a function applied to every tensor, be it a key or an attribute."""
 
-        return replace(self, **changed(vars(self) | {"extras": changed(self.extras)}))
+        def apply(values: dict[str, Any]) -> dict[str, Any]:
+            return {k: function(v) if isinstance(v, Tensor) else v for k, v in values.items()}
+
+        return replace(self, **apply(vars(self) | {"extras": apply(self.extras)}))
+
+
+class _FlatBatch:
+    """Samples that are padded to one width and laid end to end. Padding counts as a document."""
+
+    def __init__(self, rows: Sequence[Pieces], width: int, pad_id: int, pad_side: str) -> None:
+        self.lengths: list[int] = []
+        """The length of each document."""
+        self._arrays: list[NDArray[Any]] = []
+        self._samples: list[tuple[int, LanguageModelSample]] = []
+        """Each piece that has spans of its own, after its offset."""
+        self._padding: list[Span] = []
+        for row, pieces in enumerate(rows):
+            offset, size = row * width, sum(map(len, pieces))
+            check_padding(size, width, pad_side)
+            if size < width and pad_side == "left":
+                self._add_padding(offset, width - size, pad_id)
+                offset += width - size
+            for piece in pieces:
+                if isinstance(piece, LanguageModelSample):
+                    self._arrays.append(piece.tokens.cpu().numpy())
+                    self._samples.append((offset, piece))
+                    self.lengths += piece.lengths
+                else:
+                    self._arrays.append(piece)
+                    self.lengths.append(len(piece))
+                offset += len(piece)
+            if size < width and pad_side == "right":
+                self._add_padding(offset, width - size, pad_id)
+        self.offsets = list(accumulate(self.lengths, initial=0))
+        """Where each document begins, and where the last one ends."""
+        self.tokens: Ints = np.concatenate(self._arrays, dtype=np.int64, casting="unsafe")
+
+    def spans(self, name: str) -> list[Span]:
+        """Return the spans in one field of the samples, counted from the start of the batch."""
+        return [
+            (begin + offset, end + offset)
+            for offset, sample in self._samples
+            for begin, end in getattr(sample, name)
+        ]
+
+    def labels(self) -> Ints:
+        labels = self.tokens.copy()
+        for begin, end in self._padding:
+            labels[begin:end] = IGNORE_INDEX
+        for offset, sample in self._samples:
+            labels[offset : offset + len(sample)] = IGNORE_INDEX
+        for begin, end in self.spans("loss_spans"):
+            labels[begin:end] = self.tokens[begin:end]
+        labels.put(self.offsets[:-1], IGNORE_INDEX)
+        return labels
+
+    def positions(self) -> Ints:
+        longest = np.arange(max(self.lengths))
+        return np.concatenate([longest[:length] for length in self.lengths])
+
+    def origin_index(self) -> Ints:
+        """Return each token's entry in `data.origin`, or -1 for padding."""
+        entries = np.arange(len(self.lengths))
+        if self._padding or self._samples:
+            padding = self._documents_at(self._padding + self.spans("padding_spans"))
+            starts_entry = np.ones_like(entries)
+            # A pair's two documents came from one row, and so share an entry.
+            starts_entry[padding + self._documents_at(self.spans("rejected_spans"))] = 0
+            entries = starts_entry.cumsum() - 1
+            entries[padding] = -1
+        return ints(entries.repeat(self.lengths))
+
+    def unscored_mask(self) -> NDArray[np.bool_] | None:
+        """Return which tokens lie in `unscored_spans`, or None if there are no such spans."""
+        if not (spans := self.spans("unscored_spans")):
+            return None
+        mask = np.zeros(len(self.tokens), bool)
+        for begin, end in spans:
+            mask[begin:end] = True
+        return mask
+
+    def _documents_at(self, spans: list[Span]) -> list[int]:
+        """Return the number of the document in which each span begins."""
+        return [bisect_right(self.offsets, begin) - 1 for begin, _ in spans]
+
+    def _add_padding(self, offset: int, length: int, pad_id: int) -> None:
+        self._arrays.append(np.full(length, pad_id))
+        self._padding.append((offset, offset + length))
+        self.lengths.append(length)
+
+
+def has_label(sample: LanguageModelSample) -> bool:
+    """Return whether any token of a sample would get a label in a batch."""
+    return bool((LanguageModelBatch.from_samples([sample]).labels != IGNORE_INDEX).any())
+
+
+def replace_with_padding(
+    sample: LanguageModelSample, entries: Collection[int], pad_id: int
+) -> LanguageModelSample:
+    """Replace some of a sample's documents, such as excluded or bad ones, with padding.
+
+    >>> sample = replace_with_padding(LanguageModelSample([5, 6, 7, 8, 9], [2, 3]), {0}, pad_id=0)
+    >>> sample.tokens.tolist(), sample.loss_spans, sample.padding_spans
+    ([0, 0, 7, 8, 9], ((2, 5),), ((0, 2),))
+
+    `entries` are positions in the sample's origin, where a preference pair has just one.
+    """
+    pieces, end = [], 0
+    for entry, run in groupby(LanguageModelBatch.from_samples([sample]).origin_index[0].tolist()):
+        begin, end = end, end + len(list(run))
+        if entry in entries:
+            pieces.append(make_padding(end - begin, pad_id))
+        else:
+            pieces.append(sample.crop(begin, end))
+    return LanguageModelSample.join(pieces)

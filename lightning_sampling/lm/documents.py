@@ -1,10 +1,19 @@
-"""Encoded rows, by number. Those that are token ids already are read in place."""
+"""Read tokenized documents by number, and copy only the tokens that a sample needs.
+
+A document is a view of its tokens, with the spans that are trained on. `Documents` holds many of
+them, in a list, an Arrow column or token files, and takes pieces from all three in the same way.
+
+>>> document = DocumentView(np.arange(10, dtype=np.uint16), np.array([[1, 4], [8, 10]]))
+>>> sample = document.splice((0, 2), (7, 10))
+>>> sample.tokens.tolist(), sample.loss_spans
+([0, 1, 7, 8, 9], ((1, 2), (3, 5)))
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +24,16 @@ from numpy.typing import NDArray
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.formats.tokens import TokenDocuments, TokenRows
 from lightning_sampling.lm.encoder import Encoder
-from lightning_sampling.lm.in_place import InPlace, InSample
-from lightning_sampling.lm.pieces import Pieces
-from lightning_sampling.lm.sample import LanguageModelSample, Span
-from lightning_sampling.lm.token_ids import MASKS, runs_of
+from lightning_sampling.lm.forms import MASK_COLUMNS
+from lightning_sampling.lm.sample import (
+    LanguageModelSample,
+    Piece,
+    Pieces,
+    Span,
+    make_pair,
+    mask_to_spans,
+    train_both_answers,
+)
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.storage.arrow import ArrowReader
@@ -26,221 +41,327 @@ from lightning_sampling.storage.failures import BadRow
 from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.storage.rows import ArrowView
 
+_MAX_SCANNED_SPANS = 32
+"""A document with more spans than this is searched for those in a range."""
+
 
 class Kind(IntEnum):
+    """How much of a document is trained on. The numbers are stored in the cache."""
+
     PLAIN = 0
+    """Every token."""
     MASKED = 1
+    """Some of the tokens."""
     PAIR = 2
+    """The better answer of a preference pair."""
     UNTRAINED = 3
-
-
-def kind_of(sample: LanguageModelSample) -> Kind:
-    return Kind.PAIR if sample.chosen_spans else kind_by_spans(sample.loss_spans, len(sample))
-
-
-def kind_by_spans(loss_spans: tuple[Span, ...], size: int) -> Kind:
-    if loss_spans == ((0, size),):
-        return Kind.PLAIN
-    return Kind.MASKED if labels_in(loss_spans) else Kind.UNTRAINED
-
-
-def trained_tokens(sample: LanguageModelSample) -> int:
-    return labels_in(sample.loss_spans)
-
-
-def labels_in(loss_spans: tuple[Span, ...]) -> int:
-    """Nothing predicts a document's first token, and spans may overlap."""
-    count, reached = 0, 1
-    for begin, end in sorted(loss_spans):
-        count, reached = count + max(end - max(begin, reached), 0), max(reached, end)
-    return count
+    """No token."""
 
 
 class Measures(NamedTuple):
-    """Of every document."""
+    """What packing needs to know about all documents. Each array has one entry a document."""
 
     lengths: Ints
     kinds: Ints
     trained: Ints
-    notes: Mapping[str, int] = {}
+    """The number of tokens that have a label."""
+    stats: Mapping[str, int] = {}
+    """The counts of bad rows and of rows with each warning, from encoding."""
 
     @classmethod
     def of_plain(cls, lengths: Ints) -> "Measures":
+        """Return the measures of documents that are trained on in full."""
         return cls(lengths, np.full_like(lengths, Kind.PLAIN), np.maximum(lengths - 1, 0))
 
 
-class Documents(ABC):
-    @abstractmethod
-    def measure(self) -> Measures: ...
+@dataclass(slots=True, eq=False)
+class DocumentView:
+    """One document, whose tokens may be a view of a file."""
 
-    @abstractmethod
-    def read(self, numbers: Ints) -> Iterable[InPlace]: ...
+    tokens: NDArray[Any]
+    spans: NDArray[Any] | None = None
+    """The `[begin, end)` of each trained span, in both answers of a pair. None means all tokens."""
+    rejected_start: int | None = None
+    """In a preference pair, where the copy of the prompt with the worse answer begins."""
+    sample: LanguageModelSample | None = None
+    """The whole document, if it has been made into a sample already."""
+    name_row: Callable[[], str] | None = None
+    """Names the row for an error. It is set if the ids must be checked as they are read."""
+    _span_bounds: tuple[Ints, Ints] | None = field(default=None, init=False)
 
-    def pieces(self, numbers: Ints, begins: Ints, ends: Ints) -> Pieces:
-        """A range of each of these. A document is opened once, however many it gives."""
-        listed = numbers.tolist()
-        distinct = list(dict.fromkeys(listed))
-        opened = dict(zip(distinct, self.read(ints(distinct)), strict=True))
-        ranges = zip(listed, begins.tolist(), ends.tolist(), strict=True)
-        return [opened[number].piece(begin, end) for number, begin, end in ranges]
+    def __len__(self) -> int:
+        return len(self.tokens)
 
+    def piece(self, begin: int, end: int) -> Piece:
+        """Return a range of tokens: as a view if all are trained on, and else as a sample."""
+        return self._ids(begin, end) if self.spans is None else self.crop(begin, end)
 
-class ListedDocuments(Documents):
-    def __init__(self, samples: list[LanguageModelSample], notes: Mapping[str, int]) -> None:
-        self._samples, self._notes = samples, notes
+    def crop(self, begin: int, end: int) -> LanguageModelSample:
+        """Return a range of tokens as a sample. A pair must be taken whole."""
+        if self.sample is not None and end - begin == len(self):
+            return self.sample
+        if self.rejected_start is None:
+            return self.splice((begin, end))
+        chosen, rejected = (begin, self.rejected_start), (self.rejected_start, end)
+        return make_pair(self.splice(chosen), self.splice(rejected))
 
-    def measure(self) -> Measures:
-        lengths, kinds, trained = (
-            ints([measure(sample) for sample in self._samples])
-            for measure in (len, kind_of, trained_tokens)
-        )
-        return Measures(lengths, kinds, trained, self._notes)
+    def splice(self, head: Span, tail: Span | None = None) -> LanguageModelSample:
+        """Return one range of tokens, or two with the gap between them removed, as one document."""
+        head_begin, head_end = head
+        tail_begin, tail_end = tail or (head_end, head_end)
+        ids = self._ids(head_begin, head_end).astype(np.int64)
+        if tail_begin < tail_end:
+            ids = np.concatenate([ids, self._ids(tail_begin, tail_end).astype(np.int64)])
+        if self.spans is None:
+            return LanguageModelSample(ids)
 
-    def read(self, numbers: Ints) -> Iterable[InPlace]:
-        return (InSample(self._samples[number]) for number in numbers.tolist())
+        def kept_before(position: int) -> int:
+            in_head = min(max(position, head_begin), head_end) - head_begin
+            in_tail = min(max(position, tail_begin), tail_end) - tail_begin
+            return in_head + in_tail
 
+        spans = self.spans_near(head_begin, tail_end)
+        return LanguageModelSample(ids, None, [(kept_before(a), kept_before(b)) for a, b in spans])
 
-class _UncheckedIds(InPlace):
-    """They are checked as they are taken, and not at setup, which would read every token."""
-
-    def __init__(self, tokens: NDArray[Any], rows: Selection, number: int) -> None:
-        super().__init__(tokens)
-        self._rows, self._number = rows, number
+    def spans_near(self, begin: int, end: int) -> list[Span]:
+        """Return all spans that overlap a range of tokens, and perhaps a few others."""
+        spans = self.spans
+        assert spans is not None
+        if len(spans) > _MAX_SCANNED_SPANS:
+            if self._span_bounds is None:
+                # These ascend, and so can be searched, even if a user's spans overlap or are
+                # unsorted.
+                begins, ends = spans.T.astype(np.int64)
+                earliest_begins = np.minimum.accumulate(begins[::-1])[::-1].copy()
+                self._span_bounds = earliest_begins, np.maximum.accumulate(ends)
+            earliest_begins, latest_ends = self._span_bounds
+            first = latest_ends.searchsorted(begin, "right")
+            spans = spans[first : earliest_begins.searchsorted(end)]
+        return spans.tolist()  # type: ignore[no-any-return]
 
     def _ids(self, begin: int, end: int) -> NDArray[Any]:
-        ids = self._tokens[begin:end]
-        if len(ids) and ids[ids.argmin()] < 0:
+        ids = self.tokens[begin:end]
+        # On a short array, `argmin` takes a fraction of the time of `min`.
+        if self.name_row and len(ids) and ids[ids.argmin()] < 0:
             error = SamplingError(
-                f"{name_of(self._rows, self._number)}: input_ids holds {ids.min()}, which is no "
-                "token. Take padding out in map, and mask tokens with labels."
+                f"{self.name_row()}: input_ids holds {ids.min()}, which is no token. Take padding "
+                "out in map, and mask tokens with labels."
             )
             error.is_fault_of_row = True
             raise error
         return ids
 
 
-class _ArrowIds(Documents):
-    def __init__(self, rows: Selection, column: str) -> None:
-        self._rows, self._name = rows, column
+def view_sample(sample: LanguageModelSample) -> DocumentView:
+    """Return a view of a sample that holds one document or one preference pair."""
+    if not sample.chosen_spans:
+        return DocumentView(sample.tokens.numpy(), ints(sample.loss_spans), None, sample)
+    spans = ints(train_both_answers(sample).loss_spans)
+    return DocumentView(sample.tokens.numpy(), spans, sample.lengths[0], sample)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The reader is made again in each process, so that no worker is sent the tokens."""
-        return {"_rows": self._rows, "_name": self._name}
+
+class Documents(ABC):
+    """The tokenized rows of a source, numbered from 0."""
+
+    @abstractmethod
+    def measure(self) -> Measures:
+        """Return the length, the kind and the trained tokens of every document."""
+
+    @abstractmethod
+    def read(self, numbers: Ints) -> Iterable[DocumentView]:
+        """Return a view of each of these documents."""
+
+    def pieces(self, numbers: Ints, begins: Ints, ends: Ints) -> Pieces:
+        """Return the tokens `begins[i]` to `ends[i]` of each document `numbers[i]`.
+
+        A document is opened once, however many pieces it gives.
+        """
+        listed = numbers.tolist()
+        distinct = list(dict.fromkeys(listed))
+        views = dict(zip(distinct, self.read(ints(distinct)), strict=True))
+        ranges = zip(listed, begins.tolist(), ends.tolist(), strict=True)
+        return [views[number].piece(begin, end) for number, begin, end in ranges]
+
+
+class ListedDocuments(Documents):
+    """Documents that are samples in memory, such as those of a stream's shuffle buffer."""
+
+    def __init__(self, samples: list[LanguageModelSample], stats: Mapping[str, int]) -> None:
+        self._samples, self._stats = samples, stats
+
+    def measure(self) -> Measures:
+        return Measures(
+            lengths=ints(list(map(len, self._samples))),
+            kinds=ints(list(map(kind_of, self._samples))),
+            trained=ints(list(map(trained_tokens, self._samples))),
+            stats=self._stats,
+        )
+
+    def read(self, numbers: Ints) -> Iterable[DocumentView]:
+        return (view_sample(self._samples[number]) for number in numbers.tolist())
+
+
+class _ColumnDocuments(Documents):
+    """Documents that are the lists in a user's Arrow column of token ids.
+
+    The ids are checked as they are read. A check at setup would have to read every token.
+    """
+
+    def __init__(self, rows: Selection, column: str) -> None:
+        self._rows, self._column = rows, column
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave the table out, so that no worker is sent the tokens."""
+        return _ColumnDocuments, (self._rows, self._column)
+
+    def measure(self) -> Measures:
+        table_rows = self._table_rows(np.arange(len(self._rows)))
+        return Measures.of_plain(lengths_of(self._view.table[self._column])[table_rows])
+
+    def read(self, numbers: Ints) -> Iterable[DocumentView]:
+        lists = self._reader.lists(0, self._table_rows(numbers))
+        return (
+            DocumentView(ids, name_row=partial(name_of, self._rows, number))
+            for ids, number in zip(lists, numbers.tolist(), strict=True)
+        )
 
     @cached_property
     def _view(self) -> ArrowView:
         view = self._rows.rows.arrow
         assert view is not None
-        return replace(view, table=view.table.select([self._name]))
+        return replace(view, table=view.table.select([self._column]))
 
     @cached_property
     def _reader(self) -> ArrowReader:
         return ArrowReader([self._view.table])
 
-    def measure(self) -> Measures:
-        rows = self._in_table(np.arange(len(self._rows)))
-        return Measures.of_plain(lengths_of(self._view.table[self._name])[rows])
-
-    def read(self, numbers: Ints) -> Iterable[InPlace]:
-        lists = zip(self._reader.lists(0, self._in_table(numbers)), numbers.tolist(), strict=True)
-        return (_UncheckedIds(ids, self._rows, number) for ids, number in lists)
-
-    def pieces(self, numbers: Ints, begins: Ints, ends: Ints) -> Pieces:
-        lists = self._reader.lists(0, self._in_table(numbers))
-        ranges = zip(lists, begins.tolist(), ends.tolist(), strict=True)
-        pieces: list[Any] = [ids[begin:end] for ids, begin, end in ranges]
-        # The slower way names the row.
-        return (
-            pieces if np.concatenate(pieces).min() >= 0 else super().pieces(numbers, begins, ends)
-        )
-
-    def _in_table(self, numbers: Ints) -> Ints:
+    def _table_rows(self, numbers: Ints) -> Ints:
+        """Return each document's row in the table, and raise if its file has changed."""
         addresses, indices = self._rows.locate(numbers), self._view.indices
         self._rows.rows.check(addresses)
         return addresses if indices is None else indices[addresses]
 
 
 class TokenFileIds(Documents):
-    def __init__(self, rows: Selection, files: TokenRows) -> None:
-        self._rows, self._files, self.length = rows, files, files.length
+    """Documents in memory-mapped token files: the files' own documents, or rows of one length."""
+
+    def __init__(self, rows: Selection, files: TokenRows | TokenDocuments) -> None:
+        self._rows, self._files = rows, files
+        self.length = files.length if isinstance(files, TokenRows) else 0
+        """The length that all documents have, or 0 if they may differ."""
 
     def measure(self) -> Measures:
-        return Measures.of_plain(np.full(len(self._rows), self.length))
+        if isinstance(self._files, TokenRows):
+            return Measures.of_plain(np.full(len(self._rows), self.length))
+        addresses = self._rows.addresses()
+        lengths, unmasked, labels = (counts[addresses] for counts in self._files.measure())
+        kinds = np.select(
+            [unmasked == lengths, labels > 0], [Kind.PLAIN, Kind.MASKED], Kind.UNTRAINED
+        )
+        return Measures(lengths, kinds, labels)
 
-    def read(self, numbers: Ints) -> Iterable[InPlace]:
-        return map(InPlace, self.at(self._rows.locate(numbers)))
+    def read(self, numbers: Ints) -> Iterable[DocumentView]:
+        for ids, mask in self._ids_and_masks(self._rows.locate(numbers)):
+            is_plain = mask is None or mask.all()
+            yield DocumentView(ids, None if is_plain else ints(mask_to_spans(mask)))
 
     def at(self, addresses: Ints) -> Iterable[NDArray[Any]]:
+        """Return a view of the ids at each of these addresses in the files."""
+        return (ids for ids, _ in self._ids_and_masks(addresses))
+
+    def _ids_and_masks(self, addresses: Ints) -> Iterable[tuple[NDArray[Any], Any]]:
         self._files.check(addresses)
+        if isinstance(self._files, TokenRows):
+            return ((ids, None) for ids in self._files.in_place(addresses))
         return self._files.in_place(addresses)
-
-
-class _TokenFileDocuments(Documents):
-    def __init__(self, rows: Selection, files: TokenDocuments) -> None:
-        self._rows, self._files = rows, files
-
-    def measure(self) -> Measures:
-        addresses = self._rows.addresses()
-        lengths, trained, labelled = (of_all[addresses] for of_all in self._files.measure())
-        masked = np.where(labelled > 0, Kind.MASKED, Kind.UNTRAINED)
-        return Measures(lengths, np.where(trained == lengths, Kind.PLAIN, masked), labelled)
-
-    def read(self, numbers: Ints) -> Iterable[InPlace]:
-        self._files.check(addresses := self._rows.locate(numbers))
-        for ids, mask in self._files.in_place(addresses):
-            is_plain = mask is None or mask.all()
-            yield InPlace(ids, None if is_plain else ints(runs_of(mask)).reshape(-1, 2))
-
-    def pieces(self, numbers: Ints, begins: Ints, ends: Ints) -> Pieces:
-        if self._files.has_masks:
-            return super().pieces(numbers, begins, ends)
-        self._files.check(addresses := self._rows.locate(numbers))
-        return [ids for ids, _ in self._files.in_place(addresses, (begins, ends))]
-
-
-def emptied(encoded: list[Any]) -> list[LanguageModelSample]:
-    """A bad row is a document with no tokens, which is in no sample."""
-    return [LanguageModelSample([]) if type(sample) is BadRow else sample for sample in encoded]
-
-
-def name_of(rows: Selection, document: int) -> str:
-    return f"{rows.where}, row {rows.origin_rows(rows.locate(ints([document])))[0]}"
-
-
-def lengths_of(lists: pa.ChunkedArray) -> Ints:
-    return ints(pc.list_value_length(lists).to_numpy())
 
 
 def open_documents(
     rows: Selection, encoder: Encoder, tokenize: Callable[[Selection], Documents]
 ) -> tuple[Documents, str]:
-    """The documents of some rows, and a key that changes when they do."""
+    """Return the documents of some rows, and a key that changes when they do.
+
+    Token files and plain columns of ids are read where they lie. Other rows go to `tokenize`.
+    """
     key = fingerprint(rows.identity, encoder.identity)
     if isinstance(rows.rows, TokenRows) and encoder.fields in (None, {"input_ids": "input_ids"}):
         return TokenFileIds(rows, rows.rows), key
+    # Here `fields` could leave out the loss mask.
     if isinstance(rows.rows, TokenDocuments) and encoder.fields is None:
-        return _TokenFileDocuments(rows, rows.rows), key
-    column = _plain_ids_column(rows, encoder)
-    return tokenize(rows) if column is None else _ArrowIds(rows, column), key
+        return TokenFileIds(rows, rows.rows), key
+    column = _find_plain_ids_column(rows, encoder)
+    return tokenize(rows) if column is None else _ColumnDocuments(rows, column), key
 
 
-def _plain_ids_column(rows: Selection, encoder: Encoder) -> str | None:
-    """The column of token ids, if every row is that and nothing masks any of them."""
+def kind_of(sample: LanguageModelSample) -> Kind:
+    """Return the kind of a sample that holds one document or one preference pair."""
+    return Kind.PAIR if sample.chosen_spans else kind_by_spans(sample.loss_spans, len(sample))
+
+
+def kind_by_spans(loss_spans: tuple[Span, ...], size: int) -> Kind:
+    """Return the kind of a document of `size` tokens that is not a pair."""
+    if loss_spans == ((0, size),):
+        return Kind.PLAIN
+    return Kind.MASKED if labels_in(loss_spans) else Kind.UNTRAINED
+
+
+def trained_tokens(sample: LanguageModelSample) -> int:
+    """Return how many tokens have a label, in a sample of one document or one pair."""
+    return labels_in(sample.loss_spans)
+
+
+def labels_in(loss_spans: tuple[Span, ...]) -> int:
+    """Return how many tokens of one document get a label from its loss spans.
+
+    Nothing predicts a document's first token, and spans may overlap.
+    """
+    count, covered_to = 0, 1
+    for begin, end in sorted(loss_spans):
+        count += max(end - max(begin, covered_to), 0)
+        covered_to = max(covered_to, end)
+    return count
+
+
+def emptied(encoded: list[Any]) -> list[LanguageModelSample]:
+    """Replace each bad row with a document of no tokens, which packing leaves out."""
+    return [LanguageModelSample([]) if type(sample) is BadRow else sample for sample in encoded]
+
+
+def name_of(rows: Selection, document: int) -> str:
+    """Return a document's source and row, as an error names them."""
+    return f"{rows.where}, row {rows.origin_rows(rows.locate(ints([document])))[0]}"
+
+
+def lengths_of(lists: pa.ChunkedArray) -> Ints:
+    """Return the length of each list in an Arrow column."""
+    return ints(pc.list_value_length(lists).to_numpy())
+
+
+def _find_plain_ids_column(rows: Selection, encoder: Encoder) -> str | None:
+    """Return the column of token ids, if every row has ids and nothing masks any of them."""
     view = rows.rows.arrow
     if view is None:
         return None
-    names = encoder.fields or {name: name for name in view.all_columns}
-    if names.keys() & {"labels", "loss_spans", *MASKS}:
+    fields = encoder.fields or {name: name for name in view.all_columns}
+    if fields.keys() & {"labels", "loss_spans", *MASK_COLUMNS}:
         return None
-    for key in {"input_ids"} | (names.keys() & {"attention_mask"}):
-        if names.get(key) not in view.table.column_names:
+    if not _is_integer_list_column(view.table, fields.get("input_ids")):
+        return None
+    if "attention_mask" in fields:
+        if not _is_integer_list_column(view.table, fields["attention_mask"]):
             return None
-        column = view.table.column(names[key])
-        is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
-        if not (is_list and pa.types.is_integer(column.type.value_type)) or column.null_count:
+        chunks = view.table.column(fields["attention_mask"]).chunks
+        if not all(chunk.values.to_numpy().all() for chunk in chunks):
             return None
-        if any(chunk.values.null_count for chunk in column.chunks):
-            return None
-        if key == "attention_mask" and not all(c.values.to_numpy().all() for c in column.chunks):
-            return None
-    return str(names["input_ids"])
+    return str(fields["input_ids"])
+
+
+def _is_integer_list_column(table: pa.Table, name: object) -> bool:
+    """Return whether a table has this column, and it holds lists of integers with no nulls."""
+    if name not in table.column_names:
+        return False
+    column = table.column(name)
+    is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+    if not (is_list and pa.types.is_integer(column.type.value_type)):
+        return False
+    return not any(chunk.null_count or chunk.values.null_count for chunk in column.chunks)

@@ -1,10 +1,11 @@
-"""A source's rows as samples."""
+"""Encode a source's rows as samples: apply `fields`, read each row's form, and tokenize it."""
 
 import gc
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,7 @@ from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.chat.turns import Conversation
 from lightning_sampling.lm.forms import Completion, Document, Forms
 from lightning_sampling.lm.notes import Note
-from lightning_sampling.lm.pairs import pair_of
-from lightning_sampling.lm.sample import LanguageModelSample, Span, checked_spans
-from lightning_sampling.lm.surrogates import half_character
+from lightning_sampling.lm.sample import LanguageModelSample, Span, make_pair, normalize_spans
 from lightning_sampling.lm.tokenizer import Tokenizer
 from lightning_sampling.sources.fields import Fields, pick
 from lightning_sampling.sources.selection import row_error
@@ -23,25 +22,156 @@ from lightning_sampling.storage.failures import BadRow, attempt
 from lightning_sampling.storage.fingerprint import fingerprint
 
 ENCODING = 2
-"""Raise this when a row would get other tokens, spans or notes. It is in the cache's keys."""
+"""The version of the encoding, for cache keys and checkpoints.
 
-_Read = tuple[Sequence[Document], set[Note]]
-_Noted = tuple[list[Any], list[set[Note]]]
+Raise it when any row would get other tokens, spans or warnings.
+"""
+
+_ReadRow = tuple[Sequence[Document], set[Note]]
+_EncodedRows = tuple[list[Any], list[set[Note]]]
+"""The sample of each row, and the warnings of each row."""
 
 
 class Bare(NamedTuple):
-    """A row of one document, as the cache needs it. A sample's tensor would cost more than that."""
+    """A sample of one document, in plain lists. On its way to the cache, it needs no tensor."""
 
     ids: list[int]
     loss_spans: tuple[Span, ...]
 
 
+@dataclass(frozen=True)
+class Encoder:
+    """Turns the rows of the source at the config path `where` into samples."""
+
+    where: str
+    fields: Fields | None
+    forms: Forms
+    tokenizer: Tokenizer | None
+    _surrogate_warnings: list[str] = field(default_factory=list, init=False, compare=False)
+
+    @property
+    def identity(self) -> str:
+        """A key that changes when any row would be encoded differently."""
+        tokenizer = self.tokenizer and self.tokenizer.identity
+        return fingerprint(ENCODING, self.fields, vars(self.forms), tokenizer)
+
+    def __call__(
+        self, rows: list[Any], row_names: Sequence[object], *, goes_on: bool = False
+    ) -> tuple[list[Any], Counter[str]]:
+        """Return one sample for each row, and the counts of bad rows and of each warning.
+
+        An empty row gives a sample with no tokens. Errors name a row by its entry in `row_names`.
+        With `goes_on`, a row that fails gives a `BadRow`, and `rows` may hold some already.
+        """
+        samples, warnings = self.with_notes(rows, row_names, goes_on=goes_on)
+        stats = Counter(warning.value for of_row in warnings for warning in of_row)
+        if goes_on and (bad := list(map(type, samples)).count(BadRow)):
+            stats["bad_documents"] = bad
+        return list(map(_to_sample, samples)), stats
+
+    def with_notes(
+        self, rows: list[Any], row_names: Sequence[object], *, goes_on: bool
+    ) -> _EncodedRows:
+        """Encode rows as a call does, but return the warnings of each row.
+
+        A row of one text or chat is returned in plain lists, and not as a `LanguageModelSample`.
+        """
+        if not goes_on:
+            return self._encode_rows(rows, row_names)
+        if BadRow not in map(type, rows):
+            together = attempt(self._encode_rows, rows, row_names)
+            if not isinstance(together, BadRow):
+                return together
+        samples: list[Any] = []
+        warnings: list[set[Note]] = []
+        for row, row_name in zip(rows, row_names, strict=True):
+            alone = attempt(lambda row, name: self._encode_rows([row], [name]), row, row_name)
+            if isinstance(alone, BadRow):
+                alone = [alone], [set()]
+            samples += alone[0]
+            warnings += alone[1]
+        return samples, warnings
+
+    def _encode_rows(self, rows: list[Any], row_names: Sequence[object]) -> _EncodedRows:
+        """Encode rows in one batch. On a failure, raise the error of the first to fail alone."""
+        with _pause_garbage_collection():
+            try:
+                read = list(map(self._read, rows))
+                encoded = self._tokenize(read)
+            except Exception:
+                for row, row_name in zip(rows, row_names, strict=True):
+                    self._check_alone(row, str(row_name))
+                raise
+            self._warn_of_surrogates(read, row_names)
+        return encoded
+
+    def _read(self, row: Any) -> _ReadRow:
+        return self.forms.read(pick(row, self.fields))
+
+    def _check_alone(self, row: Any, row_name: str) -> None:
+        """Raise an error that names the row if it cannot be encoded by itself."""
+        documents: Sequence[Document] = ()
+        try:
+            documents, warnings = self._read(row)
+            self._tokenize([(documents, warnings)])
+        except Exception as error:
+            problem = _describe_lone_surrogate(documents)
+            reason = SamplingError(problem) if problem else error
+            raise row_error(self.where, row_name, "encoding it", reason) from error
+
+    def _warn_of_surrogates(self, read: list[_ReadRow], row_names: Sequence[object]) -> None:
+        """Warn once of half a character, since some tokenizers make tokens of it and go on."""
+        for (documents, _), row_name in zip(read, row_names, strict=True):
+            if not self._surrogate_warnings and (problem := _describe_lone_surrogate(documents)):
+                self._surrogate_warnings.append(f"{self.where}, row {row_name}: {problem}")
+                warn(self._surrogate_warnings[0])
+
+    def _tokenize(self, read: list[_ReadRow]) -> _EncodedRows:
+        """Tokenize all texts in one call and all chats in another, and return them by row."""
+        flat = [document for documents, _ in read for document in documents]
+        texts = [document for document in flat if isinstance(document, Completion)]
+        chats = [document for document in flat if isinstance(document, Conversation)]
+        encoded_texts = iter(self._require_tokenizer().encode_completions(texts) if texts else ())
+        encoded_chats = iter(self._require_tokenizer().encode_chats(chats) if chats else ())
+
+        def take_encoded(document: Document, warnings: set[Note]) -> Bare | LanguageModelSample:
+            if isinstance(document, LanguageModelSample):
+                return document
+            encoded = next(encoded_texts if isinstance(document, Completion) else encoded_chats)
+            warnings |= encoded.warnings
+            return Bare(encoded.ids, normalize_spans("loss_spans", encoded.spans, len(encoded.ids)))
+
+        samples: list[Bare | LanguageModelSample] = []
+        for documents, warnings in read:
+            parts = [take_encoded(document, warnings) for document in documents]
+            if len(parts) == 2:
+                samples.append(make_pair(*map(_to_sample, parts)))
+            else:
+                samples.append(parts[0] if parts else Bare([], ()))
+        return samples, [warnings for _, warnings in read]
+
+    def _require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise SamplingError("is text, but lm.tokenizer is not set. Set it, or give input_ids.")
+        return self.tokenizer
+
+
+def _to_sample(encoded: Any) -> Any:
+    """Make a sample of a document in plain lists. A sample or a `BadRow` is returned as it is."""
+    if type(encoded) is Bare:
+        return LanguageModelSample(np.array(encoded.ids, np.int64), loss_spans=encoded.loss_spans)
+    return encoded
+
+
 @contextmanager
-def _uncollected() -> Iterator[None]:
-    """A batch's many small objects live long enough to set off full collections, each of which
-    walks all of torch and transformers to free nothing."""
-    if was_enabled := gc.isenabled():
-        gc.disable()
+def _pause_garbage_collection() -> Iterator[None]:
+    """Turn the cyclic garbage collector off for a while.
+
+    A batch's many small objects live long enough to set off full collections, each of which walks
+    all of torch and transformers to free nothing.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
         yield
     finally:
@@ -49,105 +179,45 @@ def _uncollected() -> Iterator[None]:
             gc.enable()
 
 
-@dataclass(frozen=True)
-class Encoder:
-    where: str
-    fields: Fields | None
-    forms: Forms
-    tokenizer: Tokenizer | None
-    _warnings: list[str] = field(default_factory=list, init=False, compare=False)
+def _describe_lone_surrogate(documents: Iterable[Document]) -> str | None:
+    r"""Return a message about the first half of a character in some documents, if there is one.
 
-    @property
-    def identity(self) -> str:
-        tokenizer = self.tokenizer and self.tokenizer.identity
-        return fingerprint(ENCODING, self.fields, vars(self.forms), tokenizer)
+    Such a half is what is left of an emoji when text is cut in UTF-16.
 
-    def __call__(
-        self, rows: list[Any], places: Sequence[object], *, goes_on: bool = False
-    ) -> tuple[list[Any], Counter[str]]:
-        """One sample for each row, with no tokens for an empty one, and the rows with each note.
-
-        `goes_on` makes a `BadRow` of a failure. Rows may then be such already.
-        """
-        samples, notes = self.with_notes(rows, places, goes_on=goes_on)
-        tally = Counter(note.value for of_row in filter(None, notes) for note in of_row)
-        if bad := goes_on and list(map(type, samples)).count(BadRow):
-            tally["bad_documents"] = bad
-        return list(map(_as_sample, samples)), tally
-
-    def with_notes(self, rows: list[Any], places: Sequence[object], *, goes_on: bool) -> _Noted:
-        """The same, with each row's own notes, and a `Bare` where that holds all of a sample."""
-        if not goes_on:
-            return self._all(rows, places)
-        if BadRow not in map(type, rows):
-            if not isinstance(together := attempt(self._all, rows, places), BadRow):
-                return together
-        samples, notes = list[Any](), list[set[Note]]()
-        for row, place in zip(rows, places, strict=True):
-            alone = attempt(lambda row, place: self._all([row], [place]), row, place)
-            samples += [alone] if isinstance(alone, BadRow) else alone[0]
-            notes += [set()] if isinstance(alone, BadRow) else alone[1]
-        return samples, notes
-
-    @_uncollected()
-    def _all(self, rows: list[Any], places: Sequence[object]) -> _Noted:
-        try:
-            read = list(map(self._read, rows))
-            encoded = self._encode(read)
-        except Exception:
-            for row, place in zip(rows, places, strict=True):
-                self._try_alone(row, str(place))
-            raise
-        # Some tokenizers make tokens of half a character, and those are trained on.
-        for (documents, _), place in zip(read, places, strict=True):
-            if not self._warnings and (problem := half_character(documents)):
-                self._warnings.append(f"{self.where}, row {place}: {problem}")
-                warn(self._warnings[0])
-        return encoded
-
-    def _read(self, row: Any) -> _Read:
-        return self.forms.read(pick(row, self.fields))
-
-    def _try_alone(self, row: Any, place: str) -> None:
-        documents: Sequence[Document] = ()
-        try:
-            documents, notes = self._read(row)
-            self._encode([(documents, notes)])
-        except Exception as error:
-            problem = half_character(documents)
-            reason = SamplingError(problem) if problem else error
-            raise row_error(self.where, place, "encoding it", reason) from error
-
-    def _encode(self, read: list[_Read]) -> _Noted:
-        flat = [document for documents, _ in read for document in documents]
-        texts = [document for document in flat if isinstance(document, Completion)]
-        chats = [document for document in flat if isinstance(document, Conversation)]
-        encoded_texts = iter(self._needed_tokenizer().encode_completions(texts) if texts else ())
-        encoded_chats = iter(self._needed_tokenizer().encode_chats(chats) if chats else ())
-
-        def encoded(document: Document, notes: set[Note]) -> Bare | LanguageModelSample:
-            if isinstance(document, LanguageModelSample):
-                return document
-            is_text = isinstance(document, Completion)
-            ids, spans, own_notes = next(encoded_texts if is_text else encoded_chats)
-            notes |= own_notes
-            return Bare(ids, checked_spans("loss_spans", spans, len(ids)))
-
-        samples: list[Bare | LanguageModelSample] = []
-        for documents, notes in read:
-            if len(documents) == 2:
-                samples.append(pair_of(*(_as_sample(encoded(one, notes)) for one in documents)))
-            else:
-                samples.append(encoded(documents[0], notes) if documents else Bare([], ()))
-        return samples, [notes for _, notes in read]
-
-    def _needed_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise SamplingError("is text, but lm.tokenizer is not set. Set it, or give input_ids.")
-        return self.tokenizer
+    >>> _describe_lone_surrogate([Completion("", "cut here \ud83d")])[:46]
+    "has '\\ud83d', half of a character, after 'cut "
+    """
+    for document in documents:
+        for text in filterfalse(str.isascii, _document_strings(document)):
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                return (
+                    f"has {text[error.start]!r}, half of a character, after "
+                    f"{text[max(error.start - 30, 0) : error.start]!r}. Replace it in map with "
+                    "text.encode(errors='replace').decode(), or leave the row out with filter."
+                )
+    return None
 
 
-def _as_sample(encoded: Any) -> Any:
-    if type(encoded) is Bare:
-        return LanguageModelSample(np.array(encoded.ids, np.int64), loss_spans=encoded.loss_spans)
-    return encoded
+def _document_strings(document: Document) -> Iterable[str]:
+    """Return every string of a document that could reach the tokenizer."""
+    if not isinstance(document, Conversation):
+        return document if isinstance(document, Completion) else ()
+    strings: list[str] = []
+    if document.tools or document.template_args:
+        strings += _nested_strings([document.tools, document.template_args])
+    for turn in document.turns:
+        strings += turn.role, turn.reasoning, *turn.parts
+        if turn.calls or turn.extras:
+            calls = [[call.name, call.arguments] for call in turn.calls]
+            strings += _nested_strings([turn.extras, calls])
+    return strings
+
+
+def _nested_strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _nested_strings(item)

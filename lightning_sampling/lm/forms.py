@@ -1,4 +1,8 @@
-"""Recognise a row's form by its keys, and read it as one document, or as two for a pair."""
+"""Recognize a row's form by its keys, and read it as one document, or as two for a pair.
+
+>>> Forms(as_chat=False, is_table=False).read({"prompt": "2+2=", "chosen": "4", "rejected": "5"})[0]
+[Completion(prompt='2+2=', answer='4'), Completion(prompt='2+2=', answer='5')]
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,22 +14,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_sampling.errors import SamplingError, brief, listing
-from lightning_sampling.lm.chat.template import check_args
+from lightning_sampling.lm.chat.template import check_template_args
 from lightning_sampling.lm.chat.turns import (
     Conversation,
     Turn,
-    decoded,
+    drop_null_arguments,
+    parse_json,
     to_tools,
     to_turns,
-    without_null_arguments,
     without_nulls,
 )
 from lightning_sampling.lm.notes import Note
-from lightning_sampling.lm.sample import LanguageModelSample
-from lightning_sampling.lm.token_ids import from_ids
+from lightning_sampling.lm.sample import (
+    IGNORE_INDEX,
+    LanguageModelSample,
+    mask_to_spans,
+    normalize_spans,
+)
 from lightning_sampling.sources.fields import as_mapping
 
-# The first form whose one or two keys have a value wins.
+MASK_COLUMNS = ("loss_mask", "completion_mask", "assistant_masks")
+"""The names that trainers give to a mask of the trained tokens."""
+
+# A row has the first form for whose keys it has values.
 _FORMS = (
     ("input_ids",),
     ("chosen", "rejected"),
@@ -42,7 +53,7 @@ Row = Mapping[str, Any]
 
 
 class Completion(NamedTuple):
-    """Plain text, of which the prompt is not trained on."""
+    """A plain text in two parts, of which only the answer is trained on."""
 
     prompt: str
     answer: str
@@ -53,93 +64,115 @@ Document = Completion | Conversation | LanguageModelSample
 
 @dataclass(frozen=True)
 class Forms:
+    """Reads the rows of one source, in any of the known forms. Its fields are in cache keys."""
+
     as_chat: bool
+    """Whether a prompt and an answer that are strings go through the chat template."""
     is_table: bool
     """Whether the rows come from Arrow, which fills in a null for each key that a mapping lacks."""
 
     def read(self, given: Any) -> tuple[Sequence[Document], set[Note]]:
-        """No document for an empty row."""
+        """Return a row's documents, of which an empty row has none, and its warnings."""
         if isinstance(given, LanguageModelSample):
             if len(given.lengths) > 1 or given.padding_spans:
                 raise SamplingError("is a sample that is joined or padded. Give single documents.")
             return [given], set()
         row = _as_row(given)
-        form = _form_of(row, given)
-        notes: set[Note] = set()
+        form = _find_form(row, given)
+        warnings: set[Note] = set()
         if form is None or any(_is_empty(row[key]) for key in form if key not in _MAY_BE_EMPTY):
-            return [], notes
+            return [], warnings
         if isinstance(row.get("label"), (bool, np.bool_)) and not row["label"]:
-            notes.add(Note.FALSE_LABEL)
+            warnings.add(Note.FALSE_LABEL)
         if self.as_chat and form in (("input_ids",), ("text",)):
-            notes.add(Note.NOT_A_CHAT)
+            warnings.add(Note.NOT_A_CHAT)
         if form == ("input_ids",):
-            return [from_ids(row)], notes
-        documents = self._documents(row, form, notes)
+            return [_read_token_ids(row)], warnings
+        documents = self._read_text(row, form, warnings)
         if _has_unused_system(row, documents[0]):
-            notes.add(Note.UNUSED_SYSTEM)
-        return documents, notes
+            warnings.add(Note.UNUSED_SYSTEM)
+        return documents, warnings
 
-    def _documents(
-        self, row: Row, form: tuple[str, ...], notes: set[Note]
+    def _read_text(
+        self, row: Row, form: tuple[str, ...], warnings: set[Note]
     ) -> Sequence[Completion | Conversation]:
+        """Return the documents of a row that is not tokenized yet, and add to `warnings`."""
         if form == ("text",):
-            return [Completion("", _text(row, "text"))]
+            return [Completion("", _get_text(row, "text"))]
         if form == ("instruction", "output"):
-            chats = [_instruction(row) + to_turns(_text(row, "output"), "assistant")]
+            turns = _alpaca_prompt(row) + to_turns(_get_text(row, "output"), "assistant")
         elif len(form) == 1:
             if not isinstance(row[form[0]], list | tuple):
                 raise SamplingError(
                     f"{form[0]} is {brief(row[form[0]])}, not a list of turns. Parse it in map."
                 )
-            chats = [to_turns(row[form[0]])]
+            turns = to_turns(row[form[0]])
         else:
-            prompt = next((row[key] for key in _PROMPT_KEYS if row.get(key) is not None), None)
-            answers = [row[key] for key in form if key != "prompt"]
-            if not _all([prompt, *answers], str | list | tuple | Mapping | None):
-                raise SamplingError(
-                    f"{brief((prompt, *answers))} is not text or turns. Set load.dtype: str, or "
-                    "use map."
-                )
-            is_alpaca = prompt is None and row.get("instruction") is not None
-            if _all([prompt, *answers], str | None) and not (self.as_chat or is_alpaca):
-                return _completions(
-                    _shared_start(row, answers) if prompt is None else prompt, answers
-                )
-            if isinstance(prompt, str) and isinstance(answers[0], str) != _all(answers[-1:], str):
-                raise SamplingError(
-                    "one answer of this pair is text and one is turns. Make them alike."
-                )
-            context = (
-                _instruction(row) if is_alpaca else None if prompt is None else to_turns(prompt)
-            )
-            chats = _answered(context, answers)
-        return [self._conversation(row, turns, notes) for turns in chats]
+            return self._read_answers(row, form, warnings)
+        return [self._make_conversation(row, turns, warnings)]
 
-    def _conversation(self, row: Row, turns: list[Turn], notes: set[Note]) -> Conversation:
-        turns = [t if t.number == at else replace(t, number=at) for at, t in enumerate(turns)]
-        if any(turn.calls for turn in turns) and (self.is_table or _was_table(row)):
-            given, turns = turns, list(map(without_null_arguments, turns))
-            notes |= {Note.DROPPED_NULLS} if turns != given else set()
-        if _has(row, "system") and turns[0].role != "system":
-            turns = _system(row) + turns
-        args = without_nulls(decoded(row.get("chat_template_kwargs")) or {})
-        check_args(args, "chat_template_kwargs")
+    def _read_answers(
+        self, row: Row, form: tuple[str, ...], warnings: set[Note]
+    ) -> Sequence[Completion | Conversation]:
+        """Return one document for a row's completion, or one for each answer of its pair."""
+        prompt = next((row[key] for key in _PROMPT_KEYS if row.get(key) is not None), None)
+        answers = [row[key] for key in form if key != "prompt"]
+        if not _all_are([prompt, *answers], str | list | tuple | Mapping | None):
+            raise SamplingError(
+                f"{brief((prompt, *answers))} is not text or turns. Set load.dtype: str, or use "
+                "map."
+            )
+        is_alpaca = prompt is None and row.get("instruction") is not None
+        if _all_are([prompt, *answers], str | None) and not (self.as_chat or is_alpaca):
+            return _make_completions(
+                _find_shared_prompt(row, answers) if prompt is None else prompt, answers
+            )
+        if isinstance(prompt, str) and isinstance(answers[0], str) != isinstance(answers[-1], str):
+            raise SamplingError(
+                "one answer of this pair is text and one is turns. Make them alike."
+            )
+        context: list[Turn] | None
+        if is_alpaca:
+            context = _alpaca_prompt(row)
+        else:
+            context = None if prompt is None else to_turns(prompt)
+        return [
+            self._make_conversation(row, turns, warnings)
+            for turns in _append_answers(context, answers)
+        ]
+
+    def _make_conversation(self, row: Row, turns: list[Turn], warnings: set[Note]) -> Conversation:
+        """Combine turns with their row's system text, tools and template arguments."""
+        turns = [
+            turn if turn.number == number else replace(turn, number=number)
+            for number, turn in enumerate(turns)
+        ]
+        if any(turn.calls for turn in turns) and (self.is_table or _was_saved_from_table(row)):
+            given, turns = turns, list(map(drop_null_arguments, turns))
+            if turns != given:
+                warnings.add(Note.DROPPED_NULLS)
+        if _has_value(row, "system") and turns[0].role != "system":
+            turns = _system_turns(row) + turns
+        args = without_nulls(parse_json(row.get("chat_template_kwargs")) or {})
+        check_template_args(args, "chat_template_kwargs")
         # `functions` is OpenAI's older name.
-        given_tools = row["tools"] if _has(row, "tools") else row.get("functions")
-        tools = to_tools(given_tools) if _has(row, "tools") or isinstance(given_tools, list) else ()
+        given_tools = row["tools"] if _has_value(row, "tools") else row.get("functions")
+        has_tools = _has_value(row, "tools") or isinstance(given_tools, list)
+        tools = to_tools(given_tools) if has_tools else ()
         return Conversation(turns, tools, args)
 
 
 def _as_row(given: Any) -> Row:
+    """Return a row's columns. A bare array or list of integers is ids, and a string is text."""
     if (row := as_mapping(given)) is not None:
         return row
-    if hasattr(given, "shape") or (isinstance(given, list) and _all(given, int)):
+    if hasattr(given, "shape") or (isinstance(given, list) and _all_are(given, int)):
         return {"input_ids": given}
     return {"text": given} if isinstance(given, str | None) else {}
 
 
-def _form_of(row: Row, given: Any) -> tuple[str, ...] | None:
-    """None where the row has a form's keys, but not their values."""
+def _find_form(row: Row, given: Any) -> tuple[str, ...] | None:
+    """Return the keys of a row's form, or None if it has a form's keys but not their values."""
     for form in _FORMS:
         if row.get(form[0]) is not None and row.get(form[-1]) is not None:
             return form
@@ -153,54 +186,93 @@ def _form_of(row: Row, given: Any) -> tuple[str, ...] | None:
     return None
 
 
-def _shared_start(row: Row, answers: list[str]) -> str:
-    """The prompt of a pair that has none of its own."""
+def _read_token_ids(row: Row) -> LanguageModelSample:
+    """Read a row that is tokenized already. A token is trained on if every mask allows it."""
+    ids = np.asarray(row["input_ids"])
+    if ids.ndim != 1 or ids.dtype.kind not in "iu" or ids.min() < 0:
+        raise SamplingError(
+            f"input_ids is {brief(row['input_ids'])}. Give a flat list of token ids."
+        )
+
+    def per_token(key: str) -> Any:
+        values = np.asarray(row[key])
+        if values.shape != ids.shape:
+            raise SamplingError(
+                f"{key} has {values.size} values for {len(ids)} tokens. Give one each."
+            )
+        return values
+
+    trained = np.ones(len(ids), bool)
+    if row.get("loss_spans") is not None:
+        trained[:] = False
+        for begin, end in normalize_spans("loss_spans", row["loss_spans"], len(ids)):
+            trained[begin:end] = True
+    for key in MASK_COLUMNS:
+        if row.get(key) is not None:
+            trained &= per_token(key) != 0
+    if row.get("labels") is not None:
+        labels = per_token("labels")
+        if ((labels != ids) & (labels != IGNORE_INDEX)).any():
+            raise SamplingError("labels differ from input_ids. Give them unshifted, -100 to mask.")
+        trained &= labels != IGNORE_INDEX
+    if row.get("attention_mask") is not None:
+        is_real = per_token("attention_mask") != 0
+        ids, trained = ids[is_real], trained[is_real]
+    return LanguageModelSample(ids.astype(np.int64), loss_spans=mask_to_spans(trained))
+
+
+def _find_shared_prompt(row: Row, answers: list[str]) -> str:
+    """Return the prompt of a pair that has no prompt column: the start that both texts share."""
     shared = commonprefix([answer[:-1] for answer in answers])
-    # Back to the start of the word in which they part, with the space that leads up to it.
+    # The prompt ends before the word in which the texts part, and before the space ahead of it.
     unfinished = re.match(r"\w*[^\S\n]*", shared[::-1])
     assert unfinished is not None
-    prompt = shared[: len(shared) - unfinished.end()] or shared * (not shared.isascii())
+    prompt = shared[: len(shared) - unfinished.end()]
+    if not prompt and not shared.isascii():
+        # Some scripts put no spaces between their words.
+        prompt = shared
     # Answers often begin alike, and another column's sentence is then the likelier prompt.
     others = (row[key] for key in row.keys() - {"chosen", "rejected", "system"})
     sentences = (
         text for text in others if isinstance(text, str) and re.search(r"\S\s|[?？]", text)
     )
     if not prompt or any(text.strip() not in prompt for text in sentences):
-        raise _no_prompt()
+        raise _no_prompt_error()
     return prompt
 
 
-def _completions(prompt: str, answers: list[str]) -> list[Completion]:
+def _make_completions(prompt: str, answers: list[str]) -> list[Completion]:
+    """Return a document for each answer. A prompt that both of a pair repeat is used once."""
     if len(answers) > 1 and all(a.startswith(prompt) and a != prompt for a in answers):
         answers = [answer[len(prompt) :] for answer in answers]
     return [Completion(prompt, answer) for answer in answers]
 
 
-def _answered(context: list[Turn] | None, answers: list[Any]) -> list[list[Turn]]:
-    """One chat for each answer. A pair's are trained on from the turn at which they part."""
-    chats, firsts = [], []
+def _append_answers(context: list[Turn] | None, answers: list[Any]) -> list[list[Turn]]:
+    """Return one chat for each answer. A pair's are trained from the turn at which they differ."""
+    chats, first_trained = [], []
     for answer in answers:
         turns = to_turns(answer, "assistant")
         if turns[0].role in ("system", "user"):
             # The answer is written out as a whole conversation, prompt included.
             chats.append(turns)
-            firsts.append(len(turns) - 1 if len(answers) == 1 else 0)
+            first_trained.append(len(turns) - 1 if len(answers) == 1 else 0)
         elif context is None:
-            raise _no_prompt()
+            raise _no_prompt_error()
         else:
             chats.append(context + turns)
-            firsts.append(len(context))
+            first_trained.append(len(context))
     if len(chats) > 1:
         shared = takewhile(lambda both: both[0] == both[1], zip(*chats, strict=False))
         parting = min(len(list(shared)), *(len(turns) - 1 for turns in chats))
-        firsts = [max(first, parting) for first in firsts]
+        first_trained = [max(first, parting) for first in first_trained]
     return [
         [replace(turn, is_trained=False) for turn in turns[:first]] + turns[first:]
-        for turns, first in zip(chats, firsts, strict=True)
+        for turns, first in zip(chats, first_trained, strict=True)
     ]
 
 
-def _no_prompt() -> SamplingError:
+def _no_prompt_error() -> SamplingError:
     return SamplingError(
         "has chosen and rejected, but no prompt. Name its column in fields, or split it off in "
         "map. Two texts may also both begin with it, without as_chat and if fields leaves out "
@@ -208,54 +280,57 @@ def _no_prompt() -> SamplingError:
     )
 
 
-def _instruction(row: Row) -> list[Turn]:
-    """An Alpaca row up to its answer."""
+def _alpaca_prompt(row: Row) -> list[Turn]:
+    """Return the turns of an Alpaca row that come before its answer."""
     turns = []
-    for exchange in row["history"] if _has(row, "history") else ():
-        if not (isinstance(exchange, list | tuple) and len(exchange) == 2 and _all(exchange, str)):
+    for exchange in row["history"] if _has_value(row, "history") else ():
+        if not (
+            isinstance(exchange, list | tuple) and len(exchange) == 2 and _all_are(exchange, str)
+        ):
             raise SamplingError(
                 f"history is {brief(row['history'])}. Give a list of [question, answer] pairs."
             )
         turns += to_turns(exchange[0]) + to_turns(exchange[1], "assistant")
-    texts = [_text(row, key) for key in ("instruction", "input") if _has(row, key)]
+    texts = [_get_text(row, key) for key in ("instruction", "input") if _has_value(row, key)]
     return turns + to_turns("\n\n".join(texts))
 
 
-def _system(row: Row) -> list[Turn]:
+def _system_turns(row: Row) -> list[Turn]:
     return [replace(turn, number=None) for turn in to_turns(row["system"], "system")]
 
 
 def _has_unused_system(row: Row, document: Completion | Conversation) -> bool:
-    if not _has(row, "system"):
+    """Return whether a row has a `system` text that is not in its document."""
+    if not _has_value(row, "system"):
         return False
     if isinstance(document, Completion):
         return str(row["system"]).strip() not in document.prompt + document.answer
     return isinstance(row["system"], str) and row["system"].strip() not in document.turns[0].text
 
 
-def _was_table(row: Row) -> bool:
-    """A table that was saved as JSON keeps its nulls, and they show on the user's turns."""
+def _was_saved_from_table(row: Row) -> bool:
+    """Return whether a row is from a table saved as JSON, whose user turns have null calls."""
     lists = (value for value in row.values() if isinstance(value, list))
     turns = (turn for value in lists for turn in value if isinstance(turn, Mapping))
     return any("tool_calls" in turn and turn.get("role") == "user" for turn in turns)
 
 
-def _text(row: Row, key: str) -> str:
+def _get_text(row: Row, key: str) -> str:
     if not isinstance(row[key], str):
         raise SamplingError(f"{key} is {brief(row[key])}, not a string. Convert it in map.")
     return str(row[key])
 
 
-def _all(values: Sequence[Any], kind: Any) -> bool:
+def _all_are(values: Sequence[Any], kind: Any) -> bool:
     return all(isinstance(value, kind) for value in values)
 
 
-def _has(row: Row, key: str) -> bool:
+def _has_value(row: Row, key: str) -> bool:
     return row.get(key) is not None and not _is_empty(row[key])
 
 
 def _is_empty(value: Any) -> bool:
     # NaN is how a table that went through pandas spells a missing text.
-    return (
-        value != value if isinstance(value, float) else hasattr(value, "__len__") and not len(value)
-    )
+    if isinstance(value, float):
+        return value != value
+    return hasattr(value, "__len__") and not len(value)

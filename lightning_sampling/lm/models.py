@@ -1,4 +1,4 @@
-"""What a model needs in order to keep packed documents apart, and whether it then does."""
+"""Find the keys that a model needs to keep packed documents apart, and check that it does."""
 
 import inspect
 import sys
@@ -14,8 +14,8 @@ from lightning_sampling.errors import SamplingError
 from lightning_sampling.lm.batch import PLAIN_KEYS, VARLEN_KEYS, LanguageModelBatch
 from lightning_sampling.lm.sample import LanguageModelSample
 
-_LENGTHS = (7, 5, 4), (3, 13)
-"""Of the documents in each row of the check. Two rows, since one is a special case to flash."""
+_TRIAL_LENGTHS = (7, 5, 4), (3, 13)
+"""The lengths of the documents in each trial row. One row is a special case to flash attention."""
 
 
 def check_packing(model: Callable[..., Any], *, varlen: bool | str = "auto") -> None:
@@ -25,7 +25,7 @@ def check_packing(model: Callable[..., Any], *, varlen: bool | str = "auto") -> 
     every rank must call it. The model's weights and mode stay as they are.
 
     Args:
-        model: A transformers model, or anything that takes a batch's keys, or those of them that
+        model: A transformers model, or anything that _accepts a batch's keys, or those of them that
             it names, and gives `[rows, length, ...]` logits, alone or first in its output.
         varlen: As `lm.varlen`. `auto` adds the keys that it would add under a Trainer.
     """
@@ -37,7 +37,7 @@ def check_packing(model: Callable[..., Any], *, varlen: bool | str = "auto") -> 
 
 
 def added_keys(model: Any, varlen: bool | None) -> tuple[str, ...]:
-    """What a packed batch gets beyond its plain keys, where `varlen` None is `auto`."""
+    """Return the keys that a packed batch needs beyond the plain ones. `varlen=None` is `auto`."""
     if varlen is False:
         return ()
     inner = list(transformers_models(model))
@@ -45,19 +45,20 @@ def added_keys(model: Any, varlen: bool | None) -> tuple[str, ...]:
     has_kernels = varlen or (torch.cuda.is_available() and find_spec("causal_conv1d") is not None)
     takes_seq_idx = any(
         "seq_idx" in _parameters(found)
-        or (has_kernels and _convolves(found) and takes(found, "seq_idx"))
+        or (has_kernels and _has_convolution(found) and _accepts(found, "seq_idx"))
         for found in inner
     )
-    keys = (*VARLEN_KEYS, *["seq_idx"] * takes_seq_idx)
+    keys = (*VARLEN_KEYS, "seq_idx") if takes_seq_idx else VARLEN_KEYS
     if varlen:
         return keys
-    needed = takes_seq_idx or any(map(uses_flash, inner))
+    if not (takes_seq_idx or any(map(_uses_flash, inner))):
+        return ()
     callers = [module for module in _modules(model) if _is_given_batches(module)] + inner
-    return tuple(key for key in keys if needed and all(takes(caller, key) for caller in callers))
+    return tuple(key for key in keys if all(_accepts(caller, key) for caller in callers))
 
 
 def transformers_models(model: Any) -> Iterator[nn.Module]:
-    """The outermost ones in a module, or that module itself."""
+    """Yield the outermost transformers models in a module, which may be the module itself."""
     if any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__):
         yield model
     elif isinstance(model, nn.Module):
@@ -65,12 +66,13 @@ def transformers_models(model: Any) -> Iterator[nn.Module]:
             yield from transformers_models(child)
 
 
-def uses_flash(model: nn.Module) -> bool:
+def _uses_flash(model: nn.Module) -> bool:
     configs = (getattr(module, "config", None) for module in model.modules())
     return any("flash" in str(getattr(config, "_attn_implementation", "")) for config in configs)
 
 
-def takes(model: Any, key: str) -> bool:
+def _accepts(model: Any, key: str) -> bool:
+    """Return whether a model's `forward` accepts this keyword argument."""
     parameters = _parameters(model)
     return key in parameters or any(
         parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
@@ -78,13 +80,14 @@ def takes(model: Any, key: str) -> bool:
 
 
 def leaks(model: Any, keys: tuple[str, ...]) -> bool:
+    """Run a model on packed trial documents, and return whether one affects another's outputs."""
     tensors = list(model.parameters()) if isinstance(model, nn.Module) else []
     embedding = next(
         (module for module in _modules(model) if isinstance(module, nn.Embedding)), None
     )
     vocabulary = min(embedding.num_embeddings, 256) if embedding else 16
     labels = _parameters(model).get("labels")
-    unasked = () if labels and labels.default is labels.empty else ("labels",)
+    omitted = () if labels and labels.default is labels.empty else ("labels",)
     generator = torch.Generator().manual_seed(0)
 
     def document(length: int) -> LanguageModelSample:
@@ -92,45 +95,50 @@ def leaks(model: Any, keys: tuple[str, ...]) -> bool:
         ids = torch.randint(vocabulary // 4, vocabulary, (length,), generator=generator)
         return LanguageModelSample(ids)
 
-    def outputs(rows: list[list[LanguageModelSample]]) -> Tensor:
+    def run(rows: list[list[LanguageModelSample]]) -> Tensor:
         batch = LanguageModelBatch.from_samples(list(map(LanguageModelSample.join, rows)))
         batch = batch.with_keys(keys).to(tensors[0].device if tensors else "cpu")
         output = model(
-            **{key: batch[key] for key in batch if key not in unasked and takes(model, key)}
+            **{key: batch[key] for key in batch if key not in omitted and _accepts(model, key)}
         )
         if isinstance(output, Tensor):
             return output
         values = output.values() if isinstance(output, Mapping) else output
         return next(value for value in values if isinstance(value, Tensor) and value.ndim > 1)
 
-    rows = [list(map(document, lengths)) for lengths in _LENGTHS]
-    with _evaluating(model):
-        packed = outputs(rows)
-        swapped = outputs([[document(len(row[0])), *row[1:]] for row in rows])
-        alone = torch.cat([outputs([[sample]])[0] for row in rows for sample in row])
-    is_later = torch.stack([torch.arange(sum(row)) >= row[0] for row in _LENGTHS])
-    # Other neighbours leave the arithmetic the same, and so show even a faint leak. Running alone
-    # rounds differently, but also shows positions that do not restart.
-    noise = _rounding(packed, tensors)
+    rows = [list(map(document, lengths)) for lengths in _TRIAL_LENGTHS]
+    with _eval_mode(model):
+        packed = run(rows)
+        swapped = run([[document(len(row[0])), *row[1:]] for row in rows])
+        alone = torch.cat([run([[sample]])[0] for row in rows for sample in row])
+    is_later = torch.stack([torch.arange(sum(row)) >= row[0] for row in _TRIAL_LENGTHS])
+    # Swapping the first document leaves the rounding the same, and so shows even a faint leak.
+    # Running each alone rounds differently, but also shows positions that do not restart.
+    noise = _rounding_error(packed, tensors)
     return _distance(packed[is_later], swapped[is_later]) > 4 * noise or (
         _distance(packed.flatten(0, 1), alone) > 32 * noise
     )
 
 
 def may_leak(model: nn.Module, keys: tuple[str, ...]) -> bool:
-    """Judged by its parts, for a transformers model that cannot be run by itself."""
-    if _convolves(model) or getattr(model, "_is_stateful", False):
+    """Guess from its layers whether a transformers model leaks, when it cannot be run by itself."""
+    if _has_convolution(model) or getattr(model, "_is_stateful", False):
         return "seq_idx" not in keys
-    if uses_flash(model):
+    if _uses_flash(model):
         return VARLEN_KEYS[0] not in keys
-    # transformers finds the documents in `position_ids` only where this builds the mask.
-    homes = {base.__module__ for module in model.modules() for base in type(module).__mro__}
-    builds_mask = any(hasattr(sys.modules.get(home), "create_causal_mask") for home in homes)
+    # transformers finds the documents in `position_ids` only if `create_causal_mask` is used.
+    python_modules = {
+        base.__module__ for module in model.modules() for base in type(module).__mro__
+    }
+    builds_mask = any(
+        hasattr(sys.modules.get(name), "create_causal_mask") for name in python_modules
+    )
     return not (builds_mask and any("position_ids" in _parameters(m) for m in model.modules()))
 
 
 def leak_message(model: Any, verb: str, keys: tuple[str, ...]) -> str:
-    lacks_keys = VARLEN_KEYS[0] not in keys and any(map(uses_flash, transformers_models(model)))
+    """Return the message for a model that leaks. `verb` is "lets" or "may let"."""
+    lacks_keys = VARLEN_KEYS[0] not in keys and any(map(_uses_flash, transformers_models(model)))
     fix = (
         "Flash attention needs lm.varlen: true, and a forward that passes those keys on."
         if lacks_keys
@@ -141,13 +149,14 @@ def leak_message(model: Any, verb: str, keys: tuple[str, ...]) -> str:
 
 
 def _distance(first: Tensor, second: Tensor) -> float:
-    """At the token where they differ most, as a share of their spread."""
+    """Return the largest difference between two outputs at any token, relative to their spread."""
     first, second = (values.float().reshape(len(values), -1) for values in (first, second))
     spread = (first - first.mean()).abs().mean()
     return float((first - second).abs().mean(1).max() / spread)
 
 
-def _rounding(output: Tensor, parameters: list[nn.Parameter]) -> float:
+def _rounding_error(output: Tensor, parameters: list[nn.Parameter]) -> float:
+    """Return the relative error that the least precise dtype in use may cause."""
     types = {tensor.dtype for tensor in (output, *parameters) if tensor.dtype.itemsize > 1}
     if torch.is_autocast_enabled(output.device.type):
         types.add(torch.get_autocast_dtype(output.device.type))
@@ -157,7 +166,8 @@ def _rounding(output: Tensor, parameters: list[nn.Parameter]) -> float:
 
 
 @contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
+def _eval_mode(model: Any) -> Iterator[None]:
+    """Run without training mode or gradients, and restore each mode and the random state after."""
     modes = {module: module.training for module in _modules(model)}
     try:
         for module in modes:
@@ -169,13 +179,13 @@ def _evaluating(model: Any) -> Iterator[None]:
             module.training = mode
 
 
-def _convolves(model: nn.Module) -> bool:
-    """State-space and linear-attention layers begin with a convolution along the row."""
+def _has_convolution(model: nn.Module) -> bool:
+    """Return whether a model has the convolution that opens state-space and linear attention."""
     return any(isinstance(module, nn.Conv1d) and module.groups > 1 for module in model.modules())
 
 
 def _is_given_batches(module: nn.Module) -> bool:
-    """A wrapper whose `forward` names a batch's keys is probably called as `wrapper(**batch)`."""
+    """Return whether `forward` names a batch's keys, and so is likely called with `**batch`."""
     return _parameters(module).keys() >= set(PLAIN_KEYS)
 
 
@@ -184,6 +194,7 @@ def _modules(model: Any) -> list[nn.Module]:
 
 
 def _parameters(model: Any) -> Mapping[str, inspect.Parameter]:
+    """Return the parameters of a module's `forward`, or of a plain function."""
     try:
         return inspect.signature(getattr(model, "forward", model)).parameters
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""What encoding has to say of a row that it does not refuse: counted, and warned of once."""
+"""Warnings about rows that are encoded all the same. Each is counted, and shown once a source."""
 
 from collections.abc import Mapping
 from enum import Enum
@@ -7,7 +7,11 @@ from lightning_sampling.errors import warn
 
 
 class Note(str, Enum):
-    """The value is its key in a source's tally, which counts rows."""
+    """Something that encoding lost or left unused in a row.
+
+    The value is the key in a source's stats that counts such rows. The cache stores a bit for each
+    member, in this order, so add new members at the end.
+    """
 
     DROPPED_REASONING = "dropped_reasoning_rows"
     DROPPED_SCHEMAS = "dropped_schemas_rows"
@@ -19,7 +23,7 @@ class Note(str, Enum):
     NOT_A_CHAT = "not_a_chat_rows"
 
 
-_WORDINGS = {
+_MESSAGES = {
     Note.DROPPED_REASONING: (
         "reasoning that the chat template drops",
         "To train on it, set an lm.chat_template or lm.template_args that keep it, or make each "
@@ -57,22 +61,24 @@ _WORDINGS = {
         "Name a prompt and a completion in fields, or remove as_chat.",
     ),
 }
+"""For each warning, what the rows have, and what the user can do about it."""
 
 
-def noted(tally: Mapping[str, int]) -> list[str]:
-    counts = ((tally.get(note.value, 0), _WORDINGS[note][0]) for note in Note)
+def noted(stats: Mapping[str, int]) -> list[str]:
+    """Return a sentence with the number of rows for each warning in a source's stats."""
+    counts = ((stats.get(warning.value, 0), _MESSAGES[warning][0]) for warning in Note)
     return [f"{_rows_have(count)} {what}" for count, what in counts if count]
 
 
 class NoteWarnings:
-    """Warns of each kind of note once, for one source."""
+    """Shows each warning the first time that it appears in the stats of the source at `where`."""
 
     def __init__(self, where: str) -> None:
-        self._where, self._unsaid = where, {note.value: note for note in Note}
+        self._where, self._pending = where, {warning.value: warning for warning in Note}
 
-    def __call__(self, tally: Mapping[str, int]) -> None:
-        for key in [key for key in self._unsaid if tally.get(key)]:
-            what, fix = _WORDINGS[self._unsaid.pop(key)]
+    def __call__(self, stats: Mapping[str, int]) -> None:
+        for key in [key for key in self._pending if stats.get(key)]:
+            what, fix = _MESSAGES[self._pending.pop(key)]
             warn(f"{self._where}: some rows have {what}. {fix} The preview counts them.")
 
 

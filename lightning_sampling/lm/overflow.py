@@ -1,4 +1,11 @@
-"""Make documents fit a row, and count every token that this costs."""
+"""Apply `lm.overflow`: make documents fit a sequence, and count every token that this costs.
+
+The result is a table of pieces. With `max_length: 4`, documents of 3 and 9 tokens are split into:
+
+    document      0  1  1  1
+    first token   0  0  4  7
+    length        3  4  3  2
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,111 +14,144 @@ import numpy as np
 
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.lm.documents import Documents, Kind, kind_of, trained_tokens
-from lightning_sampling.lm.in_place import InPlace
-from lightning_sampling.lm.pairs import pair_of
-from lightning_sampling.lm.sample import LanguageModelSample, Span
+from lightning_sampling.lm.documents import Documents, DocumentView, Kind, kind_of, trained_tokens
+from lightning_sampling.lm.sample import LanguageModelSample, Span, make_pair
 from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.plan.layout import spread
 
 SHORTENED = -1
-"""In place of a piece's first token: the piece is `shorten` of its document."""
+"""As a piece's first token, this means that the piece is its document after truncation."""
 
 
 def cut(
-    documents: Documents, lm: LanguageModelConfig, name_of: Callable[[int], str]
+    documents: Documents, lm: LanguageModelConfig, name_document: Callable[[int], str]
 ) -> tuple[Ints, Counter[str]]:
-    """The pieces to pack, as the lines (document, first token, length), and a tally."""
-    lengths, kinds, trained, notes = documents.measure()
-    size, tally = lm.max_length, Counter(notes)
-    tally.update(documents=len(lengths), tokens=int(lengths.sum()))
-    tally["pairs"] = int((kinds == Kind.PAIR).sum())
-    tally["empty_documents"] = int((lengths == 0).sum()) - tally["bad_documents"]
+    """Return the pieces to pack, and the stats of what was kept and lost.
 
-    untrained = (lengths > 0) & (
-        (kinds == Kind.UNTRAINED) | ((lengths == 1) & (lm.packing == "none"))
-    )
-    is_long = (lengths > size) & ~untrained
+    The pieces are an array of shape `[3, pieces]`: document, first token and length. With
+    `lm.overflow` unset, a long document is split if all of it is trained on, and else truncated.
+    """
+    lengths, kinds, trained, encoding_stats = documents.measure()
+    stats = Counter(encoding_stats)
+    stats.update(documents=len(lengths), tokens=int(lengths.sum()))
+    stats["pairs"] = int((kinds == Kind.PAIR).sum())
+    stats["empty_documents"] = int((lengths == 0).sum()) - stats["bad_documents"]
+
+    is_untrained = (lengths > 0) & (kinds == Kind.UNTRAINED)
+    if lm.packing == "none":
+        # A single token has no label, and would be a whole sample.
+        is_untrained |= lengths == 1
+    is_long = (lengths > lm.max_length) & ~is_untrained
     if lm.overflow == "error" and is_long.any():
         first = int(is_long.argmax())
         raise SamplingError(
-            f"{name_of(first)}: has {lengths[first]:,} tokens, more than lm.max_length {size:,}. "
-            "Raise that, or set lm.overflow to split, truncate or drop."
+            f"{name_document(first)}: has {lengths[first]:,} tokens, more than lm.max_length "
+            f"{lm.max_length:,}. Raise that, or set lm.overflow to split, truncate or drop."
         )
-    dropped = is_long & (lm.overflow == "drop")
-    splittable = (kinds == Kind.PLAIN) | ((kinds == Kind.MASKED) & (lm.overflow == "split"))
-    is_split = is_long & splittable & (lm.overflow in (None, "split"))
-    is_shortened = is_long & ~dropped & ~is_split
+    is_dropped = is_long & (lm.overflow == "drop")
+    is_split = is_long & np.isin(kinds, _kinds_to_split(lm.overflow))
+    is_truncated = is_long & ~is_dropped & ~is_split
 
-    kept, trained = np.where(is_shortened, size, lengths), trained.copy()
-    for number in np.flatnonzero(is_shortened & (kinds != Kind.PLAIN)):
+    # What truncation leaves of a masked document or a pair is known only by trying it.
+    kept, trained = np.where(is_truncated, lm.max_length, lengths), trained.copy()
+    for number in np.flatnonzero(is_truncated & (kinds != Kind.PLAIN)):
         (document,) = documents.read(ints([number]))
         sample = shorten(document, lm)
-        kept[number], untrained[number] = len(sample), kind_of(sample) == Kind.UNTRAINED
-        trained[number] = trained_tokens(sample)
-    tally["long_prompt_documents"] = int((is_shortened & untrained).sum())
-    is_shortened &= ~untrained
-    tally["untrainable_documents"] = int(untrained.sum())
-    tally["dropped_documents"] = int(dropped.sum())
-    tally["dropped_tokens"] = int(lengths[dropped | untrained].sum())
-    tally["truncated_documents"] = int(is_shortened.sum())
-    tally["truncated_tokens"] = int((lengths - kept)[is_shortened].sum())
+        kept[number], trained[number] = len(sample), trained_tokens(sample)
+        is_untrained[number] = kind_of(sample) == Kind.UNTRAINED
+    stats["long_prompt_documents"] = int((is_truncated & is_untrained).sum())
+    is_truncated &= ~is_untrained
+    stats["untrainable_documents"] = int(is_untrained.sum())
+    stats["dropped_documents"] = int(is_dropped.sum())
+    stats["dropped_tokens"] = int(lengths[is_dropped | is_untrained].sum())
+    stats["truncated_documents"] = int(is_truncated.sum())
+    stats["truncated_tokens"] = int((lengths - kept)[is_truncated].sum())
 
-    kept[dropped | untrained] = 0
-    joins = lm.packing == "concat" and not tally["pairs"]
-    pieces = _split(kept, max(int(kept.max(initial=1)), 1) if joins else size)
-    pieces[1, is_shortened[pieces[0]]] = SHORTENED
+    kept[is_dropped | is_untrained] = 0
+    # `concat` cuts documents wherever a sequence ends, so it takes each as one piece.
+    is_concatenated = lm.packing == "concat" and not stats["pairs"]
+    pieces = _split(kept, int(kept.max(initial=1)) if is_concatenated else lm.max_length)
+    pieces[1, is_truncated[pieces[0]]] = SHORTENED
 
-    is_plain = kinds[pieces[0]] == Kind.PLAIN
-    labels = np.where(is_plain, pieces[2] - 1, trained[pieces[0]])
-    useless = np.zeros(pieces.shape[1], bool)
+    labels = np.where(kinds[pieces[0]] == Kind.PLAIN, pieces[2] - 1, trained[pieces[0]])
+    # A piece of a masked document may hold no trained token, and is then left out.
+    is_useless = np.zeros(pieces.shape[1], bool)
     for number in np.flatnonzero(is_split & (kinds == Kind.MASKED)):
         (document,) = documents.read(ints([number]))
         for index in range(*np.searchsorted(pieces[0], [number, number + 1])):
             _, begin, length = pieces[:, index].tolist()
             piece = document.crop(begin, begin + length)
-            useless[index], labels[index] = kind_of(piece) == Kind.UNTRAINED, trained_tokens(piece)
-    tally["trained_tokens"] = int(labels.sum())
-    tally["dropped_tokens"] += int(pieces[2, useless].sum())
-    return pieces[:, ~useless], tally
+            labels[index] = trained_tokens(piece)
+            is_useless[index] = kind_of(piece) == Kind.UNTRAINED
+    stats["trained_tokens"] = int(labels.sum())
+    stats["dropped_tokens"] += int(pieces[2, is_useless].sum())
+    return pieces[:, ~is_useless], stats
 
 
-def _split(lengths: Ints, size: int) -> Ints:
-    counts = -(-lengths // size)
+def shorten(document: DocumentView, lm: LanguageModelConfig) -> LanguageModelSample:
+    """Truncate a document or a preference pair to `lm.max_length`, by the rule in `lm.overflow`."""
+    rule = lm.overflow or "truncate"
+    if document.rejected_start is not None:
+        return _truncate_pair(document, document.rejected_start, lm.max_length, rule)
+    gap = _range_to_remove(len(document), len(document) - lm.max_length, rule)
+    return _take(document, 0, gap, lm.max_length)
+
+
+def _kinds_to_split(overflow: str | None) -> list[Kind]:
+    if overflow == "split":
+        return [Kind.PLAIN, Kind.MASKED]
+    return [Kind.PLAIN] if overflow is None else []
+
+
+def _split(lengths: Ints, max_length: int) -> Ints:
+    """Return the table of pieces for documents of these lengths."""
+    counts = -(-lengths // max_length)
     documents = np.repeat(np.arange(len(lengths)), counts)
-    begins = spread(np.zeros_like(counts), counts) * size
-    ends = np.minimum(begins + size, lengths[documents])
+    begins = spread(np.zeros_like(counts), counts) * max_length
+    ends = np.minimum(begins + max_length, lengths[documents])
     # A last piece of one token could not be trained on, so it takes one from the piece before.
-    lone = np.flatnonzero((ends - begins == 1) & (begins > 0) & (size > 2))
-    begins[lone] -= 1
-    ends[lone - 1] -= 1
+    single = np.flatnonzero((ends - begins == 1) & (begins > 0) & (max_length > 2))
+    begins[single] -= 1
+    ends[single - 1] -= 1
     return np.stack([documents, begins, ends - begins])
 
 
-def shorten(document: InPlace, lm: LanguageModelConfig) -> LanguageModelSample:
-    rule, size, middle = lm.overflow or "truncate", len(document), document.middle
-    if middle is None:
-        return _side(document, 0, _gap(size, size - lm.max_length, rule), lm.max_length)
+def _truncate_pair(
+    pair: DocumentView, rejected_start: int, max_length: int, rule: str
+) -> LanguageModelSample:
+    """Truncate a pair so that both answers still follow the same prompt.
 
-    prompt = excess = 0
+    `truncate_left` and `truncate_middle` first shorten both copies of the prompt, down to about a
+    quarter of `max_length`. Each side is then cut at its end, to half of `max_length` plus what the
+    other side leaves unused.
+    """
+    prompt = removed = 0
     if rule in ("truncate_left", "truncate_middle"):
-        # Both answers must go on seeing the same prompt, and a fair part of it.
-        begins = [begin for begin, _ in document.spans_near(0, size)]
-        prompt = min(begins[0], next(begin for begin in begins if begin >= middle) - middle)
-        excess = min(-(-(size - lm.max_length) // 2), max(prompt - lm.max_length // 4 - 1, 0))
-    gap, second = _gap(prompt, excess, rule), size - middle - excess
-    first = min(middle - excess, max(lm.max_length // 2, lm.max_length - second))
-    second = min(second, lm.max_length - first)
-    return pair_of(_side(document, 0, gap, first), _side(document, middle, gap, second))
+        begins = [begin for begin, _ in pair.spans_near(0, len(pair))]
+        rejected_answer = next(begin for begin in begins if begin >= rejected_start)
+        prompt = min(begins[0], rejected_answer - rejected_start)
+        half_of_excess = -(-(len(pair) - max_length) // 2)
+        removed = min(half_of_excess, max(prompt - max_length // 4 - 1, 0))
+    gap = _range_to_remove(prompt, removed, rule)
+    chosen, rejected = rejected_start - removed, len(pair) - rejected_start - removed
+    chosen = min(chosen, max(max_length // 2, max_length - rejected))
+    rejected = min(rejected, max_length - chosen)
+    return make_pair(_take(pair, 0, gap, chosen), _take(pair, rejected_start, gap, rejected))
 
 
-def _gap(length: int, excess: int, rule: str) -> Span:
-    begins = {"truncate_left": 0, "truncate_middle": (length - excess) // 2}
-    begin = begins.get(rule, length - excess)
+def _range_to_remove(length: int, excess: int, rule: str) -> Span:
+    """Return which `excess` of `length` tokens a truncation rule removes."""
+    if rule == "truncate_left":
+        begin = 0
+    elif rule == "truncate_middle":
+        begin = (length - excess) // 2
+    else:
+        begin = length - excess
     return begin, begin + excess
 
 
-def _side(document: InPlace, start: int, gap: Span, length: int) -> LanguageModelSample:
-    """So many tokens from `start` on, without those in a gap that is counted from there."""
-    head, resume = min(gap[0], length), start + gap[1]
-    return document.keep((start, start + head), (resume, resume + length - head))
+def _take(document: DocumentView, start: int, gap: Span, length: int) -> LanguageModelSample:
+    """Return `length` tokens from `start` on, skipping a gap that is counted from `start`."""
+    head_length, tail_start = min(gap[0], length), start + gap[1]
+    tail_end = tail_start + length - head_length
+    return document.splice((start, start + head_length), (tail_start, tail_end))

@@ -1,7 +1,16 @@
-"""Which pieces of which documents make up each row, planned from their lengths alone.
+"""Choose the pieces of documents that make up each sequence, from their lengths alone.
 
-A plan is made once. Other deals of it, which give documents new neighbours and keep the number of
-rows, are computed for just the rows that are asked for.
+A plan is a few integer arrays, made once and cached. Its `pieces` are the table that `overflow`
+makes. A packing seed then rearranges the plan, so that documents get new neighbors in each pass
+while the number of sequences stays the same. Seed 0 is the plan as it stands, and any other is
+computed for just the sequences that are asked for.
+
+>>> pieces = np.array([[0, 1, 2], [0, 0, 0], [3, 4, 1]])
+>>> layout = Concat(Concat.plan(pieces, 4, None), 4, False).rows(np.array([0, 1]), 0)
+>>> layout.by_row(layout.pieces.tolist()), layout.by_row((layout.ends - layout.begins).tolist())
+([[0, 1], [1, 2]], [[3, 1], [3, 1]])
+
+Checkpoints depend on these arrangements, so the arithmetic must never change.
 """
 
 from collections.abc import Mapping
@@ -10,181 +19,184 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from lightning_sampling.lm.best_fit import fill_rows
 from lightning_sampling.plan.integers import Ints, hashed, ints
 from lightning_sampling.plan.layout import spread
 from lightning_sampling.plan.permutation import permute, shuffled
 
 T = TypeVar("T")
 PackingPlan = Mapping[str, Ints]
-_Row = list[tuple[int, int]]
-"""Pieces and their lengths."""
+_Sequence = list[tuple[int, int]]
+"""The number and the length of each piece in a sequence."""
 
-_GROUP = 256
-"""`concat` deals pieces anew inside groups of this many, whose total length cannot change."""
+_GROUP_SIZE = 256
+"""`concat` shuffles pieces inside groups of this many, so that no group's start ever moves."""
 
 
-class Filling(NamedTuple):
-    """The pieces of some rows, end to end, each with the range of its tokens that its row holds."""
+class PackedLayout(NamedTuple):
+    """The pieces of some sequences, end to end."""
 
     pieces: Ints
+    """Each piece's column in the plan's table of pieces."""
     begins: Ints
     ends: Ints
+    """The range of each piece's tokens that its sequence holds."""
     widths: Ints
-    """How many pieces each row has."""
+    """The number of pieces in each sequence."""
 
     @classmethod
-    def of_whole(cls, pieces: Ints, lengths: Ints, widths: Ints) -> "Filling":
+    def of_whole_pieces(cls, pieces: Ints, lengths: Ints, widths: Ints) -> "PackedLayout":
         return cls(pieces, np.zeros_like(pieces), lengths, widths)
 
     def by_row(self, values: list[T]) -> list[list[T]]:
-        """Of a value for each piece."""
+        """Group a list with one value for each piece into one list for each sequence."""
         return [values[a:b] for a, b in pairwise(accumulate(self.widths.tolist(), initial=0))]
 
 
 class Unpacked:
-    def __init__(self, plan: PackingPlan, size: int, keeps_tail: bool) -> None:
+    """Each piece is a sequence of its own. The other packings have the same methods."""
+
+    def __init__(self, plan: PackingPlan, max_length: int, keeps_tail: bool) -> None:
         self._lengths = plan["pieces"][2]
 
     @staticmethod
-    def plan(pieces: Ints, size: int, key: int | None) -> PackingPlan:
+    def plan(pieces: Ints, max_length: int, key: int | None) -> PackingPlan:
+        """Return the plan for some pieces. A packing shuffles them first if it is given a `key`."""
         return {"pieces": pieces}
 
     def count(self) -> int:
+        """Return the number of sequences."""
         return len(self._lengths)
 
-    def rows(self, numbers: Ints, deal: int) -> Filling:
-        return Filling.of_whole(numbers, self._lengths[numbers], np.ones_like(numbers))
+    def rows(self, numbers: Ints, seed: int) -> PackedLayout:
+        """Return the pieces of the sequences with these numbers, under a packing seed."""
+        return PackedLayout.of_whole_pieces(numbers, self._lengths[numbers], np.ones_like(numbers))
 
 
 class Concat:
-    def __init__(self, plan: PackingPlan, size: int, keeps_tail: bool) -> None:
-        self._lengths, self._starts, self._size = plan["pieces"][2], plan["starts"], size
-        self._keeps_tail = keeps_tail
+    """All pieces are laid end to end, and cut every `max_length` tokens.
+
+    The plan's `starts` are the token offsets of the groups of pieces. The tokens that do not fill a
+    last sequence are dropped, unless `keeps_tail` is set.
+    """
+
+    def __init__(self, plan: PackingPlan, max_length: int, keeps_tail: bool) -> None:
+        self._lengths, self._group_starts = plan["pieces"][2], plan["starts"]
+        self._max_length, self._keeps_tail = max_length, keeps_tail
 
     @staticmethod
-    def plan(pieces: Ints, size: int, key: int | None) -> PackingPlan:
-        pieces = _in_random_order(pieces, key)
-        totals = np.add.reduceat(pieces[2], np.arange(0, pieces.shape[1], _GROUP))
+    def plan(pieces: Ints, max_length: int, key: int | None) -> PackingPlan:
+        pieces = _shuffle(pieces, key)
+        totals = np.add.reduceat(pieces[2], np.arange(0, pieces.shape[1], _GROUP_SIZE))
         return {"pieces": pieces, "starts": np.cumsum(np.append(0, totals))}
 
     def count(self) -> int:
-        return (int(self._starts[-1]) + self._keeps_tail * (self._size - 1)) // self._size
+        full, tail = divmod(int(self._group_starts[-1]), self._max_length)
+        return full + 1 if tail and self._keeps_tail else full
 
-    def rows(self, numbers: Ints, deal: int) -> Filling:
-        total = int(self._starts[-1])
-        begins, ends = edges = np.minimum(np.array([numbers, numbers + 1]) * self._size, total)
-        if self._keeps_tail and self._size > 2 and total > 1:
-            # A last row of one token has nothing to predict, so it takes one from the row before.
-            edges -= edges == total - 1
-        firsts = self._starts.searchsorted(begins, "right") - 1
-        counts = self._starts.searchsorted(ends) - firsts
-        # From here on there is a line for each group that a row reaches into.
-        groups, owners = spread(firsts, counts), np.arange(len(numbers)).repeat(counts)
-        members, lengths = self._dealt(groups, deal)
-        reached = lengths.cumsum(1)
-        low, high = (edges.take(owners, 1) - self._starts[groups])[:, :, None]
-        # Of each piece, what the row holds.
-        held = np.minimum(reached, high) - np.maximum(starts := reached - lengths, low)
-        places = np.flatnonzero(held > 0)
-        lines = places // _GROUP
-        begins = np.maximum(low.take(lines) - starts.take(places), 0)
-        widths = np.bincount(owners[lines], minlength=len(numbers))
-        return Filling(members.take(places), begins, begins + held.take(places), widths)
+    def rows(self, numbers: Ints, seed: int) -> PackedLayout:
+        total = int(self._group_starts[-1])
+        bounds = np.minimum(np.array([numbers, numbers + 1]) * self._max_length, total)
+        if self._keeps_tail and self._max_length > 2 and total > 1:
+            # A last sequence of one token has nothing to predict, so it takes one from the one
+            # before it.
+            bounds -= bounds == total - 1
+        first_groups = self._group_starts.searchsorted(bounds[0], "right") - 1
+        group_counts = self._group_starts.searchsorted(bounds[1]) - first_groups
 
-    def _dealt(self, groups: Ints, deal: int) -> tuple[Ints, Ints]:
-        """Each group's pieces and their lengths. The last is filled up with pieces of no length."""
-        firsts = groups[:, None] * _GROUP
-        members = firsts + np.arange(_GROUP)
-        if deal:
-            members = firsts + hashed(deal, members).argsort()
-        lengths = self._lengths.take(members, mode="clip")
-        lengths[members >= len(self._lengths)] = 0
-        return members, lengths
+        # From here on, arrays have a line for each group that each sequence overlaps.
+        groups = spread(first_groups, group_counts)
+        sequences = np.arange(len(numbers)).repeat(group_counts)
+        pieces, lengths = self._shuffle_groups(groups, seed)
+        piece_ends = lengths.cumsum(1)
+        piece_starts = piece_ends - lengths
+        low, high = (bounds.take(sequences, 1) - self._group_starts[groups])[:, :, None]
+        overlaps = np.minimum(piece_ends, high) - np.maximum(piece_starts, low)
+
+        used = np.flatnonzero(overlaps > 0)
+        lines = used // _GROUP_SIZE
+        begins = np.maximum(low.take(lines) - piece_starts.take(used), 0)
+        widths = np.bincount(sequences[lines], minlength=len(numbers))
+        return PackedLayout(pieces.take(used), begins, begins + overlaps.take(used), widths)
+
+    def _shuffle_groups(self, groups: Ints, seed: int) -> tuple[Ints, Ints]:
+        """Return each group's pieces in the seed's order, and their lengths.
+
+        The last group is filled up with pieces of length 0.
+        """
+        firsts = groups[:, None] * _GROUP_SIZE
+        pieces = firsts + np.arange(_GROUP_SIZE)
+        if seed:
+            pieces = firsts + hashed(seed, pieces).argsort()
+        lengths = self._lengths.take(pieces, mode="clip")
+        lengths[pieces >= len(self._lengths)] = 0
+        return pieces, lengths
 
 
 class BestFit:
-    """Pieces are sorted by length, and `slots` lists them row by row."""
+    """Sequences are filled with whole pieces, as tightly as their lengths allow.
 
-    def __init__(self, plan: PackingPlan, size: int, keeps_tail: bool) -> None:
-        self._lengths, self._size = plan["pieces"][2], size
-        self._slots, self._starts, self._classes = plan["slots"], plan["starts"], plan["classes"]
+    The plan's `pieces` are sorted by length, and `classes[n]` is the first piece of at least `n`
+    tokens. `slots` lists the pieces sequence by sequence, and `starts` has each sequence's first
+    slot. Under a seed, pieces of equal length trade places, and sequences then pair up and divide
+    their pieces afresh.
+    """
+
+    def __init__(self, plan: PackingPlan, max_length: int, keeps_tail: bool) -> None:
+        self._lengths, self._max_length = plan["pieces"][2], max_length
+        self._slots, self._starts = plan["slots"], plan["starts"]
+        self._first_of_length = plan["classes"]
 
     @staticmethod
-    def plan(pieces: Ints, size: int, key: int | None) -> PackingPlan:
-        pieces = _in_random_order(pieces, key)
+    def plan(pieces: Ints, max_length: int, key: int | None) -> PackingPlan:
+        pieces = _shuffle(pieces, key)
         pieces = pieces[:, np.argsort(pieces[2], kind="stable")]
-        patterns = fill_rows(pieces[2], size)
-        wanted = np.concatenate([np.tile(pattern, times) for pattern, times in patterns])
+        patterns = find_patterns(pieces[2], max_length)
+        slot_lengths = np.concatenate([np.tile(pattern, times) for pattern, times in patterns])
         widths = np.repeat([len(pattern) for pattern, _ in patterns], [n for _, n in patterns])
-        slots = np.empty_like(wanted)
-        slots[np.argsort(wanted, kind="stable")] = np.arange(len(wanted))
-        # Patterns come longest first; rows go by their first document, as near its order as can be.
+        slots = np.empty_like(slot_lengths)
+        slots[np.argsort(slot_lengths, kind="stable")] = np.arange(len(slots))
+        # Patterns come longest first. Sorting the sequences by their first document brings them as
+        # near to the source's order as they can be.
         starts = np.cumsum(widths) - widths
         order = np.argsort(np.minimum.reduceat(pieces[0, slots], starts), kind="stable")
         return {
             "pieces": pieces,
             "slots": slots[spread(starts[order], widths[order])],
             "starts": np.cumsum(np.append(0, widths[order])),
-            "classes": np.searchsorted(pieces[2], np.arange(size + 2)),
+            "classes": np.searchsorted(pieces[2], np.arange(max_length + 2)),
         }
 
     def count(self) -> int:
         return len(self._starts) - 1
 
-    def rows(self, numbers: Ints, deal: int) -> Filling:
-        if not deal:
-            return self._planned(numbers, deal)
-        # Rows pair up across a random point of a circle, which needs no inverse permutation.
-        partners = (deal % self.count() - numbers) % self.count()
-        both = self._planned(np.concatenate([numbers, partners]), deal)
-        planned = both.by_row(list(zip(both.pieces.tolist(), both.ends.tolist(), strict=True)))
-        rows = []
-        for index, (number, other) in enumerate(
-            zip(numbers.tolist(), partners.tolist(), strict=True)
-        ):
-            mine, theirs = planned[index], planned[len(numbers) + index]
-            if number < other:
-                mine = _divide(mine + theirs, self._size, deal + number)[0]
-            elif other < number:
-                mine = _divide(theirs + mine, self._size, deal + other)[1]
-            rows.append(mine)
-        pieces, lengths = ints(list(chain.from_iterable(rows))).reshape(-1, 2).T
-        return Filling.of_whole(pieces, lengths, ints(list(map(len, rows))))
+    def rows(self, numbers: Ints, seed: int) -> PackedLayout:
+        if not seed:
+            return self._fill_slots(numbers, seed)
+        # Sequences pair up across a random point of a circle, which needs no inverse permutation.
+        partners = (seed % self.count() - numbers) % self.count()
+        layout = self._fill_slots(np.concatenate([numbers, partners]), seed)
+        filled = layout.by_row(list(zip(layout.pieces.tolist(), layout.ends.tolist(), strict=True)))
+        sequences = []
+        pairs = zip(numbers.tolist(), partners.tolist(), strict=True)
+        for index, (number, partner) in enumerate(pairs):
+            own, partners_own = filled[index], filled[len(numbers) + index]
+            if number < partner:
+                own = _redivide(own + partners_own, self._max_length, seed + number)[0]
+            elif partner < number:
+                own = _redivide(partners_own + own, self._max_length, seed + partner)[1]
+            sequences.append(own)
+        pieces, lengths = ints(list(chain.from_iterable(sequences))).reshape(-1, 2).T
+        return PackedLayout.of_whole_pieces(pieces, lengths, ints(list(map(len, sequences))))
 
-    def _planned(self, numbers: Ints, deal: int) -> Filling:
+    def _fill_slots(self, numbers: Ints, seed: int) -> PackedLayout:
+        """Return the planned sequences, after pieces of equal length have traded places."""
         widths = self._starts[numbers + 1] - self._starts[numbers]
         pieces = self._slots[spread(self._starts[numbers], widths)]
         lengths = self._lengths[pieces]
-        if deal:
-            # Pieces of one length can take each other's places.
-            first, end = self._classes[lengths], self._classes[lengths + 1]
-            pieces = first + permute(pieces - first, end - first, hashed(deal, lengths))
-        return Filling.of_whole(pieces, lengths, widths)
-
-
-def _divide(pool: _Row, size: int, key: int) -> tuple[_Row, _Row]:
-    """Two rows' pieces, divided afresh so that both still fit. Bit n of a sum: n is reachable."""
-    words = hashed(key % 2**64, np.arange(len(pool))).tolist()
-    pool = [piece for _, piece in sorted(zip(words, pool, strict=True))]
-    sums = [1]
-    for _, length in pool:
-        sums.append(sums[-1] | sums[-1] << length)
-    total = sum(length for _, length in pool)
-    # The sums that the first row may have; each choice below keeps one of them reachable.
-    goals = (1 << min(size, total - 1) + 1) - (1 << max(total - size, 1))
-    halves: tuple[_Row, _Row] = [], []
-    for index in reversed(range(len(pool))):
-        length = pool[index][1]
-        can_take, can_leave = goals >> length & sums[index], goals & sums[index]
-        takes = bool(can_take) and (not can_leave or words[index] & 1 == 1)
-        goals >>= length * takes
-        halves[not takes].append(pool[index])
-    return halves
-
-
-def _in_random_order(pieces: Ints, key: int | None) -> Ints:
-    return pieces if key is None else pieces[:, shuffled(pieces.shape[1], key)]
+        if seed:
+            first, end = self._first_of_length[lengths], self._first_of_length[lengths + 1]
+            pieces = first + permute(pieces - first, end - first, hashed(seed, lengths))
+        return PackedLayout.of_whole_pieces(pieces, lengths, widths)
 
 
 PACKINGS: Mapping[str, type[Unpacked | Concat | BestFit]] = {
@@ -192,3 +204,94 @@ PACKINGS: Mapping[str, type[Unpacked | Concat | BestFit]] = {
     "concat": Concat,
     "best_fit": BestFit,
 }
+
+
+def find_patterns(lengths: Ints, max_length: int) -> list[tuple[list[int], int]]:
+    """Return patterns of lengths that fit a sequence, and how many sequences have each pattern.
+
+    >>> find_patterns(np.array([4, 3, 3, 2, 6, 2]), max_length=10)
+    [([6, 4], 1), ([3, 3, 2, 2], 1)]
+
+    A sequence starts with the longest piece left, and is closed exactly by one piece or two
+    whenever the remaining lengths allow. Each pattern is used as often as it can be, so the work
+    grows with the number of different lengths and not with the number of pieces.
+    """
+    counts = np.bincount(lengths, minlength=max_length + 1)
+    patterns = []
+    while len(left := np.flatnonzero(counts)):
+        totals = np.cumsum(counts[left])
+        median = int(left[np.searchsorted(totals, totals[-1] / 2)])
+        pattern = _take_pattern(counts, int(left[-1]), max_length, median)
+        used, times = np.unique(pattern, return_counts=True)
+        repeats = int((counts[used] // times).min())
+        counts[used] -= repeats * times
+        patterns.append((pattern, repeats + 1))
+    return patterns
+
+
+def _take_pattern(counts: Ints, longest: int, max_length: int, median: int) -> list[int]:
+    """Return the lengths of one sequence, and subtract them from `counts`."""
+    pattern: list[int] = []
+    chosen, gap = [longest], max_length
+    while chosen:
+        for length in chosen:
+            counts[length] -= 1
+        pattern += chosen
+        gap -= sum(chosen)
+        chosen = _choose_next(counts[: min(gap, longest) + 1], gap, median)
+    return pattern
+
+
+def _choose_next(counts: Ints, gap: int, median: int) -> list[int]:
+    """Return the next lengths to put into a gap, or none. `counts[n]` pieces have the length n."""
+    if gap < len(counts) and counts[gap]:
+        return [gap]
+    shortest = gap - len(counts) + 1
+    if 0 < gap and shortest < len(counts):
+        # Entry i is how often the lengths `shortest + i` and `gap - shortest - i` can go together.
+        supply = np.minimum(counts[shortest:], counts[shortest:][::-1])
+        if gap % 2 == 0:
+            supply[gap // 2 - shortest] //= 2
+        if supply[best := int(supply.argmax())]:
+            return [shortest + best, gap - shortest - best]
+    fitting = np.flatnonzero(counts)
+    if not len(fitting):
+        return []
+    # Leave a gap that two ordinary pieces can close, not one that only a rare short piece would.
+    leaving_room = fitting[fitting <= gap - 2 * median]
+    if len(leaving_room):
+        length = int(leaving_room[-1])
+        return [length] * int(min(counts[length], (gap - 2 * median) // length))
+    return [int(fitting[0] if 3 * fitting[0] <= gap else fitting[-1])]
+
+
+def _redivide(pool: _Sequence, max_length: int, key: int) -> tuple[_Sequence, _Sequence]:
+    """Divide the pieces of two sequences at random, so that both fit and neither is empty.
+
+    This is a subset sum. A set of sums is an integer whose bit n is set if n is among them.
+    """
+    hashes = hashed(key % 2**64, np.arange(len(pool))).tolist()
+    pool = [piece for _, piece in sorted(zip(hashes, pool, strict=True))]
+    # `reachable[i]` holds the sums of all subsets of the first i pieces.
+    reachable = [1]
+    for _, length in pool:
+        reachable.append(reachable[-1] | (reachable[-1] << length))
+    total = sum(length for _, length in pool)
+    least, most = max(total - max_length, 1), min(max_length, total - 1)
+    # These are the sums that the first sequence may have. Each choice below keeps one reachable.
+    goals = (1 << (most + 1)) - (1 << least)
+    first: _Sequence = []
+    second: _Sequence = []
+    for index in reversed(range(len(pool))):
+        length = pool[index][1]
+        can_take, can_leave = (goals >> length) & reachable[index], goals & reachable[index]
+        if can_take and (not can_leave or hashes[index] & 1):
+            goals >>= length
+            first.append(pool[index])
+        else:
+            second.append(pool[index])
+    return first, second
+
+
+def _shuffle(pieces: Ints, key: int | None) -> Ints:
+    return pieces if key is None else pieces[:, shuffled(pieces.shape[1], key)]

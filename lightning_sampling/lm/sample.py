@@ -1,4 +1,13 @@
-"""Tokens, the documents that they form, and the spans that are trained on."""
+"""A sample of tokens, and the pieces that it is joined from.
+
+>>> masked = LanguageModelSample([7, 8], loss_spans=[(1, 2)])
+>>> sample = join_pieces([np.array([5, 6], np.uint16), masked])
+>>> sample.tokens.tolist(), sample.lengths, sample.loss_spans
+([5, 6, 7, 8], (2, 2), ((0, 2), (3, 4)))
+
+Making a `LanguageModelSample` costs more than copying its tokens. So a piece with no mask stays a
+plain array unless a user's function is to see it, and goes from its file to the batch in one copy.
+"""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -6,18 +15,25 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from lightning_sampling.errors import SamplingError, brief
 
 Span = tuple[int, int]
 
-_SPANS = ("loss_spans", "chosen_spans", "rejected_spans", "padding_spans", "unscored_spans")
+IGNORE_INDEX = -100
+"""The label of a token that is not trained on, which PyTorch's cross-entropy skips."""
+
+_SPAN_FIELDS = ("loss_spans", "chosen_spans", "rejected_spans", "padding_spans", "unscored_spans")
 
 
 @dataclass(eq=False, init=False)
 class LanguageModelSample:
-    """One row of tokens. Spans are half-open, `[begin, end)`.
+    """A sequence of tokens, with its documents and what is trained on.
+
+    Spans are half-open, `[begin, end)`.
 
     >>> first = LanguageModelSample([5, 6, 7], loss_spans=[(1, 3)])
     >>> row = LanguageModelSample.join([first, LanguageModelSample([8, 9])]).crop(2, 5).pad(4, 0)
@@ -26,12 +42,12 @@ class LanguageModelSample:
 
     Args:
         tokens: The token ids.
-        lengths: Of the documents, which do not attend to each other. Default: one document.
-        loss_spans: What is trained on. Default: everything.
+        lengths: The documents' lengths. Documents do not attend to each other. Default: just one.
+        loss_spans: The tokens that are trained on. Default: all.
         chosen_spans: Each preference pair's better answer.
         rejected_spans: Each pair's worse answer, in the document after the better one.
-        padding_spans: What is padding. It counts as a document in `lengths`.
-        unscored_spans: Inside an answer of several turns, what is not the assistant's.
+        padding_spans: The padding. Each span of it counts as a document in `lengths`.
+        unscored_spans: The tokens inside an answer of several turns that are not the assistant's.
     """
 
     tokens: torch.Tensor
@@ -60,11 +76,11 @@ class LanguageModelSample:
         if sum(self.lengths) != size or min(self.lengths, default=0) < 0:
             raise SamplingError(f"lengths: {brief(self.lengths)} must add up to the {size} tokens.")
         trained = [(0, size)] if loss_spans is None else loss_spans
-        self.loss_spans = checked_spans("loss_spans", trained, size)
-        self.chosen_spans = checked_spans("chosen_spans", chosen_spans, size)
-        self.rejected_spans = checked_spans("rejected_spans", rejected_spans, size)
-        self.padding_spans = checked_spans("padding_spans", padding_spans, size)
-        self.unscored_spans = checked_spans("unscored_spans", unscored_spans, size)
+        self.loss_spans = normalize_spans("loss_spans", trained, size)
+        self.chosen_spans = normalize_spans("chosen_spans", chosen_spans, size)
+        self.rejected_spans = normalize_spans("rejected_spans", rejected_spans, size)
+        self.padding_spans = normalize_spans("padding_spans", padding_spans, size)
+        self.unscored_spans = normalize_spans("unscored_spans", unscored_spans, size)
         if len(self.chosen_spans) != len(self.rejected_spans):
             raise SamplingError(
                 f"chosen_spans {brief(self.chosen_spans)} and rejected_spans "
@@ -78,35 +94,42 @@ class LanguageModelSample:
         return (
             isinstance(other, LanguageModelSample)
             and torch.equal(self.tokens, other.tokens)
-            and all(getattr(self, name) == getattr(other, name) for name in ("lengths", *_SPANS))
+            and all(
+                getattr(self, name) == getattr(other, name) for name in ("lengths", *_SPAN_FIELDS)
+            )
         )
 
     def crop(self, begin: int, end: int) -> "LanguageModelSample":
-        """The tokens in `[begin, end)`, with documents and spans counted from `begin`."""
+        """Return the tokens in `[begin, end)`, with documents and spans counted from `begin`."""
         if not 0 <= begin <= end <= len(self):
             raise SamplingError(f"Cannot crop [{begin}, {end}) from {len(self)} tokens.")
 
-        def inside(spans: Iterable[Span]) -> list[Span]:
+        def clip(spans: Iterable[Span]) -> list[Span]:
             clipped = ((max(a, begin) - begin, min(b, end) - begin) for a, b in spans)
             return [(a, b) for a, b in clipped if a < b]
 
-        documents = inside(pairwise(accumulate(self.lengths, initial=0)))
-        spans = (inside(getattr(self, name)) for name in _SPANS)
+        documents = clip(pairwise(accumulate(self.lengths, initial=0)))
+        spans = (clip(getattr(self, name)) for name in _SPAN_FIELDS)
         return LanguageModelSample(self.tokens[begin:end], [b - a for a, b in documents], *spans)
 
     @staticmethod
     def join(samples: Sequence["LanguageModelSample"]) -> "LanguageModelSample":
-        """The samples one after the other, each keeping its documents and spans."""
+        """Concatenate samples. Each keeps its documents and its spans."""
         if len(samples) <= 1:
             return samples[0] if samples else LanguageModelSample([])
-        placed = list(zip(samples, accumulate(map(len, samples), initial=0), strict=False))
+        starts = list(accumulate(map(len, samples[:-1]), initial=0))
+
+        def shift(name: str) -> list[Span]:
+            return [
+                (begin + start, end + start)
+                for sample, start in zip(samples, starts, strict=True)
+                for begin, end in getattr(sample, name)
+            ]
+
         return LanguageModelSample(
             torch.cat([sample.tokens for sample in samples]),
             [length for sample in samples for length in sample.lengths],
-            *(
-                [(a + at, b + at) for sample, at in placed for a, b in getattr(sample, name)]
-                for name in _SPANS
-            ),
+            *map(shift, _SPAN_FIELDS),
         )
 
     def pad(self, length: int, pad_id: int, side: str = "right") -> "LanguageModelSample":
@@ -119,13 +142,83 @@ class LanguageModelSample:
         return self.join([self, padding] if side == "right" else [padding, self])
 
     def to(self, *args: Any, **kwargs: Any) -> "LanguageModelSample":
+        """Return a copy whose tokens have gone through `Tensor.to`."""
         return replace(self, tokens=self.tokens.to(*args, **kwargs))
 
     def pin_memory(self) -> "LanguageModelSample":
+        """Return a copy whose tokens are in pinned memory."""
         return replace(self, tokens=self.tokens.pin_memory())
 
 
+Piece = NDArray[Any] | LanguageModelSample
+"""Part of a sample. An array is one document that is never empty and is trained on in full."""
+Pieces = list[Piece]
+
+
+def join_pieces(pieces: Pieces) -> LanguageModelSample:
+    """Join pieces into one sample. Arrays are copied, since they may be views of a file."""
+    samples = [
+        LanguageModelSample(piece.astype(np.int64)) if isinstance(piece, np.ndarray) else piece
+        for piece in pieces
+    ]
+    return LanguageModelSample.join(samples)
+
+
+def count_documents(pieces: Pieces) -> int:
+    """Return how many documents some pieces hold, without their padding."""
+    return sum(
+        1 if isinstance(piece, np.ndarray) else len(piece.lengths) - len(piece.padding_spans)
+        for piece in pieces
+    )
+
+
+def make_padding(length: int, pad_id: int) -> LanguageModelSample:
+    """Return a sample that is all padding."""
+    return LanguageModelSample([]).pad(length, pad_id)
+
+
+def make_pair(better: LanguageModelSample, worse: LanguageModelSample) -> LanguageModelSample:
+    """Join two documents, each with its own copy of the prompt, into a preference pair.
+
+    >>> better = LanguageModelSample([1, 2, 3, 4], loss_spans=[(1, 2), (3, 4)])
+    >>> pair = make_pair(better, LanguageModelSample([1, 5], loss_spans=[(1, 2)]))
+    >>> pair.chosen_spans, pair.rejected_spans, pair.unscored_spans
+    (((1, 4),), ((5, 6),), ((2, 3),))
+
+    Only the better answer gets labels, since a plain loss must not learn the other. If either
+    document has no trained token, the result is no pair, and has nothing to train on.
+    """
+    both = LanguageModelSample.join([better, worse])
+    count = len(better.loss_spans)
+    chosen, rejected = both.loss_spans[:count], both.loss_spans[count:]
+    if not (chosen and rejected):
+        return LanguageModelSample(both.tokens, loss_spans=())
+    gaps = [(a[1], b[0]) for spans in (chosen, rejected) for a, b in pairwise(spans)]
+    return LanguageModelSample(
+        both.tokens,
+        both.lengths,
+        loss_spans=chosen,
+        chosen_spans=[(chosen[0][0], chosen[-1][1])],
+        rejected_spans=[(rejected[0][0], rejected[-1][1])],
+        unscored_spans=gaps,
+    )
+
+
+def train_both_answers(pair: LanguageModelSample) -> LanguageModelSample:
+    """Undo `make_pair`: return its two documents, with both answers in `loss_spans`."""
+    spans = *pair.chosen_spans, *pair.rejected_spans, *pair.unscored_spans
+    edges = sorted(edge for span in spans for edge in span)
+    return LanguageModelSample(pair.tokens, pair.lengths, zip(edges[::2], edges[1::2], strict=True))
+
+
+def mask_to_spans(mask: NDArray[np.bool_]) -> list[Span]:
+    """Return the runs of true values in a mask."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
 def check_padding(size: int, length: int, side: str) -> None:
+    """Raise unless `size` tokens can be padded to `length` on that side."""
     if size > length or side not in ("left", "right"):
         raise SamplingError(
             f"Cannot pad {size} tokens to {length} on the side {side!r}. Crop them first, and pad "
@@ -133,8 +226,8 @@ def check_padding(size: int, length: int, side: str) -> None:
         )
 
 
-def checked_spans(name: str, spans: Iterable[Sequence[int]], size: int) -> tuple[Span, ...]:
-    """As pairs of Python integers, without the empty ones."""
+def normalize_spans(name: str, spans: Iterable[Sequence[int]], size: int) -> tuple[Span, ...]:
+    """Check spans against `size` tokens, and return those that are not empty as Python integers."""
     result = []
     for span in spans:
         try:

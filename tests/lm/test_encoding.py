@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from lightning_sampling.lm import tokenized
-from lightning_sampling.lm.chat.frames import Frames
+from lightning_sampling.lm.chat.alignment import Aligner
 from lightning_sampling.lm.chat.template import Template
 from lightning_sampling.lm.chat.turns import to_turns
 from lightning_sampling.lm.encoder import Bare, Encoder
@@ -67,13 +67,15 @@ def outcomes(encode, rows):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_frame_gives_what_markers_do(name, monkeypatch):
-    rng, edges, framed = random.Random(name), Frames._edges, []
+def test_boilerplate_gives_the_alignment_that_markers_do(name, monkeypatch):
+    rng, match, matched = random.Random(name), Aligner._match_boilerplate, []
     rows = [random_chat(rng) for _ in range(80)]
-    monkeypatch.setattr(Frames, "_edges", lambda *given: framed.append(edges(*given)) or framed[-1])
+    monkeypatch.setattr(
+        Aligner, "_match_boilerplate", lambda *given: matched.append(match(*given)) or matched[-1]
+    )
     quick = outcomes(encoder(TEMPLATES[name]), rows)
-    assert sum(map(bool, framed)) >= 10 or name == "repeats"
-    monkeypatch.setattr(Frames, "_edges", lambda *given: None)
+    assert sum(map(bool, matched)) >= 10 or name == "repeats"
+    monkeypatch.setattr(Aligner, "_match_boilerplate", lambda *given: None)
     assert quick == outcomes(encoder(TEMPLATES[name]), rows)
 
 
@@ -102,7 +104,7 @@ def test_a_turn_of_only_text_is_as_one_of_parts():
 
 
 def merging_tokenizer(kind):
-    """Its tokens straddle an answer's edges, and its offsets leave out spaces."""
+    """Its tokens straddle an answer's match, and its offsets leave out spaces."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.Metaspace()
     if kind == "bytes":
@@ -151,7 +153,7 @@ def test_the_backend_gives_the_ids_of_the_tokenizers_call(kind, change):
     change(words)
     expected = copy.deepcopy(words)(texts, add_special_tokens=False)["input_ids"]
     assert ours.encode(texts) == ours.encode(texts) == expected
-    assert ours._call_adds_nothing() != isinstance(words, Shouting)
+    assert ours._can_use_backend() != isinstance(words, Shouting)
 
 
 def test_a_bare_row_is_cached_as_its_sample_is():

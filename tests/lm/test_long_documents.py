@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from lightning_sampling import LanguageModelSample, SamplingDataModule
-from lightning_sampling.lm.in_place import InPlace
+from lightning_sampling.lm.documents import DocumentView
 
 from support.data import write_jsonl
 
@@ -71,7 +71,7 @@ def test_a_crop_in_place_is_that_of_the_whole_sample(count):
     spans = [(begin, begin + rng.randint(1, 30)) for begin in rng.choices(range(970), k=count)]
     for given in (spans, sorted(spans)):
         whole = LanguageModelSample(range(1000), loss_spans=given)
-        document = InPlace(np.arange(1000, dtype=np.uint32), np.array(given, np.uint32))
+        document = DocumentView(np.arange(1000, dtype=np.uint32), np.array(given, np.uint32))
         for _ in range(50):
             begin, end = sorted(rng.sample(range(1001), 2))
             assert document.crop(begin, end) == whole.crop(begin, end)

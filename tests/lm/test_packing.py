@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from lightning_sampling import SamplingDataModule, SamplingError
-from lightning_sampling.lm.best_fit import fill_rows
+from lightning_sampling.lm.packing import find_patterns
 
 from support.data import REFERENCE, flat, write_jsonl
 from support.ranks import on_ranks
@@ -177,7 +177,7 @@ def test_best_fit_fills_its_rows(sigma):
     lengths = (
         np.random.default_rng(0).lognormal(np.log(300), sigma, 20_000).astype(int).clip(1, 2048)
     )
-    patterns = fill_rows(lengths, 2048)
+    patterns = find_patterns(lengths, 2048)
     assert Counter(flat(pattern * times for pattern, times in patterns)) == Counter(
         lengths.tolist()
     )

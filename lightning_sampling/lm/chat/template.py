@@ -1,4 +1,4 @@
-"""A chat template with its arguments, which renders the same on any day."""
+"""Render messages with a chat template, so that the result is the same on any day."""
 
 import json
 import re
@@ -14,7 +14,7 @@ Message = dict[str, Any]
 
 _DEFAULT_TODAY = "2025-01-01"
 _DATE_CODES = "aAbBcdHIjmMpSUwWxXyYzZ"
-_RESERVED = (
+_RESERVED_ARGS = (
     "messages", "conversation", "tools", "chat_template", "tokenize", "add_generation_prompt",
     "continue_final_message", "return_assistant_tokens_mask", "return_dict", "return_tensors",
 )  # fmt: skip
@@ -22,26 +22,33 @@ _RESERVED = (
 
 @dataclass(frozen=True)
 class Template:
+    """The Jinja `source` of a chat template, with its tokenizer and its arguments."""
+
     tokenizer: Any
     source: str
     args: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, tokenizer: Any, source: str, args: Mapping[str, Any]) -> "Template":
-        """`args["today"]` is what `strftime_now` formats."""
+        """Return a template whose `strftime_now` gives `args["today"]`, or else a fixed date."""
         if "strftime_now" in source:
-            source = _clock(_today(args)) + source
+            source = _make_date_macro(_read_today(args)) + source
         return cls(tokenizer, source, args)
 
     @property
     def makes_up_the_date(self) -> bool:
+        """Whether the template prints a date that the user has not chosen."""
         return "strftime_now" in self.source and not self.args.keys() & {"today", "date_string"}
 
     def render(
-        self, messages: list[Message], tools: Sequence[Any] = (), *, prompts: bool = False
+        self, messages: list[Message], tools: Sequence[Any] = (), *, generation_prompt: bool = False
     ) -> str:
-        """`prompts` asks for the generation prompt."""
-        options = {**self.args, "tools": list(tools) or None, "add_generation_prompt": prompts}
+        """Return the text of some messages, and raise if the template refuses them."""
+        options = {
+            **self.args,
+            "tools": list(tools) or None,
+            "add_generation_prompt": generation_prompt,
+        }
         try:
             return str(
                 self.tokenizer.apply_chat_template(
@@ -57,6 +64,7 @@ class Template:
             ) from error
 
     def check_syntax(self) -> None:
+        """Raise if the source is not valid Jinja."""
         try:
             self.render([{"role": "user", "content": "?"}])
         except SamplingError as error:
@@ -67,17 +75,17 @@ class Template:
                 ) from error
 
     def attempt(
-        self, messages: list[Message], tools: Sequence[Any] = (), *, prompts: bool = False
+        self, messages: list[Message], tools: Sequence[Any] = (), *, generation_prompt: bool = False
     ) -> str:
-        """No text where the template refuses."""
+        """Return the text of some messages, or an empty string if the template refuses them."""
         try:
-            return self.render(messages, tools, prompts=prompts)
+            return self.render(messages, tools, generation_prompt=generation_prompt)
         except SamplingError:
             return ""
 
 
 def read_template(value: str) -> str:
-    """`lm.chat_template` is a template's text, or else its file."""
+    """Return the source that `lm.chat_template` gives, as text or as the path of a file."""
     if re.search(r"\{[{%]", value):
         return value
     if value.endswith(".json"):
@@ -93,18 +101,19 @@ def read_template(value: str) -> str:
         ) from error
 
 
-def check_args(args: Any, where: str) -> None:
+def check_template_args(args: Any, where: str) -> None:
+    """Raise unless `args` is a mapping that sets none of the variables that we pass ourselves."""
     if not (isinstance(args, Mapping) and all(isinstance(key, str) for key in args)):
         raise SamplingError(f"{where}: {brief(args)} is not a mapping. Write key: value pairs.")
     for key, value in args.items():
-        if key in _RESERVED:
+        if key in _RESERVED_ARGS:
+            fix = "Give each row a tools column" if key == "tools" else "Remove it"
             raise SamplingError(
-                f"{where}.{key}: {brief(value)} is not for the template's arguments to set. "
-                f"{'Give each row a tools column' if key == 'tools' else 'Remove it'}."
+                f"{where}.{key}: {brief(value)} is not for the template's arguments to set. {fix}."
             )
 
 
-def _today(args: Mapping[str, Any]) -> date:
+def _read_today(args: Mapping[str, Any]) -> date:
     try:
         return date.fromisoformat(str(args.get("today") or _DEFAULT_TODAY))
     except ValueError:
@@ -113,8 +122,11 @@ def _today(args: Mapping[str, Any]) -> date:
         ) from None
 
 
-def _clock(today: date) -> str:
-    """A macro that hides transformers' own function, since a template can be passed only data."""
+def _make_date_macro(today: date) -> str:
+    """Return a Jinja macro that shadows transformers' `strftime_now`, and formats `today`.
+
+    It has to be a macro, since a template can be passed only data.
+    """
     codes = {f"%{code}": today.strftime(f"%{code}") for code in _DATE_CODES}
     codes |= {"%F": today.isoformat(), "%T": "00:00:00", "%e": f"{today.day:2}"}
     codes |= {"%-d": str(today.day), "%-m": str(today.month)}
