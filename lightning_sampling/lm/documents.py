@@ -13,7 +13,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,8 +86,8 @@ class DocumentView:
     """In a preference pair, where the copy of the prompt with the worse answer begins."""
     sample: LanguageModelSample | None = None
     """The whole document, if it has been made into a sample already."""
-    name_row: Callable[[], str] | None = None
-    """Names the row for an error. It is set if the ids must be checked as they are read."""
+    unchecked_row: tuple[Selection, int] | None = None
+    """The rows and this document's number among them, if its ids must be checked when read."""
     _span_bounds: tuple[Ints, Ints] | None = field(default=None, init=False)
 
     def __len__(self) -> int:
@@ -142,10 +143,10 @@ class DocumentView:
     def _ids(self, begin: int, end: int) -> NDArray[Any]:
         ids = self.tokens[begin:end]
         # On a short array, `argmin` takes a fraction of the time of `min`.
-        if self.name_row and len(ids) and ids[ids.argmin()] < 0:
+        if self.unchecked_row and begin < end and ids.item(ids.argmin()) < 0:
             error = SamplingError(
-                f"{self.name_row()}: input_ids holds {ids.min()}, which is no token. Take padding "
-                "out in map, and mask tokens with labels."
+                f"{name_of(*self.unchecked_row)}: input_ids holds {ids.min()}, which is no token. "
+                "Take padding out in map, and mask tokens with labels."
             )
             error.is_fault_of_row = True
             raise error
@@ -220,10 +221,10 @@ class _ColumnDocuments(Documents):
 
     def read(self, numbers: Ints) -> Iterable[DocumentView]:
         lists = self._reader.lists(0, self._table_rows(numbers))
-        return (
-            DocumentView(ids, name_row=partial(name_of, self._rows, number))
+        return [
+            DocumentView(ids, None, None, None, (self._rows, number))
             for ids, number in zip(lists, numbers.tolist(), strict=True)
-        )
+        ]
 
     @cached_property
     def _view(self) -> ArrowView:
@@ -261,18 +262,19 @@ class TokenFileIds(Documents):
         return Measures(lengths, kinds, labels)
 
     def read(self, numbers: Ints) -> Iterable[DocumentView]:
-        for ids, mask in self._ids_and_masks(self._rows.locate(numbers)):
-            is_plain = mask is None or mask.all()
-            yield DocumentView(ids, None if is_plain else ints(mask_to_spans(mask)))
+        return [
+            DocumentView(ids, None if mask is None or mask.all() else ints(mask_to_spans(mask)))
+            for ids, mask in self._ids_and_masks(self._rows.locate(numbers))
+        ]
 
     def at(self, addresses: Ints) -> Iterable[NDArray[Any]]:
         """Return a view of the ids at each of these addresses in the files."""
-        return (ids for ids, _ in self._ids_and_masks(addresses))
+        return [ids for ids, _ in self._ids_and_masks(addresses)]
 
     def _ids_and_masks(self, addresses: Ints) -> Iterable[tuple[NDArray[Any], Any]]:
         self._files.check(addresses)
         if isinstance(self._files, TokenRows):
-            return ((ids, None) for ids in self._files.in_place(addresses))
+            return zip(self._files.in_place(addresses), repeat(None))
         return self._files.in_place(addresses)
 
 
