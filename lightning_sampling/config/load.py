@@ -1,5 +1,6 @@
-"""The options under a source's `load`: one set for each kind of file."""
+"""The options under a source's `load`, with one class for each kind of file."""
 
+import codecs
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,25 +12,34 @@ from lightning_sampling.config.options import Options, choice, option
 T = TypeVar("T")
 
 
-def _names(options: Options, key: str) -> list[str] | None:
+def _read_names(options: Options, key: str) -> list[str] | None:
     if not isinstance(options.get(key), list | tuple):
         options.fail(key, "is not a list. Write it as [id, text].")
     return list(map(str, options.get(key))) or None
 
 
-def _character(options: Options, key: str) -> str:
-    """Empty for none."""
+def _read_character(options: Options, key: str) -> str:
+    """Return one character, or an empty string for none. A written `\\t` is a tab."""
     value = "\t" if options.get(key) == "\\t" else options.get(key) or ""
     if not (isinstance(value, str) and len(value) <= 1):
         options.fail(key, "is not one character. Give one.")
     return value
 
 
-def _text_if_any(options: Options, key: str) -> str | None:
+def _read_optional_text(options: Options, key: str) -> str | None:
     return options.text(key) if options.get(key) else None
 
 
-def _numpy_type(options: Options, key: str) -> Any:
+def _read_encoding(options: Options, key: str) -> str | None:
+    encoding = options.text(key)
+    try:
+        codecs.lookup(encoding or "utf-8")
+    except LookupError:
+        options.fail(key, "is not a known encoding. Use one such as utf-8, cp1252 or shift_jis.")
+    return encoding
+
+
+def _read_numpy_type(options: Options, key: str) -> Any:
     try:
         return np.dtype(options.get(key))
     except TypeError:
@@ -38,20 +48,24 @@ def _numpy_type(options: Options, key: str) -> Any:
 
 @dataclass(frozen=True)
 class FileOptions:
-    format: str | None = option(_text_if_any)
+    """The options of every format."""
+
+    format: str | None = option(_read_optional_text)
     storage_options: Mapping[str, Any] = option(Options.mapping, {}, example="{anon: true}")
     retries: int = option(Options.whole, 7)
     max_row_bytes: int = option(Options.whole, 256 << 20, least=1)
 
     @classmethod
     def of(cls: type[T], load: Mapping[str, Any], where: str) -> T:
-        """Those of `load` that are in this set. A source may have files of several kinds."""
+        """Read this class's options and ignore the rest, which may be for other formats."""
         return Options(load, f"{where}.load", load).read(cls)
 
 
 @dataclass(frozen=True)
 class EncodedOptions(FileOptions):
-    encoding: str | None = option(Options.text)
+    """The options of every format that is text."""
+
+    encoding: str | None = option(_read_encoding)
 
 
 @dataclass(frozen=True)
@@ -66,24 +80,28 @@ class JsonOptions(EncodedOptions):
 
 @dataclass(frozen=True)
 class DelimitedOptions(EncodedOptions):
-    delimiter: str | None = option(_character)
-    sep: str | None = option(_character)
-    quotechar: str | None = option(_character)
+    """The options of CSV and TSV files. `sep` is the name that pandas has for `delimiter`."""
+
+    delimiter: str | None = option(_read_character)
+    sep: str | None = option(_read_character)
+    quotechar: str | None = option(_read_character)
     skiprows: int | None = option(Options.whole)
-    column_names: list[str] | None = option(_names)
+    column_names: list[str] | None = option(_read_names)
     dtype: Any = option(Options.get)
     decimal: str | None = option(Options.text)
-    thousands: str | None = option(_text_if_any)
+    thousands: str | None = option(_read_optional_text)
 
 
 @dataclass(frozen=True)
 class ColumnarOptions(FileOptions):
-    columns: list[str] | None = option(_names)
+    """The options of Parquet, Arrow and WebDataset files."""
+
+    columns: list[str] | None = option(_read_names)
 
 
 @dataclass(frozen=True)
 class TokenOptions(FileOptions):
-    dtype: Any = option(_numpy_type)
+    dtype: Any = option(_read_numpy_type)
     row_length: int | None = option(Options.whole, least=1)
     documents: bool = option(Options.flag, False)
     eos_id: int | None = option(Options.whole)

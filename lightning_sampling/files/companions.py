@@ -1,4 +1,4 @@
-"""The index, mask and metadata that lie beside a token file."""
+"""Find the index, mask and metadata files that lie beside a token file."""
 
 import os
 import threading
@@ -13,33 +13,35 @@ from lightning_sampling.files.web import is_web
 
 
 class Companions:
-    """Gives the file that has another extension in place of a file's own, if there is one."""
+    """Looks up the companions of one source's token files, local or remote."""
 
     def __init__(self, source: SourceConfig) -> None:
         self._source, self._lock = source, threading.Lock()
         self._folders: dict[tuple[str, str], dict[str, DataFile]] = {}
 
     def __call__(self, file: DataFile, suffix: str) -> DataFile | None:
-        load, path = {**file.load, "format": "tokens"}, other_name(file.path, file.suffix, suffix)
+        """Return the file that has `suffix` in place of this file's extension, if it exists."""
+        load = {**file.load, "format": "tokens"}
+        path = replace_suffix(file.path, file.suffix, suffix)
         if file.url is None:
             return DataFile.local(file.where, load, path) if os.path.isfile(path) else None
         folder, _, name = file.path.rpartition("/")
-        # One who names each file may have no right to list them.
+        # A user who names each file may have no permission to list their folder.
         if is_web(file.url) or file.url.partition("::")[0].endswith(name):
-            found = self._asked_for(file.url, path)
+            found = self._look_up(file.url, path)
         else:
-            found = self._listed(file.url, folder).get(path)
+            found = self._list_folder(file.url, folder).get(path)
         return found and replace(found, load=load)
 
-    def _listed(self, url: str, folder: str) -> dict[str, DataFile]:
-        """Once. A request for each file from each rank would pass any store's rate limit."""
+    def _list_folder(self, url: str, folder: str) -> dict[str, DataFile]:
+        """List a folder once, since a request for each file and rank would pass a rate limit."""
         with self._lock:
             if (url, folder) not in self._folders:
                 files = list_remote(self._source, url, at=folder, depth=1).files
                 self._folders[url, folder] = {file.path: file for file in files}
             return self._folders[url, folder]
 
-    def _asked_for(self, url: str, path: str) -> DataFile | None:
+    def _look_up(self, url: str, path: str) -> DataFile | None:
         try:
             files = list_remote(self._source, path if is_web(url) else url, at=path).files
             return files[0] if files else None
@@ -51,5 +53,6 @@ class Companions:
             raise
 
 
-def other_name(path: str, old: str, new: str) -> str:
+def replace_suffix(path: str, old: str, new: str) -> str:
+    """Return a path with `new` in place of its extension `old` and any compression's after it."""
     return path[: path.lower().rfind(old)] + new

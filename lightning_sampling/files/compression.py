@@ -1,15 +1,15 @@
-"""Decompress a stream by its content, since a server may have unpacked a file still named .gz."""
+"""Decompress a stream by its first bytes, since a server may unpack a file that is named .gz."""
 
-import bz2
-import gzip
 import io
-import lzma
 import re
 import sys
 import zipfile
 from typing import Any
 
 import pyarrow as pa
+from fsspec.compression import compr
+
+from lightning_sampling.errors import listing
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -17,33 +17,41 @@ else:
     from backports import zstd
 
 SUFFIXES = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip"}
+MAGIC_BYTES = 6
 
+_CODECS = {
+    b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "xz", b"PK": "zip",
+    b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4",
+}  # fmt: skip
 _SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
-"""zstd and LZ4 both have these, so only the name tells which of them follows."""
+"""Both zstd and LZ4 may start with this, so only the file's name tells which of them follows."""
 
 
-def _open_zstd(stream: Any) -> Any:
-    # By default, a window over 128 MiB, as `zstd --long=31` makes, is refused.
-    window = zstd.DecompressionParameter.window_log_max
-    return zstd.ZstdFile(stream, options={window: window.bounds()[1]})
+class ArchiveError(ValueError):
+    """A zip file does not hold exactly one file."""
 
 
-def _open_lz4(stream: Any) -> Any:
-    return io.BufferedReader(pa.CompressedInputStream(stream, "lz4"))
-
-
-_OPENERS: dict[bytes, Any] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-    b"\x28\xb5\x2f\xfd": _open_zstd,
-    b"\x04\x22\x4d\x18": _open_lz4,
-    b"PK": zipfile.ZipFile,
-}
-
-
-def opener_for(start: bytes, name: str) -> Any:
-    """What opens a stream that begins so, or None if it is not compressed."""
+def find_codec(start: bytes, name: str) -> str | None:
+    """Return the compression of a file that starts with these bytes, or None if it has none."""
     if _SKIPPABLE_FRAME.match(start):
-        return _open_lz4 if name.lower().endswith(".lz4") else _open_zstd
-    return next((opener for magic, opener in _OPENERS.items() if start.startswith(magic)), None)
+        return "lz4" if name.lower().endswith(".lz4") else "zstd"
+    return next((codec for magic, codec in _CODECS.items() if start.startswith(magic)), None)
+
+
+def decompress(stream: Any, codec: str) -> Any:
+    """Return a reader of a stream's decompressed bytes."""
+    if codec == "zstd":
+        # fsspec's reader refuses a window over 128 MiB, as `zstd --long=31` makes.
+        window = zstd.DecompressionParameter.window_log_max
+        return zstd.ZstdFile(stream, options={window: window.bounds()[1]})
+    if codec == "lz4":
+        # fsspec's reader needs another package.
+        return io.BufferedReader(pa.CompressedInputStream(stream, "lz4"))
+    if codec == "zip":
+        # fsspec's reader would take the first of several files, and lose the others' rows.
+        archive = zipfile.ZipFile(stream)
+        names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
+        if len(names) != 1:
+            raise ArchiveError(f"holds {len(names)} files ({listing(names)}). Unpack it first.")
+        return archive.open(names[0])
+    return compr[codec](stream, mode="rb")

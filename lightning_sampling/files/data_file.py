@@ -1,26 +1,27 @@
-"""One data file, local or remote, opened as a stream of decompressed bytes."""
+"""One data file, local or remote, which opens as a stream of decompressed bytes."""
 
 import io
 import os
-import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePosixPath
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import fsspec
+import pyarrow as pa
 
 from lightning_sampling import redaction
 from lightning_sampling.config.load import FileOptions
-from lightning_sampling.errors import SamplingError, harmless, listing
+from lightning_sampling.errors import SamplingError, harmless
 from lightning_sampling.files import compression
 from lightning_sampling.files.raw import FileChangedError, LocalFile, NoRangesError, RawFile
-from lightning_sampling.files.remote import PinnedFile, StoredFile, describe
+from lightning_sampling.files.remote import FsspecFile, PinnedFile, describe_error
 from lightning_sampling.files.spans import SpanFile
 from lightning_sampling.files.web import WebFile, is_web, make_session
 from lightning_sampling.storage.failures import BadRow
+from lightning_sampling.storage.versions import FileVersion, changed_file_problem, local_stamp
 
 T = TypeVar("T", bound=FileOptions)
 
@@ -29,52 +30,61 @@ _LOCAL_BLOCK, _REMOTE_BLOCK = 1 << 20, 4 << 20
 
 @dataclass(frozen=True, repr=False)
 class DataFile:
+    """A file as setup found it. It holds no connection, so it can be sent to other processes."""
+
     where: str
-    """The source's config path."""
+    """The config path of the file's source."""
     load: Mapping[str, Any]
-    """As given. Readers take it through `options`."""
+    """The source's `load` options as they were given. Readers get them through `options`."""
     path: str
     url: str | None
-    """What the user wrote, if the file is remote. A file system is made from it in each process."""
+    """The URL that the user wrote, if the file is remote. It gives the file system."""
     size: int | None
     version: str
-    """Changes when the file does."""
+    """The tag of the file's `FileVersion`."""
     partition: Mapping[str, Any] = field(default_factory=dict)
-    """Columns that its folders' names give to all its rows, as in `lang=en/`."""
-    pinned: str | None = None
-    """The path at the commit that was listed, which is what is read."""
+    """The columns that the names of the file's folders give to all its rows, as in `lang=en/`."""
+    pinned_path: str | None = None
+    """The path to read on the Hub, which names the commit that was listed."""
     max_bad_rows: int = 0
+    stream_schema: pa.Schema | None = None
+    """The columns of all files of a stream, from `settle_stream_types`."""
+    cell_types: Mapping[str, str] = field(default_factory=dict)
+    """The kinds of CSV columns that `settle_stream_types` has found."""
 
     @classmethod
     def local(cls, where: str, load: Mapping[str, Any], path: str) -> "DataFile":
-        """As it is now."""
-        stat = os.stat(path)
-        return cls(where, load, path, None, stat.st_size, str(stat.st_mtime_ns))
+        """Return a file on disk, at its present version."""
+        return cls(where, load, path, None, *FileVersion.from_stat(os.stat(path)))
 
     def __repr__(self) -> str:
-        """`load`, `path` and `url` may hold secrets."""
+        # `load`, `path` and `url` may hold secrets.
         return f"DataFile({self.where!r}, {self.name!r})"
 
     @cached_property
     def name(self) -> str:
-        protocol = (
-            f"{self.url.partition('://')[0]}://" if self.url and "://" not in self.path else ""
-        )
-        return shown(protocol + self.path)
+        """The path to show in messages, with its protocol and without secrets."""
+        if self.url and "://" not in self.path:
+            return shown(f"{self.url.partition('://')[0]}://{self.path}")
+        return shown(self.path)
 
     @cached_property
     def address(self) -> str:
-        """Tells files apart, however they are signed. Not for messages: it keeps other queries."""
+        """The full location without a login or signature, by which files are told apart.
+
+        It keeps the rest of a URL's query, so it must not be shown in messages.
+        """
         if self.url is None or "://" in self.path:
-            return _whole(redaction.unsigned, self.path)
+            return _redact_url(redaction.unsigned, self.path)
         # The path may lack the host, and the archive that it lies in.
-        url, _, archive = _whole(redaction.unsigned, self.url).partition("::")
+        url, _, archive = _redact_url(redaction.unsigned, self.url).partition("::")
         protocol, _, rest = url.partition("://")
         host = rest.partition("/")[0] if self.path.startswith("/") else ""
         return f"{protocol}://{host}{self.path}" + (archive and f"::{archive}")
 
     @property
     def suffix(self) -> str:
+        """The last extension that is not a compression's, in lower case."""
         suffixes = [suffix.lower() for suffix in PurePosixPath(self.name).suffixes]
         return next(
             (suffix for suffix in reversed(suffixes) if suffix not in compression.SUFFIXES), ""
@@ -85,8 +95,8 @@ class DataFile:
         return PurePosixPath(self.name).suffix.lower() in (*compression.SUFFIXES, ".tgz")
 
     @property
-    def block(self) -> int:
-        """How many bytes are worth fetching at once."""
+    def block_bytes(self) -> int:
+        """The number of bytes that are worth fetching at once."""
         return _REMOTE_BLOCK if self.url else _LOCAL_BLOCK
 
     def options(self, kind: type[T]) -> T:
@@ -95,42 +105,68 @@ class DataFile:
     def without_retries(self) -> "DataFile":
         return replace(self, load={**self.load, "retries": 0})
 
+    def stamp(self) -> tuple[Any, ...]:
+        """Return a value for cache keys that changes with the file, without reading the file."""
+        if self.url:
+            return self.address, self.size, self.version
+        with self.naming_errors():
+            return self.path, self.size, self.version, local_stamp(self.path)
+
     def error(self, problem: str, line: int | None = None) -> SamplingError:
+        """Return an error that names the source, this file and any line before the problem."""
         place = self.name if line is None else f"{self.name}, line {line}"
         return SamplingError(f"{self.where}: {place}: {problem}")
 
     def bad_row(self, error: SamplingError) -> BadRow:
-        """What a reader gives for a row that it cannot parse, if it may go on with the next."""
+        """Return the placeholder of a malformed row, or raise the error if none is allowed."""
         if not self.max_bad_rows:
             raise error from None
         return BadRow(error)
 
     @contextmanager
     def open(self, offset: int = 0, *, read_ahead: bool = True) -> Iterator[Any]:
-        """Whatever goes wrong inside is reported with the source and the file.
+        """Open the decompressed bytes at an offset. Any error inside is reported as this file's.
 
         Without `read_ahead`, only what is asked for is fetched, and a read may come back short.
         """
+        with self.naming_errors(), ExitStack() as stack:
+            stream: Any = stack.enter_context(self._open_raw())
+            if read_ahead or self._find_codec(stream.read):
+                stream.seek(0)
+                buffer_size = min(self.block_bytes, self.size or self.block_bytes)
+                stream = stack.enter_context(io.BufferedReader(stream, buffer_size))
+                if codec := self._find_codec(stream.peek):
+                    stream = stack.enter_context(compression.decompress(stream, codec))
+            if stream.seekable():
+                stream.seek(offset)
+            else:
+                while offset and (skipped := len(stream.read(min(offset, _LOCAL_BLOCK)))):
+                    offset -= skipped
+            yield stream
+
+    @contextmanager
+    def open_ranges(self, *, may_download: bool = False) -> Iterator[SpanFile]:
+        """Open the file to read exact ranges.
+
+        Without `may_download` nothing else is ever fetched, so the file must have a known size and
+        no compression, and its server must send ranges.
+        """
+        with self.open(read_ahead=False) as stream:
+            if not may_download:
+                stream.may_download = False
+            yield SpanFile(stream)
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Turn any error inside into a `SamplingError` that names this file and a fix."""
         try:
-            with ExitStack() as stack:
-                file: Any = stack.enter_context(self._open_raw())
-                if read_ahead or (self.is_compressed and self._opener(file.read(6))):
-                    file.seek(0)
-                    file = io.BufferedReader(file, min(self.block, self.size or self.block))
-                    file = stack.enter_context(self._decompressed(stack.enter_context(file)))
-                if file.seekable():
-                    file.seek(offset)
-                else:
-                    while offset and (skipped := len(file.read(min(offset, 1 << 20)))):
-                        offset -= skipped
-                yield file
+            yield
         except SamplingError:
             raise
+        except compression.ArchiveError as error:
+            raise self.error(str(error)) from None
         except FileChangedError as error:
-            raise self.error(
-                f"has changed since setup ({error}), so its rows are no longer those that were "
-                "counted and held out. Start again, on a copy that stays as it is."
-            ) from None
+            raise self.error(changed_file_problem(error)) from None
         except NoRangesError:
             raise self.error(
                 "is on a server that does not send ranges of bytes, so each block would fetch the "
@@ -143,50 +179,49 @@ class DataFile:
             ) from error
         except Exception as error:
             raise self.error(
-                f"cannot be read ({describe(error)}). Check that it is whole, within reach and "
-                "of the format that its name or load.format says."
+                f"cannot be read ({describe_error(error)}). Check that it is whole, within reach "
+                "and of the format that its name or load.format says."
             ) from harmless(error)
 
-    @contextmanager
-    def open_ranges(self) -> Iterator[SpanFile]:
-        """For a file that is not compressed and has a size. Nothing else is ever fetched."""
-        with self.open(read_ahead=False) as raw:
-            raw.may_download = False
-            yield SpanFile(raw)
-
     def _open_raw(self) -> RawFile:
+        version = FileVersion(self.size, self.version)
         if self.url is None:
-            return LocalFile(self.path, self.size, self.version)
-        access, what = self.options(FileOptions), f"{self.where}: {self.name}"
-        kind = WebFile if is_web(self.url) else PinnedFile if self.pinned else StoredFile
-        fs = file_system(self.url, access)[0]
-        return kind(fs, self.pinned or self.path, self.size, self.version, what, access.retries)
+            return LocalFile(self.path, version)
+        options = self.options(FileOptions)
+        kind = WebFile if is_web(self.url) else PinnedFile if self.pinned_path else FsspecFile
+        fs, _ = open_file_system(self.url, options)
+        label = f"{self.where}: {self.name}"
+        return kind(fs, self.pinned_path or self.path, version, label, options.retries)
 
-    def _opener(self, start: bytes) -> Any:
-        return compression.opener_for(start, self.name)
-
-    def _decompressed(self, stream: Any) -> Any:
-        if not (self.is_compressed and (opener := self._opener(stream.peek(6)))):
-            return stream
-        opened = opener(stream)
-        if not isinstance(opened, zipfile.ZipFile):
-            return opened
-        names = [n for n in opened.namelist() if not n.endswith("/") and "__MACOSX" not in n]
-        if len(names) != 1:
-            raise self.error(f"holds {len(names)} files ({listing(names)}). Unpack it first.")
-        return opened.open(names[0])
+    def _find_codec(self, read: Callable[[int], bytes]) -> str | None:
+        if not self.is_compressed:
+            return None
+        return compression.find_codec(read(compression.MAGIC_BYTES), self.name)
 
 
-def file_system(url: str, access: FileOptions) -> tuple[Any, str]:
-    options = {**({"get_client": make_session} if is_web(url) else {}), **access.storage_options}
-    return fsspec.core.url_to_fs(url, **options)  # type: ignore[no-any-return]
+class Listing(NamedTuple):
+    """The files that one local or remote path matches."""
+
+    root: str
+    """The file, folder or pattern, spelled as the files' paths are."""
+    is_folder: bool
+    files: list[DataFile]
+    """All files sorted by path, including those that are hidden or hold no data."""
+    skipped_folders: Sequence[str] = ()
+
+
+def open_file_system(url: str, options: FileOptions) -> tuple[Any, str]:
+    """Return the fsspec file system of a URL, and the URL's path on it."""
+    defaults = {"get_client": make_session} if is_web(url) else {}
+    fs, path = fsspec.core.url_to_fs(url, **{**defaults, **options.storage_options})
+    return fs, path
 
 
 def shown(path: str) -> str:
-    """A path without the password or signed query that a URL may carry."""
-    return _whole(redaction.shown, path)
+    """Return a path without the password or signed query that a URL may carry."""
+    return _redact_url(redaction.shown, path)
 
 
-def _whole(redact: Callable[[str], str], url: str) -> str:
-    """In running text a URL ends at a space or before punctuation, but this one is all URL."""
+def _redact_url(redact: Callable[[str], str], url: str) -> str:
+    # `redact` is for running text, where a URL ends at a space or before punctuation.
     return redact(url.replace(" ", "\0") + "\0").removesuffix("\0").replace("\0", " ")

@@ -1,17 +1,13 @@
-"""What tells the cache that files are still the ones that it has read.
+"""Make the cache key of some files, which changes whenever their rows could.
 
 Local files are known by their bytes, since a size and a time survive a move but two files can
-share them. Where reading would cost too much, they are known by their place and all their times.
+share them. Where hashing would cost too much, they are known by their stamps, as remote files are.
 """
 
-import os
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-from lightning_sampling.errors import cause
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import format_of
 from lightning_sampling.files.formats.webdataset import shard_name
@@ -20,73 +16,88 @@ from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.storage.manifest import content_hash
 from lightning_sampling.storage.parts import Advance, Part, Runner
 
-T = TypeVar("T")
+OPENING_BYTES = 1 << 16
+"""Opening a file costs about as much as reading this many bytes."""
 
-_ACCESS = ("storage_options", "retries")
-"""Options that decide whether a file can be read, and not what its rows are."""
-_OPENING = 1 << 16
-"""Opening a file counts as reading this many bytes."""
+_READERS_REVISION = 2
+"""Raise this when a reader would store something else for the same file and options."""
+_ACCESS_OPTIONS = ("storage_options", "retries")
+"""These decide whether a file can be read, and not what its rows are."""
 _MOST_AT_EVERY_START = 4 << 20
+"""The hash of more bytes than this is kept in the cache."""
 _MOST_AT_FIRST_START = 1 << 30
+"""More bytes than this are not hashed, unless they are about to be read anyway."""
 _HASH = "hash"
 
 
 def files_identity(
     files: list[DataFile], *, whole: bool = False, runner: Runner | None = None
 ) -> str:
-    """`whole` says that all of the files would be read anyway, so hashing them costs little."""
-    given = files[0].load.items()
-    load = sorted((key, value) for key, value in given if key not in _ACCESS and value is not None)
+    """Return the cache key of these files' rows.
+
+    `whole` says that all of the files would be read anyway, so that hashing them costs little.
+    """
+    remote = [file.stamp() for file in files if file.url]
+    local = _identify_local([file for file in files if not file.url], whole, runner or Runner())
+    return fingerprint(reading_identity(files), remote, local)
+
+
+def reading_identity(files: list[DataFile]) -> str:
+    """Return a key for all that decides these files' rows besides their bytes."""
+    load = sorted(
+        (key, value)
+        for key, value in files[0].load.items()
+        if key not in _ACCESS_OPTIONS and value is not None
+    )
     forms = [[f.url is None, f.suffix, f.is_compressed, dict(f.partition)] for f in files]
     # A shard's name is in its rows.
-    forms += [[shard_name(f)] for f in files if format_of(f) == "webdataset"]
-    remote = [(f.address, f.size, f.version) for f in files if f.url]
-    local = _local([file for file in files if not file.url], whole, runner or Runner())
-    return fingerprint(load, forms, remote, local)
+    shard_names = [shard_name(file) for file in files if format_of(file) == "webdataset"]
+    return fingerprint(_READERS_REVISION, load, forms, shard_names)
 
 
-def _local(files: list[DataFile], whole: bool, runner: Runner) -> str:
-    if (cost := _cost(files)) > _MOST_AT_FIRST_START and not whole:
-        return _state(files)
+def _identify_local(files: list[DataFile], whole: bool, runner: Runner) -> str:
+    cost = _hashing_cost(files)
+    if cost > _MOST_AT_FIRST_START and not whole:
+        return _join_stamps(files)
     if cost > _MOST_AT_EVERY_START:
         # A cache that cannot be written may still have the entries of these contents.
         with suppress(CacheError):
-            return _remembered(files, runner)
-    return fingerprint([_asked(content_hash, file) for file in files])
+            return _recall_hash(files, runner)
+    return fingerprint(list(map(_hash_file, files)))
 
 
-def _remembered(files: list[DataFile], runner: Runner) -> str:
-    """Each large file is a part, so that to add a file reads no other again."""
+def _recall_hash(files: list[DataFile], runner: Runner) -> str:
+    """Return the hash of all files from the cache, or compute it.
+
+    Each large file has an entry of its own, so that adding a file reads no other again.
+    """
     where = files[0].where
-    if not is_filled(where, folder := entry(where, "contents", _state(files))):
-        large = [file for file in files if _cost([file]) > _MOST_AT_EVERY_START]
-        parts = {f.path: Part(entry(where, _HASH, _state([f])), partial(_hash, f)) for f in large}
+    if not is_filled(where, folder := entry(where, "contents", _join_stamps(files))):
+        parts = {
+            file.path: Part(entry(where, _HASH, _join_stamps([file])), partial(_write_hash, file))
+            for file in files
+            if _hashing_cost([file]) > _MOST_AT_EVERY_START
+        }
         if parts:
             runner.run(runner.work(where, "hashing"), list(parts.values()))
         hashes = {path: (part.folder / _HASH).read_text() for path, part in parts.items()}
-        digest = fingerprint([hashes.get(f.path) or _asked(content_hash, f) for f in files])
+        digest = fingerprint([hashes.get(file.path) or _hash_file(file) for file in files])
         filled(where, folder, lambda draft: (draft / _HASH).write_text(digest))
     return (folder / _HASH).read_text()
 
 
-def _hash(file: DataFile, folder: Path, advance: Advance) -> None:
-    (folder / _HASH).write_text(_asked(content_hash, file))
+def _write_hash(file: DataFile, folder: Path, advance: Advance) -> None:
+    (folder / _HASH).write_text(_hash_file(file))
 
 
-def _cost(files: list[DataFile]) -> int:
-    return sum((file.size or 0) + _OPENING for file in files)
+def _hash_file(file: DataFile) -> str:
+    with file.naming_errors():
+        return content_hash(Path(file.path))
 
 
-def _state(files: list[DataFile]) -> str:
-    # No program can set ctime, so it tells of a write that kept the size and mtime.
-    stats = ((file.path, _asked(os.stat, file)) for file in files)
-    return fingerprint([(p, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for p, s in stats])
+def _hashing_cost(files: list[DataFile]) -> int:
+    return sum((file.size or 0) + OPENING_BYTES for file in files)
 
 
-def _asked(question: Callable[[Path], T], file: DataFile) -> T:
-    try:
-        return question(Path(file.path))
-    except OSError as error:
-        raise file.error(
-            f"cannot be read ({cause(error)}). Check that it is there, and its permissions."
-        ) from error
+def _join_stamps(files: list[DataFile]) -> str:
+    return fingerprint([file.stamp() for file in files])

@@ -1,44 +1,56 @@
-"""Find what a `path` means: files, a folder of them, a saved dataset or a Hub name."""
+"""Find what a source's `path` means: files, a folder of them, a saved dataset or a Hub name."""
 
+import math
 import os
 import re
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
+from itertools import islice
 from pathlib import PurePosixPath
 from typing import NamedTuple
+
+from braceexpand import braceexpand
 
 from lightning_sampling.config.load import FileOptions
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, listing, warn
-from lightning_sampling.files.braces import expand, has_braces
-from lightning_sampling.files.companions import other_name
+from lightning_sampling.files.companions import replace_suffix
 from lightning_sampling.files.data_file import DataFile, shown
 from lightning_sampling.files.formats import SHARD_SUFFIXES, SUFFIXES
-from lightning_sampling.files.formats.partitions import with_partitions
-from lightning_sampling.files.formats.token_layouts import COMPANIONS
-from lightning_sampling.files.listing import is_hidden
-from lightning_sampling.files.local_listing import list_local, local_root, real_place
+from lightning_sampling.files.formats.partitions import assign_partitions
+from lightning_sampling.files.formats.token_layouts import COMPANION_SUFFIXES
+from lightning_sampling.files.local_listing import (
+    is_hidden,
+    list_local,
+    real_place,
+    to_absolute_path,
+)
 from lightning_sampling.files.remote_listing import has_remote_files, list_remote
+from lightning_sampling.files.waiting import at_once
 
+_MOST_PATHS = 1_000_000
 _NOT_DATA = re.compile(
     r"(^|/)(\.|_[^/]*/|_[^/.]*$|(readme|licen[sc]e)(\.txt)?$|dataset_infos?\.json$)|\.md$", re.I
 )
 
 
 class Found(NamedTuple):
+    """A file that a source's `path` matches."""
+
     file: DataFile
     inner: str
-    """Its path below the folder, or below the fixed start of the pattern."""
+    """The file's path below the named folder, or below the fixed start of the pattern."""
     is_in_folder: bool
-    """Whether only its folder was named, so that it may be no data or be of any split."""
+    """Whether only its folder was named, so that the file may hold no data or be of any split."""
     place: str
-    """The same under all its names."""
+    """A key that is the same under all names and links of the file."""
     is_unlinked: bool
+    """Whether `inner` reaches the file without a symbolic link."""
 
 
 def is_hub_name(path: str) -> bool:
-    """Whether a path that is not on disk could be a Hub name, and does not look like a typo."""
+    """Return whether a path could be a Hub dataset's name, and not a file or a mistyped one."""
     first, is_nested, _ = path.partition("/")
     return bool(
         re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path)
@@ -49,36 +61,29 @@ def is_hub_name(path: str) -> bool:
 
 
 def is_saved_dataset(source: SourceConfig, path: str) -> bool:
+    """Return whether a path is a folder that `save_to_disk` of `datasets` wrote."""
     if path.startswith(("http://", "https://")) or PurePosixPath(path).suffix.lower() in SUFFIXES:
         return False
 
     def has(*names: str) -> bool:
         if _is_remote(path):
             return has_remote_files(source, path, list(names))
-        return all(os.path.isfile(f"{local_root(path)}/{name}") for name in names)
+        return all(os.path.isfile(f"{to_absolute_path(path)}/{name}") for name in names)
 
     return has("state.json", "dataset_info.json") or has("dataset_dict.json")
 
 
 def expanded(source: SourceConfig, paths: list[str]) -> list[str]:
-    """With each path that has braces as those that it stands for, unless it exists as written."""
+    """Return the paths with their braces expanded as a shell would, as in `{a,b}-{08..10}.tar`.
 
-    def names(path: str) -> list[str]:
-        if not has_braces(path):
-            return [path]
-        try:
-            _list(source, path)
-        except SamplingError:
-            return expand(path, f"{source.where}.path: {shown(path)}")
-        return [path]
-
-    return [name for path in paths for name in names(path)]
+    A path that exists as it is written keeps its braces.
+    """
+    return [name for path in paths for name in _expand_braces(source, path)]
 
 
 def find(source: SourceConfig, paths: list[str], unread: list[str]) -> list[Found]:
-    """The files in a fixed order. The names of those that are passed over go into `unread`."""
-    with ThreadPoolExecutor(min(len(paths), 16)) as pool:
-        lists, passed_over = zip(*pool.map(partial(_list, source), paths), strict=True)
+    """Return the files at these paths in a fixed order, adding the names of others to `unread`."""
+    lists, passed_over = zip(*at_once(partial(_list_path, source), paths), strict=True)
     unread += (name for names in passed_over for name in names)
     found = [entry for entries in lists for entry in entries]
     places = Counter(place for entries in lists for place in {entry.place for entry in entries})
@@ -89,25 +94,24 @@ def find(source: SourceConfig, paths: list[str], unread: list[str]) -> list[Foun
                 f"{source.where}.path: names {' or '.join(names)} {places[entry.place]} times, "
                 "which would repeat its rows. Name it once, and use fraction to repeat a source."
             )
+    # Only the folders below what all paths share can be Hive partitions.
     tops = [e.file.path.removesuffix(e.inner) for e in found if e.file.path.endswith(e.inner)]
     shared = os.path.commonprefix(tops).rpartition("/")[0]
     below = [e.file.path.partition("?")[0].removeprefix(shared) if tops else "" for e in found]
-    files = with_partitions([entry.file for entry in found], below)
+    files = assign_partitions([entry.file for entry in found], below)
     return [entry._replace(file=file) for entry, file in zip(found, files, strict=True)]
 
 
 def data_among(source: SourceConfig, found: list[Found], unread: list[str]) -> list[Found]:
-    """Leave out what a folder holds beside its data, and say so."""
+    """Return the data files among those found. Warn of the others, and add them to `unread`."""
     companions = {
-        other_name(entry.file.path, entry.file.suffix, suffix)
+        replace_suffix(entry.file.path, entry.file.suffix, suffix)
         for entry in found
-        for suffix in COMPANIONS.get(entry.file.suffix, ())
+        for suffix in COMPANION_SUFFIXES.get(entry.file.suffix, ())
     }
     found = [entry for entry in found if entry.file.path not in companions]
-    named, suffixes = (
-        FileOptions.of(source.load, source.where).format,
-        {e.file.suffix for e in found},
-    )
+    named = FileOptions.of(source.load, source.where).format
+    suffixes = {entry.file.suffix for entry in found}
     may_be_shards = named == "webdataset" or (not named and suffixes.isdisjoint(SUFFIXES))
     known = SHARD_SUFFIXES if may_be_shards and suffixes & SHARD_SUFFIXES.keys() else SUFFIXES
     if named and known is SUFFIXES:
@@ -127,7 +131,7 @@ def data_among(source: SourceConfig, found: list[Found], unread: list[str]) -> l
 
 
 def files_of(found: list[Found], unread: list[str]) -> list[DataFile]:
-    """Each file once, where it can under the name that has no links."""
+    """Return each file once, preferably by its name without links. Add other names to `unread`."""
     kept: dict[str, Found] = {}
     for entry in sorted(found, key=lambda entry: not entry.is_unlinked):
         if (first := kept.setdefault(entry.place, entry)) is not entry:
@@ -135,21 +139,44 @@ def files_of(found: list[Found], unread: list[str]) -> list[DataFile]:
     return [entry.file for entry in found if kept[entry.place] is entry]
 
 
+def _expand_braces(source: SourceConfig, path: str) -> list[str]:
+    if not re.search(r"\{.*(,|\.\.).*\}", path):
+        return [path]
+    with suppress(SamplingError):
+        _list_path(source, path)
+        return [path]
+    # braceexpand holds each range in memory before it gives a first name.
+    ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", path)
+    if math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) <= _MOST_PATHS:
+        try:
+            names = list(islice(braceexpand(path, escape=False), _MOST_PATHS + 1))
+        except ValueError:  # The braces do not balance.
+            return [path]
+        if len(names) <= _MOST_PATHS:
+            return names
+    raise SamplingError(
+        f"{source.where}.path: {shown(path)} names over {_MOST_PATHS:,} files. Check its ranges."
+    )
+
+
 def _is_remote(path: str) -> bool:
     return "://" in path and not path.startswith(("file://", "local://"))
 
 
-def _list(source: SourceConfig, path: str) -> tuple[list[Found], list[str]]:
-    root, is_folder, files, closed = (list_remote if _is_remote(path) else list_local)(source, path)
+def _list_path(source: SourceConfig, path: str) -> tuple[list[Found], list[str]]:
+    """Return the files at one path that may hold data, and the names that were passed over."""
+    root, is_folder, files, skipped_folders = (list_remote if _is_remote(path) else list_local)(
+        source, path
+    )
     is_named = len(files) == 1 and files[0].path == root
     start = root if is_named else re.split(r"[*?]|\[", root)[0]
     top = root.rstrip("/") + "/" if is_folder else start[: start.rfind("/") + 1]
-    found, passed_over = [], [name.removeprefix(top) for name in closed]
+    found, passed_over = [], [name.removeprefix(top) for name in skipped_folders]
     real_folder = cache(os.path.realpath)
     for file in files:
         inner = PurePosixPath(file.name).name if is_named else file.path.removeprefix(top)
-        hides = any(is_hidden(step, root) for step in PurePosixPath(file.path).parts)
-        if hides or (is_folder and _NOT_DATA.search(inner)):
+        has_hidden_step = any(is_hidden(step, root) for step in PurePosixPath(file.path).parts)
+        if has_hidden_step or (is_folder and _NOT_DATA.search(inner)):
             passed_over.append(inner)
         elif file.url:
             found.append(Found(file, inner, is_folder, file.address, True))

@@ -1,33 +1,34 @@
-"""A file's bytes as they were at setup, or an error if it has changed since."""
+"""Unbuffered readers that give a file's bytes as they were at setup, or raise if it has changed."""
 
 import io
 import os
 from typing import Any
 
+from lightning_sampling.storage.versions import FileVersion
+
 
 class FileChangedError(ValueError):
-    pass
+    """A file is no longer the version that setup found. The message says how it differs."""
 
 
 class NoRangesError(ValueError):
-    pass
-
-
-def check_unchanged(size: int | None, size_now: int | None, is_same_version: bool) -> None:
-    if size is not None and size_now is not None and size != size_now:
-        raise FileChangedError(f"from {size:,} bytes to {size_now:,}")
-    if not is_same_version:
-        raise FileChangedError("it has another version or time")
+    """A server sends only whole files, and the reader may not download one."""
 
 
 class RawFile(io.RawIOBase):
-    """Seeking is free: it only says where the next read begins."""
+    """A read-only file on which seeking is free: it only sets where the next read begins."""
 
     may_download = True
-    """Whether all that comes before a read may be fetched too, if a server has no other way."""
+    """Whether all bytes before a read may be fetched too, if the server has no other way."""
 
     def __init__(self, size: int | None) -> None:
         self._size, self._position = size, 0
+
+    @property
+    def size(self) -> int:
+        if self._size is None:
+            raise OSError("the server does not give the file's size, which this format needs")
+        return self._size
 
     def readable(self) -> bool:
         return True
@@ -36,29 +37,34 @@ class RawFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        start = self._end() if whence == io.SEEK_END else (0, self._position)[whence]
-        self._position = start + offset
-        return self._position
-
-    def _end(self) -> int:
-        if self._size is None:
-            raise OSError("the server does not give the file's size, which this format needs")
-        return self._size
+        if whence == io.SEEK_END:
+            offset += self.size
+        elif whence == io.SEEK_CUR:
+            offset += self._position
+        self._position = offset
+        return offset
 
 
-class LocalFile(RawFile):
-    """Holds no descriptor between reads, since more streams may be under way than may be open."""
+class VersionedFile(RawFile):
+    """A file that must stay at one version. Subclasses pass what each read finds to the check."""
 
-    def __init__(self, path: str, size: int | None, version: str) -> None:
-        super().__init__(size)
-        self._path, self._modified = path, int(version)
+    def __init__(self, path: str, version: FileVersion) -> None:
+        super().__init__(version.size)
+        self._path, self._version = path, version
+
+    def _check_version(self, now: FileVersion) -> None:
+        if change := self._version.describe_change(now):
+            raise FileChangedError(change)
+
+
+class LocalFile(VersionedFile):
+    """A file on disk, opened for each read since there may be more streams than descriptors."""
 
     def readinto(self, buffer: Any) -> int:
         with open(self._path, "rb", buffering=0) as file:
             file.seek(self._position)
             count = file.readinto(buffer) or 0
-            # Afterwards, so that a write during the read shows too.
-            now = os.fstat(file.fileno())
-        check_unchanged(self._size, now.st_size, now.st_mtime_ns == self._modified)
+            # Checking afterwards also reveals a write during the read.
+            self._check_version(FileVersion.from_stat(os.fstat(file.fileno())))
         self._position += count
         return count

@@ -1,8 +1,8 @@
-"""Remote reads that survive a dropped connection or a busy server.
+"""Read remote files so that a dropped connection or a busy server does not end the run.
 
-fsspec's HTTP files do not retry, and the retries of `datasets` skip a plain server's 5xx answers,
-wait a fixed time and cannot be set for one source. So the retry is here, below decompression, where
-a read can go on at the very byte that it had reached.
+fsspec's HTTP files do not retry. The retries of `datasets` skip a plain server's 5xx answers, wait
+a fixed time and cannot be set for one source. So the retry is here, below decompression, where a
+read can resume at the very byte that it had reached.
 """
 
 import logging
@@ -10,55 +10,54 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import datetime
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple, TypeVar
 
 from lightning_sampling.errors import cause, printable
-from lightning_sampling.files.raw import RawFile, check_unchanged
+from lightning_sampling.files.raw import VersionedFile
 from lightning_sampling.redaction import scrubbed
+from lightning_sampling.storage.versions import FileVersion
 
 T = TypeVar("T")
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 30.0
 _LONGEST_ASKED_WAIT = 300.0
-"""The other ranks wait too, and NCCL gives up after ten minutes."""
-_VERSION_KEYS = (
-    "ETag", "md5Hash", "generation", "etag", "blob_id", "xet_hash", "CRC",
-    "Last-Modified", "LastModified", "mtime", "modify", "created",
-)  # fmt: skip
-"""Those that follow the content come before those that follow the clock."""
+"""The other ranks wait during a retry, and NCCL gives up after ten minutes."""
 
 log = logging.getLogger(__name__)
 
 
-class Answer(NamedTuple):
+class ErrorResponse(NamedTuple):
+    """The status and headers with which a server refused a request."""
+
     status: int
     headers: Mapping[str, str]
 
 
-def retrying(action: Callable[[], T], what: str, retries: int) -> T:
+def call_with_retries(action: Callable[[], T], label: str, retries: int) -> T:
+    """Return the result of an action, retrying it with growing waits after transient errors."""
     for attempt in range(retries):
         try:
             return action()
         except Exception as error:
-            if not _may_pass(error):
+            if not _is_transient(error):
                 raise
-            wait = max(min(_FIRST_WAIT * 2**attempt, _LONGEST_WAIT), _asked_wait(error))
-            message = f"{what}: {describe(error)}. Trying again in {wait:.3g} s."
+            wait = max(min(_FIRST_WAIT * 2**attempt, _LONGEST_WAIT), _read_retry_after(error))
+            message = f"{label}: {describe_error(error)}. Trying again in {wait:.3g} s."
             log.warning(printable(scrubbed(message)))
             time.sleep(wait)
     return action()
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
+    """Return a short reason for a failed read, which is the server's status if there is one."""
     if answer := answer_in(error):
         return f"the server answered {answer.status}"
     return cause(error.__cause__ or error)
 
 
-def answer_in(error: BaseException | None) -> Answer | None:
-    """The server's refusal behind an error. Each client keeps it in a place of its own."""
+def answer_in(error: BaseException | None) -> ErrorResponse | None:
+    """Return the HTTP refusal behind an error, if any. Each client library keeps it elsewhere."""
     if error is None:
         return None
     response: Any = getattr(error, "response", None)
@@ -72,11 +71,11 @@ def answer_in(error: BaseException | None) -> Answer | None:
         status = getattr(holder, "status", None) or getattr(holder, name, None)
         headers = getattr(holder, "headers", None)
     if isinstance(status, int) and 400 <= status < 600:
-        return Answer(status, headers or {})
+        return ErrorResponse(status, headers or {})
     return answer_in(error.__cause__)
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if answer := answer_in(error):
         return answer.status >= 500 or answer.status in (408, 429)
     lasting = FileNotFoundError, PermissionError, ValueError, TypeError, ImportError
@@ -84,8 +83,8 @@ def _may_pass(error: BaseException) -> bool:
     return not (isinstance(error, lasting) or is_denial)
 
 
-def _asked_wait(error: BaseException) -> float:
-    """`Retry-After` gives seconds or a date."""
+def _read_retry_after(error: BaseException) -> float:
+    """Return the seconds that `Retry-After` asks to wait. It gives either a number or a date."""
     answer, wait = answer_in(error), 0.0
     asked = answer.headers.get("retry-after", "").strip() if answer else ""
     if re.fullmatch(r"\d+(\.\d*)?", asked):
@@ -95,25 +94,15 @@ def _asked_wait(error: BaseException) -> float:
     return min(wait, _LONGEST_ASKED_WAIT)
 
 
-def versions_in(info: Mapping[str, Any]) -> dict[str, str]:
-    """Each sign of a file's version, spelled alike whether a listing or a read gave it."""
-    found = {}
-    for key in _VERSION_KEYS:
-        if value := info.get(key):
-            value = value.timestamp() if isinstance(value, datetime) else value
-            found[key] = f"{key} " + str(value).removeprefix("W/").strip('"')
-    return found
+class RemoteFile(VersionedFile):
+    """A file on a server. Subclasses fetch the bytes, and this class retries them.
 
+    `label` opens the log line of each retry.
+    """
 
-class RemoteFile(RawFile):
-    """Retries `_fetch`, which reads at the position and checks what it has read."""
-
-    def __init__(
-        self, fs: Any, path: str, size: int | None, version: str, what: str, retries: int
-    ) -> None:
-        super().__init__(size)
-        self._fs, self._path, self._version = fs, path, version
-        self._what, self._retries = what, retries
+    def __init__(self, fs: Any, path: str, version: FileVersion, label: str, retries: int) -> None:
+        super().__init__(path, version)
+        self._fs, self._label, self._retries = fs, label, retries
 
     def readinto(self, buffer: Any) -> int:
         wanted = (
@@ -129,34 +118,34 @@ class RemoteFile(RawFile):
                     raise ConnectionError("the reply ended early")
                 return data
             except Exception:
-                self._drop()
+                self._disconnect()
                 # A link that cuts long replies may still carry short ones.
                 wanted = max(wanted // 2, 1)
                 raise
 
-        data = retrying(attempt, self._what, self._retries)
+        data = call_with_retries(attempt, self._label, self._retries)
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
 
     def close(self) -> None:
-        self._drop()
+        self._disconnect()
         super().close()
 
-    def _check(self, size: int | None, info: Mapping[str, Any]) -> None:
-        version = versions_in(info).get(self._version.partition(" ")[0], self._version)
-        check_unchanged(self._size, size, version == self._version)
+    def _check_reply(self, size: int | None, info: Mapping[str, Any]) -> None:
+        self._check_version(FileVersion.from_info(size, info, self._version))
 
     def _fetch(self, wanted: int) -> bytes:
+        """Return up to `wanted` bytes from the position on, having checked their version."""
         raise NotImplementedError
 
-    def _drop(self) -> None:
+    def _disconnect(self) -> None:
         """Forget the connection, so that the next read makes another."""
         raise NotImplementedError
 
 
-class StoredFile(RemoteFile):
-    """On any file system of fsspec."""
+class FsspecFile(RemoteFile):
+    """A file on any fsspec file system. Its version is looked up by a request of its own."""
 
     _file: Any = None
 
@@ -185,17 +174,17 @@ class StoredFile(RemoteFile):
     def _check_info(self) -> None:
         self._forget_info()
         info = self._fs.info(self._path)
-        self._check(info.get("size"), info)
+        self._check_reply(info.get("size"), info)
 
-    def _drop(self) -> None:
+    def _disconnect(self) -> None:
         file, self._file = self._file, None
         if file is not None:
             with suppress(Exception):
                 file.close()
 
 
-class PinnedFile(StoredFile):
-    """At a commit, where it cannot change. Asking after each read would use up the Hub's quota."""
+class PinnedFile(FsspecFile):
+    """A file at a Hub commit. It cannot change, and checking it would use up the Hub's quota."""
 
     def _forget_info(self) -> None:
         pass

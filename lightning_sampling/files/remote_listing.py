@@ -1,4 +1,4 @@
-"""The files at a URL."""
+"""List the files at a URL, with their sizes and versions."""
 
 import glob
 import re
@@ -11,42 +11,42 @@ from huggingface_hub import HfApi, HfFileSystem
 from lightning_sampling.config.load import FileOptions
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, harmless, warn
-from lightning_sampling.files.data_file import DataFile, file_system, shown
-from lightning_sampling.files.listing import Listing
-from lightning_sampling.files.remote import answer_in, describe, retrying, versions_in
+from lightning_sampling.files.data_file import DataFile, Listing, open_file_system, shown
+from lightning_sampling.files.remote import answer_in, call_with_retries, describe_error
 from lightning_sampling.files.waiting import at_once
-from lightning_sampling.files.web import is_web, web_info
+from lightning_sampling.files.web import fetch_web_info, is_web
+from lightning_sampling.storage.versions import FileVersion
 
 T = TypeVar("T")
 
 Infos = dict[str, dict[str, Any]]
 
 _SETUP_RETRIES = 4
-"""A wrong address should fail in seconds; once training runs, patience is worth more."""
+"""A wrong address should fail in seconds. Once training runs, waiting longer is worthwhile."""
 _BROKEN_LOGIN = re.compile(r"://[^/:@]*:(?!\d*[/?]|:)[^@]*[/?#][^@]*@")
 
 
 def list_remote(
     source: SourceConfig, url: str, *, at: str | None = None, depth: int | None = None
 ) -> Listing:
-    """`at` is another path on the same file system, to be listed in its place."""
+    """Return the files at a URL, or at the path `at` on the same file system."""
 
-    def described(name: str, info: dict[str, Any], pinned: str | None) -> DataFile:
-        version = next(iter(versions_in(info).values()), "")
-        if not version and not source.streaming:
+    def make_file(name: str, info: dict[str, Any], pinned: str | None) -> DataFile:
+        version = FileVersion.from_info(info.get("size"), info)
+        if not version.tag and not source.streaming:
             warn(
                 f"{source.where}.path: the server gives no version of {shown(name)}, so the "
                 "cache sees a change only in its size. Delete the cache if it changes."
             )
-        size = info.get("size")
-        return DataFile(source.where, source.load, name, url, size, version, pinned=pinned)
+        return DataFile(source.where, source.load, name, url, *version, pinned_path=pinned)
 
-    def listed(fs: Any, root: str) -> Listing:
-        repository, commit = _pin(fs, root := root if at is None else at)
+    def list_root(fs: Any, root: str) -> Listing:
+        root = root if at is None else at
+        repository, commit = _pin_commit(fs, root)
         if not commit:
             fs.invalidate_cache()
         at_commit = commit + root.removeprefix(repository)
-        found = (False, _on_web(fs, root)) if is_web(url) else _in_store(fs, at_commit, depth)
+        found = (False, _list_web(fs, root)) if is_web(url) else _list_store(fs, at_commit, depth)
         if found is None:
             raise SamplingError(
                 f"{source.where}.path: {shown(url)} does not exist. Check the spelling."
@@ -55,25 +55,26 @@ def list_remote(
         # A listing describes a link, and not the file that it leads to.
         infos |= {name: fs.info(name) for name in infos if infos[name].get("type") == "link"}
         files = [
-            described(repository + name.removeprefix(commit), info, name if commit else None)
+            make_file(repository + name.removeprefix(commit), info, name if commit else None)
             for name, info in sorted(infos.items())
             if info.get("type") != "directory"
         ]
         return Listing(root, is_folder, files)
 
-    return _asking(source, url, listed)
+    return _query(source, url, list_root)
 
 
 def has_remote_files(source: SourceConfig, url: str, names: list[str]) -> bool:
-    """Whether a folder holds all of these."""
-    return _asking(source, url, lambda fs, root: all(fs.isfile(f"{root}/{n}") for n in names))
+    """Return whether a remote folder holds all the named files."""
+    return _query(source, url, lambda fs, root: all(fs.isfile(f"{root}/{n}") for n in names))
 
 
-def _asking(source: SourceConfig, url: str, question: Callable[[Any, str], T]) -> T:
-    what, access = f"{source.where}.path: {shown(url)}", FileOptions.of(source.load, source.where)
-    retries = min(access.retries, _SETUP_RETRIES)
+def _query(source: SourceConfig, url: str, action: Callable[[Any, str], T]) -> T:
+    """Call an action on a URL's file system and path, with retries and with errors explained."""
+    what, options = f"{source.where}.path: {shown(url)}", FileOptions.of(source.load, source.where)
+    retries = min(options.retries, _SETUP_RETRIES)
     try:
-        return retrying(lambda: question(*file_system(url, access)), what, retries)
+        return call_with_retries(lambda: action(*open_file_system(url, options)), what, retries)
     except SamplingError:
         raise
     except Exception as error:
@@ -84,13 +85,16 @@ def _asking(source: SourceConfig, url: str, question: Callable[[Any, str], T]) -
                 "the password in load.storage_options."
             ) from None
         raise SamplingError(
-            f"{what} cannot be reached ({describe(error)}). Check the address and "
+            f"{what} cannot be reached ({describe_error(error)}). Check the address and "
             "load.storage_options."
         ) from harmless(error)
 
 
-def _pin(fs: Any, root: str) -> tuple[str, str]:
-    """How a path spells its repository on the Hub, and the same at its present commit."""
+def _pin_commit(fs: Any, root: str) -> tuple[str, str]:
+    """Return a Hub path's repository as it is spelled, and the same at its present commit.
+
+    Both are empty for a path that is not in a Hub repository.
+    """
     if not isinstance(fs, HfFileSystem) or root.startswith("buckets/"):
         return "", ""
     try:
@@ -105,21 +109,21 @@ def _pin(fs: Any, root: str) -> tuple[str, str]:
     return repository, f"{repository.partition('@')[0]}@{commit}"
 
 
-def _on_web(fs: Any, root: str) -> Infos:
+def _list_web(fs: Any, root: str) -> Infos:
     if "*" not in root.partition("?")[0]:
-        return {root: web_info(fs, root)}
-    names = [name for name, info in _matches(fs, root).items() if info.get("type") != "directory"]
-    return dict(zip(names, at_once(partial(web_info, fs), names), strict=True))
+        return {root: fetch_web_info(fs, root)}
+    names = [name for name, info in _glob(fs, root).items() if info.get("type") != "directory"]
+    return dict(zip(names, at_once(partial(fetch_web_info, fs), names), strict=True))
 
 
-def _in_store(fs: Any, root: str, depth: int | None) -> tuple[bool, Infos] | None:
-    """Whether it is a folder, and its files. None if nothing is there."""
+def _list_store(fs: Any, root: str, depth: int | None) -> tuple[bool, Infos] | None:
+    """Return whether a path is a folder, and its files. Return None if nothing is there."""
     if fs.isfile(root):
         return False, {root: fs.info(root)}
     if fs.isdir(root):
         return True, fs.find(root, maxdepth=depth, detail=True)
     if glob.has_magic(root):
-        return False, _matches(fs, root)
+        return False, _glob(fs, root)
     # `isfile` and `isdir` say no to any failure, such as a wrong password.
     try:
         fs.info(root)
@@ -130,7 +134,7 @@ def _in_store(fs: Any, root: str, depth: int | None) -> tuple[bool, Infos] | Non
     raise ConnectionError("it answers only at times")
 
 
-def _matches(fs: Any, pattern: str) -> Infos:
+def _glob(fs: Any, pattern: str) -> Infos:
     # Brackets are far more often part of a name than a pattern, but both must work.
     found: Infos = fs.glob(pattern, detail=True)
     return found or fs.glob(pattern.replace("[", "[[]"), detail=True)

@@ -1,4 +1,4 @@
-"""Sort a folder's files by the words in their names, so that test.csv is not trained on."""
+"""Sort a folder's files into splits by their names, so that test.csv is not trained on."""
 
 import re
 
@@ -13,18 +13,20 @@ SPLIT_OF = {
 
 
 def split_words(entry: Found) -> list[str]:
+    """Return the words for splits, such as `dev`, in the path of a file found in a folder."""
     words = re.split(r"[^a-z]+", entry.inner.lower()) if entry.is_in_folder else []
     stems = {word.removesuffix("set").removesuffix("data") for word in words}
     return [word for word in SPLIT_OF if word in stems]
 
 
 def is_plainly_named(entry: Found) -> bool:
-    """Whether a folder or file on its path has a split's word, and no other that means anything."""
+    """Return whether a step of the file's path is just a split's word, as `test-00-of-08` is."""
     stems = (step.partition(".")[0] for step in entry.inner.lower().split("/"))
     return any(re.sub("[^a-z]|of|set|data|split", "", stem) in SPLIT_OF for stem in stems)
 
 
 def by_split(found: list[Found]) -> dict[str, list[Found]]:
+    """Group files by the split that their names give. If no name gives one, all are `train`."""
     where, splits = found[0].file.where, dict[str | None, list[Found]]()
     for entry in found:
         named = list(dict.fromkeys(SPLIT_OF[word] for word in split_words(entry)))

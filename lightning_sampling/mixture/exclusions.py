@@ -1,4 +1,4 @@
-"""The row numbers that a source's `exclude` gives."""
+"""Read a source's `exclude` option, which is a list of row numbers or a file of them."""
 
 import os
 import re
@@ -15,33 +15,40 @@ from lightning_sampling.plan.integers import Ints, ints
 
 
 def excluded_rows(source: SourceConfig, loaded_rows: int) -> Ints:
-    """In ascending order."""
+    """Return the excluded row numbers in ascending order. Each must be below `loaded_rows`."""
     where, given = f"{source.where}.exclude", source.exclude or ()
-    beyond = (
+    out_of_range = (
         f"is no row of the source, which has {loaded_rows:,}. Count from 0, as origin.rows does."
     )
-    if isinstance(given, str):
-        rows = list(_in_file(where, given, loaded_rows, beyond))
-    elif max(rows := list(given), default=-1) >= loaded_rows:
-        raise SamplingError(f"{where}: {max(rows)} {beyond}")
+    if not isinstance(given, str):
+        if max(given, default=-1) >= loaded_rows:
+            raise SamplingError(f"{where}: {max(given)} {out_of_range}")
+        return np.unique(ints(list(given)))
+    file, rows = _find_file(where, given), []
+    for line, row in _read_row_numbers(file):
+        if row >= loaded_rows:
+            raise file.error(f"{row} {out_of_range}", line)
+        rows.append(row)
     return np.unique(ints(rows))
 
 
-def _in_file(where: str, given: str, loaded_rows: int, beyond: str) -> Iterator[int]:
+def _find_file(where: str, given: str) -> DataFile:
     if not os.path.isfile(path := os.path.expanduser(given)):
         raise SamplingError(
             f"{where}: {shown(given)} is no local file. Name one with a row number on each line, "
             "or give a list, such as [3,5]."
         )
-    file = DataFile.local(where, {}, path)
-    for lines, before, _ in read_lines(file, Bookmark()):
-        for number, line in enumerate(lines, before + 1):
+    return DataFile.local(where, {}, path)
+
+
+def _read_row_numbers(file: DataFile) -> Iterator[tuple[int, int]]:
+    """Yield each line's number with the row number on it, skipping blank lines."""
+    for lines, lines_before, _ in read_lines(file, Bookmark()):
+        for number, line in enumerate(lines, lines_before + 1):
             # Files joined with `cat` keep their byte-order marks.
-            if not (text := line.replace("\ufeff", "").strip()):
+            if not (text := line.decode(errors="replace").replace("\ufeff", "").strip()):
                 continue
             if not re.fullmatch("[0-9]{1,18}", text):
                 problem = "is not a row number. Write one whole number, from 0, on each line."
                 raise file.error(f"{brief(text)} {problem}", number)
-            if int(text) >= loaded_rows:
-                raise file.error(f"{text} {beyond}", number)
-            yield int(text)
+            yield number, int(text)

@@ -1,6 +1,5 @@
-"""What setup reads of a file, which is fetched once and then kept in the cache."""
+"""Fetch the headers and footers that setup needs once, and keep them in the cache."""
 
-import os
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,7 +13,7 @@ T = TypeVar("T")
 
 
 def stamp(file: DataFile) -> str:
-    """Changes when the file does, and is known without reading it."""
+    """Return a cache key that changes with the file. Raise if the file can't be read in blocks."""
     if file.is_compressed or file.size is None:
         problem = (
             "is compressed whole" if file.is_compressed else "has no size that its server tells"
@@ -22,13 +21,11 @@ def stamp(file: DataFile) -> str:
         raise file.error(
             f"{problem}, so no block can be fetched from it. Remove on_demand, or store it plain."
         )
-    # No program can set ctime, so it tells of a write that kept the size and mtime.
-    changed = None if file.url else os.stat(file.path).st_ctime_ns
-    return fingerprint(file.address, file.size, file.version, changed)
+    return fingerprint(file.stamp())
 
 
-def header(file: DataFile, key: str, read: Callable[[SpanFile], T]) -> T:
-    """`key` stands for the file's stamp and for what is read."""
+def recall_header(file: DataFile, key: str, read: Callable[[SpanFile], T]) -> T:
+    """Return what `read` takes from a file. `key` must cover the file's stamp and what is read."""
 
     def fetch() -> T:
         with file.open_ranges() as stream:
@@ -38,10 +35,12 @@ def header(file: DataFile, key: str, read: Callable[[SpanFile], T]) -> T:
 
 
 class RangedBytes(Bytes):
+    """Reads headers and indexes by ranges, without copying their files."""
+
     def size(self, file: DataFile) -> int:
         stamp(file)
         return file.size or 0
 
     def read(self, file: DataFile, begin: int, end: int) -> bytes:
         key = fingerprint(stamp(file), begin, end)
-        return header(file, key, lambda stream: stream.between(begin, end))
+        return recall_header(file, key, lambda stream: stream.read_range(begin, end))

@@ -1,4 +1,4 @@
-"""Parquet files, whose blocks are their row groups."""
+"""Read Parquet files on demand. Each row group is a block."""
 
 import hashlib
 from collections import Counter
@@ -6,17 +6,23 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from lightning_sampling.config.load import ColumnarOptions
-from lightning_sampling.errors import cause, harmless
+from lightning_sampling.errors import cause
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.features import unlike_classes
-from lightning_sampling.files.formats.columnar import Outline, outline_of, read_row_group
-from lightning_sampling.files.formats.partitions import as_stored
-from lightning_sampling.files.spans import SpanFile
+from lightning_sampling.files.formats.columnar import (
+    ParquetSummary,
+    read_footer,
+    read_row_group,
+    summarize_parquet,
+)
+from lightning_sampling.files.formats.partitions import (
+    add_partition_to_table,
+    without_partition_columns,
+)
 from lightning_sampling.files.waiting import at_once
-from lightning_sampling.on_demand.headers import header, stamp
+from lightning_sampling.on_demand.headers import recall_header, stamp
 from lightning_sampling.on_demand.rows import BlockRows
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.sources.classes import Classes, declared_in
@@ -25,38 +31,46 @@ from lightning_sampling.storage.columns import ARROW_ERRORS
 from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.storage.stored import features_of, row_maker
 
-_TAIL = 8
-"""A footer ends with its length and a mark."""
-
 
 class _Survey(NamedTuple):
-    """Of all files, so that a second setup opens one entry of the cache and not one for each."""
+    """What the footers of all files say, so that a second setup opens only one cache entry."""
 
     schema: bytes
     classes: Classes
-    marks: list[str]
-    counts: list[int]
-    sizes: Ints
-    weights: Ints
-    values: Counter[str]
+    footer_hashes: list[str]
+    groups_per_file: list[int]
+    group_rows: Ints
+    group_bytes: Ints
+    value_counts: Counter[str]
 
 
 class ParquetRows(BlockRows):
+    """The rows of several Parquet files, under one schema that fits them all."""
+
     kind = "row groups"
 
     def __init__(self, files: list[DataFile]) -> None:
         options, self._stamps = files[0].options(ColumnarOptions), list(map(stamp, files))
         partitions = [repr(dict(file.partition)) for file in files]
         key = fingerprint(self._stamps, partitions, options.columns)
-        survey = remembered(files[0].where, "survey", key, lambda: _survey(files, self._stamps))
+        survey = remembered(
+            files[0].where, "survey", key, lambda: _survey_files(files, self._stamps)
+        )
         self._schema = pa.ipc.read_schema(pa.py_buffer(survey.schema))
-        self.classes, self._values = survey.classes, survey.values
+        self.classes, self._value_counts = survey.classes, survey.value_counts
         shape = fingerprint(survey.schema, options.max_row_bytes)
         identities = [
-            f"{of_file}{make_key(shape, partition):x}"
-            for of_file, partition in zip(self._stamps, partitions, strict=True)
+            f"{file_stamp}{make_key(shape, partition):x}"
+            for file_stamp, partition in zip(self._stamps, partitions, strict=True)
         ]
-        super().__init__(files, identities, *survey[2:6])
+        super().__init__(
+            files,
+            identities,
+            survey.footer_hashes,
+            survey.groups_per_file,
+            survey.group_rows,
+            survey.group_bytes,
+        )
         self._to_rows: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -67,8 +81,8 @@ class ParquetRows(BlockRows):
         return list(self._schema.names)
 
     def has_length(self, column: str, length: int) -> bool:
-        """Whether that is the mean length of a column's lists."""
-        return self._values[column] == length * len(self)
+        """Return whether `length` is the mean length of a column's lists."""
+        return self._value_counts[column] == length * len(self)
 
     def read(self, indices: Ints) -> list[Any]:
         self._to_rows = self._to_rows or row_maker(self._schema)
@@ -76,8 +90,9 @@ class ParquetRows(BlockRows):
         return self._to_rows(pa.concat_tables(rows)) if rows else []
 
     def _fetch(self, file: DataFile, number: int, block: int) -> pa.Table:
-        metadata = _metadata(file, _footer(file, self._stamps[number]))
-        table = _with_partition(read_row_group(_stored(file), metadata, block), file)
+        footer = recall_header(file, self._stamps[number], read_footer)
+        table = read_row_group(without_partition_columns(file), footer, block)
+        table = add_partition_to_table(table, file)
         try:
             columns = [
                 table[field.name].cast(field.type)
@@ -85,7 +100,7 @@ class ParquetRows(BlockRows):
                 else pa.nulls(len(table), field.type)
                 for field in self._schema
             ]
-            # A file of Arrow has one dictionary for a column, and its cast can garble nulls.
+            # An Arrow file allows one dictionary for each column, and a cast can garble nulls.
             table = pa.table(columns, schema=self._schema).unify_dictionaries()
             table.validate()
         except ARROW_ERRORS as error:
@@ -96,68 +111,36 @@ class ParquetRows(BlockRows):
         return table
 
 
-def _stored(file: DataFile) -> DataFile:
-    return as_stored(file, file.options(ColumnarOptions).columns)
-
-
-def _with_partition(table: pa.Table, file: DataFile) -> pa.Table:
-    for key, value in file.partition.items():
-        if key not in table.column_names:
-            table = table.append_column(key, pa.repeat(value, len(table)))
-    return table.select(file.options(ColumnarOptions).columns or table.column_names)
-
-
-def _footer(file: DataFile, key: str) -> bytes:
-    """Exactly that, where Arrow would fetch 64 KB of each file."""
-
-    def read(stream: SpanFile) -> bytes:
-        size = file.size or 0
-        tail = stream.between(max(size - _TAIL, 0), size)
-        length = _TAIL + int.from_bytes(tail[:4], "little")
-        if not tail.endswith(b"PAR1") or length > size:
-            raise ValueError("it does not end with a Parquet footer")
-        return stream.between(size - length, size)
-
-    return header(file, key, read)
-
-
-def _metadata(file: DataFile, footer: bytes) -> pq.FileMetaData:
-    try:
-        return pq.read_metadata(pa.BufferReader(b"PAR1" + footer))
-    except (OSError, *ARROW_ERRORS) as error:
-        raise file.error(
-            f"has a damaged footer ({cause(error)}). Copy or write it again."
-        ) from harmless(error)
-
-
-def _survey(files: list[DataFile], stamps: list[str]) -> _Survey:
-    def outline(number: int) -> tuple[str, Outline]:
-        footer = _footer(file := files[number], stamps[number])
-        found = outline_of(_stored(file), _metadata(file, footer))
-        schema = _with_partition(pa.Table.from_batches([], found.schema), file).schema
+def _survey_files(files: list[DataFile], stamps: list[str]) -> _Survey:
+    def summarize(number: int) -> tuple[str, ParquetSummary]:
+        file = files[number]
+        footer = recall_header(file, stamps[number], read_footer)
+        found = summarize_parquet(without_partition_columns(file), footer)
+        schema = add_partition_to_table(pa.Table.from_batches([], found.schema), file).schema
         return hashlib.sha256(footer).hexdigest()[:16], found._replace(schema=schema)
 
-    marks, outlines = zip(*at_once(outline, range(len(files))), strict=True)
+    hashes, summaries = zip(*at_once(summarize, range(len(files))), strict=True)
     schemas: dict[bytes, tuple[DataFile, pa.Schema]] = {}
     values = Counter[str]()
-    has_rows = any(any(each.rows) for each in outlines)
-    for file, each in zip(files, outlines, strict=True):
+    has_rows = any(any(each.group_rows) for each in summaries)
+    for file, each in zip(files, summaries, strict=True):
         # The writer of an empty file had to guess its types.
-        if any(each.rows) or not has_rows:
+        if any(each.group_rows) or not has_rows:
             schemas.setdefault(each.schema.serialize().to_pybytes(), (file, each.schema))
-        values.update(each.values)
+        values.update(each.value_counts)
     return _Survey(
-        _unified(list(schemas.values())).serialize().to_pybytes(),
-        _classes(list(schemas.values())),
-        list(marks),
-        [len(each.rows) for each in outlines],
-        ints(list(chain.from_iterable(each.rows for each in outlines))),
-        ints(list(chain.from_iterable(each.weights for each in outlines))),
+        _unify_schemas(list(schemas.values())).serialize().to_pybytes(),
+        _find_classes(list(schemas.values())),
+        list(hashes),
+        [len(each.group_rows) for each in summaries],
+        ints(list(chain.from_iterable(each.group_rows for each in summaries))),
+        ints(list(chain.from_iterable(each.group_bytes for each in summaries))),
         values,
     )
 
 
-def _unified(schemas: list[tuple[DataFile, pa.Schema]]) -> pa.Schema:
+def _unify_schemas(schemas: list[tuple[DataFile, pa.Schema]]) -> pa.Schema:
+    """Return a schema with the columns of all files, each in a type that holds all its values."""
     fields: dict[str, pa.Field] = {}
     for file, schema in schemas:
         for field in schema:
@@ -168,7 +151,8 @@ def _unified(schemas: list[tuple[DataFile, pa.Schema]]) -> pa.Schema:
             both = [pa.schema([pa.field(field.name, each)]) for each in types]
             try:
                 # Arrow would join text and bytes by turning the text into bytes.
-                if len({"binary" in str(f.type) for f in (earlier, field) if f.type != "null"}) > 1:
+                is_binary = {"binary" in str(f.type) for f in (earlier, field) if f.type != "null"}
+                if len(is_binary) > 1:
                     raise pa.ArrowTypeError
                 fields[field.name] = pa.unify_schemas(both, promote_options="permissive").field(0)
             except ARROW_ERRORS:
@@ -179,7 +163,8 @@ def _unified(schemas: list[tuple[DataFile, pa.Schema]]) -> pa.Schema:
     return pa.schema(fields.values(), schemas[0][1].metadata)
 
 
-def _classes(schemas: list[tuple[DataFile, pa.Schema]]) -> Classes:
+def _find_classes(schemas: list[tuple[DataFile, pa.Schema]]) -> Classes:
+    """Return the class names that the files declare, which must be the same in all that do."""
     declared = [(file, found) for file, s in schemas if (found := declared_in(features_of(s)))]
     for file, classes in declared:
         if classes != declared[0][1]:

@@ -1,4 +1,8 @@
-"""A record of a folder's files, by which damage to them is noticed without reading them whole."""
+"""Record the files of a cache entry, so that damage is noticed without reading them whole.
+
+The manifest holds each file's time, a hash of a few of its blocks, and a hash of all of it. The
+last is checked only when the time has changed.
+"""
 
 import json
 import os
@@ -10,12 +14,13 @@ from typing import Any
 
 import xxhash
 
-_NAME = "manifest.json"
+_MANIFEST = "manifest.json"
 _BLOCK = 1 << 16
 _SAMPLES = 16
 
 
 def content_hash(path: Path) -> str:
+    """Return a hash of all of a file's bytes."""
     digest = xxhash.xxh3_128()
     with open(path, "rb") as file:
         while block := file.read(1 << 20):
@@ -23,55 +28,61 @@ def content_hash(path: Path) -> str:
     return digest.hexdigest()
 
 
-def rest_on(folder: Path, files: Iterable[Path]) -> None:
-    """Make a folder whole only while these files of the folders beside it stay as they are."""
-    records = {f"../{f.parent.name}/{f.name}": _records(f.parent)[f.name] for f in files}
-    (folder / _NAME).write_text(json.dumps(records))
+def add_dependencies(folder: Path, files: Iterable[Path]) -> None:
+    """Make an entry count as whole only while these files of other entries stay as they are."""
+    records = {f"../{f.parent.name}/{f.name}": _read_records(f.parent)[f.name] for f in files}
+    (folder / _MANIFEST).write_text(json.dumps(records))
 
 
 def write_manifest(folder: Path) -> None:
-    records = _records(folder) if (folder / _NAME).exists() else {}
-    (folder / _NAME).unlink(missing_ok=True)
-    # In whole seconds, which any copy keeps, and past ones, which no later write can have.
+    """Record all files in a folder, and keep any dependencies that were added before."""
+    records = _read_records(folder) if (folder / _MANIFEST).exists() else {}
+    (folder / _MANIFEST).unlink(missing_ok=True)
+    # Any copy keeps whole seconds, and no later write can have a time in the past.
     written = int(time.time()) - 2
     for path in filter(Path.is_file, folder.rglob("*")):
-        _set_time(path, written)
-        record = _sampled_hash(path), content_hash(path), int(path.stat().st_mtime)
+        _try_set_time(path, written)
+        record = _hash_samples(path), content_hash(path), int(path.stat().st_mtime)
         records[path.relative_to(folder).as_posix()] = record
-    (folder / _NAME).write_text(json.dumps(records))
+    (folder / _MANIFEST).write_text(json.dumps(records))
 
 
 def is_whole(folder: Path) -> bool:
-    """An error that says nothing about the files, such as a refused read, is raised."""
+    """Return whether all recorded files are there and undamaged.
+
+    An error that says nothing about the files, such as a refused read, is raised.
+    """
     try:
-        return all(_is_intact(folder / name, *record) for name, record in _records(folder).items())
+        return all(
+            _is_intact(folder / name, *record) for name, record in _read_records(folder).items()
+        )
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError):
         return False
 
 
-def _records(folder: Path) -> dict[str, Any]:
-    return dict(json.loads((folder / _NAME).read_bytes()))
+def _read_records(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / _MANIFEST).read_bytes()))
 
 
 def _is_intact(path: Path, sampled: str, whole: str, written: int) -> bool:
-    if _sampled_hash(path) != sampled:
+    if _hash_samples(path) != sampled:
         return False
     if int(path.stat().st_mtime) != written:
         if content_hash(path) != whole:
             return False
         # It was only copied or touched, and the next start need not read it again.
-        _set_time(path, written)
+        _try_set_time(path, written)
     return True
 
 
-def _set_time(path: Path, seconds: int) -> None:
-    """A cache may be read-only, or on a mount that keeps its own times."""
+def _try_set_time(path: Path, seconds: int) -> None:
+    """Set a file's time, unless the cache is read-only or its mount keeps its own times."""
     with suppress(OSError):
         os.utime(path, (seconds, seconds))
 
 
-def _sampled_hash(path: Path) -> str:
-    """Of its size, and of blocks from its first to its last."""
+def _hash_samples(path: Path) -> str:
+    """Return a file's size and a hash of blocks spread evenly from its start to its end."""
     size, digest = path.stat().st_size, xxhash.xxh3_128()
     count = min(_SAMPLES, size // _BLOCK + 1)
     with open(path, "rb") as file:

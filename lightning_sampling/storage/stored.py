@@ -1,6 +1,7 @@
-"""Rows of any shape in memory-mapped Arrow files.
+"""Store rows of any shape in memory-mapped Arrow files.
 
-The pickles in them are only ever ones that `write_part` made.
+Rows are written in parts, each a cache entry of its own, which `join_rows` then makes into one
+table. The pickles in these files are only ever ones that `write_part` made.
 """
 
 import json
@@ -16,29 +17,37 @@ import pyarrow as pa
 from lightning_sampling.errors import SamplingError, cause
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.storage.arrow import ArrowReader
-from lightning_sampling.storage.columns import EXACT, WHOLE_ROW, as_written, is_pickled, to_arrow
+from lightning_sampling.storage.columns import (
+    EXACT_PREFIX,
+    WHOLE_ROW,
+    is_pickled,
+    restore_exact,
+    to_arrow,
+)
 from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.manifest import rest_on
-from lightning_sampling.storage.merging import merged
+from lightning_sampling.storage.manifest import add_dependencies
+from lightning_sampling.storage.merging import merge_schemas, merge_tables
 from lightning_sampling.storage.rows import ArrowView, Rows, Stretch, undecoded
 
 Batch: TypeAlias = list[Any] | pa.RecordBatch
 
 _FILE, _UNMERGED, _PARTS = "rows.arrow", "unmerged.arrow", "parts.json"
 _FEW_PARTS, _LEAST_PART_BYTES, _MOST_PARTS = 8, 8 << 20, 10_000
-"""Parts are read where they lie, unless to check and map each at every start costs too much."""
+"""Parts are read where they lie, unless they are so many or small that opening them is slow."""
 
 
 class StoredRows(Rows):
+    """The rows in a folder that `write_rows` or `join_rows` has filled."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         if (folder / _FILE).exists():
-            (self.table,) = _tables(folder / _FILE)
+            (self.table,) = _read_tables(folder / _FILE)
         else:
-            files = (folder.parent / name / _FILE for name, _ in self._parts()[0])
-            self.table = pa.concat_tables([table for file in files for table in _tables(file)])
+            files = (folder.parent / name / _FILE for name, _ in self._read_parts()[0])
+            self.table = pa.concat_tables([table for file in files for table in _read_tables(file)])
         self.reader = ArrowReader([self.table])
-        self._restore = _Restore(self.table.schema)
+        self._restore = _RowRestorer(self.table.schema)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredRows, (self._folder,)
@@ -52,16 +61,18 @@ class StoredRows(Rows):
 
     @property
     def stretches(self) -> list[Stretch]:
-        """A part's rows also depend on the columns and types that all parts have between them."""
-        (parts, is_mixed), schema = self._parts(), self.table.schema
-        columns = [_as_read(field) for field in schema if field.name not in self._restore.exact]
-        # Rows that merging has pickled whole show which columns all other rows have.
+        """The rows of each part, under a key that also covers the columns that all parts share."""
+        (parts, is_mixed), schema = self._read_parts(), self.table.schema
+        columns = [
+            _describe_column(field) for field in schema if field.name not in self._restore.exact
+        ]
+        # Rows that merging has pickled whole depend on the columns of every other part.
         others = is_mixed and WHOLE_ROW in schema.names and self.identity
         shared = fingerprint(columns, (schema.metadata or {}).get(b"huggingface"), others)
         return [Stretch(f"{name} {shared}", size) for name, size in parts]
 
-    def _parts(self) -> tuple[list[tuple[str, int]], bool]:
-        """The name and size of each, and whether their columns or types differ."""
+    def _read_parts(self) -> tuple[list[tuple[str, int]], bool]:
+        """Return the name and length of each part, and whether their schemas differ."""
         if not (self._folder / _PARTS).exists():
             return [(self._folder.name, len(self))], False
         return tuple(json.loads((self._folder / _PARTS).read_text()))
@@ -83,12 +94,14 @@ class StoredRows(Rows):
         return self._restore(self.reader.table(indices), is_uniform=True) if len(indices) else []
 
 
-class _Restore:
-    """The rows that were written, from some of a table."""
+class _RowRestorer:
+    """Turns rows of a stored table back into the values that were written."""
 
     def __init__(self, schema: pa.Schema) -> None:
         names = [field.name for field in schema if is_pickled(field)]
-        self.exact = {name: name.removeprefix(EXACT) for name in names if name.startswith(EXACT)}
+        self.exact = {
+            name: name.removeprefix(EXACT_PREFIX) for name in names if name.startswith(EXACT_PREFIX)
+        }
         self.pickled = [name for name in names if name not in self.exact]
         self._to_rows = row_maker(schema)
 
@@ -97,45 +110,53 @@ class _Restore:
         for name in self.pickled:
             for row in rows:
                 row[name] = row[name] and pickle.loads(row[name])
-        for second, name in self.exact.items():
+        for exact_name, name in self.exact.items():
             for row in rows:
-                if (exact := row.pop(second)) and not is_uniform:
-                    row[name] = as_written(pickle.loads(exact), row[name])
+                if (exact := row.pop(exact_name)) and not is_uniform:
+                    row[name] = restore_exact(pickle.loads(exact), row[name])
         if WHOLE_ROW in self.pickled:
             return [row if (whole := row.pop(WHOLE_ROW)) is None else whole[0] for row in rows]
         return rows
 
 
 def row_maker(schema: pa.Schema) -> Callable[[Any], list[Any]]:
-    """Arrow to Python rows, with images and audio decoded as `datasets` would."""
+    """Return a function from Arrow to Python rows, which decodes media as `datasets` would."""
     features = features_of(schema)
     if features is None or len(undecoded(features)) == len(features):
-        return _python_rows
-    return lambda table: [features.decode_example(row) for row in _python_rows(table)]
+        return _to_python
+    return lambda table: [features.decode_example(row) for row in _to_python(table)]
 
 
 def features_of(schema: pa.Schema) -> datasets.Features | None:
+    """Return the Hugging Face features that a schema carries, if it has any."""
     has_features = b"huggingface" in (schema.metadata or {})
     return datasets.Features.from_arrow_schema(schema) if has_features else None
 
 
 def write_rows(folder: Path, batches: Iterable[Batch]) -> None:
+    """Store rows under one schema, ready for `StoredRows`."""
     write_part(folder, batches)
     _merge(folder)
 
 
 def write_part(folder: Path, batches: Iterable[Batch]) -> None:
-    """Each batch keeps its schema, so that types are settled over all parts as over one."""
-    given = filter(len, batches)
-    _write_runs(folder, (to_arrow(b) if isinstance(b, list) else _disarmed(b) for b in given))
+    """Store rows as one part. Each batch keeps its own schema until all parts are joined."""
+    _write_runs(folder, _to_record_batches(batches))
+
+
+def find_schema(batches: Iterable[Batch]) -> pa.Schema:
+    """Return the schema with which these rows would be stored, without storing them."""
+    tables = [pa.Table.from_batches([batch]) for batch in _to_record_batches(batches)]
+    return merge_schemas(tables).remove_metadata()
 
 
 def needs_merging(part: Path) -> bool:
+    """Return whether a part's batches have different schemas."""
     return (part / _UNMERGED).exists()
 
 
 def batches_of(part: Path) -> Iterator[pa.RecordBatch]:
-    for table in _tables(part / (_UNMERGED if needs_merging(part) else _FILE)):
+    for table in _read_tables(part / (_UNMERGED if needs_merging(part) else _FILE)):
         yield from table.to_batches()
 
 
@@ -144,7 +165,11 @@ def join_rows(
     parts: Sequence[Path],
     batches: Callable[[Path], Iterable[pa.RecordBatch]] = batches_of,
 ) -> None:
-    """Make a folder beside the parts give the rows of them all."""
+    """Make a folder beside the parts give the rows of them all.
+
+    The folder refers to the parts if they have one schema and are few or large. Otherwise it gets a
+    merged copy. `batches` reads a part, and any other function than the default forces the copy.
+    """
     sizes, schemas = dict.fromkeys(parts, 0), list[pa.Schema]()
 
     def walk() -> Iterator[pa.RecordBatch]:
@@ -163,9 +188,9 @@ def join_rows(
         and sum(file.stat().st_size for file in files if file.exists())
         >= _LEAST_PART_BYTES * (len(parts) - _FEW_PARTS)
     )
-    is_even = is_cheap and sum(1 for _ in walk()) > 0 and len(schemas) == 1
-    if is_even and not any(sizes[part] and needs_merging(part) for part in parts):
-        rest_on(folder, [part / _FILE for part in parts if sizes[part]])
+    has_one_schema = is_cheap and sum(1 for _ in walk()) > 0 and len(schemas) == 1
+    if has_one_schema and not any(sizes[part] and needs_merging(part) for part in parts):
+        add_dependencies(folder, [part / _FILE for part in parts if sizes[part]])
     else:
         _write_runs(folder, walk())
         _merge(folder)
@@ -173,28 +198,41 @@ def join_rows(
     (folder / _PARTS).write_text(json.dumps([listed, len(schemas) > 1]))
 
 
+def _to_record_batches(batches: Iterable[Batch]) -> Iterator[pa.RecordBatch]:
+    for batch in filter(len, batches):
+        yield to_arrow(batch) if isinstance(batch, list) else _strip_pickle_marks(batch)
+
+
 def _write_runs(folder: Path, batches: Iterable[pa.RecordBatch]) -> None:
+    """Write each run of batches with one schema as a table. A single run needs no merging."""
     runs = groupby(batches, key=lambda batch: batch.schema.serialize())
-    if _write(folder / _UNMERGED, ((pa.ipc.read_schema(schema), run) for schema, run in runs)) == 1:
+    if (
+        _write_tables(
+            folder / _UNMERGED, ((pa.ipc.read_schema(schema), run) for schema, run in runs)
+        )
+        == 1
+    ):
         (folder / _UNMERGED).rename(folder / _FILE)
 
 
 def _merge(folder: Path) -> None:
     if needs_merging(folder):
-        tables = list(_tables(folder / _UNMERGED))
-        _write(folder / _FILE, [merged(tables, lambda batch: _Restore(batch.schema)(batch))])
+        tables = list(_read_tables(folder / _UNMERGED))
+        _write_tables(
+            folder / _FILE, [merge_tables(tables, lambda batch: _RowRestorer(batch.schema)(batch))]
+        )
         (folder / _UNMERGED).unlink()
 
 
-def _as_read(field: pa.Field) -> tuple[str, str]:
-    """Plain values are read as they were written, whichever of their types a column comes to."""
+def _describe_column(field: pa.Field) -> tuple[str, str]:
+    """Return what a column's rows depend on. A plain value reads the same whatever its type."""
     kinds = "null", "boolean", "integer", "floating", "string", "large_string"
     is_plain = any(getattr(pa.types, f"is_{kind}")(field.type) for kind in kinds)
     return field.name, "" if is_plain else f"{field.type} {is_pickled(field)}"
 
 
-def _write(path: Path, tables: Iterable[tuple[pa.Schema, Iterable[pa.RecordBatch]]]) -> int:
-    """One after another, and how many they were."""
+def _write_tables(path: Path, tables: Iterable[tuple[pa.Schema, Iterable[pa.RecordBatch]]]) -> int:
+    """Write tables into one file, one after another, and return their number."""
     count = 0
     with pa.OSFile(str(path), "wb") as file:
         for schema, batches in tables:
@@ -205,13 +243,14 @@ def _write(path: Path, tables: Iterable[tuple[pa.Schema, Iterable[pa.RecordBatch
     return count
 
 
-def _tables(path: Path) -> Iterator[pa.Table]:
+def _read_tables(path: Path) -> Iterator[pa.Table]:
     with pa.memory_map(str(path)) as file:
         while file.tell() < file.size():
             yield pa.ipc.open_stream(file).read_all()
 
 
-def _python_rows(table: Any) -> list[Any]:
+def _to_python(table: Any) -> list[Any]:
+    """Return a table's rows, or raise an error that names a column which Python cannot hold."""
     try:
         return table.to_pylist()  # type: ignore[no-any-return]
     except (OverflowError, ValueError):
@@ -226,7 +265,7 @@ def _python_rows(table: Any) -> list[Any]:
         raise
 
 
-def _disarmed(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """A data file must not be able to mark its own bytes as ours to unpickle."""
+def _strip_pickle_marks(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Return a batch in which no column is marked as pickled, as a data file might claim."""
     fields = [field.remove_metadata() if is_pickled(field) else field for field in batch.schema]
     return pa.record_batch(batch.columns, schema=pa.schema(fields, batch.schema.metadata))

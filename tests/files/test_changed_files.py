@@ -12,6 +12,7 @@ import pytest
 from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.files import data_file
 from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats import text
 
 from support.data import ids, read_all, write_jsonl, write_shards
 from support.hub import serve_hub
@@ -105,6 +106,7 @@ def test_more_streams_run_than_files_may_be_open():
 )
 def test_a_file_on_the_web_is_never_spliced(server, monkeypatch, versions, change, has_ranges):
     monkeypatch.setattr(data_file, "_REMOTE_BLOCK", 200)
+    monkeypatch.setattr(text, "CHUNK_BYTES", 100)
     Path("a.jsonl").write_bytes(lines(range(80)))
     server.versions, server.has_ranges = versions, has_ranges
     # Without ranges, only a download that starts again could splice.
@@ -149,7 +151,7 @@ def test_a_file_in_a_store_is_never_spliced(store, monkeypatch):
     for batches in (started, waiting):
         with pytest.raises(SamplingError, match=CHANGED):
             for batch in batches:
-                assert {text[0] for text in batch["text"]} == {"a"}
+                assert {line[0] for line in batch["text"]} == {"a"}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import json
 import lzma
 import math
@@ -45,6 +46,14 @@ def codec(name):
     return pa.compress(LINES.encode(), name, asbytes=True)
 
 
+def zipped(*names):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name in names:
+            archive.writestr(zipfile.ZipInfo(name), LINES)
+    return content.getvalue()
+
+
 SAVED = {
     "clean.csv": table(),
     "semicolons.csv": table(";"),
@@ -54,7 +63,6 @@ SAVED = {
     "declared.csv": "sep=;\r\n" + table(";", end="\r\n"),
     "bom.csv": table().encode("utf-8-sig"),
     "wide.csv": table("\t").encode("utf-16"),
-    "windows.csv": table().encode("cp1252"),
     "title.csv": "Sales report\nExported today,,\n\n" + table(),
     "gaps.csv": table(end="\n,,\n\n"),
     "trailing.csv": table(end=",\n"),
@@ -99,8 +107,7 @@ def test_columnar_files_archives_and_saved_datasets():
     pyarrow.feather.write_feather(arrow, "rows.arrow")
     datasets.Dataset(arrow).save_to_disk("saved")
     datasets.DatasetDict(train=datasets.Dataset(arrow)).save_to_disk("splits")
-    with zipfile.ZipFile("rows.jsonl.zip", "w") as archive:
-        archive.writestr("rows.jsonl", LINES)
+    write("rows.jsonl.zip", zipped("rows.jsonl"))
     for path in (
         "rows.parquet",
         "rows.arrow",
@@ -159,7 +166,7 @@ def test_what_comes_late_in_a_large_file_is_kept(monkeypatch):
     first, *_, last = read_all(write_jsonl("a.jsonl", [early] * 3000 + [late]))
     assert first == {**early, "new": None} and first["meta"]["b"] is None
     assert math.isnan(last.pop("new")) and {**last, "new": late["new"]} == late
-    lines = ("a,b\n" + "1,2\n" * 9000 + "é,2.5\n").encode("cp1252")
+    lines = ("a,b\n" + "1,2\n" * 9000 + "é,2.5\n").encode()
     assert read_all(write("a.csv", lines))[::9000] == [{"a": "1", "b": 2.0}, {"a": "é", "b": 2.5}]
     with pytest.raises(SamplingError, match=r"a.csv, line 9002: 'é' .*load.dtype"):
         streamed({"path": "a.csv"}, 9001)
@@ -217,6 +224,7 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(name, content, messa
         ("a.csv", "a,a\nx,y\n", "2 columns named 'a'"),
         ("a.jsonl.gz", SAVED["rows.jsonl.gz"][:-12], "a.jsonl.gz: cannot be read"),
         ("a.jsonl.zst", SAVED["rows.jsonl.zst"][:-12], "a.jsonl.zst: cannot be read"),
+        ("a.jsonl.zip", zipped("a.jsonl", "b.jsonl"), r"holds 2 files \(a.jsonl, b.jsonl\)"),
         ("a.parquet", b"PAR1 cut short", "a.parquet: cannot be read"),
         ("a.pkl", pickle.dumps(ROWS), "'.pkl' is no known format"),
     ],
@@ -417,27 +425,58 @@ def test_a_column_that_is_text_in_one_table_is_text_in_all():
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize(
-    "line", ["1,£5 €6 20°", "¿Qué? ¡Sí!", "ÉCOLE,ÉTÉ", "It’s – well… ok", "£5"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
 )
-def test_short_texts_in_the_encodings_that_need_no_option(line, encoding):
-    assert read_all(write("a.txt", f"ab\n{line}\n".encode(encoding)))[1] == {"text": line}
+def test_unicode_needs_no_option(encoding):
+    lines = ["ab", "1,£5 €6 20°", "¿Qué? ¡Sí!", "It’s – well… ok", "Ċ😀\u2028\u0a0a"]
+    path = write("a.txt", "\n".join(lines).encode(encoding))
+    assert read_all(path) == streamed({"path": path}, 5) == [{"text": line} for line in lines]
 
 
+@pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize(
-    "content",
+    ("name", "form", "load"),
     [
-        "é\n".encode() + b"plain\n" * 999 + b"\xe9\n",
-        "costs 5 €".encode()[:-1],
-        "こんにちは、世界".encode("shift_jis"),
-        b"plain\n" * 999 + "Привет мир\n".encode("cp1251") + b"plain\n" * 999,
+        ("a.txt", "ab\ncd\n%s\n", {}),
+        ("a.txt", "ab\n\n%s\n", {"sample_by": "paragraph"}),
+        ("a.txt", "ab\ncd\n%s\n", {"sample_by": "document"}),
+        ("a.csv", "id,text\n1,ab\n2,%s\n", {}),
+        ("a.jsonl", '"ab"\n\n{"text": "%s"}\n', {}),
+        ("a.json", '[\n"ab",\n"%s"]', {}),
     ],
-    ids=["damaged", "cut", "shift_jis", "cp1251"],
 )
-def test_what_windows_1252_would_garble_is_refused(content):
-    with pytest.raises(SamplingError, match=r"a.txt, line \d+: the bytes .*load.encoding"):
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("café", "cp1252"), ("ışığı", "cp1254"), ("こんにちは", "shift_jis")]
+)
+def test_a_legacy_code_page_must_be_named(word, encoding, name, form, load, streaming):
+    write(name, (form % word).encode(encoding))
+    source = {"path": name, "streaming": streaming, "max_samples": 6}
+    with pytest.raises(SamplingError, match=f"{name}, line 3: the bytes .*load.encoding.*cp1252"):
+        read_all({**source, "load": load})
+    rows = read_all({**source, "load": {**load, "encoding": encoding}})
+    assert any(word in row["text"] for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ("é\n".encode() + b"plain\n" * 999 + b"\xe9\n", 1001),
+        ("costs 5 €".encode()[:-1], 1),
+        ("a\nb\n".encode("utf-16") + b"\x00\xd8a\x00", 3),
+    ],
+    ids=["damaged", "cut", "utf-16"],
+)
+def test_damaged_unicode_is_refused(content, line):
+    with pytest.raises(SamplingError, match=f"a.txt, line {line}: the bytes .*load.encoding"):
         read_all(write("a.txt", content))
+
+
+def test_a_named_encoding_must_exist_and_may_have_a_byte_order_mark():
+    path = write("a.txt", "é".encode("utf-8-sig"))
+    assert read_all({"path": path, "load": {"encoding": "utf-8"}}) == [{"text": "é"}]
+    with pytest.raises(SamplingError, match="load.encoding: 'ansi-9' is not a known encoding"):
+        read_all({"path": path, "load": {"encoding": "ansi-9"}})
 
 
 @pytest.mark.parametrize("name", ["title.csv", "tabs.tsv", "clean.jsonl"])
@@ -448,9 +487,7 @@ def test_a_null_load_option_is_its_default(name, server):
         assert read_all({"path": path, "load": dict.fromkeys(keys)}) == ROWS
 
 
-def test_guesses_that_could_garble_text_are_announced():
-    with pytest.warns(match="read as Windows-1252"):
-        read_all(write("a.txt", "Łąka".encode("cp1250")))
+def test_a_quote_that_joins_lines_of_a_tsv_is_announced():
     with pytest.warns(match="a quote on line 2 joins"):
         read_all(write("a.tsv", 'a\tb\n1\t"I begin\n2\tI end"\n'))
 

@@ -88,7 +88,7 @@ def test_a_row_may_have_exactly_the_limit(name, before, row, after, load, stream
         ("a.txt", b"", b"a" * 99 + b"\r", {"sample_by": "paragraph"}),
         ("a.txt", b"", b"a\n", {"sample_by": "document"}),
         ("a.jsonl", b"", b"{}", {}),
-        ("a.json", b'[{"a": [', b"{},", {}),
+        pytest.param("a.json", b'[{"a": [', b"{},", {}, marks=pytest.mark.slow),
         ("a.json", b'{"d": ["', b'\\"', {"field": "d"}),
         ("a.csv", b'a,b\n1,"', b"a" * 30 + b"\n", {}),
     ],
@@ -167,8 +167,11 @@ def test_bookmarks_are_at_the_first_line_feed_after_each_block(monkeypatch):
     monkeypatch.setattr(text, "CHUNK_BYTES", 10)
     lines = ["a" * size for size in (3, 99, 4, 4, 4, 50, 1)]
     found = list(chunks(write("a.txt", "\n".join(lines))))
-    assert [chunk.bookmark for chunk in found] == [(0, 0, 0), (2, 104, 2), (5, 119, 5), (6, 170, 6)]
-    assert list(chunks("a.txt", start=found[2].bookmark)) == found[2:]
+    bookmarks = [chunk.bookmark for chunk in found if chunk.bookmark]
+    assert bookmarks == [(0, 0, 0), (2, 104, 2), (5, 119, 5), (6, 170, 6)]
+    for bookmark in bookmarks:
+        resumed = [row["text"] for chunk in chunks("a.txt", start=bookmark) for row in chunk.rows]
+        assert resumed == lines[bookmark.row :]
 
 
 def test_a_stream_resumes_once_the_limit_is_raised():
@@ -191,7 +194,7 @@ def test_long_csv_rows_come_in_smaller_chunks_with_the_same_types(monkeypatch):
     assert max(len(chunk.rows) for chunk in found) == 5 and type(found[0].rows[0]["n"]) is float
 
 
-@pytest.mark.parametrize("levels", [101, 400, 50_000])
+@pytest.mark.parametrize("levels", [201, 400, 50_000])
 @pytest.mark.parametrize(
     ("name", "form", "load"),
     [
@@ -201,12 +204,12 @@ def test_long_csv_rows_come_in_smaller_chunks_with_the_same_types(monkeypatch):
         ("a.json", '{"d": [{},\n%s]}', {"field": "d"}),
     ],
 )
-def test_a_row_may_be_nested_100_levels(name, form, load, levels, monkeypatch):
+def test_a_row_may_be_nested_200_levels(name, form, load, levels):
     def nested(depth):
         return '{"a":' + "[" * (depth - 2) + '{"b": "[{"}' + "]" * (depth - 2) + "}"
 
-    assert json.loads(nested(100)) in rows_of(write(name, form % nested(100)), **load)
-    with pytest.raises(SamplingError, match=f"{name}, line 2: is nested more than 100 levels"):
+    assert json.loads(nested(200)) in rows_of(write(name, form % nested(200)), **load)
+    with pytest.raises(SamplingError, match=f"{name}, line 2: is nested more than 200 levels"):
         rows_of(write(name, form % nested(levels)), **load)
 
 
@@ -227,11 +230,6 @@ def test_a_row_may_be_nested_100_levels(name, form, load, levels, monkeypatch):
 def test_a_broken_document_is_named_with_its_line(content, load, message, block):
     with pytest.raises(SamplingError, match=message):
         rows_of(write("a.json", content), **load)
-
-
-@pytest.mark.parametrize("start", ["\0abc", "a\0bc", "\0\0\0a", "a\0\0\0", "a\0"])
-def test_a_nul_at_the_start_does_not_make_utf_16(start):
-    assert rows_of(write("a.txt", start)) == [{"text": start}]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])

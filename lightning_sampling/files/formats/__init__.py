@@ -1,7 +1,6 @@
-"""File formats: which reader a file gets, and which `load` options that reader has.
+"""Choose each file's reader, and check the `load` options against it.
 
-The same readers serve cached sources and streams. Their rows can differ, since the cache settles
-types and keys over all rows, and a stream decides from a table's first rows or from nearby lines.
+Each format has one reader, which serves both the cache and streams.
 """
 
 from collections.abc import Iterator, Mapping
@@ -21,7 +20,12 @@ from lightning_sampling.files.formats.chunks import Bookmark, Chunk
 from lightning_sampling.files.formats.columnar import read_arrow, read_parquet
 from lightning_sampling.files.formats.delimited import read_delimited
 from lightning_sampling.files.formats.json_rows import read_json
-from lightning_sampling.files.formats.partitions import as_stored, partitioned
+from lightning_sampling.files.formats.partitions import (
+    add_partition_to_rows,
+    add_partition_to_table,
+    without_partition_columns,
+)
+from lightning_sampling.files.formats.stream_schema import conform_to_schema
 from lightning_sampling.files.formats.text import read_text
 from lightning_sampling.files.formats.webdataset import read_webdataset
 
@@ -31,7 +35,9 @@ SUFFIXES = {
     ".txt": "text", ".text": "text", ".npy": "tokens", ".bin": "tokens", ".ds": "tokens",
 }  # fmt: skip
 SHARD_SUFFIXES = {".tar": "webdataset", ".tgz": "webdataset"}
-"""Apart from the others, since a tar file beside other data is most often a copy of that."""
+"""These are kept apart, since a tar file beside other data is most often a copy of that data."""
+COLUMNAR_FORMATS = "parquet", "arrow"
+DELIMITED_FORMATS = "csv", "tsv"
 
 _OPTIONS: Mapping[str, type[FileOptions]] = {
     "json": JsonOptions,
@@ -47,6 +53,7 @@ _OPTIONS: Mapping[str, type[FileOptions]] = {
 
 
 def format_of(file: DataFile) -> str:
+    """Return the format that `load.format` names, or else the file's extension."""
     name = file.options(FileOptions).format or (SUFFIXES | SHARD_SUFFIXES).get(file.suffix)
     if name not in _OPTIONS:
         what = f"load.format {name!r}" if name else f"the extension {file.suffix!r}"
@@ -67,19 +74,32 @@ def check_load(files: list[DataFile]) -> None:
 
 
 def read_chunks(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chunk]:
-    """A file's rows from a bookmark on. `whole` allows a first pass over all of the file."""
-    if not (partition := file.partition):
-        return _read_file(file, start, whole)
-    is_columnar = format_of(file) in ("parquet", "arrow")
-    columns = file.options(ColumnarOptions).columns if is_columnar else None
-    return partitioned(_read_file(as_stored(file, columns), start, whole), partition, columns)
+    """Yield a file's rows from a bookmark on.
+
+    `whole` is true when the file is read into the cache, and false for a stream. The cache gives
+    all rows the same columns afterwards, whereas a stream's rows get theirs here.
+    """
+    for rows, bookmark, texts in _read_stored_rows(file, start, whole):
+        if file.partition and isinstance(rows, list):
+            rows = add_partition_to_rows(rows, file.partition)
+        elif file.partition:
+            rows = add_partition_to_table(rows, file)
+        if file.stream_schema is not None:
+            rows = conform_to_schema(rows, file.stream_schema)
+        yield Chunk(rows, bookmark, texts)
 
 
-def _read_file(file: DataFile, start: Bookmark, whole: bool) -> Iterator[Chunk]:
-    name = format_of(file)
-    if name in ("csv", "tsv"):
-        return read_delimited(file, prefer_tabs=name == "tsv", whole=whole)
-    if name == "webdataset":
-        return read_webdataset(file, start, whole=whole)
-    readers = {"parquet": read_parquet, "arrow": read_arrow, "text": read_text}
-    return readers[name](file, start) if name in readers else read_json(file, start, whole=whole)
+def _read_stored_rows(file: DataFile, start: Bookmark, whole: bool) -> Iterator[Chunk]:
+    match format_of(file):
+        case "csv" | "tsv":
+            return read_delimited(file, whole=whole)
+        case "parquet":
+            return read_parquet(without_partition_columns(file), start)
+        case "arrow":
+            return read_arrow(without_partition_columns(file))
+        case "text":
+            return read_text(file, start)
+        case "webdataset":
+            return read_webdataset(file, start, whole=whole)
+        case _:
+            return read_json(file, start, whole=whole)

@@ -1,4 +1,4 @@
-"""What every reader yields."""
+"""The chunks of rows that every reader yields, and the bookmarks from which it can resume."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,21 +9,28 @@ CHUNK_BYTES = 1 << 20
 
 
 class Bookmark(NamedTuple):
-    """A point from which a reader can go on without parsing what is before it."""
+    """A point from which a reader can resume without parsing what comes before it.
+
+    Checkpoints of streams hold bookmarks, so the meaning of these fields must never change.
+    """
 
     row: int = 0
+    """The number of rows before this point."""
     offset: int = 0
-    """A byte of the decompressed file, or a Parquet row group."""
+    """A byte of the decompressed file, or the number of a Parquet row group."""
     line: int = 0
+    """The number of lines before this point, for error messages."""
 
 
 class Chunk(NamedTuple):
+    """Consecutive rows of one file."""
+
     rows: Batch
     bookmark: Bookmark | None = None
-    """Of the first row, where there can be one."""
+    """The position of the first row, if the reader can resume there."""
     texts: Mapping[str, bool] | None = None
-    """After a whole table's last row: for each column, whether some cell can only be text."""
+    """Whether each column of a CSV file must be text. Only an empty last chunk carries this."""
 
 
 START_OVER = Bookmark(row=-1)
-"""On a chunk with no rows, it takes back all before it. Only a reader of a whole file gives one."""
+"""No reader yields this bookmark."""

@@ -1,250 +1,242 @@
-"""Text files: finding their encoding, and reading them as lines, paragraphs or documents."""
+"""Read a text file as blocks, lines, paragraphs or one document.
+
+The JSON and CSV readers build on this module. Whatever a file's encoding, they get UTF-8 bytes,
+which split only at real line ends and whose length is what `load.max_row_bytes` limits.
+
+A byte that is invalid in the file's encoding travels on as an escape. `decode_text` reports it
+once its row is known, so that `max_bad_rows` can skip that one row.
+"""
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
-import charset_normalizer
-import numpy as np
-import pyarrow as pa
-
-from lightning_sampling.config.load import EncodedOptions, TextOptions
-from lightning_sampling.errors import SamplingError, brief, warn
+from lightning_sampling.config.load import EncodedOptions, FileOptions, TextOptions
+from lightning_sampling.errors import SamplingError, brief
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
-from lightning_sampling.files.formats.row_text import RowText
-from lightning_sampling.files.formats.scanning import count_of, ending_lines, places_of
 
-_WIDE_STARTS = {
-    rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
-    rb"\xff\xfe|\xfe\xff": "utf-16",
-    rb"[^\0]\0[^\0]\0": "utf-16-le",
-    rb"\0[^\0]\0[^\0]": "utf-16-be",
-}
-_NOT_ACCENTS = re.compile(rb"[\x80-\xff]{4}|\A[\0-\x7f]*[\xc2-\xf4][\x80-\xbf]+\Z")
-"""A word in another script, or a last character of UTF-8 that is cut off."""
-_FEW_WORDS = 64
-_ESCAPED = re.compile("[\udc80-\udcff]+")
+_LINE_ENDS = b"\n", b"\r"
 
 
-@dataclass(frozen=True)
-class Block:
-    content: str | bytes
-    """Bytes are sound UTF-8, which a reader that wants no string need never decode."""
-    before: int
-    """How many lines ended earlier."""
+class Block(NamedTuple):
+    """About a megabyte of a file, as UTF-8. It may end inside a line, but not inside a CRLF."""
+
+    data: bytes
+    lines_before: int
     offset: int | None
-    """Where a reader can go on from its start."""
-    is_cut: bool
-    """Its last line may go on in the next block."""
-    line_ends: int
-
-    @cached_property
-    def text(self) -> str:
-        return self.content if isinstance(self.content, str) else self.content.decode()
-
-    def lines(self) -> list[str]:
-        lines = self.text.splitlines(keepends=True)
-        if len(lines) == self.line_ends + (not self.text.endswith(("\r", "\n"))):
-            return lines
-        # That is the quicker way, but it also parts lines at form feeds and Unicode's separators.
-        return io.StringIO(self.text, newline="").readlines()
+    """The byte of the file at which the block starts, if a reader can resume there."""
+    is_last: bool
 
 
 class Lines(NamedTuple):
-    lines: list[str]
-    """With their line ends."""
-    before: int
+    """The whole lines that end in one block, with their line ends."""
+
+    lines: list[bytes]
+    lines_before: int
     offset: int | None
 
 
-def read_blocks(file: DataFile, start: Bookmark, *, by_row: bool = False) -> Iterator[Block]:
-    """With `by_row`, bytes that cannot be decoded may come as escapes, for `check_decoded`."""
-    errors = "surrogateescape" if by_row and file.max_bad_rows else "strict"
-    encoding, before, offset = file.options(EncodedOptions).encoding, start.line, start.offset
-    with file.open(offset) as stream:
-        wide = _wide_encoding(b"" if offset else stream.peek(4), encoding)
-        blocks = _cut_up(io.TextIOWrapper(stream, wide, newline="") if wide else stream)
-        decoder, was_cut = None, False
-        for block, is_cut in blocks:
-            size, line_ends = len(block), count_lines(block)
-            if not wide:
-                if not offset and block.startswith(codecs.BOM_UTF8):
-                    block, encoding = block.removeprefix(codecs.BOM_UTF8), "utf-8"
-                # ASCII reads the same in every candidate, so the choice can wait for other bytes.
-                if encoding is None and not block.isascii():
-                    # The cut may lie just after the first byte of a character.
-                    following = stream.peek(1)[:1] if is_cut else b""
-                    encoding = _guess_encoding(file, block + following)
-                if encoding and not decoder:
-                    decoder = codecs.getincrementaldecoder(encoding)(errors)
-                try:
-                    if is_cut or was_cut or not _is_utf8(block, encoding):
-                        block = decoder.decode(block, not is_cut) if decoder else block.decode()
-                except UnicodeDecodeError as error:
-                    line = before + count_lines(error.object[: error.start]) + 1
-                    bad = error.object[error.start : error.end]
-                    raise _undecodable(file, bad, encoding, line) from error
-            yield Block(block, before, None if wide or was_cut else offset, is_cut, line_ends)
-            before, offset, was_cut = before + line_ends, offset + size, is_cut
+class RowBuffer:
+    """Collects the bytes of one row, and refuses it as soon as it passes `load.max_row_bytes`.
 
+    The error calls the row a `unit`, and offers `fix` besides raising the limit.
+    """
 
-def read_lines(file: DataFile, start: Bookmark, *, by_row: bool = False) -> Iterator[Lines]:
-    blocks = uncut(file, read_blocks(file, start, by_row=by_row))
-    return (Lines(block.lines(), block.before, block.offset) for block in blocks)
+    def __init__(self, file: DataFile, unit: str, fix: str) -> None:
+        self._file, self._unit, self._fix = file, unit, fix
+        self.limit = file.options(FileOptions).max_row_bytes
+        self._data = bytearray()
+        self._first_line = 0
 
+    def __len__(self) -> int:
+        return len(self._data)
 
-def as_utf8(content: str | bytes) -> bytes:
-    """Empty if it has escapes."""
-    try:
-        return content.encode() if isinstance(content, str) else content
-    except UnicodeEncodeError:
-        return b""
+    def add(self, data: bytes, line: int) -> None:
+        """Append bytes that start on the given line."""
+        if not self._data:
+            self._first_line = line
+        self._data += data
+        self.check(self._data, self._first_line)
 
+    def finish(self) -> bytes:
+        """Return the row, and empty the buffer."""
+        row, self._data = bytes(self._data), bytearray()
+        return row
 
-def has_escapes(file: DataFile, texts: Iterable[str]) -> bool:
-    return bool(file.max_bad_rows) and any(not t.isascii() and _ESCAPED.search(t) for t in texts)
-
-
-def check_decoded(file: DataFile, text: str, line: int) -> None:
-    """Of text that was read `by_row`, and starts on this line."""
-    if file.max_bad_rows and not text.isascii() and (found := _ESCAPED.search(text)):
-        bad = found[0].encode(errors="surrogateescape")
-        encoding = file.options(EncodedOptions).encoding or "of the file's encoding"
-        raise _undecodable(file, bad, encoding, line + count_lines(text[: found.start()]))
-
-
-def uncut(file: DataFile, blocks: Iterable[Block]) -> Iterator[Block]:
-    """A long line comes with the lines before it, just as if it had not been cut."""
-    row = RowText(file, "line", "break the line up")
-    held = None
-    for block in blocks:
-        if not (held or row or block.is_cut or len(block.content) > row.sure_length):
-            yield block
-            continue
-        lines = block.lines()
-        rest = lines.pop() if block.is_cut and lines and lines[-1][-1] not in "\r\n" else ""
-        if row and not (lines or block.is_cut):
-            lines = [""]
-        # The first may have begun earlier. Under a usual limit no other can be too long.
-        for index in range(len(lines) if len(block.text) > row.sure_length else bool(lines)):
-            lines[index] = row.finish(lines[index], block.before + index + 1)
-        row.add(rest, block.before + len(lines) + 1)
-        goes_on = block.is_cut and not (held and lines)
-        held = held or Lines([], block.before, block.offset)
-        held.lines.extend(lines)
-        if not goes_on:
-            text = "".join(held.lines)
-            yield Block(text, held.before, held.offset, False, count_lines(text))
-            held = None
-
-
-def count_lines(text: str | bytes) -> int:
-    """Those that end in it."""
-    plain = text if isinstance(text, bytes) else text.encode("ascii", "replace")
-    if b"\r" not in plain:
-        return count_of(b"\n", plain)
-    return len(ending_lines(plain, places_of(b"\r\n", plain)))
+    def check(self, row: bytes | bytearray, line: int) -> None:
+        """Raise if a row is over the limit. Its last line end does not count."""
+        line_end = 2 if row.endswith(b"\r\n") else int(row.endswith(_LINE_ENDS))
+        if len(row) - line_end > self.limit:
+            raise self._file.error(
+                f"the {self._unit} that starts here has more than the {self.limit:,} bytes of "
+                f"load.max_row_bytes. Raise that, or {self._fix}.",
+                line,
+            )
 
 
 def read_text(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
-    unit, row = file.options(TextOptions).sample_by, start.row
+    """Yield `{"text": ...}` for each line, paragraph or document, as `load.sample_by` says."""
+    unit = file.options(TextOptions).sample_by
     if unit == "document":
-        document = RowText(file, unit, "set load.sample_by to paragraph or line")
-        for block in read_blocks(file, start):
-            document.add(block.text, 1)
-        yield Chunk([{"text": document.finish("", 1)}])
-    elif unit == "paragraph":
-        for texts in _paragraphs(file, read_lines(file, start)):
-            yield Chunk([{"text": text.rstrip("\r\n")} for text in texts])
-    else:
-        for lines, before, offset in read_lines(file, start, by_row=True):
-            rows: list[Any] = [{"text": line.rstrip("\r\n")} for line in lines]
-            for index, line in enumerate(lines if has_escapes(file, lines) else ()):
-                try:
-                    check_decoded(file, line, before + index + 1)
-                except SamplingError as error:
-                    rows[index] = file.bad_row(error)
-            yield Chunk(rows, None if offset is None else Bookmark(row, offset, before))
-            row += len(lines)
+        return _read_document(file)
+    if unit == "paragraph":
+        return _read_paragraphs(file)
+    return _read_line_rows(file, start)
 
 
-def _paragraphs(file: DataFile, blocks: Iterable[Lines]) -> Iterator[list[str]]:
-    paragraph = RowText(file, "paragraph", "set load.sample_by to line")
-    for lines, before, _ in blocks:
-        texts, done = [], 0
-        for is_gap, group in groupby(lines, key=str.isspace):
-            run, line = list(group), before + done + 1
-            done += len(run)
-            if not is_gap and done == len(lines):
-                paragraph.add("".join(run), line)
-            elif not is_gap or paragraph:
-                texts.append(paragraph.finish("" if is_gap else "".join(run), line))
-        yield texts
-    if paragraph:
-        yield [paragraph.finish("", 0)]
+def read_lines(file: DataFile, start: Bookmark) -> Iterator[Lines]:
+    """Yield a file's lines from a bookmark on, a block at a time."""
+    return split_lines(file, read_blocks(file, start))
 
 
-def _cut_up(stream: Any) -> Iterator[tuple[Any, bool]]:
-    """Bytes or text, in blocks that end with a line unless that takes as much again.
-
-    Bookmarks, and the keys that a stream fills in, depend on where the uncut blocks end.
-    """
-    is_cut, head = False, stream.read(CHUNK_BYTES)
-    while head or is_cut:
-        tail = stream.readline(CHUNK_BYTES)
-        is_cut = len(tail) == CHUNK_BYTES and tail[-1:] not in (b"\n", "\n")
-        # A last CR waits for the next block, so that no CRLF is parted.
-        end = len(tail) - (is_cut and tail[-1:] in (b"\r", "\r"))
-        yield head + tail[:end], is_cut
-        head = tail[end:] if is_cut else stream.read(CHUNK_BYTES)
-
-
-def _wide_encoding(start: bytes, given: str | None) -> str | None:
-    if given is not None:
-        return given if codecs.lookup(given).name.startswith(("utf-16", "utf-32")) else None
-    return next((name for mark, name in _WIDE_STARTS.items() if re.match(mark, start)), None)
-
-
-def _is_utf8(block: bytes, encoding: str | None) -> bool:
-    """With no encoding yet, the block is ASCII."""
-    if encoding is None or codecs.lookup(encoding).name != "utf-8":
-        return encoding is None
-    edges = pa.py_buffer(np.array([0, len(block)], np.int32))
-    try:
-        pa.StringArray.from_buffers(1, edges, pa.py_buffer(block)).validate(full=True)
-    except pa.ArrowInvalid:
-        return False
-    return True
-
-
-def _guess_encoding(file: DataFile, block: bytes) -> str:
-    if (encoding := _encoding_of(block)) != "utf-8":
-        warn(
-            f"{file.where}: {file.name}: is not UTF-8, and is read as Windows-1252. "
-            "Set load.encoding to cp1252 to confirm that, or to the true encoding."
+def read_blocks(file: DataFile, start: Bookmark) -> Iterator[Block]:
+    """Yield a file's text from a bookmark on."""
+    encoding = file.options(EncodedOptions).encoding
+    lines_before, offset = start.line, start.offset
+    with file.open(offset) as stream:
+        raw, is_last = _read_raw_block(stream, starts_line=True)
+        # UTF-16 and UTF-32 have no bookmarks, since a line feed's byte may be half a character.
+        encoding = encoding or ("utf-8" if offset else json.detect_encoding(raw))
+        has_bookmarks = not codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
+        decoder = io.IncrementalNewlineDecoder(
+            codecs.getincrementaldecoder(encoding)("surrogateescape"), translate=False
         )
-    return encoding
+        starts_line = True
+        while True:
+            try:
+                text = decoder.decode(raw, is_last)
+            except UnicodeDecodeError as error:
+                valid = error.object[: error.start].decode(error.encoding, "replace").encode()
+                line = lines_before + count_lines(valid) + 1
+                bad = error.object[error.start : error.end]
+                raise _undecodable(file, bad, encoding, line) from error
+            if not offset:
+                text = text.removeprefix("\ufeff")
+            data = text.encode(errors="surrogatepass")
+            resume_at = offset if has_bookmarks and starts_line else None
+            yield Block(data, lines_before, resume_at, is_last)
+            if is_last:
+                return
+            lines_before += count_lines(data)
+            offset += len(raw)
+            starts_line = raw.endswith(b"\n")
+            raw, is_last = _read_raw_block(stream, starts_line)
 
 
-def _encoding_of(block: bytes) -> str:
-    """UTF-8 where in doubt, since that fails on the first bad line and Windows-1252 garbles it."""
-    # The library reads samples of a block and needs a few words, so alone it would take damaged
-    # UTF-8, or one Cyrillic word, for Windows-1252.
-    if not block.decode(errors="ignore").isascii() or _NOT_ACCENTS.search(block):
-        return "utf-8"
-    fits = charset_normalizer.from_bytes(block, cp_isolation=["cp1252"], threshold=1.0)
-    return "cp1252" if fits or len(block) < _FEW_WORDS else "utf-8"
+def split_lines(file: DataFile, blocks: Iterable[Block]) -> Iterator[Lines]:
+    """Cut blocks into lines, joining any line that spans several and checking each one's size."""
+    unfinished = RowBuffer(file, "line", "break the line up")
+    for data, lines_before, offset, is_last in blocks:
+        if not data and not (is_last and unfinished):
+            continue
+        lines = data.splitlines(keepends=True) or [b""]
+        rest = b"" if is_last or data.endswith(_LINE_ENDS) else lines.pop()
+        if unfinished and lines:
+            unfinished.add(lines[0], lines_before + 1)
+            lines[0] = unfinished.finish()
+        if len(data) > unfinished.limit:
+            for number, line in enumerate(lines, lines_before + 1):
+                unfinished.check(line, number)
+        unfinished.add(rest, lines_before + len(lines) + 1)
+        yield Lines(lines, lines_before, offset)
 
 
-def _undecodable(file: DataFile, bad: bytes, encoding: str | None, line: int) -> Exception:
+def count_lines(data: bytes | bytearray) -> int:
+    """Return the number of line ends in UTF-8 text. Each LF, CR and CRLF is one."""
+    if b"\r" not in data:
+        return data.count(b"\n")
+    return data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n")
+
+
+def decode_text(file: DataFile, data: bytes, line: int) -> str:
+    """Return bytes from `read_blocks` as a string, or raise if the file had invalid ones there."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        raise _escaped_bytes_error(file, decode_with_escapes(data), line) from None
+
+
+def decode_with_escapes(data: bytes) -> str:
+    """Return bytes from `read_blocks` as a string, which must later pass `check_no_escapes`."""
+    return data.decode("utf-8", "surrogatepass")
+
+
+def check_no_escapes(file: DataFile, text: str, line: int) -> None:
+    """Raise if text that starts on the given line stands for any invalid bytes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise _escaped_bytes_error(file, text, line) from None
+
+
+def _escaped_bytes_error(file: DataFile, text: str, line: int) -> SamplingError:
+    valid, escapes = re.split("([\ud800-\udfff]+)", text, maxsplit=1)[:2]
+    bad = bytes(ord(escape) & 0xFF for escape in escapes)
+    encoding = file.options(EncodedOptions).encoding or "UTF-8"
+    return _undecodable(file, bad, encoding, line + count_lines(valid.encode()))
+
+
+def _undecodable(file: DataFile, bad: bytes, encoding: str, line: int) -> SamplingError:
     return file.error(
-        f"the bytes {brief(bad)} are not {encoding}. Mend the "
-        "line, or set load.encoding to the file's encoding, such as cp1252 or shift_jis.",
+        f"the bytes {brief(bad)} are not {encoding}. Mend the line, or set load.encoding to the "
+        "file's encoding. For a file from Windows or Excel, that is most likely cp1252.",
         line,
     )
+
+
+def _read_raw_block(stream: Any, starts_line: bool) -> tuple[bytes, bool]:
+    """Return the next bytes, and whether the file ends with them.
+
+    A block ends at the first line feed after `CHUNK_BYTES`, which is where bookmarks lie. If that
+    is as far away again, the block is cut short, and the next one holds the rest of the line.
+    """
+    head = stream.read(CHUNK_BYTES) if starts_line else b""
+    tail = stream.readline(CHUNK_BYTES)
+    return head + tail, len(tail) < CHUNK_BYTES and not tail.endswith(b"\n")
+
+
+def _read_line_rows(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
+    row = start.row
+    for lines, lines_before, offset in read_lines(file, start):
+        rows: list[Any] = []
+        for number, line in enumerate(lines, lines_before + 1):
+            try:
+                rows.append({"text": decode_text(file, line.rstrip(b"\r\n"), number)})
+            except SamplingError as error:
+                rows.append(file.bad_row(error))
+        yield Chunk(rows, None if offset is None else Bookmark(row, offset, lines_before))
+        row += len(rows)
+
+
+def _read_paragraphs(file: DataFile) -> Iterator[Chunk]:
+    paragraph = RowBuffer(file, "paragraph", "set load.sample_by to line")
+
+    def finish_row() -> dict[str, str]:
+        return {"text": paragraph.finish().rstrip(b"\r\n").decode()}
+
+    for lines, lines_before, _ in read_lines(file, Bookmark()):
+        rows, number = [], lines_before + 1
+        for is_gap, group in groupby(lines, lambda line: decode_with_escapes(line).isspace()):
+            run = list(group)
+            if not is_gap:
+                data = b"".join(run)
+                decode_text(file, data, number)
+                paragraph.add(data, number)
+            elif paragraph:
+                rows.append(finish_row())
+            number += len(run)
+        yield Chunk(rows)
+    if paragraph:
+        yield Chunk([finish_row()])
+
+
+def _read_document(file: DataFile) -> Iterator[Chunk]:
+    document = RowBuffer(file, "document", "set load.sample_by to paragraph or line")
+    for block in read_blocks(file, Bookmark()):
+        document.add(block.data, 1)
+    yield Chunk([{"text": decode_text(file, document.finish(), 1)}])

@@ -1,4 +1,7 @@
-"""Where a file's tokens and documents lie, by its header or by the files beside it."""
+"""Find where a token file's tokens and documents lie, from its header or its companion files.
+
+The layouts of NumPy, llm.c, Megatron and datatrove are known. Any other file is a bare array.
+"""
 
 import io
 import math
@@ -19,20 +22,20 @@ from lightning_sampling.plan.integers import Ints, ints
 from lightning_sampling.storage.cache import cached
 from lightning_sampling.storage.mapped import mapped
 
-Beside = Callable[[DataFile, str], DataFile | None]
-"""The file with another extension in place of this one's, if there is one."""
+FindCompanion = Callable[[DataFile, str], DataFile | None]
+"""Returns the file with another extension in place of a file's own, if there is one."""
 
-COMPANIONS = {".bin": (".idx",), ".ds": (".ds.index", ".ds.loss", ".ds.metadata")}
+COMPANION_SUFFIXES = {".bin": (".idx",), ".ds": (".ds.index", ".ds.loss", ".ds.metadata")}
 
-_MEGATRON = struct.Struct("<9sQBQQ")
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}
 HEADER_BYTES = 1024
-"""That of llm.c has so many, and NumPy's for an array of integers has fewer."""
+"""The size of llm.c's header. NumPy's header for an array of integers is shorter."""
 
 
 class Array(NamedTuple):
-    """Where one lies in a file."""
+    """The type, length and first byte of an array inside a file."""
 
     dtype: np.dtype[Any]
     size: int
@@ -45,54 +48,60 @@ class Array(NamedTuple):
     def part(self, begin: int, end: int) -> "Array":
         return Array(self.dtype, end - begin, self.offset + begin * self.dtype.itemsize)
 
-    def mapped(self, path: Path) -> NDArray[Any]:
+    def memory_map(self, path: Path) -> NDArray[Any]:
         return mapped(path, self.dtype, self.size, self.offset)
 
 
 class MegatronIndex(NamedTuple):
+    """The three arrays of Megatron's `.idx` file. A document is one or more sequences."""
+
     lengths: Array
     offsets: Array
-    """Of each sequence, in bytes."""
+    """The byte at which each sequence starts."""
     documents: Array
-    """The sequence at which each begins, and the end."""
+    """The sequence at which each document starts, and then the number of sequences."""
 
 
 @dataclass(frozen=True)
 class TokenLayout:
+    """The place of the tokens in one file, and of any index and loss mask."""
+
     tokens: Array
     width: int | None = None
-    """Of its rows, if it has any."""
+    """The length of a row, if the file holds a two-dimensional array."""
     index: DataFile | None = None
-    arrays: MegatronIndex | Array | None = None
-    """In the index. One of datatrove has only the end of each document."""
+    index_arrays: MegatronIndex | Array | None = None
+    """The arrays in `index`. datatrove has just one, with the end of each document."""
     separator_comes_first: bool = False
+    """Whether `load.eos_id` starts each document, and does not end it."""
     mask: DataFile | None = None
 
 
 class Bytes:
-    """Those of headers and indexes, from files that are made local."""
+    """Reads headers and indexes from local files, copying any other file to the cache first."""
 
     def size(self, file: DataFile) -> int:
-        return local(file).stat().st_size
+        return ensure_local(file).stat().st_size
 
     def read(self, file: DataFile, begin: int, end: int) -> bytes:
-        """Fewer, if the file ends before."""
-        return mapped(local(file), np.uint8)[begin:end].tobytes() if self.size(file) else b""
+        """Return a range of bytes, or fewer if the file ends before it does."""
+        return mapped(ensure_local(file), np.uint8)[begin:end].tobytes() if self.size(file) else b""
 
-    def last(self, file: DataFile, array: Array) -> int:
+    def read_last(self, file: DataFile, array: Array) -> int:
+        """Return the last value of an array in the file."""
         data = self.read(file, array.end - array.dtype.itemsize, array.end)
         return int(np.frombuffer(data, array.dtype)[0])
 
 
-def local(file: DataFile) -> Path:
-    """A file that is remote or compressed is copied to the cache, where it can be mapped."""
+def ensure_local(file: DataFile) -> Path:
+    """Return a path that can be mapped, copying a remote or compressed file to the cache."""
     if file.url is None and not file.is_compressed:
         return Path(file.path)
 
     def blocks() -> Iterator[bytes]:
-        """A generator, so that a full disk is not taken for a fault of the file."""
+        # Writing happens outside this generator, so a full disk is not blamed on the file.
         with file.open() as stream:
-            yield from iter(lambda: stream.read(file.block), b"")
+            yield from iter(lambda: stream.read(file.block_bytes), b"")
 
     def copy(folder: Path) -> None:
         with open(folder / "tokens", "wb") as target:
@@ -101,23 +110,26 @@ def local(file: DataFile) -> Path:
     return cached(file.where, "tokens", files_identity([file]), copy) / "tokens"
 
 
-def layout_of(file: DataFile, beside: Beside, content: Bytes) -> TokenLayout:
+def find_layout(file: DataFile, find_companion: FindCompanion, content: Bytes) -> TokenLayout:
+    """Return a token file's layout, having checked it against the file's size."""
     given = file.options(TokenOptions).dtype
     if not content.size(file):
         raise file.error("is empty. Write it again, or leave it out.")
     start = content.read(file, 0, HEADER_BYTES)
     if start.startswith(b"\x93NUMPY"):
-        layout = _numpy(file, start, content)
+        layout = _numpy_layout(file, start, content)
     elif int.from_bytes(start[:4], "little") in _LLM_C_TYPES and not any(start[12:]):
         magic, _, count = struct.unpack_from("<3I", start.ljust(12, b"\0"))
         tokens = Array(np.dtype(_LLM_C_TYPES[magic]), count, HEADER_BYTES)
         layout = TokenLayout(tokens, separator_comes_first=True)
         _check_size(file, tokens, "its header", content)
     elif file.suffix == ".ds":
-        layout = _datatrove(file, beside, content)
+        layout = _datatrove_layout(file, find_companion, content)
     else:
-        index = beside(file, ".idx") if file.suffix == ".bin" else None
-        layout = (index and _megatron(file, index, content)) or _bare(file, given, content)
+        index = find_companion(file, ".idx") if file.suffix == ".bin" else None
+        layout = (index and _megatron_layout(file, index, content)) or _bare_layout(
+            file, given, content
+        )
     if (dtype := layout.tokens.dtype).kind not in "iu":
         raise file.error(f"holds {dtype}, but tokens are integers. Save it as uint16 or uint32.")
     if given is not None and given != dtype:
@@ -125,37 +137,38 @@ def layout_of(file: DataFile, beside: Beside, content: Bytes) -> TokenLayout:
     return layout
 
 
-def indexed_edges(layout: TokenLayout) -> Ints:
-    """Where each document begins, and where the last one ends. It checks the whole index."""
-    assert layout.index and layout.arrays
-    path = local(layout.index)
-    if isinstance(layout.arrays, Array):
-        edges = np.append(0, layout.arrays.mapped(path))
+def read_document_edges(layout: TokenLayout) -> Ints:
+    """Return the token at which each document starts, and then the end. Check the whole index."""
+    assert layout.index and layout.index_arrays
+    path = ensure_local(layout.index)
+    if isinstance(layout.index_arrays, Array):
+        edges = np.append(0, layout.index_arrays.memory_map(path))
     else:
-        lengths, offsets, documents = (array.mapped(path) for array in layout.arrays)
+        lengths, offsets, documents = (array.memory_map(path) for array in layout.index_arrays)
         starts = np.append(0, np.cumsum(lengths, dtype=np.int64))
         is_in_order = np.array_equal(starts[:-1] * layout.tokens.dtype.itemsize, offsets)
         is_in_range = len(documents) and 0 <= documents.min() <= documents.max() <= len(lengths)
-        edges = starts[documents] if is_in_order and is_in_range else ints([-1])
+        if not (is_in_order and is_in_range):
+            raise disordered_index_error(layout.index)
+        edges = starts[documents]
     if edges[0] or edges[-1] != layout.tokens.size or (np.diff(edges) < 0).any():
-        raise disordered(layout.index)
+        raise disordered_index_error(layout.index)
     return ints(edges)
 
 
-def disordered(index: DataFile) -> SamplingError:
+def disordered_index_error(index: DataFile) -> SamplingError:
     return index.error(
         "has documents that do not follow one another through the data. Write both again."
     )
 
 
-def _numpy(file: DataFile, start: bytes, content: Bytes) -> TokenLayout:
+def _numpy_layout(file: DataFile, start: bytes, content: Bytes) -> TokenLayout:
     header = io.BytesIO(start)
     try:
-        is_first = np.lib.format.read_magic(header) == (1, 0)
-        read = (
-            np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
-        )
-        shape, is_fortran, dtype = read(header)
+        if np.lib.format.read_magic(header) == (1, 0):
+            shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(header)
+        else:
+            shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(header)
         tokens = Array(dtype, math.prod(shape), header.tell())
         if dtype.hasobject or tokens.end > content.size(file):
             raise ValueError(f"it has {content.size(file):,} bytes for {tokens.size:,} of {dtype}")
@@ -168,7 +181,7 @@ def _numpy(file: DataFile, start: bytes, content: Bytes) -> TokenLayout:
     return TokenLayout(tokens, shape[1] if len(shape) == 2 else None)
 
 
-def _bare(file: DataFile, dtype: Any, content: Bytes) -> TokenLayout:
+def _bare_layout(file: DataFile, dtype: Any, content: Bytes) -> TokenLayout:
     if dtype is None:
         raise file.error("has no header to give its type. Set load.dtype, such as uint16.")
     if (size := content.size(file)) % dtype.itemsize:
@@ -184,10 +197,10 @@ def _check_size(file: DataFile, tokens: Array, by: str, content: Bytes) -> None:
         )
 
 
-def _megatron(file: DataFile, index: DataFile, content: Bytes) -> TokenLayout | None:
-    """None if the index is not one, or is of an unknown kind and nothing is needed of it."""
-    header = content.read(index, 0, _MEGATRON.size).ljust(_MEGATRON.size, b"\0")
-    magic, version, code, sequences, edges = _MEGATRON.unpack(header)
+def _megatron_layout(file: DataFile, index: DataFile, content: Bytes) -> TokenLayout | None:
+    """Return None if the index is not Megatron's, or has an unknown version and is not needed."""
+    header = content.read(index, 0, _MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\0")
+    magic, version, code, sequences, edges = _MEGATRON_HEADER.unpack(header)
     options = file.options(TokenOptions)
     if magic != b"MMIDIDX\0\0" or (version != 1 and options.dtype and not options.documents):
         return None
@@ -198,20 +211,22 @@ def _megatron(file: DataFile, index: DataFile, content: Bytes) -> TokenLayout | 
         )
     if code not in _MEGATRON_TYPES:
         raise index.error(f"has the type code {code}, which is no integer. Write token ids.")
-    lengths = Array(np.dtype("<i4"), sequences, _MEGATRON.size)
+    lengths = Array(np.dtype("<i4"), sequences, _MEGATRON_HEADER.size)
     offsets = Array(np.dtype("<i8"), sequences, lengths.end)
     documents = Array(np.dtype("<i8"), edges, offsets.end)
     if content.size(index) < documents.end:
         raise index.error("is cut short. Copy or write it again.")
     dtype, count = np.dtype(_MEGATRON_TYPES[code]), 0
     if sequences:
-        count = content.last(index, offsets) // dtype.itemsize + content.last(index, lengths)
+        count = content.read_last(index, offsets) // dtype.itemsize + content.read_last(
+            index, lengths
+        )
     _check_size(file, tokens := Array(dtype, count), index.name, content)
-    return TokenLayout(tokens, index=index, arrays=MegatronIndex(lengths, offsets, documents))
+    return TokenLayout(tokens, index=index, index_arrays=MegatronIndex(lengths, offsets, documents))
 
 
-def _datatrove(file: DataFile, beside: Beside, content: Bytes) -> TokenLayout:
-    index, mask, metadata = (beside(file, suffix) for suffix in COMPANIONS[".ds"])
+def _datatrove_layout(file: DataFile, find_companion: FindCompanion, content: Bytes) -> TokenLayout:
+    index, mask, metadata = (find_companion(file, suffix) for suffix in COMPANION_SUFFIXES[".ds"])
     dtype = file.options(TokenOptions).dtype
     if metadata:
         line = content.read(metadata, 0, content.size(metadata)).partition(b"\n")[0]
@@ -220,14 +235,14 @@ def _datatrove(file: DataFile, beside: Beside, content: Bytes) -> TokenLayout:
     if index:
         if not (size := content.size(index)) or size % 8:
             raise index.error("is cut short. Copy or write it again.")
-        count = content.last(index, ends := Array(np.dtype("<i8"), size // 8))
+        count = content.read_last(index, ends := Array(np.dtype("<i8"), size // 8))
         if dtype is None:
             # Older releases noted no type.
             dtype = np.dtype("<u4" if content.size(file) == 4 * count else "<u2")
         _check_size(file, tokens := Array(dtype, count), index.name, content)
-        layout = TokenLayout(tokens, index=index, arrays=ends)
+        layout = TokenLayout(tokens, index=index, index_arrays=ends)
     else:
-        layout = _bare(file, dtype, content)
+        layout = _bare_layout(file, dtype, content)
     if mask and (flags := content.size(mask)) != layout.tokens.size:
         raise mask.error(
             f"has {flags:,} flags for {layout.tokens.size:,} tokens. Write both again."

@@ -1,4 +1,4 @@
-"""Token files, memory-mapped. Their rows are their documents, or cuts of one length."""
+"""Read token files through memory maps. A row is a document, or a cut of one fixed length."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ from lightning_sampling.config.options import Options
 from lightning_sampling.errors import warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.token_layouts import (
-    Beside,
     Bytes,
+    FindCompanion,
     TokenLayout,
-    indexed_edges,
-    layout_of,
-    local,
+    ensure_local,
+    find_layout,
+    read_document_edges,
 )
 from lightning_sampling.files.identity import files_identity
 from lightning_sampling.files.waiting import at_once
@@ -34,23 +34,23 @@ _MOST_MAPS = 256
 _CHUNK_TOKENS = 1 << 24
 _PROBED_FILES, _PROBES, _PROBED_TOKENS = 64, 8, 512
 _LARGEST_VOCABULARY = 1 << 24
-"""Real ones have under a million ids, and two uint16 that are read as one are mostly above this."""
+"""Real vocabularies have under a million ids. Two uint16 read as one uint32 mostly exceed this."""
 
-Mapped = tuple[NDArray[Any], NDArray[np.bool_] | None]
-"""Tokens, and whether each is trained if that is noted."""
+MaskedTokens = tuple[NDArray[Any], NDArray[np.bool_] | None]
+"""Tokens, and their loss mask if they have one."""
 
 
 class TokenFiles(Rows):
-    """Rows are `{"input_ids": array}`. None crosses from one file into the next."""
+    """Rows of the form `{"input_ids": array}`. No row crosses from one file into the next."""
 
     remainder = 0
-    """Tokens at the ends of files that fill no row."""
+    """The number of tokens at the ends of files that fill no row."""
 
     def __init__(self, files: list[DataFile], layouts: list[TokenLayout], rows: list[int]) -> None:
         self._data_files, self._layouts = files, layouts
-        self._paths = list(map(local, files))
-        self._masks = [layout.mask and local(layout.mask) for layout in layouts]
-        self._maps: dict[int, Mapped] = {}
+        self._paths = list(map(ensure_local, files))
+        self._masks = [layout.mask and ensure_local(layout.mask) for layout in layouts]
+        self._maps: dict[int, MaskedTokens] = {}
         self._starts = list(accumulate(rows, initial=0))
         blocks = [
             (count, [str(path) for path in paths if path])
@@ -68,23 +68,28 @@ class TokenFiles(Rows):
         self._files.check(indices)
 
     def check_ids(self, vocabulary: int | None) -> None:
-        """Some of them. A wrong type shows in nearly any."""
+        """Check a sample of the ids against the vocabulary. A wrong dtype shows in nearly any."""
         for number in probed_files(len(self._layouts)):
-            tokens = self._layouts[number].tokens.mapped(self._paths[number])
+            tokens = self._layouts[number].tokens.memory_map(self._paths[number])
             begins = np.linspace(0, max(len(tokens) - _PROBED_TOKENS, 0), _PROBES, dtype=np.int64)
             ids = np.concatenate([tokens[at : at + _PROBED_TOKENS] for at in begins.tolist()])
             check_ids(self._data_files[number], ids, vocabulary)
 
-    def _map(self, file: int) -> Mapped:
+    def _map_file(self, file: int) -> MaskedTokens:
         if file not in self._maps:
             if len(self._maps) >= _MOST_MAPS:
                 del self._maps[next(iter(self._maps))]
-            tokens, mask = self._layouts[file].tokens.mapped(self._paths[file]), self._masks[file]
+            tokens, mask = (
+                self._layouts[file].tokens.memory_map(self._paths[file]),
+                self._masks[file],
+            )
             self._maps[file] = tokens, mapped(mask, bool) if mask else None
         return self._maps[file]
 
 
 class TokenRows(TokenFiles):
+    """Token files cut into rows of one length, regardless of their documents."""
+
     def __init__(
         self, files: list[DataFile], layouts: list[TokenLayout], default_length: int | None
     ) -> None:
@@ -102,15 +107,16 @@ class TokenRows(TokenFiles):
         return [{"input_ids": ids.astype(np.int64)} for ids in self.in_place(indices)]
 
     def in_place(self, indices: Ints) -> Iterator[NDArray[Any]]:
+        """Yield each row as a view of its file."""
         size, starts = self.length, self._starts
         for index in indices.tolist():
             file = bisect_right(starts, index) - 1
             begin = (index - starts[file]) * size
-            yield self._map(file)[0][begin : begin + size]
+            yield self._map_file(file)[0][begin : begin + size]
 
 
 class TokenDocuments(TokenFiles):
-    """A row also has a `loss_mask` if any of the files has one."""
+    """Token files whose rows are documents. If any file has a `loss_mask`, every row has one."""
 
     def __init__(self, files: list[DataFile], layouts: list[TokenLayout]) -> None:
         eos_id = files[0].options(TokenOptions).eos_id
@@ -122,13 +128,13 @@ class TokenDocuments(TokenFiles):
         )
 
         def build(folder: Path) -> None:
-            edges = [_edges(*pair, eos_id) for pair in zip(files, layouts, strict=True)]
+            edges = [_find_edges(*pair, eos_id) for pair in zip(files, layouts, strict=True)]
             np.save(folder / "rows.npy", [len(own) - 1 for own in edges])
             np.save(folder / "edges.npy", np.concatenate(edges))
 
         folder = cached(files[0].where, "documents", self._identity, build)
         self._edges = SavedInts(folder / "edges.npy")
-        """File after file, each with one more than it has documents."""
+        """The edges of each file in turn. A file has one more edge than it has documents."""
         super().__init__(files, layouts, np.load(folder / "rows.npy").tolist())
         self.has_masks, self._ends = any(self._masks), ints(self._starts[1:])
 
@@ -137,35 +143,36 @@ class TokenDocuments(TokenFiles):
         return self._identity
 
     def read(self, indices: Ints) -> list[Any]:
-        return [
-            {"input_ids": ids.astype(np.int64)}
-            | (
-                {"loss_mask": np.ones(len(ids), bool) if mask is None else mask.copy()}
-                if self.has_masks
-                else {}
-            )
-            for ids, mask in self.in_place(indices)
-        ]
+        rows = []
+        for ids, mask in self.in_place(indices):
+            row: dict[str, NDArray[Any]] = {"input_ids": ids.astype(np.int64)}
+            if self.has_masks:
+                row["loss_mask"] = np.ones(len(ids), bool) if mask is None else mask.copy()
+            rows.append(row)
+        return rows
 
-    def in_place(self, indices: Ints, ranges: tuple[Ints, Ints] | None = None) -> Iterator[Mapped]:
-        """Whole, or from and to some token of each."""
+    def in_place(
+        self, indices: Ints, ranges: tuple[Ints, Ints] | None = None
+    ) -> Iterator[MaskedTokens]:
+        """Yield each document as a view of its file, cut to any `ranges` of starts and ends."""
         files = self._ends.searchsorted(indices, "right")
         begins, ends = (self._edges.values[indices + files + side] for side in (0, 1))
         if ranges:
             begins, ends = begins + ranges[0], begins + ranges[1]
         for file, begin, end in zip(files.tolist(), begins.tolist(), ends.tolist(), strict=True):
-            tokens, mask = self._map(file)
+            tokens, mask = self._map_file(file)
             yield tokens[begin:end], None if mask is None else mask[begin:end]
 
     def measure(self) -> tuple[Ints, Ints, Ints]:
-        """Of every document: its tokens, those that are trained, and those that have a label."""
+        """Return the numbers of tokens, trained tokens and labels in each document."""
         parts = []
         for file, (first, end) in enumerate(zip(self._starts, self._starts[1:], strict=False)):
-            edges, mask = self._edges.values[first + file : end + file + 1], self._map(file)[1]
+            edges, mask = self._edges.values[first + file : end + file + 1], self._map_file(file)[1]
             lengths = np.diff(edges)
-            trained = lengths if mask is None else np.diff(_trained_before(mask, edges))
-            opens = True if mask is None else mask.take(edges[:-1], mode="clip")
-            parts.append((lengths, trained, trained - (opens & (lengths > 0))))
+            trained = lengths if mask is None else np.diff(_count_trained_before(mask, edges))
+            # Nothing predicts a document's first token, so that one is never a label.
+            is_first_trained = True if mask is None else mask.take(edges[:-1], mode="clip")
+            parts.append((lengths, trained, trained - (is_first_trained & (lengths > 0))))
         lengths, trained, labelled = map(np.concatenate, zip(*parts, strict=True))
         return lengths, trained, labelled
 
@@ -173,20 +180,23 @@ class TokenDocuments(TokenFiles):
 def open_tokens(
     files: list[DataFile], layouts: list[TokenLayout], default_length: int | None
 ) -> TokenFiles:
+    """Return the rows of token files, which are documents under `load.documents`."""
     if files[0].options(TokenOptions).documents:
         return TokenDocuments(files, layouts)
     return TokenRows(files, layouts, default_length)
 
 
-def layouts_of(files: list[DataFile], beside: Beside, content: Bytes) -> list[TokenLayout]:
-    """And whether the `load` options fit them."""
+def layouts_of(
+    files: list[DataFile], find_companion: FindCompanion, content: Bytes
+) -> list[TokenLayout]:
+    """Return the layout of each file, having checked that the `load` options fit them."""
     load, given = files[0].load, files[0].options(TokenOptions)
     options = Options(load, f"{files[0].where}.load", load)
     if given.documents:
         options.refuse(["row_length"], "conflicts with documents, which are the rows. Keep one.")
     else:
         options.refuse(["eos_id"], "is for finding documents. Set load.documents: true too.")
-    layouts = at_once(lambda file: layout_of(file, beside, content), files)
+    layouts = at_once(lambda file: find_layout(file, find_companion, content), files)
     for file, layout in zip(files, layouts, strict=True):
         if given.documents and given.eos_id is None and layout.index is None:
             raise file.error(
@@ -201,6 +211,7 @@ def layouts_of(files: list[DataFile], beside: Beside, content: Bytes) -> list[To
 
 
 def row_length(files: list[DataFile], layouts: list[TokenLayout], default: int | None) -> int:
+    """Return `load.row_length`, or else the arrays' one width, or else the default."""
     given, lengths = files[0].options(TokenOptions).row_length, set()
     for file, layout in zip(files, layouts, strict=True):
         if not (length := given or layout.width or default):
@@ -212,10 +223,12 @@ def row_length(files: list[DataFile], layouts: list[TokenLayout], default: int |
 
 
 def probed_files(count: int) -> list[int]:
+    """Return the indices of evenly spread files whose ids are checked."""
     return sorted(set(np.linspace(0, count - 1, _PROBED_FILES, dtype=int).tolist()))
 
 
 def check_ids(file: DataFile, ids: NDArray[Any], vocabulary: int | None) -> None:
+    """Raise if any id lies outside the vocabulary, or without one is implausibly large."""
     most = vocabulary or _LARGEST_VOCABULARY
     if len(odd := ids[(ids < 0) | (ids >= most)]):
         known = f"lm.tokenizer has {most:,}" if vocabulary else "no vocabulary has that"
@@ -225,10 +238,12 @@ def check_ids(file: DataFile, ids: NDArray[Any], vocabulary: int | None) -> None
         )
 
 
-def _edges(file: DataFile, layout: TokenLayout, eos_id: int | None) -> Ints:
+def _find_edges(file: DataFile, layout: TokenLayout, eos_id: int | None) -> Ints:
+    """Return the token at which each document of a file starts, and then the end."""
     if eos_id is None:
-        return indexed_edges(layout)
-    tokens, shift = layout.tokens.mapped(local(file)), not layout.separator_comes_first
+        return read_document_edges(layout)
+    tokens = layout.tokens.memory_map(ensure_local(file))
+    shift = 0 if layout.separator_comes_first else 1
     found = [
         begin + shift + np.flatnonzero(tokens[begin : begin + _CHUNK_TOKENS] == eos_id)
         for begin in range(0, len(tokens), _CHUNK_TOKENS)
@@ -238,7 +253,8 @@ def _edges(file: DataFile, layout: TokenLayout, eos_id: int | None) -> Ints:
     return ints(np.unique(np.concatenate([[0], *found, [len(tokens)]])))
 
 
-def _trained_before(mask: NDArray[np.bool_], edges: Ints) -> Ints:
+def _count_trained_before(mask: NDArray[np.bool_], edges: Ints) -> Ints:
+    """Return how many tokens before each edge the mask trains on, in bounded memory."""
     counts, total = np.zeros(len(edges), np.int64), 0
     for begin in range(0, len(mask), _CHUNK_TOKENS):
         sums = np.cumsum(mask[begin : begin + _CHUNK_TOKENS], dtype=np.int32)

@@ -1,7 +1,9 @@
-"""WebDataset shards: tar files in which neighbours that share a name are one row.
+"""Read WebDataset shards: tar files in which neighbouring members with one name form a row.
 
-`datasets` makes the row of a sample's files. Its builder is not used, since it takes the columns
-from five samples, and takes a shard that is cut between two files for a whole one.
+For example, `17.jpg` and `17.cls` give `{"jpg": image, "cls": 3, "__key__": "17", ...}`.
+
+`datasets` decodes each sample's files. Its builder is not used, since that takes the columns from
+five samples, and takes a shard that is cut between two files for a whole one.
 """
 
 import io
@@ -39,7 +41,7 @@ class _Reader(WebDataset):  # type: ignore[misc]
 class _Header(tarfile.TarInfo):
     @classmethod
     def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
-        """`tarfile` takes a header that is missing or damaged for the end of the archive."""
+        """Raise for a missing or damaged header, which `tarfile` takes for the archive's end."""
         try:
             return super().fromtarfile(tar)
         except tarfile.HeaderError as error:
@@ -49,52 +51,55 @@ class _Header(tarfile.TarInfo):
 
 
 class _Member(NamedTuple):
+    """One file in a shard."""
+
     key: str
     column: str
     offset: int
     size: int
     content: bytes | None
-    """None for a link, and in a column that is not wanted."""
+    """None for a link, and for a column that is not wanted."""
 
 
-class _Encoded:
-    """A picture, sound or film. The cache keeps its file's bytes, and reading them decodes it."""
+class _EncodedMedia:
+    """A picture, sound or film that is pickled as its file's bytes, and decoded when unpickled."""
 
     def __init__(self, feature: str, content: bytes) -> None:
-        self.arguments = feature, content
+        self._decode = getattr(datasets, feature)().decode_example
+        self._encoded = {"path": None, "bytes": content}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return decoded, self.arguments
+        return self._decode, (self._encoded,)
 
-
-def decoded(feature: str, content: bytes) -> Any:
-    """Caches name this function, so it must stay where it is."""
-    return getattr(datasets, feature)().decode_example({"path": None, "bytes": content})
+    def decode(self) -> Any:
+        return self._decode(self._encoded)
 
 
 def shard_name(file: DataFile) -> str:
-    """Without its folder, so that the rows stay the same when the data moves."""
+    """Return a shard's name without its folder, so that its rows stay the same when it moves."""
     return PurePosixPath(file.name).name
 
 
 def read_webdataset(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chunk]:
+    """Yield a shard's rows from a bookmark on. With `whole`, media stay encoded for the cache."""
     columns = file.options(ColumnarOptions).columns
     rows: list[Any] = []
     bookmark, size = start, 0
-    for number, members in enumerate(_samples(file, start), start.row):
+    for number, members in enumerate(_read_samples(file, start), start.row):
         if size >= CHUNK_BYTES:
-            yield Chunk(_evened(rows, columns), bookmark)
+            yield Chunk(_fill_columns(rows, columns), bookmark)
             rows, bookmark, size = [], Bookmark(number, members[0].offset), 0
-        rows.append(_row(file, number, members, columns, whole))
+        rows.append(_decode_sample(file, number, members, columns, whole))
         size += sum(member.size + tarfile.BLOCKSIZE for member in members)
     if rows:
-        yield Chunk(_evened(rows, columns), bookmark)
+        yield Chunk(_fill_columns(rows, columns), bookmark)
 
 
-def _samples(file: DataFile, start: Bookmark) -> Iterator[list[_Member]]:
+def _read_samples(file: DataFile, start: Bookmark) -> Iterator[list[_Member]]:
+    """Yield the members of each sample, having checked that they lie next to each other."""
     by_key: dict[str, set[str]] = {}
-    met = {"__key__", "__url__", *file.partition}
-    for key, group in groupby(_members(file, start.offset), lambda member: member.key):
+    seen_columns = {"__key__", "__url__", *file.partition}
+    for key, group in groupby(_read_members(file, start.offset), lambda member: member.key):
         members = list(group)
         columns = {member.column for member in members}
         # A key may come again for another sample, which then has the same kinds of files.
@@ -104,16 +109,20 @@ def _samples(file: DataFile, start: Bookmark) -> Iterator[list[_Member]]:
                 "Write it again with tar --sort=name."
             )
         by_key[key] = columns
-        met |= columns
+        seen_columns |= columns
         yield members
     wanted = file.options(ColumnarOptions).columns or ()
-    if by_key and not start.row and (missing := [name for name in wanted if name not in met]):
+    if (
+        by_key
+        and not start.row
+        and (missing := [name for name in wanted if name not in seen_columns])
+    ):
         raise file.error(
-            f"load.columns names {listing(missing)}, but it has {listing(sorted(met))}."
+            f"load.columns names {listing(missing)}, but it has {listing(sorted(seen_columns))}."
         )
 
 
-def _members(file: DataFile, offset: int) -> Iterator[_Member]:
+def _read_members(file: DataFile, offset: int) -> Iterator[_Member]:
     options, nameless = file.options(ColumnarOptions), []
     last_key, size = None, 0
     with file.open(offset) as stream:
@@ -127,7 +136,10 @@ def _members(file: DataFile, offset: int) -> Iterator[_Member]:
                 nameless.append(header.name)
                 continue
             is_read = header.isreg() and column in (options.columns or [column])
-            last_key, size = key, size * (key == last_key) + header.size * is_read
+            if key != last_key:
+                last_key, size = key, 0
+            if is_read:
+                size += header.size
             if size > options.max_row_bytes:
                 raise file.error(
                     f"sample {key!r} is larger than {options.max_row_bytes:,} bytes. Leave a file "
@@ -145,7 +157,7 @@ def _members(file: DataFile, offset: int) -> Iterator[_Member]:
         warn(f"{file.where}: {file.name}: not reading {listing(nameless, 4)}, with no extension.")
 
 
-def _row(
+def _decode_sample(
     file: DataFile, number: int, members: list[_Member], columns: list[str] | None, whole: bool
 ) -> Any:
     key, wanted = members[0].key, [m for m in members if m.column in (columns or [m.column])]
@@ -163,7 +175,8 @@ def _row(
         row: dict[str, Any] = next(_Reader._get_pipeline_from_tar(shard_name(file), files), {})
         for column, value in row.items():
             if isinstance(value, bytes) and (kind := _MEDIA.get(column.split(".")[-1].lower())):
-                row[column] = (_Encoded if whole else decoded)(kind, value)
+                media = _EncodedMedia(kind, value)
+                row[column] = media if whole else media.decode()
     except (ImportError, MemoryError) as reason:
         fix = "Install what is missing, or leave that file out of load.columns."
         raise error(f"cannot be decoded here ({cause(reason)}). {fix}") from harmless(reason)
@@ -173,7 +186,7 @@ def _row(
     return own | {"__key__": key, "__url__": shard_name(file)}
 
 
-def _evened(rows: list[Any], columns: list[str] | None) -> list[Any]:
-    """A file that a sample lacks is null, as in the cache, if a sample near it has one."""
+def _fill_columns(rows: list[Any], columns: list[str] | None) -> list[Any]:
+    """Give every row the named columns, or else those of all rows, with None for a missing file."""
     keys = columns or dict.fromkeys(key for r in rows if type(r) is not BadRow for key in r)
     return [row if type(row) is BadRow else {key: row.get(key) for key in keys} for row in rows]

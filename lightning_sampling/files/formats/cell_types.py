@@ -1,0 +1,205 @@
+"""Infer the types of a CSV file's columns, and convert its cells to them.
+
+A column is text unless every cell that is not missing has one other kind:
+
+    1, NA, 3      -> "int"
+    true, FALSE   -> "bool"
+    1, 2.5        -> "."    A float's kind is its decimal mark.
+    1, 007        -> "text"
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_sampling.config.load import DelimitedOptions
+from lightning_sampling.errors import listing
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.storage.failures import BadRow
+
+Columns = Sequence[Sequence[str]]
+
+_MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "NaN", "nan"})
+_DTYPES = {
+    "str": "text", "string": "text", "int": "int", "int64": "int", "bool": "bool",
+    "float": "float", "float64": "float",
+}  # fmt: skip
+_INTEGER = r"(?:0|[1-9]\d{0,17})"
+"""Digits with a leading zero, or more than fit in int64, are a code and must stay as written."""
+_LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+
+
+@dataclass
+class _Evidence:
+    """What the cells of one column have shown so far."""
+
+    kinds: list[str]
+    """The kinds that every cell fits, the narrowest first."""
+    example: str | None = None
+    """A cell that is not missing. It has a decimal mark if any cell has."""
+    may_be_thousands: bool = True
+    """Whether every mark so far could also be a thousands mark, as in `1,234`."""
+
+
+class ColumnTypes:
+    """The kinds that each column of one file can still have, given the cells observed so far."""
+
+    def __init__(self, file: DataFile, names: list[str], delimiter: str) -> None:
+        options = file.options(DelimitedOptions)
+        self._file, self._delimiter = file, delimiter
+        self._decimal, self._thousands = options.decimal, options.thousands
+        patterns = {"int": f"-?{_INTEGER}", "bool": "(?i:true|false)"}
+        for mark in self._decimal or ".,":
+            fraction = re.escape(mark) + r"\d+"
+            exponent = r"(?:[eE][-+]?\d{1,2})?"
+            patterns[mark] = f"-?(?:{_INTEGER}(?:{fraction})?|{fraction}){exponent}|-?inf"
+        self._patterns = {kind: re.compile(pattern, re.ASCII) for kind, pattern in patterns.items()}
+        self._names = names
+        self._columns = [_Evidence(list(patterns)) for _ in names]
+        self.declared = self._read_dtype_option(options.dtype or {})
+        """The kinds that `load.dtype` sets, by column name."""
+        self.decimal_marks = self._decimal or ("." if delimiter == "," else ".,")
+
+    def observe(self, columns: Columns) -> None:
+        """Rule out the kinds that these cells do not fit."""
+        for column, cells in zip(self._columns, columns, strict=True):
+            if not column.kinds or not (values := set(self._strip(cells)) - _MISSING):
+                continue
+            column.kinds = [
+                kind for kind in column.kinds if all(map(self._patterns[kind].fullmatch, values))
+            ]
+            marked = [value for value in values if "," in value or "." in value]
+            column.example = min(marked, default=column.example or min(values))
+            if not all(map(_LIKE_THOUSANDS.fullmatch, marked)):
+                column.may_be_thousands = False
+
+    def texts(self) -> dict[str, bool]:
+        """Return whether each column has a cell that makes it text."""
+        pairs = zip(self._names, self._columns, strict=True)
+        return {name: not column.kinds for name, column in pairs}
+
+    def is_typed(self, index: int) -> bool:
+        """Return whether a column has values so far, and all are numbers or all are booleans."""
+        return bool(self._columns[index].kinds and self._columns[index].example)
+
+    def fits(self, index: int, cell: str) -> bool:
+        """Return whether a column could take one more cell without becoming text."""
+        (value,) = self._strip([cell])
+        patterns = (self._patterns[kind] for kind in self._columns[index].kinds)
+        return value in _MISSING or any(pattern.fullmatch(value) for pattern in patterns)
+
+    def find_non_numbers(
+        self, index: int, mark: str, cells: Sequence[str]
+    ) -> tuple[int, list[int]]:
+        """Return how many observed cells have a value, and where those are that are no numbers.
+
+        `mark` is the decimal mark to assume. A code such as `007` passes as a number.
+        """
+        values = self._strip(cells)
+        filled = len(values) - sum(map(_MISSING.__contains__, values))
+        if mark in self._columns[index].kinds:
+            return filled, []
+        is_number = self._patterns[mark].fullmatch
+        others = {v for v in set(values) - _MISSING if not (v.isdigit() or is_number(v))}
+        return filled, [position for position, value in enumerate(values) if value in others]
+
+    def resolve(self, known: Mapping[str, str]) -> dict[str, str]:
+        """Return the kind of each column, or raise if a decimal mark is ambiguous.
+
+        `load.dtype` decides first, then the kinds that are `known` from other rows or files, and
+        then the observed cells.
+        """
+        fixed = {**known, **self.declared}
+        columns = dict(zip(self._names, self._columns, strict=True))
+        kinds = {
+            name: fixed.get(name) or (column.kinds[0] if self.is_typed(index) else "text")
+            for index, (name, column) in enumerate(columns.items())
+        }
+        if self._decimal:
+            return kinds
+        if self._delimiter == ",":
+            # Here a quoted 1,5 is as likely a list as a number, so it stays as it was written.
+            return {name: "text" if kind == "," else kind for name, kind in kinds.items()}
+        marks = {name: kind for name, kind in kinds.items() if kind in (".", ",")}
+        certain = {mark for name, mark in marks.items() if not columns[name].may_be_thousands}
+        for name, mark in marks.items():
+            is_usual = mark == "." and self._delimiter != ";" and "," not in certain
+            is_settled = name in fixed or certain == {mark} or is_usual
+            if columns[name].may_be_thousands and not is_settled:
+                raise self._file.error(
+                    f"{columns[name].example!r} in the column {name!r} could have a decimal mark "
+                    f"or a thousands mark. Set load.decimal: '{mark}', or load.thousands: '{mark}'."
+                )
+        return kinds
+
+    def convert(self, kinds: Mapping[str, str], columns: Columns, lines: list[int]) -> list[Any]:
+        """Return the cells as typed rows. A row with a cell that does not fit is a bad row."""
+        if not lines:
+            return []
+        typed = [
+            self._convert_column(name, kinds[name], cells, lines)
+            for name, cells in zip(self._names, columns, strict=True)
+        ]
+        rows: list[Any] = [
+            dict(zip(self._names, values, strict=True)) for values in zip(*typed, strict=True)
+        ]
+        if self._file.max_bad_rows:
+            for values in typed:
+                for index, value in enumerate(values):
+                    if type(value) is BadRow:
+                        rows[index] = value
+        return rows
+
+    def _convert_column(
+        self, name: str, kind: str, cells: Sequence[str], lines: list[int]
+    ) -> Sequence[Any]:
+        if kind == "text":
+            return cells
+        parse = _make_parser(kind)
+        # An inferred kind may come from a stream's first rows, and a later `007` must not become 7.
+        fits = bool if name in self.declared else self._patterns[kind].fullmatch
+        values: list[Any] = []
+        for value, line in zip(self._strip(cells), lines, strict=True):
+            try:
+                if value in _MISSING:
+                    values.append(None)
+                elif fits(value):
+                    values.append(parse(value))
+                else:
+                    raise ValueError(value)
+            except ValueError:
+                problem = (
+                    f"{value!r} does not fit the type of the column {name!r}. Set load.dtype: "
+                    f"{{{name}: str}}, or float."
+                )
+                values.append(self._file.bad_row(self._file.error(problem, line)))
+        return values
+
+    def _strip(self, cells: Sequence[str]) -> list[str]:
+        """Return the cells without surrounding spaces and thousands marks."""
+        if self._thousands:
+            return [cell.strip().replace(self._thousands, "") for cell in cells]
+        return list(map(str.strip, cells))
+
+    def _read_dtype_option(self, option: Any) -> dict[str, str]:
+        dtypes = option if isinstance(option, Mapping) else dict.fromkeys(self._names, option)
+        kinds = {}
+        for name, dtype in dtypes.items():
+            kind = _DTYPES.get(getattr(dtype, "__name__", str(dtype)))
+            if name not in self._names or kind is None:
+                raise self._file.error(
+                    f"load.dtype has {name}: {dtype}. Give str, int, float or bool for any of "
+                    f"the columns {listing(self._names)}."
+                )
+            kinds[name] = (self._decimal or ".") if kind == "float" else kind
+        return kinds
+
+
+def _make_parser(kind: str) -> Callable[[str], Any]:
+    """Return a function that parses one cell of this kind, or raises ValueError."""
+    if kind == "int":
+        return int
+    if kind == "bool":
+        return lambda value: bool(("false", "true").index(value.lower()))
+    return lambda value: float(value.replace(kind, "."))

@@ -1,0 +1,103 @@
+"""Settle a stream's columns and types at setup, from a sample of its files.
+
+The cache settles them over all rows: 7, 8 and 2.5 make a float column, a key of any row is a key of
+every row, and a CSV column that is text in one file is text in all. A stream applies the same rules
+to a sample. That is the whole source if it is small, and otherwise the starts of a few files.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats import (
+    COLUMNAR_FORMATS,
+    DELIMITED_FORMATS,
+    format_of,
+    read_chunks,
+)
+from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark
+from lightning_sampling.files.formats.delimited import scan_column_types
+from lightning_sampling.files.identity import OPENING_BYTES, reading_identity
+from lightning_sampling.files.waiting import at_once
+from lightning_sampling.storage.cache import CacheError, remembered
+from lightning_sampling.storage.failures import BadRow
+from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.storage.stored import Batch, find_schema
+
+_SMALL_SOURCE_BYTES = 8 << 20
+_CHUNKS_OF_SMALL_FILE = 16
+"""This bounds what a small compressed file can unpack to."""
+_SAMPLED_FILES = 8
+
+_CellTypes = dict[str, str]
+
+
+def settle_stream_types(files: list[DataFile]) -> list[DataFile]:
+    """Return a source's files, each with the `stream_schema` and `cell_types` to stream it by."""
+    formats = set(map(format_of, files))
+    is_one_table = len(files) == 1 and formats.issubset(COLUMNAR_FORMATS)
+    if is_one_table or formats == {"text"}:
+        return files
+    indices, chunks = _choose_sample(files)
+    sample = [files[index] for index in indices]
+    schema, own_types, shared_types = _recall_types(sample, chunks)
+    by_index = dict(zip(indices, own_types, strict=True))
+    return [
+        replace(file, stream_schema=schema, cell_types=by_index.get(index, shared_types))
+        for index, file in enumerate(files)
+    ]
+
+
+def _choose_sample(files: list[DataFile]) -> tuple[list[int], int]:
+    """Return the indices of the files to read, and how many chunks to read of each."""
+    sizes = [_SMALL_SOURCE_BYTES if file.size is None else file.size for file in files]
+    if sum(sizes) + OPENING_BYTES * (len(files) - 1) <= _SMALL_SOURCE_BYTES:
+        return list(range(len(files))), _CHUNKS_OF_SMALL_FILE
+    count = min(len(files), _SAMPLED_FILES)
+    return np.linspace(0, len(files) - 1, count, dtype=int).tolist(), _SAMPLED_FILES // count
+
+
+def _recall_types(
+    sample: list[DataFile], chunks: int
+) -> tuple[pa.Schema, list[_CellTypes], _CellTypes]:
+    """Return `_find_types` from the cache, so that other ranks and later runs fetch nothing."""
+    first, stamps = sample[0], [file.stamp() for file in sample]
+    key = fingerprint(reading_identity(sample), stamps, chunks, bool(first.max_bad_rows))
+    # A stream does not need a cache that it can write to.
+    with suppress(CacheError):
+        return remembered(first.where, "stream-types", key, lambda: _find_types(sample, chunks))
+    return _find_types(sample, chunks)
+
+
+def _find_types(
+    sample: list[DataFile], chunks: int
+) -> tuple[pa.Schema, list[_CellTypes], _CellTypes]:
+    """Return the schema, the CSV cell types of each sampled file, and those for any other file."""
+    tables = [file for file in sample if format_of(file) in DELIMITED_FORMATS]
+    scans = at_once(lambda file: scan_column_types(file, chunks * CHUNK_BYTES), tables)
+    scanned = {file.path: types for file, types in zip(tables, scans, strict=True) if types}
+    shared = {
+        name: "text"
+        for types in scanned.values()
+        for name, is_text in types.texts().items()
+        if is_text
+    }
+    own = [scanned[file.path].resolve(shared) if file.path in scanned else {} for file in sample]
+    typed = [replace(file, cell_types=types) for file, types in zip(sample, own, strict=True)]
+    starts = at_once(lambda file: list(_read_start(file, chunks)), typed)
+    return find_schema(batch for batches in starts for batch in batches), own, shared
+
+
+def _read_start(file: DataFile, chunks: int) -> Iterator[Batch]:
+    """Yield the good rows of a file's first chunks."""
+    name = format_of(file)
+    # Rows are wanted as the cache gets them, but for that a CSV file would be scanned to its end.
+    all_chunks = read_chunks(file, Bookmark(), whole=name not in DELIMITED_FORMATS)
+    # All rows of a Parquet or Arrow file have the same types.
+    for rows, _, _ in islice(all_chunks, 1 if name in COLUMNAR_FORMATS else chunks):
+        yield [row for row in rows if type(row) is not BadRow] if isinstance(rows, list) else rows
