@@ -49,7 +49,7 @@ class Noted(ThreadPoolExecutor):
 NOTED = {"_target_": f"{__name__}.Noted"}
 
 
-def test_it_is_built_once_if_there_is_work_and_closed_even_after_an_error():
+def test_an_executor_config_is_built_once_if_there_is_work_and_closed_even_after_an_error():
     write_shards("data", [5, 5])
     source = {"path": "data", "map": dict}
     data = module(source, lm=BYTES, executor=NOTED)
@@ -62,7 +62,7 @@ def test_it_is_built_once_if_there_is_work_and_closed_even_after_an_error():
     assert Path("events").read_text() == "built closed " * 2
 
 
-def test_a_given_one_is_left_open_and_is_in_no_pickle():
+def test_a_given_executor_is_left_open_and_is_in_no_pickle():
     source = {"dataset": Numbers(600), "map": Logged()}
     with Noted() as threads:
         data = module(source, executor=threads, num_workers=1)
@@ -145,7 +145,7 @@ def train_on_rank(folder):
 
 
 @pytest.mark.slow
-def test_of_two_ranks_one_builds_it(tmp_path):
+def test_of_two_ranks_one_builds_the_executor(tmp_path):
     assert sorted(flat(on_ranks(2, train_on_rank, tmp_path))) == list(range(600))
     assert logged()[0] == list(range(600))
     assert Path("events").read_text() == "built closed "
@@ -180,7 +180,7 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_same_samples(forked_worker
             after_refusal = read_all({"path": "data", "map": noisy, "num_proc": 2})
         ids, processes = logged()
         assert int(Path("log.killed").read_text()) in workers and os.getpid() not in processes
-        # The dead worker's part alone ran twice.
+        # The dead worker's shard alone ran twice.
         assert ids == sorted(n for n in [*range(1303), *range(700, 800)] if n % 7)
 
         target = {"_target_": "distributed.Client", "address": cluster.scheduler_address}

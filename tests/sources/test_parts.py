@@ -26,7 +26,7 @@ from support.parts import BYTES, Logged, is_not_seventh, logged, module, noisy, 
 
 
 @pytest.fixture
-def small_parts(monkeypatch):
+def small_shards(monkeypatch):
     monkeypatch.setattr(cutting, "_MIN_SERIAL_SHARD_SIZE", 0)
 
 
@@ -37,7 +37,7 @@ def joining(request, monkeypatch):
 
 
 def each_way(source, **options):
-    """Modules that each start with an empty cache."""
+    """Yield a module for this process, `num_proc` and an executor, each with an empty cache."""
     with ThreadPoolExecutor(2) as threads:
         for own, shared in ({}, {}), ({"num_proc": 2}, {}), ({}, {"executor": threads}):
             shutil.rmtree(".cache", ignore_errors=True)
@@ -68,14 +68,14 @@ def ragged(row):
     ],
     ids=["random", "random at last", "batched", "types", "tokens"],
 )
-def test_the_result_is_that_of_one_file_in_one_part(source, options, joining):
+def test_the_result_is_that_of_one_file_in_one_shard(source, options, joining):
     write_shards("one", [700]), write_shards("many", [290, 1, 409])
     expected = outcome(module({"path": "one", **source}, **options))
     for data in each_way({"path": "many", **source}, **options):
         assert outcome(data) == expected
 
 
-def test_a_random_map_is_seeded_for_each_batch_of_the_whole_source(small_parts):
+def test_a_random_map_is_seeded_for_each_batch_of_the_whole_source(small_shards):
     write_shards("data", [100, 500])
     rows = read_all({"path": "data", "map": lambda row: {"noise": random.random()}})
     for begin in 0, 256, 512:
@@ -161,7 +161,7 @@ def test_a_bad_row_that_no_role_has_is_no_error():
     assert len(module({"dataset": rows, **source}, lm=lm).preview().counts) == 1
 
 
-def test_limit_comes_first_and_parts_are_found_whatever_ran_them():
+def test_limit_comes_first_and_shards_are_found_whatever_ran_them():
     source = {"dataset": Numbers(10**9), "limit": 600, "map": Logged()}
     assert parts_run(module(source | {"num_proc": 2})) == {"filter and map": 3}
     ids, processes = logged()
@@ -170,7 +170,7 @@ def test_limit_comes_first_and_parts_are_found_whatever_ran_them():
     assert [row["id"] for row in read_all(source)] == ids and logged()[0] == []
 
 
-def test_num_proc_tokenizes_a_large_file_in_parts():
+def test_num_proc_tokenizes_a_large_file_in_shards():
     write_shards("data", [700])
     lm = BYTES | {"tokenizer": tokenizer()}
     data = module({"path": "data", "num_proc": 2}, lm=lm)
@@ -180,7 +180,7 @@ def test_num_proc_tokenizes_a_large_file_in_parts():
     assert result == outcome(module({"path": "data"}, lm=lm))
 
 
-def test_a_large_parquet_file_is_converted_in_parts(monkeypatch, caplog, joining):
+def test_a_large_parquet_file_is_converted_in_shards(monkeypatch, caplog, joining):
     monkeypatch.setattr(convert, "_SHARD_BYTES", 1000)
     Path("data/lang=en").mkdir(parents=True)
     table = pa.table({"id": range(600)})
@@ -194,7 +194,7 @@ def test_a_large_parquet_file_is_converted_in_parts(monkeypatch, caplog, joining
     assert "b.jsonl, line 2" in caplog.text
 
 
-def test_a_killed_job_keeps_its_finished_parts(small_parts):
+def test_a_killed_job_keeps_its_finished_shards(small_shards):
     write_shards("data", [1000])
     source = {"path": "data", "map": Logged(fatal=600)}
     job = multiprocessing.Process(target=module(source).prepare_data)
@@ -205,7 +205,7 @@ def test_a_killed_job_keeps_its_finished_parts(small_parts):
     assert not list(Path(".cache").rglob("*.draft"))
 
 
-def test_a_damaged_part_is_the_only_one_to_run_again():
+def test_a_damaged_shard_is_the_only_one_to_run_again():
     write_shards("data", [30, 40])
     rows = read_all(source := {"path": "data", "map": Logged()})
     min(Path(".cache/v1").glob("prepared-*/rows.arrow"), key=os.path.getsize).write_bytes(b"")
@@ -220,7 +220,7 @@ def fails_at_times(row):
 
 
 @pytest.mark.parametrize(("limit", "row"), [(0, 200), (1, 450), (2, 700)])
-def test_bad_rows_are_counted_over_all_parts_in_turn(limit, row):
+def test_bad_rows_are_counted_over_all_shards_in_turn(limit, row):
     write_shards("data", [300, 500])
     source = {"path": "data", "map": fails_at_times, "max_bad_rows": limit}
     for data in each_way(source):
@@ -228,7 +228,7 @@ def test_bad_rows_are_counted_over_all_parts_in_turn(limit, row):
             data.prepare_data()
 
 
-def test_a_function_that_remembers_rows_is_warned_of_once_parts_are_reused():
+def test_a_function_that_remembers_rows_is_warned_of_once_shards_are_reused():
     def source(path):
         seen = set()
         return {"path": path, "filter": lambda row: not (row["id"] in seen or seen.add(row["id"]))}
@@ -243,7 +243,7 @@ def test_a_function_that_remembers_rows_is_warned_of_once_parts_are_reused():
 
 
 @pytest.mark.filterwarnings("ignore:.*cache_version")
-def test_no_part_is_kept_of_a_function_that_cannot_be_seen_into(joining):
+def test_no_shard_is_kept_of_a_function_that_cannot_be_seen_into(joining):
     write_shards("data", [3, 4])
     base, lm = sqlite3.connect(":memory:"), BYTES | {"packing": "none"}
     source = {"path": "data", "map": lambda _: {"text": str(base.total_changes)}, "num_proc": 2}

@@ -12,7 +12,7 @@ BYTES = {"tokenizer": "bytes", "max_length": 64}
 
 
 class Logged:
-    """A map that notes each row in a file. At the row `fatal` it kills its process, once."""
+    """A map that logs each row to a file. At the row `fatal` it kills its process, once."""
 
     def __init__(self, fatal=None):
         self.log, self.fatal = os.path.abspath("log"), fatal
@@ -27,7 +27,7 @@ class Logged:
 
 
 def logged():
-    """The ids and the processes since the last call."""
+    """Return the ids of the rows and of the processes that were logged since the last call."""
     lines = Path("log").read_text().splitlines() if Path("log").exists() else []
     Path("log").unlink(missing_ok=True)
     pairs = [tuple(map(int, line.split())) for line in lines]
@@ -47,13 +47,13 @@ def module(source, **options):
 
 
 def parts_run(data):
-    """By the kind of work, where any had to run."""
+    """Prepare the data, and return the number of shards built in each step that built any."""
     data.prepare_data()
     return {work.doing: work.ran for work in core_of(data).mixture.work if work.ran}
 
 
 def outcome(data):
-    """The samples of training and validation with their origins, and what a checkpoint holds."""
+    """Return the training and validation samples with their origins, and the module's state."""
     mixture = core_of(data).mixture
     loaders = [data.train_dataloader(), *[data.val_dataloader()] * bool(mixture.sources("val"))]
     batches = [
