@@ -5,7 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from lightning_sampling.config.module import Config
-from lightning_sampling.config.reading import EXCLUDE_IN_HUB_SLICE, SELF_SHARDED_SPLITS, SLICES, Reading
+from lightning_sampling.config.reading import (
+    EXCLUDE_IN_HUB_SLICE,
+    SELF_SHARDED_SPLITS,
+    SLICES,
+    Reading,
+)
 from lightning_sampling.config.source import HoldOut, SourceConfig
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.files.split_words import SPLIT_OF, is_plainly_named, split_words
