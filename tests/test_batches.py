@@ -32,6 +32,8 @@ class Setting(NamedTuple):
 class Step(NamedTuple):
     epoch: int
     by_rank: list
+    length: int
+    """What `len(loader)` was at this step."""
 
     @property
     def samples(self):
@@ -70,18 +72,14 @@ class Case:
 
 
 def play(case, settings, reweights=None, **more):
-    """`settings` says by step where to resume, and on what. Also gives the last state."""
+    """Return the steps and the last state of a run that resumes at each step in `settings`."""
 
     def batches(data, loader):
         for epoch in range(loader.sampler.epoch, EPOCHS):
             loader.sampler.set_epoch(epoch)
             for _ in loader:
-                stint, done, *_ = loader.sampler.tracker.handed_out.progress
                 samples = list(zip(data.origin.sources, data.origin.rows, strict=True))
-                yield epoch, samples
-                # Whatever has changed since, the length says which batch was the last.
-                stint, done, *_ = loader.sampler.tracker.handed_out.progress
-                assert stint.steps == 0 or stint.batch_idx + stint.steps == len(loader)
+                yield epoch, len(loader), samples
 
     steps, ranks = [], []
     while True:
@@ -95,12 +93,12 @@ def play(case, settings, reweights=None, **more):
         own = [next(each, None) for _, each in ranks]
         if own == [None] * len(own):
             return steps, ranks[0][0].state_dict()
-        assert len({epoch for epoch, _ in own}) == 1
-        steps.append(Step(own[0][0], [samples for _, samples in own]))
+        ((epoch, length),) = {each[:2] for each in own}
+        steps.append(Step(epoch, [samples for *_, samples in own], length))
 
 
 def reference(case, setting, epoch):
-    """Window by window, the global batches."""
+    """Return an epoch's global batches, as one list for each window."""
     ranks, batch_size, most, width = setting
     samples, windows, carried = case.plain(epoch), [], []
     while samples:
@@ -126,8 +124,12 @@ def reference(case, setting, epoch):
     return windows
 
 
-def check_steps(case, steps, settings):
+def check_steps(case, steps, settings, reweights=()):
     for number, step in enumerate(steps):
+        # Until the next change, the loader's length says which batch is the epoch's last.
+        of_epoch = [at for at, other in enumerate(steps) if other.epoch == step.epoch]
+        if not any(number < at <= of_epoch[-1] + 1 for at in [*settings, *reweights]):
+            assert step.length == len(of_epoch)
         setting = settings[max(start for start in settings if start <= number)]
         sizes = list(map(len, step.by_rank))
         assert len(sizes) == setting.ranks and min(sizes) >= max(max(sizes) - 1, 1)
@@ -199,12 +201,13 @@ def test_random_buckets_keep_the_promises(seed):
         for step in rng.sample(range(len(unbroken)), min(len(unbroken), 4))
     }
     steered, state = play(case, {0: setting}, reweights)
-    check_steps(case, steered, {0: setting})
+    check_steps(case, steered, {0: setting}, reweights)
     check_lookups(case, setting, steered, state)
     assert play(case, dict.fromkeys(stops, setting), reweights)[0] == steered
     if not case.drop_last:
         alone = {stop: own._replace(ranks=1) for stop, own in settings.items()}
         steered, state = play(case, alone, reweights)
+        check_steps(case, steered, alone, reweights)
         check_lookups(case, setting, steered, state)
         given = Counter(flat(step.samples for step in steered))
         assert given.total() == EPOCHS * case.options["epoch_size"]

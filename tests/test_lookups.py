@@ -14,7 +14,7 @@ from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.plan.log import pack, unpack
 
 from support.data import flat
-from support.mixtures import whole_of
+from support.mixtures import parent_of
 from support.resumes import BAD_EVERY, draw_chain, entries_of, fails_if, play
 
 SEEDS = range(*map(int, os.environ.get("LOOKUP_SEEDS", "30").split(":")))
@@ -27,7 +27,7 @@ def check_rows(step):
     config, case = step.config, step.config.case
     for values, entries in step.by_rank:
         for index, (name, row, _) in enumerate(entries):
-            options, source = config.present[whole_of(name)], case.sources[name]
+            options, source = config.present[parent_of(name)], case.sources[name]
             assert row not in options.get("exclude", ())
             if case.packing:
                 continue
@@ -43,8 +43,8 @@ def check_rows(step):
 def may_refuse(step, config):
     """Return whether the docs let a lookup of this step fail under a later config."""
     then, case = step.config, config.case
-    drawn = {whole_of(name) for name, *_ in step.entries}
-    if any(case.wholes[name].is_stream for name in drawn):
+    drawn = {parent_of(name) for name, *_ in step.entries}
+    if any(case.parents[name].is_stream for name in drawn):
         return True
 
     def differs(name, keys):
@@ -195,6 +195,39 @@ def test_buckets_that_are_turned_on_keep_the_counts_of_every_stage(steps):
         for more in ({}, BUDGET)
     ]
     assert counts[0] == counts[1]
+
+
+def test_a_row_that_failed_once_is_found_where_it_was_trained_on():
+    seen = set()
+
+    def fails_at_first(row):
+        is_first = row not in seen
+        seen.add(row)
+        if is_first and row % 3 == 0:
+            raise ValueError("a bad row")
+        return row
+
+    source = {"dataset": range(30), "fraction": 3, "transform": fails_at_first, "max_bad_rows": 10}
+    data = SamplingDataModule({"a": source}, 4, **BUCKETS)
+    for step, _ in enumerate(data.train_dataloader()):
+        assert entries_of(data.origin_at_step(step)) == entries_of(data.origin)
+
+
+def test_a_source_that_a_stage_added_on_resume_is_looked_up_with_the_rows_that_it_had():
+    def module(rows, **options):
+        sources = {"a": {"dataset": range(40), "weight": 1}}
+        if rows:
+            sources["b"] = {"dataset": range(rows), "val_split": 5, "weight": 0}
+        return SamplingDataModule(sources, 4, epoch_size=40, on_mismatch="continue", **options)
+
+    first, schedule = module(0), [{"from_sample": 10, "weights": {"b": 1}}]
+    given = [entries_of(first.origin) for _ in islice(first.train_dataloader(), 1)]
+    second = module(20, schedule=schedule)
+    second.load_state_dict(first.state_dict())
+    given += [entries_of(second.origin) for _ in islice(second.train_dataloader(), 6)]
+    third = module(30, schedule=schedule)
+    third.load_state_dict(second.state_dict())
+    assert [entries_of(third.origin_at_step(step)) for step in range(7)] == given
 
 
 def test_a_step_that_an_older_checkpoint_leaves_in_doubt_is_refused():

@@ -18,11 +18,11 @@ from support.mixtures import (
     Oracle,
     Runs,
     draw,
+    parent_of,
     resumed,
     rows_in,
     run,
     units_in,
-    whole_of,
 )
 
 SEEDS = range(*map(int, os.environ.get("MIXTURE_SEEDS", "40").split(":")))
@@ -40,7 +40,7 @@ def names(case, *, streams):
 
 
 def masked(samples, hidden):
-    """Only the source, for the samples of those in `hidden`."""
+    """Return the samples, with those of the `hidden` sources cut down to the source's name."""
     return [sample.source if sample.source in hidden else sample for sample in samples]
 
 
@@ -54,9 +54,9 @@ def batches_hold_the_rows_that_origin_names(case, runs, oracle):
 
 @promise
 def held_out_rows_are_evaluated_once(case, runs, oracle):
-    for whole, source in case.wholes.items():
+    for parent, source in case.parents.items():
         left, options = set(source.kept), ["val_split", "test_split"]
-        own = [name for name in case.sources if whole_of(name) == whole]
+        own = [name for name in case.sources if parent_of(name) == parent]
         for option in options if source.is_stream else options[::-1]:
             samples = runs.held_out[option]
             rows = set().union(*(rows_in(samples, name) for name in own))
@@ -114,12 +114,12 @@ def only_short_last_batches_are_left_out(case, runs, oracle):
         assert len(sizes) == data.preview(epoch, runs.layout.ranks).steps
         counts = Counter(sample.source for sample in runs.moved.samples(epoch))
         assert counts <= oracle.counts(epoch)
-        assert (oracle.counts(epoch) - counts).total() <= most * len(oracle.stretches(epoch))
+        assert (oracle.counts(epoch) - counts).total() <= most * len(oracle.lengths_to_cut(epoch))
 
 
 @promise
 def ranks_share_a_step_evenly(case, runs, oracle):
-    """`run` has checked that they ran equally many."""
+    """That the ranks ran equally many steps has been checked by `run`."""
     for step in flat(each.steps for each in runs):
         sizes = [len(samples) for samples in step.by_rank]
         assert min(sizes) >= max(max(sizes) - 1, 1)
@@ -132,9 +132,9 @@ def no_row_repeats_in_an_epoch_until_its_source_is_used_up(case, runs, oracle):
         samples, size = runs.plain.samples(epoch, name), oracle.size(name)
         everything = oracle.units(name, oracle.training_rows(name))
         tail = everything.total() % MAX_LENGTH if case.packing == "concat" else 0
-        for lap in (samples[at : at + size] for at in range(0, len(samples), size)):
-            assert units_in(lap) <= everything
-            assert len(lap) < size or (everything - units_in(lap)).total() == tail
+        for one_pass in (samples[at : at + size] for at in range(0, len(samples), size)):
+            assert units_in(one_pass) <= everything
+            assert len(one_pass) < size or (everything - units_in(one_pass)).total() == tail
 
 
 @promise

@@ -27,9 +27,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 class Script(NamedTuple):
     case: Case
     options: dict
-    """The module's first ones, with `weights` for its sources. A weight of None removes one."""
+    """The first module's options, with `weights` for its sources. None removes a source."""
     events: dict
-    """By step, a `reweight` or the options of a resume."""
+    """What happens before some steps: a `reweight`, or a resume with these options."""
 
 
 class Step(NamedTuple):
@@ -44,7 +44,7 @@ def some_weights(rng, names, pauses=(0,)):
     return weights | {rng.choice(names): rng.randint(1, 9)}
 
 
-def write(seed, folder):
+def draw_script(seed, folder):
     case, rng = Case(seed, folder, False), random.Random(seed)
     for feature in ("sources", "order", "filters", "hold_outs", "transforms", "packing"):
         getattr(mixtures, feature)(case, random.Random(f"{seed} {feature}"))
@@ -89,11 +89,11 @@ def one_rank(case, options, layout, rank, state):
     def steps():
         for epoch in range(loader.sampler.epoch, 1000):
             loader.sampler.set_epoch(epoch)
-            for batch in loader:
-                stint, done, *_ = loader.sampler.tracker.handed_out.progress
+            first = len(loader) - sum(1 for _ in loader.sampler)
+            for batch_idx, batch in enumerate(loader, first):
                 origin = list(zip(data.origin.sources, data.origin.rows, strict=True))
                 samples = samples_of(case, batch, data.origin)
-                yield Step(epoch, stint.batch_idx + done - 1, samples, origin)
+                yield Step(epoch, batch_idx, samples, origin)
 
     return data, steps()
 
@@ -103,11 +103,11 @@ class Run(NamedTuple):
     state: dict
     options: dict
     weights: dict
-    """By the step of each event, the shares after it."""
+    """The shares that were in force at each step."""
 
 
 def play(script, layouts, **more):
-    """`layouts` says by step where to resume, and on what."""
+    """Run a script, and also resume at each step in `layouts`, on the layout that it gives."""
     options, layout, steps, ranks, weights = script.options | more, None, [], [], {}
     for step in range(STEPS):
         event = script.events.get(step, {})
@@ -148,7 +148,7 @@ def nothing_repeats_before_all_is_given(script, run, oracle):
                 step.samples for step in islice(steps, (epoch + 1) * 20) if step.epoch <= epoch
             )
             before = [sample for sample in before if sample.source == name]
-            # Laps end at multiples of the size, once the grants of whole epochs are behind.
+            # Passes end at multiples of the size, once the first change's epoch is over.
             for end in range(size, len(samples) + size, size):
                 if end - size >= len(before) or len(before) <= size:
                     assert units_in(samples[end - size : end]) <= everything
@@ -160,8 +160,14 @@ def nothing_repeats_before_all_is_given(script, run, oracle):
 
 
 def new_shares_hold(script, run):
-    """Exactly up to the end of an epoch, and within a few rows at any point before."""
-    starts = [n for n, step in enumerate(run.steps) if n in script.events or not step.batch_idx]
+    """Shares hold exactly up to the end of an epoch, and within a few rows at any point before."""
+
+    def is_change(step):
+        # A resume that leaves the shares alone keeps the counts of its epoch.
+        before, after = (+Counter(run.weights[max(at, 0)]) for at in (step - 1, step))
+        return "reweight" in script.events.get(step, {}) or before != after
+
+    starts = [n for n, step in enumerate(run.steps) if is_change(n) or not step.batch_idx]
     for begin, end in zip(starts, [*starts[1:], STEPS], strict=True):
         steps, shares = run.steps[begin:end], run.weights[begin]
         counts = Counter(sample.source for step in steps for sample in step.samples)
@@ -200,7 +206,8 @@ def the_past_is_known(script, run):
     return data
 
 
-def hiding(case, layouts, run):
+def without_lanes(case, layouts, run):
+    """Return a run's steps, with the samples of streams that have lanes cut to their source."""
     lanes = case.with_lanes(*layouts.values())
     return [
         (step[:2], [s.source if s.source in lanes else s for s in step.samples])
@@ -212,7 +219,7 @@ def hiding(case, layouts, run):
     "seed", [pytest.param(s, marks=() if s < 2 else pytest.mark.slow) for s in SEEDS]
 )
 def test_a_random_history_keeps_the_promises(seed, tmp_path):
-    script, rng = write(seed, tmp_path), random.Random(-seed)
+    script, rng = draw_script(seed, tmp_path), random.Random(-seed)
     print(script)
     case, alone = script.case, {0: Layout(1, GLOBAL_BATCH)}
     case.layouts = [alone[0]]
@@ -233,7 +240,7 @@ def test_a_random_history_keeps_the_promises(seed, tmp_path):
     more = {"drop_last": case.is_per_source}
     expected = play(script, alone, **more) if case.is_per_source else unbroken
     run = play(script, moved, **more)
-    assert hiding(case, moved, run) == hiding(case, moved, expected)
+    assert without_lanes(case, moved, run) == without_lanes(case, moved, expected)
     the_past_is_known(script, run)
 
     same = dict.fromkeys(stops, moved[0])

@@ -34,6 +34,8 @@ class Found(NamedTuple):
     batch_idx: int
     exclusions: Mapping[str, str] | None = None
     """The packed rows that each source excluded then, or None for those of the config."""
+    is_past: bool = False
+    """Whether the run has had this batch."""
 
 
 class Lookup:
@@ -52,12 +54,12 @@ class Lookup:
         position, steering = self._position, Steering(self._plan, layout)
         starts = position.timeline.starts
         ranks = Layout.from_plain(starts[-1].layout).world_size if starts else None
-        if found := _find_trained(position, epoch, batch_idx):
+        if found := self._find_recorded(position, epoch, batch_idx):
             if is_any_layout or layout.world_size in (found.layout.world_size, ranks):
                 return found
         if steering.next_due(position) is not None and position.cursor.epoch <= epoch:
             position = steering.foreseen(position, epoch + 1)
-            found = _find_trained(position, epoch, batch_idx)
+            found = self._find_recorded(position, epoch, batch_idx)
             if found and found.layout == layout:
                 return found
         if ranks in (None, layout.world_size):
@@ -92,7 +94,7 @@ class Lookup:
             for batch in paces[known - 1].batches_of(step):
                 if count := starts.count_until(batch, attrgetter("batch")):
                     start = starts[count - 1]
-                    found.append(_find_in_segment(start, position, batch - start.batch))
+                    found.append(self._find_in_segment(start, position, batch - start.batch))
         if not found:
             raise SamplingError(
                 f"global_step: {step:,} is not in the history, because the run went back to an "
@@ -116,12 +118,7 @@ class Lookup:
             if source is None:
                 gone.append(f"sources.{name}")
                 continue
-            if found.exclusions is not None:
-                source = source.excluding(unpacked_rows(found.exclusions.get(name, "")))
-                if not found.layout.buckets:
-                    # Replacements are chosen by length only under bucketing.
-                    source.lengths = None
-            sources[number] = source
+            sources[number] = _with_replacements_of(found, source)
         if gone:
             raise SamplingError(
                 f"{listing(gone)}: has changed or gone since this step, and the rows of a "
@@ -129,6 +126,30 @@ class Lookup:
                 "from before that change, under its own config."
             )
         return next(tasks(batcher, sources, Position(found.cursor), rank, steps)), sources
+
+    def _find_recorded(self, position: Position, epoch: int, batch_idx: int) -> Found | None:
+        """Find a batch in a position's timeline, if that has it.
+
+        After a resume with a larger batch size an index may have run twice. The later one counts.
+        """
+        for start, batches in reversed(position.timeline.in_epoch(epoch, position.batch)):
+            if 0 <= batch_idx - start.batch_idx < batches:
+                return self._find_in_segment(start, position, batch_idx - start.batch_idx)
+        return None
+
+    def _find_in_segment(self, start: SegmentStart, position: Position, steps: int) -> Found:
+        """Find the batch that comes some steps after the start of an epoch segment."""
+        history, batch_idx = position.cursor.history, start.batch_idx + steps
+        if start.is_ambiguous(history):
+            raise SamplingError(
+                f"batch_idx: step {batch_idx:,} of epoch {start.epoch} cannot be looked up. The "
+                "run was resumed and changed within one bucketing window, and its checkpoint, "
+                "which an older release wrote, does not say which of the two came first. Look "
+                "ahead from a checkpoint before this step, under the config that the step ran with."
+            )
+        layout, batch = Layout.from_plain(start.layout), start.batch + steps
+        exclusions, is_past = position.timeline.exclusions_at(batch), batch < self._position.batch
+        return Found(layout, start.cursor(history), steps, batch_idx, exclusions, is_past)
 
     def _format_1_layout(self, position: Position, epoch: int, batch_idx: int) -> Layout | None:
         """Return the layout of a batch that ran under format 1, before the timeline's first."""
@@ -167,6 +188,22 @@ class Lookup:
         return None
 
 
+def _with_replacements_of(found: Found, source: Source) -> Source:
+    """Return a source that replaces excluded and bad rows as it did at a batch."""
+    if found.exclusions is None:
+        return source
+    source = source.excluding(unpacked_rows(found.exclusions.get(source.name, "")))
+    if not found.layout.buckets:
+        # Replacements are chosen by length only under bucketing.
+        source.lengths = None
+    if found.is_past:
+        # Beyond the last draw that it has seen, the log expects a bad row to fail again. Buckets
+        # and other ranks give later draws early, so here it must go by its records alone.
+        log = replace(source.bad_rows.ledger, reached=(found.cursor.epoch + 1, 0))
+        source.bad_rows = source.bad_rows._replace(ledger=log)
+    return source
+
+
 def _refuse_skipped(position: Position, epoch: int, batch_idx: int) -> None:
     """Raise if a batch is among those that the run passes over."""
     for gap in position.timeline.gaps:
@@ -176,29 +213,3 @@ def _refuse_skipped(position: Position, epoch: int, batch_idx: int) -> None:
                 f"passes over, {gap.batch_idx:,} to {gap.batch_idx + gap.batches - 1:,}. To "
                 "see it, look from an earlier checkpoint, without the skip."
             )
-
-
-def _find_trained(position: Position, epoch: int, batch_idx: int) -> Found | None:
-    """Find a batch in the timeline, if the run has had it.
-
-    After a resume with a larger batch size an index may have run twice, and the later one counts.
-    """
-    for start, batches in reversed(position.timeline.in_epoch(epoch, position.batch)):
-        if 0 <= batch_idx - start.batch_idx < batches:
-            return _find_in_segment(start, position, batch_idx - start.batch_idx)
-    return None
-
-
-def _find_in_segment(start: SegmentStart, position: Position, steps: int) -> Found:
-    """Find the batch that came some steps after the start of an epoch segment."""
-    history, batch_idx = position.cursor.history, start.batch_idx + steps
-    if start.is_ambiguous(history):
-        raise SamplingError(
-            f"batch_idx: step {batch_idx:,} of epoch {start.epoch} cannot be looked up. The run "
-            "was resumed and changed within one bucketing window, and its checkpoint, which an "
-            "older release wrote, does not say which of the two came first. Look ahead from a "
-            "checkpoint before this step, under the config that the step ran with."
-        )
-    exclusions = position.timeline.exclusions_at(start.batch + steps)
-    layout = Layout.from_plain(start.layout)
-    return Found(layout, start.cursor(history), steps, batch_idx, exclusions)

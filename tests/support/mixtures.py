@@ -46,9 +46,9 @@ class Source:
     options: dict
     is_stream: bool
     starts: dict[str, int] = field(default_factory=dict)
-    """By the name of each file, the number of its first row."""
+    """The number of each file's first row, by the file's name."""
     part: str | None = None
-    """For a partition, which shares all else with its whole."""
+    """A partition's value in the column `part`. It shares all other fields with its parent."""
 
     def __repr__(self):
         options = {key: value for key, value in self.options.items() if key != "dataset"}
@@ -72,12 +72,14 @@ class Case:
     options: dict = field(default_factory=dict)
     layouts: list[Layout] = field(default_factory=list)
     stops: list[int] = field(default_factory=list)
-    """The steps that each layout but the last runs for."""
+    """The number of steps that each layout but the last runs for."""
 
     @property
-    def wholes(self):
+    def parents(self):
         """The sources as the config has them."""
-        return {whole_of(name): replace(source, part=None) for name, source in self.sources.items()}
+        return {
+            parent_of(name): replace(source, part=None) for name, source in self.sources.items()
+        }
 
     @property
     def packing(self):
@@ -88,7 +90,7 @@ class Case:
         return self.options.get("batching") == "per_source"
 
     def module(self, layout, **changes):
-        sources = {name: source.options for name, source in self.wholes.items()}
+        sources = {name: source.options for name, source in self.parents.items()}
         options = self.options | {"num_workers": layout.workers} | changes
         return SamplingDataModule(sources, layout.batch_size, **options)
 
@@ -96,7 +98,7 @@ class Case:
         return layout.ranks * (layout.batch_size if self.options["drop_last"] else 1)
 
     def with_lanes(self, *layouts):
-        """The streams that may have several lanes on one of these layouts."""
+        """Return the streams that may have several lanes on one of these layouts."""
         return {
             name
             for name, source in self.sources.items()
@@ -107,7 +109,7 @@ class Case:
         }
 
 
-def whole_of(name):
+def parent_of(name):
     return name.partition("/")[0]
 
 
@@ -158,7 +160,7 @@ def all_unpacked(columns):
 
 
 def noisy(sample):
-    """Adds a random number, which `samples_of` takes out again."""
+    """Add a random number to a sample, which `samples_of` takes out again."""
     noise = random.randrange(1, 10**6) + int(torch.randint(10**6, ()))
     if isinstance(sample, dict):
         return sample | {"noise": noise}
@@ -166,7 +168,7 @@ def noisy(sample):
 
 
 def new_rows(case, rng, count):
-    """No letter comes twice in a text, so a row and a token name one place in the data."""
+    """Return rows whose texts repeat no letter, so that a row and a token name one place."""
     texts = ("".join(rng.sample(string.ascii_letters, rng.randint(2, 30))) for _ in range(count))
     first = 1000 * len(case.sources)
     return [
@@ -249,7 +251,7 @@ def packing(case, rng):
 
 @feature
 def amounts(case, rng):
-    """Weights, or else budgets."""
+    """Give every source a weight, or else a budget."""
     if is_weighted := rng.random() < 0.5:
         case.options["epoch_size"] = rng.randint(36, 70)
     for source in case.sources.values():
@@ -263,7 +265,7 @@ def amounts(case, rng):
 
 @feature
 def schedule(case, rng):
-    """Stages start in different epochs, and the last draws on every source."""
+    """Add stages that start in different epochs. The last one draws on every source."""
     if not (size := case.options.get("epoch_size")) or rng.random() < 0.4:
         return
     names, stages = list(case.sources), []
@@ -284,7 +286,7 @@ def batching(case, rng):
 
 @feature
 def layouts(case, rng):
-    """Under `drop_last` a global batch has at most 6 samples, which every epoch can fill."""
+    """Choose layouts. Under `drop_last` a step has at most 6 samples, which any epoch can fill."""
     workers = [0, 1, 2, 2] if rng.random() < 0.35 else [0]
     for number in range(rng.randint(3, 4)):
         ranks = 2 - number % 2 if case.has_real_ranks else rng.randint(1, 3)
@@ -418,7 +420,7 @@ class Run(NamedTuple):
     layouts: list[Layout]
     steps: list[Step]
     states: list[dict]
-    """Each rank's, at the end."""
+    """Each rank's state at the end."""
 
     def samples(self, epoch=None, source=None):
         chosen = flat(step.samples for step in self.steps if epoch in (None, step.epoch))
@@ -426,7 +428,7 @@ class Run(NamedTuple):
 
 
 def samples_of(case, batch, origin):
-    """Without an evaluation's fillers."""
+    """Return the samples of a batch, or none if the batch is an evaluation's filler."""
     if any(origin.is_filler):
         return []
     rows = [
@@ -449,7 +451,7 @@ def samples_of(case, batch, origin):
 
 
 def resumed(case, layout, rank, state, epochs=EPOCHS, **changes):
-    """A fresh module's loader, and its batches as (epoch, samples)."""
+    """Return the loader of a new module that goes on from a state, and its (epoch, samples)."""
     data = case.module(layout, **changes)
     if state and case.seed % 2:
         data.load_state_dict(state)
@@ -480,7 +482,7 @@ def _on_real_rank(case, layout, *arguments):
 
 
 def run(case, layouts, stops=(), **changes):
-    """Each layout goes on from the state of the one before."""
+    """Run a case on each layout in turn, from the state that the one before has left."""
     steps, states = [], [None]
     for number, (layout, stop) in enumerate(zip(layouts, [*stops, None], strict=True)):
         states = [states[(case.seed + number) % len(states)]] * layout.ranks
@@ -508,7 +510,7 @@ class Runs:
 
     @cached_property
     def plain(self):
-        """One reader, which leaves nothing out."""
+        """A run with one reader, which leaves nothing out."""
         return run(self.case, [Layout(batch_size=5)], drop_last=False)
 
     @cached_property
@@ -517,17 +519,17 @@ class Runs:
 
     @cached_property
     def chained(self):
-        """Resumed on the layout of the unbroken run."""
+        """A run that is resumed on the layout of the unbroken one."""
         return run(self.case, [self.layout] * len(self.case.layouts), self.case.stops)
 
     @cached_property
     def moved(self):
-        """Resumed on other layouts."""
+        """A run that is resumed on other layouts."""
         return run(self.case, self.case.layouts, self.case.stops)
 
     @cached_property
     def held_out(self):
-        """By option, the samples that all ranks evaluate."""
+        """The samples that all ranks evaluate, under `val_split` and under `test_split`."""
         data, ranks = self.case.module(self.layout, num_workers=0), self.layout.ranks
         makers, result = {"val_split": data.val_dataloader, "test_split": data.test_dataloader}, {}
         for option, make in makers.items():
@@ -550,7 +552,7 @@ def units_in(samples):
 
 
 def shared_out(total, weights):
-    """By largest remainder. A tie goes to the name that sorts first."""
+    """Share a total out by largest remainder. A tie goes to the name that sorts first."""
     exact = {name: Fraction(total * w, sum(weights.values())) for name, w in weights.items()}
     counts = Counter({name: math.floor(share) for name, share in exact.items()})
     by_remainder = sorted(exact, key=lambda name: (-(exact[name] % 1), name))
@@ -558,7 +560,10 @@ def shared_out(total, weights):
 
 
 class Oracle:
-    """It is told which rows were held out, and how many samples `best_fit` makes."""
+    """What the docs promise of a case.
+
+    It takes two things from the library: the held-out rows, and the samples that `best_fit` makes.
+    """
 
     def __init__(self, case, held_out):
         self.case, self._held_out = case, flat(held_out.values())
@@ -571,7 +576,7 @@ class Oracle:
         return Counter((row, value) for row in rows for value in self.values(name, row))
 
     def held_out_counts(self, source, option, left):
-        """Those that will do for a whole source, once there are only so many rows `left`."""
+        """Return the sizes that a source's hold-out may have, when this many rows are `left`."""
         is_fold = option == "val_split" and "folds" in source.options
         asked = source.options.get(option, 0)
         if isinstance(asked, str):
@@ -586,7 +591,7 @@ class Oracle:
         return set(self.case.sources[name].kept) - rows_in(self._held_out, name)
 
     def size(self, name):
-        """The samples in one pass over a sized source."""
+        """Return the number of samples in one pass over a sized source."""
         if self.case.packing == "best_fit":
             return self._figures["sources"][name]["available_samples"]
         lengths = [len(self.values(name, row)) for row in self.training_rows(name)]
@@ -595,26 +600,26 @@ class Oracle:
         return sum(math.ceil(length / MAX_LENGTH) for length in lengths)
 
     def budget(self, name):
-        source = self.case.wholes[name]
+        source = self.case.parents[name]
         most = source.options.get("max_samples", math.inf)
         fraction = Fraction(str(source.options.get("fraction", 1)))
-        sizes = (self.size(own) for own in self.case.sources if whole_of(own) == name)
+        sizes = (self.size(own) for own in self.case.sources if parent_of(own) == name)
         return most if source.is_stream else min(math.floor(sum(sizes) * fraction), most)
 
     def stages(self, epoch):
-        """The counts by source in each stage that an epoch touches."""
-        stages = self._stages_of_wholes(epoch)
-        for counts, (name, source) in product(stages, self.case.wholes.items()):
+        """Return the counts by source in each stage that an epoch touches."""
+        stages = self._stages_of_parents(epoch)
+        for counts, (name, source) in product(stages, self.case.parents.items()):
             for weights in source.options.get("partition_weights", {}).values():
                 parts = {f"{name}/{part}": weight for part, weight in weights.items()}
                 counts += shared_out(counts.pop(name, 0), parts)
         return stages
 
-    def _stages_of_wholes(self, epoch):
+    def _stages_of_parents(self, epoch):
         case = self.case
         if not (size := case.options.get("epoch_size")):
-            return [Counter({name: self.budget(name) for name in case.wholes})]
-        weights = {name: source.options["weight"] for name, source in case.wholes.items()}
+            return [Counter({name: self.budget(name) for name in case.parents})]
+        weights = {name: source.options["weight"] for name, source in case.parents.items()}
         by_start = {epoch * size: weights}
         for stage in case.options.get("schedule", []):
             start = stage.get("from_sample") or stage["from_epoch"] * size
@@ -626,16 +631,16 @@ class Oracle:
     def counts(self, epoch):
         return sum(self.stages(epoch), Counter())
 
-    def stretches(self, epoch):
-        """The lengths that are cut into global batches, each with its own short last one."""
+    def lengths_to_cut(self, epoch):
+        """Return the lengths that are cut into global batches, each with a short last one."""
         if self.case.is_per_source:
             return flat(stage.values() for stage in self.stages(epoch))
         return [self.counts(epoch).total()]
 
     def batch_sizes(self, epoch, layout):
-        """Those of an epoch's global batches, sorted."""
+        """Return the sizes of an epoch's global batches, sorted."""
         whole = layout.ranks * layout.batch_size
-        sizes = flat([whole] * (n // whole) + [n % whole] for n in self.stretches(epoch))
+        sizes = flat([whole] * (n // whole) + [n % whole] for n in self.lengths_to_cut(epoch))
         return sorted(size for size in sizes if size >= self.case.smallest_batch(layout))
 
     @cached_property

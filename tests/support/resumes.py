@@ -45,8 +45,8 @@ class Config:
 
     @property
     def sized(self):
-        wholes = self.case.wholes
-        return {name: each for name, each in self.sources.items() if not wholes[name].is_stream}
+        parents = self.case.parents
+        return {name: each for name, each in self.sources.items() if not parents[name].is_stream}
 
     @property
     def has_quotas(self):
@@ -224,7 +224,7 @@ def draw_chain(seed, folder):
     rng = random.Random(f"{seed} chain")
     # A stream's steps cannot be looked up, so few chains have one.
     case = draw(seed, folder, may_stream=rng.random() < 0.15)
-    sources = {name: dict(source.options) for name, source in case.wholes.items()}
+    sources = {name: dict(source.options) for name, source in case.parents.items()}
     config = Config(case, sources, case.options, Layout(1, 4), may_fail=rng.random() < 0.3)
     chain = []
     for steps in [*rng.choices([0, 0, 1, 2, 3, 5, 9], k=rng.randint(2, 6)), 12]:
