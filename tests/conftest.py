@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -24,6 +25,12 @@ multiprocessing.set_start_method("fork", force=True)
 import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_finish():
+    # A full collection would spend half a second on the imported libraries, and the Hugging Face
+    # Trainer asks for one in each call of `train`.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

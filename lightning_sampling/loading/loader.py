@@ -62,7 +62,6 @@ class SamplingLoader(DataLoader[Any]):
     read_ahead: ReadAheadQueue | None = None
     """A wrapper that reads ahead sets this before each iteration."""
     _iterations_begun = 0
-    _stop_persistent_workers: Callable[[], Any] | None = None
 
     def __init__(
         self,
@@ -83,6 +82,7 @@ class SamplingLoader(DataLoader[Any]):
         min_steps = 4 if has_streams and may_chunk else 1
         max_steps = MOST_STEPS if may_chunk else 1
         self._chunks = Bundles(max(config.num_workers, 1), min_steps, max_steps)
+        self._persistent_guard = _WorkerGuard()
         super().__init__(
             dataset,
             batch_size=None,
@@ -119,12 +119,14 @@ class SamplingLoader(DataLoader[Any]):
         iteration = self._iterations_begun = self._iterations_begun + 1
         self._seed_workers()
         record = self._make_recorder(feed)
-        rounds, is_stale = Rounds(self._chunks, super().__iter__), True
+        guard = self._persistent_guard if self.persistent_workers else _WorkerGuard()
+        start_workers = partial(self._start_workers, guard)
+        rounds, is_stale = Rounds(self._chunks, start_workers), True
         while is_stale:
             tasks = feed.remaining_tasks()
             if self.dataset.admit(feed.sources, self.config):
                 # A source was turned on, and the workers that are running do not have it.
-                rounds, self._iterator = Rounds(self._chunks, super().__iter__), None
+                rounds, self._iterator = Rounds(self._chunks, start_workers), None
             is_stale = False
             for task, (batch, receipts, failures) in self._read(tasks, rounds, feed.turn):
                 if read_ahead is None:
@@ -152,6 +154,12 @@ class SamplingLoader(DataLoader[Any]):
         assert self.generator is not None
         key = make_key(self.config.seed, "workers", sampler.epoch, sampler.rank)
         self.generator.manual_seed(key)
+
+    def _start_workers(self, guard: "_WorkerGuard") -> Iterator[Any]:
+        iterator = super().__iter__()
+        if self.num_workers:
+            guard.watch(iterator)
+        return iterator
 
     def _read(self, tasks: Iterator[Task], rounds: Rounds, turn: int) -> Iterator[tuple[Task, Any]]:
         """Return each task with its result, which the workers read if there are any."""
@@ -192,18 +200,27 @@ class SamplingLoader(DataLoader[Any]):
     def _auto_collation(self) -> bool:
         return False
 
-    def _get_iterator(self) -> Any:
-        """Start workers. Persistent ones are stopped when this loader goes or starts others."""
-        if self._stop_persistent_workers:
-            self._stop_persistent_workers()
-        iterator = super()._get_iterator()
-        if self.persistent_workers:
-            # If the iterator were collected in a cycle with this loader, its queues would close
-            # first, and PyTorch would wait 5 seconds for each worker. The finalizer keeps it out.
-            finalizer = weakref.finalize(self, _stop_workers, iterator, os.getpid())
-            finalizer.atexit = False
-            self._stop_persistent_workers = finalizer
-        return iterator
+
+class _WorkerGuard:
+    """Stops the workers of a `DataLoader` iterator when this object is collected.
+
+    If the iterator were itself collected as part of a reference cycle, its queues would close
+    first. The workers would never hear that they are to stop, and PyTorch would wait 5 seconds for
+    each. The finalizer holds the iterator, which keeps it out of any such cycle.
+    """
+
+    def __init__(self) -> None:
+        self._finalizer: weakref.finalize[..., _WorkerGuard] | None = None
+        self._iterator_id: int | None = None
+
+    def watch(self, iterator: Any) -> None:
+        """Take charge of an iterator, and stop the workers of the one before it."""
+        if id(iterator) == self._iterator_id:
+            return
+        if self._finalizer:
+            self._finalizer()
+        self._finalizer = weakref.finalize(self, _stop_workers, iterator, os.getpid())
+        self._finalizer.atexit, self._iterator_id = False, id(iterator)
 
 
 def _stop_workers(iterator: Any, parent_pid: int) -> None:

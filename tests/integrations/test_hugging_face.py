@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+import transformers.trainer  # Imported now, its objects are among those that conftest.py freezes.
 from accelerate.state import AcceleratorState, GradientState
 
 from lightning_sampling import SamplingDataModule, SamplingError

@@ -1,5 +1,8 @@
 """Plain loops, Accelerate's among them, and the calls that they make."""
 
+import gc
+import multiprocessing
+import time
 from itertools import chain, islice
 
 import pytest
@@ -57,6 +60,19 @@ def test_a_prepared_loader_goes_on_after_a_break(workers):
     loader, plain = Accelerator(cpu=True).prepare(new()), new()
     next(iter(loader))
     assert flat(ids(islice(loader, 3)) for _ in range(8)) == ids(plain) + ids(plain)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_workers_of_an_iteration_that_is_left_in_a_cycle_end_by_themselves(persistent):
+    before = set(multiprocessing.active_children())
+    cycle = [iter(quarter(num_workers=2, persistent_workers=persistent).train_dataloader())]
+    next(cycle[0]), cycle.append(cycle)
+    workers = set(multiprocessing.active_children()) - before
+    del cycle
+    started = time.monotonic()
+    gc.collect()
+    # PyTorch waits 5 seconds for a worker that has not heard from its loader.
+    assert time.monotonic() - started < 9 and [worker.exitcode for worker in workers] == [0, 0]
 
 
 @pytest.mark.parametrize(("epoch", "problem"), [(-1, "too small"), (1.5, "not a whole number")])

@@ -14,7 +14,7 @@ from lightning.pytorch.strategies import FSDPStrategy
 from lightning_sampling import SamplingDataModule, SamplingError
 
 from support.data import Numbers, batches, drawn, flat, numbered, write_jsonl
-from support.ranks import finish, free_port, fsdp2, on_ranks, run, start
+from support.ranks import finish, free_port, fsdp2, in_process, on_ranks, run, start
 from support.training import Evaluator, Recorder, check_every_resume, fit, trainer, weights
 
 pytestmark = pytest.mark.slow
@@ -182,7 +182,7 @@ def train_until_killed():
 
 
 def test_a_killed_process_resumes_from_its_last_checkpoint():
-    run("-c", "import test_ranks; test_ranks.train_until_killed()", fails=True)
+    assert in_process(train_until_killed) == -signal.SIGKILL
     resumed, whole = (
         fit(mixture(), ckpt_path="last.ckpt", max_epochs=2),
         fit(mixture(), max_epochs=2),

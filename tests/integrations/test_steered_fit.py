@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -14,7 +14,7 @@ from lightning_sampling.checkpoint import agreement
 
 from support.data import Numbers, flat, numbered, rows_of, write_shards
 from support.ranks import on_ranks
-from support.training import ListLogger, Recorder, check_every_resume, fit, trainer
+from support.training import ListLogger, Recorder, SaveEveryBatch, check_every_resume, fit, trainer
 
 ONLY_A, ONLY_B = {"a": 1, "b": 0}, {"a": 0, "b": 1}
 RESUMED = "ignore:You're resuming from a checkpoint"
@@ -83,7 +83,12 @@ def recalled(data, path):
     return data
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@cache
+def unsteered_steps():
+    return fit(two({"val_split": 4}), max_epochs=2).steps
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("hook", "call", "batches_before"),
     [
@@ -105,14 +110,14 @@ def test_a_reweight_starts_with_the_next_batch_from_any_hook(hook, call, batches
     data, calls = two({"val_split": 4}, num_workers=workers), iter(range(1, 99))
     steer = LambdaCallback(**{hook: lambda *_, **__: next(calls) == call and data.reweight(ONLY_B)})
     steps = fit(data, callbacks=[steer], max_epochs=2, val_check_interval=3).steps
-    unsteered = fit(two({"val_split": 4}), max_epochs=2).steps
-    assert rows(steps[:batches_before]) == rows(unsteered[:batches_before])
+    assert rows(steps[:batches_before]) == rows(unsteered_steps()[:batches_before])
     assert names(steps[batches_before:]) == {"b": 4 * (12 - batches_before)}
     assert len(set(rows_of(flat(rows(steps)), "b")[:30])) == min(names(steps)["b"], 30)
     assert data.weights == ONLY_B
     assert_known(data, steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "options"),
     [
@@ -121,7 +126,7 @@ def test_a_reweight_starts_with_the_next_batch_from_any_hook(hook, call, batches
         (two, {"limit_train_batches": 5}),
         (partial(two, batching="per_source"), {}),
         (with_stream, {}),
-        pytest.param(partial(with_stream, num_workers=2), {}, marks=pytest.mark.slow),
+        (partial(with_stream, num_workers=2), {}),
     ],
 )
 def test_every_resume_of_a_run_with_every_kind_of_change(make, options):
@@ -133,12 +138,17 @@ def test_every_resume_of_a_run_with_every_kind_of_change(make, options):
         assert_known(recalled(make(batch_size=7), f"after-{len(steps)}.ckpt"), steps)
 
 
+@cache
+def unskipped_steps(make, accumulation):
+    return fit(make(), max_steps=16, accumulate_grad_batches=accumulation).steps
+
+
 @pytest.mark.parametrize("accumulation", [1, 2, 4])
 @pytest.mark.parametrize(("at", "count"), [(0, 1), (1, 1), (2, 1), (3, 2), (1, 7), (5, 1), (6, 6)])
 @pytest.mark.parametrize("make", [two, with_stream])
 def test_a_skip_gives_step_n_what_a_later_step_would_have_held(make, at, count, accumulation):
     options = {"accumulate_grad_batches": accumulation}
-    whole = fit(make(), max_steps=9 + count, **options).steps
+    whole = [step for step in unskipped_steps(make, accumulation) if step["at"][2] < 9 + count]
     data = make(skip=[{"at_step": at, "steps": count}])
     foreseen = make is two and accumulation == 1 and pairs(data.origin_at_step(at))
     steps = fit(data, max_steps=9, **options).steps
@@ -169,7 +179,7 @@ def test_a_skip_is_added_on_resume_and_made_once():
 
 @pytest.mark.parametrize("start", [{"from_step": 8}, {"from_sample": 32}])
 def test_a_stage_that_is_added_after_the_checkpoint_moves_nothing_before_it(start):
-    whole = check_every_resume(two)
+    whole = fit(two(), callbacks=[SaveEveryBatch()], max_epochs=2).steps
     data = two(schedule=[start | {"weights": ONLY_B}])
     steps = fit(data, ckpt_path="after-3.ckpt", max_epochs=3).steps
     assert rows(steps[:5]) == rows(whole[3:8])

@@ -1,6 +1,7 @@
 """Run a function on real ranks, each a process of its own."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -20,7 +21,7 @@ from support.data import ROOT
 
 # Importing Lightning takes seconds, so ranks are forked from a server that has done it once.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["lightning_sampling", "torch.distributed.fsdp", "pytest"])
+_CONTEXT.set_forkserver_preload(["lightning_sampling", "torch.distributed.checkpoint", "torch.distributed.fsdp", "pytest"])
 
 
 def free_port():
@@ -67,6 +68,7 @@ def on_ranks(size, function, *arguments, timeout=200):
 
 def _rank(environment, path, function, arguments):
     os.environ.update(environment)
+    gc.freeze()  # As conftest.py does.
     multiprocessing.set_start_method("fork", force=True)
     try:
         Path(path).write_bytes(pickle.dumps(function(*arguments)))
@@ -76,6 +78,22 @@ def _rank(environment, path, function, arguments):
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
+
+
+def in_process(function, *arguments, timeout=200):
+    """Run a function in a process that is no rank, and return that process's exit code."""
+    process = _CONTEXT.Process(target=_alone, args=(dict(os.environ), function, arguments))
+    process.start()
+    process.join(timeout)
+    exit_code = process.exitcode
+    process.kill()
+    assert exit_code is not None, f"the process hung for {timeout} s"
+    return exit_code
+
+
+def _alone(environment, function, arguments):
+    os.environ.update(environment)
+    function(*arguments)
 
 
 def start(*arguments, program=sys.executable, **environment):

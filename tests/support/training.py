@@ -1,13 +1,21 @@
 """A real Trainer, a model that records what it is fed, and the every-step resume check."""
 
+from functools import cache
 from pathlib import Path
 
+import lightning.pytorch
+import pytorch_lightning
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 
 from lightning_sampling import SourceMean
 from lightning_sampling.integrations.namespaces import Callback
+
+# Each new Trainer would search all installed packages for callbacks, a fifth of a short `fit`.
+for namespace in (lightning.pytorch, pytorch_lightning):
+    connector = namespace.trainer.connectors.callback_connector
+    connector._load_external_callbacks = cache(connector._load_external_callbacks)
 
 
 class Recording:
