@@ -24,7 +24,7 @@ class AccelerateAdapter:
     def __init__(
         self, accelerator: Any, loader: SamplingLoader, moves_batches: bool | None
     ) -> None:
-        self._accelerator = accelerator
+        self._accelerator, self._has_skips = accelerator, bool(loader.config.skip)
         self._moves_batches = moves_batches
         if moves_batches is None:
             self._moves_batches = accelerator.device_placement
@@ -48,8 +48,9 @@ class AccelerateAdapter:
         `load_state` restores that count, but not the gradients that it had counted.
         """
         accelerator = self._accelerator
-        if accelerator.gradient_state.sync_with_dataloader:
-            # After a change of batch size, the first step is short, so that later ones are aligned.
+        if self._has_skips:
+            # A skip takes steps to be aligned with the epoch's start. After a change of batch size,
+            # the first step is therefore short, as it is under Lightning.
             accelerator.step = batch_idx
         else:
             accelerator.step -= accelerator.step % self.batches_per_step

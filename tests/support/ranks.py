@@ -21,7 +21,9 @@ from support.data import ROOT
 
 # Importing Lightning takes seconds, so ranks are forked from a server that has done it once.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["lightning_sampling", "torch.distributed.checkpoint", "torch.distributed.fsdp", "pytest"])
+_CONTEXT.set_forkserver_preload(
+    ["lightning_sampling", "torch.distributed.checkpoint", "torch.distributed.fsdp", "pytest"]
+)
 
 
 def free_port():
