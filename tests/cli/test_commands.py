@@ -1,6 +1,7 @@
 """The commands and the Hydra configs, as a user runs them."""
 
 import csv
+import functools
 import io
 import json
 import re
@@ -17,12 +18,23 @@ from tqdm import tqdm
 
 from lightning_sampling import prepare, preview, train
 from lightning_sampling.cli.command import CONF
+from lightning_sampling.demo.data import library_code
 from lightning_sampling.storage import cache
 
 from support.data import ROOT, write_jsonl
 from support.ranks import on_ranks, run
 
 SHORT = "trainer.max_epochs=1", "trainer.limit_train_batches=3", "trainer.enable_progress_bar=false"
+SMALL = "model.width=8", "model.layers=1", "model.heads=1"
+
+
+cached_library_code = functools.cache(library_code)
+
+
+@pytest.fixture(autouse=True)
+def parse_the_library_once(monkeypatch):
+    """Parsing the demo's code would otherwise be a third of the time of each command."""
+    monkeypatch.setattr("lightning_sampling.demo.data.library_code", cached_library_code)
 
 
 @pytest.fixture
@@ -129,7 +141,7 @@ def test_the_adaptive_experiment_logs_its_shares(command):
 
 @pytest.mark.slow
 def test_a_sweep_gives_each_job_its_own_ranks():
-    sweep = "trainer=ddp,fsdp", "data.sources.code.max_samples=96", *SHORT, "--multirun"
+    sweep = "trainer=ddp,fsdp", "data.sources.code.max_samples=96", *SHORT, *SMALL, "--multirun"
     output = run("-m", "lightning_sampling.train", *sweep)
     assert output.count("on 2 ranks") == output.count("val_loss") == 2
     whole, sharded = sorted(Path("multirun").rglob("*.ckpt"))
@@ -224,7 +236,7 @@ def test_the_loss_spike_routine_of_the_docs(command):
         options = f"trainer.max_steps={steps}", "trainer.enable_progress_bar=false"
         saver = "{_target_:lightning.pytorch.callbacks.ModelCheckpoint,every_n_train_steps:1}"
         more = f"+trainer.callbacks=[{saver}]", f"hydra.run.dir={name}", "data.batch_size=2"
-        command(train, *options, *more, "trainer.limit_val_batches=0", *overrides)
+        command(train, *options, *more, *SMALL, "trainer.limit_val_batches=0", *overrides)
         next(Path(name).rglob("*.ckpt")).rename(f"{name}.ckpt")
 
     def rows(step, name, *overrides):
@@ -249,7 +261,7 @@ def train_in_this_process(*overrides):
     shared = "trainer.max_epochs=2", "data.epoch_size=42", "trainer.enable_progress_bar=false"
     shared += "++trainer.log_every_n_steps=1", "seed=5", "++data.sources.code.max_val_samples=9"
     shared += ("++data.sources.prose.max_val_samples=20",)
-    sys.argv = ["train", *shared, *overrides]
+    sys.argv = ["train", *shared, *SMALL, *overrides]
     train.main()
 
 
