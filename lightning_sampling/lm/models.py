@@ -25,7 +25,7 @@ def check_packing(model: Callable[..., Any], *, varlen: bool | str = "auto") -> 
     every rank must call it. The model's weights and mode stay as they are.
 
     Args:
-        model: A transformers model, or anything that _accepts a batch's keys, or those of them that
+        model: A transformers model, or anything that takes a batch's keys, or those of them that
             it names, and gives `[rows, length, ...]` logits, alone or first in its output.
         varlen: As `lm.varlen`. `auto` adds the keys that it would add under a Trainer.
     """

@@ -358,7 +358,7 @@ def test_schemas_get_the_templates_shape_or_are_counted(tools):
             assert "1 row has tool schemas" in str(module([row], template(head=head)).preview())
 
 
-def test_a_streams_notes_are_warned_of_once_and_counted_with_workers(caplog):
+def test_a_streams_warnings_are_shown_once_and_counted_with_workers(caplog):
     rows = [TWO] * 30 + [chat(user(), assistant(reasoning_content="T"))] * 3
     source = {"path": write_jsonl("rows.jsonl", rows), "streaming": True, "max_samples": 33}
     options = {"num_workers": 2, "batch_size": 3, "shuffle": True}

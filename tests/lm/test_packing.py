@@ -31,10 +31,10 @@ def module(rows, lm, source=None, **options):
 
 def whole_batch(rows, **lm):
     data = module(rows, lm, batch_size=999, shuffle=False)
-    return next(iter(data.train_dataloader())), tally(data)
+    return next(iter(data.train_dataloader())), stats_of(data)
 
 
-def tally(data, part="train"):
+def stats_of(data, part="train"):
     return data.preview().to_dict()["sources"]["s"]["lm"][part]
 
 
@@ -127,7 +127,7 @@ def test_every_token_is_trained_on_masked_or_counted(packing, overflow):
             at = kept.index(tokens[0])
             assert tokens == kept[at : at + len(tokens)]
             assert packing == "concat" or overflow == "split" or tokens == kept
-        seen, figures = flat(tokens for _, tokens in found), tally(data)
+        seen, figures = flat(tokens for _, tokens in found), stats_of(data)
         lost = figures["truncated_tokens"] + figures["dropped_tokens"] + figures["tail_tokens"]
         assert len(set(seen)) == len(seen) == figures["tokens"] - lost
         assert figures["tokens"] == sum(len(row["input_ids"]) for row in rows)
@@ -148,8 +148,8 @@ def test_documents_get_new_neighbours_in_the_same_number_of_rows(packing, length
         rows = epoch_pieces(data, epoch)
         tokens = [token for row in rows for _, piece in row for token in piece]
         assert (
-            len(rows) == tally(data)["rows"]
-            and len(set(tokens)) == len(tokens) == tally(data)["kept_tokens"]
+            len(rows) == stats_of(data)["rows"]
+            and len(set(tokens)) == len(tokens) == stats_of(data)["kept_tokens"]
         )
         neighbours.append(
             {pair for row in rows for pair in combinations(sorted(n for n, _ in row), 2)}
@@ -258,7 +258,7 @@ def test_a_pair_stays_whole_and_both_answers_see_one_prompt(packing, overflow):
             assert len(prompts) == 1 and "" not in prompts and spans[0][0] == spans[1][0]
             assert list(map(set, answers)) == [{"C"}, {"R"}]
             pairs += 1
-    assert pairs == 60 - tally(data)["untrainable_documents"] > 45
+    assert pairs == 60 - stats_of(data)["untrainable_documents"] > 45
 
 
 def test_empty_and_untrainable_rows_are_skipped_and_counted():
@@ -343,7 +343,7 @@ def test_a_packed_stream_loses_nothing_unannounced(packing, caplog):
     tokens = [token for row in epoch_pieces(data, 0) for _, piece in row for token in piece]
     assert len(set(tokens[:222])) == len(set(tokens)) == 231 - 9
     fit(data := SamplingDataModule({"s": {**source, "max_samples": 4}}, 2, lm=lm), max_epochs=1)
-    assert "tokens truncated: 9" in caplog.text and tally(data)["truncated_tokens"] == 9
+    assert "tokens truncated: 9" in caplog.text and stats_of(data)["truncated_tokens"] == 9
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from support.ranks import run
 
 @pytest.fixture
 def rounds(monkeypatch):
-    """The tasks of each. A busy machine must not keep them short."""
+    """Record the tasks of each round. A busy machine must not keep chunks short."""
     sent, take = [], bundles._ChunkSizer.take_round
     monkeypatch.setattr(bundles, "_MAX_CHUNK_SECONDS", 1e3)
     monkeypatch.setattr(
@@ -25,7 +25,8 @@ def rounds(monkeypatch):
     return sent
 
 
-def test_bundles_change_neither_batches_nor_states_nor_a_change(rounds):
+@pytest.mark.slow
+def test_chunks_change_neither_batches_nor_states_nor_a_change(rounds):
     write_shards("set", [40] * 8, ".parquet")
 
     def run(**options):
@@ -70,7 +71,7 @@ def test_a_collate_fn_may_reuse_its_memory(rounds):
     assert ids(data.train_dataloader()) == list(range(99)) and max(map(len, rounds)) > 4
 
 
-def test_large_batches_are_not_bundled_even_if_they_begin_late(rounds):
+def test_large_batches_are_not_chunked_even_if_they_begin_late(rounds):
     large = {"dataset": Numbers(99), "weight": 0, "collate_fn": lambda _: torch.zeros(600_000)}
     data = SamplingDataModule(
         {"a": {"dataset": Numbers(999), "weight": 1}, "large": large},
@@ -128,6 +129,7 @@ def test_a_worker_survives_a_garbage_collection_between_two_results():
     assert run("-c", script, PYTHONMALLOC="debug") == "200\n"
 
 
+@pytest.mark.slow
 def test_persistent_workers_of_a_loader_in_a_cycle_end_by_themselves(monkeypatch):
     """Otherwise each is waited for until a timeout, and then terminated."""
     data = SamplingDataModule({"a": Numbers(4)}, num_workers=2, persistent_workers=True)

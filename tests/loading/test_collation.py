@@ -1,16 +1,17 @@
-"""The default collate, and the fast path that stands in for it."""
+"""The default collate gives one batch, whether a source hands over rows or columns."""
 
 import random
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
 from torch.utils.data import default_collate
 
-from lightning_sampling import SamplingDataModule, SamplingError
+from lightning_sampling import PadCollate, SamplingDataModule, SamplingError
 from lightning_sampling.loading.collate import collate
 
 from support.custom import Labelled, Pictures
@@ -41,6 +42,26 @@ def test_collate_details():
     assert collate([Labelled(torch.ones(2), 1)] * 3).image.shape == (3, 2)
     with pytest.raises(SamplingError, match=r"sources.a: .*'v' has the shapes \(1,\) and \(2,\)"):
         list(SamplingDataModule({"a": [{"v": [1]}, {"v": [1, 2]}]}, 2).train_dataloader())
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        (1, torch.int64),
+        (0.5, torch.float64),
+        ([True], torch.bool),
+        ([[0.5]], torch.float32),
+        (np.ones(2, np.uint8), torch.uint8),
+        ([np.float16(1)], torch.float16),
+        ([np.ones(2)], torch.float64),
+    ],
+    ids=repr,
+)
+def test_padding_gives_the_dtype_and_shape_of_the_default_collate(value, dtype):
+    for collate_fn in (None, PadCollate()):
+        data = SamplingDataModule({"a": [{"x": value}] * 2}, 2, collate_fn=collate_fn)
+        (batch,) = data.train_dataloader()
+        assert (batch["x"].dtype, batch["x"].shape) == (dtype, (2, *np.shape(value)))
 
 
 def test_an_image_folder_mixes_with_a_tensor_dataset():
@@ -131,7 +152,7 @@ def outcome(function, *arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("oddity", [None, "nulls", "ragged", "format", "transform", "columns"])
-def test_the_fast_path_gives_exactly_what_the_plain_path_does(oddity):
+def test_columns_give_exactly_the_batch_that_rows_do(oddity):
     fast = total = 0
     for seed in range(15):
         rng = random.Random(seed)

@@ -97,8 +97,9 @@ def test_errors(fields, message):
         batches({"path": "t.csv", "fields": fields})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [0, 1 << 20])
-def test_the_fast_path_stacks_exactly_as_the_plain_path_does(room, monkeypatch):
+def test_columns_stack_exactly_as_rows_do(room, monkeypatch):
     monkeypatch.setattr(reading, "_MOST_COPIED_BYTES", room)
     rng, fast = random.Random(0), []
     cells = {

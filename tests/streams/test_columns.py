@@ -1,3 +1,5 @@
+"""A stream gives the same batches whether it hands over columns or rows."""
+
 import datetime
 import random
 from decimal import Decimal
@@ -23,6 +25,7 @@ KINDS = [
     (pa.int64(), [-(2**63), 2**63 - 1]),
     (pa.uint32(), [0, 2**32 - 1]),
     (pa.uint64(), [1] * 50 + [2**64 - 1]),
+    (pa.float16(), [0.5, 3.0]),
     (pa.float32(), [0.1, NAN, -0.0, 3.0]),
     (pa.float64(), [0.1, float("inf"), 1e300]),
     (pa.bool_(), [True, False]),
@@ -46,7 +49,7 @@ KINDS = [
 
 
 def write_files(rng, folder):
-    """Most share their columns. One may have another type or order, or lack one."""
+    """Write Parquet files. A few have a column of another type or position, or lack one."""
     Path(folder).mkdir()
     shared = {name: rng.choice(KINDS) for name in "abcd"}
     for number in range(rng.choice([1, 3, 8])):
@@ -73,7 +76,7 @@ def exactly(value):
 
 
 def run(sources, rank=0, ranks=1, **module):
-    """Each batch with its origin, then any error, and the state."""
+    """Return each batch with its origin, and then the state or the error."""
     seen = []
     try:
         data = SamplingDataModule(sources, **module)
@@ -108,6 +111,7 @@ def streamed(path, **options):
     return {"path": path, "streaming": True, "max_samples": 2000, **options}
 
 
+@pytest.mark.slow
 def test_columns_give_the_batches_origins_states_and_errors_of_rows(monkeypatch):
     by_columns = 0
     for seed in range(25):
@@ -126,7 +130,7 @@ def test_columns_give_the_batches_origins_states_and_errors_of_rows(monkeypatch)
     assert by_columns >= 10
 
 
-@pytest.mark.parametrize(("kind", "values"), KINDS, ids=str)
+@pytest.mark.parametrize(("kind", "values"), KINDS, ids=[str(kind) for kind, _ in KINDS])
 def test_each_type_is_collated_as_its_rows_are(kind, values, monkeypatch):
     cells = pa.array(random.Random(0).choices(values, k=400), kind)
     pq.write_table(pa.table({"x": cells}), "a.parquet")

@@ -100,20 +100,17 @@ class AlignedChat:
 
     def render_prefix(self, turns: int, *, generation_prompt: bool) -> MarkedText:
         """Render only the first `turns` turns. The text is empty if the template refuses them."""
+        if not turns:
+            return MarkedText("", {})
         messages = self._marked_messages(turns)
-        text = (
-            self._template.attempt(messages, self._tools, generation_prompt=generation_prompt)
-            if turns
-            else ""
-        )
+        text = self._template.attempt(messages, self._tools, generation_prompt=generation_prompt)
         return _strip_markers(text)
 
     def render_answer_header(self, turns: int) -> MarkedText:
         """Render the first `turns` turns, and what leads up to a plain text answer after them."""
         messages = self._marked_messages(turns) + self._format.messages([ANSWER])
-        return _strip_markers(
-            self._template.attempt(messages, self._tools).rpartition(ANSWER.text)[0]
-        )
+        before_answer, _, _ = self._template.attempt(messages, self._tools).rpartition(ANSWER.text)
+        return _strip_markers(before_answer)
 
     def check_nothing_lost(self) -> set[Note]:
         """Raise if the template lost any of the conversation.
