@@ -155,7 +155,7 @@ def in_epoch(steps, epoch):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(s, marks=() if s < 2 else pytest.mark.slow) for s in SEEDS]
+    "seed", [pytest.param(s, marks=() if s == 1 else pytest.mark.slow) for s in SEEDS]
 )
 def test_random_buckets_keep_the_promises(seed):
     case = Case(seed)

@@ -216,7 +216,7 @@ def without_lanes(case, layouts, run):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(s, marks=() if s < 2 else pytest.mark.slow) for s in SEEDS]
+    "seed", [pytest.param(s, marks=() if s == 1 else pytest.mark.slow) for s in SEEDS]
 )
 def test_a_random_history_keeps_the_promises(seed, tmp_path):
     script, rng = draw_script(seed, tmp_path), random.Random(-seed)

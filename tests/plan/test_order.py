@@ -219,6 +219,7 @@ def test_nothing_is_as_long_as_the_data():
     assert batch["id"].tolist() == rows and len(held_out["id"]) == 8 and peak < 5 << 20
 
 
+@pytest.mark.slow
 def test_thousands_of_sources():
     data = SamplingDataModule({f"s{n}": Numbers(3, 3 * n) for n in range(2500)}, batch_size=500)
     assert sorted(ids(data.train_dataloader())) == list(range(7500))
