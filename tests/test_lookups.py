@@ -61,7 +61,7 @@ def may_refuse(step, config):
     return any(
         case.packing or then.sources[name].keys() & (needs_rows | {"folds"})
         for name in drawn
-        if differs(name, ["limit"])
+        if differs(name, ["limit", "shuffle_blocks"])
         or (
             "on_demand" in then.sources[name]
             and then.options["shuffle"] != config.options["shuffle"]

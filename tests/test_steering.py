@@ -301,3 +301,16 @@ def test_reweights_outlast_all_but_new_weights_in_the_config(before, after, opti
     with pytest.warns(match="The mixture changed") as caught:
         assert changed.weights == pytest.approx(shares)
     assert ("replace what reweight gave to a, b" in str(caught[0].message)) == bool(shares["b"])
+
+
+def test_quotas_replace_what_a_reweight_gave():
+    def sources(option):
+        return {name: {"dataset": range(24), option: 1} for name in "ab"}
+
+    data = SamplingDataModule(sources("weight"), 4)
+    data.reweight({"a": 5, "b": 1})
+    next(iter(data.train_dataloader()))
+    later = SamplingDataModule(sources("batch_size"), batching="quota", on_mismatch="next_epoch")
+    later.load_state_dict(data.state_dict())
+    assert later.weights == {"a": 0.5, "b": 0.5}
+    assert not any(any(later.origin.is_filler) for _ in later.train_dataloader())

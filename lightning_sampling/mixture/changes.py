@@ -105,6 +105,9 @@ def changed(
     """
     batcher, spec = plan.batcher(layout, cursor), plan.mixture.terms
     weights = {name: weight for name, weight in weights.items() if name in spec.sources}
+    if spec.batching == "quota":
+        # The quotas alone set the shares, whatever an earlier config was reweighted to.
+        weights = {}
     change = batcher.order.course.make_change(
         *cursor.point, batcher.drawn(0), spec, weights, ends_epoch=ends_epoch
     )
