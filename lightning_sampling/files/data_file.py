@@ -50,7 +50,7 @@ class DataFile:
     stream_schema: pa.Schema | None = None
     """The columns of all files of a stream, from `settle_stream_types`."""
     cell_types: Mapping[str, str] = field(default_factory=dict)
-    """The kinds of CSV columns that `settle_stream_types` has found."""
+    """The kinds of a streamed CSV file's columns, as far as `settle_stream_types` knows them."""
 
     @classmethod
     def local(cls, where: str, load: Mapping[str, Any], path: str) -> "DataFile":

@@ -84,7 +84,7 @@ def read_chunks(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chu
             rows = add_partition_to_rows(rows, file.partition)
         elif file.partition:
             rows = add_partition_to_table(rows, file)
-        if file.stream_schema is not None:
+        if not whole and file.stream_schema is not None:
             rows = conform_to_schema(rows, file.stream_schema)
         yield Chunk(rows, bookmark, texts)
 

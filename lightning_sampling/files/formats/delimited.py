@@ -66,7 +66,7 @@ def read_delimited(file: DataFile, *, whole: bool) -> Iterator[Chunk]:
         chunks = chain([first], chunks)
     else:
         chunks = _read_cells(file, layout, read_lines(file, Bookmark()))
-    kinds = types.resolve(file.cell_types)
+    kinds = types.resolve({} if whole else file.cell_types)
     for chunk in chunks:
         rows = types.convert(kinds, chunk.columns, chunk.lines)
         for index, bad_row in chunk.bad_rows.items():

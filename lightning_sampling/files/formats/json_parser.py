@@ -191,7 +191,9 @@ class _BracketCounter:
             self._ended_in_escape, position = False, position + 1
         while True:
             if self._in_string or self._depth:
-                skipped = (_STRING_BODY if self._in_string else _UP_TO_BRACKET).match(text, position)
+                skipped = (_STRING_BODY if self._in_string else _UP_TO_BRACKET).match(
+                    text, position
+                )
                 position = skipped.end() if skipped else position
             if position == len(text):
                 return None
