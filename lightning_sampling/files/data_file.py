@@ -161,27 +161,12 @@ class DataFile:
         """Turn any error inside into a `SamplingError` that names this file and a fix."""
         try:
             yield
-        except SamplingError:
-            raise
-        except compression.ArchiveError as error:
-            raise self.error(str(error)) from None
-        except FileChangedError as error:
-            raise self.error(changed_file_problem(error)) from None
-        except NoRangesError:
-            raise self.error(
-                "is on a server that does not send ranges of bytes, so each block would fetch the "
-                "whole file. Remove on_demand, or use streaming: true in its place."
-            ) from None
-        except MemoryError as error:
-            raise self.error(
-                "takes more memory to decode than there is. Look for a row far beyond "
-                "load.max_row_bytes, or write the file in smaller batches."
-            ) from error
+        # A stream that is still open at exit is closed after our modules' names are gone, so this
+        # clause must name only a built-in.
         except Exception as error:
-            raise self.error(
-                f"cannot be read ({describe_error(error)}). Check that it is whole, within reach "
-                "and of the format that its name or load.format says."
-            ) from harmless(error)
+            if isinstance(error, SamplingError):
+                raise
+            raise self.error(_explain(error)) from harmless(error)
 
     def _open_raw(self) -> RawFile:
         version = FileVersion(self.size, self.version)
@@ -220,6 +205,28 @@ def open_file_system(url: str, options: FileOptions) -> tuple[Any, str]:
 def shown(path: str) -> str:
     """Return a path without the password or signed query that a URL may carry."""
     return _redact_url(redaction.shown, path)
+
+
+def _explain(error: Exception) -> str:
+    """Return what is wrong with a file whose reading raised this error, and a fix."""
+    if isinstance(error, compression.ArchiveError):
+        return str(error)
+    if isinstance(error, FileChangedError):
+        return changed_file_problem(error)
+    if isinstance(error, NoRangesError):
+        return (
+            "is on a server that does not send ranges of bytes, so each block would fetch the "
+            "whole file. Remove on_demand, or use streaming: true in its place."
+        )
+    if isinstance(error, MemoryError):
+        return (
+            "takes more memory to decode than there is. Look for a row far beyond "
+            "load.max_row_bytes, or write the file in smaller batches."
+        )
+    return (
+        f"cannot be read ({describe_error(error)}). Check that it is whole, within reach and of "
+        "the format that its name or load.format says."
+    )
 
 
 def _redact_url(redact: Callable[[str], str], url: str) -> str:

@@ -78,6 +78,7 @@ def test_ways_to_name_shards(streaming, server):
     for path in (*local, f"{server.url}/set/{ranged}", f"{root}/{ranged}", root):
         assert labels(path, streaming, 22) == list(range(22)), path
     assert labels("set/s-{02..01}.tar", streaming, 4) == [4, 5, 2, 3]
+    assert labels("set/s-{00,{04..08..4}}.tar", streaming, 6) == [0, 1, 8, 9, 16, 17]
     assert labels("set/s-{00,10}.tar", streaming, 4) == [0, 1, 20, 21]
     for top in ("set", f"{server.url}/set", root):
         with pytest.raises(SamplingError, match=r"sources.s.path: .*s-11.tar"):
@@ -201,21 +202,25 @@ def test_a_stream_resumes_inside_a_shard(suffix, monkeypatch):
     assert sorted(flat(step["values"] for step in steps)) == list(range(36))
 
 
-def on_a_rank(path, ranks, options):
+def on_a_rank(path, *runs):
     webdataset.CHUNK_BYTES = 4000
-    data = streamed(path, 32, batch_size=8 // ranks, num_workers=2)
-    model = fit(data, devices=ranks, max_epochs=2, **options)
-    if "max_steps" in options:
-        model.trainer.save_checkpoint("stop.ckpt")
-    return [step["values"] for step in model.steps]
+    results = []
+    for options in runs:
+        model = fit(
+            streamed(path, 32, batch_size=4, num_workers=2), devices=2, max_epochs=2, **options
+        )
+        if "max_steps" in options:
+            model.trainer.save_checkpoint("stop.ckpt")
+        results.append([step["values"] for step in model.steps])
+    return results
 
 
 @pytest.mark.slow
 def test_two_ranks_with_workers_stream_a_range_stop_and_resume(server):
     write_tars("set/%02d.tar", [4] * 16)
     path = f"{server.url}/set/{{00..15}}.tar"
-    whole = on_ranks(2, on_a_rank, path, 2, {})
+    whole, first = zip(*on_ranks(2, on_a_rank, path, {}, {"max_steps": 3}), strict=True)
     assert sorted(flat(flat(whole))) == list(range(64))
-    first = on_ranks(2, on_a_rank, path, 2, {"max_steps": 3})
-    rest = on_ranks(2, on_a_rank, path, 2, {"ckpt_path": "stop.ckpt"})
-    assert [a + b for a, b in zip(first, rest, strict=True)] == whole
+    # The resume gets new processes, so that it can rely on nothing but the checkpoint.
+    rest = flat(on_ranks(2, on_a_rank, path, {"ckpt_path": "stop.ckpt"}))
+    assert [a + b for a, b in zip(first, rest, strict=True)] == list(whole)
