@@ -117,6 +117,7 @@ def test_weight_moves_to_the_falling_losses_under_either_trainer():
     assert len(set(model.drawn())) == 240
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "options"),
     [
@@ -247,7 +248,7 @@ def test_ceilings_that_settle_every_count_are_pointed_out():
 
 
 @pytest.mark.parametrize("temperature", [None, 2, 0.01])
-def test_without_weights_it_starts_from_the_shares_of_the_sizes(temperature):
+def test_without_weights_the_run_starts_from_the_shares_of_the_sizes(temperature):
     sizes = zip(NAMES, (2000, 2000, 1999), strict=True)
     changes = {name: {"weight": None, "dataset": Numbers(size)} for name, size in sizes}
     shares = learn(mixture(changes, temperature=temperature)).shares
@@ -287,12 +288,13 @@ def test_a_resume_with_a_new_a_changed_and_a_removed_source():
     assert model.shares[-1]["fast_new"] > first["fast_new"] > model.shares[-1]["noise"]
 
 
-def test_it_can_be_added_at_a_resume():
+def test_the_callback_can_be_added_at_a_resume():
     fit(mixture(), max_steps=20).trainer.save_checkpoint("stop.ckpt")
     assert is_ranked(learn(mixture(), "stop.ckpt", max_steps=50).shares[-1])
 
 
-def test_a_stream():
+@pytest.mark.slow
+def test_a_reweighted_stream_resumes_and_repeats_no_row():
     paths = write_shards("web", [200, 200])
     stream = {"dataset": None, "path": paths, "streaming": True, "fields": {"id": "id"}}
     model = check_resumes(lambda: mixture({"fast": stream}, num_workers=2))
@@ -316,7 +318,7 @@ def test_language_model_samples(packing, weigh_by):
     assert is_ranked(shares[-1])
 
 
-def test_what_it_cannot_work_with_is_refused():
+def test_what_the_callback_cannot_work_with_is_refused():
     with pytest.raises(SamplingError, match="AdaptiveMixing.every_n_steps: 0 is too small"):
         AdaptiveMixing(every_n_steps=0)
     with pytest.raises(SamplingError, match="not among a Trainer's callbacks"):

@@ -78,6 +78,7 @@ def test_a_resume_cuts_one_window(monkeypatch):
     assert resumed.origin.rows == [row for _, row in expected]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "trainer_options"),
     [
@@ -130,6 +131,7 @@ def test_the_estimate_of_steps_is_exact(options, trainer_options):
     assert type(model.trainer) is Trainer
 
 
+@pytest.mark.slow
 def test_epochs_that_are_not_counted_get_a_margin(monkeypatch):
     monkeypatch.setattr(
         "lightning_sampling.integrations.epoch_length._MAX_COUNTED_SAMPLES", 200_000
@@ -354,6 +356,7 @@ def test_a_trainer_follows_a_changed_quota(rows, first, steps):
     assert [step["at"][1] + 1 for step in (model.steps[-steps[1] - 1], model.steps[-1])] == steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_every_resume_under_quota_with_a_stream_packing_and_a_skip(workers):
     stream = {"path": write_shards("shards", [9] * 8), "streaming": True, "batch_size": 1}
@@ -373,6 +376,7 @@ def own_sizes(**options):
     return numbered({"a": 25, "b": 40}, sizes, **options)
 
 
+@pytest.mark.slow
 def test_a_source_has_its_own_batch_size():
     def sizes(data, loader):
         return Counter((data.origin.sources[0], len(data.origin)) for _ in loader)

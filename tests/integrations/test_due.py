@@ -114,7 +114,7 @@ def test_a_resume_from_any_hook_has_the_rest_of_the_unbroken_run(module, options
 
 
 @pytest.mark.slow
-def test_so_it_has_on_two_ranks():
+def test_a_resume_from_any_hook_is_exact_on_two_ranks():
     on_ranks(2, check_resumes, {"batch_size": 2}, {"max_epochs": 2, "devices": 2}, 2)
 
 
@@ -207,7 +207,7 @@ class Plain(Recorder):
         return self(batch)
 
 
-def test_so_is_a_resume_with_a_bare_loader():
+def test_a_resume_with_a_bare_loader_is_refused():
     def run(path=None, steps=4, **module):
         running = trainer(max_steps=steps, limit_val_batches=0)
         running.fit(model := Plain(), mixture(**module).train_dataloader(), ckpt_path=path)
@@ -221,7 +221,7 @@ def test_so_is_a_resume_with_a_bare_loader():
 
 
 @pytest.mark.parametrize("wrap", [Unsized, Shorter, lambda loader: (batch for batch in loader)])
-def test_so_is_one_that_was_saved_or_goes_on_under_a_wrapper_that_cannot_be_followed(wrap):
+def test_a_resume_from_or_under_a_wrapper_that_cannot_be_followed_is_refused(wrap):
     class Wrapping(SamplingDataModule):
         def train_dataloader(self):
             return wrap(super().train_dataloader())

@@ -11,7 +11,7 @@ from support.data import Numbers
 from support.training import Recorder, fit
 
 
-def test_a_hidden_loader():
+def test_a_hidden_loader_gets_a_warning():
     class Hiding(SamplingDataModule):
         def train_dataloader(self):
             loader = super().train_dataloader()
@@ -21,7 +21,7 @@ def test_a_hidden_loader():
         fit(Hiding({"a": Numbers(9)}), max_steps=1)
 
 
-def test_batch_size_before_super():
+def test_a_batch_size_that_is_set_before_the_constructor_gets_a_warning():
     class Early(SamplingDataModule):
         def __init__(self):
             self.batch_size = 4
@@ -31,7 +31,7 @@ def test_batch_size_before_super():
         Early()
 
 
-def test_sources_set_in_setup():
+def test_sources_that_are_set_in_setup_get_a_warning():
     class Late(SamplingDataModule):
         def setup(self, stage):
             self.sources = {"b": Numbers(3)}
@@ -81,5 +81,6 @@ def test_a_prefetching_subclass_with_slow_rows(module):
             time.sleep(0.02)
 
     sources = {"a": {"dataset": Numbers(40), "transform": slowly, "val_split": 6}}
-    ahead, plain = (fit(m(sources, 2), Slow(), max_epochs=1) for m in (module, SamplingDataModule))
+    ahead = fit(module(sources, 2), Slow(), max_epochs=1)
+    plain = fit(SamplingDataModule(sources, 2), max_epochs=1)
     assert ahead.steps == plain.steps and ahead.evaluated == plain.evaluated

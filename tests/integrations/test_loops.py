@@ -113,6 +113,7 @@ def test_what_would_take_hours_to_count_is_refused():
         numbered({"a": 50}, epoch_size=10**13, bucketing=bucketing).train_dataloader()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("batching", "weight", "every"),
     [("mixed", 5, 1), ("mixed", 15, 1), ("mixed", 5, 4), ("per_source", 25, 1)],

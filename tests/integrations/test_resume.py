@@ -363,7 +363,7 @@ def test_the_tuner_leaves_training_at_its_start():
     assert origins(model) == flat(batches(mixture(batch_size=size), e) for e in (0, 1))
 
 
-def test_debugging_flags():
+def test_fast_dev_run_and_overfit_batches_take_the_first_batches():
     assert origins(fit(mixture(), fast_dev_run=2)) == batches(mixture())[:2]
     assert origins(fit(mixture(), overfit_batches=2, max_epochs=3)) == batches(mixture())[:2] * 3
 

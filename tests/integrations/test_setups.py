@@ -209,6 +209,7 @@ class Keyed(Recorder):
         return super().training_step(batch["ours"], batch_idx)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("combine", [dict, partial(CombinedLoader, mode="min_size")])
 def test_our_loader_in_a_collection(combine):
     def module(**others):
@@ -381,6 +382,7 @@ def cli(*arguments, monkeypatch):
     return LightningCLI(Recorder, SamplingDataModule, args=arguments, save_config_callback=None)
 
 
+@pytest.mark.slow
 def test_lightning_cli(monkeypatch):
     whole = cli("--seed_everything=3", monkeypatch=monkeypatch)
     assert len(whole.model.steps) == 12 and "seed 3" in str(whole.datamodule.preview())

@@ -161,6 +161,7 @@ def test_a_skip_gives_step_n_what_a_later_step_would_have_held(make, at, count, 
         assert_known(data, steps)
 
 
+@pytest.mark.slow
 def test_a_skip_is_added_on_resume_and_made_once():
     whole = check_every_resume(two)
     skip = [{"at_step": 4, "steps": 3}]
@@ -212,6 +213,7 @@ def test_a_stream_that_leaves_the_config_and_comes_back_goes_on():
     assert len({value for value in given if value < 1000}) == 50
 
 
+@pytest.mark.slow
 def test_a_model_that_steps_two_optimizers_itself():
     class Manual(Steers):
         def __init__(self):
