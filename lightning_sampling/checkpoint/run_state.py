@@ -268,8 +268,8 @@ class Accumulator(Protocol):
     def has_stepped(self) -> bool:
         """Return whether the last batch that was trained on ended an optimizer step."""
 
-    def restart_at(self, batch_idx: int) -> None:
-        """Begin accumulating afresh, for a run that resumes at this batch of an epoch."""
+    def restart(self, batch_idx: int | None) -> None:
+        """Go back to the last optimizer step, or count as if an epoch had had so many batches."""
 
 
 class LoopRun(RunState):
@@ -283,6 +283,7 @@ class LoopRun(RunState):
         super().__init__(steering, codec, steering.localized(start).paced(start.step))
         self.accumulator: Accumulator | None = None
         self._is_inherited = False
+        self._earlier_timeline = start.timeline
 
     def __getstate__(self) -> dict[str, Any]:
         # A module may be sent to workers, which must not get the framework and its models.
@@ -319,6 +320,17 @@ class LoopRun(RunState):
         if not self.yielded:
             self.start = self._committed = self._with_step_rate(self.start)
             self._step_log = self.start.timeline
+
+    def restart_accumulator(self) -> None:
+        """Have the accumulator go on from the position that the run has resumed at."""
+        assert self.accumulator is not None
+        starts, rate = self._earlier_timeline.starts, self._earlier_timeline.rate
+        if starts and starts[-1].layout == self.layout.plain and rate == self._step_rate:
+            self.accumulator.restart(None)
+        else:
+            # Skips and lookups take steps to be aligned with the epoch's start. So with another
+            # batch size or accumulation the first step may be short, as it is under Lightning.
+            self.accumulator.restart(self.plan.batch_idx(self.layout, self.start.cursor))
 
     def begin_iteration(self) -> Iteration:
         previous = self.yielded

@@ -24,7 +24,7 @@ class AccelerateAdapter:
     def __init__(
         self, accelerator: Any, loader: SamplingLoader, moves_batches: bool | None
     ) -> None:
-        self._accelerator, self._has_skips = accelerator, bool(loader.config.skip)
+        self._accelerator = accelerator
         self._moves_batches = moves_batches
         if moves_batches is None:
             self._moves_batches = accelerator.device_placement
@@ -42,15 +42,13 @@ class AccelerateAdapter:
         """Return whether the last batch in `accelerator.accumulate` ended an optimizer step."""
         return bool(self._accelerator.sync_gradients)
 
-    def restart_at(self, batch_idx: int) -> None:
-        """Reset Accelerate's count of accumulated batches, for a run that resumes at this batch.
+    def restart(self, batch_idx: int | None) -> None:
+        """Reset Accelerate's count of accumulated batches, for a run that resumes.
 
         `load_state` restores that count, but not the gradients that it had counted.
         """
         accelerator = self._accelerator
-        if self._has_skips:
-            # A skip takes steps to be aligned with the epoch's start. After a change of batch size,
-            # the first step is therefore short, as it is under Lightning.
+        if batch_idx is not None and accelerator.gradient_state.sync_with_dataloader:
             accelerator.step = batch_idx
         else:
             accelerator.step -= accelerator.step % self.batches_per_step

@@ -27,7 +27,7 @@ from lightning_sampling.integrations.patching import replace_attribute
 # The layout that we rely on
 
 EXPECTED_ATTRIBUTES = {
-    "trainer": "_logger_connector _results callbacks datamodule val_check_batch",
+    "trainer": "_logger_connector _results callbacks datamodule",
     "logger connector": "_callback_metrics epoch_end_reached on_epoch_end",
     "fit loop": (
         "_can_stop_early _combined_loader _data_fetcher _data_source _restarting epoch_progress "

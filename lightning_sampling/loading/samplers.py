@@ -143,14 +143,14 @@ class TrainingSampler(StepSampler):
         self.plan = self.run.plan  # The state may have brought another seed.
         if accumulator:
             self.run.use_accumulator(accumulator)
-            accumulator.restart_at(self.plan.batch_idx(self.layout, self.run.start.cursor))
+            self.run.restart_accumulator()
 
     def use_accumulator(self, accumulator: Accumulator) -> None:
         """Have a loop's run count the optimizer steps of a framework that accumulates gradients."""
         if isinstance(self.run, LoopRun):
             self.run.use_accumulator(accumulator)
             if self.run.start.cursor.position and not self.run.yielded:
-                accumulator.restart_at(self.plan.batch_idx(self.layout, self.run.start.cursor))
+                self.run.restart_accumulator()
 
     def hand_to_trainer(self, start: Position) -> TrainerRun:
         """Replace the run by one that a trainer drives from `start`, and return the new run."""

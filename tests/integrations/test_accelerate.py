@@ -163,6 +163,24 @@ def test_a_skip_passes_whole_steps_after_a_resume_with_another_batch_size():
     assert [ids for *_, ids in skipping.batches] == kept
 
 
+def test_a_loop_that_passes_over_a_batch_keeps_its_steps_after_a_resume():
+    def train(folder=None):
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        loader, steps = accelerator.prepare(weighted(shuffle=False).train_dataloader()), []
+        if folder:
+            accelerator.load_state(folder)
+        for number, batch in enumerate(loader):
+            if number == 1 and not folder:
+                continue
+            with accelerator.accumulate():
+                steps.append((batch["id"].tolist(), accelerator.sync_gradients))
+            if len(steps) == 2 and not folder:
+                accelerator.save_state("saved")
+        return steps
+
+    assert train()[2:] == train("saved")
+
+
 def test_a_loop_that_does_not_use_accumulate_saves_each_batch_and_cannot_count_steps():
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
     loader = accelerator.prepare(weighted().train_dataloader())
