@@ -90,12 +90,6 @@ class TrainingSampler(StepSampler):
         self.has_streams = bool(run.start.streams)
 
     @property
-    def tracker(self) -> Any:
-        from types import SimpleNamespace
-
-        return SimpleNamespace(handed_out=self.run.yielded)
-
-    @property
     def epoch(self) -> int:
         return self.run.epoch
 
