@@ -29,7 +29,7 @@ from lightning_sampling.config.schedule import read_weights
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.loading.loader import SamplingLoader
 from lightning_sampling.loading.lookup import Found, Lookup
-from lightning_sampling.loading.origin import LatestOrigin, Origin, joined, origin_of
+from lightning_sampling.loading.origin import LatestOrigin, Origin, join_origins, origin_of
 from lightning_sampling.loading.reader import BatchReader
 from lightning_sampling.loading.samplers import StepSampler, TrainingSampler
 from lightning_sampling.mixture.changes import check_step_stages, in_samples, shares_at
@@ -41,8 +41,9 @@ from lightning_sampling.plan.layout import Buckets, Layout
 from lightning_sampling.report.excerpts import step_rows
 from lightning_sampling.report.preview import Preview, make_preview
 from lightning_sampling.report.samples import ShownSamples, show_samples
-from lightning_sampling.sources.bad_rows import Ledger
+from lightning_sampling.sources.bad_rows import BadRowLog
 from lightning_sampling.sources.source import Source
+from lightning_sampling.streams.source import streams_among
 
 # A bucketing window of a few hundred batches leaves about 1% padding, and has enough steps to
 # shuffle.
@@ -73,7 +74,7 @@ class Data:
         self.latest_sampler: TrainingSampler | None = None
         self._samplers = PicklableWeakSet[TrainingSampler]()
         self._latest_origin = LatestOrigin()
-        self._bad_row_logs: Mapping[str, Ledger] = {}
+        self._bad_row_logs: Mapping[str, BadRowLog] = {}
         self._decoded: tuple[Mapping[str, Any], Position] | None = None
         """A pending state and its position, kept since decoding warns and may take a while."""
 
@@ -114,7 +115,7 @@ class Data:
         if seed == self.config.seed:
             return
         if "mixture" in vars(self):
-            self._bad_row_logs = self.mixture.ledgers
+            self._bad_row_logs = self.mixture.bad_row_logs
         self.config, self._decoded = replace(self.config, seed=seed), None
         for derived in ("mixture", "codec", "plan", "_columns"):
             vars(self).pop(derived, None)
@@ -144,8 +145,8 @@ class Data:
         summary = {}
         if trains:
             summary = dict(self.codec.signature)
-            for source in self.plan.sources.values():
-                summary[f"{source.where}'s digest of first rows"] = source.digest()
+            for source in streams_among(self.plan.sources.values()).values():
+                summary[f"{source.where}'s digest of first rows"] = source.check_repeatable()
             for name, rows in self.mixture.exclusions.items():
                 summary[f"sources.{name}'s digest of excluded rows"] = f"{make_key(rows):x}"
             if self.config.bucketing:
@@ -343,7 +344,7 @@ class Data:
         if test_sources := self.mixture.sources("test"):
             return "test", test_sources
         val_sources = self.mixture.sources("val").items()
-        return "val", {n: each for n, each in val_sources if configs[each.whole].split is None}
+        return "val", {n: each for n, each in val_sources if configs[each.parent].split is None}
 
     def _make_loader(self, sampler: StepSampler, factory: LoaderFactory) -> SamplingLoader:
         reader = BatchReader(self.mixture, sampler.plan, self._columns.shared(sampler.plan.role))
@@ -366,7 +367,9 @@ class Data:
     def origin_of(self, position: Position, batches: list[Found]) -> Origin:
         """Return the joined origin of some global batches of the run that stands at a position."""
         lookup = self.lookup(position)
-        return joined([origin_of(task, {}, sources) for task, sources in map(lookup.task, batches)])
+        return join_origins(
+            [origin_of(task, {}, sources) for task, sources in map(lookup.task, batches)]
+        )
 
     def rows_of(self, position: Position, batch: Found) -> list[dict[str, Any]]:
         """Return the rows of a global batch with excerpts, as the preview command shows them."""

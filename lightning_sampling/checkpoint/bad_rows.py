@@ -13,11 +13,11 @@ from typing import Any
 from lightning_sampling.checkpoint.rank_store import RankStore
 from lightning_sampling.checkpoint.ranks import is_distributed
 from lightning_sampling.errors import warn
-from lightning_sampling.sources.bad_rows import BadRows, Draw, Ledger, RowKey
+from lightning_sampling.sources.bad_rows import BadRowLog, BadRows, Draw, RowKey
 from lightning_sampling.storage.failures import Failure
 
 
-def open_channel(name: str, log: Ledger) -> None:
+def open_channel(name: str, log: BadRowLog) -> None:
     """Give a source's log its keys in the rank store, unless it has them.
 
     Two modules may each have a source of this name. They are told apart by the order in which
@@ -29,20 +29,23 @@ def open_channel(name: str, log: Ledger) -> None:
 
 def count(bad_rows: BadRows, failures: Sequence[Failure], epoch: int | None) -> None:
     """Count a batch's bad rows against `max_bad_rows`. In evaluation, `epoch` is None."""
-    log, failed = bad_rows.ledger, dict[RowKey, set[Draw]]()
+    log, failed = bad_rows.log, dict[RowKey, set[Draw]]()
     for failure in failures:
         draws = failed.setdefault(bad_rows.key(failure), set())
         if epoch is not None and failure.draw is not None:
             draws.add((epoch, failure.draw))
-    if any(row not in log.met or draws - log.met[row] for row, draws in failed.items()):
+    if any(
+        row not in log.failed_draws or draws - log.failed_draws[row]
+        for row, draws in failed.items()
+    ):
         hear(log, json.dumps(_dump_rows(failed)))
     for failure in failures:
         row = bad_rows.key(failure)
-        log.check(row, failure.message)
+        log.count(row, failure.message)
         log.add(row, failed[row])
 
 
-def hear(log: Ledger, own_entry: str = "") -> bool:
+def hear(log: BadRowLog, own_entry: str = "") -> bool:
     """Add the rows that ranks have shared to a log, and return whether the store answered.
 
     Given `own_entry`, share that first, and read only the entries before it.
@@ -66,7 +69,7 @@ def hear(log: Ledger, own_entry: str = "") -> bool:
 class BadRowLogs:
     """Save and load the bad-row logs of a module, which are given by source name."""
 
-    def __init__(self, logs: dict[str, Ledger]) -> None:
+    def __init__(self, logs: dict[str, BadRowLog]) -> None:
         self._logs = logs
 
     def save(self) -> dict[str, Any]:
@@ -76,9 +79,9 @@ class BadRowLogs:
                 break  # Every further source would wait for the same timeout.
         # These are lists, which `torch.distributed.checkpoint` takes whole from one rank.
         saved = [
-            [name, list(log.reached), _dump_rows(log.met)]
+            [name, list(log.last_draw), _dump_rows(log.failed_draws)]
             for name, log in self._logs.items()
-            if log.met
+            if log.failed_draws
         ]
         return {"bad_rows": saved} if saved else {}
 
@@ -86,8 +89,8 @@ class BadRowLogs:
         """Add a state's bad rows to the logs."""
         for name, reached, rows in state.get("bad_rows", ()):
             # A source that has left the config keeps its log, since it may come back.
-            log = self._logs.setdefault(name, Ledger(0))
-            log.reached = max(log.reached, tuple(reached))
+            log = self._logs.setdefault(name, BadRowLog(0))
+            log.last_draw = max(log.last_draw, tuple(reached))
             _load_rows(log, rows)
 
 
@@ -96,6 +99,6 @@ def _dump_rows(draws_by_row: Mapping[RowKey, set[Draw]]) -> list[list[Any]]:
     return [[*row, *chain.from_iterable(sorted(draws_by_row[row]))] for row in sorted(draws_by_row)]
 
 
-def _load_rows(log: Ledger, rows: Iterable[Sequence[Any]]) -> None:
+def _load_rows(log: BadRowLog, rows: Iterable[Sequence[Any]]) -> None:
     for split, shard, row, *draws in rows:
         log.add((split, shard, row), zip(draws[::2], draws[1::2], strict=True))

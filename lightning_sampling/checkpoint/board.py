@@ -60,7 +60,7 @@ class _RecentStates:
         A line begins with its state's offset, so that a reader parses only the one that it needs.
         """
         states = sorted(self.slots.values(), key=lambda state: -state.end)
-        lines = [f"{state.serial} {state.as_json}\n" for state in states]
+        lines = [f"{state.offset} {state.as_json}\n" for state in states]
         fitting = sum(size < _MAX_BYTES for size in accumulate(map(len, lines)))
         return "".join(lines[:fitting])
 
@@ -113,7 +113,7 @@ class Board:
         for key, (name, lane, offset) in outdated.items():
             newly_read = _find_state_before(offset, posted.get(key) or "")
             candidates = others[name][lane][0], self._last_read.get(key), newly_read
-            usable = (state for state in candidates if state and state.serial < offset)
+            usable = (state for state in candidates if state and state.offset < offset)
             self._last_read[key] = max(usable, key=lambda state: state.end)
             others[name][lane] = self._last_read[key], offset
         if missing := {f"sources.{outdated[key][0]}" for key, text in posted.items() if not text}:
@@ -153,7 +153,7 @@ class Board:
 
 
 def _make_lane_key(name: str, stream: StreamPosition, lane: int) -> str:
-    return f"{name}/{stream.lineage:x}/{lane}"
+    return f"{name}/{stream.generation:x}/{lane}"
 
 
 def _find_state_before(offset: int, text: str) -> LaneState | None:

@@ -36,7 +36,7 @@ from lightning_sampling.checkpoint.timeline import Pace, Timeline
 from lightning_sampling.lm.chat.turns import Conversation, Turn, without_nulls
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.forms import Completion, Document
-from lightning_sampling.lm.packed import PackedSource
+from lightning_sampling.lm.packed import PackedView
 from lightning_sampling.lm.tokenizer import TransformersTokenizer
 from lightning_sampling.mixture.mixture import Mixture, identity
 from lightning_sampling.plan.history import History
@@ -46,6 +46,7 @@ from lightning_sampling.plan.shares import apportion
 from lightning_sampling.plan.terms import SourceTerms, StageTerms, Terms
 from lightning_sampling.sources.fields import as_mapping, pick
 from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.streams.lane_reader import LaneReader
 from lightning_sampling.streams.position import StreamPosition
 from lightning_sampling.streams.source import StreamedSource
@@ -222,7 +223,7 @@ def _find_retokenized(
             rows = _read_open_windows(source.stream, read_stream(streams[name]))
             if any(_is_newly_masked(encoder, row) or _has_new_text(encoder, row) for row in rows):
                 names.append(name)
-        elif isinstance(source, PackedSource):
+        elif isinstance(source, SizedSource) and isinstance(source.view, PackedView):
             if _has_new_tokens(source, encoder, saved_signature["sources"].get(name, {})):
                 names.append(name)
     return names
@@ -248,11 +249,12 @@ def _read_open_windows(stream: Stream, position: StreamPosition) -> Iterator[Any
         yield from LaneReader(stream, lane, position.lanes, state).rows_in(window)
 
 
-def _has_new_tokens(source: PackedSource, encoder: Encoder, saved_entry: Mapping[str, Any]) -> bool:
+def _has_new_tokens(source: SizedSource, encoder: Encoder, saved_entry: Mapping[str, Any]) -> bool:
     """Return whether a cached source has the rows that it was saved with, but other tokens."""
     if source.rows != saved_entry.get("training rows"):
         return False
-    stats = source.tally()
+    stats = source.stats
+    assert stats is not None
     if stats["tokens"] != saved_entry.get("tokens"):
         return True
     if not stats["untrainable_documents"]:

@@ -109,7 +109,7 @@ class Progress(NamedTuple):
                     samples, per_rank = np.flatnonzero(block.sources == number), len(stream.known)
                     lanes = ranks[samples] * per_rank + turns[samples] % per_rank
                     counts = np.bincount(lanes, minlength=stream.lanes)
-                    streams[source.name] = stream.dealt(counts.tolist(), with_own)
+                    streams[source.name] = stream.advance_lanes(counts.tolist(), with_own)
         return Progress(segment, self.done, streams, self.done)
 
     @property
@@ -125,6 +125,6 @@ class Progress(NamedTuple):
             for number, source in self.stint.sources.items():
                 if source.name in streams and streams[source.name].is_shared:
                     passed = int(batcher.since_cursor(number, drawn[[number]])[0])
-                    streams[source.name] = streams[source.name].passed(passed)
+                    streams[source.name] = streams[source.name].advance_shared(passed)
         cursor = batcher.cursor_after(self.done)
         return replace(start, cursor=cursor, turn=start.turn + self.done, streams=streams)

@@ -129,7 +129,7 @@ class _Resume:
             self._mismatches.append(f"sources.{name}.filter keeps other rows than it did")
             self._stale_buffers.add(name)
         elif before.digest != now.digest:
-            stream = stream.branched("other functions")
+            stream = stream.branch("other functions")
             warn(
                 f"sources.{name}: its filter or map, or a version of what they use, changed "
                 "since the checkpoint was saved. The stream goes on where it was. If they now "

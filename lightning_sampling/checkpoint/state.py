@@ -97,7 +97,7 @@ class StateCodec:
     def __init__(self, mixture: Mixture) -> None:
         self._mixture = mixture
         self._probes: dict[str, Probe] = {}
-        self.bad_row_logs = BadRowLogs(mixture.ledgers)
+        self.bad_row_logs = BadRowLogs(mixture.bad_row_logs)
 
     @cached_property
     def signature(self) -> dict[str, Any]:
@@ -187,7 +187,7 @@ def _dump_stream(stream: StreamPosition) -> dict[str, Any]:
         return {"lanes": stream.lanes, "known": known}
     # Ranks hold lane states of different ages. `torch.distributed.checkpoint` could take each field
     # in a list from another rank, but takes a tuple whole.
-    return {"lanes": stream.lanes, "known": tuple(known), "lineage": f"{stream.lineage:x}"}
+    return {"lanes": stream.lanes, "known": tuple(known), "lineage": f"{stream.generation:x}"}
 
 
 def read_stream(saved: Mapping[str, Any]) -> StreamPosition:

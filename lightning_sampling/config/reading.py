@@ -112,15 +112,14 @@ def _any_of(*keys: str, when: Callable[[Any], bool] = lambda value: True) -> Fin
 
 def _bucketing(source: SourceConfig, config: "Config") -> str | None:
     # A stream that is only evaluated is read at setup, so its lengths are known.
-    is_refused = config.bucketing and (source.on_demand or not source.is_off)
-    return "bucketing:" if is_refused else None
+    return "bucketing:" if config.bucketing and not source.is_off else None
 
 
 def _first_rows_of_shards(source: SourceConfig, config: "Config") -> str | None:
     if not source.self_sharding:
         return None
     counts = _any_of("limit", "val_split", "test_split", when=lambda value: isinstance(value, int))
-    return counts(source, config)
+    return counts(source, config) or _any_of("exclude")(source, config)
 
 
 def _length_under_packing(source: SourceConfig, config: "Config") -> str | None:
@@ -136,25 +135,33 @@ def _documents_without_concat(source: SourceConfig, config: "Config") -> str | N
     return _documents(source)
 
 
-def _documents_with_functions(source: SourceConfig, config: "Config") -> str | None:
-    return _documents(source) if source.map or source.fields else None
+def _documents_in_batches(source: SourceConfig, config: "Config") -> str | None:
+    return _documents(source) if source.map and source.batched else None
+
+
+def _column_after_map(source: SourceConfig, config: "Config") -> str | None:
+    if not source.map:
+        return None
+    return _any_of("hold_out_by", "stratify_by", "partition_by")(source, config)
 
 
 def _documents(source: SourceConfig) -> str | None:
     return f"{source.where}.load.documents: True" if source.load.get("documents") is True else None
 
 
-def _needs_all_rows(fix_on_demand: str) -> dict[Reading, Refusal]:
-    return {
-        Reading.STREAMED: Refusal(
-            "needs a pass over all rows, which a stream does not make in advance",
-            "Remove streaming: true, or make a source of each part with filter.",
-        ),
-        Reading.ON_DEMAND: Refusal(_NO_PASS, fix_on_demand),
-    }
-
-
-_NO_PASS = "needs a pass over all rows, which on_demand never makes"
+_NOT_IN_ADVANCE = {
+    Reading.STREAMED: Refusal(
+        "needs a pass over all rows, which a stream does not make in advance",
+        "Remove streaming: true, or make a source of each part with filter.",
+    )
+}
+_NO_LENGTHS = {
+    Reading.STREAMED: Refusal(
+        "needs the length of each row in advance, and {source} is a stream",
+        "Remove its streaming: true, or for language models use lm.packing: best_fit, which works "
+        "on a stream.",
+    )
+}
 _OR_CACHE = "Or remove on_demand, and fill the cache with the prepare command."
 _NO_TOKEN_STREAMS = Refusal(
     "only applies to token files, which are not streamed", "Remove streaming: true."
@@ -214,7 +221,7 @@ EXCLUDE_IN_HUB_SLICE = Feature(
     },
 )
 SELF_SHARDED_SPLITS = Feature(
-    "`self_sharding` with `limit`, held-out rows or `a+b`",
+    "`self_sharding` with `limit`, `exclude`, held-out rows or `a+b`",
     {
         **_ONLY_STREAMS,
         Reading.STREAMED: Refusal(
@@ -241,6 +248,16 @@ RESIZING_OVERFLOW = Feature(
             "needs all rows of {source} to count the samples, and would change their number",
             f"Use truncate or error. {_OR_CACHE}",
         )
+    },
+)
+LENGTHS_OF_WHOLE_ROWS = Feature(
+    "`bucketing` by tokens or a function, or after `map`",
+    {
+        **_NO_LENGTHS,
+        Reading.ON_DEMAND: Refusal(
+            "needs every whole row of {source}, and on_demand reads at most one column in advance",
+            "Store the lengths in a column and name it in bucketing.by, or remove on_demand.",
+        ),
     },
 )
 
@@ -283,7 +300,7 @@ FEATURES = (
         "`filter`",
         {
             Reading.ON_DEMAND: Refusal(
-                _NO_PASS,
+                "needs a pass over all rows, which on_demand never makes",
                 "Filter the files beforehand, list the rows in exclude, or use streaming: true in "
                 "its place.",
             )
@@ -291,14 +308,20 @@ FEATURES = (
         _any_of("filter"),
     ),
     Feature(
-        "`hold_out_by`, `stratify_by`",
-        _needs_all_rows("Keep the held-out rows in files of their own, as a named split."),
-        _any_of("hold_out_by", "stratify_by"),
+        "`hold_out_by`, `stratify_by`, `partition_by`",
+        _NOT_IN_ADVANCE,
+        _any_of("hold_out_by", "stratify_by", "partition_by"),
     ),
     Feature(
-        "`partition_by`",
-        _needs_all_rows("Keep each value in files of its own, as a source."),
-        _any_of("partition_by"),
+        "One of those three after `map`",
+        {
+            **_NOT_IN_ADVANCE,
+            Reading.ON_DEMAND: Refusal(
+                "needs what map makes of every row, and on_demand maps only the rows that it draws",
+                "Store the column in the files, and use transform in place of map.",
+            ),
+        },
+        _column_after_map,
     ),
     Feature(
         "`folds`",
@@ -331,31 +354,9 @@ FEATURES = (
         },
         _any_of("resample", when=lambda value: bool(value != "rotate")),
     ),
-    Feature(
-        "`exclude`",
-        {
-            Reading.STREAMED: Refusal(
-                "needs random access, which a stream has not", "Leave those rows out with filter."
-            )
-        },
-        _any_of("exclude"),
-    ),
     EXCLUDE_IN_HUB_SLICE,
-    Feature(
-        "`bucketing`",
-        {
-            Reading.STREAMED: Refusal(
-                "needs the length of each row in advance, and {source} is a stream",
-                "Remove its streaming: true, or for language models use lm.packing: best_fit, "
-                "which works on a stream.",
-            ),
-            Reading.ON_DEMAND: Refusal(
-                "needs the length of each row, and on_demand never reads all rows of {source}",
-                "Remove bucketing or on_demand.",
-            ),
-        },
-        _bucketing,
-    ),
+    Feature("`bucketing` by a column", _NO_LENGTHS, _bucketing),
+    LENGTHS_OF_WHOLE_ROWS,
     PACKING,
     RESIZING_OVERFLOW,
     Feature(
@@ -380,14 +381,14 @@ FEATURES = (
         _documents_without_concat,
     ),
     Feature(
-        "`load.documents` with `map` or `fields`",
+        "`load.documents` with a batched `map`",
         {
             Reading.STREAMED: _NO_TOKEN_STREAMS,
             Reading.ON_DEMAND: Refusal(
-                "gives packed samples, and no rows for map or fields",
-                f"Use transform. {_OR_CACHE}",
+                "needs the documents' numbers to form batches, and on_demand never lists them",
+                f"Remove batched. {_OR_CACHE}",
             ),
         },
-        _documents_with_functions,
+        _documents_in_batches,
     ),
 )

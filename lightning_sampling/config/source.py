@@ -148,17 +148,38 @@ def _read_predict_split(options: Options, key: str) -> str | None:
     return _read_split(options, key)
 
 
-def _read_exclude(options: Options, key: str) -> tuple[int, ...] | str | None:
+ExcludedRow = int | tuple[str, int]
+"""A row's number, or a stream's file and the row's number in that file."""
+
+
+def _read_exclude(options: Options, key: str) -> tuple[ExcludedRow, ...] | str | None:
     value = options.get(key)
     if isinstance(value, str | os.PathLike) and value != "":
         return str(os.fspath(value))
-    rows = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(rows, list | tuple | set | frozenset | range):
-        options.fail(key, "is not a list of row numbers. Give one, such as [3,5], or a file.")
-    for row in rows:
+
+    def read_list(given: Any) -> Any:
+        rows = given.tolist() if hasattr(given, "tolist") else given
+        if not isinstance(rows, list | tuple | set | frozenset | range):
+            options.fail(key, "is not a list of row numbers. Give one, such as [3,5], or a file.")
+        return rows
+
+    def read_number(row: Any) -> int:
         if isinstance(row, bool) or not isinstance(row, numbers.Integral) or int(row) < 0:
             options.fail(key, f"holds {brief(row)}. Give whole numbers from 0, as in origin.rows.")
-    return tuple(map(int, rows)) or None
+        return int(row)
+
+    def read_row(row: Any) -> ExcludedRow:
+        if (
+            isinstance(row, list | tuple)
+            and len(row) == 2
+            and isinstance(row[0], str | os.PathLike)
+        ):
+            return str(os.fspath(row[0])), read_number(row[1])
+        return read_number(row)
+
+    if isinstance(value, Mapping):
+        value = [(file, row) for file, rows in value.items() for row in read_list(rows)]
+    return tuple(map(read_row, read_list(value))) or None
 
 
 def _read_partition_weights(options: Options, key: str) -> PartitionWeights:
@@ -225,7 +246,7 @@ class SourceConfig:
     partition_weights: PartitionWeights = option(_read_partition_weights, PartitionWeights())
     batch_size: int | None = option(Options.whole, least=1)
     resample: str = choice("rotate", "random", "never")
-    exclude: tuple[int, ...] | str | None = option(_read_exclude)
+    exclude: tuple[ExcludedRow, ...] | str | None = option(_read_exclude)
     max_bad_rows: int = option(Options.whole, 0)
 
     def __repr__(self) -> str:

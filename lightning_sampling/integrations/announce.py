@@ -66,7 +66,7 @@ class Announce(Callback):
         if not (run and self._data.config.lm and trainer.is_global_zero):
             return
         for name, stream in run.codec.board.freshened(run.committed).streams.items():
-            stats = stream.tally(with_others=True)
+            stats = stream.stats(with_others=True)
             if lost := losses(stats):
                 log.warning(printable(f"Left out of {name} so far. {sentence(lost)}"))
             if remarks := noted(stats):

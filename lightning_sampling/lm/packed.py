@@ -1,12 +1,15 @@
-"""A source of documents as a source of rows of tokens."""
+"""Turn a source's documents into sequences of tokens.
+
+A sized source is packed once, by a plan that is cached, and `PackedView` reads its sequences. A
+stream is packed one shuffle buffer at a time by `WindowPacker`. Both use the same plans.
+"""
 
 import json
-from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import accumulate, chain, groupby, pairwise
+from itertools import accumulate, chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -33,260 +36,261 @@ from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.lm.tokenized import Tokenizing
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.plan.permutation import shuffled
-from lightning_sampling.sources.sized import Barred, Flags, SizedSource
-from lightning_sampling.sources.source import Entries, Occasion, Request, RowId
+from lightning_sampling.sources.bad_rows import BadRows
+from lightning_sampling.sources.lengths import Lengths, Ruler
+from lightning_sampling.sources.selection import Selection
+from lightning_sampling.sources.source import Entries, ReadContext, Request, RowIds
+from lightning_sampling.sources.views import RowView
 from lightning_sampling.storage.cache import SavedInts, cached
-from lightning_sampling.storage.failures import BadRow, attempt
+from lightning_sampling.storage.failures import BadRow
 from lightning_sampling.storage.fingerprint import fingerprint
 
 
-class _Arrangement:
-    """Documents, and a plan for them."""
+class _Sequences:
+    """Some documents, and the plan that packs them into sequences."""
 
     def __init__(
         self,
         documents: Documents,
         lm: LanguageModelConfig,
         plan: PackingPlan,
-        tally: Mapping[str, int],
+        stats: Mapping[str, int],
         keeps_tail: bool,
     ) -> None:
         self._documents, self._lm, self.pieces = documents, lm, plan["pieces"]
-        self.packing: Unpacked | Concat | BestFit = _packing(lm, tally)(
+        self.packing: Unpacked | Concat | BestFit = _packing_class(lm, stats)(
             plan, lm.max_length, keeps_tail
         )
 
-    def documents_in(self, numbers: Ints, deal: int) -> list[list[int]]:
-        filling = self.packing.rows(numbers, deal)
-        return filling.by_row(self.pieces[0, filling.pieces].tolist())
+    def documents_in(self, numbers: Ints, seed: int) -> list[list[int]]:
+        """Return the documents in each of these sequences, under a packing seed."""
+        layout = self.packing.rows(numbers, seed)
+        return layout.by_row(self.pieces[0, layout.pieces].tolist())
 
-    def read(self, numbers: Ints, deal: int, padded: Sequence[Entries] = ()) -> list[Pieces]:
-        """`padded` is by row, if any has such pieces. Their documents are not opened."""
-        filling = self.packing.rows(numbers, deal)
-        documents, firsts = self.pieces[:2].take(filling.pieces, 1)
-        ranges = np.array([documents, firsts + filling.begins, firsts + filling.ends])
+    def read(self, numbers: Ints, seed: int, padded: Sequence[Entries] = ()) -> list[Pieces]:
+        """Return the pieces of each of these sequences, under a packing seed.
+
+        `padded` lists for each sequence the pieces that become padding. Those are never read.
+        """
+        layout = self.packing.rows(numbers, seed)
+        documents, firsts = self.pieces[:2].take(layout.pieces, 1)
+        ranges = np.array([documents, firsts + layout.begins, firsts + layout.ends])
         made: dict[int, Piece] = {}
-        for start, entries in zip(accumulate(filling.widths, initial=0), padded, strict=False):
+        for start, entries in zip(accumulate(layout.widths, initial=0), padded, strict=False):
             for place in (int(start + entry) for entry in entries):
-                length = int(filling.ends[place] - filling.begins[place])
+                length = int(layout.ends[place] - layout.begins[place])
                 made[place] = padding(length, self._lm.pad_id or 0)
         for place in set((firsts == SHORTENED).nonzero()[0].tolist()) - made.keys():
             (document,) = self._documents.read(documents[[place]])
-            begin, end = int(filling.begins[place]), int(filling.ends[place])
+            begin, end = int(layout.begins[place]), int(layout.ends[place])
             made[place] = InSample(shorten(document, self._lm)).crop(begin, end)
         if made:
             ranges = np.delete(ranges, list(made), 1)
         pieces = self._documents.pieces(*ranges) if ranges.size else []
         for place in sorted(made):
             pieces.insert(place, made[place])
-        return filling.by_row(pieces)
+        return layout.by_row(pieces)
 
 
-def _packing(lm: LanguageModelConfig, tally: Mapping[str, int]) -> Any:
-    """`concat` would cut through pairs, so a source that has any is packed whole."""
-    return PACKINGS["best_fit" if lm.packing == "concat" and tally["pairs"] else lm.packing]
+def _packing_class(lm: LanguageModelConfig, stats: Mapping[str, int]) -> Any:
+    """Return the packing to use. `concat` would cut through pairs, so those are packed whole."""
+    return PACKINGS["best_fit" if lm.packing == "concat" and stats["pairs"] else lm.packing]
 
 
-def _plan(
+def _make_plan(
     documents: Documents, lm: LanguageModelConfig, key: int | None, name_of: Callable[[int], str]
 ) -> tuple[PackingPlan | None, Counter[str]]:
-    pieces, tally = cut(documents, lm, name_of)
-    tally["kept_tokens"] = int(pieces[2].sum())
-    return _packing(lm, tally).plan(pieces, lm.max_length, key) if pieces.size else None, tally
+    """Return the plan for some documents and its stats. There is no plan if no token is left."""
+    pieces, stats = cut(documents, lm, name_of)
+    stats["kept_tokens"] = int(pieces[2].sum())
+    if not pieces.size:
+        return None, stats
+    return _packing_class(lm, stats).plan(pieces, lm.max_length, key), stats
 
 
-def _count_rows(tally: Counter[str], rows: int, lm: LanguageModelConfig) -> None:
-    kept = tally["kept_tokens"]
-    tally["rows"], tally["tail_tokens"] = rows, max(kept - rows * lm.max_length, 0)
-    tally["kept_tokens"] -= tally["tail_tokens"]
-    if _packing(lm, tally) is Concat and kept:
-        # Where rows are cut differs by deal, so the labels that the cuts cost are an expectation.
-        unlabelled = tally["tail_tokens"] + max(rows - 1, 0)
-        tally["trained_tokens"] -= round(tally["trained_tokens"] * unlabelled / kept)
+def _add_sequence_stats(stats: Counter[str], count: int, lm: LanguageModelConfig) -> None:
+    """Add the number of sequences to the stats, and take off the tokens that fill none."""
+    kept = stats["kept_tokens"]
+    stats["rows"], stats["tail_tokens"] = count, max(kept - count * lm.max_length, 0)
+    stats["kept_tokens"] -= stats["tail_tokens"]
+    if _packing_class(lm, stats) is Concat and kept:
+        # The cuts move with the packing seed, so the labels that they cost are an expectation.
+        unlabelled = stats["tail_tokens"] + max(count - 1, 0)
+        stats["trained_tokens"] -= round(stats["trained_tokens"] * unlabelled / kept)
 
 
-class TokenSource(SizedSource):
-    """A source whose rows are documents, and whose samples are rows of tokens."""
-
-    _tally: Counter[str]
-
-    @property
-    @abstractmethod
-    def identity(self) -> str:
-        """Changes when its samples do."""
-
-    @abstractmethod
-    def tokens(self) -> Ints:
-        """Of each sample, if they are not packed."""
-
-    def signature(self, loaded_rows: int | None) -> dict[str, Any]:
-        counted = {"tokens": self._tally["tokens"], "packed rows": self._tally["rows"]}
-        return super().signature(loaded_rows) | counted
-
-    def tally(self, position: Any = None) -> Counter[str]:
-        return self._tally
-
-    @property
-    def arrow(self) -> None:
-        return None
-
-    def _read(self, request: Request) -> list[Any]:
-        return list(map(joined, self._read_for_batch(request)))
+def stats_of_equal_rows(rows: int, length: int) -> Counter[str]:
+    """Return the stats of rows that are each one unmasked document and one sequence."""
+    tokens = rows * length
+    return Counter(
+        documents=rows, rows=rows, tokens=tokens, kept_tokens=tokens, trained_tokens=tokens - rows
+    )
 
 
-class PackedSource(TokenSource):
-    """Its ticket has each draw's deal, one of the arrangements that its rows have."""
+class PackedView(RowView):
+    """A selection of documents, seen as the sequences of a cached packing plan.
+
+    A sample's address is the number of its sequence. A request's arguments hold each draw's packing
+    seed, which varies from pass to pass which documents share a sequence.
+    """
+
+    stats: Counter[str]
+    arrow = subsets = None
 
     def __init__(
         self,
-        unpacked: SizedSource,
+        selection: Selection,
         documents: Documents,
         lm: LanguageModelConfig,
         folder: Path,
-        is_dealt: bool,
+        is_reshuffled: bool,
         keeps_tail: bool,
     ) -> None:
-        super().__init__(unpacked.name, unpacked.finish, unpacked.bad_rows, unpacked.selection)
-        self._documents, self._folder = documents, folder
+        super().__init__(selection)
+        self._documents, self._folder, self._keeps_tail = documents, folder, keeps_tail
         # The tokenizer's work is done, and a worker need not be sent it.
-        self._lm, self._keeps_tail = replace(lm, tokenizer=None), keeps_tail
-        self._tally = Counter(json.loads((folder / "tally.json").read_text()))
-        self.size = self._arrangement.packing.count() if self._tally["kept_tokens"] else 0
-        self.is_direct, self.has_tickets, self.is_seeded = True, is_dealt, lm.packing != "none"
-        _count_rows(self._tally, self.size, lm)
+        self._lm = replace(lm, tokenizer=None)
+        self.stats = Counter(json.loads((folder / "tally.json").read_text()))
+        self.size = self._sequences.packing.count() if self.stats["kept_tokens"] else 0
+        self.needs_arguments, self.is_seeded = is_reshuffled, lm.packing != "none"
+        _add_sequence_stats(self.stats, self.size, lm)
 
     @cached_property
-    def _arrangement(self) -> _Arrangement:
+    def _sequences(self) -> _Sequences:
         plan = {path.stem: SavedInts(path).values for path in self._folder.glob("*.npy")}
-        return _Arrangement(self._documents, self._lm, plan, self._tally, self._keeps_tail)
+        return _Sequences(self._documents, self._lm, plan, self.stats, self._keeps_tail)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_arrangement"}
+        """Leave out the plan, which each process maps from the cache."""
+        return {key: value for key, value in vars(self).items() if key != "_sequences"}
 
     def locate(self, numbers: Ints) -> Ints:
         return numbers
 
-    @property
-    def identity(self) -> str:
-        return fingerprint(self.selection.identity, self._folder.name)
+    def add_arguments(self, request: Request, context: ReadContext) -> Request:
+        assert context.packing_seeds is not None
+        seeds = zip(request.draws.tolist(), context.packing_seeds.tolist(), strict=True)
+        return request._replace(arguments=dict(seeds))
 
-    def documents(self) -> Ints:
-        return ints(self._arrangement.pieces[0])
-
-    def tokens(self) -> Ints:
-        return ints(self._arrangement.pieces[2])
-
-    def subsets(self) -> None:
-        return None
-
-    def with_ticket(self, request: Request, occasion: Occasion) -> Request:
-        assert occasion.deals is not None
-        deals = zip(request.draws.tolist(), occasion.deals.tolist(), strict=True)
-        return request._replace(ticket=dict(deals))
-
-    def origins(self, request: Request, receipt: Any) -> list[list[RowId]]:
-        held = [
+    def row_ids(self, request: Request) -> RowIds:
+        by_sample = [
             documents
-            for some, deal in _by_deal(request)
-            for documents in self._arrangement.documents_in(some.addresses, deal)
+            for some, seed in _runs_of_one_seed(request)
+            for documents in self._sequences.documents_in(request.addresses[some], seed)
         ]
-        for index, entries in enumerate(request.padded_by_sample()):
-            held[index] = [number for at, number in enumerate(held[index]) if at not in entries]
-        addresses = self.selection.locate(ints(list(chain.from_iterable(held))))
-        numbers = iter(self.selection.origin_rows(addresses).tolist())
-        return [[(None, next(numbers)) for _ in documents] for documents in held]
+        rows = self.selection.numbers_at(ints(list(chain.from_iterable(by_sample))))
+        return RowIds.unsharded(rows.tolist(), list(map(len, by_sample)))
 
-    def _read_for_batch(self, request: Request) -> list[Pieces]:
-        return [
+    def load(self, request: Request, padded: Sequence[Entries], for_collate: bool) -> list[Any]:
+        samples = [
             pieces
-            for some, deal in _by_deal(request)
-            for pieces in self._arrangement.read(some.addresses, deal, some.padded_by_sample())
+            for some, seed in _runs_of_one_seed(request)
+            for pieces in self._sequences.read(request.addresses[some], seed, padded[some])
         ]
+        return samples if for_collate else list(map(joined, samples))
 
-    def _are_lost(self, request: Request, barred: Barred) -> Flags:
-        """A batch of such samples would have no label, and a mean loss of NaN."""
-        lost = np.zeros(len(request.draws), bool)
-        for index, entries in enumerate(self._barred_entries(request, barred)):
-            if entries:
-                padded = {int(request.draws[index]): entries}
-                rest = attempt(self._read, request.only([index])._replace(padded=padded))
-                lost[index] = not (isinstance(rest, BadRow) or has_label(rest[0]))
-        return lost
+    def has_label(self, sample: Any) -> bool:
+        return has_label(sample)
 
-    def _padded(self, request: Request, barred: Barred) -> Mapping[int, Entries]:
-        by_draw = zip(request.draws.tolist(), self._barred_entries(request, barred), strict=True)
-        return {draw: entries for draw, entries in by_draw if entries}
+    def first_rows(self) -> Ints:
+        return ints(super().first_rows()[self._sequences.pieces[0]])
 
-    def _barred_entries(self, request: Request, barred: Barred) -> list[Entries]:
-        held = self.origins(request, None)
-        rows = ints([row for _, row in chain.from_iterable(held)])
-        flags = iter(barred(rows, request.draws.repeat(list(map(len, held)))).tolist())
-        return [frozenset(entry for entry in range(len(some)) if next(flags)) for some in held]
+    def measure(self, ruler: Ruler | None, bad_rows: BadRows) -> Lengths:
+        """Return the samples' lengths. Bucketing needs `packing: none`, so each is one piece."""
+        where, (documents, _, tokens) = self.selection.where, self._sequences.pieces
+        identity = fingerprint(self.selection.identity, self._folder.name)
+        if ruler is None:
+            return token_lengths(where, identity, lambda: tokens, self._lm)
+        of_rows = super().measure(ruler, bad_rows)
+        return Lengths(where, fingerprint(of_rows.key, identity), lambda: of_rows.values[documents])
 
-
-def _by_deal(request: Request) -> Iterator[tuple[Request, int]]:
-    """A batch may reach from one lap into the next."""
-    deals = [request.ticket[draw] if request.ticket else 0 for draw in request.draws.tolist()]
-    if len(set(deals)) == 1:
-        yield request, deals[0]
-        return
-    for begin, end in pairwise([0, *accumulate(len(list(run)) for _, run in groupby(deals))]):
-        yield request.only(slice(begin, end)), deals[begin]
+    def signature(self, loaded_rows: int | None) -> dict[str, Any]:
+        return super().signature(loaded_rows) | _signature_of(self.stats)
 
 
-class TokenFileSource(TokenSource):
-    """Rows of a token file that are samples as they stand. They need no plan, however many."""
+class TokenRowView(RowView):
+    """Rows of token files that are sequences as they stand. They need no plan, however many."""
 
-    def __init__(self, unpacked: SizedSource, ids: TokenFileIds) -> None:
-        super().__init__(unpacked.name, unpacked.finish, unpacked.bad_rows, unpacked.selection)
-        rows, tokens = self.size, self.size * ids.length
-        self._tally = Counter(documents=rows, rows=rows, tokens=tokens, kept_tokens=tokens)
-        self._tally["trained_tokens"] = tokens - rows
-        self._ids, self._length = ids, ids.length
+    stats: Counter[str]
+    arrow = None
 
-    @property
-    def identity(self) -> str:
-        return fingerprint(self.size, self._length)
+    def __init__(self, selection: Selection, ids: TokenFileIds, lm: LanguageModelConfig) -> None:
+        super().__init__(selection)
+        self._ids, self._lm = ids, replace(lm, tokenizer=None)
+        self.stats = stats_of_equal_rows(self.size, ids.length)
 
-    def tokens(self) -> Ints:
-        return np.full(self.size, self._length)
+    def load(self, request: Request, padded: Sequence[Entries], for_collate: bool) -> list[Any]:
+        samples: list[Pieces] = [[ids] for ids in self._ids.at(request.addresses)]
+        return samples if for_collate else list(map(joined, samples))
 
-    def _read_for_batch(self, request: Request) -> list[Pieces]:
-        return [[ids] for ids in self._ids.at(request.addresses)]
+    def measure(self, ruler: Ruler | None, bad_rows: BadRows) -> Lengths:
+        if ruler is not None:
+            return super().measure(ruler, bad_rows)
+        shape = self.size, self._ids.length
+        return token_lengths(
+            self.selection.where, fingerprint(*shape), lambda: np.full(*shape), self._lm
+        )
+
+    def signature(self, loaded_rows: int | None) -> dict[str, Any]:
+        return super().signature(loaded_rows) | _signature_of(self.stats)
+
+
+def token_lengths(
+    where: str, identity: str, count_tokens: Callable[[], Ints], lm: LanguageModelConfig
+) -> Lengths:
+    """Return the lengths that samples with these numbers of tokens have once they are padded."""
+    multiple = lm.pad_to_multiple_of
+    key = fingerprint(identity, multiple)
+    return Lengths(where, key, lambda: np.ceil(count_tokens() / multiple) * multiple)
+
+
+def _signature_of(stats: Mapping[str, int]) -> dict[str, int]:
+    return {"tokens": stats["tokens"], "packed rows": stats["rows"]}
+
+
+def _runs_of_one_seed(request: Request) -> Iterator[tuple[slice, int]]:
+    """Yield each run of samples that share a packing seed. A batch may span two passes."""
+    seeds = [request.arguments[d] if request.arguments else 0 for d in request.draws.tolist()]
+    begin = 0
+    for seed, run in groupby(seeds):
+        end = begin + len(list(run))
+        yield slice(begin, end), seed
+        begin = end
 
 
 def pack(
-    source: SizedSource,
+    name: str,
+    rows: Selection,
     tokenizing: Tokenizing,
     lm: LanguageModelConfig,
     seed: int | None,
     *,
     keeps_tail: bool,
-) -> PackedSource | TokenFileSource:
-    """`seed` shuffles the documents before they are packed, and deals them anew."""
-    rows, encoder = source.selection, tokenizing.encoder
+) -> PackedView | TokenRowView:
+    """Tokenize and pack some rows. With a `seed` their documents are shuffled first."""
+    encoder = tokenizing.encoder
     documents, identity = open_documents(rows, encoder, tokenizing)
     if isinstance(documents, TokenFileIds) and 1 < documents.length <= lm.max_length:
         if lm.packing == "none" or documents.length == lm.max_length:
-            return TokenFileSource(source, documents)
+            return TokenRowView(rows, documents, lm)
 
     def build(folder: Path) -> None:
-        plan, tally = _plan(documents, lm, key, partial(name_of, rows))
-        (folder / "tally.json").write_text(json.dumps(tally))
-        for name, array in (plan or {}).items():
-            np.save(folder / f"{name}.npy", np.ascontiguousarray(array))
+        plan, stats = _make_plan(documents, lm, key, partial(name_of, rows))
+        (folder / "tally.json").write_text(json.dumps(stats))
+        for array_name, array in (plan or {}).items():
+            np.save(folder / f"{array_name}.npy", np.ascontiguousarray(array))
 
-    seed = None if lm.packing == "none" else seed
-    key = None if seed is None else make_key(seed, "pack", source.name)
+    key = None if seed is None or lm.packing == "none" else make_key(seed, "pack", name)
     settings = fingerprint(identity, lm.max_length, lm.packing, lm.overflow, key)
-    folder = cached(source.where, "packed", settings, build)
+    folder = cached(f"sources.{name}", "packed", settings, build)
     lm = replace(lm, pad_id=pad_id_of(lm, encoder.tokenizer))
-    return PackedSource(source, documents, lm, folder, seed is not None, keeps_tail)
+    return PackedView(rows, documents, lm, folder, key is not None, keeps_tail)
 
 
 def nothing_to_train(
-    where: str, tally: Mapping[str, int], lm: LanguageModelConfig
+    where: str, stats: Mapping[str, int], lm: LanguageModelConfig
 ) -> SamplingError:
+    """Return the error for a source that gives no sequence, with what became of its rows."""
     reasons = {
         "bad_documents": "are bad",
         "empty_documents": "are empty",
@@ -294,24 +298,24 @@ def nothing_to_train(
         "long_prompt_documents": "of these lose their answer to a long prompt",
         "dropped_documents": "are too long, and lm.overflow drops them",
     }
-    found = [f"{tally[key]:,} {reason}" for key, reason in reasons.items() if tally[key]]
-    if tally["tail_tokens"]:
+    found = [f"{stats[key]:,} {reason}" for key, reason in reasons.items() if stats[key]]
+    if stats["tail_tokens"]:
         found.append(
-            f"the rest have {tally['tail_tokens']:,} tokens, too few for one row of concat"
+            f"the rest have {stats['tail_tokens']:,} tokens, too few for one row of concat"
         )
     return SamplingError(
-        f"{where}: has nothing to train on. Of its {tally['documents']:,} rows, from row 0 on, "
+        f"{where}: has nothing to train on. Of its {stats['documents']:,} rows, from row 0 on, "
         f"{'; '.join(found)}. Check its columns and masks, and lm.max_length ({lm.max_length:,})."
     )
 
 
 @dataclass(frozen=True)
 class WindowPacker:
-    """Packs a stream one window at a time. A short last row is kept, so no tail is lost."""
+    """Packs a stream one window at a time. A short last sequence is kept, so no tail is lost."""
 
     encoder: Encoder
     lm: LanguageModelConfig
-    notice: NoteWarnings
+    warn_of: NoteWarnings
 
     def __call__(
         self,
@@ -326,15 +330,15 @@ class WindowPacker:
                 pass_over(index, sample)
         documents = ListedDocuments(emptied(encoded), notes)
         where = self.encoder.where
-        plan, tally = _plan(documents, self.lm, None, lambda at: f"{where}, row {places[at]}")
+        plan, stats = _make_plan(documents, self.lm, None, lambda at: f"{where}, row {places[at]}")
         if plan is None:
-            return [], tally
-        rows = _Arrangement(documents, self.lm, plan, tally, keeps_tail=True)
-        count = rows.packing.count()
-        _count_rows(tally, count, self.lm)
+            return [], stats
+        sequences = _Sequences(documents, self.lm, plan, stats, keeps_tail=True)
+        count = sequences.packing.count()
+        _add_sequence_stats(stats, count, self.lm)
         order = np.arange(count) if key is None else shuffled(count, make_key(key, "rows"))
-        samples = map(joined, rows.read(order, 0))
-        return list(zip(samples, rows.documents_in(order, 0), strict=True)), tally
+        samples = map(joined, sequences.read(order, 0))
+        return list(zip(samples, sequences.documents_in(order, 0), strict=True)), stats
 
     def with_padding(self, sample: LanguageModelSample, entries: Entries) -> Any:
         return with_padding(sample, entries, pad_id_of(self.lm, self.encoder.tokenizer))

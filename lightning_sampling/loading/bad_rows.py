@@ -5,25 +5,26 @@ from collections.abc import Mapping, Sequence
 from lightning_sampling.checkpoint.bad_rows import count, open_channel
 from lightning_sampling.loading.tasks import Task
 from lightning_sampling.mixture.plans import Plan, TrainingPlan
+from lightning_sampling.sources.reading import look_up_samples
 from lightning_sampling.sources.source import Source
 from lightning_sampling.storage.failures import Failure
 
 BatchFailures = Mapping[int, Sequence[Failure]]
-"""By source, for those that had any."""
+"""The failures that reading a batch met, by source."""
 
 
 def good_samples(task: Task, sources: Mapping[int, Source], failures: BatchFailures) -> list[int]:
     """List the indices of a batch's samples that are no replacement for a bad row."""
     good = []
     for number, indices, request in task.requests():
-        replaced = sources[number].settled(request, failures.get(number, ())).stand_ins
+        replaced = look_up_samples(sources[number], request, failures.get(number, ())).replaced
         draws = zip(indices, request.draws.tolist(), strict=True)
         good += [index for index, draw in draws if draw not in replaced]
     return sorted(good)
 
 
 class BadRowCounter:
-    """For one iteration."""
+    """Adds the failures of one iteration's batches to the sources' logs, as each is handed out."""
 
     def __init__(self, plan: Plan) -> None:
         self._trains = plan.role == "train"
@@ -31,10 +32,10 @@ class BadRowCounter:
         self._watched = {
             number: source.bad_rows
             for number, source in sources.items()
-            if source.bad_rows.limit or source.bad_rows.ledger.met
+            if source.bad_rows.limit or source.bad_rows.log.failed_draws
         }
         for number, bad_rows in self._watched.items():
-            open_channel(sources[number].whole, bad_rows.ledger)
+            open_channel(sources[number].parent, bad_rows.log)
 
     def __call__(self, task: Task, failures: BatchFailures) -> None:
         for number, of_source in failures.items():
@@ -43,4 +44,4 @@ class BadRowCounter:
             last_draws = dict(zip(task.sources.tolist(), task.draws.tolist(), strict=True))
             for number, draw in last_draws.items():
                 if bad_rows := self._watched.get(number):
-                    bad_rows.ledger.reached = max(bad_rows.ledger.reached, (task.epoch, draw))
+                    bad_rows.log.last_draw = max(bad_rows.log.last_draw, (task.epoch, draw))

@@ -73,10 +73,10 @@ class Gather:
         """
         first_of_parent: dict[str, int] = {}
         for number, source in sources.items():
-            first_of_parent.setdefault(source.whole, number)
+            first_of_parent.setdefault(source.parent, number)
         views, distinct_keys = {}, set()
         for number in sorted(first_of_parent.values()):
-            view, finish = sources[number].arrow, sources[number].finish
+            view, finish = sources[number].arrow, sources[number].postprocess
             if view is None or finish.changes_rows or finish.collate_fn:
                 return None
             keys, names = _find_keys(view, finish.fields, columns)
@@ -86,7 +86,7 @@ class Gather:
             distinct_keys.add(keys)
         if len(distinct_keys) != 1:
             return None
-        view_of_source = {n: first_of_parent[source.whole] for n, source in sources.items()}
+        view_of_source = {n: first_of_parent[source.parent] for n, source in sources.items()}
         return cls(views, view_of_source, distinct_keys.pop(), max_copied_bytes)
 
     def __call__(self, sources: Ints, rows: Ints) -> dict[str, Any] | None:

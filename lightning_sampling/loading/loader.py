@@ -27,7 +27,7 @@ from lightning_sampling.loading.samplers import (
     TaskFeed,
     TrainingSampler,
 )
-from lightning_sampling.loading.tasks import Receipts, Task
+from lightning_sampling.loading.tasks import ReaderStates, Task
 from lightning_sampling.loading.transport import for_sending
 from lightning_sampling.plan.integers import make_key
 
@@ -170,14 +170,14 @@ class SamplingLoader(DataLoader[Any]):
             self.dataset.gather_for(None)
         return rounds.run(tasks, turn)
 
-    def _make_recorder(self, feed: TaskFeed) -> Callable[[Task, Receipts, BatchFailures], None]:
+    def _make_recorder(self, feed: TaskFeed) -> Callable[[Task, ReaderStates, BatchFailures], None]:
         """Return a function that records a batch of this iteration as yielded."""
         sampler = self.step_sampler
         # In `predict` the batch sampler is Lightning's, which notes the numbers drawn from it.
         numbers = None if type(self.batch_sampler) is SampleNumbers else iter(self.batch_sampler)
         count_bad_rows = BadRowCounter(sampler.plan)
 
-        def record(task: Task, receipts: Receipts, failures: BatchFailures) -> None:
+        def record(task: Task, receipts: ReaderStates, failures: BatchFailures) -> None:
             # This comes first, so that a batch with one bad row too many does not move the run.
             count_bad_rows(task, failures)
             feed.record_batch(task, receipts)

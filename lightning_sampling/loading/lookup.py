@@ -21,7 +21,7 @@ from lightning_sampling.plan.integers import ints
 from lightning_sampling.plan.layout import Layout
 from lightning_sampling.plan.log import unpacked_rows
 from lightning_sampling.plan.terms import Terms
-from lightning_sampling.sources.gone import GoneSource
+from lightning_sampling.sources.gone import gone_source
 from lightning_sampling.sources.source import Source
 
 
@@ -184,7 +184,7 @@ class Lookup:
         if now and then.identity == now.identity:
             return mixture.trainable[number]
         if then.subsets is not None:
-            return GoneSource(name, then, mixture.ledgers.get(name))
+            return gone_source(name, then, mixture.bad_row_logs.get(name))
         return None
 
 
@@ -199,8 +199,8 @@ def _with_replacements_of(found: Found, source: Source) -> Source:
     if found.is_past:
         # Beyond the last draw that it has seen, the log expects a bad row to fail again. Buckets
         # and other ranks give later draws early, so here it must go by its records alone.
-        log = replace(source.bad_rows.ledger, reached=(found.cursor.epoch + 1, 0))
-        source.bad_rows = source.bad_rows._replace(ledger=log)
+        log = replace(source.bad_rows.log, last_draw=(found.cursor.epoch + 1, 0))
+        source.bad_rows = source.bad_rows._replace(log=log)
     return source
 
 

@@ -7,7 +7,8 @@ from typing import ClassVar
 
 from lightning_sampling.checkpoint.bad_rows import hear
 from lightning_sampling.loading.bad_rows import BatchFailures
-from lightning_sampling.loading.tasks import Receipts, Task
+from lightning_sampling.loading.tasks import ReaderStates, Task
+from lightning_sampling.sources.reading import look_up_samples
 from lightning_sampling.sources.source import RowId, Source
 
 
@@ -28,66 +29,80 @@ class Origin:
     is_filler: list[bool] = field(default_factory=list)
     files: list[str | None] = field(default_factory=list)
 
-    _wholes: ClassVar[Mapping[str, str]] = {}
-    """By the name of each source in it. No field, so that an origin is still four lists."""
+    _parents: ClassVar[Mapping[str, str]] = {}
+    """The parent of each source in the origin. It is no field, so that an origin is four lists."""
 
     def __len__(self) -> int:
         return len(self.sources)
 
 
-def whole_in(origin: Origin, name: str) -> str:
-    """The source of which a name is a partition, or that name. Only its form can tell for an origin
-    that was made by hand."""
-    return origin._wholes.get(name) or name.partition("/")[0]
+def parent_in(origin: Origin, name: str) -> str:
+    """Return the source of which a name is a partition, or else that name.
+
+    An origin that a user made has no record of this, so the name's form decides.
+    """
+    return origin._parents.get(name) or name.partition("/")[0]
 
 
-def joined(origins: Sequence[Origin]) -> Origin:
+def join_origins(origins: Sequence[Origin]) -> Origin:
+    """Return one origin with the entries of several."""
     origin = Origin(*(list(chain(*lists)) for lists in zip(*map(astuple, origins), strict=True)))
-    vars(origin)["_wholes"] = dict(chain.from_iterable(each._wholes.items() for each in origins))
+    vars(origin)["_parents"] = dict(chain.from_iterable(each._parents.items() for each in origins))
     return origin
 
 
 def origin_of(
     task: Task,
-    receipts: Receipts,
+    reader_states: ReaderStates,
     sources: Mapping[int, Source],
     failures: BatchFailures | None = None,
 ) -> Origin:
-    """`failures` are those of the task's reading. If it is only looked up, the ledgers tell."""
-    held: dict[int, tuple[list[RowId], bool]] = {}
-    for number, indices, wanted in task.requests():
-        source, receipt = sources[number], receipts.get(number)
-        if failures is None:
-            hear(source.bad_rows.ledger)
-        request = source.settled(wanted, None if failures is None else failures.get(number, ()))
-        stand_ins = source.stand_ins(request, receipt)
-        # A stream goes on with new rows where a source with a length repeats some.
-        repeats = () if source.is_stream else task.fillers
-        places = zip(indices, request.draws.tolist(), strict=True)
-        fillers = (index in repeats or draw in stand_ins for index, draw in places)
-        samples = zip(source.origins(request, receipt), fillers, strict=True)
-        held.update(zip(indices, samples, strict=True))
+    """Return the origin of a task's batch.
+
+    `failures` are those that reading the task met. For a task that is only looked up they are None,
+    and the sources' logs of bad rows decide.
+    """
+    samples: dict[int, tuple[list[RowId], bool]] = {}
+    for number, indices, request in task.requests():
+        source = sources[number]
+        if state := reader_states.get(number):
+            # A stream fills a short batch with new rows, where a sized source repeats some.
+            row_ids, replaced, repeats = state.row_ids, state.replaced, tuple[int, ...]()
+        else:
+            if failures is None:
+                hear(source.bad_rows.log)
+            met = None if failures is None else failures.get(number, ())
+            given = look_up_samples(source, request, met)
+            row_ids, replaced, repeats = given.given_row_ids(), given.replaced, task.fillers
+        draws = request.draws.tolist()
+        for index, draw, rows in zip(indices, draws, row_ids.by_sample(), strict=True):
+            samples[index] = rows, index in repeats or draw in replaced
+    drawn = [sources[number] for number in task.sources.tolist()]
     entries = [
-        (sources[number].name, row, held[index][1], file)
-        for index, number in enumerate(task.sources.tolist())
-        for file, row in held[index][0]
+        (source.name, row, samples[index][1], source.file_of(shard))
+        for index, source in enumerate(drawn)
+        for shard, row in samples[index][0]
     ]
-    origin, drawn = Origin(*map(list, zip(*entries, strict=True))), set(task.sources.tolist())
-    vars(origin)["_wholes"] = {sources[number].name: sources[number].whole for number in drawn}
+    origin = Origin(*map(list, zip(*entries, strict=True)))
+    vars(origin)["_parents"] = {source.name: source.parent for source in drawn}
     return origin
 
 
 class LatestOrigin:
-    """Shared by a module's loaders. The origin is worked out only if someone asks."""
+    """The origin of the batch that a module gave last. It is worked out only if someone asks."""
 
     def __init__(self) -> None:
         self._origin = Origin()
-        self._pending: tuple[Task, Receipts, Mapping[int, Source], BatchFailures] | None = None
+        self._pending: tuple[Task, ReaderStates, Mapping[int, Source], BatchFailures] | None = None
 
     def set(
-        self, task: Task, receipts: Receipts, sources: Mapping[int, Source], failures: BatchFailures
+        self,
+        task: Task,
+        reader_states: ReaderStates,
+        sources: Mapping[int, Source],
+        failures: BatchFailures,
     ) -> None:
-        self._pending = task, receipts, sources, failures
+        self._pending = task, reader_states, sources, failures
 
     def go_back_to(self, earlier: "LatestOrigin") -> None:
         """Become a copy that was taken earlier, for a trainer that fetches batches in advance."""

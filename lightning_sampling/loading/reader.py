@@ -1,6 +1,6 @@
 """Turn a task into a batch: read, transform, pick fields, collate. This runs in the workers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -14,19 +14,22 @@ from lightning_sampling.loading.bad_rows import BatchFailures, good_samples
 from lightning_sampling.loading.collate import collate
 from lightning_sampling.loading.gather import Gather
 from lightning_sampling.loading.sending import for_worker, parts_of
-from lightning_sampling.loading.tasks import Receipts, Task
+from lightning_sampling.loading.tasks import ReaderStates, Task
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import Plan
 from lightning_sampling.plan.integers import Ints, make_key
 from lightning_sampling.sources.randomness import borrowed
-from lightning_sampling.sources.source import Request, Served, Source
+from lightning_sampling.sources.reading import SourceReader, look_up_samples
+from lightning_sampling.sources.source import Source
 
 _MOST_COPIED_BYTES = 64 << 20
 
-Result = tuple[Any, Receipts, BatchFailures]
+Result = tuple[Any, ReaderStates, BatchFailures]
 
 
 class BatchReader(Dataset[Any]):
+    """The dataset of our `DataLoader`. Its indices are lists of tasks, and its items batches."""
+
     def __init__(self, mixture: Mixture, plan: Plan, columns: list[str] | None) -> None:
         config, lm = mixture.config, mixture.config.lm
         self._sources, self._size, self._columns = plan.sources, plan.size, columns
@@ -42,13 +45,13 @@ class BatchReader(Dataset[Any]):
                 "length": None if lm.packing == "none" else lm.max_length,
             }
         self._gathers: dict[str | None, Gather | None] = {}
-        self._servers: dict[int, Callable[[Request], Served]] = {}
+        self._readers: dict[int, SourceReader] = {}
         self._excluding = {n for n, source in plan.sources.items() if len(source.excluded)}
         self._parts = parts_of(plan.sources.values(), config)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Views and open files mean nothing in another process."""
-        return {**vars(self), "_gathers": {}, "_servers": {}}
+        """Leave out the views and open files, which mean nothing in another process."""
+        return {**vars(self), "_gathers": {}, "_readers": {}}
 
     def admit(self, sources: Mapping[int, Source], config: Config) -> bool:
         """Read these training sources from now on, and return whether any of them is new.
@@ -58,7 +61,7 @@ class BatchReader(Dataset[Any]):
         if all(self._sources.get(number) is source for number, source in sources.items()):
             return False
         self._sources, self._seed = {**self._sources, **sources}, config.seed
-        self._gathers, self._servers = {}, {}
+        self._gathers, self._readers = {}, {}
         self._excluding |= {n for n, source in sources.items() if len(source.excluded)}
         self._parts = parts_of(self._sources.values(), config)
         return True
@@ -79,56 +82,60 @@ class BatchReader(Dataset[Any]):
         gather = self.gather_for(int(task.sources[0]) if self._per_source else None)
         if gather and (batch := gather(task.sources, self._addresses(task))) is not None:
             return batch, {}, {}
-        rows, receipts, failures = self.rows(task)
+        rows, reader_states, failures = self.rows(task)
         if failures and not self._trains:
             # A replacement would count twice. One stays only if the batch would else be empty.
             rows = [rows[index] for index in good_samples(task, self._sources, failures) or [0]]
-        return self._collate(rows, task), receipts, failures
+        return self._collate(rows, task), reader_states, failures
 
-    def rows(self, task: Task) -> tuple[list[Any], Receipts, BatchFailures]:
+    def rows(self, task: Task) -> tuple[Any, ReaderStates, BatchFailures]:
         rows: list[Any] = [None] * len(task.sources)
-        receipts, failures = {}, {}
+        reader_states, failures = {}, {}
         for number, indices, request in task.requests():
-            if number not in self._servers:
-                self._servers[number] = self._sources[number].server(self._seed)
-            values, receipt, failed = self._servers[number](request)
-            if receipt:
-                receipts[number] = receipt
+            if number not in self._readers:
+                self._readers[number] = SourceReader(self._sources[number], self._seed)
+            values, state, failed = self._readers[number](request)
+            if state:
+                reader_states[number] = state
             if failed:
                 failures[number] = failed
             if len(indices) == len(rows):
-                return values, receipts, failures
+                return values, reader_states, failures
             for index, value in zip(indices, values, strict=True):
                 rows[index] = value
-        return rows, receipts, failures
+        return rows, reader_states, failures
 
     def gather_for(self, source: int | None) -> Gather | None:
         """The fast path for one source's batches, or for mixed ones, if they have one."""
-        whole = None if source is None else self._sources[source].whole
-        if whole not in self._gathers:
-            sources = {n: each for n, each in self._sources.items() if whole in (None, each.whole)}
+        parent = None if source is None else self._sources[source].parent
+        if parent not in self._gathers:
+            sources = {
+                n: each for n, each in self._sources.items() if parent in (None, each.parent)
+            }
             room = _MOST_COPIED_BYTES * len(sources) // len(self._sources)
-            self._gathers[whole] = Gather.of(sources, self._columns, room)
-        return self._gathers[whole]
+            self._gathers[parent] = Gather.of(sources, self._columns, room)
+        return self._gathers[parent]
 
     def _addresses(self, task: Task) -> Ints:
-        """With the stand-ins of excluded rows."""
+        """Return a task's addresses, with replacements for its excluded rows."""
         if not self._excluding:
             return task.addresses
         addresses = task.addresses.copy()
         for number in self._excluding.intersection(task.sources.tolist()):
             request = task.request(number, chosen := task.sources == number)
-            addresses[chosen] = self._sources[number].settled(request, ()).addresses
+            addresses[chosen] = look_up_samples(
+                self._sources[number], request, ()
+            ).request.addresses
         return addresses
 
     def _collate(self, rows: list[Any], task: Task) -> Any:
         first = self._sources[int(task.sources[0])]
-        if collate_fn := first.finish.collate_fn:
+        if collate_fn := first.postprocess.collate_fn:
             # No other batch of the epoch, on any rank, begins with this draw.
             key = make_key(self._seed, "collate", first.name, task.epoch, int(task.draws[0]))
             try:
                 with borrowed(key):
-                    return first.finish.collate_generators.call(key, collate_fn, rows)
+                    return first.postprocess.collate_generators.call(key, collate_fn, rows)
             except StopIteration as error:
                 # A DataLoader would take it for the end of the epoch.
                 raise SamplingError(

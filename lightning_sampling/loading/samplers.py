@@ -5,7 +5,7 @@ A `StepSampler` serves evaluation, where every iteration is the same. A `Trainin
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 from torch.utils.data import DistributedSampler
@@ -18,10 +18,11 @@ from lightning_sampling.checkpoint.state import LEFT_TO_TRAINER
 from lightning_sampling.checkpoint.steering import Steering
 from lightning_sampling.config.options import whole_number
 from lightning_sampling.errors import SamplingError, listing
-from lightning_sampling.loading.tasks import Receipts, Task, tasks
+from lightning_sampling.loading.tasks import ReaderStates, Task, tasks
 from lightning_sampling.mixture.plans import Plan, TrainingPlan
 from lightning_sampling.plan.batchers import Cursor
 from lightning_sampling.plan.layout import Layout
+from lightning_sampling.streams.source import StreamedSource
 
 _MAX_UNCOUNTED_SAMPLES = 1 << 15
 """Other ranks' stream samples are counted in blocks of this size. A save counts the rest."""
@@ -176,7 +177,7 @@ class TaskFeed:
         """Return the tasks that are still to come, and set `turn` and `sources` to match."""
         return iter(self._sampler)
 
-    def record_batch(self, task: Task, receipts: Receipts) -> None:
+    def record_batch(self, task: Task, receipts: ReaderStates) -> None:
         """Note that the batch of a task has been yielded."""
 
     def is_stale(self) -> bool:
@@ -203,14 +204,14 @@ class TrainingTaskFeed(TaskFeed):
         self.sources = segment.sources
         return _tasks_of(segment, self._sampler.rank)
 
-    def record_batch(self, task: Task, receipts: Receipts) -> None:
+    def record_batch(self, task: Task, receipts: ReaderStates) -> None:
         if unconfirmed:
             count_batch()
         segment, done, streams, counted = self._iteration.progress
         for number, receipt in receipts.items():
             source, request = segment.sources[number], task.request(number, task.sources == number)
             streams = {**streams, source.name: streams[source.name].after(request, receipt)}
-            source.notice(receipt, self._sampler.rank)
+            cast(StreamedSource, source).report_progress(receipt.lane, self._sampler.rank)
         progress = Progress(segment, done + 1, streams, counted)
         if streams and any(stream.others for stream in streams.values()):
             uncounted = (progress.done - counted) * segment.batcher.layout.global_batch

@@ -63,9 +63,9 @@ def parts_of(sources: Iterable[Source], config: Config) -> Labelled:
     """List what these sources hold that may fail to pickle, each labelled with its option."""
     labelled = []
     for source in sources:
-        given = _module_objects(config) | config.sources[source.whole].objects
-        for key, value in source.by_option().items():
-            own_option = f"sources.{source.whole}.{key}"
+        given = _module_objects(config) | config.sources[source.parent].objects
+        for key, value in source.user_objects.items():
+            own_option = f"sources.{source.parent}.{key}"
             option = own_option if own_option in given else key
             if option in given:
                 labelled.append((title(option, given[option]), value))

@@ -35,8 +35,8 @@ from lightning_sampling.sources.source import Source
 from lightning_sampling.storage.failures import BadRow, Failure
 from lightning_sampling.storage.rows import Rows
 from lightning_sampling.streams.head import Head, find_end, read_head
-from lightning_sampling.streams.parts import Part, PartReader
-from lightning_sampling.streams.stream import MOST_IN_VAIN, Stream
+from lightning_sampling.streams.shards import Shard, ShardReader
+from lightning_sampling.streams.stream import MOST_ROWS_SEARCHED, Stream
 
 _DEFAULT_SHUFFLE_BUFFER = 1000
 _PROBED_LABELS = 64
@@ -81,7 +81,8 @@ class _Split:
         for option in options:
             if (column := getattr(recipe.source, option)) is not None:
                 names = self._class_names(recipe, rows, column)
-                keys[option] = read_keys(rows, option, column, names, recipe.bad_rows)
+                with_column = rows.with_column(f"{rows.where}.{option}", column)
+                keys[option] = read_keys(with_column, option, column, names, recipe.bad_rows)
                 recipe.leave_out(keys[option].failures)
                 rows = keys[option].readable(rows)
         return rows, keys
@@ -169,13 +170,13 @@ class SizedSplit(_Split):
 class StreamedSplit(_Split):
     """A split that can only be read from start to end."""
 
-    parts: list[Part]
+    parts: list[Shard]
     count_rows: Callable[[], int | None]
     """Returns the number of rows that the metadata gives, if any. It may be slow."""
 
     def sample_rows(self, most: int) -> list[Any]:
         """Return a few rows as loaded, from the start of the split."""
-        rows = PartReader(self.parts[0], 0, 0, Bookmark(), None).take(most)
+        rows = ShardReader(self.parts[0], 0, 0, Bookmark(), None).take(most)
         return [row for row in rows if type(row) is not BadRow]
 
     def carve(self, recipe: Recipe, amounts: Mapping[str, Amount]) -> Carved:
@@ -204,23 +205,24 @@ class StreamedSplit(_Split):
         buffer = _DEFAULT_SHUFFLE_BUFFER if source.shuffle_buffer is None else source.shuffle_buffer
         stream = Stream(
             where=source.where,
-            parts=parts[first_part:],
-            preprocessor=recipe.preprocessor,
+            shards=parts[first_part:],
+            pipeline=recipe.pipeline,
             seed=make_key(config.seed, "stream", source.name) if config.shuffle else None,
             window=max(buffer, 1),
             self_sharding=bool(source.self_sharding),
-            first_part=first_part,
+            first_shard=first_part,
             first_row=first_row,
             last_row=last_row,
-            is_trusted=source.path is not None,
+            is_from_files=source.path is not None,
         )
         rows_before_training = head.numbers[held - 1] + 1 if held else 0
         size = None if total is None else max(total - rows_before_training, 0)
-        sources["train"] = [recipe.streamed(stream, size, copied(head.values[:1]), self.is_table)]
+        training = recipe.streamed(stream, size, copied(head.values[:1]), self.is_table)
+        sources["train"] = [training.excluding(recipe.excluded_from_stream(stream, self.parts))]
         if held or source.limit:
-            sources["train"][0].digest()  # Raises if other rows would come first in training.
+            stream.digest()  # Raises if other rows would come first in training.
         if needs_example and not head.values and not source.is_off:
-            raise stream.emptied()
+            raise stream.empty_error()
         return Carved(sources, total, held_out)
 
     def evaluated(self, recipe: Recipe, role: str, cap: int | None) -> Selection:
@@ -232,10 +234,10 @@ class StreamedSplit(_Split):
             return recipe.preprocessed(recipe.parsed(*read_files(self.files, recipe.runner)))
         if source.self_sharding:
             raise SELF_SHARDED_SPLITS.error(Reading.STREAMED, f"{source.where}.{role}_split:")
-        head = self._read_head(recipe, MOST_IN_VAIN if cap is None else cap, cap)
-        if cap is None and len(head.values) == MOST_IN_VAIN:
+        head = self._read_head(recipe, MOST_ROWS_SEARCHED if cap is None else cap, cap)
+        if cap is None and len(head.values) == MOST_ROWS_SEARCHED:
             raise SamplingError(
-                f"{source.where}.{role}_split: this stream has over {MOST_IN_VAIN:,} rows and "
+                f"{source.where}.{role}_split: this stream has over {MOST_ROWS_SEARCHED:,} rows and "
                 f"may not end. Set {_cap_option(role)}."
             )
         return _select_from_head(source.where, head, range(len(head.values)))
@@ -245,7 +247,7 @@ class StreamedSplit(_Split):
         """A cache key for the rows. An iterable has none, since nothing tells when it changes."""
         return files_identity(self.files) if self.files else None
 
-    def _apply_limit(self, recipe: Recipe) -> tuple[list[Part], int | None, int | None]:
+    def _apply_limit(self, recipe: Recipe) -> tuple[list[Shard], int | None, int | None]:
         """Return the parts within `limit`, the row at which the last one ends, and the length."""
         source = recipe.source
         if source.limit:
@@ -260,7 +262,7 @@ class StreamedSplit(_Split):
 
     def _read_head(self, recipe: Recipe, size: int, limit: int | None) -> Head:
         """Return the first `size` rows that `filter` keeps among the first `limit`."""
-        head = read_head(self.parts, self._identity, recipe.preprocessor, size, limit)
+        head = read_head(self.parts, self._identity, recipe.pipeline, size, limit)
         recipe.leave_out(head.failures)
         return head
 

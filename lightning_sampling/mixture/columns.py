@@ -11,6 +11,7 @@ from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.sources.fields import as_mapping
 from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.reading import example_of
 from lightning_sampling.sources.source import Source
 
 
@@ -72,9 +73,9 @@ class Columns:
 
     def _find_shared(self, role: str) -> list[str] | None:
         config = self._mixture.config
-        sources = {source.whole: source for source in self._mixture.sources(role).values()}
+        sources = {source.parent: source for source in self._mixture.sources(role).values()}
         for source in sources.values():
-            if source.finish.fields:
+            if source.postprocess.fields:
                 self._example(role, source)
         if not self._needs_common_columns(role):
             return None
@@ -108,16 +109,16 @@ class Columns:
 
     def _columns_by_source(self, role: str) -> Mapping[str, list[str]]:
         return {
-            source.whole: list(as_mapping(row) or ())
+            source.parent: list(as_mapping(row) or ())
             for source in self._mixture.sources(role).values()
             for row in self._example(role, source)
         }
 
     def _example(self, role: str, source: Source) -> list[Any]:
         """Return one row after `transform` and `fields`, or none if the source cannot show one."""
-        if (role, source.whole) not in self._examples:
-            self._examples[role, source.whole] = source.example()
-        return self._examples[role, source.whole]
+        if (role, source.parent) not in self._examples:
+            self._examples[role, source.parent] = example_of(source)
+        return self._examples[role, source.parent]
 
 
 def _intersect(column_lists: list[list[str]]) -> list[str]:

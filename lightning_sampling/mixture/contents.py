@@ -53,9 +53,10 @@ from lightning_sampling.mixture.hugging_face import (
     resolve_parquet_dataset,
 )
 from lightning_sampling.mixture.numbering import classes_in_files
-from lightning_sampling.mixture.on_demand import row_groups, token_blocks
+from lightning_sampling.mixture.on_demand import token_blocks
 from lightning_sampling.mixture.overlap import Extent
 from lightning_sampling.on_demand.headers import RangedBytes
+from lightning_sampling.on_demand.parquet import ParquetRows
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.sources.classes import Classes, find_classes
 from lightning_sampling.sources.datasets import DatasetRows, HuggingFaceRows, fully_used_files
@@ -63,7 +64,7 @@ from lightning_sampling.sources.functions import build
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.tables import TableRows
 from lightning_sampling.storage.parts import Runner
-from lightning_sampling.streams.parts import FilePart, iterable_parts
+from lightning_sampling.streams.shards import FileShard, iterable_shards
 
 Openers = dict[str, Callable[[], Split]]
 """For each split's name, a function that opens the split."""
@@ -120,7 +121,9 @@ class Contents:
             rows = DatasetRows(f"{source.where}.dataset", dataset, is_custom)
             return SizedSplit(rows, is_table=False, is_custom=is_custom, classes=classes)
         seed = make_key(self._config.split_seed, "iterable", source.name)
-        parts = iterable_parts(source.where, dataset, seed, bool(source.self_sharding), list(files))
+        parts = iterable_shards(
+            source.where, dataset, seed, bool(source.self_sharding), list(files)
+        )
         size = len(dataset) if hasattr(dataset, "__len__") and not source.self_sharding else None
         if is_by_name and (info := (dataset.info.splits or {}).get(str(dataset.split))):
             size = info.num_examples or None
@@ -150,13 +153,13 @@ class Contents:
                 if (name := format_of(file)) != "parquet":
                     subject = f"{source.where}: {file.name}, whose format is {name},"
                     raise FORMATS_WITHOUT_BLOCKS.error(Reading.ON_DEMAND, subject)
-            groups = row_groups(files)
+            groups = ParquetRows(files)
             split = SizedSplit(groups, columns=groups.columns, is_table=is_table)
             classes = partial(_constant, groups.classes)
         elif source.streaming:
             has_footers = formats == {"parquet"}
             count = partial(count_rows, files) if has_footers else partial(_constant, None)
-            split = StreamedSplit([FilePart(file) for file in files], count, is_table=is_table)
+            split = StreamedSplit([FileShard(file) for file in files], count, is_table=is_table)
         else:
             rows, unparsed = read_files(files, self._runner)
             split = SizedSplit(rows, unparsed=unparsed, is_table=is_table)
@@ -178,7 +181,7 @@ class Contents:
             if _ROWS_CROSS_DOCUMENTS not in self.notes:
                 self.notes.append(_ROWS_CROSS_DOCUMENTS)
         tokens = (
-            token_blocks(files, layouts, lm)
+            token_blocks(files, layouts, source, lm)
             if source.on_demand
             else open_tokens(files, layouts, lm.max_length if lm else None)
         )

@@ -1,54 +1,116 @@
-"""Read a source's `exclude` option, which is a list of row numbers or a file of them."""
+"""Read a source's `exclude` option, which is a list of rows or a file of them.
+
+Rows are named as `data.origin` names them: by a number, or in a stream by a file and a number.
+"""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, brief
+from lightning_sampling.errors import SamplingError, brief, listing
 from lightning_sampling.files.data_file import DataFile, shown
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.files.formats.text import read_lines
 from lightning_sampling.plan.integers import Ints, ints
+from lightning_sampling.sources.replacements import ROW_BITS, exclusion_keys
+
+
+class _Entry(NamedTuple):
+    file: str | None
+    row: int
+    error: Callable[[str], SamplingError]
+    """Returns an error that says where the entry was written."""
 
 
 def excluded_rows(source: SourceConfig, loaded_rows: int) -> Ints:
-    """Return the excluded row numbers in ascending order. Each must be below `loaded_rows`."""
-    where, given = f"{source.where}.exclude", source.exclude or ()
-    out_of_range = (
-        f"is no row of the source, which has {loaded_rows:,}. Count from 0, as origin.rows does."
-    )
-    if not isinstance(given, str):
-        if max(given, default=-1) >= loaded_rows:
-            raise SamplingError(f"{where}: {max(given)} {out_of_range}")
-        return np.unique(ints(list(given)))
-    file, rows = _find_file(where, given), []
-    for line, row in _read_row_numbers(file):
+    """Return a sized source's excluded row numbers in ascending order."""
+    rows = []
+    for file, row, error in _read_entries(source):
+        if file is not None:
+            raise error(
+                f"{brief(file)} names a file, and only a stream numbers its rows by file. Give "
+                "the numbers alone, as origin.rows does."
+            )
         if row >= loaded_rows:
-            raise file.error(f"{row} {out_of_range}", line)
+            raise error(
+                f"{row} is no row of the source, which has {loaded_rows:,}. Count from 0, as "
+                "origin.rows does."
+            )
         rows.append(row)
     return np.unique(ints(rows))
 
 
-def _find_file(where: str, given: str) -> DataFile:
+def excluded_stream_rows(source: SourceConfig, files: Sequence[str]) -> Ints:
+    """Return a stream's excluded rows, as `Source.excluded` lists them.
+
+    A file may be named by the end of its path, so that the list holds when the data moves.
+    """
+
+    @cache
+    def find_shards(name: str) -> list[int]:
+        exact = [shard for shard, file in enumerate(files) if file == name]
+        return exact or [shard for shard, file in enumerate(files) if file.endswith(f"/{name}")]
+
+    shards, rows = [], []
+    for file, row, error in _read_entries(source):
+        if file is None and len(files) > 1:
+            raise error(
+                f"{row} could be a row of any of {len(files):,} files. Give each as [file, row], "
+                "or in a file as file:row, from origin.files and origin.rows."
+            )
+        found = [0] if file is None else find_shards(file)
+        if not found:
+            raise error(
+                f"{brief(file)} is no file of the stream, which has {listing(files, 3)}. Name it "
+                "as origin.files does."
+            )
+        if len({files[shard] for shard in found}) > 1:
+            matches = listing((files[shard] for shard in found), 3)
+            raise error(f"{brief(file)} could be {matches}. Give more of its path.")
+        if row >> ROW_BITS:
+            raise error(f"{row} is no row of one file. Count from 0 in each, as origin.rows does.")
+        # A file that the path lists twice is two shards.
+        shards += found
+        rows += [row] * len(found)
+    return np.unique(exclusion_keys(ints(shards), ints(rows)))
+
+
+def _read_entries(source: SourceConfig) -> Iterator[_Entry]:
+    where, given = f"{source.where}.exclude", source.exclude or ()
+    if isinstance(given, str):
+        yield from _read_file(where, given)
+        return
+    for entry in given:
+        file, row = entry if isinstance(entry, tuple) else (None, entry)
+        yield _Entry(file, row, lambda problem: SamplingError(f"{where}: {problem}"))
+
+
+def _read_file(where: str, given: str) -> Iterator[_Entry]:
+    """Yield the row on each line of a file, skipping blank lines."""
     if not os.path.isfile(path := os.path.expanduser(given)):
         raise SamplingError(
             f"{where}: {shown(given)} is no local file. Name one with a row number on each line, "
             "or give a list, such as [3,5]."
         )
-    return DataFile.local(where, {}, path)
+    file = DataFile.local(where, {}, path)
 
+    def error_at(line: int, problem: str) -> SamplingError:
+        return file.error(problem, line)
 
-def _read_row_numbers(file: DataFile) -> Iterator[tuple[int, int]]:
-    """Yield each line's number with the row number on it, skipping blank lines."""
     for lines, lines_before, _ in read_lines(file, Bookmark()):
         for number, line in enumerate(lines, lines_before + 1):
             # Files joined with `cat` keep their byte-order marks.
             if not (text := line.decode(errors="replace").replace("\ufeff", "").strip()):
                 continue
-            if not re.fullmatch("[0-9]{1,18}", text):
-                problem = "is not a row number. Write one whole number, from 0, on each line."
-                raise file.error(f"{brief(text)} {problem}", number)
-            yield number, int(text)
+            if not (match := re.fullmatch(r"(?:(.+): *)?([0-9]{1,18})", text)):
+                raise error_at(
+                    number,
+                    f"{brief(text)} is not a row number. Write one whole number, from 0, on each "
+                    "line, or for a stream file:row.",
+                )
+            yield _Entry(match[1], int(match[2]), partial(error_at, number))

@@ -4,7 +4,7 @@ Which rows are held out is part of the order, so none of these rules may change:
 
 - A source with a length holds out random rows from all over it (`Selection.split`). Under
   `hold_out_by` or `stratify_by` it goes by each row's group and class (`plan/sides.py`).
-- A source that is read on demand holds out whole blocks, so that few have to be fetched
+- A source that is read on demand otherwise holds out whole blocks, so that few have to be fetched
   (`BlockSelection.stretch`). The last block is trimmed to the count.
 - A stream holds out its first rows: validation first, and then test.
 
@@ -163,7 +163,7 @@ class _Splitter:
 
         if len(rows) < fold.count:
             raise self._too_many_folds(fold.count, f"there are only {len(rows):,} rows")
-        if isinstance(rows, BlockSelection):
+        if isinstance(rows, BlockSelection) and not (self.groups or self.classes):
             begin = len(rows) * fold.number // fold.count
             end = len(rows) * (fold.number + 1) // fold.count
             return rows.stretch(begin, end, self.recipe.key("folds"))

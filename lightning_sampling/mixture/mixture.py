@@ -21,16 +21,17 @@ from lightning_sampling.mixture.on_demand import OnDemandRecipe
 from lightning_sampling.mixture.opening import Opened, open_source, warn_of_leaks
 from lightning_sampling.mixture.partitions import shares_of
 from lightning_sampling.mixture.recipe import Recipe
-from lightning_sampling.on_demand.source import OnDemandSource
-from lightning_sampling.on_demand.windows import remarks, share_cache
+from lightning_sampling.on_demand.view import BlockView
+from lightning_sampling.on_demand.windows import describe_windows, share_block_cache
 from lightning_sampling.plan.counts import Counts
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.log import packed_rows
 from lightning_sampling.plan.schedule import Schedule
 from lightning_sampling.plan.terms import Terms
-from lightning_sampling.sources.bad_rows import Ledger
+from lightning_sampling.sources.bad_rows import BadRowLog
 from lightning_sampling.sources.engine import Engine
 from lightning_sampling.sources.functions import resolve
+from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
 from lightning_sampling.storage.parts import Work
 
@@ -41,8 +42,8 @@ MOST_WARNINGS = 12
 class Mixture:
     """Sources are numbered in the order of their names. Partitions replace their whole."""
 
-    def __init__(self, config: Config, ledgers: Mapping[str, Ledger] = {}) -> None:
-        """`ledgers` hold the bad rows that were met while the sources were open before."""
+    def __init__(self, config: Config, bad_row_logs: Mapping[str, BadRowLog] = {}) -> None:
+        """`bad_row_logs` hold the bad rows that were met while the sources were open before."""
         self.config = config
         keys = "collate_fn", "eval_collate_fn"
         collate_fns = {key: resolve(getattr(config, key), key) for key in keys}
@@ -53,8 +54,8 @@ class Mixture:
         with closing(Engine(config.executor)) as engine:
             for source in config.sources.values():
                 kind = OnDemandRecipe if source.on_demand else Recipe
-                ledger = ledgers.get(source.name) or Ledger(source.max_bad_rows)
-                recipe = kind(source, config, self.tokenizer, collate_fns, engine, ledger)
+                log = bad_row_logs.get(source.name) or BadRowLog(source.max_bad_rows)
+                recipe = kind(source, config, self.tokenizer, collate_fns, engine, log)
                 made, used = open_source(recipe)
                 for name in made:
                     if name in by_name or (name != source.name and name in config.sources):
@@ -67,9 +68,15 @@ class Mixture:
                 self.work += recipe.runner.take_work()
         self.names = sorted(by_name)
         self.opened = {name: by_name[name] for name in self.names}
-        self.ledgers = {opened.config.name: opened.ledger for opened in by_name.values()}
+        self.bad_row_logs = {opened.config.name: opened.log for opened in by_name.values()}
         """A state adds those of the sources that the config has lost."""
-        share_cache({name: opened.sources for name, opened in by_name.items()}, config)
+        trained = [name for name, opened in by_name.items() if not opened.config.is_off]
+        block_views = {
+            name: list(filter(None, map(_block_view_of, opened.sources.values())))
+            for name, opened in by_name.items()
+            if opened.config.on_demand
+        }
+        share_block_cache(block_views, trained, config.cache_limit)
         self.notes, self._classified = warn_of_leaks(uses), [] if config.lm else uses
         # A split by itself has nothing to agree with, and asking it may take a request.
         if len(self._classified) > 1:
@@ -117,7 +124,7 @@ class Mixture:
         """By the name of each whole, of its training samples."""
         digests: dict[str, list[str]] = {}
         for source in self.trainable.values():
-            digests.setdefault(source.whole, []).append(
+            digests.setdefault(source.parent, []).append(
                 source.lengths.digest if source.lengths else ""
             )
         return tuple((name, f"{make_key(*of_parts):x}") for name, of_parts in digests.items())
@@ -129,7 +136,7 @@ class Mixture:
     @cached_property
     def _identities(self) -> dict[str, tuple[str, Any]]:
         return {
-            source.name: (identity(source, self.signature(source), self.settings), source.subsets())
+            source.name: (identity(source, self.signature(source), self.settings), source.subsets)
             for source in self.trainable.values()
         }
 
@@ -169,11 +176,11 @@ class Mixture:
     def tokens_per_sample(self, name: str) -> dict[str, Fraction] | None:
         """The mean `tokens` and `trained_tokens` of a source's training samples, if known."""
         source = self.opened[name].sources.get("train")
-        tally = (source.opening_tally() or source.tally()) if source else None
-        if not (tally and tally["rows"]):
+        stats = (source.estimate_stats() or source.stats) if source else None
+        if not (stats and stats["rows"]):
             return None
-        totals = {"tokens": tally["kept_tokens"], "trained_tokens": tally["trained_tokens"]}
-        return {unit: Fraction(total, tally["rows"]) for unit, total in totals.items()}
+        totals = {"tokens": stats["kept_tokens"], "trained_tokens": stats["trained_tokens"]}
+        return {unit: Fraction(total, stats["rows"]) for unit, total in totals.items()}
 
     def _count(self) -> Counts:
         sizes = {name: opened.training_samples for name, opened in self.opened.items()}
@@ -183,9 +190,9 @@ class Mixture:
         }
         counts = Counts(self.config, sizes, self.worth, partitions)
         for number, source in self.trainable.items():
-            if isinstance(source, OnDemandSource):
+            if view := _block_view_of(source):
                 most = max(int(stage.counts[number]) for stage in counts.stages)
-                note, warnings = remarks(source, most, self.config.shuffle)
+                note, warnings = describe_windows(source.where, view, most, self.config.shuffle)
                 counts.notes.append(note)
                 counts.warnings += warnings
         return counts
@@ -202,6 +209,12 @@ class Mixture:
         means = self.tokens_per_sample(name)
         # A source with no rows gets its own error from the counts.
         return (means and means[self.config.weigh_by]) or Fraction(1)
+
+
+def _block_view_of(source: Source) -> BlockView | None:
+    """Return a source's view if the source is read on demand."""
+    view = source.view if isinstance(source, SizedSource) else None
+    return view if isinstance(view, BlockView) else None
 
 
 def identity(source: Source, signature: Mapping[str, Any], settings: Mapping[str, Any]) -> str:

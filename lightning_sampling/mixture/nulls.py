@@ -30,7 +30,7 @@ def null_notes(uses: list[Use]) -> list[str]:
 
 def _columns_with_nulls(partitions: list[SizedSource]) -> Iterator[str]:
     """Yield the numeric columns in which a null reaches the default collation."""
-    view, finish = partitions[0].arrow, partitions[0].finish
+    view, finish = partitions[0].arrow, partitions[0].postprocess
     # What the user's own functions make of a null is not known.
     if view is None or finish.transforms or finish.collate_fn:
         return

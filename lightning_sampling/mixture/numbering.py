@@ -138,8 +138,8 @@ class Numbering:
                 renumbering = Renumbering(labels.column, [number_of[n] for n in labels.names])
                 for role in labels.roles:
                     for source in labels.use.sources[role]:
-                        renumberings = (*source.finish.renumberings, renumbering)
-                        source.finish = replace(source.finish, renumberings=renumberings)
+                        renumberings = (*source.postprocess.renumberings, renumbering)
+                        source.postprocess = replace(source.postprocess, renumberings=renumberings)
                 renumbered.append(labels.use)
             self._names.setdefault((labels.use.recipe.source.name, key), shared)
         if any(labels.names != shared for labels in group):
@@ -234,7 +234,7 @@ def _trace_labels(use: Use, role: str, column: Column, names: list[str]) -> set[
     One row is given each class in turn and sent through `map`, `transform` and `fields`. A place
     counts if it holds that class's number every time.
     """
-    finish = use.recipe.finishes[role]
+    finish = use.recipe.postprocesses[role]
     # A broken row is reported, with its number, if and when it is really used.
     with borrowed(0), suppress(Exception):
         rows = use.split.sample_rows(_PROBED_ROWS)
@@ -242,7 +242,7 @@ def _trace_labels(use: Use, role: str, column: Column, names: list[str]) -> set[
         found = []
         for number in evenly_spaced(len(names), _PROBED_CLASSES).tolist():
             labelled = Renumbering(column, [number] * len(names))(copied(row))
-            sample = finish(use.recipe.preprocessor.changed(labelled, 0))
+            sample = finish(use.recipe.pipeline.map_alone(labelled))
             found.append(find_label_columns(sample, number))
         if len(names) < 2:
             # With one class, any column of zeros would pass.

@@ -1,22 +1,23 @@
 """Open the files of a source with `on_demand`, and make its sources without reading a row."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.config.load import TokenOptions
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.files.formats import format_of
 from lightning_sampling.files.formats.token_layouts import TokenLayout
 from lightning_sampling.files.formats.tokens import row_length
+from lightning_sampling.mixture.partitions import partitioned
 from lightning_sampling.mixture.recipe import Recipe
-from lightning_sampling.on_demand.parquet import ParquetRows
+from lightning_sampling.on_demand.documents import DocumentBlocks
+from lightning_sampling.on_demand.mapping import BlockMap
 from lightning_sampling.on_demand.rows import BlockRows
-from lightning_sampling.on_demand.samples import OnDemandSamples
+from lightning_sampling.on_demand.samples import language_model_view
 from lightning_sampling.on_demand.selection import BlockSelection
-from lightning_sampling.on_demand.source import OnDemandSource
 from lightning_sampling.on_demand.tokens import TokenBlocks
+from lightning_sampling.on_demand.view import BlockView
 from lightning_sampling.sources.keys import KeyColumn
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.source import Source
@@ -35,8 +36,11 @@ class OnDemandRecipe(Recipe):
         return BlockSelection.of(rows)
 
     def preprocessed(self, rows: Selection) -> Selection:
-        """`map` runs as rows are drawn."""
-        return rows
+        """Return the rows with their `map`, which runs as they are drawn."""
+        assert isinstance(rows, BlockSelection)
+        if not self.source.map:
+            return rows
+        return replace(rows, map=BlockMap(rows, self.pipeline, self.key("map")))
 
     def carved(
         self,
@@ -45,53 +49,38 @@ class OnDemandRecipe(Recipe):
         is_table: bool,
         keys: KeyColumn | None,
     ) -> dict[str, list[Source]]:
-        return {role: self.sized(rows, role, is_table) for role, rows in roles.items()}
+        return {role: self.sized(rows, role, is_table, keys) for role, rows in roles.items()}
 
     def sized(
         self, rows: Selection, role: str, is_table: bool, keys: KeyColumn | None = None
     ) -> list[Source]:
+        partitions = partitioned(self.source.name, rows, keys)
+        return [
+            self._source_of(name, self._view_of(part, role, is_table), role)
+            for name, part in partitions.items()
+        ]
+
+    def _view_of(self, rows: Selection, role: str, is_table: bool) -> BlockView:
         assert isinstance(rows, BlockSelection)
         source, config, shuffles = self.source, self.config, role == "train" and self.config.shuffle
         window = (source.shuffle_blocks or _SHUFFLE_BLOCKS) if shuffles else 1
-        given = source.name, self.finishes[role], self.bad_rows, rows, window
-        mapping = self.preprocessor, self.key("map")
         if config.lm is None or not len(rows) or (role == "train" and source.is_off):
-            return [OnDemandSource(*given, *mapping)]
-        encoder, is_weighed = self.encoder(is_table), config.weigh_by != "samples"
-        return [
-            OnDemandSamples(*given, *mapping, encoder=encoder, lm=config.lm, is_weighed=is_weighed)
-        ]
-
-
-def row_groups(files: list[DataFile]) -> ParquetRows:
-    for file in files:
-        if (name := format_of(file)) != "parquet":
-            raise file.error(
-                f"is {name}, and on_demand reads only Parquet and token files. Use streaming: true "
-                "in its place, or remove it. A small split can be a source of its own."
-            )
-    return ParquetRows(files)
+            return BlockView(rows, window)
+        view = language_model_view(rows, window, self.encoder(is_table), config.lm)
+        view.is_weighed_by_tokens = config.weigh_by != "samples"
+        return view
 
 
 def token_blocks(
-    files: list[DataFile], layouts: list[TokenLayout], lm: LanguageModelConfig | None
+    files: list[DataFile],
+    layouts: list[TokenLayout],
+    source: SourceConfig,
+    lm: LanguageModelConfig | None,
 ) -> TokenBlocks:
+    """Return token files as blocks of rows, in the form that the source's options need."""
     if not files[0].options(TokenOptions).documents:
         length = row_length(files, layouts, lm.max_length if lm else None)
         return TokenBlocks(files, layouts, length)
-    if not (lm and lm.packing == "concat" and lm.overflow in (None, "split")):
-        raise SamplingError(
-            f"{files[0].where}.load.documents: True under on_demand cuts the files into samples, "
-            "and never lists the documents. Set lm.packing: concat and leave out lm.overflow, or "
-            "remove on_demand."
-        )
-    return TokenBlocks(files, layouts, lm.max_length)
-
-
-def refuse_on_demand(source: SourceConfig, kind: str) -> None:
-    if source.on_demand:
-        raise SamplingError(
-            f"{source.where}.on_demand: True reads Parquet and token files, and the path is "
-            f"{kind}. Name the files, as in hf://datasets/lab/corpus/data/*.parquet, or "
-            "remove it."
-        )
+    assert lm is not None
+    kind = DocumentBlocks if source.map or source.fields else TokenBlocks
+    return kind(files, layouts, lm.max_length)

@@ -15,7 +15,7 @@ from lightning_sampling.mixture.nulls import null_notes
 from lightning_sampling.mixture.overlap import Holders
 from lightning_sampling.mixture.recipe import Recipe
 from lightning_sampling.mixture.splits import Splits
-from lightning_sampling.sources.bad_rows import Ledger
+from lightning_sampling.sources.bad_rows import BadRowLog
 from lightning_sampling.sources.lengths import Ruler
 from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
@@ -36,7 +36,7 @@ class Opened:
     notes: list[str]
     encoder: Encoder
     """Of the training rows, under `lm`."""
-    ledger: Ledger
+    log: BadRowLog
 
     @property
     def training_samples(self) -> int | None:
@@ -74,7 +74,7 @@ def open_source(recipe: Recipe) -> tuple[dict[str, Opened], list[Use]]:
         unused=dict(+recipe.unused),
         notes=splits.notes() + null_notes(uses),
         encoder=recipe.encoder(is_table),
-        ledger=recipe.bad_rows.ledger,
+        log=recipe.bad_rows.log,
     )
     by_name = defaultdict[str, dict[str, Source]](dict)
     bucketing = recipe.config.bucketing
@@ -82,11 +82,13 @@ def open_source(recipe: Recipe) -> tuple[dict[str, Opened], list[Use]]:
     for role, made in chain.from_iterable(use.sources.items() for use in uses):
         largest = max(made, key=lambda partition: partition.size or 0, default=None)
         for partition in made:
-            # Packed ones have addresses of their own.
-            if type(partition) is SizedSource and type(largest) is SizedSource:
-                partition.spare = None if partition is largest else largest
+            # The sequences of one packed partition have no address in another.
+            if partition is not largest and not recipe.config.lm:
+                assert isinstance(partition, SizedSource) and isinstance(largest, SizedSource)
+                partition.fallback = largest
             by_name[partition.name][role] = partition
             if bucketing and not (role == "train" and source.is_off):
+                assert isinstance(partition, SizedSource)
                 measure(partition, ruler, recipe.config)
     partitions = {name: replace(opened, sources=by_role) for name, by_role in by_name.items()}
     return partitions or {source.name: opened}, uses

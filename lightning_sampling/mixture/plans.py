@@ -205,7 +205,7 @@ class EvaluationPlan(Plan):
 
     def _new_batcher(self, layout: Layout) -> Batcher:
         numbers = range(len(self._sizes))
-        parents = [self.sources[n].whole if n in self.sources else "" for n in numbers]
+        parents = [self.sources[n].parent if n in self.sources else "" for n in numbers]
         own = global_batches(layout.sizes_key, parents) if self._per_source else None
         if not layout.buckets:
             return EvaluationBatcher(self._sizes, layout, own, interleaved=self._interleaved)

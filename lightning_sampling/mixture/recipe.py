@@ -18,23 +18,27 @@ from lightning_sampling.lm.notes import NoteWarnings
 from lightning_sampling.lm.packed import WindowPacker, nothing_to_train, pack
 from lightning_sampling.lm.tokenized import Tokenizing
 from lightning_sampling.lm.tokenizer import Tokenizer
-from lightning_sampling.mixture.exclusions import excluded_rows
+from lightning_sampling.mixture.exclusions import excluded_rows, excluded_stream_rows
 from lightning_sampling.mixture.partitions import among, partitioned
 from lightning_sampling.plan.integers import Ints, ints, make_key
-from lightning_sampling.sources.bad_rows import BadRows, Ledger
+from lightning_sampling.sources.bad_rows import BadRowLog, BadRows
 from lightning_sampling.sources.engine import Engine
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.keys import KeyColumn
 from lightning_sampling.sources.parcel import title
+from lightning_sampling.sources.pipeline import RowPipeline
+from lightning_sampling.sources.postprocess import Postprocess
 from lightning_sampling.sources.prepared import prepared
-from lightning_sampling.sources.preprocess import Preprocessor
 from lightning_sampling.sources.random_rows import find_random_row
+from lightning_sampling.sources.replacements import exclusion_keys
 from lightning_sampling.sources.runners import SourceRunner
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.sized import SizedSource
-from lightning_sampling.sources.source import Finish, Source
+from lightning_sampling.sources.source import Source
+from lightning_sampling.sources.views import RowView
 from lightning_sampling.storage.failures import Failure
 from lightning_sampling.storage.rows import Rows
+from lightning_sampling.streams.shards import Shard
 from lightning_sampling.streams.source import StreamedSource
 from lightning_sampling.streams.stream import Stream
 
@@ -51,16 +55,16 @@ class Recipe:
         tokenizer: Tokenizer | None,
         collate_fns: Mapping[str, Function | None],
         engine: Engine,
-        ledger: Ledger,
+        log: BadRowLog,
     ) -> None:
         self.source, self.config, self._tokenizer = source, config, tokenizer
-        self.preprocessor = Preprocessor.of(source, config.split_seed)
+        self.pipeline = RowPipeline.of(source, config.split_seed)
         objects = source.objects | {"lm.tokenizer": config.lm and config.lm.tokenizer}
         titles = {option: title(option, value) for option, value in objects.items()}
         self.runner = SourceRunner(engine, source.num_proc, titles)
         self.unused = Counter[str]()
         """What is neither trained on nor evaluated, by reason."""
-        self.bad_rows = BadRows(ledger, "")
+        self.bad_rows = BadRows(log, "")
         self._note_warnings = NoteWarnings(source.where)
         options = dict.fromkeys(chain(*TRANSFORMS.values()))
         given = {key: resolve(getattr(source, key), f"{source.where}.{key}") for key in options}
@@ -68,12 +72,12 @@ class Recipe:
         collate_fns = {**collate_fns, "collate_fn": own or collate_fns["collate_fn"]}
         # Under `lm` the fields are picked before tokenizing.
         fields = None if config.lm else source.fields
-        self.finishes: dict[str, Finish] = {}
+        self.postprocesses: dict[str, Postprocess] = {}
         for role, keys in TRANSFORMS.items():
             transforms = {key: function for key in keys if (function := given[key])}
             has_own = role != "train" and collate_fns["eval_collate_fn"]
             option = "eval_collate_fn" if has_own else "collate_fn"
-            self.finishes[role] = Finish(transforms, fields, collate_fns[option], option)
+            self.postprocesses[role] = Postprocess(transforms, fields, collate_fns[option], option)
 
     def for_split(self, name: str) -> "Recipe":
         """Each split numbers its own rows. All else is shared."""
@@ -90,7 +94,7 @@ class Recipe:
         return kept
 
     def preprocessed(self, rows: Selection) -> Selection:
-        kept, failures = prepared(self.preprocessor, rows, self.runner)
+        kept, failures = prepared(self.pipeline, rows, self.runner)
         self.leave_out(failures)
         self.unused["rows filtered out"] += len(rows) - len(kept) - len(failures)
         return kept
@@ -124,8 +128,17 @@ class Recipe:
         if 0 < count == len(training):
             raise SamplingError(
                 f"{self.source.where}.exclude: names all {count:,} training rows, so none can "
-                "stand in for them. Exclude fewer, or turn the source off with fraction: 0."
+                "replace them. Exclude fewer, or turn the source off with fraction: 0."
             )
+        return rows
+
+    def excluded_from_stream(self, stream: Stream, shards: list[Shard]) -> Ints:
+        """Return the rows that `exclude` names among all the shards of a stream's split."""
+        if not self.source.exclude:
+            return ints([])
+        rows = excluded_stream_rows(self.source, [shard.name for shard in shards])
+        first_training_row = exclusion_keys(ints([stream.first_shard]), ints([stream.first_row]))
+        self.unused["rows excluded"] = int((rows >= first_training_row).sum())
         return rows
 
     def encoder(self, is_table: bool) -> Encoder:
@@ -140,7 +153,7 @@ class Recipe:
         return Tokenizing(self.encoder(is_table), self.bad_rows, self.runner, whole, has_spare_rows)
 
     def excluding(self, source: Source, rows: Ints) -> Source:
-        if source.name != source.whole and isinstance(source, SizedSource):
+        if source.name != source.parent and isinstance(source, SizedSource):
             rows = among(source.selection, rows)
             # Nothing could stand in for them, and to exclude one row must not end a run.
             if len(rows) == len(source.selection):
@@ -174,40 +187,41 @@ class Recipe:
         self, rows: Selection, role: str, tokenizing: Tokenizing, keys: KeyColumn | None
     ) -> list[Source]:
         parts = partitioned(self.source.name, rows, keys)
-        sources = [self._unpacked(name, part, role) for name, part in parts.items()]
         lm, trains = self.config.lm, role == "train"
         if lm is None or not len(rows) or (trains and self.source.is_off):
-            return [*sources]
+            return [self._unpacked(name, part, role) for name, part in parts.items()]
         seed = self.config.seed if trains and self.config.shuffle else None
-        packed = [pack(s, tokenizing, lm, seed, keeps_tail=not trains) for s in sources]
-        tally = sum((source.tally() for source in packed), Counter[str]())
-        if len(empty := [source.name for source in packed if not source.size]) < len(packed):
+        views = {
+            name: pack(name, part, tokenizing, lm, seed, keeps_tail=not trains)
+            for name, part in parts.items()
+        }
+        stats = sum((view.stats for view in views.values()), Counter[str]())
+        if len(empty := [name for name, view in views.items() if not view.size]) < len(views):
             if empty and trains:
                 warn(
                     f"{self.source.where}: {listing(empty)} have too few tokens for a sample, and "
                     "are not trained on. Join them with map, or use another lm.packing."
                 )
         elif trains:
-            raise nothing_to_train(self.source.where, tally, lm)
+            raise nothing_to_train(self.source.where, stats, lm)
         else:
             warn(f"{self.source.where}.{role}_split: none of its rows has a token to evaluate.")
-        self._note_warnings(tally)
-        return [*packed]
+        self._note_warnings(stats)
+        return [self._source_of(name, view, role) for name, view in views.items()]
 
     def _unpacked(self, name: str, rows: Selection, role: str) -> SizedSource:
-        return SizedSource(name, self.finishes[role], self.bad_rows, rows)
+        functions = self.postprocesses[role]
+        is_uniform = not (functions.transforms or functions.collate_fn)
+        return self._source_of(name, RowView(rows, is_uniform=is_uniform), role)
+
+    def _source_of(self, name: str, view: RowView, role: str) -> SizedSource:
+        return SizedSource(name, self.postprocesses[role], self.bad_rows, view)
 
     def streamed(
         self, stream: Stream, size: int | None, first_row: list[Any], is_table: bool
     ) -> Source:
         source, lm = self.source, self.config.lm
         if lm and lm.packing != "none":
-            if source.fraction or source.num_rows:
-                raise SamplingError(
-                    f"{source.where}.{'fraction' if source.fraction else 'num_rows'}: counts "
-                    "documents, but how many sequences a stream makes is not known. Use "
-                    "max_samples, or a weight and epoch_size."
-                )
             # Enough documents for several rows, even short ones: the last row is not full.
             window = max(stream.window, _SMALLEST_PACKING_WINDOW, lm.max_length // 2)
             stream, size = replace(stream, window=window), None
@@ -220,11 +234,11 @@ class Recipe:
             stream = replace(stream, packer=packer)
         weighed = 1 if self.config.weigh_by == "samples" else _ROWS_TO_WEIGH
         return StreamedSource(
-            source.name, self.finishes["train"], self.bad_rows, stream, size, first_row, weighed
-        )
-
-    def too_few(self, role: str, size: int, available: int) -> SamplingError:
-        return SamplingError(
-            f"{self.source.where}.{role}_split: {size:,} rows cannot be held out of "
-            f"{available:,}. Hold out fewer, or raise limit."
+            source.name,
+            self.postprocesses["train"],
+            self.bad_rows,
+            stream,
+            size,
+            first_row,
+            weighed,
         )

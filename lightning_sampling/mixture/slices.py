@@ -22,7 +22,7 @@ from lightning_sampling.mixture.overlap import Extent
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.storage.rows import Rows
-from lightning_sampling.streams.parts import IterablePart
+from lightning_sampling.streams.shards import IterableShard
 
 _HOW_TO_WRITE = (
     "Write it as train[:80%], train[100:200] or train[:-10]+validation, in whole numbers."
@@ -148,7 +148,7 @@ def join_streams(splits: Sequence[tuple[str, StreamedSplit]]) -> StreamedSplit:
 
     # Each iterable numbers its shards from 0, and `origin.files` must tell them apart.
     parts = [
-        replace(part, name=f"{name}, {part.name}") if isinstance(part, IterablePart) else part
+        replace(part, name=f"{name}, {part.name}") if isinstance(part, IterableShard) else part
         for name, split in splits
         for part in split.parts
     ]

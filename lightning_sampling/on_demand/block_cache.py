@@ -1,7 +1,7 @@
 """The blocks on one node's disk, which all its ranks and workers share.
 
-A block is one Arrow file, whole or absent. Its time says when it was last wanted, and the oldest
-make room. A process that has mapped a block can go on reading it after that.
+A block is one Arrow file, whole or absent. Its modification time says when it was last wanted, and
+the oldest are evicted to make room. A process that has mapped a block can still read it after that.
 """
 
 import os
@@ -27,6 +27,8 @@ _FULL_AFTER_EVICTING = 0.9
 
 
 class BlockCache:
+    """A folder of blocks that holds at most `limit` bytes."""
+
     def __init__(self, limit: int) -> None:
         root = Path(os.environ.get(_VARIABLE) or cache_root()).expanduser().absolute()
         # Across the nodes of a shared disk, neither locks nor the maps of deleted files hold.
@@ -34,7 +36,7 @@ class BlockCache:
         self._total = self._folder / "total"
 
     def remove_abandoned(self) -> None:
-        """A container has a new name at each start, and so would leave a full folder each time."""
+        """Remove other hosts' idle folders, since a container has a new name at each start."""
         for total in self._folder.parent.glob("blocks-v1@*/total"):
             with suppress(OSError):
                 is_idle = time.time() - total.stat().st_mtime > _ABANDONED_SECONDS
@@ -42,14 +44,14 @@ class BlockCache:
                     shutil.rmtree(total.parent)
 
     def touch(self, key: str) -> bool:
-        """Whether it is there."""
+        """Mark a block as just wanted, and return whether it is on disk."""
         with suppress(OSError):
             os.utime(self._path(key), ns=(time.time_ns(),) * 2)
             return True
         return False
 
     def load(self, key: str) -> pa.Table | None:
-        # One that is damaged is fetched again.
+        """Return a block, or None if it is absent or damaged and so must be fetched."""
         with suppress(OSError, pa.ArrowInvalid), pa.memory_map(str(self._path(key))) as file:
             self.touch(key)
             return pa.ipc.open_file(file).read_all()
@@ -58,8 +60,11 @@ class BlockCache:
     def get(
         self, where: str, key: str, fetch: Callable[[], pa.Table], *, waits: bool = True
     ) -> pa.Table | None:
-        """Fetched by one process for all. None if another is at it, and this one does not wait."""
-        with suppress(Timeout), self._explained(where), self._locked(key, waits):
+        """Return a block, which one process fetches for all.
+
+        Without `waits`, return None if another process is fetching it.
+        """
+        with suppress(Timeout), self._explain_errors(where), self._lock(key, waits):
             if (table := self.load(key)) is None:
                 self._store(key, fetched := fetch())
                 # From the file, so that all processes share its pages.
@@ -71,7 +76,7 @@ class BlockCache:
         return self._folder / f"{key}.arrow"
 
     @contextmanager
-    def _explained(self, where: str) -> Iterator[None]:
+    def _explain_errors(self, where: str) -> Iterator[None]:
         try:
             yield
         except Timeout:
@@ -84,7 +89,7 @@ class BlockCache:
             ) from error
 
     @contextmanager
-    def _locked(self, key: str, waits: bool) -> Iterator[None]:
+    def _lock(self, key: str, waits: bool) -> Iterator[None]:
         self._folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self._folder / f"{key}.lock")
         with lock.acquire(timeout=-1 if waits else 0, poll_interval=_POLL_SECONDS):
@@ -99,7 +104,7 @@ class BlockCache:
         # A name of its own, since evicting a block deletes its lock even if that is held.
         draft = self._folder / f"{uuid.uuid4().hex}.draft"
         with open(draft, "wb") as file:
-            with self._locked("total", waits=True):
+            with self._lock("total", waits=True):
                 self._make_room(counter.size())
                 # At its full size from now on, so that a listing counts it.
                 file.truncate(counter.size())
@@ -107,11 +112,14 @@ class BlockCache:
             file.flush()
             os.fsync(file.fileno())
         # Under the lock, or a listing could miss it under both names. It may be evicted already.
-        with self._locked("total", waits=True), suppress(FileNotFoundError):
+        with self._lock("total", waits=True), suppress(FileNotFoundError):
             draft.rename(self._path(key))
 
     def _make_room(self, size: int) -> None:
-        """The total that is noted is never too low, and is put right by each eviction."""
+        """Evict blocks until `size` more bytes fit, and count those bytes.
+
+        The recorded total is never too low, and each eviction corrects it.
+        """
         total = self.limit
         with suppress(FileNotFoundError, ValueError):
             total = int(self._total.read_text())

@@ -2,7 +2,9 @@
 
 import hashlib
 from collections import Counter
+from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -26,10 +28,13 @@ from lightning_sampling.on_demand.headers import recall_header, stamp
 from lightning_sampling.on_demand.rows import BlockRows
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.sources.classes import Classes, declared_in
-from lightning_sampling.storage.cache import remembered
+from lightning_sampling.storage.cache import cached, remembered
 from lightning_sampling.storage.columns import ARROW_ERRORS
 from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.stored import features_of, row_maker
+from lightning_sampling.storage.rows import Rows
+from lightning_sampling.storage.stored import StoredRows, features_of, row_maker, write_rows
+
+_GROUPS_AT_ONCE = 16
 
 
 class _Survey(NamedTuple):
@@ -89,7 +94,38 @@ class ParquetRows(BlockRows):
         rows = [table.slice(row, 1) for table, row in self._places(indices)]
         return self._to_rows(pa.concat_tables(rows)) if rows else []
 
+    def fetch_column(self, where: str, column: Any) -> Rows:
+        # A name with dots may lead into a nested column.
+        name = column if column in self.columns else str(column).partition(".")[0]
+        if name not in self.columns:
+            return super().fetch_column(where, column)
+        schema = pa.schema([self._schema.field(name)])
+
+        def fetch(block: int) -> pa.Table:
+            number, inside = self._place(block)
+            file = self._files[number]
+            footer = recall_header(file, self._stamps[number], read_footer)
+            names = summarize_parquet(without_partition_columns(file), footer).schema.names
+            if name not in names and name not in file.partition:
+                return pa.table(
+                    [pa.nulls(self.blocks.sizes[block], schema.types[0])], schema=schema
+                )
+            narrowed = replace(file, load={**file.load, "columns": [name]})
+            return self._read_group(narrowed, number, inside, schema)
+
+        def build(folder: Path) -> None:
+            blocks = range(len(self.blocks.sizes))
+            groups = (blocks[at : at + _GROUPS_AT_ONCE] for at in blocks[::_GROUPS_AT_ONCE])
+            tables = (table for group in groups for table in at_once(fetch, group))
+            write_rows(folder, (batch for table in tables for batch in table.to_batches()))
+
+        return StoredRows(cached(self.where, "column", fingerprint(self.identity, name), build))
+
     def _fetch(self, file: DataFile, number: int, block: int) -> pa.Table:
+        return self._read_group(file, number, block, self._schema)
+
+    def _read_group(self, file: DataFile, number: int, block: int, schema: pa.Schema) -> pa.Table:
+        """Download a row group, and give it the columns and types of a schema."""
         footer = recall_header(file, self._stamps[number], read_footer)
         table = read_row_group(without_partition_columns(file), footer, block)
         table = add_partition_to_table(table, file)
@@ -98,10 +134,10 @@ class ParquetRows(BlockRows):
                 table[field.name].cast(field.type)
                 if field.name in table.column_names
                 else pa.nulls(len(table), field.type)
-                for field in self._schema
+                for field in schema
             ]
             # An Arrow file allows one dictionary for each column, and a cast can garble nulls.
-            table = pa.table(columns, schema=self._schema).unify_dictionaries()
+            table = pa.table(columns, schema=schema).unify_dictionaries()
             table.validate()
         except ARROW_ERRORS as error:
             raise file.error(

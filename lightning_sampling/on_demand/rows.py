@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_sampling.errors import warn
+from lightning_sampling.errors import SamplingError, brief, listing, warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.waiting import Waiters, at_once
 from lightning_sampling.on_demand.block_cache import BlockCache
@@ -19,28 +19,27 @@ from lightning_sampling.storage.rows import Rows
 
 
 class _Process:
-    """What one process holds. A worker starts without any of it."""
+    """The open blocks and the downloads of one process. A worker starts without any."""
 
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.tables: dict[int, pa.Table] = {}
-        """By block, the least recently read first."""
+        """The open blocks by number, with the least recently read first."""
         self.wanted: Sequence[int] = ()
         self.under_way: set[int] = set()
         self.waiters = Waiters()
 
 
 class BlockRows(Rows):
-    """`counts` are the blocks of each file, `sizes` the rows of each block, and `weights` about
-    the bytes that each takes on disk. A file's `mark` is of its content, wherever it lies."""
+    """The rows of some files, which are fetched a block at a time."""
 
     kind: str
-    """What a user calls its blocks."""
+    """The name by which users know these blocks, such as "row groups"."""
     cache: BlockCache
-    """Given once all sources are open, since they share its limit."""
+    """The node's block cache. It is set once all sources are open, since they share its limit."""
     most_open = 2
     remainder = 0
-    """Tokens at the ends of files that fill no row."""
+    """The number of tokens at the ends of files that fill no row."""
 
     def __init__(
         self,
@@ -51,6 +50,15 @@ class BlockRows(Rows):
         sizes: Ints,
         weights: Ints,
     ) -> None:
+        """Describe the files and their blocks.
+
+        Args:
+            identities: A key for each file, which changes when the file does.
+            marks: A digest of each file's content, which stays the same when the file is moved.
+            counts: The number of blocks in each file.
+            sizes: The number of rows in each block.
+            weights: Roughly the bytes that each block takes on disk.
+        """
         self.where, self._files = files[0].where, files
         self._identities, self._marks = identities, marks
         self._first_blocks = np.cumsum([0, *counts])
@@ -59,11 +67,18 @@ class BlockRows(Rows):
 
     @abstractmethod
     def _fetch(self, file: DataFile, number: int, block: int) -> pa.Table:
-        """A block of the file with that number, counted within it."""
+        """Download a block of the file with that number. Blocks count from the file's start."""
 
     @property
     @abstractmethod
     def columns(self) -> list[str]: ...
+
+    def fetch_column(self, where: str, column: Any) -> Rows:
+        """Return one column of all rows, which is downloaded once into the cache."""
+        raise SamplingError(
+            f"{where}: {brief(column)} is no column that can be read on demand. The files have "
+            f"{listing(self.columns)}."
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_own": None}
@@ -79,12 +94,12 @@ class BlockRows(Rows):
         return [self._marks[self._place(block)[0]] for block in self.blocks.run_of(indices)]
 
     def check(self, indices: Ints | None) -> None:
-        """Fetching is done here, so that a failure of it is never taken for the fault of a row."""
+        """Fetch the rows' blocks. A failure here is never taken for the fault of a row."""
         if indices is not None:
             self._tables(self.blocks.run_of(indices))
 
-    def want(self, blocks: Sequence[int]) -> None:
-        """Keep these on disk, and begin to fetch those that no process has yet."""
+    def prefetch(self, blocks: Sequence[int]) -> None:
+        """Keep these blocks on disk, and begin to fetch those that no process has yet."""
         own = self._process
         if blocks == own.wanted:
             return
@@ -95,12 +110,13 @@ class BlockRows(Rows):
             own.waiters.submit(partial(self._get_ahead, own), block)
 
     def _places(self, indices: Ints) -> Iterator[tuple[pa.Table, int]]:
-        """The block of each, and its number in that."""
+        """Return each row's block, and the row's number within the block."""
         blocks = self.blocks.run_of(indices)
         tables, numbers = self._tables(blocks), indices - self.blocks.begins[blocks]
         return zip(map(tables.__getitem__, blocks.tolist()), numbers.tolist(), strict=True)
 
     def _tables(self, blocks: Ints) -> dict[int, pa.Table]:
+        """Return these blocks by number, and close those that were read longest ago."""
         held = self._process.tables
         needed = {block: held.pop(block, None) for block in set(blocks.tolist())}
         for block in (block for block in needed if needed[block] is None):
@@ -113,7 +129,7 @@ class BlockRows(Rows):
         return needed
 
     def _get_ahead(self, own: _Process, block: int) -> None:
-        """Nobody hears of a failure: whoever needs the block tries again, and reports that."""
+        """Fetch a block ahead. A failure is dropped, since whoever needs the block tries again."""
         try:
             if block in own.wanted:
                 self._get(block, is_needed=False)
@@ -121,10 +137,10 @@ class BlockRows(Rows):
             own.under_way.discard(block)
 
     def _get(self, block: int, is_needed: bool = True) -> pa.Table | None:
-        fetch = partial(self._fetched, block, is_needed)
+        fetch = partial(self._download, block, is_needed)
         return self.cache.get(self.where, self._key(block), fetch, waits=is_needed)
 
-    def _fetched(self, block: int, is_needed: bool) -> pa.Table:
+    def _download(self, block: int, is_needed: bool) -> pa.Table:
         number, inside = self._place(block)
         # Whoever needs the block would wait for all these retries, and then for its own.
         file = self._files[number] if is_needed else self._files[number].without_retries()
@@ -138,6 +154,7 @@ class BlockRows(Rows):
         return table
 
     def _place(self, block: int) -> tuple[int, int]:
+        """Return the number of a block's file, and the block's number within that file."""
         number = int(self._first_blocks.searchsorted(block, "right")) - 1
         return number, int(block - self._first_blocks[number])
 

@@ -1,4 +1,4 @@
-"""A source in blocks under `lm`. Each row is one sample, and is encoded as it is drawn."""
+"""Language-model samples that are read on demand. Each row is one sample, so none needs a plan."""
 
 from collections import Counter
 from dataclasses import replace
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightning_sampling.config.lm import LanguageModelConfig
+from lightning_sampling.config.reading import PACKING, RESIZING_OVERFLOW, Reading
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.lm.batch import LanguageModelBatch
 from lightning_sampling.lm.documents import Kind, kind_of, trained_tokens
@@ -15,138 +16,189 @@ from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.in_place import InSample
 from lightning_sampling.lm.notes import NoteWarnings
 from lightning_sampling.lm.overflow import shorten
+from lightning_sampling.lm.packed import stats_of_equal_rows
+from lightning_sampling.lm.padding import has_label
 from lightning_sampling.lm.pieces import IGNORED, count_documents, joined
 from lightning_sampling.lm.sample import LanguageModelSample
+from lightning_sampling.on_demand.documents import DocumentBlocks, DocumentPiece
 from lightning_sampling.on_demand.parquet import ParquetRows
-from lightning_sampling.on_demand.source import OnDemandSource
+from lightning_sampling.on_demand.selection import BlockSelection
 from lightning_sampling.on_demand.tokens import TokenBlocks
+from lightning_sampling.on_demand.view import BlockView
 from lightning_sampling.plan.integers import Ints
 from lightning_sampling.sources.selection import row_error
-from lightning_sampling.sources.source import Request, RowId
+from lightning_sampling.sources.source import Request, RowIds
 from lightning_sampling.storage.failures import BadRow, attempt_each
 
-_WEIGHED_BLOCKS, _WEIGHED_ROWS = 16, 256
-"""Of each of those blocks."""
-_CACHED = "Or remove on_demand, and fill the cache with the prepare command."
+_ESTIMATED_BLOCKS, _ESTIMATED_ROWS = 16, 256
+"""The mean sample is estimated from this many blocks, and this many rows of each."""
 
 
-class OnDemandSamples(OnDemandSource):
-    """`is_weighed` says that the weights need the mean sample, for which some are read at setup."""
-
-    def __init__(
-        self, *source: Any, encoder: Encoder, lm: LanguageModelConfig, is_weighed: bool
-    ) -> None:
-        super().__init__(*source)
-        rows, where = self.selection.rows, self.where
-        is_plain = not (self._preprocessor.map or encoder.fields)
-        self._tokens = rows if isinstance(rows, TokenBlocks) and is_plain else None
-        """Token files whose rows are samples as they stand."""
-        # A worker is sent the tokenizer only if it has a use for it.
-        self._encoder = None if self._tokens else encoder
-        self._lm, self._is_weighed = replace(lm, tokenizer=None), is_weighed
-        self._note_warnings = NoteWarnings(where)
-        if isinstance(rows, TokenBlocks):
-            if rows.has_documents and not is_plain:
-                raise SamplingError(
-                    f"{where}.load.documents: True under on_demand gives packed samples, and no "
-                    f"rows for map or fields. Use transform. {_CACHED}"
-                )
-            if not 1 < rows.length <= lm.max_length:
-                raise SamplingError(
-                    f"{where}.on_demand: True makes one sample of each row, and rows of "
-                    f"{rows.length:,} tokens do not fit lm.max_length. Set load.row_length."
-                )
-            is_full = rows.length == lm.max_length
-        else:
-            assert isinstance(rows, ParquetRows)
-            column = (encoder.fields or {"input_ids": "input_ids"}).get("input_ids")
-            is_full = rows.has_length(str(column), lm.max_length)
-        self.may_truncate = not (self._tokens or is_full or lm.overflow)
-        if lm.packing != "none" and not is_full:
+def language_model_view(
+    selection: BlockSelection, window: int, encoder: Encoder, lm: LanguageModelConfig
+) -> "LanguageModelBlockView":
+    """Return the view that makes samples of these rows, or raise if `lm` needs a pass over all."""
+    rows, where = selection.rows, selection.where
+    is_plain = isinstance(rows, TokenBlocks) and not (selection.map or encoder.fields)
+    if isinstance(rows, TokenBlocks):
+        if not 1 < rows.length <= lm.max_length:
             raise SamplingError(
-                f"{where}.on_demand: True never reads all rows, and lm.packing: {lm.packing} needs "
-                "the length of each. Use streaming: true, which packs as it goes, or token files, "
-                f"or rows of exactly lm.max_length input_ids. {_CACHED}"
+                f"{where}.on_demand: True makes one sample of each row, and rows of "
+                f"{rows.length:,} tokens do not fit lm.max_length. Set load.row_length."
             )
-        if lm.overflow in ("split", "drop") and not (self._tokens or is_full):
-            raise SamplingError(
-                f"{where}.on_demand: True makes one sample of each row, and lm.overflow: "
-                f"{lm.overflow} would change their number. Use truncate or error. {_CACHED}"
-            )
+        is_full = rows.length == lm.max_length
+    else:
+        assert isinstance(rows, ParquetRows)
+        column = (encoder.fields or {"input_ids": "input_ids"}).get("input_ids")
+        is_full = rows.has_length(str(column), lm.max_length)
+    if lm.packing != "none" and not is_full:
+        raise PACKING.error(Reading.ON_DEMAND, f"lm.packing: {lm.packing}", where)
+    if is_plain:
+        return TokenBlockView(selection, window)
+    if isinstance(rows, DocumentBlocks):
+        return DocumentBlockView(selection, window, encoder)
+    if lm.overflow in ("split", "drop") and not is_full:
+        raise RESIZING_OVERFLOW.error(Reading.ON_DEMAND, f"lm.overflow: {lm.overflow}", where)
+    return EncodedBlockView(selection, window, encoder, lm, not (is_full or lm.overflow))
 
-    def by_option(self) -> dict[str, Any]:
-        tokenizer = self._encoder and self._encoder.tokenizer
-        return super().by_option() | {"lm.tokenizer": tokenizer}
 
-    def tally(self, position: Any = None) -> Counter[str] | None:
-        if not self._tokens or self._tokens.has_documents:
-            return None
-        rows, tokens = self.size, self.size * self._tokens.length
-        return Counter(
-            documents=rows,
-            rows=rows,
-            tokens=tokens,
-            kept_tokens=tokens,
-            trained_tokens=tokens - rows,
-        )
+class LanguageModelBlockView(BlockView):
+    """Blocks of rows that each make one language-model sample."""
 
-    def opening_tally(self) -> Counter[str] | None:
-        return self._some_samples if self._is_weighed and not self.tally() else None
+    is_weighed_by_tokens = False
+    """Whether the weights need the mean sample's length, which costs a few blocks at setup."""
 
-    def origins(self, request: Request, receipt: Any) -> list[list[RowId]]:
-        """A row of documents has an entry for each, as any packed sample has."""
-        origins = super().origins(request, receipt)
-        if not (self._tokens and self._tokens.has_documents):
-            return origins
-        samples = self._tokens.pieces(request.addresses)
-        return [row * count_documents(pieces) for row, pieces in zip(origins, samples, strict=True)]
+    def estimate_stats(self) -> Counter[str] | None:
+        return self._stats_of_some if self.is_weighed_by_tokens and not self.stats else None
 
     @cached_property
-    def _some_samples(self) -> Counter[str]:
-        edges, tally = self.selection.runs.edges, Counter[str]()
+    def _stats_of_some(self) -> Counter[str]:
+        edges, stats = self.selection.runs.edges, Counter[str]()
         spans = np.column_stack([edges[:-1], edges[1:]])
-        spans = spans[np.unique(np.arange(_WEIGHED_BLOCKS) * len(spans) // _WEIGHED_BLOCKS)]
-        numbers = [np.arange(a, b, -(-(b - a) // _WEIGHED_ROWS)) for a, b in spans.tolist()]
-        self.selection.rows.check(addresses := self.locate(np.concatenate(numbers)))
-        for sample in attempt_each(lambda some: self._values(addresses[some]), len(addresses)):
-            if not isinstance(sample, BadRow):
-                labels = LanguageModelBatch.from_samples([sample]).labels
-                trained = (
-                    trained_tokens(sample) if sample.chosen_spans else (labels != IGNORED).sum()
-                )
-                tally.update(
-                    documents=1, rows=1, kept_tokens=len(sample), trained_tokens=int(trained)
-                )
-        return tally
+        spans = spans[np.unique(np.arange(_ESTIMATED_BLOCKS) * len(spans) // _ESTIMATED_BLOCKS)]
+        numbers = [np.arange(a, b, -(-(b - a) // _ESTIMATED_ROWS)) for a, b in spans.tolist()]
+        addresses = self.locate(np.concatenate(numbers))
+        self.selection.rows.check(addresses)
 
-    def _read_for_batch(self, request: Request) -> list[Any]:
-        if not self._tokens:
-            return self._read(request)
-        self._fetch_ahead(request)
-        return self._tokens.pieces(request.addresses)
+        def load(some: slice) -> list[Any]:
+            return self.load_addresses(addresses[some], for_collate=False)
 
-    def _values(self, addresses: Ints) -> list[Any]:
-        if self._tokens:
-            return list(map(joined, self._tokens.pieces(addresses)))
-        assert self._encoder
-        numbers = addresses.tolist()
-        samples, notes = self._encoder(super()._values(addresses), numbers)
-        self._note_warnings(notes)
-        return list(map(self._fitted, samples, numbers))
+        for sample in attempt_each(load, len(addresses)):
+            if isinstance(sample, BadRow):
+                continue
+            if sample.chosen_spans:
+                trained = trained_tokens(sample)
+            else:
+                trained = int((LanguageModelBatch.from_samples([sample]).labels != IGNORED).sum())
+            stats.update(documents=1, rows=1, kept_tokens=len(sample), trained_tokens=trained)
+        return stats
 
-    def _fitted(self, sample: LanguageModelSample, number: int) -> LanguageModelSample:
-        lm = self._lm
-        if len(sample) > lm.max_length:
-            if not (self.may_truncate or str(lm.overflow).startswith("truncate")):
+
+class TokenBlockView(LanguageModelBlockView):
+    """Rows of token files, which are samples as they stand."""
+
+    def __init__(self, selection: BlockSelection, window: int) -> None:
+        super().__init__(selection, window)
+        assert isinstance(selection.rows, TokenBlocks)
+        self._tokens = selection.rows
+        if not self._tokens.has_documents:
+            self.stats = stats_of_equal_rows(self.size, self._tokens.length)
+
+    def load_addresses(self, addresses: Ints, for_collate: bool) -> list[Any]:
+        samples = self._tokens.pieces(addresses)
+        return samples if for_collate else list(map(joined, samples))
+
+    def row_ids(self, request: Request) -> RowIds:
+        """Return each row once for every document in it, as any packed sample's origin does."""
+        if not self._tokens.has_documents:
+            return super().row_ids(request)
+        counts = list(map(count_documents, self._tokens.pieces(request.addresses)))
+        return RowIds.unsharded(request.addresses.repeat(counts).tolist(), counts)
+
+
+class DocumentBlockView(LanguageModelBlockView):
+    """Rows of token files, whose documents pass through `map` and `fields` as they are drawn."""
+
+    def __init__(self, selection: BlockSelection, window: int, encoder: Encoder) -> None:
+        super().__init__(selection, window)
+        assert isinstance(selection.rows, DocumentBlocks)
+        self._tokens, self._encoder = selection.rows, encoder
+
+    @property
+    def user_objects(self) -> dict[str, Any]:
+        return super().user_objects | {"lm.tokenizer": self._encoder.tokenizer}
+
+    def load_addresses(self, addresses: Ints, for_collate: bool) -> list[Any]:
+        return list(map(self._encode, addresses.tolist(), self._tokens.documents(addresses)))
+
+    def row_ids(self, request: Request) -> RowIds:
+        counts = list(map(len, self._tokens.documents(request.addresses)))
+        return RowIds.unsharded(request.addresses.repeat(counts).tolist(), counts)
+
+    def _encode(self, number: int, pieces: list[DocumentPiece]) -> LanguageModelSample:
+        where, documents = self.selection.where, [piece.document for piece in pieces]
+        lengths, names = [len(row["input_ids"]) for row in documents], [number] * len(pieces)
+        if mapping := self.selection.map:
+            documents = mapping.map_rows(documents, names, [piece.place for piece in pieces])
+        encoded = self._encoder(documents, names)[0]
+        for document, length in zip(encoded, lengths, strict=True):
+            if document.lengths != (length,):
                 raise SamplingError(
-                    f"{self.where}, row {number}: has {len(sample):,} tokens, more than "
+                    f"{where}, row {number}: map or fields made {len(document):,} tokens of a "
+                    f"document of {length:,}. On demand the files are cut into samples as they "
+                    "lie, so keep each document's length, or remove on_demand."
+                )
+        crops = [each.crop(*piece.span) for each, piece in zip(encoded, pieces, strict=True)]
+        if not has_label(sample := LanguageModelSample.join(crops)):
+            raise _untrained_error(where, number)
+        return sample
+
+
+class EncodedBlockView(LanguageModelBlockView):
+    """Rows that are each tokenized into one sample as they are drawn."""
+
+    def __init__(
+        self,
+        selection: BlockSelection,
+        window: int,
+        encoder: Encoder,
+        lm: LanguageModelConfig,
+        truncates_unasked: bool,
+    ) -> None:
+        super().__init__(selection, window)
+        self._encoder, self._lm = encoder, replace(lm, tokenizer=None)
+        self.truncates_unasked = truncates_unasked
+        """Whether a long row would be truncated though `lm.overflow` does not say so."""
+        self._warn_of = NoteWarnings(selection.where)
+
+    @property
+    def user_objects(self) -> dict[str, Any]:
+        return super().user_objects | {"lm.tokenizer": self._encoder.tokenizer}
+
+    def load_addresses(self, addresses: Ints, for_collate: bool) -> list[Any]:
+        numbers = addresses.tolist()
+        samples, notes = self._encoder(self.selection.read(addresses), numbers)
+        self._warn_of(notes)
+        return list(map(self._fit, samples, numbers))
+
+    def _fit(self, sample: LanguageModelSample, number: int) -> LanguageModelSample:
+        """Return a sample of at most `lm.max_length` tokens, or raise if it trains on nothing."""
+        lm, where = self._lm, self.selection.where
+        if len(sample) > lm.max_length:
+            if not (self.truncates_unasked or str(lm.overflow).startswith("truncate")):
+                raise SamplingError(
+                    f"{where}, row {number}: has {len(sample):,} tokens, more than "
                     f"lm.max_length {lm.max_length:,}. Raise that, or set lm.overflow to truncate."
                 )
             sample = shorten(InSample(sample), lm)
         if len(sample) < 2 or kind_of(sample) == Kind.UNTRAINED:
-            problem = SamplingError(
-                "has no token to train on within lm.max_length, and on_demand cannot leave such "
-                "rows out in advance. Set max_bad_rows to let others stand in for them."
-            )
-            raise row_error(self.where, number, "encoding it", problem)
+            raise _untrained_error(where, number)
         return sample
+
+
+def _untrained_error(where: str, number: int) -> SamplingError:
+    problem = SamplingError(
+        "has no token to train on within lm.max_length, and on_demand cannot leave such rows out "
+        "in advance. Set max_bad_rows to let others replace them."
+    )
+    return row_error(where, number, "encoding it", problem)

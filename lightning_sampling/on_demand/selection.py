@@ -1,39 +1,83 @@
-"""Some of the rows of a source in blocks: whole blocks, with the last one trimmed to the count."""
+"""Some of the rows of a source that is read on demand, with the blocks in which they lie.
 
-from collections.abc import Sequence
+A random subset takes whole blocks, with the last one trimmed to the count, so that few are fetched.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
+
+from lightning_sampling.on_demand.mapping import BlockMap
 from lightning_sampling.on_demand.rows import BlockRows
 from lightning_sampling.plan.blocks import Runs
-from lightning_sampling.sources.selection import Selection
+from lightning_sampling.plan.integers import Ints
+from lightning_sampling.sources.selection import IndexMap, Selection
+from lightning_sampling.storage.fingerprint import fingerprint
 
 
 @dataclass(frozen=True)
 class BlockSelection(Selection):
+    """A selection whose first index map is a `Runs`, none of which spans two blocks."""
+
     rows: BlockRows
-    to_address: tuple[Runs]
-    """None of them reaches from one block into the next."""
+    map: BlockMap | None = None
+    """The source's `map`, which runs as rows are read."""
 
     @classmethod
     def of(cls, rows: BlockRows) -> "BlockSelection":
+        """Return the selection of all rows."""
         return cls(rows.where, rows, len(rows), (Runs.of(rows.blocks.sizes),))
 
     @property
     def runs(self) -> Runs:
-        return self.to_address[0]
+        runs = self.to_address[0]
+        assert isinstance(runs, Runs)
+        return runs
 
-    def keeping(self, runs: Runs) -> "BlockSelection":
-        return replace(self, size=runs.total, to_address=(runs.ascending(),))
+    @property
+    def identity(self) -> str:
+        runs, mapped = self.runs, self.map and self.map.identity
+        return fingerprint(self.rows.identity, runs.begins, runs.sizes, self.to_address[1:], mapped)
+
+    def run_addresses(self) -> Ints:
+        """Return the address of the first row of each run."""
+        return self.locate(self.runs.edges[:-1])
+
+    def read(self, addresses: Ints, *, is_uniform: bool = False) -> list[Any]:
+        return self.map(addresses) if self.map else super().read(addresses)
+
+    def with_column(self, where: str, column: Any) -> Selection:
+        return Selection(
+            self.where, self.rows.fetch_column(where, column), self.size, self.to_address
+        )
 
     def within(self, spans: Sequence[tuple[int, int]] | None) -> "BlockSelection":
-        """Of all rows."""
-        return self if spans is None else self.keeping(self.runs.cut(*spans))
+        if spans is None:
+            return self
+        return self._keep(self.runs.cut(*map(tuple, self.count_before(np.array(spans)).tolist())))
 
     def split(self, size: int | None, key: int) -> tuple["BlockSelection", "BlockSelection"]:
         return self.stretch(0, self.size if size is None else min(size, self.size), key)
 
     def stretch(self, begin: int, end: int, key: int) -> tuple["BlockSelection", "BlockSelection"]:
-        """Of the rows after their blocks are shuffled, and the others."""
+        """Shuffle the blocks, and return the rows in a range of that order and the rest."""
         runs = self.runs.shuffled(key)
-        others = runs.cut((0, begin), (end, self.size))
-        return self.keeping(runs.cut((begin, end))), self.keeping(others)
+        return self._keep(runs.cut((begin, end))), self._keep(
+            runs.cut((0, begin), (end, self.size))
+        )
+
+    def narrow(self, chosen: IndexMap, size: int) -> "BlockSelection":
+        return self._with_runs(super().narrow(chosen, size))
+
+    def grouped(self, key: str, numbers: Callable[[], Ints], count: int) -> list[Selection]:
+        return list(map(self._with_runs, super().grouped(key, numbers, count)))
+
+    def _keep(self, runs: Runs) -> "BlockSelection":
+        return replace(self, size=runs.total, to_address=(runs.ascending(), *self.to_address[1:]))
+
+    def _with_runs(self, rows: Selection) -> "BlockSelection":
+        """Return any selection of these rows, with one run for each block that it touches."""
+        in_blocks = np.diff(rows.count_before(self.rows.blocks.begins), append=len(rows))
+        return replace(self, size=len(rows), to_address=(Runs.of(in_blocks), *rows.to_address))

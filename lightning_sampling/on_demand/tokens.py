@@ -104,9 +104,30 @@ class TokenBlocks(BlockRows):
 
     def _fetch(self, file: DataFile, number: int, block: int) -> pa.Table:
         """Return a block as a table with one row for each token."""
-        layout, size = self._layouts[number], self._block_rows * self.length
-        begin = block * size
-        end = min(begin + size, layout.tokens.size // self.length * self.length)
+        begin, end = self._span_of(number, block)
+        columns = self._read_tokens(file, number, begin, end)
+        # A file's short last block may well be the end of one document.
+        is_short_tail = begin > 0 and end - begin < self._block_rows * self.length
+        if self.has_documents and self._eos_id is not None:
+            if not (columns["begins"].any() or is_short_tail):
+                warn(
+                    f"{self.where}: a block of {end - begin:,} tokens has no token {self._eos_id}. "
+                    "Unless a document is that long, check load.eos_id and load.dtype."
+                )
+        if "trained" in columns:
+            self._warn_of_untrained_rows(columns["trained"] & ~columns["begins"])
+        return pa.table(columns)
+
+    def _span_of(self, number: int, block: int) -> tuple[int, int]:
+        """Return the offsets in its file at which a block begins and ends."""
+        size, total = self._block_rows * self.length, self._layouts[number].tokens.size
+        return block * size, min((block + 1) * size, total // self.length * self.length)
+
+    def _read_tokens(
+        self, file: DataFile, number: int, begin: int, end: int
+    ) -> dict[str, NDArray[Any]]:
+        """Download a range of ids, and with documents which ids begin one and which are trained."""
+        layout = self._layouts[number]
         with file.open_ranges() as stream:
             ids = read_array(stream, layout.tokens.part(begin, end))
         columns = {"ids": ids.astype(ids.dtype.newbyteorder("="), copy=False)}
@@ -118,24 +139,16 @@ class TokenBlocks(BlockRows):
                 flags = Array(np.dtype("u1"), layout.tokens.size).part(begin, end)
                 with mask.open_ranges() as stream:
                     columns["trained"] = read_array(stream, flags) != 0
-                self._warn_of_untrained_rows(columns["trained"] & ~columns["begins"])
-        return pa.table(columns)
+        return columns
 
     def _find_starts(self, layout: TokenLayout, ids: NDArray[Any], begin: int) -> NDArray[np.bool_]:
-        """Return which of a block's ids start a document. `begin` is its offset in the file."""
+        """Return which of some ids start a document. `begin` is their offset in the file."""
         is_start = np.zeros(len(ids), bool)
         if self._eos_id is None:
             is_start[document_starts(layout, begin, begin + len(ids)) - begin] = True
-            return is_start
-        shift = 0 if layout.separator_comes_first else 1
-        is_start[shift:] = ids[: len(ids) - shift] == self._eos_id
-        # A file's short last block may well be the end of one document.
-        is_short_tail = begin > 0 and len(ids) < self._block_rows * self.length
-        if not (is_start.any() or is_short_tail):
-            warn(
-                f"{self.where}: a block of {len(ids):,} tokens has no token {self._eos_id}. Unless "
-                "a document is that long, check load.eos_id and load.dtype."
-            )
+        else:
+            shift = 0 if layout.separator_comes_first else 1
+            is_start[shift:] = ids[: len(ids) - shift] == self._eos_id
         return is_start
 
     def _warn_of_untrained_rows(self, has_label: NDArray[np.bool_]) -> None:

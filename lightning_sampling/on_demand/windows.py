@@ -1,30 +1,32 @@
-"""What the sources' windows mean for the disk and for the shuffle."""
+"""Size the block cache for the sources' windows, and say how well those windows shuffle."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from lightning_sampling.config.module import Config
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.on_demand.block_cache import BlockCache
-from lightning_sampling.on_demand.samples import OnDemandSamples
-from lightning_sampling.on_demand.source import OnDemandSource
-from lightning_sampling.sources.source import Source
+from lightning_sampling.on_demand.samples import EncodedBlockView
+from lightning_sampling.on_demand.view import BlockView
+from lightning_sampling.sources.pipeline import BATCH_ROWS
 
 _LIMIT, _LIMIT_IN_WINDOWS = 20 * 10**9, 3
-"""The default is the larger."""
+"""The default `cache_limit` is this many bytes or this many windows, whichever is more."""
 _AHEAD_SHARE = 0.8
-"""Of the limit. The rest is for readers that lag, and for what evicting frees in advance."""
+"""The share of the cache for blocks that are fetched ahead. The rest is for readers that lag, and
+for what evicting frees in advance."""
 _MOST_SAME_BLOCK, _MOST_WINDOW_BYTES = 0.25, 4 * 10**9
 
 
-def share_cache(by_name: Mapping[str, Mapping[str, Source]], config: Config) -> None:
-    """Among the sources of every role. The windows of those that are trained on are all open."""
-    sources, windows, limit = list[OnDemandSource](), dict[str, int](), config.cache_limit
-    for name, by_role in by_name.items():
-        if own := [source for source in by_role.values() if isinstance(source, OnDemandSource)]:
-            windows[name], sources = max(source.window_bytes for source in own), sources + own
-    if not sources:
+def share_block_cache(
+    views: Mapping[str, list[BlockView]], trained_names: Collection[str], limit: int | None
+) -> None:
+    """Give all sources one block cache, with room for a window of each that is trained on.
+
+    `views` are those of each role, by the name of their source or partition.
+    """
+    if not views:
         return
-    trained = (size for name, size in windows.items() if not config.sources[name].is_off)
+    windows = {name: max(view.window_bytes for view in own) for name, own in views.items()}
+    trained = (size for name, size in windows.items() if name in trained_names)
     needed = max(sum(trained), *windows.values(), 1)
     if limit is not None and limit < needed:
         each = listing(f"{name}: {_size(size)}" for name, size in windows.items())
@@ -35,17 +37,23 @@ def share_cache(by_name: Mapping[str, Mapping[str, Source]], config: Config) -> 
         )
     cache = BlockCache(limit or max(_LIMIT, _LIMIT_IN_WINDOWS * needed))
     cache.remove_abandoned()
-    for source in sources:
-        source.selection.rows.cache = cache
-        source.room = int(_AHEAD_SHARE * cache.limit * windows[source.name] / needed)
+    for name, own in views.items():
+        for view in own:
+            view.selection.rows.cache = cache
+            view.prefetch_bytes = int(_AHEAD_SHARE * cache.limit * windows[name] / needed)
 
 
-def remarks(source: OnDemandSource, count: int, shuffles: bool) -> tuple[str, list[str]]:
-    """A note and any warnings, for a source that gives so many samples in an epoch."""
-    where, kind, order = source.where, source.selection.rows.kind, source.order
-    blocks, size = len(order.blocks.sizes), _size(source.window_bytes)
+def describe_windows(
+    where: str, view: BlockView, count: int, shuffles: bool
+) -> tuple[str, list[str]]:
+    """Return a note and any warnings for a source that gives `count` samples in an epoch."""
+    rows, order = view.selection.rows, view.order
+    kind, blocks, size = rows.kind, len(order.blocks.sizes), _size(view.window_bytes)
     note, warnings = f"{where}: is read on demand from {blocks:,} {kind}", []
-    if isinstance(source, OnDemandSamples) and source.may_truncate:
+    mapping = view.selection.map
+    if mapping and mapping.pipeline.batched and (rows.blocks.begins % BATCH_ROWS).any():
+        note += f" (and their neighbours, where a batch of {BATCH_ROWS} rows for map spans two)"
+    if isinstance(view, EncodedBlockView) and view.truncates_unasked:
         warnings.append(
             f"{where}: under on_demand a row is one sample, so one that is longer than "
             "lm.max_length is truncated and not split. Set lm.overflow to truncate or error."
@@ -53,20 +61,21 @@ def remarks(source: OnDemandSource, count: int, shuffles: bool) -> tuple[str, li
     if not (shuffles and count):
         return f"{note}.", warnings
     # With keys of its own, so that the figure is the same for every seed and epoch.
-    lap = order.lap(0, min(count, source.size), 0, 0)
-    drawn, shares = len(lap.runs.sizes), order.blocks.sizes / source.size
+    lap = order.lap(0, min(count, view.size), 0, 0)
+    drawn, shares = len(lap.runs.sizes), order.blocks.sizes / view.size
     note += (
         f", {min(order.window, drawn):,} at a time ({size}). Two neighbouring samples share one "
         f"{lap.same_block:.1%} of the time; in a full shuffle, {(shares**2).sum():.2%}."
     )
     if lap.same_block > _MOST_SAME_BLOCK:
         fix = "Raise shuffle_blocks" if drawn > order.window else f"Write smaller {kind}"
-        fix += ", or draw more of it in an epoch" * (drawn <= order.window < blocks)
+        if drawn <= order.window < blocks:
+            fix += ", or draw more of it in an epoch"
         warnings.append(
             f"{where}: has too few {kind} in a window to shuffle well: two neighbouring samples "
             f"share one {lap.same_block:.0%} of the time. {fix}."
         )
-    if source.window_bytes > _MOST_WINDOW_BYTES:
+    if view.window_bytes > _MOST_WINDOW_BYTES:
         warnings.append(
             f"{where}: its {kind} are too large to shuffle many: each start waits for a window of "
             f"{size}. Write smaller {kind}, or name fewer columns in load.columns."

@@ -9,7 +9,8 @@ from lightning_sampling.loading.lookup import Found, Lookup
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.report.table import WIDTH, html_page
 from lightning_sampling.sources.fields import as_mapping
-from lightning_sampling.sources.gone import GoneSource
+from lightning_sampling.sources.gone import GONE
+from lightning_sampling.sources.reading import look_up_samples
 
 _CHARACTERS = 2 * (WIDTH - 4)
 
@@ -21,14 +22,16 @@ def step_rows(lookup: Lookup, found: Found, mixture: Mixture) -> list[dict[str, 
         task, sources = lookup.task(found, rank)
         for index, number in enumerate(task.sources.tolist()):
             source = sources[number]
-            request = source.settled(task.request(number, [index]), None)
-            value = source.reader()(request).values[0]
+            sample = look_up_samples(source, task.request(number, [index]))
+            value = sample.load()[0]
             texts = (
-                ["(no longer in the config)"]
-                if isinstance(source, GoneSource)
-                else _excerpts(value if source.finish.transforms else source.finish(value), mixture)
+                [GONE]
+                if value is GONE
+                else _excerpts(
+                    value if source.postprocess.transforms else source.postprocess(value), mixture
+                )
             )
-            for (_, row), text in zip(source.origins(request, None)[0], texts, strict=True):
+            for (_, row), text in zip(sample.given_row_ids().by_sample()[0], texts, strict=True):
                 short = text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS - 3]}..."
                 entries.append({"rank": rank, "source": source.name, "row": row, "excerpt": short})
     return entries

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_sampling.errors import SamplingError, listing
-from lightning_sampling.loading.origin import Origin, whole_in
+from lightning_sampling.loading.origin import Origin, parent_in
 
 OVERALL = "overall"
 
@@ -56,7 +56,7 @@ class SourceMean(Metric):
         weights = checked_weights("SourceMean", values, origin, weights)
         known, device = self._numbers, self.sums.device
         places = {
-            name: [known[each] for each in {name, whole_in(origin, name)} if each in known]
+            name: [known[each] for each in {name, parent_in(origin, name)} if each in known]
             for name in set(origin.sources)
         }
         if unknown := [name for name in sorted(places) if not places[name]]:

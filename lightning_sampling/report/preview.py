@@ -21,6 +21,7 @@ from lightning_sampling.plan.layout import Layout
 from lightning_sampling.report.plot import draw
 from lightning_sampling.report.stages import stages_of
 from lightning_sampling.report.table import as_html, as_text
+from lightning_sampling.streams.source import streams_among
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -117,7 +118,7 @@ def make_preview(
     losses, starved = plan.most_left_out(layout), plan.starved(layout)
     readers = layout.readers(0)
     unshared, shares = columns.unshared(), _token_shares(mixture, samples)
-    sources = {}
+    sources, streams = {}, streams_among(mixture.trainable.values())
     for number, (name, opened) in enumerate(mixture.opened.items()):
         by_era = {era: of_era[number] for era, of_era in eras.items()}
         sources[name] = _source(opened, samples[name], total or 1, by_era)
@@ -126,7 +127,7 @@ def make_preview(
         if (
             is_steered
             or losses[number] > max(by_era[0] - size, 0)
-            or (source and not source.has_whole_passes(readers))
+            or (name in streams and not streams[name].has_whole_passes(readers))
         ):
             sources[name]["epochs_to_see_all"] = None
         sources[name] |= {"is_never_trained": name in starved, "notes": opened.notes}
@@ -136,8 +137,10 @@ def make_preview(
         }
         if lm := mixture.config.lm:
             at = position.streams.get(name)
-            tallies = {role: source.tally(at) for role, source in opened.sources.items()}
-            tallies["opening"] = source.opening_tally() if source and samples[name] else None
+            tallies = {role: source.stats for role, source in opened.sources.items()}
+            if at:
+                tallies["train"] = at.stats()
+            tallies["opening"] = source.estimate_stats() if source and samples[name] else None
             sources[name]["lm"] = {
                 role: _tally(tally, lm.max_length)
                 for role, tally in tallies.items()
@@ -232,7 +235,7 @@ def _source(
 ) -> dict[str, Any]:
     size, resample, sources = opened.training_samples, opened.config.resample, opened.sources
     rows = {role: sources[role].rows if role in sources else 0 for role in ("train", "val", "test")}
-    is_stream = any(source.is_stream for source in sources.values())
+    is_stream = bool(streams_among(sources.values()))
     # A stream's length counts the rows before its filter.
     is_counted = size and not (is_stream and opened.config.filter)
     return {

@@ -11,7 +11,7 @@ from lightning_sampling.lm.pieces import IGNORED
 from lightning_sampling.lm.sample import LanguageModelSample
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.report.table import escaped
-from lightning_sampling.sources.source import named
+from lightning_sampling.sources.reading import first_samples, transform_samples
 
 _CONTEXT, _TRAINED, _REJECTED = _ROLES = "context", "trained", "rejected"
 _BRACKETS = {_CONTEXT: ("", ""), _TRAINED: ("⟦", "⟧"), _REJECTED: ("⟪", "⟫")}
@@ -86,13 +86,13 @@ def _first_samples(
     sources = [opened.sources[role] for role in roles if role in opened.sources]
     if (source := next((source for source in sources if source.size != 0), None)) is None:
         raise SamplingError(f"show: {name!r} has no samples. Turn it on, or hold some rows out.")
-    request = source.settled(source.first(count), None)
-    reading = source.reader()(request)
-    finished = source.finished(request, reading, mixture.config.seed)
-    origins = source.origins(request, reading.receipt)
-    for value, result, rows in zip(reading.values, finished, origins, strict=True):
+    samples = first_samples(source, count)
+    values = samples.load()
+    finished = transform_samples(source, samples, values, mixture.config.seed)
+    origins = samples.given_row_ids().by_sample()
+    for value, result, rows in zip(values, finished, origins, strict=True):
         is_sample = isinstance(result, LanguageModelSample)
-        yield result if is_sample else value, [named([row]) for row in rows]
+        yield result if is_sample else value, [source.name_rows([row]) for row in rows]
 
 
 def _documents(

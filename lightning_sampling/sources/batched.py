@@ -1,143 +1,138 @@
-"""`batched`: rows as a dict of columns for `filter` and `map`, and their results as rows again."""
+"""Call a `filter` or `map` that takes a dict of columns, as `batched: true` asks.
+
+>>> map_batch(lambda batch: {"y": [x + 1 for x in batch["x"]]}, [{"x": 1}, {"x": 5}])
+[{'x': 1, 'y': 2}, {'x': 5, 'y': 6}]
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from lightning_sampling.errors import SamplingError, brief, cause, harmless
+from lightning_sampling.sources.faults import is_fault_of_row
 from lightning_sampling.sources.functions import Function
 from lightning_sampling.sources.kept import copied
-from lightning_sampling.sources.media import with_references
 from lightning_sampling.sources.selection import row_error
-from lightning_sampling.storage.failures import BadRow
-
-Call = Callable[[list[Any]], list[Any]]
+from lightning_sampling.storage.failures import BadRow, attempt_each
 
 
-class _Misuse(Exception):
-    """No row is at fault, so none is looked for or passed over."""
+class _WrongResult(Exception):
+    """The function returned something of the wrong form, which is no row's fault."""
 
 
-@dataclass(frozen=True)
-class Batched:
-    """Each method takes rows and their names, and gives for each a result or a `BadRow`."""
+def call_batched(
+    where: str,
+    option: str,
+    call: Callable[[list[Any]], list[Any]],
+    rows: Sequence[Any],
+    names: Sequence[object],
+    keep_going: bool,
+) -> list[Any]:
+    """Return `call`'s result for each row. Rows that are bad already are not given to it.
 
-    where: str
-    goes_on: bool
-    """Whether a row that fails may be passed over."""
-
-    def verdicts(self, keep: Function, rows: list[Any], names: Sequence[object]) -> list[Any]:
-        return self._of_good_rows("filter", partial(_verdicts, keep), rows, names)
-
-    def changed(
-        self, change: Function, rows: list[Any], names: Sequence[object], may_refer: bool
-    ) -> list[Any]:
-        """Each changed row, and whether it refers to the one that was loaded."""
-
-        def call(some: list[Any]) -> list[Any]:
-            if may_refer:
-                return with_references(some, partial(_changed, change))
-            return [(row, False) for row in _changed(change, some)]
-
-        return self._of_good_rows("map", call, rows, names)
-
-    def _of_good_rows(
-        self, option: str, call: Call, rows: list[Any], names: Sequence[object]
-    ) -> list[Any]:
-        good = [at for at, row in enumerate(rows) if not isinstance(row, BadRow)]
-        for at in good:
-            if not isinstance(rows[at], Mapping):
-                raise SamplingError(
-                    f"{self.where}.batched: needs rows with named columns, and row {names[at]} is "
-                    f"a {type(rows[at]).__name__}. Have the dataset give dicts, or remove batched."
-                )
-        results = list(rows)
-        if good:
-            found = self._halving(option, call, [rows[at] for at in good], [names[a] for a in good])
-            for at, result in zip(good, found, strict=True):
-                results[at] = result
-        return results
-
-    def _halving(self, option: str, call: Call, rows: list[Any], names: list[object]) -> list[Any]:
-        """All at once. If that fails, each half, down to the rows at fault."""
-        # A call may have edited some cells before it fails, and the next would edit them again.
-        spares = list(map(_spare, rows)) if self.goes_on and len(rows) > 1 else rows
-        span = f"row {names[0]}" if len(rows) == 1 else f"rows {names[0]} to {names[-1]}"
-        try:
-            return call(rows)
-        except _Misuse as misuse:
-            raise SamplingError(f"{self.where}.{option}: for {span}, {misuse}") from None
-        except Exception as error:
-            failure = error
-        named = row_error(self.where, str(names[0]), option, failure)
-        if len(rows) == 1:
-            named.__cause__ = harmless(failure)
-            if self.goes_on and named.is_fault_of_row:
-                return [BadRow(named)]
-            raise named
-        failed = f"{self.where}, {span}: {option} failed with {cause(failure)}"
-        if not named.is_fault_of_row:
-            raise SamplingError(failed) from harmless(failure)
-        halves = slice(len(rows) // 2), slice(len(rows) // 2, None)
-        results = [r for h in halves for r in self._halving(option, call, spares[h], names[h])]
-        if BadRow not in map(type, results):
+    If the call fails, the rows at fault are sought in ever smaller batches. With `keep_going` each
+    becomes a `BadRow`, and otherwise the error of the first one is raised.
+    """
+    good = [index for index, row in enumerate(rows) if not isinstance(row, BadRow)]
+    for index in good:
+        if not isinstance(rows[index], Mapping):
             raise SamplingError(
-                f"{failed}\nIt takes these rows in smaller batches, so no one row is at fault. "
+                f"{where}.batched: needs rows with named columns, and row {names[index]} is a "
+                f"{type(rows[index]).__name__}. Have the dataset give dicts, or remove batched."
+            )
+    failed_batches: list[tuple[list[int], str, Exception]] = []
+
+    def call_some(some: slice) -> list[Any]:
+        chosen = good[some]
+        first, last = names[chosen[0]], names[chosen[-1]]
+        span = f"row {first}" if len(chosen) == 1 else f"rows {first} to {last}"
+        try:
+            # A call may edit some cells before it fails, and the next would edit them again.
+            return call([_copy_row(rows[i]) if keep_going else rows[i] for i in chosen])
+        except _WrongResult as problem:
+            raise SamplingError(f"{where}.{option}: for {span}, {problem}") from None
+        except Exception as error:
+            if len(chosen) == 1:
+                named = row_error(where, str(first), option, error)
+                named.is_fault_of_row &= keep_going
+            else:
+                named = SamplingError(f"{where}, {span}: {option} failed with {cause(error)}")
+                named.is_fault_of_row = is_fault_of_row(error)
+                failed_batches.append((chosen, str(named), error))
+            raise named from harmless(error)
+
+    results = list(rows)
+    for index, result in zip(good, attempt_each(call_some, len(good)), strict=True):
+        results[index] = result
+    for chosen, message, error in reversed(failed_batches):
+        if not any(isinstance(results[index], BadRow) for index in chosen):
+            raise SamplingError(
+                f"{message}\nIt takes these rows in smaller batches, so no one row is at fault. "
                 "Make it take any rows together, or remove batched."
-            ) from harmless(failure)
-        return results
+            ) from harmless(error)
+    return results
 
 
-def _spare(row: Any) -> Any:
-    try:
-        return copied(dict(row))
-    except Exception:
-        # Such as a broken picture, which the function will fail on too.
-        return row
-
-
-def _columns(rows: list[Any]) -> dict[Any, list[Any]]:
-    keys = dict.fromkeys(key for row in rows for key in row)
-    return {key: [row.get(key) for row in rows] for key in keys}
-
-
-def _verdicts(keep: Function, rows: list[Any]) -> list[bool]:
-    given = _values(keep(_columns(rows)), len(rows), "it returned", "Return a boolean for each.")
+def filter_batch(keep: Function, rows: list[Any]) -> list[bool]:
+    """Return whether a batched filter keeps each row."""
+    given = _as_list(
+        keep(_to_columns(rows)), len(rows), "it returned", "Return a boolean for each."
+    )
     verdicts = [value.tolist() if hasattr(value, "tolist") else value for value in given]
     for verdict in verdicts:
         # Arrow's comparisons give a null for a null, and its filters leave that row out.
         if verdict not in (True, False, None):
-            raise _Misuse(f"it returned {brief(verdict)} for a row. Return a boolean for each.")
+            raise _WrongResult(
+                f"it returned {brief(verdict)} for a row. Return a boolean for each."
+            )
     return list(map(bool, verdicts))
 
 
-def _changed(change: Function, rows: list[Any]) -> list[Any]:
-    own = set(columns := _columns(rows))
+def map_batch(change: Function, rows: list[Any]) -> list[Any]:
+    """Return each row with the columns that a batched map gives it."""
+    columns = _to_columns(rows)
+    loaded_keys = set(columns)
     result = change(columns)
     if not isinstance(result, Mapping):
-        raise _Misuse(f"it returned {brief(result)}. With batched, return a dict of columns.")
+        raise _WrongResult(f"it returned {brief(result)}. With batched, return a dict of columns.")
     fix = (
         "Each row must give one row, which origin.rows numbers. Drop rows with filter, and split "
         "them beforehand."
     )
     merged = {
-        key: _values(column, len(rows), f"its column {key!r} is", fix)
+        key: _as_list(column, len(rows), f"its column {key!r} is", fix)
         for key, column in {**columns, **result}.items()
     }
     # A row does not gain a null only because another row of its batch has that key.
     return [
-        {k: v[at] for k, v in merged.items() if k in row or k not in own or v[at] is not None}
-        for at, row in enumerate(rows)
+        {
+            key: values[index]
+            for key, values in merged.items()
+            if key in row or key not in loaded_keys or values[index] is not None
+        }
+        for index, row in enumerate(rows)
     ]
 
 
-def _values(column: Any, count: int, what: str, fix: str) -> list[Any]:
+def _copy_row(row: Any) -> Any:
+    try:
+        return copied(dict(row))
+    except Exception:
+        # A broken picture cannot be copied, and the function will fail on it too.
+        return row
+
+
+def _to_columns(rows: list[Any]) -> dict[Any, list[Any]]:
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return {key: [row.get(key) for row in rows] for key in keys}
+
+
+def _as_list(column: Any, count: int, what: str, fix: str) -> list[Any]:
+    """Return a column that the function gave as a list, or raise unless it has `count` values."""
     is_single = isinstance(column, str | bytes | Mapping | set) or getattr(column, "ndim", 1) == 0
     if is_single or not hasattr(column, "__len__"):
-        raise _Misuse(
+        raise _WrongResult(
             f"{what} {brief(column)}. With batched, give a list with a value for each row."
         )
     if len(column) != count:
-        raise _Misuse(f"{what} a list of {len(column):,} for a batch of {count:,}. {fix}")
+        raise _WrongResult(f"{what} a list of {len(column):,} for a batch of {count:,}. {fix}")
     return column.to_pylist() if hasattr(column, "to_pylist") else list(column)

@@ -1,6 +1,6 @@
-"""Whether an error in reading or changing a row is that row's fault.
+"""Decide whether an error in reading or changing a row is that row's fault.
 
-One that is not would strike good rows too, and passing them over would hide it.
+Any other error would strike good rows too, and passing over them would hide it.
 """
 
 import errno
@@ -11,12 +11,13 @@ from lightning_sampling.files.remote import answer_in
 
 _OF_THE_JOB = MemoryError, ImportError, NameError, FileChangedError
 _OF_THE_JOB_BY_NAME = re.compile("Connect|Disconnect|Timeout|Network|Credential|OutOfMemory")
-"""Each client has classes of its own."""
+"""Each network client has exception classes of its own, so they are known by their names."""
 _OF_ONE_FILE = None, errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.EINVAL
 _OF_ONE_URL = 404, 410
 
 
 def is_fault_of_row(error: BaseException) -> bool:
+    """Return whether neither an error nor any of its causes is a failure of the whole job."""
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and all(link is not earlier for earlier in chain):

@@ -1,23 +1,38 @@
-"""A source that the config has lost or changed, as far as a history can still name its rows."""
+"""A source that the config has lost or changed, as far as the history can still name its rows."""
 
+from lightning_sampling.plan.integers import Ints
 from lightning_sampling.plan.subset import Subset
 from lightning_sampling.plan.terms import SourceTerms
-from lightning_sampling.sources.bad_rows import BadRows, Ledger
-from lightning_sampling.sources.datasets import DatasetRows
+from lightning_sampling.sources.bad_rows import BadRowLog, BadRows
+from lightning_sampling.sources.postprocess import Postprocess
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.sized import SizedSource
-from lightning_sampling.sources.source import Finish
+from lightning_sampling.sources.views import RowView
+from lightning_sampling.storage.rows import Rows
+
+GONE = "(no longer in the config)"
+"""The value of every row of such a source."""
 
 
-class GoneSource(SizedSource):
-    """Its rows are their own numbers."""
+class _GoneRows(Rows):
+    identity = GONE
 
-    def __init__(self, name: str, terms: SourceTerms, ledger: Ledger | None) -> None:
-        steps = tuple(Subset(*subset) for subset in terms.subsets or ())
-        where, size = f"sources.{name}", terms.size or 0
-        rows = DatasetRows(where, range(steps[-1].total if steps else size))
-        selection = Selection(where, rows, size, steps)
-        ledger = ledger or Ledger(0)
-        # Only training rows are noted with their draws.
-        split = next((row[0] for row, draws in ledger.met.items() if draws), "")
-        super().__init__(name, Finish({}, None, None), BadRows(ledger, split), selection)
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def read(self, indices: Ints) -> list[str]:
+        return [GONE] * len(indices)
+
+
+def gone_source(name: str, spec: SourceTerms, log: BadRowLog | None) -> SizedSource:
+    """Return a source with the row numbers that a saved spec describes, but no values."""
+    subsets, size = tuple(Subset(*subset) for subset in spec.subsets or ()), spec.size or 0
+    rows = _GoneRows(subsets[-1].total if subsets else size)
+    view = RowView(Selection(f"sources.{name}", rows, size, subsets))
+    log = log or BadRowLog(0)
+    # Only training rows are logged with their draws, so such a row names the training split.
+    split = next((row[0] for row, draws in log.failed_draws.items() if draws), "")
+    return SizedSource(name, Postprocess({}, None, None), BadRows(log, split), view)

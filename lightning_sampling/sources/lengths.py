@@ -25,6 +25,7 @@ from lightning_sampling.sources.selection import Selection, row_error
 from lightning_sampling.storage.cache import SavedInts, cached, progress
 from lightning_sampling.storage.failures import attempt
 from lightning_sampling.storage.fingerprint import examine, fingerprint
+from lightning_sampling.storage.rows import Rows
 
 _CHUNK_ROWS = 256
 _WHERE = "bucketing.by"
@@ -80,21 +81,23 @@ class Ruler:
         else:
             self._function = resolve(by, _WHERE)
         # `by` is a batch key, since sources that share a batch may name the column differently.
-        self._column: Any = None if self._function else (fields or {}).get(by, by)
-        self._table_lengths: dict[int, Floats | None] = {}
+        self.column: Any = None if self._function else (fields or {}).get(by, by)
+        self._table_lengths: dict[Rows, Floats | None] = {}
 
     def lengths(self, rows: Selection, bad_rows: BadRows) -> Lengths:
         """Return the lengths of some rows, from the cache if it has them."""
         with borrowed(0):
             examined = examine(self._function)
         examined.warn_of_unseen(_WHERE)
-        key = fingerprint(rows.identity, self._column, examined.identity(), bool(bad_rows.limit))
+        if self.column is not None:
+            rows = rows.with_column(_WHERE, self.column)
+        key = fingerprint(rows.identity, self.column, examined.identity(), bool(bad_rows.limit))
         return Lengths(rows.where, key, lambda: self._measure(rows, bad_rows))
 
     def _measure(self, rows: Selection, bad_rows: BadRows) -> Floats:
-        if id(rows.rows) not in self._table_lengths:
-            self._table_lengths[id(rows.rows)] = self._measure_table(rows)
-        if (table_lengths := self._table_lengths[id(rows.rows)]) is not None:
+        if rows.rows not in self._table_lengths:
+            self._table_lengths[rows.rows] = self._measure_table(rows)
+        if (table_lengths := self._table_lengths[rows.rows]) is not None:
             is_whole = len(rows) == len(table_lengths)
             lengths = table_lengths if is_whole else table_lengths[rows.addresses()]
             if (np.isfinite(lengths) & (lengths >= 0)).all():
@@ -116,10 +119,10 @@ class Ruler:
     def _measure_table(self, rows: Selection) -> Floats | None:
         """Measure a whole Arrow column at once, or return None if the rows must be read."""
         view = rows.rows.arrow
-        if view is None or self._column not in view.table.column_names:
+        if view is None or self.column not in view.table.column_names:
             return None
         rows.rows.check(None)
-        column = view.table[self._column]
+        column = view.table[self.column]
         if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
             column = pc.utf8_length(column)
         elif isinstance(column.type, pa.ListType | pa.LargeListType):
@@ -131,7 +134,7 @@ class Ruler:
 
     def _measure_row(self, row: Any, where: str, number: int) -> float:
         try:
-            value = self._function(row) if self._function else pick_for(_WHERE, row, self._column)
+            value = self._function(row) if self._function else pick_for(_WHERE, row, self.column)
         except Exception as error:
             raise row_error(where, number, _WHERE, error) from harmless(error)
         if isinstance(shape := getattr(value, "shape", None), tuple):

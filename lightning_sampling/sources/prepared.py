@@ -17,7 +17,7 @@ from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.plan.integers import Ints, ints, make_key
 from lightning_sampling.sources.cutting import RowJob, Span
 from lightning_sampling.sources.media import ReferringRows, has_media
-from lightning_sampling.sources.preprocess import BATCH_ROWS, Preprocessor
+from lightning_sampling.sources.pipeline import BATCH_ROWS, Mapped, RowPipeline
 from lightning_sampling.sources.randomness import watch_draws
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.storage.cache import SavedInts, cached, entry, filled, is_filled
@@ -37,7 +37,7 @@ _ROWS_CHECKED_FOR_MEDIA = 8
 
 
 def prepared(
-    functions: Preprocessor, rows: Selection, runner: Runner
+    functions: RowPipeline, rows: Selection, runner: Runner
 ) -> tuple[Selection, list[Failure]]:
     """Return the rows that `filter` keeps, as `map` changes them, and the bad rows."""
     if not functions.identity or not len(rows):
@@ -57,7 +57,7 @@ def prepared(
 
 
 def _run_jobs(
-    functions: Preprocessor, rows: Selection, runner: Runner
+    functions: RowPipeline, rows: Selection, runner: Runner
 ) -> tuple[Path, list[Failure]]:
     """Run the shared job, and then the seeded one if the functions turn out to be random."""
     where, key = functions.where, functions.key(rows.identity)
@@ -88,7 +88,7 @@ class _PreprocessJob(RowJob):
 
     flags = (_HAS_REFERENCES,)
 
-    def __init__(self, functions: Preprocessor, rows: Selection, alignment: int) -> None:
+    def __init__(self, functions: RowPipeline, rows: Selection, alignment: int) -> None:
         super().__init__(rows, functions.max_bad_rows, alignment)
         self.functions = functions
 
@@ -117,7 +117,7 @@ class _PreprocessJob(RowJob):
 
     def _process(
         self, span: Span, folder: Path, failures: Failures, advance: Advance
-    ) -> Iterator[dict[int, tuple[Any, bool]]]:
+    ) -> Iterator[dict[int, Mapped]]:
         """Yield each batch's kept rows by position, each with whether it refers to the source.
 
         A shard that starts at a whole batch has the right seeds. If it draws, it goes on to the
@@ -139,7 +139,7 @@ class _PreprocessJob(RowJob):
                     has_pictures = any(map(has_media, loaded[:_ROWS_CHECKED_FOR_MEDIA]))
                     may_refer = has_pictures and not has_drawn()
                     numbers = self.rows.origin_rows(addresses).tolist()
-                    processed = self.functions.processed(loaded, numbers, may_refer)
+                    processed = self.functions.run(loaded, numbers, may_refer)
                     for position, result in enumerate(processed, first):
                         if isinstance(result, BadRow):
                             failures.notes(result, numbers[position - first])
@@ -170,7 +170,7 @@ class _PreprocessJob(RowJob):
 class _SeededJob(_PreprocessJob):
     """The job for random functions. Its shards are whole batches, and belong to one source."""
 
-    def __init__(self, functions: Preprocessor, rows: Selection) -> None:
+    def __init__(self, functions: RowPipeline, rows: Selection) -> None:
         super().__init__(functions, rows, BATCH_ROWS)
 
     def shard_entry(self, span: Span) -> Path:
@@ -182,7 +182,7 @@ class _SharedJob(_PreprocessJob):
 
     stop_flag = _IS_RANDOM
 
-    def __init__(self, functions: Preprocessor, rows: Selection) -> None:
+    def __init__(self, functions: RowPipeline, rows: Selection) -> None:
         super().__init__(functions, rows, BATCH_ROWS if functions.batched else 1)
 
     def shard_entry(self, span: Span) -> Path:
@@ -215,7 +215,7 @@ class _SharedJob(_PreprocessJob):
             path.unlink(missing_ok=True)
 
 
-def _warn_if_stateful(functions: Preprocessor, key: str, step: Work, is_one_pass: bool) -> None:
+def _warn_if_stateful(functions: RowPipeline, key: str, step: Work, is_one_pass: bool) -> None:
     """Warn if a function remembers rows, and its shards do not all come from a single pass."""
     where = functions.where
     # Both facts are cached, since leaving a file out reuses the others' shards and calls nothing.

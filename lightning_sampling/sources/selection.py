@@ -1,4 +1,13 @@
-"""Some of a source's rows, chosen without copying them."""
+"""Some of a source's rows, chosen without copying them.
+
+A slice, a `limit`, a filter, a hold-out and a partition each add one map from indices to indices.
+A row of a selection has three numbers:
+
+- its index, from 0 to the selection's size;
+- its address, at which `Selection.rows` stores it;
+- its row number in the source as loaded, which users see in `origin.rows`. That is the address,
+  unless `map` has written the rows anew.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +33,8 @@ IndexMap = Callable[[Ints], Ints]
 
 @dataclass(frozen=True)
 class _Skipping:
+    """An index map that passes over a few indices."""
+
     gaps: Ints
     """For each index that is left out, how many that are kept come before it."""
 
@@ -33,6 +44,8 @@ class _Skipping:
 
 @dataclass(frozen=True)
 class _Listed:
+    """An index map that is looked up in a saved list, from `begin` on."""
+
     addresses: SavedInts
     begin: int
 
@@ -42,6 +55,8 @@ class _Listed:
 
 @dataclass(frozen=True)
 class _Runs:
+    """An index map that keeps some runs of consecutive indices."""
+
     ends: Ints
     """For each run of indices that are kept, how many are kept up to its end."""
     shifts: Ints
@@ -58,10 +73,13 @@ class Selection:
     rows: Rows
     size: int
     to_address: tuple[IndexMap, ...] = ()
+    """The maps that lead, one after another, from an index to an address."""
     to_origin: IndexMap | None = None
+    """The map from an address to a row number, if those differ."""
 
     @classmethod
     def whole(cls, where: str, rows: Rows) -> "Selection":
+        """Return the selection of all rows."""
         return cls(where, rows, len(rows))
 
     def __len__(self) -> int:
@@ -69,19 +87,21 @@ class Selection:
 
     @property
     def identity(self) -> str:
+        """A key that changes when the selected rows do."""
         return fingerprint(self.rows.identity, self.size, self.to_address)
 
     def narrow(self, chosen: IndexMap, size: int) -> "Selection":
+        """Return the `size` rows whose indices a map gives."""
         return replace(self, size=size, to_address=(chosen, *self.to_address))
 
     def without(self, indices: Ints) -> "Selection":
-        """These ascend."""
+        """Return all rows but those at some ascending indices."""
         if not len(indices):
             return self
         return self.narrow(_Skipping(indices - np.arange(len(indices))), self.size - len(indices))
 
     def within(self, spans: Sequence[tuple[int, int]] | None) -> "Selection":
-        """The rows whose numbers lie in these, which ascend and are apart. None means all."""
+        """Return the rows whose numbers lie in some ascending, disjoint ranges. None means all."""
         if spans is None:
             return self
         begins, ends = self.count_before(ints(spans)).T
@@ -89,17 +109,17 @@ class Selection:
         return self.narrow(_Runs(kept, ends - kept), int(kept[-1]))
 
     def count_among(self, numbers: Ints) -> int:
-        """How many of these row numbers it has."""
+        """Return how many of these row numbers are selected."""
         return len(self.among(numbers))
 
     def among(self, numbers: Ints) -> Ints:
-        """Those of these row numbers that it has."""
+        """Return those of these row numbers that are selected."""
         places = self.count_before(numbers)
         numbers, places = numbers[places < self.size], places[places < self.size]
         return numbers[self.numbers_at(places) == numbers] if len(numbers) else numbers
 
     def count_before(self, numbers: Ints) -> Ints:
-        """Its rows below each row number. It bisects for all at once, and lists no rows."""
+        """Return how many selected rows lie below each row number, by bisection."""
         low, high = np.zeros_like(numbers), np.full_like(numbers, self.size)
         while (is_open := low < high).any():
             middle = (low[is_open] + high[is_open]) // 2
@@ -109,10 +129,11 @@ class Selection:
         return low
 
     def numbers_at(self, indices: Ints) -> Ints:
+        """Return the row numbers at some indices."""
         return self.origin_rows(self.locate(indices))
 
     def split(self, size: int | None, key: int) -> tuple["Selection", "Selection"]:
-        """A random `size` of the rows, or all if there are no more, and the others."""
+        """Return a random `size` of the rows, or all if there are no more, and the others."""
         if size is None or size >= self.size:
             return self, replace(self, size=0)
         if not size:
@@ -121,19 +142,26 @@ class Selection:
         return self.narrow(subset, size), self.narrow(subset.rest(), self.size - size)
 
     def locate(self, indices: Ints) -> Ints:
+        """Return the addresses at some indices."""
         for step in self.to_address:
             indices = step(indices)
         return indices
 
     def addresses(self) -> Ints:
+        """Return all addresses. They are located in chunks, which bounds the memory it takes."""
         addresses = np.arange(self.size)
-        for begin in range(0, self.size if self.to_address else 0, _CHUNK_ROWS):
+        if not self.to_address:
+            return addresses
+        for begin in range(0, self.size, _CHUNK_ROWS):
             chunk = addresses[begin : begin + _CHUNK_ROWS]
             chunk[:] = self.locate(chunk)
         return addresses
 
     def grouped(self, key: str, numbers: Callable[[], Ints], count: int) -> list["Selection"]:
-        """The rows that `numbers` gives 0, 1 and so on. `key` names that function's result."""
+        """Divide the rows into `count` groups.
+
+        `numbers` returns each row's group. The result is cached under `key`, which names it.
+        """
 
         def build(folder: Path) -> None:
             given = numbers().astype(np.min_scalar_type(count))
@@ -147,19 +175,28 @@ class Selection:
             for size, begin in zip(sizes, accumulate(sizes, initial=0), strict=False)
         ]
 
+    def with_column(self, where: str, column: Any) -> "Selection":
+        """Return the same rows, from which all other columns may be missing if that is cheaper.
+
+        `where` is the option that names the column.
+        """
+        return self
+
     def chunks(self, size: int) -> Iterator[Ints]:
-        """All addresses, a few at a time."""
+        """Yield all addresses, `size` at a time."""
         for begin in range(0, self.size, size):
             yield self.locate(np.arange(begin, min(begin + size, self.size)))
 
     def origin_rows(self, addresses: Ints) -> Ints:
+        """Return the row numbers at some addresses."""
         return self.to_origin(addresses) if self.to_origin else addresses
 
     def read_tolerantly(self, addresses: Ints) -> list[Any]:
-        """With a `BadRow` for each that fails."""
+        """Return the rows at some addresses, with a `BadRow` for each that cannot be read."""
         return attempt_each(lambda some: self.read(addresses[some]), len(addresses))
 
     def read(self, addresses: Ints, *, is_uniform: bool = False) -> list[Any]:
+        """Return the rows at some addresses, or raise an error that names the row at fault."""
         self.rows.check(addresses)
         try:
             return self.rows.read_uniform(addresses) if is_uniform else self.rows.read(addresses)
@@ -175,6 +212,7 @@ class Selection:
 
 
 def row_error(where: str, row: int | str, doing: str, error: Exception) -> SamplingError:
+    """Return an error that names the source, the row, and what was being done to the row."""
     reason = error if isinstance(error, SamplingError) else f"{doing} failed with {cause(error)}"
     named = SamplingError(f"{where}, row {row}: {reason}")
     named.is_fault_of_row = is_fault_of_row(error)

@@ -1,306 +1,258 @@
-"""The one interface of sized, packed and streamed sources. Nothing above it asks which it has.
+"""The interface that sized sources and streams share.
 
-    draws -> request      pure, in the main process
-    request -> request    pure: `settled` puts stand-ins in place of excluded and bad rows
-    request -> reading    in a worker
-    request, receipt -> origins
+A batch passes through a source in three steps:
 
-A source serves one role. A name in the config has one for each of `train`, `val` and `test`.
+1. On the rank, `locate` and `add_arguments` turn the order's draws into a `Request`. They read
+   nothing.
+2. In a worker, the function that `reader` returns turns the request into `Samples`.
+3. `sources.reading` replaces excluded and bad rows, loads the samples, and transforms them. That
+   step is the same for every source.
+
+A `Source` serves one role, so a source of the config has one each for training, validation, test
+and prediction.
 """
 
 import copy
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
-from lightning_sampling.errors import SamplingError, harmless, listing
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_sampling.errors import listing
 from lightning_sampling.plan.batchers import Batcher
 from lightning_sampling.plan.blocks import BlockOrder
-from lightning_sampling.plan.integers import Ints, Keys, ints, make_key
+from lightning_sampling.plan.integers import Ints, Keys, ints
 from lightning_sampling.plan.layout import Readers
 from lightning_sampling.sources.bad_rows import BadRows
-from lightning_sampling.sources.classes import Renumbering
-from lightning_sampling.sources.fields import Fields, pick
-from lightning_sampling.sources.functions import Function
 from lightning_sampling.sources.lengths import Lengths
-from lightning_sampling.sources.randomness import HeldGenerators, map_seeded
-from lightning_sampling.sources.selection import row_error
-from lightning_sampling.storage.failures import BadRow, Failure, attempt
+from lightning_sampling.sources.postprocess import Postprocess
+from lightning_sampling.storage.failures import NO_PART, Failure
 from lightning_sampling.storage.rows import ArrowView
 
-T = TypeVar("T")
+S = TypeVar("S", bound="Source")
 
-_MOST_EXAMPLES = 1000
+Flags = NDArray[np.bool_]
+
+RowId = tuple[int, int]
+"""A row's shard and its number within that shard. A sized source's shard is `NO_SHARD`."""
 
 Entries = frozenset[int]
-"""Some of a packed sample's documents, by their places in its origin."""
-
-RowId = tuple[str | None, int]
-"""A row's file, if it is a stream's, and its number."""
+"""Some of the documents in a packed sample, counted from the sample's start."""
 
 
 class Request(NamedTuple):
-    """What one batch wants of one source."""
+    """The samples that one batch needs from one source."""
 
     addresses: Ints
-    """Where the samples are, in the source's terms."""
+    """Where each sample is: a row of a table, a packed sequence, or an offset in a lane."""
     draws: Ints
+    """How many samples the source gave in this epoch before each of these."""
     epoch: int = 0
-    ticket: Any = None
-    """What else it needs to find them: a deal, a stream's lane, or the blocks that come next."""
-    stand_ins: frozenset[int] = frozenset()
-    """The draws whose addresses are not those that were drawn."""
-    padded: Mapping[int, Entries] = {}
-    """By draw, the documents that become padding."""
+    arguments: Any = None
+    """What the source's `add_arguments` added, such as a packing seed or a stream's lane."""
 
     def only(self, chosen: Any) -> "Request":
-        return self._replace(addresses=self.addresses[chosen], draws=self.draws[chosen])
-
-    def padded_by_sample(self) -> list[Entries]:
-        """Empty if there is no such padding."""
-        return [self.padded.get(d, frozenset()) for d in self.draws.tolist()] if self.padded else []
+        """Return the request for the samples that a NumPy index chooses."""
+        return Request(self.addresses[chosen], self.draws[chosen], self.epoch, self.arguments)
 
 
-class Occasion(NamedTuple):
-    """What a ticket may depend on."""
+class ReadContext(NamedTuple):
+    """The place in the run at which a request is made."""
 
     batcher: Batcher
     source: int
+    """The source's number in the batcher."""
     turn: int
+    """A count of batches, which decides whose turn it is among a rank's lanes."""
     position: Any
-    """The source's own, if `start` gave it one."""
-    deals: Keys | None
+    """A stream's position. It is None for a sized source."""
+    packing_seeds: Keys | None
 
 
-class Reading(NamedTuple):
-    values: list[Any]
-    seeds: Iterable[tuple[int, ...]]
-    """For each value, what sets its random numbers apart on any layout."""
-    receipt: Any = None
-    """What only the reader knows. It goes back with the batch."""
+class RowIds(NamedTuple):
+    """The rows that some samples hold. The lists are flat, since they travel with each batch."""
+
+    shards: list[int]
+    rows: list[int]
+    counts: list[int]
+    """How many rows each sample holds."""
+
+    @classmethod
+    def of(cls, by_sample: list[list[RowId]]) -> "RowIds":
+        flat = list(chain.from_iterable(by_sample))
+        return cls([shard for shard, _ in flat], [row for _, row in flat], [*map(len, by_sample)])
+
+    @classmethod
+    def unsharded(cls, rows: list[int], counts: list[int]) -> "RowIds":
+        return cls([NO_PART] * len(rows), rows, counts)
+
+    def by_sample(self) -> list[list[RowId]]:
+        pairs = zip(self.shards, self.rows, strict=True)
+        return [list(islice(pairs, count)) for count in self.counts]
 
 
-class Served(NamedTuple):
-    values: list[Any]
-    """Ready to be collated."""
-    receipt: Any
+class ReaderState(NamedTuple):
+    """What only the worker that read a stream's batch knows. It returns with the batch."""
+
+    lane: Any
+    """The state of the lane after the batch."""
+    row_ids: RowIds
+    replaced: frozenset[int]
+    """The draws that hold a replacement."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Samples(ABC):
+    """The samples of a request. Their rows are known, but their values are not yet loaded."""
+
+    request: Request
+    replaced: frozenset[int] = frozenset()
+    """The draws that hold another sample than the one that was drawn."""
+    padded: Mapping[int, Entries] = field(default_factory=dict)
+    """The documents that become padding, by draw."""
+    lane: Any = None
+    """The state of a stream's lane after these samples."""
     failures: Sequence[Failure] = ()
+    """The bad rows that a stream left out on its way to these samples."""
+
+    @abstractmethod
+    def row_ids(self) -> RowIds:
+        """Return the rows of each sample, including those that become padding."""
+
+    @abstractmethod
+    def load(self) -> Sequence[Any]:
+        """Return the value of each sample, as `transform` receives it."""
+
+    @abstractmethod
+    def seeds(self) -> Iterator[tuple[int, ...]]:
+        """Yield the numbers that seed each sample's transform. They are the same on any layout."""
+
+    @abstractmethod
+    def only(self, chosen: slice | list[int]) -> "Samples":
+        """Return the samples at some indices."""
+
+    @abstractmethod
+    def with_replacements(self, lost: Flags, accepts: "Accepts") -> "Samples | None":
+        """Put the first candidate that is accepted in the place of each lost sample.
+
+        Return None if the source has no acceptable candidate.
+        """
+
+    @abstractmethod
+    def has_label(self) -> bool:
+        """Return whether a single packed sample has a token to train on beside its padding."""
+
+    def padded_by_sample(self) -> list[Entries]:
+        """Return the padded documents of each sample, or an empty list if there are none."""
+        if not self.padded:
+            return []
+        return [self.padded.get(draw, frozenset()) for draw in self.request.draws.tolist()]
+
+    def given_row_ids(self) -> RowIds:
+        """Return the rows of each sample, without those that become padding."""
+        if not self.padded:
+            return self.row_ids()
+        samples = zip(self.row_ids().by_sample(), self.padded_by_sample(), strict=True)
+        return RowIds.of(
+            [[row for at, row in enumerate(rows) if at not in padded] for rows, padded in samples]
+        )
 
 
-@dataclass(frozen=True)
-class Finish:
-    """What happens to a sample after it is read."""
-
-    transforms: Mapping[str, Function]
-    """By option, in order."""
-    fields: Fields | None
-    collate_fn: Function | None
-    collate_option: str = "collate_fn"
-    """The option that gave `collate_fn`."""
-    renumberings: tuple[Renumbering, ...] = ()
-
-    @cached_property
-    def generators(self) -> HeldGenerators:
-        """Those that the transforms hold."""
-        return HeldGenerators(*self.transforms.values())
-
-    @cached_property
-    def collate_generators(self) -> HeldGenerators:
-        return HeldGenerators(self.collate_fn)
-
-    @property
-    def changes_rows(self) -> bool:
-        return bool(self.transforms or self.renumberings)
-
-    def __call__(self, row: Any) -> Any:
-        for option, transform in self.transforms.items():
-            # A function that edits its argument must not edit the user's own dataset.
-            row = transform(dict(row) if type(row) is dict else row)
-            if row is None:
-                raise SamplingError(f"{option} returned None. Return the row.")
-        row = pick(row, self.fields)
-        for renumbering in self.renumberings:
-            row = renumbering(row)
-        return row
+Accepts = Callable[[Samples], Flags]
+"""A function that says which of some candidates may serve as replacements."""
 
 
 class Source(ABC):
+    """One role's samples from one source or partition. It is sized, or it is a stream."""
+
     size: int | None
-    """Its samples, if that is known."""
+    """The number of samples. It is None for a stream of unknown length."""
     rows: int | None
-    """The rows that those are made of."""
-    is_stream = False
-    is_direct = True
-    """Whether `locate` changes nothing."""
-    has_tickets = False
-    is_seeded = False
-    """Whether `seed` and `shuffle` decide what its samples are, and not only their order."""
+    """The number of rows from which the samples are made."""
+    is_seeded: bool
+    """Whether `seed` and `shuffle` decide what the samples are, and not only their order."""
+    needs_arguments: bool
+    """Whether a request must pass through `add_arguments`."""
+    stats: Counter[str] | None = None
+    """What tokenizing and packing made of the rows. A stream keeps its own in its position."""
     excluded: Ints = ints([])
-    """Row numbers, in ascending order."""
+    """The excluded rows in ascending order, numbered as `replacements.exclusion_keys` does."""
     lengths: Lengths | None = None
-    """Under `bucketing`."""
+    """The length of each sample, under `bucketing`."""
     order: BlockOrder | None = None
-    """Under `on_demand`."""
+    """The order by blocks, under `on_demand`."""
+    arrow: ArrowView | None = None
+    """The samples by address, if they are the rows of an Arrow table."""
+    subsets: tuple[tuple[int, int, int, bool], ...] | None = None
+    """The random subsets that lead to the rows as loaded, if nothing else lies in between."""
+    known_columns: list[str] | None = None
+    """The samples' columns, if they are known and reading a sample would cost a download."""
+    custom_dataset: Any = None
+    """The user's map-style dataset, if reading a row runs its code."""
 
-    def __init__(self, name: str, finish: Finish, bad_rows: BadRows) -> None:
-        self.name, self.where, self.finish = name, f"sources.{name}", finish
-        self.bad_rows = bad_rows
-        self.whole = name
-        """Its name in the config, which for a partition is not its own."""
+    def __init__(
+        self,
+        name: str,
+        parent: str,
+        postprocess: Postprocess,
+        bad_rows: BadRows,
+        user_objects: Mapping[str, Any],
+    ) -> None:
+        self.name, self.where = name, f"sources.{name}"
+        self.parent = parent
+        """The source's name in the config. It differs from `name` for a partition."""
+        self.postprocess, self.bad_rows = postprocess, bad_rows
+        self.user_objects = {**postprocess.user_objects, **user_objects}
+        """The user's objects by option, so that an error can name one that cannot be pickled."""
 
-    def excluding(self, rows: Ints) -> "Source":
-        """With these in place of its excluded rows. It shares all else, its ledger too."""
-        source = copy.copy(self)
-        source.excluded = rows
-        return source
-
-    def start(self, saved: Any, readers: Readers) -> Any:
-        """A rank's share of a saved position or a first one, for a source that keeps one."""
-        return None
-
-    def has_whole_passes(self, readers: Readers) -> bool:
-        """Whether no row comes again before all have come."""
-        return True
-
+    @abstractmethod
     def locate(self, numbers: Ints) -> Ints:
-        return numbers
-
-    def with_ticket(self, request: Request, occasion: Occasion) -> Request:
-        return request
-
-    def settled(self, request: Request, failures: Iterable[Failure] | None) -> Request:
-        """What is read for a request, given the rows that failed in it. None asks the ledger."""
-        return request
-
-    def stand_ins(self, request: Request, receipt: Any) -> Collection[int]:
-        """Of a settled request's draws."""
-        return request.stand_ins
-
-    def server(self, seed: int) -> Callable[[Request], Served]:
-        """A reader that also settles each request, and finishes its values."""
-        if self.bad_rows.limit:
-            return self._tolerant_server(seed)
-        read = self.reader()
-
-        def serve(request: Request) -> Served:
-            reading = read(request := self.settled(request, ()))
-            return Served(self.finished(request, reading, seed), reading.receipt)
-
-        return serve
+        """Return the addresses of the samples with these numbers."""
 
     @abstractmethod
-    def _tolerant_server(self, seed: int) -> Callable[[Request], Served]:
-        """One that passes over bad rows."""
+    def add_arguments(self, request: Request, context: ReadContext) -> Request:
+        """Return the request with all that a worker needs to answer it."""
 
     @abstractmethod
-    def reader(self) -> Callable[[Request], Reading]:
-        """For one loader in one process, so it may keep files open."""
+    def reader(self, *, for_collate: bool = False) -> Callable[[Request], Samples]:
+        """Return a function that answers one loader's requests, and may keep files open.
+
+        With `for_collate` only the default collate will see the values, so they may be in any form
+        that it takes. A request without arguments is for the source's first samples.
+        """
 
     @abstractmethod
-    def origins(self, request: Request, receipt: Any) -> list[list[RowId]]:
-        """For each sample, the rows that it holds."""
-
-    def notice(self, receipt: Any, rank: int) -> None:  # noqa: B027
-        """Tell the user what a receipt shows, as its batch is handed out."""
-
-    @abstractmethod
-    def first(self, count: int) -> Request:
-        """Of its first samples."""
-
-    def example(self) -> list[Any]:
-        """One finished sample, if it can show one before training. Bad rows are counted only if
-        and when they are drawn."""
-        limit = self.bad_rows.limit
-        for value, row in self._first_values(min(limit + 1, _MOST_EXAMPLES)):
-            result = attempt(self._finished, value, lambda row=row: str(row))
-            if not isinstance(result, BadRow):
-                return [result]
-            if not limit:
-                raise result.error
-        return []
-
-    @abstractmethod
-    def _first_values(self, count: int) -> Iterator[tuple[Any, int]]:
-        """Each with its row's number, and read only when it is asked for."""
+    def peek(self, count: int) -> Iterator[tuple[Any, int]]:
+        """Yield up to `count` early values with their row numbers, reading as little as it can."""
 
     @abstractmethod
     def signature(self, loaded_rows: int | None) -> dict[str, Any]:
-        """What its order depends on, in plain values. Saved states hold these keys."""
+        """Return the plain values on which the order depends. Checkpoints hold these keys."""
 
-    def subsets(self) -> tuple[tuple[int, int, int, bool], ...] | None:
-        """Those by which `locate` leads to the rows as loaded, if that is all that it takes."""
+    def start(self, saved: Any, readers: Readers) -> Any:
+        """Return a rank's share of a stream's position. A sized source has none."""
         return None
 
-    def digest(self) -> str:
-        """Of content that ranks could disagree on, though their signatures agree."""
-        return ""
-
-    def tally(self, position: Any = None) -> Counter[str] | None:
-        """What packing has made of its rows, if they are packed."""
+    def estimate_stats(self) -> Counter[str] | None:
+        """Return the stats of a few samples, where those of all are not known in advance."""
         return None
 
-    def opening_tally(self) -> Counter[str] | None:
-        """The same for its start, where the whole is not known in advance."""
+    def file_of(self, shard: int) -> str | None:
+        """Return the name of a stream's shard."""
         return None
 
-    @property
-    def arrow(self) -> ArrowView | None:
-        """Its samples by address, if they are rows of a table."""
-        return None
+    def name_rows(self, row_ids: list[RowId]) -> str:
+        """Name some rows for a message, as in "3 of a.jsonl and 7 of b.jsonl"."""
+        files = ((self.file_of(shard), row) for shard, row in row_ids)
+        return listing(f"{row} of {file}" if file else row for file, row in files)
 
-    def by_option(self) -> dict[str, Any]:
-        """What it holds of the user's objects, or the parts of it that hold them."""
-        return {**self.finish.transforms, self.finish.collate_option: self.finish.collate_fn}
-
-    def finished(
-        self, request: Request, reading: Reading, seed: int, *, goes_on: bool = False
-    ) -> list[Any]:
-        """The values after `transform` and `fields`. `goes_on` makes a `BadRow` of a failure."""
-        if not (self.finish.changes_rows or self.finish.fields):
-            return reading.values
-
-        def finish(index: int, value: Any) -> Any:
-            def place() -> str:
-                return named(self.origins(request, reading.receipt)[index])
-
-            return (
-                attempt(self._finished, value, place) if goes_on else self._finished(value, place)
-            )
-
-        keys = (make_key(seed, "transform", self.name, *draw) for draw in reading.seeds)
-        return map_seeded(
-            finish, reading.values, keys if self.finish.transforms else None, self.finish.generators
-        )
-
-    def _finished(self, value: Any, place: Callable[[], str]) -> Any:
-        try:
-            return self.finish(value)
-        except Exception as error:
-            doing = " or ".join(self.finish.transforms or ["fields"])
-            raise row_error(self.where, place(), doing, error) from harmless(error)
-
-    def _without_stand_in(self, failures: Iterable[Failure]) -> SamplingError:
-        last = [f"\n{failure.message}" for failure in failures][-1:]
-        return SamplingError(
-            f"{self.where}: has no row left to stand in for those that are excluded or bad. Mend "
-            f"them, or exclude fewer.{''.join(last)}"
-        )
-
-
-def culprits(
-    rows: Sequence[T], padded: Entries, bad: BadRow, with_padding: Callable[[Entries], Any]
-) -> dict[T, BadRow]:
-    """Of a sample that has failed, the rows that fail alone too, or else all that it holds."""
-    held = dict.fromkeys((row for entry, row in enumerate(rows) if entry not in padded), bad)
-    alone = {
-        row: with_padding(frozenset(entry for entry, other in enumerate(rows) if other != row))
-        for row in (held if len(held) > 1 else ())
-    }
-    return {row: value for row, value in alone.items() if isinstance(value, BadRow)} or held
-
-
-def named(rows: list[RowId]) -> str:
-    return listing(f"{row} of {file}" if file else row for file, row in rows)
+    def excluding(self: S, rows: Ints) -> S:
+        """Return a copy that excludes these rows instead. It shares the log of bad rows."""
+        source = copy.copy(self)
+        source.excluded = rows
+        return source

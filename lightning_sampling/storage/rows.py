@@ -15,17 +15,17 @@ from lightning_sampling.storage.mapped import MappedFiles
 
 @dataclass(frozen=True)
 class ArrowView:
-    """The columns whose stored values are exactly what `read` gives."""
+    """The columns of some `Rows` whose stored values are exactly what `Rows.read` gives."""
 
     table: pa.Table
     all_columns: list[str]
-    """With those that `read` decodes."""
+    """The names of all columns, including those that `read` decodes."""
     indices: Ints | None = None
     """Where each row is in the table, if not at its own number."""
     files: MappedFiles | None = None
-    """The user's, if the table is mapped from those."""
+    """The user's files, if the table is mapped from those."""
     dtypes: Mapping[str, Any] = field(default_factory=dict)
-    """Of the columns that `read` gives as arrays or tensors, whose NumPy dtype a batch keeps."""
+    """The NumPy dtypes of the columns that `read` gives as arrays or tensors."""
 
 
 class Stretch(NamedTuple):
@@ -36,6 +36,8 @@ class Stretch(NamedTuple):
 
 
 class Rows(ABC):
+    """Rows that can be read by index."""
+
     custom_dataset: Any = None
     """The user's object, if reading a row runs its code."""
 
@@ -46,28 +48,28 @@ class Rows(ABC):
     def read(self, indices: Ints) -> list[Any]: ...
 
     def read_uniform(self, indices: Ints) -> list[Any]:
-        """With one type for each column, so that all batches have one dtype."""
+        """Return rows with one type for each column, so that all batches have one dtype."""
         return self.read(indices)
 
     def witnesses(self, indices: Ints) -> list[Any]:
-        """Values by which a checkpoint can tell these rows from others with the same numbers."""
+        """Return values by which a checkpoint can tell these rows from any others."""
         return self.read(indices)
 
     def column(self, column: str | int) -> pa.ChunkedArray | None:
-        """One of plain values, if those can be had from neither rows nor `arrow`."""
+        """Return a column of plain values, if that is cheaper than rows and not in `arrow`."""
         return None
 
     def check(self, indices: Ints | None) -> None:  # noqa: B027
-        """Raise if the files that hold these rows, or any, have changed."""
+        """Raise if the files that hold these rows have changed. None means all rows."""
 
     @property
     @abstractmethod
     def identity(self) -> str:
-        """Changes when the rows do."""
+        """A key that changes when the rows do."""
 
     @property
     def stretches(self) -> list[Stretch] | None:
-        """All rows, if they were stored in parts. Reading those draws no random numbers."""
+        """The shards in which the rows were stored, if any. Reading them is never random."""
         return None
 
     @property
@@ -76,5 +78,5 @@ class Rows(ABC):
 
 
 def undecoded(features: datasets.Features) -> list[str]:
-    """The columns that hold no images, audio or other encoded values."""
+    """Return the columns that hold no images, audio or other encoded values."""
     return [name for name, feature in features.items() if not require_decoding(feature)]

@@ -1,1 +1,1 @@
-"""Sources without random access: their parts, and the lanes in which readers go through them."""
+"""Sources without random access: their shards, and the lanes in which readers go through them."""

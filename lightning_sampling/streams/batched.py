@@ -1,55 +1,84 @@
-"""`batched` on a stream. A batch is a fixed run of one part's rows, whoever reads it and from
-where, so even a function that looks at a row's neighbours gives one result on any layout."""
+"""When a stream's rows pass through the row pipeline.
 
-from enum import Enum
-from functools import partial
+A function of one row runs as late as it can: `filter` as a window is filled, and `map` as a sample
+is drawn, so that readers who share a lane each map only their own rows.
+
+A batched function runs as the rows are read. Its batch is a fixed run of one shard's rows, whoever
+reads it and from where, so even a function that looks at a row's neighbours gives one result on
+any layout. `filter_rows` and `map_rows` then only look up what it gave.
+"""
+
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.plan.integers import make_key
-from lightning_sampling.sources.preprocess import BATCH_ROWS, Preprocessor
+from lightning_sampling.sources.pipeline import BATCH_ROWS, Mapped, RowPipeline
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.storage.failures import BadRow
-from lightning_sampling.streams.parts import Part, PartReader
+from lightning_sampling.streams.shards import Shard, ShardReader
 
 
-class Gap(Enum):
-    FILTERED = "Takes the place of a row that the filter leaves out."
+class _Processed(NamedTuple):
+    """What batched functions made of a row.
+
+    A row on which only `map` failed is kept. It holds its place in the window and gets a
+    replacement, so that readers agree on the other rows even if it fails for just one of them.
+    """
+
+    verdict: bool | BadRow
+    value: Any
 
 
-class _Unmapped(NamedTuple):
-    """`map` failed on it. It keeps its place in a window and gets a stand-in, so that readers agree
-    on the other rows even if it fails for only one of them."""
-
-    bad: BadRow
-
-
-def as_mapped(value: Any) -> Any:
-    """Of a row that a `BatchedReader` gave and the filter kept."""
-    return value.bad if type(value) is _Unmapped else value
+def filter_rows(
+    pipeline: RowPipeline, rows: Sequence[Any], names: Sequence[object]
+) -> list[bool | BadRow]:
+    """Return whether the filter keeps each row that a reader from `open_shard` gave."""
+    return [row.verdict for row in rows] if pipeline.batched else pipeline.filter_rows(rows, names)
 
 
-class BatchedReader(PartReader):
-    """Gives rows after `filter` and `map`. Its bookmark is never past the start of their batch."""
+def map_rows(
+    pipeline: RowPipeline, rows: Sequence[Any], names: Sequence[object], keys: Iterable[int] | None
+) -> Sequence[Any]:
+    """Return what `map` makes of each row that the filter kept."""
+    return [row.value for row in rows] if pipeline.batched else pipeline.map_rows(rows, names, keys)
+
+
+def open_shard(
+    shard: Shard,
+    pass_index: int,
+    row: int,
+    bookmark: Bookmark,
+    end: int | None,
+    pipeline: RowPipeline,
+    number: int,
+) -> ShardReader:
+    """Return a reader of a shard from `row` up to `end`. `number` is the shard's in its split."""
+    if pipeline.batched:
+        return _BatchedReader(shard, pass_index, row, bookmark, end, pipeline, number)
+    return ShardReader(shard, pass_index, row, bookmark, end)
+
+
+class _BatchedReader(ShardReader):
+    """Gives rows after batched functions. Its bookmark never lies past their batch's start."""
 
     def __init__(
         self,
-        part: Part,
-        lap: int,
+        shard: Shard,
+        pass_index: int,
         row: int,
         bookmark: Bookmark,
         end: int | None,
-        preprocessor: Preprocessor,
+        pipeline: RowPipeline,
         number: int,
     ) -> None:
-        """`number` is the part's, in the whole split."""
         self._first = row - row % BATCH_ROWS
-        # A run without `batched` may have saved a later one.
+        # A run without `batched` may have saved a later bookmark.
         self.row, self.bookmark = row, bookmark if bookmark.row <= self._first else Bookmark()
-        self._loaded = PartReader(part, lap, self._first, self.bookmark, end)
-        self._part, self._preprocessor, self._number = part, preprocessor, number
-        self._batch: list[Any] = []
+        self._loaded = ShardReader(shard, pass_index, self._first, self.bookmark, end)
+        self._shard, self._pipeline, self._number = shard, pipeline, number
+        self._batch: list[_Processed] = []
 
     def take(self, wanted: int) -> list[Any]:
         rows: list[Any] = []
@@ -59,54 +88,34 @@ class BatchedReader(PartReader):
                 if not (loaded := self._loaded.take(BATCH_ROWS)):
                     break
                 self._first, self.bookmark = first, bookmark
-                self._batch = self._processed(loaded)
+                self._batch = self._process(loaded)
                 continue
             taken = self._batch[begin : begin + wanted - len(rows)]
             rows += taken
             self.row += len(taken)
         return rows
 
-    def _processed(self, rows: list[Any]) -> list[Any]:
-        preprocessor = self._preprocessor
-        names = [f"{self._first + at} of {self._part.name}" for at in range(len(rows))]
-        key = make_key("batch", preprocessor.where, self._number, self._first)
+    def _process(self, rows: list[Any]) -> list[_Processed]:
+        pipeline = self._pipeline
+        names = [f"{self._first + at} of {self._shard.name}" for at in range(len(rows))]
+        key = make_key("batch", pipeline.where, self._number, self._first)
         if not (self._number or self._first):
             self._check_filter(rows, names, key)
         with borrowed(key):
-            verdicts = preprocessor.verdicts(rows, names)
-            mapped = partial(preprocessor.after_filter, verdicts, rows, names)
-            results = preprocessor.generators.call(key, mapped)
-
-        def value(verdict: Any, result: Any) -> Any:
-            if verdict is not True:
-                return verdict or Gap.FILTERED
-            return _Unmapped(result) if type(result) is BadRow else result[0]
-
-        return list(map(value, verdicts, results))
+            verdicts = pipeline.filter_rows(rows, names)
+            results = pipeline.generators.call(key, pipeline.map_kept_rows, verdicts, rows, names)
+        values = (result.value if isinstance(result, Mapped) else result for result in results)
+        return list(map(_Processed, verdicts, values))
 
     def _check_filter(self, rows: list[Any], names: list[str], key: int) -> None:
-        """Setup and a resume read rows again, and a filter with a memory would then lose them."""
+        """Refuse a filter with a memory, which would lose the rows that a resume reads again."""
 
-        def kept() -> list[bool]:
+        def find_kept() -> list[bool]:
             with borrowed(key):
-                return [verdict is True for verdict in self._preprocessor.verdicts(rows, names)]
+                return [verdict is True for verdict in self._pipeline.filter_rows(rows, names)]
 
-        if kept() != kept():
+        if find_kept() != find_kept():
             raise SamplingError(
-                f"{self._preprocessor.where}.filter: keeps other rows when it is given the same "
+                f"{self._pipeline.where}.filter: keeps other rows when it is given the same "
                 "batch again, so readers of the stream would disagree. Decide from the batch alone."
             )
-
-
-def open_part(
-    part: Part,
-    lap: int,
-    row: int,
-    bookmark: Bookmark,
-    end: int | None,
-    preprocessor: Preprocessor,
-    number: int,
-) -> PartReader:
-    if preprocessor.batched:
-        return BatchedReader(part, lap, row, bookmark, end, preprocessor, number)
-    return PartReader(part, lap, row, bookmark, end)

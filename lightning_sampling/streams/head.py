@@ -1,4 +1,7 @@
-"""A stream's first rows, which `limit` and the hold-outs take. `identity` lets them be cached."""
+"""A stream's first rows, which `limit` and the hold-outs take.
+
+They are cached under an `identity` of the files. An iterable has none, and is read at each setup.
+"""
 
 import pickle
 from collections.abc import Iterator, Sequence
@@ -6,21 +9,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_sampling.files.formats.chunks import Bookmark
-from lightning_sampling.sources.preprocess import Preprocessor
+from lightning_sampling.sources.pipeline import RowPipeline
 from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.storage.cache import cached, progress, remembered
 from lightning_sampling.storage.failures import (
-    BadRow,
     Failure,
     Failures,
-    attempt,
     save_failures,
     saved_failures,
 )
 from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.streams.batched import Gap, as_mapped, open_part
-from lightning_sampling.streams.parts import Part, PartReader
-from lightning_sampling.streams.stream import MOST_IN_VAIN, Item, emptied
+from lightning_sampling.streams.batched import filter_rows, map_rows, open_shard
+from lightning_sampling.streams.shards import Shard, ShardReader
+from lightning_sampling.streams.stream import MOST_ROWS_SEARCHED, empty_error
 
 
 class Head(NamedTuple):
@@ -30,37 +31,36 @@ class Head(NamedTuple):
     numbers: list[int]
     """Their row numbers in the stream as loaded."""
     ends: list[tuple[int, int]]
-    """The part and row that follow each."""
+    """The shard and row that follow each value."""
     failures: Sequence[Failure] = ()
 
 
 def read_head(
-    parts: list[Part],
+    shards: list[Shard],
     identity: str | None,
-    preprocessor: Preprocessor,
+    pipeline: RowPipeline,
     size: int,
     limit: int | None,
 ) -> Head:
-    def processed(value: Any, number: int) -> list[Any]:
-        if preprocessor.batched:
-            return [] if value is Gap.FILTERED else [value]
-        return [preprocessor.changed(value, number)] if preprocessor.keeps(value, number) else []
+    """Return the first `size` rows that pass the filter, among the first `limit` of the stream."""
 
     def read() -> Head:
-        head, misses, failures = Head([], [], []), 0, Failures(preprocessor.max_bad_rows)
-        rows = enumerate(_in_order(parts, preprocessor.where, limit, preprocessor))
-        for number, (value, part, row) in rows if size else ():
-            kept = attempt(processed, as_mapped(value), number)
-            if isinstance(kept, BadRow):
-                failures.notes(kept, row, part)
+        head, misses, failures = Head([], [], []), 0, Failures(pipeline.max_bad_rows)
+        if not size:
+            return head
+        rows = _in_order(shards, pipeline.where, limit, pipeline)
+        for number, (loaded, shard, row) in enumerate(rows):
+            (verdict,) = filter_rows(pipeline, [loaded], [number])
+            value = map_rows(pipeline, [loaded], [number], None)[0] if verdict is True else verdict
+            if failures.notes(value, row, shard):
                 continue
-            misses = 0 if kept else misses + 1
-            if misses >= MOST_IN_VAIN:
-                raise emptied(preprocessor.where, parts)
-            if kept:
-                head.values.extend(kept)
+            misses = 0 if verdict else misses + 1
+            if misses >= MOST_ROWS_SEARCHED:
+                raise empty_error(pipeline.where, shards)
+            if verdict:
+                head.values.append(value)
                 head.numbers.append(number)
-                head.ends.append((part, row + 1))
+                head.ends.append((shard, row + 1))
                 if len(head.values) == size:
                     break
         return head._replace(failures=list(failures))
@@ -68,28 +68,28 @@ def read_head(
     def build(folder: Path) -> None:
         head = read()
         (folder / "value").write_bytes(pickle.dumps(head[:3]))
-        save_failures(folder, head.failures, lambda _: preprocessor.where)
+        save_failures(folder, head.failures, lambda _: pipeline.where)
 
     with borrowed(0):
         if identity is None or not size:
             return read()
         # Batches are seeded by the source's name.
-        seeded_by = [preprocessor.where] if preprocessor.batched else []
-        key = preprocessor.key(identity, size, limit, *seeded_by)
-        folder = cached(preprocessor.where, "first-rows", key, build)
+        seeded_by = [pipeline.where] if pipeline.batched else []
+        key = pipeline.key(identity, size, limit, *seeded_by)
+        folder = cached(pipeline.where, "first-rows", key, build)
         saved = pickle.loads((folder / "value").read_bytes())
-        return Head(*saved)._replace(failures=saved_failures(folder, lambda _: preprocessor.where))
+        return Head(*saved)._replace(failures=saved_failures(folder, lambda _: pipeline.where))
 
 
 def find_end(
-    parts: list[Part], identity: str | None, where: str, limit: int
+    shards: list[Shard], identity: str | None, where: str, limit: int
 ) -> tuple[int, int, int]:
-    """The part and row at which the first `limit` rows end, and how many there really are."""
+    """Return the shard and row at which the first `limit` rows end, and how many rows that is."""
 
     def find() -> tuple[int, int, int]:
         found = 0, 0, 0
-        for number, (_, part, row) in enumerate(_in_order(parts, where, limit), start=1):
-            found = part, row + 1, number
+        for number, (_, shard, row) in enumerate(_in_order(shards, where, limit), start=1):
+            found = shard, row + 1, number
         return found
 
     if identity is None:
@@ -98,12 +98,13 @@ def find_end(
 
 
 def _in_order(
-    parts: list[Part], where: str, limit: int | None, preprocessor: Preprocessor | None = None
-) -> Iterator[Item]:
+    shards: list[Shard], where: str, limit: int | None, pipeline: RowPipeline | None = None
+) -> Iterator[tuple[Any, int, int]]:
+    """Yield the first `limit` rows with their shards and numbers, after batched functions."""
     with progress(f"{where}: reading the stream's start") as bar:
-        for index, part in enumerate(parts):
-            start = part, 0, 0, Bookmark(), limit
-            reader = open_part(*start, preprocessor, index) if preprocessor else PartReader(*start)
+        for index, shard in enumerate(shards):
+            start = shard, 0, 0, Bookmark(), limit
+            reader = open_shard(*start, pipeline, index) if pipeline else ShardReader(*start)
             while values := reader.take(64):
                 bar.update(len(values))
                 first = reader.row - len(values)

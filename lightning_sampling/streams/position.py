@@ -9,91 +9,95 @@ from typing import NamedTuple
 from lightning_sampling.errors import SamplingError, printable
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.plan.layout import Readers
-from lightning_sampling.sources.source import Request
-from lightning_sampling.streams.lane_reader import HeldRows, LaneReader
+from lightning_sampling.sources.source import ReaderState, Request
+from lightning_sampling.streams.lane_reader import LaneReader
 from lightning_sampling.streams.lanes import LaneState, count_lanes, reassign
 from lightning_sampling.streams.stream import Stream
 
 log = logging.getLogger(__name__)
 
 
-class Ticket(NamedTuple):
-    """Lets any worker read a lane: where that stood when this iteration began."""
+class LaneArguments(NamedTuple):
+    """A request's lane, and the lane's state when the iteration began. Any worker can read on."""
 
     lane: int
     lanes: int
     state: LaneState
-    lineage: int
-
-
-class Receipt(NamedTuple):
-    state: LaneState
-    """After this batch."""
-    rows: HeldRows
-    stand_ins: tuple[int, ...] = ()
-    """By draw."""
+    generation: int
 
 
 @dataclass(frozen=True)
 class StreamPosition:
+    """One rank's position in a stream."""
+
     lanes: int
     known: Mapping[int, tuple[LaneState, int]]
-    """By lane, a state and the serial of its next sample. The state may be of an earlier window,
-    since a reader goes forward from it."""
-    lineage: int
-    """Positions of one lineage have the same sample at each serial of a lane, on every rank. A lane
-    that a worker holds open, or a state that a rank has posted, is void for any other."""
+    """The state and the next offset of each lane that this rank reads. The state may be that of an
+    earlier window, since a reader goes forward from it."""
+    generation: int
+    """Positions of one generation have the same sample at each offset of a lane, on every rank. A
+    lane that a worker holds open, or a state that a rank has posted, serves no other generation."""
     others: Mapping[int, tuple[LaneState, int]] = field(default_factory=dict)
-    """The same for the lanes that other ranks read. Their serials move with `dealt`."""
+    """The same for the lanes that other ranks read. Their offsets move with `advance_lanes`."""
     is_shared: bool = False
-    """Whether all ranks read its one lane. The plan then says which sample is whose, and the serial
-    moves only with `passed`."""
+    """Whether all ranks read its one lane. The order then says which sample is whose, and the
+    offset moves only with `advance_shared`."""
 
-    def after(self, request: Request, receipt: Receipt | None) -> "StreamPosition":
-        state, serial = self.known[request.ticket.lane]
-        serial = serial if self.is_shared else int(request.addresses[-1]) + 1
-        known = {**self.known, request.ticket.lane: (receipt.state if receipt else state, serial)}
-        return StreamPosition(self.lanes, known, self.lineage, self.others, self.is_shared)
+    def after(self, request: Request, reader_state: ReaderState | None) -> "StreamPosition":
+        """Return the position after a request, with the lane's new state if it has been read."""
+        state, offset = self.known[request.arguments.lane]
+        offset = offset if self.is_shared else int(request.addresses[-1]) + 1
+        known = {
+            **self.known,
+            request.arguments.lane: (reader_state.lane if reader_state else state, offset),
+        }
+        return StreamPosition(self.lanes, known, self.generation, self.others, self.is_shared)
 
-    def passed(self, samples: int) -> "StreamPosition":
-        state, serial = self.known[0]
-        return replace(self, known={0: (state, serial + samples)})
+    def advance_shared(self, samples: int) -> "StreamPosition":
+        """Return the position after all ranks together have taken samples from the shared lane."""
+        state, offset = self.known[0]
+        return replace(self, known={0: (state, offset + samples)})
 
-    def dealt(self, samples: Sequence[int], with_own: bool) -> "StreamPosition":
-        """After each lane has given this many more. This rank's own move with `after`, unless
-        their samples are skipped."""
+    def advance_lanes(self, samples: Sequence[int], with_own: bool) -> "StreamPosition":
+        """Return the position after each lane has given some more samples.
+
+        This rank's own lanes move with `after`, so `with_own` is for samples that are skipped.
+        """
         known, others = (
             {lane: (state, at + samples[lane]) for lane, (state, at) in lanes.items()}
             for lanes in (self.known, self.others)
         )
         return replace(self, known=known if with_own else self.known, others=others)
 
-    def branched(self, reason: str | int) -> "StreamPosition":
-        """With a lineage of its own, for lanes that may give other samples from here on."""
-        serials = (serial for _, (_, serial) in sorted(self.known.items()))
-        return replace(self, lineage=make_key(self.lineage, reason, *serials))
+    def branch(self, reason: str | int) -> "StreamPosition":
+        """Return the position in a new generation, since its lanes may now give other samples."""
+        offsets = (offset for _, (_, offset) in sorted(self.known.items()))
+        return replace(self, generation=make_key(self.generation, reason, *offsets))
 
     def without_windows(self) -> "StreamPosition":
-        """Go on with the rows that have not been read, leaving those that wait in a window."""
+        """Return a position that goes on with unread rows, and drops those left in windows."""
         known = {}
-        for lane, (state, serial) in self.known.items():
+        for lane, (state, offset) in self.known.items():
             # From an earlier window's state, the reader still has to pass what was given since.
             end = state.end + sum(window.end - window.begin for window in state.waiting)
-            known[lane] = replace(state, serial=min(serial, end), current=None, waiting=()), serial
-        return replace(self, known=known).branched("without windows")
+            known[lane] = replace(state, offset=min(offset, end), current=None, waiting=()), offset
+        return replace(self, known=known).branch("without windows")
 
-    def tally(self, *, with_others: bool = False) -> Counter[str]:
+    def stats(self, *, with_others: bool = False) -> Counter[str]:
+        """Return what tokenizing and packing have made of the rows of this rank's lanes, or all."""
         lanes = {**self.others, **self.known} if with_others else self.known
-        return sum((Counter(state.tally) for state, _ in lanes.values()), Counter[str]())
+        return sum((Counter(state.stats) for state, _ in lanes.values()), Counter[str]())
 
 
-def for_readers(saved: StreamPosition | None, stream: Stream, readers: Readers) -> StreamPosition:
-    """The same position, divided into lanes for these readers, of which a rank reads its own."""
+def divide_position(
+    saved: StreamPosition | None, stream: Stream, readers: Readers
+) -> StreamPosition:
+    """Return a saved position, or the first, divided into lanes for these readers."""
     lanes = count_lanes(stream, readers.ranks, readers.workers)
     each = max(lanes // readers.ranks, 1)
     kept = range(readers.rank * each, (readers.rank + 1) * each) if lanes > 1 else range(1)
     saved = saved or StreamPosition(lanes, dict.fromkeys(range(lanes), (LaneState(), 0)), lanes)
-    known, lineage = {**saved.others, **saved.known}, saved.lineage
+    known, generation = {**saved.others, **saved.known}, saved.generation
     if not all(lane in known for lane in (kept if lanes == saved.lanes else range(saved.lanes))):
         raise SamplingError(
             f"{stream.where}: this state holds only one rank's place in the stream. Load it "
@@ -109,12 +113,12 @@ def for_readers(saved: StreamPosition | None, stream: Stream, readers: Readers) 
                 )
             )
         old = []
-        for lane, (state, serial) in sorted(known.items()):
+        for lane, (state, offset) in sorted(known.items()):
             # Other ranks may have gone on past the last window that the one which saved knew of.
             reader = LaneReader(stream, lane, saved.lanes, state)
-            reader.reach(serial - 1)
-            old.append((reader.state, serial))
-        lineage = replace(saved, known=known).branched(lanes).lineage
+            reader.reach(offset - 1)
+            old.append((reader.state, offset))
+        generation = replace(saved, known=known).branch(lanes).generation
         known = {lane: (state, 0) for lane, state in enumerate(reassign(stream, old, lanes))}
     own = {lane: known.pop(lane) for lane in kept}
-    return StreamPosition(lanes, own, lineage, known, lanes < readers.ranks)
+    return StreamPosition(lanes, own, generation, known, lanes < readers.ranks)

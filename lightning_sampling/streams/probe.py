@@ -6,45 +6,52 @@ from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.sources.randomness import untouched
 from lightning_sampling.storage.failures import Failures
 from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.streams.stream import Item, Stream
+from lightning_sampling.streams.stream import Items, Stream
 
 # Saved probes depend on both.
-_ROWS, _PARTS = 256, 4
+_ROWS, _SHARDS = 256, 4
 
 
 class Probe(NamedTuple):
+    """What the filter does with a stream's first rows, and a digest of the functions."""
+
     left_out: str
     """A bit for each of the first rows that the filter leaves out, in hexadecimal."""
     digest: str
-    """Of both functions. It also moves with the versions of Python and of packages."""
+    """The digest of `filter` and `map`. It also changes with the versions of packages."""
 
 
 def probe(stream: Stream) -> Probe:
-    preprocessor, left_out = stream.preprocessor, 0
-    items = _steady_items(stream) if preprocessor.filter else []
-    failures = Failures(preprocessor.max_bad_rows)  # They are counted when training meets them.
-    with untouched(f"{stream.where}.filter"):
-        for bit, item in enumerate(items):
-            if stream.keeps(item, failures):
+    """Run the filter on the stream's first rows, and return what a checkpoint keeps of that."""
+    left_out = 0
+    if stream.pipeline.filter:
+        items = _repeatable_items(stream)
+        # Bad rows are counted when training meets them, and not here.
+        failures = Failures(stream.pipeline.max_bad_rows)
+        with untouched(f"{stream.where}.filter"):
+            verdicts = stream.filter_items(items, failures)
+        for bit, (item, is_kept) in enumerate(zip(items, verdicts, strict=True)):
+            if is_kept:
                 stream.kept_by_probe.add(item[1:])
             else:
                 left_out |= 1 << bit
-    return Probe(f"{left_out:x}", preprocessor.digest)
+    return Probe(f"{left_out:x}", stream.pipeline.digest)
 
 
-def _steady_items(stream: Stream) -> list[Item]:
-    """No rows where the first ones differ by reader or by reading. That leaves only the digest."""
+def _repeatable_items(stream: Stream) -> Items:
+    """Return the first rows, or none if they differ between readers or between readings."""
     if stream.self_sharding:
-        return []
+        return Items.join([])
     items = _first_items(stream)
-    is_steady = stream.is_trusted or fingerprint(items) == fingerprint(_first_items(stream))
-    return items if is_steady else []
+    if stream.is_from_files or fingerprint(list(items)) == fingerprint(list(_first_items(stream))):
+        return items
+    return Items.join([])
 
 
-def _first_items(stream: Stream) -> list[Item]:
-    items: list[Item] = []
-    for part in range(min(len(stream.parts), _PARTS)):
-        first = stream.start_of(part)
-        values = stream.reader(part, 0, first, Bookmark()).take(_ROWS - len(items))
-        items += [(value, part, row) for row, value in enumerate(values, first)]
-    return items
+def _first_items(stream: Stream) -> Items:
+    runs: list[Items] = []
+    for shard in range(min(len(stream.shards), _SHARDS)):
+        first = stream.start_of(shard)
+        values = stream.reader(shard, 0, first, Bookmark()).take(_ROWS - sum(map(len, runs)))
+        runs.append(Items(values, [shard] * len(values), range(first, first + len(values))))
+    return Items.join(runs)

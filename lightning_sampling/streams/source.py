@@ -1,207 +1,129 @@
-"""A stream as a source. Its addresses are serials in a lane."""
+"""A stream as a source. A sample's address is its offset in a lane."""
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from functools import cached_property, partial
-from itertools import accumulate, chain, count, islice, takewhile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
 
 from lightning_sampling.errors import SamplingError, printable
-from lightning_sampling.plan.integers import make_key
+from lightning_sampling.plan.integers import Ints, make_key
 from lightning_sampling.plan.layout import Readers
 from lightning_sampling.sources.bad_rows import BadRows
+from lightning_sampling.sources.kept import copied
+from lightning_sampling.sources.postprocess import Postprocess
 from lightning_sampling.sources.source import (
-    Entries,
-    Finish,
-    Occasion,
-    Reading,
+    Accepts,
+    Flags,
+    ReadContext,
     Request,
-    RowId,
-    Served,
+    RowIds,
+    Samples,
     Source,
-    culprits,
 )
-from lightning_sampling.storage.failures import BadRow, Failures
-from lightning_sampling.streams.columns import Columns
-from lightning_sampling.streams.lane_reader import Drawn, HeldRows, LaneReader
+from lightning_sampling.streams.lane_reader import FilledWindow, LaneReader
 from lightning_sampling.streams.lanes import LaneState, count_lanes
-from lightning_sampling.streams.position import Receipt, StreamPosition, Ticket, for_readers
-from lightning_sampling.streams.stream import Stream
+from lightning_sampling.streams.position import LaneArguments, StreamPosition, divide_position
+from lightning_sampling.streams.stream import Items, Stream, take_from
 
 log = logging.getLogger(__name__)
 
+_FROM_THE_START = LaneArguments(0, 1, LaneState(), 0)
+
 
 class StreamedSource(Source):
-    is_stream = has_tickets = is_seeded = True
+    """Reads its samples in order, from a small state that a checkpoint can hold."""
+
+    is_seeded = needs_arguments = True
 
     def __init__(
         self,
         name: str,
-        finish: Finish,
+        postprocess: Postprocess,
         bad_rows: BadRows,
         stream: Stream,
         size: int | None,
         first_row: list[Any],
-        rows_to_weigh: int,
+        rows_to_estimate: int,
     ) -> None:
-        """`first_row` is empty unless setup has read one."""
-        super().__init__(name, finish, bad_rows)
-        self.stream, self._first_row, self._rows_to_weigh = stream, first_row, rows_to_weigh
+        """`first_row` is empty unless setup has read one. `estimate_stats` reads at least
+        `rows_to_estimate` rows."""
+        user_objects = {
+            "filter": stream.pipeline.filter,
+            "map": stream.pipeline.map,
+            "lm.tokenizer": stream.packer,
+            # A stream has only one of these two options.
+            "dataset": stream.shards,
+            "load": stream.shards,
+        }
+        super().__init__(name, name, postprocess, bad_rows, user_objects)
+        self.stream, self._first_row, self._rows_to_estimate = stream, first_row, rows_to_estimate
         self.size = self.rows = size
-        self._has_ended = False
-        self._digest: str | None = None
+        self.stats = Counter() if stream.packer else None
+        self._has_logged_end = False
 
-    def start(self, saved: StreamPosition | None, readers: Readers) -> StreamPosition:
-        if readers.ranks * readers.workers > 1:
-            self.digest()  # Raises if they would disagree on the rows.
-        return for_readers(saved, self.stream, readers)
+    def locate(self, numbers: Ints) -> Ints:
+        return numbers
 
-    def with_ticket(self, request: Request, occasion: Occasion) -> Request:
-        position: StreamPosition | None = occasion.position
+    def add_arguments(self, request: Request, context: ReadContext) -> Request:
+        """Return the request for the next samples of the lane whose turn it is."""
+        position: StreamPosition | None = context.position
         if position is None:
             raise SamplingError(
                 f"{self.where}: a stream has no random access, so this step's rows cannot be "
                 "looked up. Record data.origin while training."
             )
-        lane = list(position.known)[occasion.turn % len(position.known)]
-        state, serial = position.known[lane]
-        ahead = (
-            occasion.batcher.since_cursor(occasion.source, request.draws)
-            if position.is_shared
-            else np.arange(len(request.draws))
-        )
-        ticket = Ticket(lane, position.lanes, state, position.lineage)
-        return Request(serial + ahead, request.draws, request.epoch, ticket)
+        lane = list(position.known)[context.turn % len(position.known)]
+        state, offset = position.known[lane]
+        if position.is_shared:
+            ahead = context.batcher.since_cursor(context.source, request.draws)
+        else:
+            ahead = np.arange(len(request.draws))
+        arguments = LaneArguments(lane, position.lanes, state, position.generation)
+        return Request(offset + ahead, request.draws, request.epoch, arguments)
 
-    def reader(self) -> Callable[[Request], Reading]:
-        take = self._taker(as_columns=False)
-        return lambda request: _reading(*take(request))
-
-    def server(self, seed: int) -> Callable[[Request], Served]:
-        """Its values may be `Columns`, where only the default collate will see them."""
-        if self.bad_rows.limit or self.finish.changes_rows or self.finish.collate_fn:
-            return super().server(seed)
-        take = self._taker(as_columns=True)
-
-        def serve(request: Request) -> Served:
-            lane, drawn = take(request)
-            reading, values = _reading(lane, drawn), drawn.values
-            picked: Any = isinstance(values, Columns) and values.picked(self.finish.fields)
-            return Served(picked or self.finished(request, reading, seed), reading.receipt)
-
-        return serve
-
-    def stand_ins(self, request: Request, receipt: Receipt) -> Collection[int]:
-        return receipt.stand_ins
-
-    def _taker(self, as_columns: bool) -> Callable[[Request], tuple[LaneReader, Drawn]]:
+    def reader(self, *, for_collate: bool = False) -> Callable[[Request], Samples]:
         open_lanes: dict[int, tuple[int, LaneReader]] = {}
+        as_columns = for_collate and not (self.bad_rows.limit or len(self.excluded))
 
-        def take(request: Request) -> tuple[LaneReader, Drawn]:
-            ticket, serials = request.ticket, request.addresses.tolist()
-            lineage, lane = open_lanes.pop(ticket.lane, (None, None))
-            if lane is None or lineage != ticket.lineage or lane.state.serial > serials[0]:
-                lane = LaneReader(self.stream, *ticket[:3], as_columns=as_columns)
-            drawn = lane.take(serials)
-            # Put back only now, so that a lane which failed half-way is not used again.
-            open_lanes[ticket.lane] = ticket.lineage, lane
-            return lane, drawn
+        def read(request: Request) -> Samples:
+            wanted, offsets = request.arguments or _FROM_THE_START, request.addresses.tolist()
+            generation, lane = open_lanes.pop(wanted.lane, (None, None))
+            if lane is None or generation != wanted.generation or lane.state.offset > offsets[0]:
+                lane = LaneReader(self.stream, *wanted[:3], as_columns=as_columns)
+            runs = list(lane.take(offsets))
+            # The lane is put back only now, so that one which failed half-way is not used again.
+            open_lanes[wanted.lane] = wanted.generation, lane
+            return _StreamSamples(
+                request=request,
+                lane=lane.state,
+                failures=list(lane.take_failures()),
+                stream=self.stream,
+                items=Items.join([items for items, _ in runs]),
+                windows=list(chain.from_iterable([window] * len(items) for items, window in runs)),
+            )
 
-        return take
+        return read
 
-    def _tolerant_server(self, seed: int) -> Callable[[Request], Served]:
-        take = self._taker(as_columns=False)
-
-        def serve(request: Request) -> Served:
-            lane, drawn = take(request)
-            reading, failures = _reading(lane, drawn), lane.take_failures()
-            values = list(self.finished(request, reading, seed, goes_on=True))
-            if BadRow not in map(type, values):
-                return Served(values, reading.receipt, list(failures))
-            held, stand_ins = drawn.rows.by_sample(), []
-            for index in [index for index, value in enumerate(values) if type(value) is BadRow]:
-                lap, rows, bad = drawn.laps[index], held[index], values[index]
-                own = Drawn([drawn.values[index]], [lap], HeldRows.of([rows]), [])
-                spares = lane.spares(drawn.windows[index], lap, make_key("stand-in", lap, *rows[0]))
-                finish = partial(self._finished_alone, request, lane, seed)
-                # A window may be as small as the one row that has failed.
-                for sample in chain([own], spares, self._from_start()):
-                    if mended := self._mended(sample, bad, failures, finish):
-                        values[index], held[index] = mended
-                        stand_ins += [int(request.draws[index])] * (sample is not own)
-                        break
-                    bad = None
-                else:
-                    raise self._without_stand_in(failures)
-            receipt = Receipt(lane.state, HeldRows.of(held), tuple(stand_ins))
-            return Served(values, receipt, list(failures))
-
-        return serve
-
-    def _mended(
-        self,
-        sample: Drawn,
-        bad: BadRow | None,
-        failures: Failures,
-        finish: Callable[[Drawn, Entries], Any],
-    ) -> tuple[Any, list[tuple[int, int]]] | None:
-        """A sample with padding for its bad rows, and the other rows, unless nothing is left."""
-        (rows,), padded, packer = sample.rows.by_sample(), frozenset[int](), self.stream.packer
-        value = bad or finish(sample, padded)
-        while isinstance(value, BadRow):
-            at_fault = culprits(rows, padded, value, partial(finish, sample))
-            for row, reason in at_fault.items():
-                self.stream.notes(failures, reason, *row)
-            padded |= {entry for entry, row in enumerate(rows) if row in at_fault}
-            if not (packer and packer.has_label(packer.with_padding(sample.values[0], padded))):
-                return None
-            value = finish(sample, padded)
-        return value, [row for entry, row in enumerate(rows) if entry not in padded]
-
-    def _finished_alone(
-        self, request: Request, lane: LaneReader, seed: int, sample: Drawn, padded: Entries
-    ) -> Any:
-        if padded and (packer := self.stream.packer):
-            rows = [row for at, row in enumerate(sample.rows.by_sample()[0]) if at not in padded]
-            value = packer.with_padding(sample.values[0], padded)
-            sample = sample._replace(values=[value], rows=HeldRows.of([rows]))
-        return self.finished(request, _reading(lane, sample), seed, goes_on=True)[0]
-
-    def _from_start(self) -> Iterator[Drawn]:
-        """The samples of one pass, one at a time."""
-        lane = LaneReader(self.stream, 0, 1, LaneState())
-        return takewhile(lambda drawn: not drawn.laps[0], (lane.take([at]) for at in count()))
-
-    def origins(self, request: Request, receipt: Receipt) -> list[list[RowId]]:
-        name_of = self.stream.name_of
-        return [[(name_of(part), row) for part, row in held] for held in receipt.rows.by_sample()]
-
-    def notice(self, receipt: Receipt, rank: int) -> None:
-        if self.stream.packer:
-            self.stream.packer.notice(receipt.state.tally)
-        if receipt.state.current and receipt.state.current.lap and not (rank or self._has_ended):
-            self._has_ended = True
-            log.warning(printable(f"{self.where}: the stream ended, and starts again."))
-
-    def first(self, count: int) -> Request:
-        return Request(np.arange(count), np.arange(count), ticket=Ticket(0, 1, LaneState(), 0))
-
-    def has_whole_passes(self, readers: Readers) -> bool:
-        return count_lanes(self.stream, readers.ranks, readers.workers) == 1
-
-    def _first_values(self, count: int) -> Iterator[tuple[Any, int]]:
-        for row in self._first_row:
-            yield row, 0
-            yield from ((d.values[0], d.rows.rows[0]) for d in islice(self._from_start(), count))
+    def peek(self, count: int) -> Iterator[tuple[Any, int]]:
+        if not self._first_row:
+            return
+        yield self._first_row[0], 0
+        for items, _ in islice(_first_pass(self.stream), count):
+            if self.stream.packer:
+                yield items.values[0], items.rows[0][0]
+            else:
+                yield self.stream.map_items(items)[0], items.rows[0]
 
     def signature(self, loaded_rows: int | None) -> dict[str, Any]:
         stream = self.stream
         described = {
-            "parts": len(stream.parts),
-            "files": f"{make_key(*(part.size or 0 for part in stream.parts)):x}",
+            "parts": len(stream.shards),
+            "files": f"{make_key(*(shard.size or 0 for shard in stream.shards)):x}",
             "shuffle_buffer": stream.window,
             "self_sharding": stream.self_sharding,
             "first row": stream.first_row,
@@ -209,45 +131,128 @@ class StreamedSource(Source):
         }
         return {"stream": described}
 
-    def digest(self) -> str:
-        self._digest = self.stream.digest() if self._digest is None else self._digest
+    def estimate_stats(self) -> Counter[str] | None:
+        return self._stats_of_first_windows
+
+    def file_of(self, shard: int) -> str:
+        return self.stream.name_of(shard - self.stream.first_shard)
+
+    def start(self, saved: StreamPosition | None, readers: Readers) -> StreamPosition:
+        if readers.ranks * readers.workers > 1:
+            self.check_repeatable()
+        return divide_position(saved, self.stream, readers)
+
+    def check_repeatable(self) -> str:
+        """Raise if an iterable's first rows differ between readings, and return their digest."""
         return self._digest
 
-    def by_option(self) -> dict[str, Any]:
-        stream = self.stream
-        return super().by_option() | {
-            "filter": stream.preprocessor.filter,
-            "map": stream.preprocessor.map,
-            "lm.tokenizer": stream.packer,
-            # A stream has one of these two.
-            "dataset": stream.parts,
-            "load": stream.parts,
-        }
+    def has_whole_passes(self, readers: Readers) -> bool:
+        """Return whether no row comes again before all rows have come."""
+        return count_lanes(self.stream, readers.ranks, readers.workers) == 1
 
-    def tally(self, position: StreamPosition | None = None) -> Counter[str] | None:
-        return (position.tally() if position else Counter()) if self.stream.packer else None
-
-    def opening_tally(self) -> Counter[str] | None:
-        return self._opening_tally
+    def report_progress(self, lane: LaneState, rank: int) -> None:
+        """Tell the user what a lane's state shows, as its batch is handed out."""
+        if self.stream.packer:
+            self.stream.packer.warn_of(lane.stats)
+        if lane.current and lane.current.pass_index and not (rank or self._has_logged_end):
+            self._has_logged_end = True
+            log.warning(printable(f"{self.where}: the stream ended, and starts again."))
 
     @cached_property
-    def _opening_tally(self) -> Counter[str] | None:
-        """Of whole windows with enough rows, or of one pass."""
+    def _digest(self) -> str:
+        return self.stream.digest()
+
+    @cached_property
+    def _stats_of_first_windows(self) -> Counter[str] | None:
+        """The stats of whole windows with enough rows, or of one pass if that has fewer."""
         if self.stream.packer is None or self.stream.self_sharding:
             return None
-        reader, tally = LaneReader(self.stream, 0, 1, LaneState()), Counter[str]()
-        while tally["documents"] < self._rows_to_weigh:
+        reader, stats = LaneReader(self.stream, *_FROM_THE_START[:3]), Counter[str]()
+        while stats["documents"] < self._rows_to_estimate:
             reader.reach(reader.state.end)
-            if tally and reader.state.current and reader.state.current.lap:
+            if stats and reader.state.current and reader.state.current.pass_index:
                 break
-            tally = Counter(reader.state.tally)
-        self.stream.packer.notice(tally)
-        return tally
+            stats = Counter(reader.state.stats)
+        self.stream.packer.warn_of(stats)
+        return stats
 
 
-def _reading(lane: LaneReader, drawn: Drawn) -> Reading:
-    # By the row itself, since which draw it is depends on the layout.
-    rows = drawn.rows
-    firsts = zip(drawn.laps, accumulate(rows.sizes, initial=0), strict=False)
-    seeds = ((lap, rows.parts[at], rows.rows[at]) for lap, at in firsts)
-    return Reading(drawn.values, seeds, Receipt(lane.state, rows))
+def streams_among(sources: Iterable[Source]) -> dict[str, StreamedSource]:
+    """Return those of some sources that are streams, by name."""
+    return {source.name: source for source in sources if isinstance(source, StreamedSource)}
+
+
+@dataclass(slots=True, kw_only=True)
+class _StreamSamples(Samples):
+    stream: Stream
+    items: Items
+    windows: list[FilledWindow]
+    """The window in which each sample lies."""
+
+    def row_ids(self) -> RowIds:
+        shards, rows, counts = self.items.shards, self.items.rows, [1] * len(self.items)
+        if self.stream.packer:
+            counts = list(map(len, rows))
+            shards, rows = list(chain(*shards)), list(chain(*rows))
+        if first_shard := self.stream.first_shard:
+            shards = [first_shard + shard for shard in shards]
+        return RowIds(list(shards), list(rows), counts)
+
+    def load(self) -> Sequence[Any]:
+        packer = self.stream.packer
+        if packer is None:
+            return self.stream.map_items(self.items)
+        values = list(self.items.values)
+        for index, entries in enumerate(self.padded_by_sample()):
+            if entries:
+                values[index] = packer.with_padding(values[index], entries)
+        return values
+
+    def seeds(self) -> Iterator[tuple[int, ...]]:
+        # A sample is seeded by its first row, since which draw it is depends on the layout.
+        for window, row_ids in zip(self.windows, self.given_row_ids().by_sample(), strict=True):
+            shard, row = row_ids[0]
+            yield window.pass_index, shard - self.stream.first_shard, row
+
+    def only(self, chosen: slice | list[int]) -> "_StreamSamples":
+        return replace(
+            self,
+            request=self.request.only(chosen),
+            items=self.items.only(chosen),
+            windows=take_from(self.windows, chosen),
+        )
+
+    def has_label(self) -> bool:
+        return self.stream.packer is None or self.stream.packer.has_label(self.load()[0])
+
+    def with_replacements(self, lost: Flags, accepts: Accepts) -> Samples | None:
+        chosen = [self.only([index]) for index in range(len(lost))]
+        for index in np.flatnonzero(lost).tolist():
+            found = next((each for each in chosen[index]._candidates() if accepts(each)[0]), None)
+            if found is None:
+                return None
+            # A transform may edit the value, and the row's own turn may be still to come.
+            items = replace(found.items, values=[copied(found.items.values[0])])
+            chosen[index] = replace(found, items=items)
+        items = Items.join([sample.items for sample in chosen])
+        return replace(self, items=items, windows=[sample.windows[0] for sample in chosen])
+
+    def _candidates(self) -> Iterator["_StreamSamples"]:
+        """Yield the other samples of one sample's window, and then the stream's first pass."""
+        (window,), (shard, row) = self.windows, self.row_ids().by_sample()[0][0]
+        key = make_key("stand-in", window.pass_index, shard - self.stream.first_shard, row)
+        for step in range(size := len(window.samples)):
+            yield replace(self, items=window.samples.only([(key + step) % size]))
+        # A window may be as small as the one row that is lost.
+        for items, other_window in _first_pass(self.stream):
+            yield replace(self, items=items, windows=[other_window])
+
+
+def _first_pass(stream: Stream) -> Iterator[tuple[Items, FilledWindow]]:
+    """Yield the samples of a stream's first pass, one at a time."""
+    lane = LaneReader(stream, *_FROM_THE_START[:3])
+    for offset in count():
+        ((items, window),) = lane.take([offset])
+        if window.pass_index:
+            return
+        yield items, window

@@ -1,30 +1,68 @@
-"""A stream's parts, and which of them each lane reads in each pass."""
+"""A stream's shards, which of them each lane reads in each pass, and what is done to their rows."""
 
 import heapq
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Protocol
 
 from lightning_sampling.errors import SamplingError, listing
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.plan.integers import below, ints, make_key
 from lightning_sampling.plan.permutation import shuffled
-from lightning_sampling.sources.preprocess import Preprocessor
+from lightning_sampling.sources.pipeline import RowPipeline
 from lightning_sampling.sources.source import Entries
-from lightning_sampling.storage.failures import BadRow, Failures, attempt
+from lightning_sampling.storage.failures import BadRow, Failures
 from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.streams.batched import Gap, open_part
-from lightning_sampling.streams.parts import IterablePart, Part, PartReader
+from lightning_sampling.streams.batched import filter_rows, map_rows, open_shard
+from lightning_sampling.streams.columns import Columns, joined
+from lightning_sampling.streams.shards import IterableShard, Shard, ShardReader
 
-MOST_IN_VAIN = 1_000_000
+MOST_ROWS_SEARCHED = 1_000_000
 """An endless stream cannot be told from a long one, so a search through it stops here."""
 
 
-Item = tuple[Any, int, int]
-"""A row, its part, and its number there. A plain tuple, since one may be made for every row."""
+@dataclass(slots=True)
+class Items:
+    """Rows of a stream, each with its shard and its number there.
+
+    The three lie side by side, so that no object is made for a row. After packing, each value is a
+    sample, and has a list of shards and a list of rows.
+    """
+
+    values: Sequence[Any]
+    shards: Sequence[Any]
+    rows: Sequence[Any]
+
+    @classmethod
+    def join(cls, runs: Sequence["Items"]) -> "Items":
+        if len(runs) == 1:
+            return runs[0]
+        shards = list(chain.from_iterable(run.shards for run in runs))
+        rows = list(chain.from_iterable(run.rows for run in runs))
+        return cls(joined([run.values for run in runs]), shards, rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[tuple[Any, Any, Any]]:
+        return zip(self.values, self.shards, self.rows, strict=True)
+
+    def only(self, chosen: slice | list[int]) -> "Items":
+        """Return the items at some indices."""
+        return Items(*(take_from(each, chosen) for each in (self.values, self.shards, self.rows)))
+
+
+def take_from(values: Sequence[Any], chosen: slice | list[int]) -> Any:
+    """Return the values at a slice or a list of indices."""
+    if isinstance(chosen, slice) or type(values) is Columns:
+        return values[chosen]  # type: ignore[index]
+    return [values[index] for index in chosen]
 
 
 class Packer(Protocol):
+    """Makes language-model samples of the rows of one window."""
+
     def __call__(
         self,
         values: list[Any],
@@ -32,104 +70,123 @@ class Packer(Protocol):
         key: int | None,
         pass_over: Callable[[int, BadRow], object] | None,
     ) -> tuple[list[tuple[Any, list[int]]], Mapping[str, int]]:
-        """Samples, each with the indices of the values in it, and counts of what was lost.
+        """Return the samples, each with the indices of the values in it, and the packing's stats.
 
-        `pass_over` is told of each value that is bad, by its index. Without it that is an error.
+        `pass_over` is told the index of each bad value. Without it, a bad value is an error.
         """
 
-    def with_padding(self, sample: Any, entries: Entries) -> Any: ...
+    def with_padding(self, sample: Any, entries: Entries) -> Any:
+        """Return a sample in which some documents have become padding."""
 
-    def has_label(self, sample: Any) -> bool: ...
+    def has_label(self, sample: Any) -> bool:
+        """Return whether a sample has a token to train on."""
 
     @property
-    def notice(self) -> Callable[[Mapping[str, int]], None]:
-        """Warns of what such counts show."""
+    def warn_of(self) -> Callable[[Mapping[str, int]], None]:
+        """A function that warns of what the stats show."""
 
 
 @dataclass(frozen=True)
 class Stream:
+    """The training rows of a stream, and the options by which every reader goes through them."""
+
     where: str
-    parts: list[Part]
-    preprocessor: Preprocessor
+    shards: list[Shard]
+    pipeline: RowPipeline
     seed: int | None
-    """None reads the parts and their rows in order."""
+    """The seed of the shuffle. With None, the shards and their rows are read in order."""
     window: int
+    """The number of rows that are shuffled together."""
     self_sharding: bool
-    first_part: int = 0
-    """How many parts of the split were held out whole."""
+    first_shard: int = 0
+    """How many shards of the split were held out whole."""
     first_row: int = 0
-    """Of the first part."""
+    """The first row of the first shard that is not held out."""
     last_row: int | None = None
-    """Where the last part ends early."""
-    is_trusted: bool = False
-    """It was opened from a path, and so is known to repeat itself."""
+    """The row at which `limit` ends the last shard."""
+    is_from_files: bool = False
+    """Whether the stream was opened from a path, and so gives the same rows each time."""
     packer: Packer | None = None
     kept_by_probe: set[tuple[int, int]] = field(default_factory=set)
-    """By part and row. The first pass keeps them too, or a filter that leaves out what it has seen
-    before would lose them."""
+    """The shards and rows that the filter kept when it was probed. The first pass keeps them too,
+    or a filter that leaves out what it has seen before would lose them."""
 
-    def parts_of(self, lap: int, lane: int, lanes: int) -> list[int]:
-        """A lane's parts in one pass, in the order that it reads them."""
+    def shards_of(self, pass_index: int, lane: int, lanes: int) -> list[int]:
+        """Return a lane's shards in one pass, in the order that it reads them."""
         if self.self_sharding:
             return [lane]
         if self.seed is None:
-            return list(range(len(self.parts)))
-        order = shuffled(len(self.parts), make_key(self.seed, lap)).tolist()
-        return self.share(order, lanes, lap)[lane]
+            return list(range(len(self.shards)))
+        order = shuffled(len(self.shards), make_key(self.seed, pass_index)).tolist()
+        return self.share(order, lanes, pass_index)[lane]
 
-    def share(self, parts: list[int], lanes: int, lap: int) -> list[list[int]]:
-        """Even shares by bytes, since a lane that runs out early goes on to the next pass.
+    def share(self, shards: list[int], lanes: int, pass_index: int) -> list[list[int]]:
+        """Share shards among lanes evenly by bytes, since a lane that runs out begins a new pass.
 
-        Large parts are placed first, with enough noise in that for each pass to have other shares.
+        Large shards are placed first, with enough noise that each pass has other shares.
         """
-        noise = below(1 << 16, make_key(self.seed or 0, "share", lap), ints(parts)) + (1 << 16)
-        sizes = {part: self.parts[part].size or 1 for part in parts}
-        ranked = sorted(zip(parts, noise.tolist(), strict=True), key=lambda p: -sizes[p[0]] * p[1])
+        noise = below(1 << 16, make_key(self.seed or 0, "share", pass_index), ints(shards)) + (
+            1 << 16
+        )
+        sizes = {shard: self.shards[shard].size or 1 for shard in shards}
+        ranked = sorted(zip(shards, noise.tolist(), strict=True), key=lambda p: -sizes[p[0]] * p[1])
         loads, lane_of = [(0, lane) for lane in range(lanes)], {}
-        for part, _ in ranked:
-            load, lane_of[part] = loads[0]
-            heapq.heapreplace(loads, (load + sizes[part], lane_of[part]))
+        for shard, _ in ranked:
+            load, lane_of[shard] = loads[0]
+            heapq.heapreplace(loads, (load + sizes[shard], lane_of[shard]))
         shares: list[list[int]] = [[] for _ in range(lanes)]
-        for part in parts:
-            shares[lane_of[part]].append(part)
+        for shard in shards:
+            shares[lane_of[shard]].append(shard)
         return shares
 
-    def start_of(self, part: int) -> int:
-        return self.first_row if part == 0 else 0
+    def start_of(self, shard: int) -> int:
+        """Return a shard's first training row."""
+        return self.first_row if shard == 0 else 0
 
-    def reader(self, part: int, lap: int, row: int, bookmark: Bookmark) -> PartReader:
-        number = self.first_part + part
+    def reader(self, shard: int, pass_index: int, row: int, bookmark: Bookmark) -> ShardReader:
+        number = self.first_shard + shard
         if self.self_sharding:
-            whole = self.parts[0]
-            assert isinstance(whole, IterablePart)
-            seeded = replace(whole, seed=make_key(whole.seed, lap, part))
-            return open_part(seeded, lap, row, bookmark, None, self.preprocessor, number)
-        end = self.last_row if part == len(self.parts) - 1 else None
-        return open_part(self.parts[part], lap, row, bookmark, end, self.preprocessor, number)
+            whole = self.shards[0]
+            assert isinstance(whole, IterableShard)
+            seeded = replace(whole, seed=make_key(whole.seed, pass_index, shard))
+            return open_shard(seeded, pass_index, row, bookmark, None, self.pipeline, number)
+        end = self.last_row if shard == len(self.shards) - 1 else None
+        return open_shard(self.shards[shard], pass_index, row, bookmark, end, self.pipeline, number)
 
-    def keeps(self, item: Item, failures: Failures) -> bool | None:
-        """What the filter says of a row. None for one that is bad, and so has been noted."""
-        if self.preprocessor.batched:
-            return None if self.notes(failures, *item) else item[0] is not Gap.FILTERED
-        verdict = attempt(self.preprocessor.keeps, item[0], self.name_of_row(item))
-        return None if self.notes(failures, verdict, *item[1:]) else bool(verdict)
+    def filter_items(self, items: Items, failures: Failures) -> list[bool]:
+        """Return which items the filter keeps. Bad rows are added to `failures` instead."""
+        verdicts = filter_rows(self.pipeline, items.values, self.name_rows(items))
+        return [
+            not self.note_failure(failures, verdict, shard, row) and bool(verdict)
+            for verdict, shard, row in zip(verdicts, items.shards, items.rows, strict=True)
+        ]
 
-    def notes(self, failures: Failures, value: object, part: int, row: int) -> bool:
-        return failures.notes(value, row, self.first_part + part)
+    def map_items(self, items: Items) -> Sequence[Any]:
+        """Return the items' values after `map`. A row's seed is the same in every pass."""
+        if not (self.pipeline.map or self.pipeline.batched):
+            return items.values
+        keys = (make_key("map", self.where, shard, row) for _, shard, row in items)
+        return map_rows(self.pipeline, items.values, self.name_rows(items), keys)
 
-    def name_of_row(self, item: Item) -> str:
-        return f"{item[2]} of {self.name_of(item[1])}"
+    def note_failure(self, failures: Failures, value: object, shard: int, row: int) -> bool:
+        """Add a value to `failures` if it is a `BadRow`, and return whether it is."""
+        return failures.notes(value, row, self.first_shard + shard)
 
-    def name_of(self, part: int) -> str:
-        return f"reader {part}" if self.self_sharding else self.parts[part].name
+    def name_rows(self, items: Items) -> list[str]:
+        """Return a name for each item, as in "3 of a.jsonl"."""
+        names = {shard: self.name_of(shard) for shard in set(items.shards)}
+        return [f"{row} of {names[shard]}" for _, shard, row in items]
+
+    def name_of(self, shard: int) -> str:
+        return f"reader {shard}" if self.self_sharding else self.shards[shard].name
 
     def digest(self) -> str:
-        """Of a user's iterable's first rows. Raises unless they are the same every time."""
-        part = self.parts[0]
-        if not isinstance(part, IterablePart) or self.self_sharding or self.is_trusted:
+        """Return a digest of an iterable's first rows, or raise if they differ between readings."""
+        shard = self.shards[0]
+        if not isinstance(shard, IterableShard) or self.self_sharding or self.is_from_files:
             return ""
         first, second = (
-            fingerprint(PartReader(part, 0, 0, Bookmark(), None).take(64)) for _ in "12"
+            fingerprint(ShardReader(shard, 0, 0, Bookmark(), None).take(64)) for _ in "12"
         )
         if first != second:
             raise SamplingError(
@@ -139,18 +196,19 @@ class Stream:
             )
         return first
 
-    def emptied(self) -> SamplingError:
+    def empty_error(self) -> SamplingError:
+        """Return the error for a stream that gives a reader no sample."""
         if self.self_sharding:
             return SamplingError(
                 f"{self.where}: the stream gives nothing to one of its readers. Under "
                 "self_sharding each rank and worker needs rows: use fewer, or check the filter."
             )
-        return emptied(self.where, self.parts)
+        return empty_error(self.where, self.shards)
 
 
-def emptied(where: str, parts: list[Part]) -> SamplingError:
+def empty_error(where: str, shards: list[Shard]) -> SamplingError:
     return SamplingError(
-        f"{where}: the stream ({listing((part.name for part in parts), 3)}) gives nothing to train "
-        f"on, in a whole pass or in {MOST_IN_VAIN:,} rows on end. It is empty or has a header but "
-        "no rows, or its filter, limit or hold-out leaves no rows: check those."
+        f"{where}: the stream ({listing((shard.name for shard in shards), 3)}) gives nothing to "
+        f"train on, in a whole pass or in {MOST_ROWS_SEARCHED:,} rows on end. It is empty or has a "
+        "header but no rows, or its filter, limit or hold-out leaves no rows: check those."
     )

@@ -34,15 +34,16 @@ EXAMPLES = [
     ("`filter`", IDS | {"filter": bool}, {}),
     ("`hold_out_by`", IDS | {"hold_out_by": "id", "val_split": 3}, {}),
     ("`hold_out_by`", IDS | {"stratify_by": "id", "val_split": 3}, {}),
-    ("`partition_by`", IDS | {"partition_by": "id"}, {}),
+    ("`hold_out_by`", IDS | {"partition_by": "id"}, {}),
+    ("One of those three", IDS | {"partition_by": "id", "map": dict}, {}),
     ("`folds`", IDS | {"folds": 2}, {}),
     ("A share", IDS | {"test_split": 0.1}, {}),
     ("A slice", IDS | {"split": "train[:90%]"}, {}),
     ("`resample", IDS | {"resample": "never"}, {}),
-    ("`exclude`", IDS | {"exclude": [1]}, {}),
-    ("`bucketing`", IDS, {"bucketing": {"by": "id"}}),
+    ("`bucketing` by a column", IDS, {"bucketing": {"by": "id"}}),
+    ("`bucketing` by tokens", IDS, {"bucketing": {"by": len}}),
     ("`load.documents`, unless", DOCUMENTS, {"lm": {"max_length": 4}}),
-    ("`load.documents` with", DOCUMENTS | {"map": dict}, CONCAT),
+    ("`load.documents` with", DOCUMENTS | {"map": dict, "batched": True}, CONCAT),
 ]
 
 

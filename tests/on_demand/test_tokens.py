@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lightning_sampling import SamplingDataModule, SamplingError
+from lightning_sampling.on_demand import documents
 
 from support.blocks import cached_blocks, on_demand
 from support.data import ROOT, flat, order, read_all
@@ -221,3 +222,45 @@ def test_weights_of_tokens_read_some_blocks_and_those_of_samples_none():
     assert not cached_blocks()
     preview = SamplingDataModule(sources, **module, weigh_by="tokens").preview()
     assert preview.counts == {"a": 150, "b": 50} and "of tokens" in str(preview)
+
+
+def train_on_second_half(row):
+    """What this gives depends on the whole document."""
+    ids = row["input_ids"]
+    mask = np.arange(len(ids)) >= min(len(ids) // 2, 20)
+    return {"input_ids": ids[::-1].copy(), "loss_mask": mask | (len(ids) < 2)}
+
+
+@pytest.mark.parametrize("write", [bare, llm_c, datatrove, megatron])
+def test_map_gets_each_whole_document_as_in_a_cached_source(write, monkeypatch):
+    monkeypatch.setattr(documents, "_FIRST_MARGIN", 8)
+    # The first 3,000 documents have one token each, and so nothing to train on.
+    source = {**write(), "map": train_on_second_half}
+    data = SamplingDataModule(
+        {"s": {**source, "on_demand": True, "split": "train[48:]"}}, 64, shuffle=False, lm=CONCAT
+    )
+    found = [(batch, data.origin) for batch in data.train_dataloader()]
+    cached = read_all(source)
+    expected = np.concatenate([row["input_ids"] for row in cached])[48 * 64 :]
+    is_trained = np.concatenate([row["loss_mask"] for row in cached])[48 * 64 :]
+    ids, labels, positions = (
+        np.concatenate([batch[key].flatten() for batch, _ in found])
+        for key in ("input_ids", "labels", "position_ids")
+    )
+    assert len(expected) - 64 < len(ids) and (ids == expected[: len(ids)]).all()
+    assert ((labels != -100) == is_trained[: len(ids)] & (positions > 0)).all()
+    assert sum(len(origin) for _, origin in found) == (positions == 0).sum()
+
+
+def test_fields_can_leave_out_a_documents_mask():
+    source = {**datatrove(), "on_demand": True, "split": "train[48:]"}
+    masked = samples(source, lm=CONCAT)
+    unmasked = samples({**source, "fields": {"input_ids": "input_ids"}}, lm=CONCAT)
+    Path("0.ds.loss").unlink()
+    assert masked != unmasked == samples(source, lm=CONCAT)
+
+
+def test_a_map_that_changes_a_documents_length_is_an_error():
+    source = {**bare(), "on_demand": True, "map": lambda row: {"input_ids": [1, *row["input_ids"]]}}
+    with pytest.raises(SamplingError, match="made 2 tokens of a document of 1.*remove on_demand"):
+        samples(source, lm=CONCAT)

@@ -74,10 +74,10 @@ def test_one_more_is_the_error(batch_size):
 
 
 def test_a_source_with_no_good_row_is_an_error():
-    with pytest.raises(SamplingError, match=r"(?s)no row left to stand in.*no good"):
+    with pytest.raises(SamplingError, match=r"(?s)no row left to replace.*no good"):
         steps(module(9, source={"dataset": Broken(2, start=7)}))
     stream = {"path": write_jsonl("a.jsonl", [{"id": 7}]), "streaming": True, "max_samples": 4}
-    with pytest.raises(SamplingError, match=r"(?s)no row left to stand in.*no good"):
+    with pytest.raises(SamplingError, match=r"(?s)no row left to replace.*no good"):
         steps(module(9, source={**stream, "transform": picky}))
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.config.source import read_source
-from lightning_sampling.sources.preprocess import Preprocessor
+from lightning_sampling.sources.pipeline import RowPipeline
 from lightning_sampling.storage.fingerprint import examine, fingerprint
 
 from support.data import Numbers, flat, ids, read_all, write_jsonl, write_shards
@@ -79,7 +79,7 @@ def test_the_cache_tells_batched_from_unbatched(capsys):
     assert [read_all(source | {"batched": True})[1]["out"] for _ in "12"] == [1, 1]
     assert capsys.readouterr().out == "called\n" * 2
     released = fingerprint([examine(None).digest, examine(doubled).digest], 7)
-    assert Preprocessor.of(read_source("s", source | {"map": doubled}), 7).digest == released
+    assert RowPipeline.of(read_source("s", source | {"map": doubled}), 7).digest == released
 
 
 @pytest.mark.parametrize("option", ["filter", "map"])

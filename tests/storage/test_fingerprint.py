@@ -18,7 +18,7 @@ from lightning import LightningModule, Trainer
 
 from lightning_sampling import SamplingDataModule
 from lightning_sampling.plan.integers import make_key
-from lightning_sampling.sources.preprocess import Preprocessor
+from lightning_sampling.sources.pipeline import RowPipeline
 from lightning_sampling.storage import packages
 from lightning_sampling.storage.fingerprint import examine, fingerprint
 
@@ -176,7 +176,7 @@ def test_the_digest_stays_the_same_where_the_identity_cannot():
     def made():
         source = {"dataset": range(3), "filter": Table().__getitem__}
         config = SamplingDataModule({"s": source})._core.config
-        return Preprocessor.of(config.sources["s"], 0)
+        return RowPipeline.of(config.sources["s"], 0)
 
     first, second = made(), made()
     assert first.digest == second.digest and first.identity != second.identity

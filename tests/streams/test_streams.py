@@ -13,7 +13,7 @@ import torch
 from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.files import remote
 from lightning_sampling.files.formats import text
-from lightning_sampling.streams import head, lane_reader, parts, stream
+from lightning_sampling.streams import head, lane_reader, shards, stream
 
 from support.data import Numbers, flat, ids, write_jsonl, write_shards
 from support.ranks import on_ranks
@@ -269,14 +269,14 @@ def test_a_resume_seeks_into_a_long_file(suffix, monkeypatch):
     batches = iter(loader)
     ids(islice(batches, 201))
     resumed.load_state_dict(loader.state_dict())
-    rest, parsed, read_chunks = ids(batches), [], parts.read_chunks
+    rest, parsed, read_chunks = ids(batches), [], shards.read_chunks
 
     def counted(*arguments, **options):
         for chunk in read_chunks(*arguments, **options):
             parsed.append(len(chunk.rows))
             yield chunk
 
-    monkeypatch.setattr(parts, "read_chunks", counted)
+    monkeypatch.setattr(shards, "read_chunks", counted)
     assert ids(islice(resumed, len(rest) // 2 - 5)) == rest[:-10]
     # The window under way began at row 400, and a chunk is about seven rows.
     assert 90 <= sum(parsed) <= 120
@@ -379,7 +379,7 @@ class Endless:
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_empty_stream_is_an_error_and_not_a_loop(workers, monkeypatch):
     for module in (head, stream, lane_reader):
-        monkeypatch.setattr(module, "MOST_IN_VAIN", 5000)
+        monkeypatch.setattr(module, "MOST_ROWS_SEARCHED", 5000)
     write_shards("set", MANY)
     nothing = {"max_samples": 4, "filter": lambda row: False}
     for source in (

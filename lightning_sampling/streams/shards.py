@@ -1,4 +1,7 @@
-"""The pieces of a stream that can be read on their own: files, shards, or a whole iterable."""
+"""The shards of a stream, which are the pieces that can be read on their own.
+
+A shard is a file, one shard of a `datasets.IterableDataset`, or the whole of any other iterable.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,7 +33,9 @@ _ROW_BY_ROW = {
 }  # fmt: skip
 
 
-class Part(Protocol):
+class Shard(Protocol):
+    """One piece of a stream."""
+
     @property
     def where(self) -> str: ...
 
@@ -39,13 +44,16 @@ class Part(Protocol):
 
     @property
     def size(self) -> int | None:
-        """In bytes, where known."""
+        """The shard's size in bytes, if that is known."""
 
-    def chunks(self, start: Bookmark, lap: int) -> Iterator[Chunk]: ...
+    def chunks(self, start: Bookmark, pass_index: int) -> Iterator[Chunk]:
+        """Yield the shard's rows in chunks, from a bookmark on."""
 
 
 @dataclass(frozen=True)
-class FilePart:
+class FileShard:
+    """A data file as a shard."""
+
     file: DataFile
 
     @property
@@ -60,16 +68,17 @@ class FilePart:
     def size(self) -> int | None:
         return self.file.size
 
-    def chunks(self, start: Bookmark, lap: int) -> Iterator[Chunk]:
+    def chunks(self, start: Bookmark, pass_index: int) -> Iterator[Chunk]:
         return read_chunks(self.file, start, whole=False)
 
 
 @dataclass(frozen=True)
-class IterablePart:
-    """Every reader of this part must see the same rows in the same order, unless it shards itself.
+class IterableShard:
+    """A user's iterable, or one shard of it.
 
-    So it runs with seeded generators, and is not told that it is in a worker. The seed is the same
-    in every pass, or other rows would come first and the held-out ones would be trained on.
+    Every reader must see the same rows in the same order, unless the iterable shards itself. So it
+    runs with seeded generators, and is not told that it is in a worker. The seed is the same in
+    every pass, or other rows would come first and the held-out ones would be trained on.
     """
 
     where: str
@@ -81,8 +90,8 @@ class IterablePart:
     size: int | None = None
     files: MappedFiles | None = None
 
-    def chunks(self, start: Bookmark, lap: int) -> Iterator[Chunk]:
-        rows, done = self._rows(lap), 0
+    def chunks(self, start: Bookmark, pass_index: int) -> Iterator[Chunk]:
+        rows, done = self._rows(pass_index), 0
         for number in count():
             chunk: list[Any] = []
             if self.files:
@@ -100,12 +109,12 @@ class IterablePart:
             done += len(chunk)
             yield Chunk(chunk)
 
-    def _rows(self, lap: int) -> Iterator[Any]:
+    def _rows(self, pass_index: int) -> Iterator[Any]:
         dataset = self.dataset
         if self.shard is not None:
             dataset = dataset.shard(dataset.num_shards, self.shard)
         elif self.self_sharding and hasattr(dataset, "set_epoch"):
-            dataset.set_epoch(lap)
+            dataset.set_epoch(pass_index)
         yield from dataset
 
     @contextmanager
@@ -118,10 +127,10 @@ class IterablePart:
             worker._worker_info = info
 
 
-def iterable_parts(
+def iterable_shards(
     where: str, dataset: Any, seed: int, self_sharding: bool, paths: list[str]
-) -> list[Part]:
-    """`paths` are the local files that it is known to read."""
+) -> list[Shard]:
+    """Return the shards of a user's iterable. `paths` are the local files that it reads."""
     files = MappedFiles(where, [(0, paths)], is_mapped_for_good=False) if paths else None
     if isinstance(dataset, datasets.IterableDataset) and not self_sharding:
         if getattr(dataset, "_distributed", None):
@@ -131,7 +140,7 @@ def iterable_parts(
             )
         if _shards_stand_alone(dataset):
             return [
-                IterablePart(
+                IterableShard(
                     where,
                     f"shard {shard}",
                     dataset,
@@ -141,11 +150,11 @@ def iterable_parts(
                 )
                 for shard in range(dataset.num_shards)
             ]
-    return [IterablePart(where, type(dataset).__name__, dataset, seed, self_sharding, files=files)]
+    return [IterableShard(where, type(dataset).__name__, dataset, seed, self_sharding, files=files)]
 
 
 def _shards_stand_alone(dataset: datasets.IterableDataset) -> bool:
-    """After `skip`, `take` or numbering, a dataset's shards no longer add up to its rows."""
+    """Return whether the shards add up to the rows, unlike after `skip`, `take` or numbering."""
     link = getattr(dataset, "_ex_iterable", None)
     while type(link).__name__ in _ROW_BY_ROW and not getattr(link, "with_indices", False):
         if (link := getattr(link, "ex_iterable", None)) is None:
@@ -153,26 +162,28 @@ def _shards_stand_alone(dataset: datasets.IterableDataset) -> bool:
     return False
 
 
-class PartReader:
-    """Reads one part row by row, and always knows the last bookmark before its next row."""
+class ShardReader:
+    """Reads one shard row by row, and always knows the last bookmark before its next row."""
 
-    def __init__(self, part: Part, lap: int, row: int, bookmark: Bookmark, end: int | None) -> None:
+    def __init__(
+        self, shard: Shard, pass_index: int, row: int, bookmark: Bookmark, end: int | None
+    ) -> None:
         self.row, self.bookmark = row, bookmark
-        self._part, self._chunks = part, part.chunks(bookmark, lap)
+        self._shard, self._chunks = shard, shard.chunks(bookmark, pass_index)
         self._end = end
         self._chunk: Any = []
         self._chunk_row = bookmark.row
 
     def take(self, wanted: int) -> list[Any]:
-        """The next rows. There are fewer than wanted only at the part's end. Any may be bad."""
+        """Return the next rows, and fewer only at the shard's end. Any may be a `BadRow`."""
         return list(chain.from_iterable(map(self._rows_of, self._runs(wanted))))
 
     def take_columns(self, wanted: int) -> Sequence[Any]:
-        """The same rows, as `Columns` where the part has those."""
+        """Return the same rows as `take`, but as `Columns` if the shard stores columns."""
         return joined([self._columns_of(run) or self._rows_of(run) for run in self._runs(wanted)])
 
     def _runs(self, wanted: int) -> Iterator[Batch]:
-        """`row` is that of the run in hand."""
+        """Yield the next rows in runs. While a run is in use, `row` is its first row."""
         end = self.row + wanted if self._end is None else min(self.row + wanted, self._end)
         while self.row < end:
             begin = self.row - self._chunk_row
@@ -201,7 +212,7 @@ class PartReader:
             try:
                 return to_rows(batch[some])
             except Exception as error:
-                row = f"{self.row + (some.start or 0)} of {self._part.name}"
-                raise row_error(self._part.where, row, "reading it", error) from harmless(error)
+                row = f"{self.row + (some.start or 0)} of {self._shard.name}"
+                raise row_error(self._shard.where, row, "reading it", error) from harmless(error)
 
         return attempt_each(read, len(batch))

@@ -1,0 +1,186 @@
+"""`filter` and `map`, for cached sources, streams and sources that are read on demand alike.
+
+The pipeline calls the user's functions, names the row when one fails, and turns such a row into a
+`BadRow`. Its callers decide only when rows pass through it, and with which seeds.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from lightning_sampling.config.source import SourceConfig
+from lightning_sampling.errors import SamplingError, harmless
+from lightning_sampling.sources.batched import call_batched, filter_batch, map_batch
+from lightning_sampling.sources.functions import Function, resolve
+from lightning_sampling.sources.media import with_references
+from lightning_sampling.sources.randomness import HeldGenerators, borrowed, map_seeded
+from lightning_sampling.sources.selection import row_error
+from lightning_sampling.storage.failures import BadRow, attempt
+from lightning_sampling.storage.fingerprint import Examined, examine, fingerprint
+
+BATCH_ROWS = 256
+"""The rows in one call of a batched function. Seeds and saved results depend on this number."""
+
+
+class Mapped(NamedTuple):
+    """A row after `map`."""
+
+    value: Any
+    refers: bool
+    """Whether it refers to pictures or sounds of the row as loaded, in place of holding them."""
+
+
+@dataclass(frozen=True)
+class RowPipeline:
+    """A source's `filter` and `map`. Methods take rows, and a name of each row for messages."""
+
+    where: str
+    filter: Function | None
+    map: Function | None
+    batched: bool
+    max_bad_rows: int
+    examined: Mapping[str, Examined]
+    """Each function's fingerprint by option. It is taken before any call, since a function may
+    change its own globals as it runs."""
+    digest: str
+    """A digest that stays the same while the functions seem to. It is empty if there are none."""
+    identity: str
+    """The digest, or a value unique to this run if the functions could change unnoticed."""
+
+    @classmethod
+    def of(cls, source: SourceConfig, split_seed: int) -> "RowPipeline":
+        keep = resolve(source.filter, f"{source.where}.filter")
+        change = resolve(source.map, f"{source.where}.map")
+        if keep is None and change is None:
+            return cls(source.where, None, None, False, source.max_bad_rows, {}, "", "")
+        # The modules that the functions import are imported now, and may draw or seed.
+        with borrowed(0):
+            examined = {"filter": examine(keep), "map": examine(change)}
+        settings = (split_seed, "batched") if source.batched else (split_seed,)
+        return cls(
+            where=source.where,
+            filter=keep,
+            map=change,
+            batched=bool(source.batched),
+            max_bad_rows=source.max_bad_rows,
+            examined=examined,
+            digest=fingerprint([each.digest for each in examined.values()], *settings),
+            identity=fingerprint([each.identity() for each in examined.values()], *settings),
+        )
+
+    @cached_property
+    def generators(self) -> HeldGenerators:
+        """The random generators that `map` holds."""
+        return HeldGenerators(self.map)
+
+    def has_changed(self) -> bool:
+        """Return whether a function is no longer what it was before any call."""
+        with borrowed(0):
+            return any(
+                examine(getattr(self, option)).digest != before.digest
+                for option, before in self.examined.items()
+            )
+
+    def key(self, *rows: object) -> str:
+        """Return the cache key of what the functions make of the rows that the arguments name."""
+        for option, examined in self.examined.items():
+            examined.warn_of_unseen(f"{self.where}.{option}")
+        return fingerprint(self.identity, *rows)
+
+    def run(
+        self, rows: Sequence[Any], names: Sequence[object], may_refer: bool = False
+    ) -> Iterator[Mapped | BadRow | None]:
+        """Yield what becomes of each row, or None if the filter leaves the row out.
+
+        Unless the functions are batched, each row passes through both before the next is touched.
+        """
+        step = max(len(rows), 1) if self.batched else 1
+        for begin in range(0, len(rows), step):
+            some, their_names = rows[begin : begin + step], names[begin : begin + step]
+            verdicts = self.filter_rows(some, their_names)
+            yield from self.map_kept_rows(verdicts, some, their_names, may_refer)
+
+    def filter_rows(self, rows: Sequence[Any], names: Sequence[object]) -> list[bool | BadRow]:
+        """Return whether the filter keeps each row."""
+        if self.batched and (keep := self.filter):
+            return self._call_batched("filter", lambda some: filter_batch(keep, some), rows, names)
+        return [attempt(self._keeps, row, name) for row, name in zip(rows, names, strict=True)]
+
+    def map_kept_rows(
+        self,
+        verdicts: Sequence[bool | BadRow],
+        rows: Sequence[Any],
+        names: Sequence[object],
+        may_refer: bool = False,
+    ) -> list[Mapped | BadRow | None]:
+        """Map the rows that `filter_rows` kept, and return a result for each row as `run` does."""
+        kept = [index for index, verdict in enumerate(verdicts) if verdict is True]
+        mapped = iter(self._map([rows[i] for i in kept], [names[i] for i in kept], may_refer))
+        return [next(mapped) if verdict is True else verdict or None for verdict in verdicts]
+
+    def map_rows(
+        self, rows: Sequence[Any], names: Sequence[object], keys: Iterable[int] | None
+    ) -> Sequence[Any]:
+        """Return rows after a `map` that is not batched, with each call seeded by the row's key.
+
+        Under `max_bad_rows` a row that fails becomes a `BadRow`, and otherwise its error is raised.
+        """
+        if self.map is None:
+            return rows
+
+        def map_one(index: int, row: Any) -> Any:
+            if self.max_bad_rows:
+                return attempt(self._map_row, row, names[index])
+            return self._map_row(row, names[index])
+
+        return map_seeded(map_one, rows, keys, self.generators)
+
+    def map_alone(self, row: Any) -> Any:
+        """Return what `map` makes of one row by itself, or raise its error."""
+        (result,) = self._map([row], [0], may_refer=False)
+        if isinstance(result, BadRow):
+            raise result.error
+        return result.value
+
+    def _map(self, rows: list[Any], names: list[object], may_refer: bool) -> list[Any]:
+        if (change := self.map) is None:
+            return [Mapped(row, False) for row in rows]
+
+        def call(some: list[Any], name: object = None) -> list[Mapped]:
+            def map_all(given: list[Any]) -> list[Any]:
+                return map_batch(change, given) if self.batched else [self._map_row(given[0], name)]
+
+            if may_refer:
+                return [Mapped(*pair) for pair in with_references(some, map_all)]
+            return [Mapped(value, False) for value in map_all(some)]
+
+        if self.batched:
+            return self._call_batched("map", call, rows, names)
+        pairs = zip(rows, names, strict=True)
+        return [attempt(lambda row, name: call([row], name)[0], *pair) for pair in pairs]
+
+    def _call_batched(
+        self, option: str, call: Any, rows: Sequence[Any], names: Sequence[object]
+    ) -> list[Any]:
+        return call_batched(self.where, option, call, rows, names, bool(self.max_bad_rows))
+
+    def _keeps(self, row: Any, name: object) -> bool:
+        try:
+            return self.filter is None or bool(self.filter(row))
+        except Exception as error:
+            raise row_error(self.where, str(name), "filter", error) from harmless(error)
+
+    def _map_row(self, row: Any, name: object) -> Any:
+        """Map one row. As in `datasets`, the columns that `map` returns join the row's own."""
+        assert self.map is not None
+        try:
+            # A function that edits its argument must not edit the user's own dataset.
+            row = dict(row) if type(row) is dict else row
+            result = self.map(row)
+            if result is None:
+                raise SamplingError("map returned None. Return the row; to drop it, use filter.")
+        except Exception as error:
+            raise row_error(self.where, str(name), "map", error) from harmless(error)
+        both_named = isinstance(row, Mapping) and isinstance(result, Mapping)
+        return {**row, **result} if both_named else result

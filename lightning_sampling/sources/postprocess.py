@@ -1,0 +1,56 @@
+"""The functions that a sample passes through each time that it is drawn."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from lightning_sampling.errors import SamplingError
+from lightning_sampling.sources.classes import Renumbering
+from lightning_sampling.sources.fields import Fields, pick
+from lightning_sampling.sources.functions import Function
+from lightning_sampling.sources.randomness import HeldGenerators
+
+
+@dataclass(frozen=True)
+class Postprocess:
+    """One role's transforms, `fields`, class numbers and collate function, in that order."""
+
+    transforms: Mapping[str, Function]
+    """The transforms by the name of their option, in the order in which they run."""
+    fields: Fields | None
+    collate_fn: Function | None
+    collate_option: str = "collate_fn"
+    """The option that gave `collate_fn`."""
+    renumberings: tuple[Renumbering, ...] = ()
+
+    @cached_property
+    def generators(self) -> HeldGenerators:
+        """The random generators that the transforms hold."""
+        return HeldGenerators(*self.transforms.values())
+
+    @cached_property
+    def collate_generators(self) -> HeldGenerators:
+        """The random generators that the collate function holds."""
+        return HeldGenerators(self.collate_fn)
+
+    @property
+    def changes_rows(self) -> bool:
+        """Whether a sample's values may change, and not only its keys."""
+        return bool(self.transforms or self.renumberings)
+
+    @property
+    def user_objects(self) -> dict[str, Any]:
+        return {**self.transforms, self.collate_option: self.collate_fn}
+
+    def __call__(self, row: Any) -> Any:
+        """Return a sample as it is given to the collate function."""
+        for option, transform in self.transforms.items():
+            # A function that edits its argument must not edit the user's own dataset.
+            row = transform(dict(row) if type(row) is dict else row)
+            if row is None:
+                raise SamplingError(f"{option} returned None. Return the row.")
+        row = pick(row, self.fields)
+        for renumbering in self.renumberings:
+            row = renumbering(row)
+        return row

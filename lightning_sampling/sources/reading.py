@@ -1,0 +1,162 @@
+"""Read a request from any source: replace barred rows, load the samples, and transform them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_sampling.errors import harmless
+from lightning_sampling.plan.integers import make_key
+from lightning_sampling.sources.randomness import HeldGenerators, map_seeded
+from lightning_sampling.sources.replacements import avoid_barred_rows, find_bad_rows
+from lightning_sampling.sources.selection import row_error
+from lightning_sampling.sources.source import ReaderState, Request, Samples, Source
+from lightning_sampling.storage.failures import BadRow, Failure, attempt, attempt_each
+
+_MOST_EXAMPLES = 1000
+"""The search for a good example gives up after this many rows."""
+
+
+class ReadResult(NamedTuple):
+    values: Sequence[Any]
+    """The samples, ready to be collated."""
+    state: ReaderState | None
+    """What a stream reports of this read. It is None for a sized source."""
+    failures: Sequence[Failure]
+
+
+class SourceReader:
+    """Answers one loader's requests to one source, in one process."""
+
+    def __init__(self, source: Source, seed: int) -> None:
+        self._source, self._seed = source, seed
+        functions = source.postprocess
+        self._read = source.reader(for_collate=not (functions.changes_rows or functions.collate_fn))
+        self._dataset_generators = HeldGenerators(source.custom_dataset)
+
+    def __call__(self, request: Request) -> ReadResult:
+        if self._source.custom_dataset is None:
+            return self._answer(request)
+        # No other batch of the epoch, on any rank, begins with this draw.
+        first_draw = int(request.draws[0])
+        key = make_key(self._seed, "dataset", self._source.name, request.epoch, first_draw)
+        return self._dataset_generators.call(key, self._answer, request)
+
+    def _answer(self, request: Request) -> ReadResult:
+        source, drawn = self._source, self._read(request)
+        given = avoid_barred_rows(source, drawn)
+        values = self._load(given)
+        failures: Sequence[Failure] = ()
+        if source.bad_rows.limit:
+            values, failures = self._replace_failed(drawn, given, list(values))
+        if drawn.lane is None:
+            return ReadResult(values, None, failures)
+        if failures:
+            given = avoid_barred_rows(source, drawn, failures)
+        state = ReaderState(drawn.lane, given.given_row_ids(), given.replaced)
+        return ReadResult(values, state, failures)
+
+    def _load(self, samples: Samples) -> Sequence[Any]:
+        """Return the transformed values. Under `max_bad_rows`, one that fails is a `BadRow`."""
+        if not self._source.bad_rows.limit:
+            return transform_samples(self._source, samples, samples.load(), self._seed)
+        count = len(samples.request.draws)
+        values = attempt_each(lambda some: list(samples.only(some).load()), count)
+        return transform_samples(self._source, samples, values, self._seed, keep_going=True)
+
+    def _replace_failed(
+        self, drawn: Samples, given: Samples, values: list[Any]
+    ) -> tuple[list[Any], list[Failure]]:
+        """Bar the rows of each sample that failed, until the sample in its place can be loaded."""
+        failures = self._source.bad_rows.new_failures()
+        for failure in drawn.failures:
+            failures.add(failure)
+
+        def load_one(sample: Samples) -> Any:
+            return self._load(sample)[0]
+
+        for index in [index for index, value in enumerate(values) if type(value) is BadRow]:
+            sample, draw = given.only([index]), int(drawn.request.draws[index])
+            while isinstance(values[index], BadRow):
+                for (shard, row), bad in find_bad_rows(sample, values[index], load_one).items():
+                    failures.notes(bad, row, shard, draw)
+                sample = avoid_barred_rows(self._source, drawn.only([index]), failures)
+                values[index] = load_one(sample)
+        return values, list(failures)
+
+
+def transform_samples(
+    source: Source, samples: Samples, values: Sequence[Any], seed: int, *, keep_going: bool = False
+) -> Sequence[Any]:
+    """Return the samples' values after `transform` and `fields`.
+
+    With `keep_going`, a value that fails becomes a `BadRow`, and otherwise its error is raised.
+    """
+    postprocess = source.postprocess
+    if not postprocess.changes_rows:
+        if not postprocess.fields:
+            return values
+        if hasattr(values, "picked") and (columns := values.picked(postprocess.fields)):
+            return columns  # type: ignore[no-any-return]
+
+    def transform(value: Any, index: int) -> Any:
+        try:
+            return postprocess(value)
+        except Exception as error:
+            rows = source.name_rows(samples.only([index]).given_row_ids().by_sample()[0])
+            raise _transform_error(source, rows, error) from harmless(error)
+
+    def transform_one(index: int, value: Any) -> Any:
+        return attempt(transform, value, index) if keep_going else transform(value, index)
+
+    keys = None
+    if postprocess.transforms:
+        keys = (make_key(seed, "transform", source.name, *draw) for draw in samples.seeds())
+    return map_seeded(transform_one, values, keys, postprocess.generators)
+
+
+def look_up_samples(
+    source: Source, request: Request, failures: Iterable[Failure] | None = None
+) -> Samples:
+    """Return the samples that a request gave or will give, as `avoid_barred_rows` finds them."""
+    return avoid_barred_rows(source, source.reader()(request), failures)
+
+
+def first_samples(source: Source, count: int) -> Samples:
+    """Return a source's first samples, in its own order."""
+    numbers = np.arange(count if source.size is None else min(count, source.size))
+    return look_up_samples(source, Request(source.locate(numbers), numbers))
+
+
+def example_of(source: Source) -> list[Any]:
+    """Return a list with one transformed sample, or an empty list if the source can show none.
+
+    Only the sample's keys are certain to be right. Bad rows are not counted here, since they count
+    only when they are drawn.
+    """
+    postprocess, limit = source.postprocess, source.bad_rows.limit
+    if source.known_columns is not None and not postprocess.transforms:
+        fields = postprocess.fields or {}
+        picked = {column for columns in fields.values() for column in np.ravel(columns).tolist()}
+        if picked <= set(source.known_columns):
+            return [dict.fromkeys(fields or source.known_columns)]
+
+    def transform(value: Any, row: int) -> Any:
+        try:
+            return postprocess(value)
+        except Exception as error:
+            raise _transform_error(source, row, error) from harmless(error)
+
+    for value, row in source.peek(min(limit + 1, _MOST_EXAMPLES)):
+        result = attempt(transform, value, row)
+        if not isinstance(result, BadRow):
+            return [result]
+        if not limit:
+            raise result.error
+    return []
+
+
+def _transform_error(source: Source, rows: int | str, error: Exception) -> Exception:
+    return row_error(
+        source.where, rows, " or ".join(source.postprocess.transforms or ["fields"]), error
+    )

@@ -1,0 +1,127 @@
+"""The same file and options give the same rows, whether cached, streamed or read on demand."""
+
+import csv
+import json
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from lightning_sampling import SamplingDataModule
+
+from support.data import write_jsonl
+
+WAYS = {"cached": {}, "streamed": {"streaming": True}, "on demand": {"on_demand": True}}
+CELLS = {
+    "whole": lambda rng, row: rng.randrange(-5, 1000),
+    "real": lambda rng, row: rng.randrange(100) / 4 + 0.125,
+    "whole, then real": lambda rng, row: 2.5 if row == 2 else rng.randrange(100),
+    "text": lambda rng, row: rng.choice(["a", "NA", "naïve", "two words", 'a "quote"']),
+    "flag": lambda rng, row: rng.random() < 0.5,
+    "gaps": lambda rng, row: None if row % 7 == 3 else row,
+    "tokens": lambda rng, row: [rng.randrange(50) for _ in range(3)],
+}
+
+
+def write_file(rng, form):
+    names = [name for name in CELLS if rng.random() < 0.6 and (form, name) != ("csv", "tokens")]
+    rows = [
+        {"id": row, **{name: CELLS[name](rng, row) for name in names}}
+        for row in range(rng.choice([5, 256, 300, 600]))
+    ]
+    path = f"rows.{form}"
+    if form == "parquet":
+        size = rng.choice([7, 100, 256, 1000])
+        pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=size)
+    elif form == "jsonl":
+        write_jsonl(path, rows)
+    else:
+        with open(path, "w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, list(rows[0]))
+            writer.writeheader()
+            writer.writerows(rows)
+    return path, len(rows)
+
+
+def describe(value):
+    """Return a value with its types spelled out, since 7 == 7.0."""
+    if isinstance(value, dict):
+        return {key: describe(item) for key, item in value.items()}
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype} {value.tolist()}"
+    return repr(value)
+
+
+def note_row(row):
+    return {"given to map": json.dumps(describe(row))}
+
+
+def note_batch(batch):
+    ids = batch["id"]
+    return {"given to map": [f"{json.dumps(describe(batch))[:200]} {ids[0]}+{len(ids)}"] * len(ids)}
+
+
+def note_transform(row):
+    return {**row, "given to transform": json.dumps(describe(row))}
+
+
+def keep_row(row):
+    return row["id"] % 3 != 1
+
+
+def keep_batch(batch):
+    return [(row + len(batch["id"])) % 3 != 1 for row in batch["id"]]
+
+
+def draw_options(rng):
+    options, is_batched = {}, rng.random() < 0.5
+    if rng.random() < 0.7:
+        options |= {"map": note_batch if is_batched else note_row, "batched": is_batched}
+    if rng.random() < 0.3:
+        options |= {"filter": keep_batch if is_batched else keep_row, "batched": is_batched}
+    if rng.random() < 0.4:
+        options["transform"] = note_transform
+    elif rng.random() < 0.3:
+        options["fields"] = {"number": "id"}
+    return options
+
+
+@pytest.mark.parametrize("seed", range(45))
+def test_rows_types_and_batches_are_the_same_in_every_way(seed):
+    rng = random.Random(seed)
+    form = ["parquet", "jsonl", "csv"][seed % 3]
+    path, _ = write_file(rng, form)
+    options, batch_size = draw_options(rng), rng.choice([1, 2, 64])
+    module = {"shuffle": False, "collate_fn": rng.choice([None, list])}
+
+    def read(way):
+        source = {"path": path, **options, **WAYS[way]}
+        if way == "streamed":
+            source["max_samples"] = len(cached_rows)
+        data = SamplingDataModule({"s": source}, batch_size, **module)
+        batches, rows = [], []
+        for batch in data.train_dataloader():
+            batches.append(list(map(describe, batch)) if module["collate_fn"] else describe(batch))
+            rows += data.origin.rows
+        return batches, rows
+
+    cached, cached_rows = read("cached")
+    assert read("streamed") == (cached, cached_rows)
+    if form == "parquet" and "filter" not in options:
+        assert read("on demand") == (cached, cached_rows)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_batched_map_gets_the_same_batches_when_rows_are_shuffled(way):
+    pq.write_table(pa.table({"id": range(600)}), "rows.parquet", row_group_size=100)
+
+    def note_first(batch):
+        return {"first": [batch["id"][0]] * len(batch["id"])}
+
+    source = {"path": "rows.parquet", "map": note_first, "batched": True, **WAYS[way]}
+    batches = list(SamplingDataModule({"s": source}, 50, num_workers=2).train_dataloader())
+    ids, firsts = (torch.cat([batch[key] for batch in batches]) for key in ("id", "first"))
+    assert sorted(ids.tolist()) == list(range(600)) != ids.tolist()
+    assert firsts.tolist() == (ids // 256 * 256).tolist()
