@@ -41,7 +41,8 @@ class BadRowCounter:
         for number, of_source in failures.items():
             count(self._watched[number], of_source, task.epoch if self._trains else None)
         if self._trains and self._watched:
-            last_draws = dict(zip(task.sources.tolist(), task.draws.tolist(), strict=True))
+            # Under bucketing a batch's draws do not ascend.
+            last_draws = dict(sorted(zip(task.sources.tolist(), task.draws.tolist(), strict=True)))
             for number, draw in last_draws.items():
                 if bad_rows := self._watched.get(number):
                     bad_rows.log.last_draw = max(bad_rows.log.last_draw, (task.epoch, draw))

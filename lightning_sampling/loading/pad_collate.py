@@ -147,8 +147,11 @@ def _to_sequence(value: Any) -> torch.Tensor | None:
     if tensor is None:
         _refuse_ragged(value)
         return None
-    # An empty list has no dtype, and most sequences that get padded are ids.
-    return tensor if tensor.numel() else tensor.long()
+    if not tensor.numel():
+        # An empty list has no dtype, and most sequences that get padded are ids.
+        return tensor.long()
+    # A list of floats is float32, even if arithmetic in NumPy has made its items float64.
+    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def _tuples_to_lists(value: Any) -> Any:

@@ -44,14 +44,14 @@ class BatchReader(Dataset[Any]):
                 "pad_to_multiple_of": lm.pad_to_multiple_of,
                 "length": None if lm.packing == "none" else lm.max_length,
             }
-        self._gathers: dict[str | None, Gather | None] = {}
+        self._table_readers: dict[str | None, Gather | None] = {}
         self._readers: dict[int, SourceReader] = {}
         self._excluding = {n for n, source in plan.sources.items() if len(source.excluded)}
-        self._parts = parts_of(plan.sources.values(), config)
+        self._user_objects = parts_of(plan.sources.values(), config)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the views and open files, which mean nothing in another process."""
-        return {**vars(self), "_gathers": {}, "_readers": {}}
+        return {**vars(self), "_table_readers": {}, "_readers": {}}
 
     def admit(self, sources: Mapping[int, Source], config: Config) -> bool:
         """Read these training sources from now on, and return whether any of them is new.
@@ -61,26 +61,27 @@ class BatchReader(Dataset[Any]):
         if all(self._sources.get(number) is source for number, source in sources.items()):
             return False
         self._sources, self._seed = {**self._sources, **sources}, config.seed
-        self._gathers, self._readers = {}, {}
+        self._table_readers, self._readers = {}, {}
         self._excluding |= {n for n, source in sources.items() if len(source.excluded)}
-        self._parts = parts_of(self._sources.values(), config)
+        self._user_objects = parts_of(self._sources.values(), config)
         return True
 
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, bundle: list[Task | None]) -> Iterator[Result]:
-        if not isinstance(bundle, list):
+    def __getitem__(self, chunk: list[Task | None]) -> Iterator[Result]:
+        if not isinstance(chunk, list):
             raise SamplingError(
                 "This loader was taken apart and rebuilt around its dataset, as skip_first_batches "
                 "does. Iterate the loader itself, and resume with its load_state_dict. For the "
                 "Hugging Face Trainer, use data.attach(trainer)."
             )
-        return (self.read(task) if task else (None, {}, {}) for task in bundle)
+        return (self.read(task) if task else (None, {}, {}) for task in chunk)
 
     def read(self, task: Task) -> Result:
-        gather = self.gather_for(int(task.sources[0]) if self._per_source else None)
-        if gather and (batch := gather(task.sources, self._addresses(task))) is not None:
+        """Return a task's batch, what its streams reported, and the rows that failed."""
+        table_reader = self.gather_for(int(task.sources[0]) if self._per_source else None)
+        if table_reader and (batch := table_reader(task.sources, self._addresses(task))) is not None:
             return batch, {}, {}
         rows, reader_states, failures = self.rows(task)
         if failures and not self._trains:
@@ -89,6 +90,7 @@ class BatchReader(Dataset[Any]):
         return self._collate(rows, task), reader_states, failures
 
     def rows(self, task: Task) -> tuple[Any, ReaderStates, BatchFailures]:
+        """Return what `read` does, but with the samples not yet collated."""
         rows: list[Any] = [None] * len(task.sources)
         reader_states, failures = {}, {}
         for number, indices, request in task.requests():
@@ -106,15 +108,15 @@ class BatchReader(Dataset[Any]):
         return rows, reader_states, failures
 
     def gather_for(self, source: int | None) -> Gather | None:
-        """The fast path for one source's batches, or for mixed ones, if they have one."""
+        """Return the reader of whole columns for one source's batches or mixed ones, if any."""
         parent = None if source is None else self._sources[source].parent
-        if parent not in self._gathers:
+        if parent not in self._table_readers:
             sources = {
                 n: each for n, each in self._sources.items() if parent in (None, each.parent)
             }
-            room = _MOST_COPIED_BYTES * len(sources) // len(self._sources)
-            self._gathers[parent] = Gather.of(sources, self._columns, room)
-        return self._gathers[parent]
+            max_bytes = _MOST_COPIED_BYTES * len(sources) // len(self._sources)
+            self._table_readers[parent] = Gather.of(sources, self._columns, max_bytes)
+        return self._table_readers[parent]
 
     def _addresses(self, task: Task) -> Ints:
         """Return a task's addresses, with replacements for its excluded rows."""
@@ -123,9 +125,8 @@ class BatchReader(Dataset[Any]):
         addresses = task.addresses.copy()
         for number in self._excluding.intersection(task.sources.tolist()):
             request = task.request(number, chosen := task.sources == number)
-            addresses[chosen] = look_up_samples(
-                self._sources[number], request, ()
-            ).request.addresses
+            given = look_up_samples(self._sources[number], request, ())
+            addresses[chosen] = given.request.addresses
         return addresses
 
     def _collate(self, rows: list[Any], task: Task) -> Any:
@@ -157,5 +158,5 @@ class BatchReader(Dataset[Any]):
         return listing(self._sources[number].where for number, *_ in task.requests())
 
 
-# Not `__reduce__`: a parcel is for one process, and a copy or a plain pickle must stay whole.
-ForkingPickler.register(BatchReader, lambda reader: for_worker(reader, reader._parts))
+# `__reduce__` would not do: a payload is for one process, and a copy or a pickle must stay whole.
+ForkingPickler.register(BatchReader, lambda reader: for_worker(reader, reader._user_objects))

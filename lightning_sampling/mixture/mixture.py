@@ -1,4 +1,4 @@
-"""All sources, opened, and how many samples each gives."""
+"""Open all sources of a config, and work out how many samples each gives."""
 
 import copy
 import json
@@ -36,11 +36,12 @@ from lightning_sampling.sources.source import Source
 from lightning_sampling.storage.parts import Work
 
 MOST_WARNINGS = 12
-"""Each stage of a long schedule, or each partition, may have one. The preview holds them all."""
+"""At most this many warnings are shown, since each stage or partition may have one. The preview
+holds them all."""
 
 
 class Mixture:
-    """Sources are numbered in the order of their names. Partitions replace their whole."""
+    """The open sources, numbered in the order of their names. Partitions replace their parent."""
 
     def __init__(self, config: Config, bad_row_logs: Mapping[str, BadRowLog] = {}) -> None:
         """`bad_row_logs` hold the bad rows that were met while the sources were open before."""
@@ -50,7 +51,7 @@ class Mixture:
         self.tokenizer = open_tokenizer(config.lm) if config.lm else None
         by_name, uses = dict[str, Opened](), []
         self.work: list[Work] = []
-        """What was prepared in parts, or found in the cache."""
+        """The steps of preparation that ran, or were found in the cache."""
         with closing(Engine(config.executor)) as engine:
             for source in config.sources.values():
                 kind = OnDemandRecipe if source.on_demand else Recipe
@@ -68,8 +69,8 @@ class Mixture:
                 self.work += recipe.runner.take_work()
         self.names = sorted(by_name)
         self.opened = {name: by_name[name] for name in self.names}
-        self.bad_row_logs = {opened.config.name: opened.log for opened in by_name.values()}
-        """A state adds those of the sources that the config has lost."""
+        self.bad_row_logs = {opened.config.name: opened.bad_row_log for opened in by_name.values()}
+        """The logs by source. Loading a state adds those of sources that the config has lost."""
         trained = [name for name, opened in by_name.items() if not opened.config.is_off]
         block_views = {
             name: list(filter(None, map(_block_view_of, opened.sources.values())))
@@ -77,14 +78,14 @@ class Mixture:
             if opened.config.on_demand
         }
         share_block_cache(block_views, trained, config.cache_limit)
-        self.notes, self._classified = warn_of_leaks(uses), [] if config.lm else uses
+        self.notes, self._splits_to_number = warn_of_leaks(uses), [] if config.lm else uses
         # A split by itself has nothing to agree with, and asking it may take a request.
-        if len(self._classified) > 1:
+        if len(self._splits_to_number) > 1:
             self.notes += self.numbering.notes
 
     @cached_property
     def partitions(self) -> dict[str, list[str]]:
-        """Their names, by that of each source that has any."""
+        """The names of the partitions of each source that has any."""
         found: dict[str, list[str]] = {}
         for name, opened in self.opened.items():
             if name != opened.config.name:
@@ -93,12 +94,13 @@ class Mixture:
 
     @cached_property
     def numbering(self) -> Numbering:
-        uses, self._classified = self._classified, []
+        """The numbering of the classes that splits and sources share."""
+        uses, self._splits_to_number = self._splits_to_number, []
         return Numbering(uses)
 
     @cached_property
     def counts(self) -> Counts:
-        """Asked for only by training, so that a module may be all evaluation."""
+        """The samples of each source in each stage. Only training needs them."""
         counts = self._count()
         for message in list(dict.fromkeys(counts.warnings))[:MOST_WARNINGS]:
             warn(message)
@@ -106,7 +108,7 @@ class Mixture:
 
     @cached_property
     def trainable(self) -> dict[int, Source]:
-        """Those that a weight can draw on, by number."""
+        """The training sources that a weight can draw on, by number."""
         return {
             number: opened.sources["train"]
             for number, opened in enumerate(self.opened.values())
@@ -115,22 +117,23 @@ class Mixture:
 
     @cached_property
     def exclusions(self) -> dict[str, str]:
-        """As a timeline keeps them."""
+        """The excluded rows of each source that has any, packed as a timeline keeps them."""
         excluding = (source for source in self.trainable.values() if len(source.excluded))
         return {source.name: packed_rows(source.excluded) for source in excluding}
 
     @cached_property
     def digests_of_lengths(self) -> tuple[tuple[str, str], ...]:
-        """By the name of each whole, of its training samples."""
+        """A digest of the training samples' lengths for each source of the config."""
         digests: dict[str, list[str]] = {}
         for source in self.trainable.values():
             digests.setdefault(source.parent, []).append(
                 source.lengths.digest if source.lengths else ""
             )
-        return tuple((name, f"{make_key(*of_parts):x}") for name, of_parts in digests.items())
+        return tuple((name, f"{make_key(*of_partitions):x}") for name, of_partitions in digests.items())
 
     @cached_property
     def terms(self) -> Terms:
+        """All that the order takes from the config and its sources."""
         return self.counts.terms(self._identities)
 
     @cached_property
@@ -142,6 +145,7 @@ class Mixture:
 
     @cached_property
     def _drawn(self) -> set[str]:
+        """The names of the sources that some stage of the config draws on."""
         schedule = Schedule(self.terms)
         is_drawn = np.any([schedule.of_epoch(era) for era in schedule.eras], axis=0)
         return set(compress(self.terms.sources, is_drawn))
@@ -154,9 +158,11 @@ class Mixture:
         return {"seed": config.seed, "shuffle": config.shuffle, "lm": lm}
 
     def signature(self, source: Source) -> dict[str, Any]:
+        """Return the plain values on which a source's order depends."""
         return source.signature(self.opened[source.name].loaded_rows)
 
     def with_schedule(self, schedule: tuple[StageConfig, ...]) -> "Mixture":
+        """Return a mixture of the same open sources under another schedule."""
         other = copy.copy(self)
         for derived in ("counts", "terms", "_drawn"):
             vars(other).pop(derived, None)
@@ -165,7 +171,7 @@ class Mixture:
         return other
 
     def sources(self, role: str) -> dict[int, Source]:
-        """Those that the config gives anything for a role, by number."""
+        """Return the sources that give samples to a role, by number."""
         numbered = enumerate(opened.sources.get(role) for opened in self.opened.values())
         if role != "train":
             return {number: source for number, source in numbered if source and source.size}
@@ -174,7 +180,7 @@ class Mixture:
         }
 
     def tokens_per_sample(self, name: str) -> dict[str, Fraction] | None:
-        """The mean `tokens` and `trained_tokens` of a source's training samples, if known."""
+        """Return the mean `tokens` and `trained_tokens` of a training sample, if they are known."""
         source = self.opened[name].sources.get("train")
         stats = (source.estimate_stats() or source.stats) if source else None
         if not (stats and stats["rows"]):
@@ -185,8 +191,8 @@ class Mixture:
     def _count(self) -> Counts:
         sizes = {name: opened.training_samples for name, opened in self.opened.items()}
         partitions = {
-            whole: shares_of(self.config.sources[whole], {n: sizes[n] or 0 for n in of}, self.worth)
-            for whole, of in self.partitions.items()
+            parent: shares_of(self.config.sources[parent], {n: sizes[n] or 0 for n in of}, self.worth)
+            for parent, of in self.partitions.items()
         }
         counts = Counts(self.config, sizes, self.worth, partitions)
         for number, source in self.trainable.items():
@@ -198,7 +204,7 @@ class Mixture:
         return counts
 
     def worth(self, name: str) -> Fraction:
-        """How much of what the weights are shares of is in a mean sample."""
+        """Return the size of a source's mean sample, in the unit of `weigh_by`."""
         if self.config.weigh_by == "samples":
             return Fraction(1)
         if self.opened[name].config.self_sharding:
@@ -218,6 +224,6 @@ def _block_view_of(source: Source) -> BlockView | None:
 
 
 def identity(source: Source, signature: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
-    """Of a source with this signature, under these of `Mixture.settings`."""
+    """Return a digest that changes when a source's samples do. `settings` are a mixture's."""
     seeding = (settings["seed"], settings["shuffle"]) if source.is_seeded else ()
     return f"{make_key(json.dumps([signature, settings['lm'], *seeding], sort_keys=True)):x}"

@@ -25,10 +25,12 @@ from lightning_sampling.storage.failures import Failure
 from lightning_sampling.storage.rows import Rows
 
 _SHUFFLE_BLOCKS = 16
-"""The order depends on it."""
+"""The default number of blocks in a window. The order depends on it."""
 
 
 class OnDemandRecipe(Recipe):
+    """Builds sources whose `map` and tokenizing run as rows are drawn, and not at setup."""
+
     def parsed(self, rows: Rows, unparsed: Sequence[Failure]) -> Selection:
         assert isinstance(rows, BlockRows)
         if isinstance(rows, TokenBlocks) and not self.source.map:
@@ -44,7 +46,7 @@ class OnDemandRecipe(Recipe):
 
     def carved(
         self,
-        whole: Selection,
+        all_rows: Selection,
         roles: Mapping[str, Selection],
         is_table: bool,
         keys: KeyColumn | None,
@@ -56,11 +58,11 @@ class OnDemandRecipe(Recipe):
     ) -> list[Source]:
         partitions = partitioned(self.source.name, rows, keys)
         return [
-            self._source_of(name, self._view_of(part, role, is_table), role)
+            self._make_source(name, self._make_view(part, role, is_table), role)
             for name, part in partitions.items()
         ]
 
-    def _view_of(self, rows: Selection, role: str, is_table: bool) -> BlockView:
+    def _make_view(self, rows: Selection, role: str, is_table: bool) -> BlockView:
         assert isinstance(rows, BlockSelection)
         source, config, shuffles = self.source, self.config, role == "train" and self.config.shuffle
         window = (source.shuffle_blocks or _SHUFFLE_BLOCKS) if shuffles else 1

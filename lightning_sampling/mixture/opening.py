@@ -23,29 +23,33 @@ from lightning_sampling.sources.source import Source
 
 @dataclass(frozen=True)
 class Opened:
-    """All but `sources` is the same for the partitions of one source."""
+    """A source of the config, or one of its partitions, after setup.
+
+    The partitions of one source differ only in `sources`.
+    """
 
     config: SourceConfig
     sources: Mapping[str, Source]
-    """By role."""
+    """The source of each role."""
     loaded_rows: int | None
-    """Of the training split."""
+    """The number of rows in the training split as loaded."""
     held_out: Mapping[str, HeldOut]
-    """By role, what was carved out of that."""
+    """The rows that each role has held out of the training split."""
     unused: Mapping[str, int]
+    """How many rows are neither trained on nor evaluated, by reason."""
     notes: list[str]
     encoder: Encoder
-    """Of the training rows, under `lm`."""
-    log: BadRowLog
+    """The encoder of the training rows, under `lm`."""
+    bad_row_log: BadRowLog
 
     @property
     def training_samples(self) -> int | None:
-        """What the counts are based on. None for a stream of unknown length."""
+        """The size on which the counts are based. It is None for a stream of unknown length."""
         return self.sources["train"].size if "train" in self.sources else 0
 
 
 def open_source(recipe: Recipe) -> tuple[dict[str, Opened], list[Use]]:
-    """By the name of each partition, or by its own."""
+    """Open a source. Return it or its partitions by name, and the splits that it uses."""
     source, splits = recipe.source, Splits(recipe.source, recipe.config, recipe.runner)
     # Test rows go first, so that they stay the same when the validation share is changed.
     wanted = {role: held for role in ("test", "val") if (held := splits.hold_out(role))}
@@ -54,27 +58,27 @@ def open_source(recipe: Recipe) -> tuple[dict[str, Opened], list[Use]]:
     if source.split is None and not wanted:
         wanted = {"val": splits.only("validation")}
     amounts = {role: held for role, held in wanted.items() if not isinstance(held, str)}
-    carved, is_table, uses = Carved({}, None, {}), False, []
+    divided, is_table, uses = Carved({}, None, {}), False, []
     if source.split is not None or amounts:
         split = splits.open(name := source.split or splits.only("train"), "split")
-        carved, is_table = split.carve(recipe.for_split(name), amounts), split.is_table
+        divided, is_table = split.carve(recipe.for_split(name), amounts), split.is_table
         if source.split is None:
-            del carved.sources["train"]
-        uses.append(Use(recipe, name, split, carved.sources))
+            del divided.sources["train"]
+        uses.append(Use(recipe, name, split, divided.sources))
     for role, held in wanted.items():
         if isinstance(held, str):
             split = splits.open(held, f"{role}_split")
-            evaluated = _evaluated(split, recipe.for_split(held), role)
+            evaluated = _open_for_evaluation(split, recipe.for_split(held), role)
             uses.append(Use(recipe, held, split, {role: evaluated}))
     opened = Opened(
         config=source,
         sources={},
-        loaded_rows=carved.loaded_rows,
-        held_out=carved.held_out,
+        loaded_rows=divided.loaded_rows,
+        held_out=divided.held_out,
         unused=dict(+recipe.unused),
         notes=splits.notes() + null_notes(uses),
         encoder=recipe.encoder(is_table),
-        log=recipe.bad_rows.log,
+        bad_row_log=recipe.bad_rows.log,
     )
     by_name = defaultdict[str, dict[str, Source]](dict)
     bucketing = recipe.config.bucketing
@@ -95,7 +99,10 @@ def open_source(recipe: Recipe) -> tuple[dict[str, Opened], list[Use]]:
 
 
 def warn_of_leaks(uses: list[Use]) -> list[str]:
-    """Also gives the warnings. Filters may keep the two sides apart, so this is no error."""
+    """Warn of rows that one split trains on and another evaluates, and return the warnings.
+
+    Filters may keep the two apart, so this is no error.
+    """
     trained, leaks = Holders[Use](), []
     for use in uses:
         if "train" in use.sources and not use.recipe.source.is_off:
@@ -104,7 +111,7 @@ def warn_of_leaks(uses: list[Use]) -> list[str]:
         shared = [pair for pair in trained.sharing(use.split.holdings) if pair[0] is not use]
         if shared:
             others = listing(dict.fromkeys(other for other, _ in shared), 3)
-            names = listing(dict.fromkeys(holding.name for _, holding in shared), 3)
+            names = listing(dict.fromkeys(extent.name for _, extent in shared), 3)
             leaks.append(
                 f"{use.recipe.source.where}: evaluates rows of {names}, which is trained on in "
                 f"{others}, so held-out rows may leak. Give each file to one of them, unless their "
@@ -114,7 +121,8 @@ def warn_of_leaks(uses: list[Use]) -> list[str]:
     return leaks
 
 
-def _evaluated(split: Split, recipe: Recipe, role: str) -> list[Source]:
+def _open_for_evaluation(split: Split, recipe: Recipe, role: str) -> list[Source]:
+    """Return the sources of a split whose rows all serve one role of evaluation."""
     source = recipe.source
     caps = source.hold_out(role)[1], source.limit if source.split is None else None
     cap = min((cap for cap in caps if cap is not None), default=None)

@@ -1,4 +1,9 @@
-"""What one source's config makes of the rows of any of its splits."""
+"""Apply one source's options to the rows of its splits, and make `Source` objects of the result.
+
+Rows go through these steps, each of which narrows a `Selection`:
+
+    select_parsed -> cap (`limit`) -> preprocess -> the hold-outs -> make_sources
+"""
 
 import copy
 from collections import Counter
@@ -43,11 +48,14 @@ from lightning_sampling.streams.source import StreamedSource
 from lightning_sampling.streams.stream import Stream
 
 _SMALLEST_PACKING_WINDOW = 256
-_ROWS_TO_WEIGH = 20_000
+"""A stream packs at least this many rows together. The order depends on it."""
+_ROWS_TO_ESTIMATE = 20_000
 """A mean of this many lengths is within 2%, for lengths that spread about as far as their mean."""
 
 
 class Recipe:
+    """Holds one source's functions and its log of bad rows while its splits are opened."""
+
     def __init__(
         self,
         source: SourceConfig,
@@ -63,7 +71,7 @@ class Recipe:
         titles = {option: title(option, value) for option, value in objects.items()}
         self.runner = SourceRunner(engine, source.num_proc, titles)
         self.unused = Counter[str]()
-        """What is neither trained on nor evaluated, by reason."""
+        """How many rows are neither trained on nor evaluated, by reason."""
         self.bad_rows = BadRows(log, "")
         self._note_warnings = NoteWarnings(source.where)
         options = dict.fromkeys(chain(*TRANSFORMS.values()))
@@ -80,26 +88,30 @@ class Recipe:
             self.postprocesses[role] = Postprocess(transforms, fields, collate_fns[option], option)
 
     def for_split(self, name: str) -> "Recipe":
-        """Each split numbers its own rows. All else is shared."""
+        """Return a builder that logs bad rows under a split's name, and shares all else."""
         recipe = copy.copy(self)
         recipe.bad_rows = self.bad_rows._replace(split=name)
         return recipe
 
     def key(self, purpose: str) -> int:
+        """Return the seed for one random choice of rows, which only `split_seed` changes."""
         return make_key(self.config.split_seed, purpose, self.source.name)
 
     def capped(self, rows: Selection, size: int | None, option: str) -> Selection:
+        """Return at most `size` random rows, and count the others under the option's name."""
         kept, others = rows.split(size, self.key(option))
         self.unused[f"rows beyond {option}"] += len(others)
         return kept
 
     def preprocessed(self, rows: Selection) -> Selection:
+        """Return the rows after `filter` and `map`."""
         kept, failures = prepared(self.pipeline, rows, self.runner)
         self.leave_out(failures)
         self.unused["rows filtered out"] += len(rows) - len(kept) - len(failures)
         return kept
 
     def parsed(self, rows: Rows, unparsed: Sequence[Failure]) -> Selection:
+        """Check a split's rows, and return all but those that could not be parsed."""
         if isinstance(rows, TokenFiles) and not self.source.map:
             rows.check_ids(self._tokenizer.vocabulary if self._tokenizer else None)
         self._refuse_random(rows)
@@ -107,7 +119,7 @@ class Recipe:
         return Selection.whole(self.source.where, rows).without(ints([f.row for f in unparsed]))
 
     def _refuse_random(self, rows: Rows) -> None:
-        """What is cached is read once, so a dataset's own augmentation would never change again."""
+        """Raise if a dataset's own random augmentation would be frozen in the cache."""
         given = {"map": self.source.map, "filter": self.source.filter, "lm": self.config.lm}
         options = [option for option, value in given.items() if value is not None]
         if options and (row := find_random_row(rows)) is not None:
@@ -119,10 +131,12 @@ class Recipe:
             )
 
     def leave_out(self, failures: Sequence[Failure]) -> None:
+        """Count rows that failed at setup, or raise if they are too many."""
         self.bad_rows.count_at_setup(failures)
         self.unused["bad rows"] += len(failures)
 
     def excluded(self, training: Selection, loaded_rows: int) -> Ints:
+        """Return the rows that `exclude` names in a sized source."""
         rows = excluded_rows(self.source, loaded_rows)
         count = self.unused["rows excluded"] = training.count_among(rows)
         if 0 < count == len(training):
@@ -142,54 +156,59 @@ class Recipe:
         return rows
 
     def encoder(self, is_table: bool) -> Encoder:
+        """Return the encoder that makes language-model samples of this source's rows."""
         source = self.source
         return Encoder(
             source.where, source.fields, Forms(source.as_chat, is_table), self._tokenizer
         )
 
-    def tokenizing(self, is_table: bool, whole: Selection | None, used: int) -> Tokenizing:
-        """`used` of the rows of `whole` will be asked for."""
-        has_spare_rows = whole is not None and used < len(whole)
-        return Tokenizing(self.encoder(is_table), self.bad_rows, self.runner, whole, has_spare_rows)
+    def tokenizing(self, is_table: bool, all_rows: Selection | None, used: int) -> Tokenizing:
+        """Return a tokenizer for `all_rows`, of which `used` will be asked for."""
+        has_spare_rows = all_rows is not None and used < len(all_rows)
+        return Tokenizing(self.encoder(is_table), self.bad_rows, self.runner, all_rows, has_spare_rows)
 
     def excluding(self, source: Source, rows: Ints) -> Source:
+        """Return a training source or partition that excludes these rows."""
         if source.name != source.parent and isinstance(source, SizedSource):
             rows = among(source.selection, rows)
-            # Nothing could stand in for them, and to exclude one row must not end a run.
+            # Nothing could replace them, and excluding one row must not end a run.
             if len(rows) == len(source.selection):
                 self.unused["rows excluded"] -= len(rows)
                 self.unused["rows excluded, with their whole partition"] += len(rows)
-                return self._unpacked(source.name, replace(source.selection, size=0), "train")
+                return self._make_plain_source(source.name, replace(source.selection, size=0), "train")
         return source.excluding(rows)
 
     def sized(
         self, rows: Selection, role: str, is_table: bool, keys: KeyColumn | None = None
     ) -> list[Source]:
-        """One for each partition."""
+        """Return a source for each partition of one role's rows."""
         with closing(self.tokenizing(is_table, rows, len(rows))) as tokenizing:
-            return self._sized(rows, role, tokenizing, keys)
+            return self._make_partitions(rows, role, tokenizing, keys)
 
     def carved(
         self,
-        whole: Selection,
+        all_rows: Selection,
         roles: Mapping[str, Selection],
         is_table: bool,
         keys: KeyColumn | None,
     ) -> dict[str, list[Source]]:
-        """`sized` for each role. All rows are tokenized together, so that which of them are held
-        out does not matter, unless none is trained on."""
+        """Return the sources of each role, whose rows are all among `all_rows`.
+
+        If any are trained on, all rows are tokenized together, so that the cached tokens serve any
+        choice of held-out rows.
+        """
         if self.source.is_off:
             return {role: self.sized(rows, role, is_table, keys) for role, rows in roles.items()}
-        with closing(self.tokenizing(is_table, whole, sum(map(len, roles.values())))) as tokenizing:
-            return {role: self._sized(rows, role, tokenizing, keys) for role, rows in roles.items()}
+        with closing(self.tokenizing(is_table, all_rows, sum(map(len, roles.values())))) as tokenizing:
+            return {role: self._make_partitions(rows, role, tokenizing, keys) for role, rows in roles.items()}
 
-    def _sized(
+    def _make_partitions(
         self, rows: Selection, role: str, tokenizing: Tokenizing, keys: KeyColumn | None
     ) -> list[Source]:
         parts = partitioned(self.source.name, rows, keys)
         lm, trains = self.config.lm, role == "train"
         if lm is None or not len(rows) or (trains and self.source.is_off):
-            return [self._unpacked(name, part, role) for name, part in parts.items()]
+            return [self._make_plain_source(name, part, role) for name, part in parts.items()]
         seed = self.config.seed if trains and self.config.shuffle else None
         views = {
             name: pack(name, part, tokenizing, lm, seed, keeps_tail=not trains)
@@ -207,32 +226,33 @@ class Recipe:
         else:
             warn(f"{self.source.where}.{role}_split: none of its rows has a token to evaluate.")
         self._note_warnings(stats)
-        return [self._source_of(name, view, role) for name, view in views.items()]
+        return [self._make_source(name, view, role) for name, view in views.items()]
 
-    def _unpacked(self, name: str, rows: Selection, role: str) -> SizedSource:
+    def _make_plain_source(self, name: str, rows: Selection, role: str) -> SizedSource:
         functions = self.postprocesses[role]
         is_uniform = not (functions.transforms or functions.collate_fn)
-        return self._source_of(name, RowView(rows, is_uniform=is_uniform), role)
+        return self._make_source(name, RowView(rows, is_uniform=is_uniform), role)
 
-    def _source_of(self, name: str, view: RowView, role: str) -> SizedSource:
+    def _make_source(self, name: str, view: RowView, role: str) -> SizedSource:
         return SizedSource(name, self.postprocesses[role], self.bad_rows, view)
 
     def streamed(
         self, stream: Stream, size: int | None, first_row: list[Any], is_table: bool
     ) -> Source:
+        """Return the training source of a stream. `first_row` is empty unless setup read one."""
         source, lm = self.source, self.config.lm
         if lm and lm.packing != "none":
-            # Enough documents for several rows, even short ones: the last row is not full.
+            # A window's last sequence is not full, so even short documents must fill several.
             window = max(stream.window, _SMALLEST_PACKING_WINDOW, lm.max_length // 2)
             stream, size = replace(stream, window=window), None
         if lm:
             encoder = self.encoder(is_table)
             # A row of no known form fails now, and not in a worker. A bad one is counted there.
-            noted = encoder(first_row, [0] * len(first_row), goes_on=bool(source.max_bad_rows))[1]
-            self._note_warnings(noted)
+            stats = encoder(first_row, [0] * len(first_row), goes_on=bool(source.max_bad_rows))[1]
+            self._note_warnings(stats)
             packer = WindowPacker(encoder, replace(lm, tokenizer=None), self._note_warnings)
             stream = replace(stream, packer=packer)
-        weighed = 1 if self.config.weigh_by == "samples" else _ROWS_TO_WEIGH
+        rows_to_estimate = 1 if self.config.weigh_by == "samples" else _ROWS_TO_ESTIMATE
         return StreamedSource(
             source.name,
             self.postprocesses["train"],
@@ -240,5 +260,5 @@ class Recipe:
             stream,
             size,
             first_row,
-            weighed,
+            rows_to_estimate,
         )

@@ -76,6 +76,8 @@ def _find_range(
 
     # Neighbouring blocks make the same search, so no entry of a damaged index falls between them.
     first, last = count_below(low), count_below(high)
-    if last < first or not _is_sorted_within(values := read(first, last), low, high):
+    values = read(first, max(first, last))
+    # A range that lies inside one long document holds no entry.
+    if last < first or (len(values) and not _is_sorted_within(values, low, high)):
         raise disordered_index_error(index)
     return first, values

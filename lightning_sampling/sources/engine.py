@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from lightning_sampling.config.executor import GivenExecutor, is_dask_client, is_executor
 from lightning_sampling.config.options import is_target
 from lightning_sampling.errors import SamplingError, brief, cause, harmless, warn
-from lightning_sampling.sources.dask_threads import make_sizeof_deterministic
+from lightning_sampling.sources.dask_random import give_dask_its_own_generator
 from lightning_sampling.sources.functions import build
 from lightning_sampling.sources.randomness import borrowed
 
@@ -36,7 +36,7 @@ class Engine(Executor):
         self._has_warned_of_no_worker = False
         self._cleanup = ExitStack()
         if self.is_given:
-            make_sizeof_deterministic()
+            give_dask_its_own_generator()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (None,)
@@ -84,7 +84,7 @@ class Engine(Executor):
             # The weights of a model that is made later must not depend on whether this ran.
             with borrowed():
                 self._executor = self._build()
-                make_sizeof_deterministic()
+                give_dask_its_own_generator()
         return self._executor
 
     def _build(self) -> Executor:

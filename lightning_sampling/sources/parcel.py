@@ -24,7 +24,7 @@ import cloudpickle
 from lightning_sampling.config.options import is_target
 from lightning_sampling.errors import SamplingError, cause, harmless
 from lightning_sampling.redaction import KnownSecrets
-from lightning_sampling.sources.dask_threads import make_sizeof_deterministic
+from lightning_sampling.sources.dask_random import give_dask_its_own_generator
 from lightning_sampling.sources.randomness import GENERATOR_LOCK
 from lightning_sampling.storage.cache import cache_root, explain_os_errors, scratch_folder
 from lightning_sampling.storage.fingerprint import fingerprint
@@ -118,7 +118,7 @@ def _build_shard(payload: _Payload, index: int) -> Outcome:
 def _get_shards(payload: _Payload) -> list[Part]:
     """Return a payload's shards, which each thread loads once."""
     if getattr(_latest, "file", None) != payload.file:
-        make_sizeof_deterministic()
+        give_dask_its_own_generator()
         _latest.file = _latest.shards = None  # Two steps' objects may not fit in memory together.
         # Loading imports the user's modules, which may draw random numbers.
         with GENERATOR_LOCK:

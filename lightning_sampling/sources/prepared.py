@@ -132,7 +132,7 @@ class _PreprocessJob(RowJob):
             results = {}
             # Seeded, so that nodes which each prepare a source agree even if a function is random.
             seed = make_key("preprocess", self.functions.where, int(addresses[0]))
-            with watch_draws(self.where, seed) as has_drawn:
+            with watch_draws(seed) as has_drawn:
                 try:
                     loaded = self.read(addresses)
                     # A dataset that crops at random would give another picture when read again.

@@ -24,7 +24,6 @@ import torch
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.plan.integers import make_key
 from lightning_sampling.sources import generators
-from lightning_sampling.sources.dask_threads import is_dask_worker
 from lightning_sampling.sources.generators import Generator
 
 T = TypeVar("T")
@@ -90,24 +89,14 @@ def borrowed(key: int | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def watch_draws(where: str, key: int) -> Iterator[Callable[[], bool]]:
+def watch_draws(key: int) -> Iterator[Callable[[], bool]]:
     """Seed the global generators for one batch of a shard, and keep other shards' threads out.
 
     The block is given a function that returns whether any number has been drawn so far.
     """
     with GENERATOR_LOCK, borrowed(key):
         before = generator_states()
-        try:
-            yield lambda: generator_states() != before
-        finally:
-            if is_dask_worker() and random.getstate() != before[0]:
-                raise SamplingError(
-                    f"{where}: Python's random module was used while its filter, map or dataset "
-                    "ran on a Dask worker. Dask's own threads draw from that module too, so the "
-                    "rows could differ from run to run. For the same rows as anywhere else, "
-                    "prepare this source without executor, with num_proc. Or draw from "
-                    "numpy.random or torch, which gives other rows."
-                )
+        yield lambda: generator_states() != before
 
 
 def map_seeded(

@@ -52,8 +52,6 @@ def test_collate_details():
         ([True], torch.bool),
         ([[0.5]], torch.float32),
         (np.ones(2, np.uint8), torch.uint8),
-        ([np.float16(1)], torch.float16),
-        ([np.ones(2)], torch.float64),
     ],
     ids=repr,
 )
@@ -62,6 +60,11 @@ def test_padding_gives_the_dtype_and_shape_of_the_default_collate(value, dtype):
         data = SamplingDataModule({"a": [{"x": value}] * 2}, 2, collate_fn=collate_fn)
         (batch,) = data.train_dataloader()
         assert (batch["x"].dtype, batch["x"].shape) == (dtype, (2, *np.shape(value)))
+
+
+@pytest.mark.parametrize("value", [[np.float64(1)], [np.ones(2)]], ids=repr)
+def test_padding_makes_any_list_of_floats_float32(value):
+    assert PadCollate()([{"x": value}])["x"].dtype == torch.float32
 
 
 def test_an_image_folder_mixes_with_a_tensor_dataset():

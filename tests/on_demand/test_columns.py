@@ -99,7 +99,7 @@ def test_a_resume_is_exact():
     "source, options, message",
     [
         ({"partition_by": "lable"}, {}, r"'lable' is no column"),
-        ({"partition_by": "meta"}, {}, r"'meta' holds struct"),
+        ({"partition_by": "meta"}, {}, r"'meta' holds .* no key"),
         ({"partition_by": "label", "map": dict}, {}, r"partition_by: 'label' .*map"),
         ({}, {"bucketing": {"by": len}}, r"bucketing.* column"),
     ],

@@ -138,8 +138,8 @@ def test_damaged_files_and_wrong_options_are_named():
     source = megatron()
     with pytest.raises(SamplingError, match="never lists the documents. Set lm.packing: concat"):
         samples({**source, "on_demand": True}, lm={"max_length": 64})
-    with pytest.raises(SamplingError, match="gives packed samples, and no rows for map"):
-        samples({**source, "on_demand": True, "map": dict}, lm=CONCAT)
+    with pytest.raises(SamplingError, match="needs the documents' numbers to form batches"):
+        samples({**source, "on_demand": True, "map": dict, "batched": True}, lm=CONCAT)
     with pytest.raises(SamplingError, match="holds the id .* but lm.tokenizer has"):
         samples({**source, "on_demand": True}, lm={**CONCAT, "tokenizer": "bytes"})
     Path("m.bin").write_bytes(Path("m.bin").read_bytes()[:-2])

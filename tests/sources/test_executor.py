@@ -154,13 +154,13 @@ def test_of_two_ranks_one_builds_the_executor(tmp_path):
 def noisy_amid_messages(row):
     """Dask estimates a size like this in another thread whenever it sends a message."""
     dask.sizeof.sizeof(list(range(99)))
-    return {"noise": np.random.rand() + torch.rand(()).item()}
+    return {"noise": random.random() + np.random.rand() + torch.rand(()).item()}
 
 
 @pytest.fixture
-def forked_workers():
-    """Make Dask's workers start at once, with the size estimate that draws random numbers."""
-    dask.sizeof.sizeof.register((list, tuple), dask.sizeof.sizeof_python_collection)
+def forked_workers(monkeypatch):
+    """Make Dask's workers start at once, with Dask as it is before any executor was used."""
+    monkeypatch.setattr(dask.sizeof, "random", random)
     with dask.config.set({"distributed.worker.multiprocessing-method": "fork"}):
         yield
 
@@ -175,9 +175,6 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_same_samples(forked_worker
             result = outcome(module(source, lm=BYTES, executor=client))
             assert client.status == "running"
             noise = read_all({"path": "data", "map": noisy_amid_messages}, executor=client)
-            with pytest.raises(SamplingError, match="sources.s: Python's random .*num_proc"):
-                read_all({"path": "data", "map": noisy}, executor=client)
-            after_refusal = read_all({"path": "data", "map": noisy, "num_proc": 2})
         ids, processes = logged()
         assert int(Path("log.killed").read_text()) in workers and os.getpid() not in processes
         # The dead worker's shard alone ran twice.
@@ -188,7 +185,6 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_same_samples(forked_worker
     shutil.rmtree(".cache")
     assert result == outcome(module(source, lm=BYTES))
     assert noise == read_all({"path": "data", "map": noisy_amid_messages})
-    assert after_refusal == read_all({"path": "data", "map": noisy})
 
 
 def test_dasks_messages_draw_nothing_in_a_process_that_has_an_executor(forked_workers):

@@ -61,7 +61,7 @@ def test_pairs_a_mapping_and_a_file_name_the_same_rows():
 
 def test_a_stream_of_one_file_takes_plain_numbers():
     write_shards("set", [20])
-    given = trained(module([3, 5], {"max_samples": 18}, shuffle=False))
+    given = trained(module([3, 5], {"max_samples": 18, "shuffle_buffer": None}, shuffle=False))
     assert [index for index, sample in enumerate(given) if sample[3]] == [3, 5]
     assert not {3, 5} & {number for number, *_ in given}
 
