@@ -162,7 +162,8 @@ class Data:
     def layout(self, given: Layout, *, trains: bool = True, has_own_sizes: bool = True) -> Layout:
         """Return a layout with the config's quotas, per-source batch sizes and buckets added.
 
-        `has_own_sizes` is false where `eval_batch_size` replaces the sources' own batch sizes.
+        `has_own_sizes` is false where `eval_batch_size` replaces the sources' own batch sizes and
+        `bucketing.max_total`.
         """
         config, bucketing = self.config, self.config.bucketing
         if config.quotas and (trains or (has_own_sizes and given.batch_size == 1)):
@@ -175,7 +176,7 @@ class Data:
         largest_batch = max([given.batch_size, *dict(given.own_sizes).values()])
         per_rank = _WINDOW_STEPS * largest_batch
         max_total = None
-        if bucketing.max_total:
+        if bucketing.max_total and has_own_sizes:
             per_rank, max_total = _WINDOW_SAMPLES_PER_RANK, float(bucketing.max_total)
         window = bucketing.window or max(_MIN_WINDOW, per_rank * given.world_size)
         digests = self.mixture.digests_of_lengths if trains else ()

@@ -214,3 +214,26 @@ def test_random_buckets_keep_the_promises(seed):
         for name, lengths in case.lengths.items():
             counts = [given[name, row] for row in range(len(lengths))]
             assert max(counts) - min(counts) <= 1
+
+
+@pytest.mark.parametrize("batching", ["mixed", "per_source"])
+def test_eval_batch_size_replaces_max_total_in_evaluation_only(batching):
+    rows = [{"id": n, "length": 1 + n * 7 % 9} for n in range(60)]
+
+    def module(**options):
+        bucketing = {"by": "length", "max_total": 18}
+        sources = {"a": {"dataset": rows, "val_split": 22}}
+        return SamplingDataModule(sources, batching=batching, bucketing=bucketing, **options)
+
+    def evaluated(data, column, rank=0, ranks=1):
+        return [batch[column].tolist() for batch in data.val_dataloader(rank, ranks)]
+
+    plain, sized = module(), module(eval_batch_size=5)
+    assert order(sized) == order(plain)
+    assert all(len(batch) * max(batch) <= 18 for batch in evaluated(plain, "length"))
+    batches = sorted(evaluated(sized, "length"), reverse=True)
+    assert sorted(map(len, batches)) == [2, 5, 5, 5, 5]
+    assert flat(batches) == sorted(flat(batches), reverse=True)
+    by_rank = [evaluated(sized, "id", rank, 2) for rank in range(2)]
+    assert [sorted(map(len, of_rank)) for of_rank in by_rank] == [[1, 5, 5]] * 2
+    assert sorted(flat(flat(by_rank))) == sorted(flat(evaluated(plain, "id")))

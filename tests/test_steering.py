@@ -314,3 +314,19 @@ def test_quotas_replace_what_a_reweight_gave():
     later.load_state_dict(data.state_dict())
     assert later.weights == {"a": 0.5, "b": 0.5}
     assert not any(any(later.origin.is_filler) for _ in later.train_dataloader())
+
+
+def test_other_quotas_are_a_mismatch_though_they_give_the_same_counts():
+    def module(scale, **options):
+        sources = {"a": {"dataset": range(24), "batch_size": scale}}
+        sources["b"] = {"dataset": range(48), "batch_size": 2 * scale}
+        return SamplingDataModule(sources, batching="quota", **options)
+
+    data = module(1)
+    list(islice(data.train_dataloader(), 2))
+    strict, lenient = module(2), module(2, on_mismatch="continue")
+    with pytest.raises(SamplingError, match="sources.a.batch_size was 1, now 2"):
+        strict.load_state_dict(data.state_dict())
+        strict.train_dataloader()
+    lenient.load_state_dict(data.state_dict())
+    assert [len(batch) for batch in lenient.train_dataloader()] == [6] * 11

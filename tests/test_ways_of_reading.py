@@ -125,3 +125,19 @@ def test_a_batched_map_gets_the_same_batches_when_rows_are_shuffled(way):
     ids, firsts = (torch.cat([batch[key] for batch in batches]) for key in ("id", "first"))
     assert sorted(ids.tolist()) == list(range(600)) != ids.tolist()
     assert firsts.tolist() == (ids // 256 * 256).tolist()
+
+
+@pytest.mark.parametrize(
+    "change, dtype",
+    [
+        (lambda row: row, torch.float64),
+        (lambda row: {"x": 2 * row["x"]}, torch.float64),
+        (lambda row: {"x": int(row["x"])}, torch.int64),
+    ],
+)
+@pytest.mark.parametrize("way", ["cached", "streamed"])
+def test_a_column_has_one_type_after_map(way, change, dtype):
+    write_jsonl("rows.jsonl", [{"x": 7}, {"x": 8}, {"x": 2.5}])
+    source = {"path": "rows.jsonl", "map": change, "max_samples": 3, **WAYS[way]}
+    data = SamplingDataModule({"s": source}, 1, shuffle=False)
+    assert [batch["x"].dtype for batch in data.train_dataloader()] == [dtype] * 3

@@ -3,7 +3,9 @@
 | written by | `version` | lacks |
 |---|---|---|
 | The first release | 1 | `history`, `encoding`, and each stream's `identity` |
-| The second release | 1 or 2 | Nothing. It wrote 1 while the first release could read the state. |
+| The second release | 2, or 1 while the first release could read the state | |
+
+Under a Trainer, both saved `plateau` in place of `due` and `monitored`.
 
 What the first release did not save is worked out from the counts that it did save, and from the
 sources as they are now.
@@ -92,6 +94,9 @@ def upgrade(state: Mapping[str, Any], steering: Steering) -> Mapping[str, Any]:
     state = _add_stream_identities(state, steering.plan.mixture)
     if "history" not in state:
         state = _add_history(state, steering)
+    if plateau := state.get("plateau"):
+        # These are the values that plateau schedulers had yet to be stepped with.
+        state = {**state, "due": {"epoch_schedulers": True}, "monitored": plateau}
     return {**state, "version": VERSION}
 
 

@@ -76,6 +76,7 @@ class _Resume:
         self._check_skips()
         self._compare_step_stages()
         self._compare_sources_turned_on()
+        self._compare_quotas()
         if not self._mismatches:
             cursor = with_added_stages(self._plan, self._steering.layout, position.cursor)
             return replace(position, cursor=self._keep_batch_idx(cursor))
@@ -165,6 +166,16 @@ class _Resume:
         for step in sorted(before.keys() | {step for step in now if step <= self._last_step}):
             if before.get(step) != now.get(step):
                 self._mismatches.append(f"the stage from step {step:,} is not as it was then")
+
+    def _compare_quotas(self) -> None:
+        """Compare the quotas. A signature holds only their counts, which others may give too."""
+        spec = self._plan.course(self._saved.cursor).terms
+        if spec.batching != "quota":
+            return
+        for name, now in self._mixture.config.quotas.items():
+            before = spec.stages[0].weights.get(name)
+            if before and before != now:
+                self._mismatches.append(f"sources.{name}.batch_size was {before}, now {now}")
 
     def _compare_sources_turned_on(self) -> None:
         """Compare the sources that only a reweight has turned on, which no signature holds."""

@@ -67,11 +67,6 @@ def check_batches(
             options.fail("bucketing", "needs lengths. Set bucketing.by to a column or a function.")
         if bucketing.max_total and options.get("drop_last"):
             options.fail("drop_last", "has no short batch to drop under max_total. Remove it.")
-        if bucketing.max_total:
-            options.refuse(
-                ["eval_batch_size"],
-                "conflicts with bucketing.max_total, which sets the sizes. Keep one.",
-            )
     if batching == "quota":
         options.refuse(
             filter(options.get, ("temperature", "schedule")),

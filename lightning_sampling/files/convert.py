@@ -10,17 +10,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from lightning_sampling.config.load import DelimitedOptions
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import format_of, read_chunks
-from lightning_sampling.files.formats.chunks import START_OVER, Bookmark
-from lightning_sampling.files.formats.columnar import count_parquet
+from lightning_sampling.files.formats.chunks import Bookmark
+from lightning_sampling.files.formats.columnar import count_parquet, open_parquet
 from lightning_sampling.files.formats.delimited import text_columns
 from lightning_sampling.files.identity import files_identity
-from lightning_sampling.files.spans import SpanFile
 from lightning_sampling.storage.cache import entry, remembered
 from lightning_sampling.storage.failures import NO_PART, BadRow, Failure, Failures
 from lightning_sampling.storage.fingerprint import fingerprint
@@ -85,14 +83,11 @@ class _ConvertJob(ShardedJob[_FileRange]):
     def write(self, given: _FileRange, folder: Path, failures: Failures, advance: Advance) -> None:
         file = given.file
         chunks = read_chunks(file, given.start, whole=True)
-        row_count, is_taken_back = 0, False
+        row_count = 0
 
         def parsed_batches() -> Iterator[Batch]:
-            nonlocal row_count, is_taken_back
-            for rows, bookmark, texts in chunks:
-                if bookmark == START_OVER:
-                    is_taken_back = True
-                    return
+            nonlocal row_count
+            for rows, _, texts in chunks:
                 if texts is not None:
                     (folder / _TEXT_COLUMNS).write_text(json.dumps(texts))
                     continue
@@ -105,17 +100,8 @@ class _ConvertJob(ShardedJob[_FileRange]):
                 if row_count == given.size:
                     return
 
-        while True:
-            batches = parsed_batches()
-            write_part(folder, _replace_bad_rows(batches) if self.max_bad_rows else batches)
-            if not is_taken_back:
-                break
-            # The reader starts again with other types. None of the rows so far was bad.
-            for path in list(folder.iterdir()):
-                path.unlink()
-            advance(-row_count)
-            row_count, is_taken_back = 0, False
-
+        batches = parsed_batches()
+        write_part(folder, _replace_bad_rows(batches) if self.max_bad_rows else batches)
         if not row_count and format_of(file) not in ("parquet", "arrow"):
             raise file.error("is empty. Write it again, or leave it out of path.")
         if 0 < len(list(failures)) == row_count:
@@ -192,7 +178,7 @@ class _ConvertJob(ShardedJob[_FileRange]):
         if (converted / _TEXT_COLUMNS).exists():
             shutil.copy(converted / _TEXT_COLUMNS, folder)
         else:
-            columns = text_columns(file, prefer_tabs=format_of(file) == "tsv")
+            columns = text_columns(file)
             (folder / _TEXT_COLUMNS).write_text(json.dumps(columns))
 
 
@@ -205,8 +191,8 @@ def _split_file(file: DataFile, number: int) -> list[_FileRange]:
     whole_file = [_FileRange(file, number)]
     if format_of(file) != "parquet" or file.is_compressed or (file.size or 0) <= _SHARD_BYTES:
         return whole_file
-    with file.open(read_ahead=False) as raw:
-        metadata = pq.ParquetFile(SpanFile(raw), pre_buffer=False).metadata
+    with open_parquet(file) as (parquet, _):
+        metadata = parquet.metadata
     ranges, start, end_row, size_in_bytes = [], Bookmark(), 0, 0
     for index in range(metadata.num_row_groups):
         group = metadata.row_group(index)

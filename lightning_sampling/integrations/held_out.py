@@ -5,12 +5,12 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_sampling.checkpoint.held_out import in_doubt
 from lightning_sampling.checkpoint.state import find_state
 from lightning_sampling.data import Data
 from lightning_sampling.errors import listing, warn
 from lightning_sampling.integrations.lightning_internals import datamodule_of
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
+from lightning_sampling.mixture.held_out import in_doubt
 
 
 class HeldOutCheck(Callback):

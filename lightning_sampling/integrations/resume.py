@@ -15,7 +15,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_sampling.checkpoint.held_out import never_trained_on
+from lightning_sampling.checkpoint.migrations import upgrade
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.ranks import is_distributed, report_failure
 from lightning_sampling.checkpoint.resuming import accept_inexact, resumed
@@ -37,6 +37,7 @@ from lightning_sampling.integrations.lightning_internals import Counters, DueWor
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
 from lightning_sampling.integrations.wrappers import loaders_in, training_samplers
 from lightning_sampling.loading.samplers import TrainingSampler
+from lightning_sampling.mixture.held_out import never_trained_on
 from lightning_sampling.streams.source import StreamedSource
 
 
@@ -193,9 +194,11 @@ class ExactResume(Callback):
         if state is None:
             self._resume_without_state(checkpoint)
             return
+        self._data.adopt_seed(state)
+        state = upgrade(state, self._make_steering())
         position = self._load_state(trainer, state)
         epoch, is_begun = self._resume_at(trainer, position)
-        self._loaded_state, self._due = state, _read_due_work(state)
+        self._loaded_state, self._due = state, DueWork(**state.get("due", {}))
         self._validated_batch = state.get("validated", 0)
         if epoch > position.cursor.epoch:
             # On this layout the epoch has no further batch, so its end is due.
@@ -311,7 +314,7 @@ class ExactResume(Callback):
                 warn_of_uneven_epochs(run)
         self._check_loaders(trainer)
         if state := self._loaded_state:
-            internals.restore_monitored(trainer, state.get("monitored") or state.get("plateau", {}))
+            internals.restore_monitored(trainer, state.get("monitored", {}))
             if "validated" in state:
                 internals.skip_validation(trainer, until=state["validated"])
         if self._is_loop_rewritten:
@@ -437,11 +440,6 @@ def _is_loader_cycled(trainer: Trainer) -> bool:
         return False
     shortest = min(map(len, training_samplers(trainer)), default=math.inf)
     return shortest < trainer.num_training_batches and internals.batches_in_epoch(trainer) > 0
-
-
-def _read_due_work(state: Mapping[str, Any]) -> DueWork:
-    # An earlier release saved `plateau` in place of `due`.
-    return DueWork(**state.get("due", {"epoch_schedulers": bool(state.get("plateau"))}))
 
 
 def _make_signature(data: Data) -> dict[str, Any]:

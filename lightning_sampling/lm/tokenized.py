@@ -132,7 +132,7 @@ class _TokenizeJob(RowJob):
     def write(self, given: Span, folder: Path, failures: Failures, advance: Advance) -> None:
         def tokenized_batches() -> Iterator[pa.RecordBatch]:
             for _, addresses in self.batches(given, _BATCH_ROWS):
-                with watch_draws(self.where, 0) as has_drawn:
+                with watch_draws(0) as has_drawn:
                     loaded = self.read(addresses)
                     if has_drawn():
                         (folder / _HAS_DRAWN).touch()

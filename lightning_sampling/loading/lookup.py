@@ -8,7 +8,7 @@ names other rows than were trained on.
 from collections.abc import Mapping
 from dataclasses import replace
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from lightning_sampling.checkpoint.position import Position
 from lightning_sampling.checkpoint.steering import Steering
@@ -22,6 +22,7 @@ from lightning_sampling.plan.layout import Layout
 from lightning_sampling.plan.log import unpacked_rows
 from lightning_sampling.plan.terms import Terms
 from lightning_sampling.sources.gone import gone_source
+from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
 
 
@@ -193,6 +194,8 @@ def _with_replacements_of(found: Found, source: Source) -> Source:
     if found.exclusions is None:
         return source
     source = source.excluding(unpacked_rows(found.exclusions.get(source.name, "")))
+    if isinstance(source, SizedSource) and source.fallback:
+        source.fallback = cast(SizedSource, _with_replacements_of(found, source.fallback))
     if not found.layout.buckets:
         # Replacements are chosen by length only under bucketing.
         source.lengths = None

@@ -81,7 +81,10 @@ class BatchReader(Dataset[Any]):
     def read(self, task: Task) -> Result:
         """Return a task's batch, what its streams reported, and the rows that failed."""
         table_reader = self.gather_for(int(task.sources[0]) if self._per_source else None)
-        if table_reader and (batch := table_reader(task.sources, self._addresses(task))) is not None:
+        if (
+            table_reader
+            and (batch := table_reader(task.sources, self._addresses(task))) is not None
+        ):
             return batch, {}, {}
         rows, reader_states, failures = self.rows(task)
         if failures and not self._trains:

@@ -184,6 +184,7 @@ class StreamedSplit(_Split):
         source, config = recipe.source, recipe.config
         check_reading(source, config, is_stream=True)
         sizes = cast(Mapping[str, int], amounts)
+        recipe.promote_streamed_columns(self.files or (), self.sample_rows)
         parts, last_row, total = self._apply_limit(recipe)
 
         # Setup checks `fields`, the shared columns and the form under `lm` on the first row.
@@ -234,11 +235,12 @@ class StreamedSplit(_Split):
             return recipe.preprocessed(recipe.parsed(*read_files(self.files, recipe.runner)))
         if source.self_sharding:
             raise SELF_SHARDED_SPLITS.error(Reading.STREAMED, f"{source.where}.{role}_split:")
+        recipe.promote_streamed_columns(self.files or (), self.sample_rows)
         head = self._read_head(recipe, MOST_ROWS_SEARCHED if cap is None else cap, cap)
         if cap is None and len(head.values) == MOST_ROWS_SEARCHED:
             raise SamplingError(
-                f"{source.where}.{role}_split: this stream has over {MOST_ROWS_SEARCHED:,} rows and "
-                f"may not end. Set {_cap_option(role)}."
+                f"{source.where}.{role}_split: this stream has over {MOST_ROWS_SEARCHED:,} rows "
+                f"and may not end. Set {_cap_option(role)}."
             )
         return _select_from_head(source.where, head, range(len(head.values)))
 

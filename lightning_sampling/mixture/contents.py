@@ -41,6 +41,7 @@ from lightning_sampling.files.formats.tokens import layouts_of, open_tokens
 from lightning_sampling.files.local_listing import real_place
 from lightning_sampling.files.paths import Found
 from lightning_sampling.files.split_words import SPLIT_OF, by_split, split_words
+from lightning_sampling.files.stream_types import settle_stream_types
 from lightning_sampling.mixture.carving import SizedSplit, Split, StreamedSplit
 from lightning_sampling.mixture.hugging_face import (
     FILE_SELECTORS,
@@ -159,6 +160,7 @@ class Contents:
         elif source.streaming:
             has_footers = formats == {"parquet"}
             count = partial(count_rows, files) if has_footers else partial(_constant, None)
+            files = settle_stream_types(files)
             split = StreamedSplit([FileShard(file) for file in files], count, is_table=is_table)
         else:
             rows, unparsed = read_files(files, self._runner)

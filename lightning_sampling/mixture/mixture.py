@@ -129,7 +129,9 @@ class Mixture:
             digests.setdefault(source.parent, []).append(
                 source.lengths.digest if source.lengths else ""
             )
-        return tuple((name, f"{make_key(*of_partitions):x}") for name, of_partitions in digests.items())
+        return tuple(
+            (name, f"{make_key(*of_partitions):x}") for name, of_partitions in digests.items()
+        )
 
     @cached_property
     def terms(self) -> Terms:
@@ -191,7 +193,9 @@ class Mixture:
     def _count(self) -> Counts:
         sizes = {name: opened.training_samples for name, opened in self.opened.items()}
         partitions = {
-            parent: shares_of(self.config.sources[parent], {n: sizes[n] or 0 for n in of}, self.worth)
+            parent: shares_of(
+                self.config.sources[parent], {n: sizes[n] or 0 for n in of}, self.worth
+            )
             for parent, of in self.partitions.items()
         }
         counts = Counts(self.config, sizes, self.worth, partitions)

@@ -7,7 +7,7 @@ Rows go through these steps, each of which narrows a `Selection`:
 
 import copy
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
@@ -16,6 +16,8 @@ from typing import Any
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.source import TRANSFORMS, SourceConfig
 from lightning_sampling.errors import SamplingError, listing, warn
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats.stream_schema import ColumnPromotion
 from lightning_sampling.files.formats.tokens import TokenFiles
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.forms import Forms
@@ -35,6 +37,7 @@ from lightning_sampling.sources.pipeline import RowPipeline
 from lightning_sampling.sources.postprocess import Postprocess
 from lightning_sampling.sources.prepared import prepared
 from lightning_sampling.sources.random_rows import find_random_row
+from lightning_sampling.sources.randomness import borrowed
 from lightning_sampling.sources.replacements import exclusion_keys
 from lightning_sampling.sources.runners import SourceRunner
 from lightning_sampling.sources.selection import Selection
@@ -86,6 +89,29 @@ class Recipe:
             has_own = role != "train" and collate_fns["eval_collate_fn"]
             option = "eval_collate_fn" if has_own else "collate_fn"
             self.postprocesses[role] = Postprocess(transforms, fields, collate_fns[option], option)
+
+    def promote_streamed_columns(
+        self, files: Sequence[DataFile], read_rows: Callable[[int], list[Any]]
+    ) -> None:
+        """Give the default collate one type for each column of streamed files, as the cache does.
+
+        A user's function gets the values as written. `read_rows` returns the first rows.
+        """
+        if not files or files[0].stream_schema is None or self.config.lm:
+            return
+        promotion = ColumnPromotion(files[0].stream_schema)
+        if promotion and self.source.map:
+            try:
+                with borrowed(0):
+                    row = promotion(read_rows(1)[0])
+                    promotion.follow(row, self.pipeline.map_alone(row))
+            except (SamplingError, IndexError, AttributeError):
+                # A bad row is reported when training meets it, and only a dict has columns.
+                return
+        self.postprocesses = {
+            role: each if each.transforms or each.collate_fn else replace(each, promotion=promotion)
+            for role, each in self.postprocesses.items()
+        }
 
     def for_split(self, name: str) -> "Recipe":
         """Return a builder that logs bad rows under a split's name, and shares all else."""
@@ -165,7 +191,9 @@ class Recipe:
     def tokenizing(self, is_table: bool, all_rows: Selection | None, used: int) -> Tokenizing:
         """Return a tokenizer for `all_rows`, of which `used` will be asked for."""
         has_spare_rows = all_rows is not None and used < len(all_rows)
-        return Tokenizing(self.encoder(is_table), self.bad_rows, self.runner, all_rows, has_spare_rows)
+        return Tokenizing(
+            self.encoder(is_table), self.bad_rows, self.runner, all_rows, has_spare_rows
+        )
 
     def excluding(self, source: Source, rows: Ints) -> Source:
         """Return a training source or partition that excludes these rows."""
@@ -175,7 +203,9 @@ class Recipe:
             if len(rows) == len(source.selection):
                 self.unused["rows excluded"] -= len(rows)
                 self.unused["rows excluded, with their whole partition"] += len(rows)
-                return self._make_plain_source(source.name, replace(source.selection, size=0), "train")
+                return self._make_plain_source(
+                    source.name, replace(source.selection, size=0), "train"
+                )
         return source.excluding(rows)
 
     def sized(
@@ -199,8 +229,13 @@ class Recipe:
         """
         if self.source.is_off:
             return {role: self.sized(rows, role, is_table, keys) for role, rows in roles.items()}
-        with closing(self.tokenizing(is_table, all_rows, sum(map(len, roles.values())))) as tokenizing:
-            return {role: self._make_partitions(rows, role, tokenizing, keys) for role, rows in roles.items()}
+        with closing(
+            self.tokenizing(is_table, all_rows, sum(map(len, roles.values())))
+        ) as tokenizing:
+            return {
+                role: self._make_partitions(rows, role, tokenizing, keys)
+                for role, rows in roles.items()
+            }
 
     def _make_partitions(
         self, rows: Selection, role: str, tokenizing: Tokenizing, keys: KeyColumn | None

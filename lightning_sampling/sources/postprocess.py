@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.files.formats.stream_schema import ColumnPromotion
 from lightning_sampling.sources.classes import Renumbering
 from lightning_sampling.sources.fields import Fields, pick
 from lightning_sampling.sources.functions import Function
@@ -23,6 +24,8 @@ class Postprocess:
     collate_option: str = "collate_fn"
     """The option that gave `collate_fn`."""
     renumberings: tuple[Renumbering, ...] = ()
+    promotion: ColumnPromotion | None = None
+    """Gives a streamed row its columns' types first, where no function of the user's sees it."""
 
     @cached_property
     def generators(self) -> HeldGenerators:
@@ -37,7 +40,7 @@ class Postprocess:
     @property
     def changes_rows(self) -> bool:
         """Whether a sample's values may change, and not only its keys."""
-        return bool(self.transforms or self.renumberings)
+        return bool(self.promotion or self.transforms or self.renumberings)
 
     @property
     def user_objects(self) -> dict[str, Any]:
@@ -45,6 +48,8 @@ class Postprocess:
 
     def __call__(self, row: Any) -> Any:
         """Return a sample as it is given to the collate function."""
+        if self.promotion:
+            row = self.promotion(row)
         for option, transform in self.transforms.items():
             # A function that edits its argument must not edit the user's own dataset.
             row = transform(dict(row) if type(row) is dict else row)

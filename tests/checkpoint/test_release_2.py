@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 
-from support.data import ROOT
+from support.data import ROOT, numbered
 from support.release_2 import FITS, OPTIONS, STAGES, checkpoint, resume_fits, run_stage, write_data
+from support.training import Recorder, fit
 
 pytestmark = pytest.mark.slow
 
@@ -48,3 +49,20 @@ def test_a_fresh_run_has_the_recorded_order_through_its_own_states():
 def test_each_recorded_checkpoint_resumes_with_the_recorded_steps(ranks):
     write_data()
     assert resume_fits(FOLDER, ranks) == {name: RECORDED[f"{name}/fit on {ranks}"] for name in FITS}
+
+
+def test_a_plateau_step_that_a_release_left_due_is_taken_on_resume():
+    class Plateau(Recorder):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.1)
+            self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+            scheduler = {"scheduler": self.plateau, "monitor": "watched", "strict": False}
+            return {"optimizer": optimizer, "lr_scheduler": scheduler}
+
+    fit(numbered({"a": 4}), Plateau(), max_epochs=1).trainer.save_checkpoint("a.ckpt")
+    saved = torch.load("a.ckpt")
+    state = saved["SamplingDataModule"]
+    state.pop("due", None), state.pop("monitored", None)
+    state["plateau"] = {"watched": 0.25}
+    torch.save(saved, "a.ckpt")
+    assert fit(numbered({"a": 4}), Plateau(), "a.ckpt", max_epochs=2).plateau.best == 0.25

@@ -168,8 +168,7 @@ def test_what_comes_late_in_a_large_file_is_kept(monkeypatch):
     assert math.isnan(last.pop("new")) and {**last, "new": late["new"]} == late
     lines = ("a,b\n" + "1,2\n" * 9000 + "é,2.5\n").encode()
     assert read_all(write("a.csv", lines))[::9000] == [{"a": "1", "b": 2.0}, {"a": "é", "b": 2.5}]
-    with pytest.raises(SamplingError, match=r"a.csv, line 9002: 'é' .*load.dtype"):
-        streamed({"path": "a.csv"}, 9001)
+    assert streamed({"path": "a.csv"}, 9001) == read_all("a.csv")
 
 
 @pytest.mark.parametrize(

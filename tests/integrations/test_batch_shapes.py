@@ -436,7 +436,6 @@ STREAM = {"dataset": None, "path": "rows.jsonl", "streaming": True}
         (partial(semi, {"partition_by": "id"}), "quota has no weights"),
         (partial(semi, {"max_samples": 4, "resample": "never"}), "cannot keep to 4 rows"),
         (lambda: semi().reweight({"few": 1}), "weights: cannot be used under batching: quota"),
-        (partial(speech, eval_batch_size=2), "eval_batch_size: 2 conflicts with bucketing"),
         (lambda: PadCollate()([{"x": [1]}, {"x": None}]), "x is None in one row"),
         (lambda: PadCollate()([{"x": [[1], [1, 2]]}]), "holds lists of several lengths"),
         (lambda: PadCollate(lengths=True)([{"x": [1], "x_lengths": 1}]), "own x_lengths"),

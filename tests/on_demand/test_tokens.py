@@ -264,3 +264,12 @@ def test_a_map_that_changes_a_documents_length_is_an_error():
     source = {**bare(), "on_demand": True, "map": lambda row: {"input_ids": [1, *row["input_ids"]]}}
     with pytest.raises(SamplingError, match="made 2 tokens of a document of 1.*remove on_demand"):
         samples(source, lm=CONCAT)
+
+
+def test_a_megatron_document_may_span_whole_blocks():
+    header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, 2, 3)
+    arrays = np.array([20_000, 480], "<i4"), np.array([0, 40_000]), np.arange(3)
+    Path("m.idx").write_bytes(header + b"".join(array.tobytes() for array in arrays))
+    np.arange(20_480, dtype="<u2").tofile("m.bin")
+    source = {"path": "m.bin", "load": {"documents": True}}
+    assert samples({**source, "on_demand": True}, lm=CONCAT) == samples(source, lm=CONCAT)

@@ -18,7 +18,7 @@ from lightning_sampling import SamplingError
 from lightning_sampling.sources import engine
 
 from support.data import Numbers, flat, read_all, write_shards
-from support.parts import BYTES, Logged, is_not_seventh, logged, module, noisy, outcome, parts_run
+from support.parts import BYTES, Logged, is_not_seventh, logged, module, outcome, parts_run
 from support.ranks import on_ranks
 from support.training import Recorder, fit
 

@@ -30,7 +30,3 @@ class Chunk(NamedTuple):
     """The position of the first row, if the reader can resume there."""
     texts: Mapping[str, bool] | None = None
     """Whether each column of a CSV file must be text. Only an empty last chunk carries this."""
-
-
-START_OVER = Bookmark(row=-1)
-"""No reader yields this bookmark."""

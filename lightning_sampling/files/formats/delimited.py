@@ -82,7 +82,7 @@ def scan_column_types(file: DataFile, characters: float = math.inf) -> ColumnTyp
     return None if layout is None else _infer_types(file, layout, chunks, characters)[0]
 
 
-def text_columns(file: DataFile, *, prefer_tabs: bool = False) -> dict[str, bool]:
+def text_columns(file: DataFile) -> dict[str, bool]:
     """Return whether each column of a table must be text."""
     types = scan_column_types(file)
     return types.texts() if types else {}

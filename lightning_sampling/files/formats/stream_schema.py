@@ -60,6 +60,18 @@ class ColumnPromotion:
             name: _promote(row.get(name), template) for name, template in self._templates.items()
         }
 
+    def follow(self, promoted_row: dict[str, Any], mapped_row: dict[str, Any]) -> None:
+        """Apply to what `map` returns from now on, given what it made of one promoted row.
+
+        A column that `map` passed on keeps its type, and any other in which it gave a float is one
+        of floats.
+        """
+        self._templates = {
+            name: float if type(value) is float else self._templates[name]
+            for name, value in mapped_row.items()
+            if type(value) is float or (name in self._templates and value is promoted_row[name])
+        }
+
 
 def _find_promoted_columns(schema: pa.Schema) -> dict[str, Any]:
     """Return a template for each column whose type changes some of its values."""
