@@ -8,7 +8,7 @@ from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 from lightning.pytorch import seed_everything
 
-from lightning_sampling.cli.command import CONF
+from lightning_sampling.command import CONF
 
 SEEDS = 0, 1, 2
 MIXINGS = {"fixed": ["~trainer.callbacks"], "adaptive": []}

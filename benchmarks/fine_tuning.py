@@ -13,8 +13,8 @@ from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 from lightning.pytorch import Callback
 
-from lightning_sampling.cli.command import CONF
-from lightning_sampling.lm.pieces import IGNORED
+from lightning_sampling.command import CONF
+from lightning_sampling.lm.sample import IGNORE_INDEX
 
 UNPACKED = "experiment=sft", "data.lm.packing=none", "data.batch_size=8"
 BATCHINGS = {
@@ -32,7 +32,7 @@ class Meter(Callback):
 
     def on_train_batch_end(self, *arguments: Any, **_: Any) -> None:
         batch, self.seconds = arguments[3], time.perf_counter() - self.start
-        self.trained += int((batch.labels != IGNORED).sum())
+        self.trained += int((batch.labels != IGNORE_INDEX).sum())
         self.real += int((batch.origin_index >= 0).sum())
         self.padded += batch.input_ids.numel()
 

@@ -18,8 +18,8 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from lightning_sampling import SamplingDataModule
-from lightning_sampling.checkpoint.board import Board
-from lightning_sampling.checkpoint.position import Progress
+from lightning_sampling.state.position import Progress
+from lightning_sampling.state.shared_lanes import SharedLanes
 
 LAYOUTS = (8, 32), (64, 32), (1024, 8), (256, 128)
 STEP_SECONDS, STEPS, SAVES = 0.005, 300, 9
@@ -54,7 +54,7 @@ def timed(owner: type, name: str, seconds: list[float], clock: Callable[[], floa
 def counting(folder: Path) -> None:
     for ranks, batch_size in LAYOUTS:
         loader, seconds = module(folder, batch_size).train_dataloader(0, ranks), list[float]()
-        with timed(Progress, "caught_up", seconds, time.process_time):
+        with timed(Progress, "advance_lanes", seconds, time.process_time):
             steps = sum(1 for _ in islice(loader, 512))
         print(
             f"Counting, {ranks} ranks of {batch_size}: {sum(seconds) / steps * 1e3:.2f} ms a step"
@@ -74,7 +74,7 @@ def on_rank(rank: int, folder: Path, store_port: int) -> None:
     )
     loader = module(folder, 32).train_dataloader()
     batches, posts, saves, states = iter(loader), list[float](), [], []
-    with timed(Board, "post", posts, time.perf_counter):
+    with timed(SharedLanes, "post", posts, time.perf_counter):
         for number in range(SAVES):
             for _ in islice(batches, STEPS + 11 * number):
                 time.sleep(STEP_SECONDS)

@@ -7,8 +7,8 @@ from lightning_sampling.integrations.step_mean import StepMean
 from lightning_sampling.lm.batch import LanguageModelBatch
 from lightning_sampling.lm.models import check_packing
 from lightning_sampling.lm.sample import LanguageModelSample
-from lightning_sampling.loading.origin import Origin
-from lightning_sampling.loading.pad_collate import PadCollate
+from lightning_sampling.loader.origin import Origin
+from lightning_sampling.loader.pad_collate import PadCollate
 from lightning_sampling.report.metric import SourceMean
 from lightning_sampling.report.preview import Preview
 

@@ -10,39 +10,39 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from lightning_sampling.checkpoint.agreement import agreed
-from lightning_sampling.checkpoint.position import Position
-from lightning_sampling.checkpoint.ranks import join_store
-from lightning_sampling.checkpoint.resuming import resumed
-from lightning_sampling.checkpoint.run_state import (
+from lightning_sampling.config.module import Config
+from lightning_sampling.config.options import Options
+from lightning_sampling.config.schedule import read_weights
+from lightning_sampling.errors import SamplingError, warn
+from lightning_sampling.loader.loader import SamplingLoader
+from lightning_sampling.loader.lookup import FoundBatch, Lookup
+from lightning_sampling.loader.origin import LatestOrigin, Origin, join_origins, origin_of
+from lightning_sampling.loader.reader import BatchReader
+from lightning_sampling.loader.samplers import StepSampler, TrainingSampler
+from lightning_sampling.mixture.changes import check_step_stages, shares_at, to_sample_weights
+from lightning_sampling.mixture.columns import BatchColumns
+from lightning_sampling.mixture.mixture import MOST_WARNINGS, Mixture
+from lightning_sampling.mixture.plans import EvaluationPlan, TrainingPlan
+from lightning_sampling.order.integers import make_key
+from lightning_sampling.order.layout import Buckets, Layout
+from lightning_sampling.report.excerpts import list_step_rows
+from lightning_sampling.report.preview import Preview, make_preview
+from lightning_sampling.report.samples import ShownSamples, show_samples
+from lightning_sampling.sources.bad_rows import BadRowLog
+from lightning_sampling.sources.source import Source
+from lightning_sampling.state.agreement import agree_on_change
+from lightning_sampling.state.format import StateCodec, check_format
+from lightning_sampling.state.position import Position
+from lightning_sampling.state.ranks import join_store
+from lightning_sampling.state.restore import restore_position
+from lightning_sampling.state.run_state import (
     LoopRun,
     Pending,
     PicklableWeakSet,
     RunState,
     TrainerRun,
 )
-from lightning_sampling.checkpoint.state import StateCodec, check_format
-from lightning_sampling.checkpoint.steering import Steering, begun
-from lightning_sampling.config.module import Config
-from lightning_sampling.config.options import Options
-from lightning_sampling.config.schedule import read_weights
-from lightning_sampling.errors import SamplingError, warn
-from lightning_sampling.loading.loader import SamplingLoader
-from lightning_sampling.loading.lookup import Found, Lookup
-from lightning_sampling.loading.origin import LatestOrigin, Origin, join_origins, origin_of
-from lightning_sampling.loading.reader import BatchReader
-from lightning_sampling.loading.samplers import StepSampler, TrainingSampler
-from lightning_sampling.mixture.changes import check_step_stages, in_samples, shares_at
-from lightning_sampling.mixture.columns import Columns
-from lightning_sampling.mixture.mixture import MOST_WARNINGS, Mixture
-from lightning_sampling.mixture.plans import EvaluationPlan, TrainingPlan
-from lightning_sampling.plan.integers import make_key
-from lightning_sampling.plan.layout import Buckets, Layout
-from lightning_sampling.report.excerpts import step_rows
-from lightning_sampling.report.preview import Preview, make_preview
-from lightning_sampling.report.samples import ShownSamples, show_samples
-from lightning_sampling.sources.bad_rows import BadRowLog
-from lightning_sampling.sources.source import Source
+from lightning_sampling.state.steering import Steering, describe_stage
 from lightning_sampling.streams.source import streams_among
 
 # A bucketing window of a few hundred batches leaves about 1% padding, and has enough steps to
@@ -102,8 +102,8 @@ class Data:
         return TrainingPlan(self.mixture)
 
     @cached_property
-    def _columns(self) -> Columns:
-        return Columns(self.mixture)
+    def _columns(self) -> BatchColumns:
+        return BatchColumns(self.mixture)
 
     def prepare(self) -> Mixture:
         """Open the sources, which downloads them and fills the cache."""
@@ -151,7 +151,9 @@ class Data:
                 summary[f"sources.{name}'s digest of excluded rows"] = f"{make_key(rows):x}"
             if self.config.bucketing:
                 summary["digests of lengths"] = self.mixture.digests_of_lengths
-            summary["stages from a step"] = [begun(stage) for stage in self.config.step_stages]
+            summary["stages from a step"] = [
+                describe_stage(stage) for stage in self.config.step_stages
+            ]
             summary["skip"] = [(skip.at_step, skip.steps) for skip in self.config.skip]
             summary["weights"] = dict(self.pending.weights)
         for role in ("val", "test", "predict"):
@@ -218,7 +220,7 @@ class Data:
         self.adopt_seed(state)
         if steering.plan.mixture is not self.mixture:
             steering = replace(steering, plan=self.plan, probe=self.codec.probe)
-        return LoopRun(steering, self.codec, resumed(state, self.codec, steering))
+        return LoopRun(steering, self.codec, restore_position(state, self.codec, steering))
 
     def present(self, layout: Layout) -> Position:
         """Return the position of the next batch that the module would train on."""
@@ -250,13 +252,13 @@ class Data:
             updates = [run.prepare_reweight(weights) for run in runs]
             if not runs:
                 # Weights that the next `fit` would refuse must be refused now.
-                Steering(self.plan, layout).reweighted(present, weights, "weights", False)
+                Steering(self.plan, layout).reweight(present, weights, "weights", False)
             shown = {name: float(weights[name]) for name in sorted(weights)}
             description = f"{shown} at epoch {present.cursor.epoch}, batch {present.batch:,}"
             return (weights, updates), description
 
         # Within two optimizer steps, all ranks have been through a collective of the model's.
-        weights, updates = agreed(prepare, 2 * present.timeline.rate[0] + 1)
+        weights, updates = agree_on_change(prepare, 2 * present.timeline.rate[0] + 1)
         for apply in updates:
             apply()
         if not is_training:
@@ -289,13 +291,16 @@ class Data:
     def _decode(self, state: Mapping[str, Any], layout: Layout) -> Position:
         if self._decoded is None or self._decoded[0] is not state:
             saved_layout = self.layout(replace(layout, **state["layout"]))
-            self._decoded = state, resumed(state, self.codec, Steering(self.plan, saved_layout))
+            self._decoded = (
+                state,
+                restore_position(state, self.codec, Steering(self.plan, saved_layout)),
+            )
         return self._decoded[1]
 
     def _check_weights(self, weights: Mapping[str, Any], where: str) -> None:
         """Raise if the sources that these weights turn on cannot share a batch with the others."""
-        by_name = in_samples(self.mixture, weights, where)
-        self._columns.check_joining(filter(by_name.get, by_name), where)
+        by_name = to_sample_weights(self.mixture, weights, where)
+        self._columns.check_added_sources(filter(by_name.get, by_name), where)
 
     # Loaders
 
@@ -315,7 +320,9 @@ class Data:
         if not buckets or size <= buckets.window:
             len(sampler)  # Raises if the epoch has no batch.
         if sampler.rank == 0:
-            for message in islice(sampler.plan.starved(sampler.layout).values(), MOST_WARNINGS):
+            for message in islice(
+                sampler.plan.warnings_of_untrained_sources(sampler.layout).values(), MOST_WARNINGS
+            ):
                 warn(message)
         return self._make_loader(sampler, factory)
 
@@ -365,16 +372,16 @@ class Data:
         # Under `overfit_batches`, a run has a plan of its own.
         return Lookup(self.run.plan if self.run else self.plan, position)
 
-    def origin_of(self, position: Position, batches: list[Found]) -> Origin:
+    def origin_of(self, position: Position, batches: list[FoundBatch]) -> Origin:
         """Return the joined origin of some global batches of the run that stands at a position."""
         lookup = self.lookup(position)
         return join_origins(
             [origin_of(task, {}, sources) for task, sources in map(lookup.task, batches)]
         )
 
-    def rows_of(self, position: Position, batch: Found) -> list[dict[str, Any]]:
+    def rows_of(self, position: Position, batch: FoundBatch) -> list[dict[str, Any]]:
         """Return the rows of a global batch with excerpts, as the preview command shows them."""
-        return step_rows(self.lookup(position), batch, self.mixture)
+        return list_step_rows(self.lookup(position), batch, self.mixture)
 
     def preview(
         self, layout: Layout, epoch: int, position: Position, max_changes: int = 500

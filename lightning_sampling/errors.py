@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from lightning_sampling.redaction import scrubbed
+from lightning_sampling.redaction import redact
 
 _BIDI_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 _LONGEST_SECRET = 4096
@@ -26,16 +26,16 @@ class SamplingError(ValueError):
     """Whether `max_bad_rows` may skip the row that the error names."""
 
     def __init__(self, message: str) -> None:
-        super().__init__("\n".join(printable(line) for line in scrubbed(message).split("\n")))
+        super().__init__("\n".join(escape_controls(line) for line in redact(message).split("\n")))
 
 
 def warn(message: str) -> None:
     """Give a warning, or record it if `collect_warnings` is active."""
     collected = _collected_warnings.get()
     if collected is None:
-        warnings.warn(printable(scrubbed(message)), stacklevel=3)
+        warnings.warn(escape_controls(redact(message)), stacklevel=3)
     else:
-        collected.append(scrubbed(message))
+        collected.append(redact(message))
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def collect_warnings() -> Iterator[list[str]]:
         _collected_warnings.reset(token)
 
 
-def printable(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spell out control characters, so that users' text cannot steer a terminal."""
     return "".join(
         repr(char)[1:-1]
@@ -59,17 +59,17 @@ def printable(text: str) -> str:
     )
 
 
-def brief(value: object, width: int = 80) -> str:
+def short_repr(value: object, width: int = 80) -> str:
     """Return a value's repr without secrets, cut to `width` characters."""
     # Secrets are removed first, since the cut could part one from the name that marks it.
-    text = scrubbed(repr(value)[: width + _LONGEST_SECRET])
+    text = redact(repr(value)[: width + _LONGEST_SECRET])
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
-def listing(names: Iterable[object], most: int = 12) -> str:
+def join_names(names: Iterable[object], most: int = 12) -> str:
     """Join the first `most` names with commas, and count the others.
 
-    >>> listing("abcde", most=2)
+    >>> join_names("abcde", most=2)
     'a, b and 3 more'
     """
     items = [str(name) for name in names]
@@ -77,24 +77,24 @@ def listing(names: Iterable[object], most: int = 12) -> str:
     return ", ".join(items[:most]) + rest if items else "none"
 
 
-def suggestion(word: object, known: Iterable[str]) -> str:
+def suggest(word: object, known: Iterable[str]) -> str:
     """Return a sentence that offers the closest known word, or else lists the known words."""
     known = list(known)
     close = difflib.get_close_matches(str(word), known, n=1)
-    return f"Did you mean {close[0]}?" if close else f"Choose from: {listing(known, 30)}."
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {join_names(known, 30)}."
 
 
-def cause(error: BaseException) -> str:
+def describe_cause(error: BaseException) -> str:
     """Return an error's class and message without secrets, to quote in another message."""
-    return scrubbed(f"{type(error).__name__}: {error}")
+    return redact(f"{type(error).__name__}: {error}")
 
 
-def harmless(error: BaseException) -> BaseException:
+def safe_cause(error: BaseException) -> BaseException:
     """Return the error to raise from: this one, or a redacted traceback if it shows a secret."""
     link: traceback.TracebackException | None = traceback.TracebackException.from_exception(error)
     while link:
         message = "".join(link.format_exception_only())
-        if scrubbed(message) != message:
-            return Exception("\n" + scrubbed("".join(traceback.format_exception(error))))
+        if redact(message) != message:
+            return Exception("\n" + redact("".join(traceback.format_exception(error))))
         link = link.__cause__ or link.__context__
     return error

@@ -4,12 +4,12 @@ import time
 
 from omegaconf import DictConfig
 
-from lightning_sampling.cli.command import command, seed_and_create_data
-from lightning_sampling.errors import printable
+from lightning_sampling.cache.entries import cache_root
+from lightning_sampling.cache.shards import PreparationStep
+from lightning_sampling.command import command, seed_and_create_data
+from lightning_sampling.errors import escape_controls
 from lightning_sampling.integrations.datamodule import core_of
-from lightning_sampling.mixture.opening import Opened
-from lightning_sampling.storage.cache import cache_root
-from lightning_sampling.storage.parts import Work
+from lightning_sampling.mixture.opening import OpenSource
 
 
 @command("prepare")
@@ -19,28 +19,28 @@ def main(config: DictConfig) -> None:
     data.prepare_data()
     mixture = core_of(data).mixture
     lines = [
-        (work.where.removeprefix("sources."), work.doing, _describe_work(work))
+        (work.where.removeprefix("sources."), work.name, _describe_work(work))
         for work in mixture.work
     ]
     lines += [(name, "samples", _describe_sizes(opened)) for name, opened in mixture.opened.items()]
     lines.sort(key=lambda line: line[0])
     widths = [max(len(line[column]) for line in lines) for column in (0, 1)]
     for name, doing, result in lines:
-        print(printable(f"{name:{widths[0]}}  {doing:{widths[1]}}  {result}"))
-    parts = _count_parts(sum(work.ran for work in mixture.work))
+        print(escape_controls(f"{name:{widths[0]}}  {doing:{widths[1]}}  {result}"))
+    shards = _count_shards(sum(work.ran for work in mixture.work))
     seconds = time.monotonic() - started
-    print(printable(f"Ran {parts} in {seconds:,.1f} s. The cache is {cache_root()}."))
+    print(escape_controls(f"Ran {shards} in {seconds:,.1f} s. The cache is {cache_root()}."))
 
 
-def _describe_work(work: Work) -> str:
+def _describe_work(work: PreparationStep) -> str:
     """Say how much of one preparation step had to run, and how much was in the cache."""
     if not work.ran:
         return "cached"
-    text = f"{_count_parts(work.ran)} in {work.seconds:,.1f} s"
+    text = f"{_count_shards(work.ran)} in {work.seconds:,.1f} s"
     return f"{text}, {work.found:,} cached" if work.found else text
 
 
-def _describe_sizes(opened: Opened) -> str:
+def _describe_sizes(opened: OpenSource) -> str:
     """List a source's number of samples for each role, as in `train 8, val 2`."""
     sizes = []
     for role in ("train", "val", "test", "predict"):
@@ -50,8 +50,8 @@ def _describe_sizes(opened: Opened) -> str:
     return ", ".join(sizes) or "none"
 
 
-def _count_parts(count: int) -> str:
-    return "1 part" if count == 1 else f"{count:,} parts"
+def _count_shards(count: int) -> str:
+    return "1 shard" if count == 1 else f"{count:,} shards"
 
 
 if __name__ == "__main__":

@@ -13,16 +13,16 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_sampling.checkpoint.position import Position
-from lightning_sampling.checkpoint.state import find_state
-from lightning_sampling.cli.command import command, seed_and_create_data
+from lightning_sampling.command import command, seed_and_create_data
 from lightning_sampling.config.options import Options
-from lightning_sampling.errors import SamplingError, cause
+from lightning_sampling.errors import SamplingError, describe_cause
 from lightning_sampling.integrations.datamodule import core_of
-from lightning_sampling.loading.lookup import Found, Lookup
-from lightning_sampling.plan.layout import Layout
-from lightning_sampling.report.excerpts import rows_as_html, rows_as_text
+from lightning_sampling.loader.lookup import FoundBatch, Lookup
+from lightning_sampling.order.layout import Layout
+from lightning_sampling.report.excerpts import format_rows_html, format_rows_text
 from lightning_sampling.report.preview import Preview
+from lightning_sampling.state.format import find_state
+from lightning_sampling.state.position import Position
 
 _KEYS = ("epoch", "world_size", "step", "global_step", "show", "format", "plot", "ckpt_path")
 
@@ -103,12 +103,12 @@ def _set_up_run(data: Any, config: DictConfig, selection: _Selection) -> tuple[L
         data.load_state_dict(state)
         return layout, core.present(layout)
     accumulation = OmegaConf.select(config, "trainer.accumulate_grad_batches", default=1)
-    return layout, core.present(layout).paced(0, (accumulation, 1))
+    return layout, core.present(layout).with_step_rate(0, (accumulation, 1))
 
 
 def _select_batches(
     lookup: Lookup, layout: Layout, position: Position, selection: _Selection
-) -> list[Found]:
+) -> list[FoundBatch]:
     """Return the selected batches, or an empty list if a whole epoch is selected."""
     if selection.global_step is not None:
         return lookup.step(layout, selection.global_step)
@@ -123,7 +123,7 @@ def _select_batches(
 
 
 def _render_step(
-    batches: list[Found], rows: list[dict[str, Any]], global_step: int | None
+    batches: list[FoundBatch], rows: list[dict[str, Any]], global_step: int | None
 ) -> _Output:
     epoch, layout = batches[0].cursor.epoch, batches[0].layout
     first, last = batches[0].batch_idx, batches[-1].batch_idx
@@ -136,7 +136,7 @@ def _render_step(
     if global_step is not None:
         title = f"Global step {global_step}. {title}"
         values = {"global_step": global_step, **values}
-    return rows_as_text(title, rows), rows_as_html(title, rows), values
+    return format_rows_text(title, rows), format_rows_html(title, rows), values
 
 
 def _save_plot(preview: Preview, options: Options) -> None:
@@ -147,7 +147,9 @@ def _save_plot(preview: Preview, options: Options) -> None:
     try:
         figure.savefig(path, dpi=130)
     except (OSError, ValueError) as error:
-        options.fail("plot", f"cannot be written ({cause(error)}). Name a file such as mix.png.")
+        options.fail(
+            "plot", f"cannot be written ({describe_cause(error)}). Name a file such as mix.png."
+        )
 
 
 def _count_ranks(config: DictConfig) -> int:
@@ -171,7 +173,8 @@ def _read_state(path: Path) -> Mapping[str, Any]:
         state = find_state(torch.load(file, map_location="cpu", weights_only=True, mmap=True))
     except Exception as error:
         raise SamplingError(
-            f"ckpt_path: {path} cannot be read ({cause(error)}). Name a Trainer's checkpoint."
+            f"ckpt_path: {path} cannot be read ({describe_cause(error)}). Name a Trainer's "
+            "checkpoint."
         ) from error
     if state is None:
         raise SamplingError(f"ckpt_path: {path} has no data state. Give epoch and step instead.")

@@ -1,8 +1,8 @@
 """Take passwords, tokens and signatures out of text.
 
->>> scrubbed("sftp://me:pw@host/a.csv and https://host/b.csv?id=3&sig=x, with {'token': 'abc'}")
+>>> redact("sftp://me:pw@host/a.csv and https://host/b.csv?id=3&sig=x, with {'token': 'abc'}")
 "sftp://host/a.csv and https://host/b.csv, with {'token': <hidden>}"
->>> unsigned("https://me:pw@host/b.csv?id=3&sig=x")
+>>> strip_url_credentials("https://me:pw@host/b.csv?id=3&sig=x")
 'https://host/b.csv?id=3'
 """
 
@@ -59,7 +59,7 @@ def is_secret(name: object) -> bool:
     return bool(re.fullmatch(_NAME, str(name), re.I))
 
 
-def note_secrets(config: Any, is_passed_on: bool = False) -> None:
+def register_secrets(config: Any, is_passed_on: bool = False) -> None:
     """Remember the secrets that a config hands to other libraries, whose errors may quote them.
 
     Args:
@@ -68,7 +68,7 @@ def note_secrets(config: Any, is_passed_on: bool = False) -> None:
     if not isinstance(config, dict):
         return
     for name, value in config.items():
-        note_secrets(value, is_passed_on or name in ("load", "storage_options"))
+        register_secrets(value, is_passed_on or name in ("load", "storage_options"))
         if not (isinstance(value, str) and (is_passed_on or "_target_" in config)):
             continue
         # These are no secrets: a function's `text_key`, which names a column, a tokenizer's token
@@ -80,23 +80,23 @@ def note_secrets(config: Any, is_passed_on: bool = False) -> None:
             _known_secrets.update(text for text in texts if len(text) >= _MIN_SECRET_LENGTH)
 
 
-def scrubbed(text: str) -> str:
+def redact(text: str) -> str:
     """Remove all that may be secret, which includes every URL's query. Use this for messages."""
-    text = _HUB_TOKEN.sub(HIDDEN, _hide_known_secrets(shown(text)))
+    text = _HUB_TOKEN.sub(HIDDEN, _hide_known_secrets(strip_logins_and_queries(text)))
     return _NAMED_VALUE.sub(rf"\1{HIDDEN}", text)
 
 
-def without_secrets(text: str) -> str:
+def redact_known_secrets(text: str) -> str:
     """Remove only what is known to be secret. Use this for a config that will be read again."""
-    return _hide_known_secrets(unsigned(text))
+    return _hide_known_secrets(strip_url_credentials(text))
 
 
-def shown(text: str) -> str:
+def strip_logins_and_queries(text: str) -> str:
     """Remove the login and the query from every URL in a text."""
     return _QUERY.sub(r"\1", _LOGIN.sub(r"\1\2", text))
 
 
-def unsigned(text: str) -> str:
+def strip_url_credentials(text: str) -> str:
     """Remove the login, and the query parameters that only grant access, from every URL."""
 
     def remove_signature(url: re.Match[str]) -> str:

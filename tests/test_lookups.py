@@ -11,13 +11,19 @@ from itertools import islice
 import pytest
 
 from lightning_sampling import SamplingDataModule, SamplingError
-from lightning_sampling.plan.log import pack, unpack
+from lightning_sampling.order.log import pack, unpack
 
 from support.data import flat
 from support.mixtures import parent_of
 from support.resumes import BAD_EVERY, draw_chain, entries_of, fails_if, play
 
 SEEDS = range(*map(int, os.environ.get("LOOKUP_SEEDS", "30").split(":")))
+
+NEED_THEIR_SOURCE = {
+    *("filter", "map", "on_demand", "split"),
+    *("hold_out_by", "stratify_by", "folds", "partition_by"),
+}
+"""The options under which a source's rows cannot be named once it has changed or gone."""
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -57,16 +63,13 @@ def may_refuse(step, config):
             return True
     if case.packing and any(then.options[k] != config.options[k] for k in ("seed", "shuffle")):
         return True
-    needs_rows = {"filter", "on_demand", "split", "hold_out_by", "stratify_by", "partition_by"}
-    return any(
-        case.packing or then.sources[name].keys() & (needs_rows | {"folds"})
-        for name in drawn
-        if differs(name, ["limit", "shuffle_blocks"])
-        or (
-            "on_demand" in then.sources[name]
-            and then.options["shuffle"] != config.options["shuffle"]
-        )
-    )
+    is_reordered = then.options["shuffle"] != config.options["shuffle"]
+    for name in drawn:
+        options = then.sources[name]
+        if (is_reordered and "on_demand" in options) or differs(name, ["limit", "shuffle_blocks"]):
+            if case.packing or options.keys() & NEED_THEIR_SOURCE:
+                return True
+    return False
 
 
 def check_lookups(data, steps, config):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from lightning_sampling import SamplingDataModule
-from lightning_sampling.storage import stored
+from lightning_sampling.cache import stored
 
 from support.data import write_jsonl, write_shards
 

@@ -11,9 +11,9 @@ from omegaconf import OmegaConf
 
 from lightning_sampling import SamplingDataModule, SamplingError, redaction, train
 from lightning_sampling.config.source import read_source
-from lightning_sampling.errors import brief, harmless, warn
+from lightning_sampling.errors import safe_cause, short_repr, warn
 from lightning_sampling.files import remote
-from lightning_sampling.files.data_file import DataFile, shown
+from lightning_sampling.files.data_file import DataFile, redact_path
 
 from support.data import ids, read_all, write_jsonl, write_shards
 from support.hub import serve_hub
@@ -64,7 +64,7 @@ def test_a_message_hides(text):
     with pytest.warns() as warned:
         warn(text)
     assert SECRET not in f"{SamplingError(text)} {warned[0].message}"
-    assert not any(SECRET[:3] in brief(text, width) for width in range(9, 70))
+    assert not any(SECRET[:3] in short_repr(text, width) for width in range(9, 70))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_message_hides(text):
     ],
 )
 def test_a_message_keeps(text):
-    assert str(SamplingError(text)) == shown(text) == text
+    assert str(SamplingError(text)) == redact_path(text) == text
 
 
 @pytest.mark.parametrize(
@@ -158,8 +158,10 @@ def test_an_error_from_other_code(source, caplog, monkeypatch):
 def test_a_cause_is_replaced_only_if_it_holds_a_secret():
     plain, outer = KeyError("id"), RuntimeError("it failed")
     outer.__context__ = OSError(2, "gone", f"https://host/a?odd={SECRET}")
-    assert harmless(plain) is plain
-    assert "it failed" in (text := str(harmless(outer))) and "host/a" in text and SECRET not in text
+    assert safe_cause(plain) is plain
+    assert (
+        "it failed" in (text := str(safe_cause(outer))) and "host/a" in text and SECRET not in text
+    )
 
 
 def test_a_functions_column_is_no_secret():

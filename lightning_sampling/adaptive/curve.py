@@ -2,7 +2,7 @@
 
 >>> curve = []
 >>> for n in range(100, 1000, 100):
-...     curve = extended(curve, Span(n - 50, n + 50, loss=2 + 30 * n**-0.5, weight=1))
+...     curve = extend_curve(curve, Span(n - 50, n + 50, loss=2 + 30 * n**-0.5, weight=1))
 >>> [round(number, 6) for number in fit(curve)]
 [2.0, 30.0, 0.5]
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-FEWEST_SPANS = 5
+MIN_SPANS = 5
 """The number of spans that a fit needs. With three parameters it would match almost any fewer."""
 
 _MAX_SPANS = 128
@@ -44,7 +44,7 @@ class PowerLaw(NamedTuple):
         return max(self.exponent * self.scale * float(samples ** (-self.exponent - 1)), 0.0)
 
 
-def extended(curve: Sequence[Span], span: Span) -> list[Span]:
+def extend_curve(curve: Sequence[Span], span: Span) -> list[Span]:
     """Return a curve with one more span at its end.
 
     A curve that grows too long merges the two neighbours that are closest on a log scale, since a

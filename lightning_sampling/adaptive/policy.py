@@ -1,7 +1,7 @@
 """Move weight to the sources whose loss falls fastest.
 
 >>> weights, shares = {"noise": 1.0, "prose": 1.0}, {"noise": 0.5, "prose": 0.5}
->>> policy = Policy({}).after(weights, shares, falls={"noise": 0.0, "prose": 1e-4}, steps=100)
+>>> policy = Policy({}).update(weights, shares, falls={"noise": 0.0, "prose": 1e-4}, steps=100)
 >>> {name: round(weight, 2) for name, weight in policy.weights.items()}
 {'noise': 0.9, 'prose': 1.1}
 """
@@ -26,7 +26,7 @@ _RECENT_SHARE_DECAY = 0.9
 """The decay of the moving average of the shares, for each optimizer step."""
 
 
-class Account(NamedTuple):
+class SourceWeights(NamedTuple):
     """What the policy remembers about one source.
 
     Weights keep the user's scale, so that a weight which the user sets later means what it says.
@@ -42,21 +42,21 @@ class Account(NamedTuple):
     """A moving average of the share that the source really had."""
 
     @classmethod
-    def start(cls, weight: float, share: float) -> "Account":
+    def start(cls, weight: float, share: float) -> "SourceWeights":
         return cls(weight, weight, weight, share)
 
 
 class Policy(NamedTuple):
     """The state of the policy, by source name. An update returns a new one."""
 
-    accounts: Mapping[str, Account]
+    accounts: Mapping[str, SourceWeights]
     updates: int = 0
 
     @property
     def weights(self) -> dict[str, float]:
         return {name: account.weight for name, account in self.accounts.items()}
 
-    def after(
+    def update(
         self,
         weights: Mapping[str, float],
         shares: Mapping[str, float],
@@ -81,7 +81,9 @@ class Policy(NamedTuple):
         # After a change the mean is counted afresh, or late in a run it would hardly move again.
         is_unchanged = len(kept) == len(names) == len(self.accounts)
         updates = self.updates + 1 if is_unchanged else 1
-        accounts = [kept.get(name) or Account.start(weights[name], shares[name]) for name in names]
+        accounts = [
+            kept.get(name) or SourceWeights.start(weights[name], shares[name]) for name in names
+        ]
         given, _, mean, recent = np.array(accounts).T
         total, prior, mean = given.sum(), _normalize(given), _normalize(mean)
         recent += (1 - _RECENT_SHARE_DECAY**steps) * ([shares[name] for name in names] - recent)
@@ -97,7 +99,7 @@ class Policy(NamedTuple):
         new_shares = _TARGET_WEIGHT * target + (1 - _TARGET_WEIGHT) * mean
         mean += (target - mean) / (updates + 1)
         rows = np.stack([given, total * new_shares, total * mean, recent], 1).tolist()
-        return Policy(dict(zip(names, map(Account._make, rows), strict=True)), updates)
+        return Policy(dict(zip(names, map(SourceWeights._make, rows), strict=True)), updates)
 
 
 def _normalize(numbers: NDArray[np.float64]) -> NDArray[np.float64]:

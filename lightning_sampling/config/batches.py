@@ -6,9 +6,9 @@ from fractions import Fraction
 from typing import Any
 
 from lightning_sampling.config.lm import LanguageModelConfig
-from lightning_sampling.config.options import Options, names_of, option
+from lightning_sampling.config.options import Options, option, option_names
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, brief
+from lightning_sampling.errors import SamplingError, short_repr
 
 _HINTS = dict.fromkeys(("max_tokens", "max_duration", "max_frames"), "Use max_total.")
 """What to tell a user who writes the name that another library has for an option."""
@@ -44,7 +44,7 @@ def read_bucketing(module: Options, key: str) -> BucketingConfig | None:
     """Read `bucketing`, which is a mapping of options, or true for the defaults."""
     if isinstance(given := module.get(key), bool):
         return BucketingConfig(by=None, max_total=None, window=None) if given else None
-    return Options(given, key, names_of(BucketingConfig), _HINTS).read(BucketingConfig)
+    return Options(given, key, option_names(BucketingConfig), _HINTS).read(BucketingConfig)
 
 
 def check_batches(
@@ -76,7 +76,7 @@ def check_batches(
         if problem := _find_conflict(source, batching, bucketing):
             key, reason = problem
             value = getattr(source, key)
-            shown = brief(float(value) if isinstance(value, Fraction) else value)
+            shown = short_repr(float(value) if isinstance(value, Fraction) else value)
             raise SamplingError(f"{source.where}.{key}: {shown} {reason}")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from lightning_sampling.config.options import is_target
-from lightning_sampling.errors import SamplingError, brief, suggestion
+from lightning_sampling.errors import SamplingError, short_repr, suggest
 
 _MOST_ARRAYS_IN_TUPLE = 4
 """The longest tuple that may be meant as columns: features, labels, weights and groups."""
@@ -74,7 +74,7 @@ def column_hints(source: Mapping[Any, Any], options: list[str]) -> dict[str, str
     if "path" in source or "dataset" in source or not has_columns(source):
         return {}
     return {
-        key: f"{suggestion(key, options)} If it is a column, put the columns under dataset."
+        key: f"{suggest(key, options)} If it is a column, put the columns under dataset."
         for key, value in source.items()
         if is_column(value)
     }
@@ -118,8 +118,8 @@ def check_dataset(dataset: object, where: str) -> None:
     """Raise unless an object can be read as a dataset, more than once and in the same order."""
     if isinstance(dataset, Iterator) and iter(dataset) is dataset:
         raise SamplingError(
-            f"{where}: {brief(dataset)} can be read only once, and training reads it many times. "
-            "Give an object whose __iter__ starts anew."
+            f"{where}: {short_repr(dataset)} can be read only once, and training reads it many "
+            "times. Give an object whose __iter__ starts anew."
         )
     if is_instance_of(dataset, "polars.LazyFrame"):
         raise SamplingError(
@@ -133,7 +133,7 @@ def check_dataset(dataset: object, where: str) -> None:
         or (is_stream(dataset) and not isinstance(dataset, Iterable))
     ):
         raise SamplingError(
-            f"{where}: {brief(dataset)} is not a dataset. Give an object with __len__ and "
+            f"{where}: {short_repr(dataset)} is not a dataset. Give an object with __len__ and "
             "__getitem__, a table, an iterable or a _target_ config; for files or a Hub name, use "
             "path."
         )

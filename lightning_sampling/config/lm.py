@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_sampling.config.options import Options, choice, is_target, names_of, option
+from lightning_sampling.config.options import Options, choice, is_target, option, option_names
 
 _OVERFLOW_RULES = ("split", "truncate", "truncate_left", "truncate_middle", "drop", "error")
 _CHAT_OPTIONS = ("chat_template", "template_args", "stop_token")
@@ -60,7 +60,7 @@ class LanguageModelConfig:
 
 def read_lm(module: Options, key: str) -> LanguageModelConfig:
     """Read the `lm` options under `key` of the module, and check that they go together."""
-    options = Options(module.get(key), key, names_of(LanguageModelConfig), _HINTS)
+    options = Options(module.get(key), key, option_names(LanguageModelConfig), _HINTS)
     if "max_length" not in options:
         options.fail("max_length", "is not a length. Set the tokens per row, such as 2048.")
     lm = options.read(LanguageModelConfig)

@@ -10,7 +10,7 @@ from lightning_sampling.config.batches import BucketingConfig, check_batches, re
 from lightning_sampling.config.datasets import is_stream
 from lightning_sampling.config.executor import GivenExecutor, read_executor
 from lightning_sampling.config.lm import LanguageModelConfig, read_lm
-from lightning_sampling.config.options import Options, choice, names_of, option
+from lightning_sampling.config.options import Options, choice, option, option_names
 from lightning_sampling.config.reading import check_reading
 from lightning_sampling.config.schedule import (
     SkipConfig,
@@ -20,7 +20,7 @@ from lightning_sampling.config.schedule import (
     read_skips,
 )
 from lightning_sampling.config.source import FOREIGN_OPTION_HINTS, SourceConfig, read_source
-from lightning_sampling.errors import SamplingError, brief, listing
+from lightning_sampling.errors import SamplingError, join_names, short_repr
 
 _BYTE_SIZE = re.compile(r"(\d[\d_]*\.?\d*(?:e\+?\d\d?)?) *(?:([KMGT])(i?))?B?", re.I)
 
@@ -108,10 +108,10 @@ class Config(LoaderConfig):
 
 def parse(values: Mapping[str, Any]) -> Config:
     """Check the constructor's arguments and return them as a `Config`. No data is read."""
-    hints = dict.fromkeys(names_of(SourceConfig), "Set it on a source.")
+    hints = dict.fromkeys(option_names(SourceConfig), "Set it on a source.")
     hints |= {key: f"{fix[:-1]} on a source." for key, fix in FOREIGN_OPTION_HINTS.items()}
-    hints |= dict.fromkeys(names_of(LanguageModelConfig), "Put it under lm.")
-    options = Options(values, "", names_of(Config), hints)
+    hints |= dict.fromkeys(option_names(LanguageModelConfig), "Put it under lm.")
+    options = Options(values, "", option_names(Config), hints)
     sources = _read_sources(options)
     stages = read_schedule(options, sources)
     schedule = tuple(stage for stage in stages if stage.from_step is None)
@@ -135,7 +135,7 @@ def parse(values: Mapping[str, Any]) -> Config:
 
 def parse_loader(values: Mapping[str, Any]) -> LoaderConfig:
     """Check and return the options that a user may have changed since the constructor."""
-    options = Options(values, "", names_of(LoaderConfig))
+    options = Options(values, "", option_names(LoaderConfig))
     _check_workers(config := options.read(LoaderConfig), options)
     return config
 
@@ -180,7 +180,7 @@ def _check_source(source: SourceConfig, config: Config) -> None:
         )
     if source.collate_fn is not None and config.batching != "per_source":
         raise SamplingError(
-            f"{source.where}.collate_fn: {brief(source.collate_fn)} cannot collate a batch "
+            f"{source.where}.collate_fn: {short_repr(source.collate_fn)} cannot collate a batch "
             "that mixes sources. Set batching: per_source, or use the module's collate_fn."
         )
     for key in ("shuffle_buffer", "shuffle_blocks"):
@@ -202,7 +202,7 @@ def _check_weights(config: Config, options: Options) -> None:
     if config.temperature and (positive or starts_with_stage):
         options.fail(
             "temperature",
-            f"conflicts with the weights of {listing(positive or config.schedule[0].weights)}. "
+            f"conflicts with the weights of {join_names(positive or config.schedule[0].weights)}. "
             "Use weights or temperature, not both.",
         )
     if config.weigh_by != "samples":
@@ -214,8 +214,8 @@ def _check_weights(config: Config, options: Options) -> None:
             options.fail("weigh_by", "has no weights to apply to. Give each source a weight.")
     if positive and missing:
         raise SamplingError(
-            f"sources.{missing[0]}.weight: is missing. There is a weight on {listing(weighted)} "
-            f"but not on {listing(missing)}. Give every source a weight, or none."
+            f"sources.{missing[0]}.weight: is missing. There is a weight on {join_names(weighted)} "
+            f"but not on {join_names(missing)}. Give every source a weight, or none."
         )
     # Which kind of stage comes first is not known in advance, unless one starts the run.
     first_stages = config.schedule[:1]
@@ -225,6 +225,6 @@ def _check_weights(config: Config, options: Options) -> None:
         named = {s.name for name in stage.weights if (s := parent_source(name, config.sources))}
         if unset := [name for name in missing if name not in named]:
             raise SamplingError(
-                f"{stage.where}.weights: leaves out {listing(unset)}, with no weight to keep. Name "
-                "every source in the first stage, or give every source a weight."
+                f"{stage.where}.weights: leaves out {join_names(unset)}, with no weight to keep. "
+                "Name every source in the first stage, or give every source a weight."
             )

@@ -4,7 +4,7 @@
 >>> @dataclass(frozen=True)
 ... class Loading:
 ...     workers: int = option(Options.whole, 2, least=1)
->>> Options({"workers": None}, "loading", names_of(Loading)).read(Loading)
+>>> Options({"workers": None}, "loading", option_names(Loading)).read(Loading)
 Loading(workers=2)
 """
 
@@ -19,8 +19,8 @@ from typing import Any, NoReturn, TypeVar
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lightning_sampling.errors import SamplingError, brief, harmless, suggestion
-from lightning_sampling.redaction import HIDDEN, is_secret, note_secrets
+from lightning_sampling.errors import SamplingError, safe_cause, short_repr, suggest
+from lightning_sampling.redaction import HIDDEN, is_secret, register_secrets
 
 T = TypeVar("T")
 
@@ -39,12 +39,12 @@ def choice(*choices: str) -> Any:
     return option(Options.choice, choices[0], choices=choices)
 
 
-def names_of(config_class: type) -> list[str]:
+def option_names(config_class: type) -> list[str]:
     """Return the names of the options that a dataclass declares."""
     return [declared.name for declared in fields(config_class) if declared.metadata]
 
 
-def plain(value: Any, path: str) -> Any:
+def to_builtin(value: Any, path: str) -> Any:
     """Turn an OmegaConf container into dicts and lists, and leave anything else alone."""
     if not isinstance(value, DictConfig | ListConfig):
         return value
@@ -52,9 +52,9 @@ def plain(value: Any, path: str) -> Any:
         return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         reason = str(error).splitlines()[0]
-        raise SamplingError(f"{error.full_key or path}: {reason}. Give it a value.") from harmless(
-            error
-        )
+        raise SamplingError(
+            f"{error.full_key or path}: {reason}. Give it a value."
+        ) from safe_cause(error)
 
 
 def is_target(value: object) -> bool:
@@ -72,17 +72,17 @@ class Options:
     def __init__(
         self, values: Any, path: str, known: Iterable[str], hints: Mapping[str, str] | None = None
     ) -> None:
-        values, known = plain(values, path), list(known)
+        values, known = to_builtin(values, path), list(known)
         if not isinstance(values, Mapping):
             raise SamplingError(
-                f"{path}: {brief(values)} is not a mapping. Write key: value pairs."
+                f"{path}: {short_repr(values)} is not a mapping. Write key: value pairs."
             )
         self._prefix = f"{path}." if path else ""
-        self._values = {key: plain(value, self.where(key)) for key, value in values.items()}
-        note_secrets(self._values)
+        self._values = {key: to_builtin(value, self.where(key)) for key, value in values.items()}
+        register_secrets(self._values)
         for key in self._values:
             if key not in known:
-                fix = (hints or {}).get(key) or suggestion(key, known)
+                fix = (hints or {}).get(key) or suggest(key, known)
                 self.fail(key, f"is set on an unknown option. {fix}")
 
     def __contains__(self, key: str) -> bool:
@@ -112,7 +112,9 @@ class Options:
         """Raise an error of the form `path: value problem`, with a secret value hidden."""
         value = self._values.get(key)
         is_hidden = is_secret(key) and not isinstance(value, numbers.Real | None)
-        raise SamplingError(f"{self.where(key)}: {HIDDEN if is_hidden else brief(value)} {problem}")
+        raise SamplingError(
+            f"{self.where(key)}: {HIDDEN if is_hidden else short_repr(value)} {problem}"
+        )
 
     def refuse(self, keys: Iterable[str], reason: str) -> None:
         """Raise if any of these options is set."""
@@ -177,7 +179,7 @@ class Options:
         return value
 
 
-def whole_number(name: str, value: Any, least: int = 0) -> int:
+def check_whole_number(name: str, value: Any, least: int = 0) -> int:
     """Check an argument of a call as an option of that name would be checked."""
     value = value.item() if hasattr(value, "item") else value
     return Options({name: value}, "", [name]).whole(name, least) or least

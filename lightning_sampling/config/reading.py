@@ -14,7 +14,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, brief
+from lightning_sampling.errors import SamplingError, short_repr
 
 if TYPE_CHECKING:
     from lightning_sampling.config.module import Config
@@ -104,7 +104,7 @@ def _any_of(*keys: str, when: Callable[[Any], bool] = lambda value: True) -> Fin
                     value = float(value)
                 elif isinstance(value, tuple):
                     value = list(value)
-                return f"{source.where}.{key}: {brief(value)}"
+                return f"{source.where}.{key}: {short_repr(value)}"
         return None
 
     return find_use

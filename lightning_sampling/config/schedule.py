@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
-from lightning_sampling.config.options import Options, names_of, option
+from lightning_sampling.config.options import Options, option, option_names
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, brief, suggestion
+from lightning_sampling.errors import SamplingError, short_repr, suggest
 
 _STARTS = "from_epoch", "from_sample", "from_step"
 
@@ -41,10 +41,10 @@ def read_schedule(options: Options, sources: Mapping[str, SourceConfig]) -> list
     removed = {name for name, source in options.get("sources").items() if source is None}
     stages, latest = [], dict.fromkeys(_STARTS, -1)
     for where, value in _list_items(options, "schedule", "{from_epoch: 2, weights: {web: 1}}"):
-        stage_options = Options(value, where, names_of(StageConfig))
+        stage_options = Options(value, where, option_names(StageConfig))
         if len(keys := [key for key in _STARTS if key in stage_options]) != 1:
             raise SamplingError(
-                f"{where}: {brief(value)} needs either from_epoch or from_sample or from_step."
+                f"{where}: {short_repr(value)} needs either from_epoch or from_sample or from_step."
             )
         weights = read_weights(stage_options, "weights", sources, removed)
         stage = stage_options.read(StageConfig, where=where, weights=weights)
@@ -71,7 +71,7 @@ def read_weights(
     for name in named:
         if (source := parent_source(name, sources)) is None or source.split is None:
             trained = [other for other, source in sources.items() if source.split]
-            options.fail(key, f"names {name}, no training source. {suggestion(name, trained)}")
+            options.fail(key, f"names {name}, no training source. {suggest(name, trained)}")
     weights = Options(named, options.where(key), named)
     return {name: number for name in named if (number := weights.number(name)) is not None}
 
@@ -93,9 +93,9 @@ def read_skips(options: Options) -> tuple[SkipConfig, ...]:
     """Return the skips in the order of their steps."""
     skips: dict[int, SkipConfig] = {}
     for where, value in _list_items(options, "skip", "{at_step: 500, steps: 20}"):
-        skip_options = Options(value, where, names_of(SkipConfig))
+        skip_options = Options(value, where, option_names(SkipConfig))
         if not ("at_step" in skip_options and "steps" in skip_options):
-            raise SamplingError(f"{where}: {brief(value)} needs both at_step and steps.")
+            raise SamplingError(f"{where}: {short_repr(value)} needs both at_step and steps.")
         skip = skip_options.read(SkipConfig, where=where)
         if skips.setdefault(skip.at_step, skip) is not skip:
             skip_options.fail("at_step", "has a skip already. Make them one, with all the steps.")

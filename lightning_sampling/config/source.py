@@ -14,8 +14,15 @@ from lightning_sampling.config.datasets import (
     is_bare_table,
     is_split_mapping,
 )
-from lightning_sampling.config.options import Options, choice, is_target, names_of, option, plain
-from lightning_sampling.errors import SamplingError, brief
+from lightning_sampling.config.options import (
+    Options,
+    choice,
+    is_target,
+    option,
+    option_names,
+    to_builtin,
+)
+from lightning_sampling.errors import SamplingError, short_repr
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,7 @@ def _is_paths(value: object) -> bool:
 
 def _read_path(options: Options, key: str) -> dict[str, list[str]] | list[str]:
     def paths(value: Any) -> list[str]:
-        value = plain(value, options.where(key))
+        value = to_builtin(value, options.where(key))
         if not _is_paths(value):
             options.fail(key, "is not a path. Give one, a list, or a mapping from split names.")
         return [os.fspath(item) for item in (value if isinstance(value, list | tuple) else [value])]
@@ -85,7 +92,7 @@ def _read_path(options: Options, key: str) -> dict[str, list[str]] | list[str]:
 def _read_dataset(options: Options, key: str) -> Any:
     value, where = options.get(key), options.where(key)
     if is_split_mapping(value):
-        value = {str(split): plain(dataset, where) for split, dataset in value.items()}
+        value = {str(split): to_builtin(dataset, where) for split, dataset in value.items()}
         for split, dataset in value.items():
             if not is_target(dataset):
                 check_dataset(dataset, f"{where}.{split}")
@@ -165,7 +172,9 @@ def _read_exclude(options: Options, key: str) -> tuple[ExcludedRow, ...] | str |
 
     def read_number(row: Any) -> int:
         if isinstance(row, bool) or not isinstance(row, numbers.Integral) or int(row) < 0:
-            options.fail(key, f"holds {brief(row)}. Give whole numbers from 0, as in origin.rows.")
+            options.fail(
+                key, f"holds {short_repr(row)}. Give whole numbers from 0, as in origin.rows."
+            )
         return int(row)
 
     def read_row(row: Any) -> ExcludedRow:
@@ -281,14 +290,14 @@ class SourceConfig:
 def read_source(name: str, value: Any) -> SourceConfig:
     """Check one entry of `sources`: a mapping of options, or a bare path or dataset."""
     where = f"sources.{name}"
-    value = plain(value, where)
+    value = to_builtin(value, where)
     if _is_paths(value):
         value = {"path": value}
     elif not isinstance(value, Mapping) or type(value).__name__.endswith("DatasetDict"):
         value = {"dataset": value}
     elif is_bare_table(value):
         value = {"dataset": value}
-    known = names_of(SourceConfig)
+    known = option_names(SourceConfig)
     options = Options(value, where, known, column_hints(value, known) | FOREIGN_OPTION_HINTS)
     if "path" in options:
         options.refuse(["dataset"], "conflicts with path. Keep one of them.")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_sampling.demo.task import LanguageModelTask
-from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.integrations.datamodule import core_of
 from lightning_sampling.integrations.step_mean import StepMean
 from lightning_sampling.lm.batch import LanguageModelBatch
@@ -72,8 +72,8 @@ class DirectPreference(FineTuning):
         chosen, rejected = batch.pair_log_probs(self(batch))
         if len(chosen) != len(self._data.origin):
             raise SamplingError(
-                f"sources: a batch of {listing(set(self._data.origin.sources))} has rows that are "
-                "not pairs, which DPO needs. Give each row prompt, chosen and rejected."
+                f"sources: a batch of {join_names(set(self._data.origin.sources))} has rows that "
+                "are not pairs, which DPO needs. Give each row prompt, chosen and rejected."
             )
         with torch.no_grad():
             chosen_before, rejected_before = batch.pair_log_probs(

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from lightning_sampling.errors import printable
+from lightning_sampling.errors import escape_controls
 from lightning_sampling.integrations.adaptive_mixing import AdaptiveMixing
 from lightning_sampling.integrations.step_mean import StepMean
 from lightning_sampling.lm.batch import LanguageModelBatch
@@ -95,4 +95,4 @@ class LanguageModelTask(LightningModule):
             self.log_dict(means, sync_dist=True)
             shown = "  ".join(f"{key.partition('/')[2]} {mean:.3f}" for key, mean in means.items())
             if self.trainer.is_global_zero:
-                tqdm.write(printable(f"epoch {self.current_epoch}  {name:<10}  {shown}"))
+                tqdm.write(escape_controls(f"epoch {self.current_epoch}  {name:<10}  {shown}"))

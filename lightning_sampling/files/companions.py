@@ -7,7 +7,7 @@ from dataclasses import replace
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.files.remote import answer_in
+from lightning_sampling.files.remote import find_error_response
 from lightning_sampling.files.remote_listing import list_remote
 from lightning_sampling.files.web import is_web
 
@@ -47,7 +47,7 @@ class Companions:
             return files[0] if files else None
         except SamplingError as error:
             # A signature is for one file, so the server may refuse to say.
-            answer = answer_in(error.__cause__)
+            answer = find_error_response(error.__cause__)
             if "does not exist" in str(error) or (answer and answer.status in (401, 403, 404, 410)):
                 return None
             raise

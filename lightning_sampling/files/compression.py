@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from fsspec.compression import compr
 
-from lightning_sampling.errors import listing
+from lightning_sampling.errors import join_names
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -52,6 +52,6 @@ def decompress(stream: Any, codec: str) -> Any:
         archive = zipfile.ZipFile(stream)
         names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
         if len(names) != 1:
-            raise ArchiveError(f"holds {len(names)} files ({listing(names)}). Unpack it first.")
+            raise ArchiveError(f"holds {len(names)} files ({join_names(names)}). Unpack it first.")
         return archive.open(names[0])
     return compr[codec](stream, mode="rb")

@@ -11,20 +11,26 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from lightning_sampling.cache.entries import cached_value, entry_path
+from lightning_sampling.cache.failures import NO_SHARD, BadRow, Failure, Failures
+from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.jobs import ShardedJob
+from lightning_sampling.cache.shards import Advance, CacheShard, ShardRunner
+from lightning_sampling.cache.stored import (
+    Batch,
+    StoredRows,
+    join_rows,
+    read_batches,
+    write_shard,
+)
 from lightning_sampling.config.load import DelimitedOptions
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import format_of, read_chunks
 from lightning_sampling.files.formats.chunks import Bookmark
-from lightning_sampling.files.formats.columnar import count_parquet, open_parquet
-from lightning_sampling.files.formats.delimited import text_columns
+from lightning_sampling.files.formats.columnar import count_parquet_rows, open_parquet
+from lightning_sampling.files.formats.delimited import find_text_columns
 from lightning_sampling.files.identity import files_identity
-from lightning_sampling.storage.cache import entry, remembered
-from lightning_sampling.storage.failures import NO_PART, BadRow, Failure, Failures
-from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.jobs import ShardedJob
-from lightning_sampling.storage.parts import Advance, Part, Runner
-from lightning_sampling.storage.stored import Batch, StoredRows, batches_of, join_rows, write_part
 
 _ONLY_BAD_ROWS = "blank"
 """A flag for a file that has no good row to hold the places of its bad ones."""
@@ -34,20 +40,20 @@ _SHARD_BYTES = 128 << 20
 
 
 def read_files(
-    files: list[DataFile], runner: Runner | None = None
+    files: list[DataFile], runner: ShardRunner | None = None
 ) -> tuple[StoredRows, list[Failure]]:
     """Return the rows of all files, and those that could not be parsed and must not be used."""
-    where, runner = files[0].where, runner or Runner()
+    where, runner = files[0].where, runner or ShardRunner()
     key = files_identity(files, whole=True, runner=runner)
-    step = runner.work(where, "converting", {f"{where}.load": files[0].load})
-    folder, failures = _ConvertJob(files, key).run(runner, step, entry(where, "joined", key))
-    return StoredRows(folder), [failure._replace(part=NO_PART) for failure in failures]
+    step = runner.add_step(where, "converting", {f"{where}.load": files[0].load})
+    folder, failures = _ConvertJob(files, key).run(runner, step, entry_path(where, "joined", key))
+    return StoredRows(folder), [failure._replace(shard=NO_SHARD) for failure in failures]
 
 
 def count_rows(files: list[DataFile]) -> int:
     """Return the number of rows in Parquet files, which is read from their footers and cached."""
     where, key = files[0].where, files_identity(files)
-    return remembered(where, "count", key, lambda: sum(map(count_parquet, files)))
+    return cached_value(where, "count", key, lambda: sum(map(count_parquet_rows, files)))
 
 
 class _FileRange(NamedTuple):
@@ -68,7 +74,7 @@ class _ConvertJob(ShardedJob[_FileRange]):
         super().__init__(files[0].where, files[0].max_bad_rows)
         self._files, self._key = files, key
 
-    def split(self, runner: Runner) -> list[Part]:
+    def split(self, runner: ShardRunner) -> list[CacheShard]:
         shards = []
         for number, (file, keyed_as) in enumerate(self._share_text_columns(runner)):
             file_key = (
@@ -76,8 +82,10 @@ class _ConvertJob(ShardedJob[_FileRange]):
             )
             for rows in _split_file(file, number):
                 key = fingerprint(file_key, rows.start.row, rows.size) if rows.size else file_key
-                folder = entry(self.where, "files", key)
-                shards.append(Part(folder, partial(self.build_shard, rows), rows.size, number))
+                folder = entry_path(self.where, "files", key)
+                shards.append(
+                    CacheShard(folder, partial(self.build_shard, rows), rows.size, number)
+                )
         return shards
 
     def write(self, given: _FileRange, folder: Path, failures: Failures, advance: Advance) -> None:
@@ -93,7 +101,7 @@ class _ConvertJob(ShardedJob[_FileRange]):
                     continue
                 if self.max_bad_rows and isinstance(rows, list):
                     for position, row in enumerate(rows, row_count):
-                        failures.notes(row, position, given.number)
+                        failures.add_if_bad(row, position, given.number)
                 row_count += len(rows)
                 advance(len(rows))
                 yield rows
@@ -101,7 +109,7 @@ class _ConvertJob(ShardedJob[_FileRange]):
                     return
 
         batches = parsed_batches()
-        write_part(folder, _replace_bad_rows(batches) if self.max_bad_rows else batches)
+        write_shard(folder, _replace_bad_rows(batches) if self.max_bad_rows else batches)
         if not row_count and format_of(file) not in ("parquet", "arrow"):
             raise file.error("is empty. Write it again, or leave it out of path.")
         if 0 < len(list(failures)) == row_count:
@@ -112,25 +120,25 @@ class _ConvertJob(ShardedJob[_FileRange]):
         return [Failure(0, each.row, each.message.removeprefix(prefix)) for each in failures]
 
     def make_absolute(self, failure: Failure) -> Failure:
-        prefix = _message_prefix(self._files[failure.part])
+        prefix = _message_prefix(self._files[failure.shard])
         return failure._replace(message=prefix + failure.message)
 
-    def join(self, folder: Path, shards: Sequence[Part]) -> None:
+    def join(self, folder: Path, shards: Sequence[CacheShard]) -> None:
         """Join the shards. Another file's row holds the places in a file with only bad rows."""
         folders = [shard.folder for shard in shards]
         all_bad = {each for each in folders if (each / _ONLY_BAD_ROWS).exists()}
-        others = (batch for each in folders if each not in all_bad for batch in batches_of(each))
+        others = (batch for each in folders if each not in all_bad for batch in read_batches(each))
         good = next(others, None) if all_bad else None
         if good is None:
             return join_rows(folder, folders)
 
         def batches(shard: Path) -> Iterable[pa.RecordBatch]:
-            own = batches_of(shard)
+            own = read_batches(shard)
             return [good[:1]] * sum(map(len, own)) if shard in all_bad else own
 
         join_rows(folder, folders, batches)
 
-    def _share_text_columns(self, runner: Runner) -> list[tuple[DataFile, DataFile]]:
+    def _share_text_columns(self, runner: ShardRunner) -> list[tuple[DataFile, DataFile]]:
         """Make a column that is text in one CSV file text in all, even where it has only numbers.
 
         Returns:
@@ -146,9 +154,9 @@ class _ConvertJob(ShardedJob[_FileRange]):
         shards = []
         for table in tables:
             key = files_identity([table], whole=True)
-            find = partial(self._find_text_columns, table, entry(self.where, "files", key))
-            shards.append(Part(entry(self.where, "types", key), find))
-        folders = runner.run(runner.work(self.where, "reading tables"), shards)
+            find = partial(self._find_text_columns, table, entry_path(self.where, "files", key))
+            shards.append(CacheShard(entry_path(self.where, "types", key), find))
+        folders = runner.run(runner.add_step(self.where, "reading tables"), shards)
         is_text = {
             table.path: json.loads((folder / _TEXT_COLUMNS).read_text())
             for table, folder in zip(tables, folders, strict=True)
@@ -173,12 +181,12 @@ class _ConvertJob(ShardedJob[_FileRange]):
         """Find a CSV file's text columns by converting it alone, which most files need anyway."""
         # The shared types may do away with an error. If they do not, it is raised again later.
         with suppress(SamplingError):
-            shard = Part(converted, partial(self.build_shard, _FileRange(file, 0)))
+            shard = CacheShard(converted, partial(self.build_shard, _FileRange(file, 0)))
             shard.build(self.where, advance)
         if (converted / _TEXT_COLUMNS).exists():
             shutil.copy(converted / _TEXT_COLUMNS, folder)
         else:
-            columns = text_columns(file)
+            columns = find_text_columns(file)
             (folder / _TEXT_COLUMNS).write_text(json.dumps(columns))
 
 

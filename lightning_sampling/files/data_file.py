@@ -13,15 +13,15 @@ import fsspec
 import pyarrow as pa
 
 from lightning_sampling import redaction
+from lightning_sampling.cache.failures import BadRow
+from lightning_sampling.cache.versions import FileVersion, changed_file_problem, local_stamp
 from lightning_sampling.config.load import FileOptions
-from lightning_sampling.errors import SamplingError, harmless
+from lightning_sampling.errors import SamplingError, safe_cause
 from lightning_sampling.files import compression
 from lightning_sampling.files.raw import FileChangedError, LocalFile, NoRangesError, RawFile
 from lightning_sampling.files.remote import FsspecFile, PinnedFile, describe_error
 from lightning_sampling.files.spans import SpanFile
 from lightning_sampling.files.web import WebFile, is_web, make_session
-from lightning_sampling.storage.failures import BadRow
-from lightning_sampling.storage.versions import FileVersion, changed_file_problem, local_stamp
 
 T = TypeVar("T", bound=FileOptions)
 
@@ -65,8 +65,8 @@ class DataFile:
     def name(self) -> str:
         """The path to show in messages, with its protocol and without secrets."""
         if self.url and "://" not in self.path:
-            return shown(f"{self.url.partition('://')[0]}://{self.path}")
-        return shown(self.path)
+            return redact_path(f"{self.url.partition('://')[0]}://{self.path}")
+        return redact_path(self.path)
 
     @cached_property
     def address(self) -> str:
@@ -75,9 +75,9 @@ class DataFile:
         It keeps the rest of a URL's query, so it must not be shown in messages.
         """
         if self.url is None or "://" in self.path:
-            return _redact_url(redaction.unsigned, self.path)
+            return _redact_url(redaction.strip_url_credentials, self.path)
         # The path may lack the host, and the archive that it lies in.
-        url, _, archive = _redact_url(redaction.unsigned, self.url).partition("::")
+        url, _, archive = _redact_url(redaction.strip_url_credentials, self.url).partition("::")
         protocol, _, rest = url.partition("://")
         host = rest.partition("/")[0] if self.path.startswith("/") else ""
         return f"{protocol}://{host}{self.path}" + (archive and f"::{archive}")
@@ -166,7 +166,7 @@ class DataFile:
         except Exception as error:
             if isinstance(error, SamplingError):
                 raise
-            raise self.error(_explain(error)) from harmless(error)
+            raise self.error(_explain(error)) from safe_cause(error)
 
     def _open_raw(self) -> RawFile:
         version = FileVersion(self.size, self.version)
@@ -202,9 +202,9 @@ def open_file_system(url: str, options: FileOptions) -> tuple[Any, str]:
     return fs, path
 
 
-def shown(path: str) -> str:
+def redact_path(path: str) -> str:
     """Return a path without the password or signed query that a URL may carry."""
-    return _redact_url(redaction.shown, path)
+    return _redact_url(redaction.strip_logins_and_queries, path)
 
 
 def _explain(error: Exception) -> str:

@@ -2,15 +2,15 @@
 
 import datasets
 
+from lightning_sampling.cache.stored import features_of
 from lightning_sampling.config.load import ColumnarOptions
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import format_of
 from lightning_sampling.files.formats.columnar import open_arrow, open_parquet
-from lightning_sampling.storage.stored import features_of
 
 
-def file_features(file: DataFile) -> datasets.Features:
+def read_features(file: DataFile) -> datasets.Features:
     """Return the features of the columns that are read from a Parquet or Arrow file."""
     if format_of(file) == "parquet":
         with open_parquet(file) as (parquet, _):
@@ -23,7 +23,7 @@ def file_features(file: DataFile) -> datasets.Features:
     return datasets.Features({name: feature for name, feature in features if name in columns})
 
 
-def unlike_classes(file: DataFile, first: DataFile) -> SamplingError:
+def class_mismatch_error(file: DataFile, first: DataFile) -> SamplingError:
     """Return the error for two files of one source that number their classes differently."""
     return file.error(
         f"numbers its classes unlike {first.name}. Make them two sources, which are given one "

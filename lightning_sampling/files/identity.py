@@ -8,13 +8,13 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from lightning_sampling.cache.entries import CacheError, build_entry, entry_path, is_built
+from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.manifest import content_hash
+from lightning_sampling.cache.shards import Advance, CacheShard, ShardRunner
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import format_of
 from lightning_sampling.files.formats.webdataset import shard_name
-from lightning_sampling.storage.cache import CacheError, entry, filled, is_filled
-from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.manifest import content_hash
-from lightning_sampling.storage.parts import Advance, Part, Runner
 
 OPENING_BYTES = 1 << 16
 """Opening a file costs about as much as reading this many bytes."""
@@ -31,14 +31,16 @@ _HASH = "hash"
 
 
 def files_identity(
-    files: list[DataFile], *, whole: bool = False, runner: Runner | None = None
+    files: list[DataFile], *, whole: bool = False, runner: ShardRunner | None = None
 ) -> str:
     """Return the cache key of these files' rows.
 
     `whole` says that all of the files would be read anyway, so that hashing them costs little.
     """
     remote = [file.stamp() for file in files if file.url]
-    local = _identify_local([file for file in files if not file.url], whole, runner or Runner())
+    local = _identify_local(
+        [file for file in files if not file.url], whole, runner or ShardRunner()
+    )
     return fingerprint(reading_identity(files), remote, local)
 
 
@@ -55,7 +57,7 @@ def reading_identity(files: list[DataFile]) -> str:
     return fingerprint(_READERS_REVISION, load, forms, shard_names)
 
 
-def _identify_local(files: list[DataFile], whole: bool, runner: Runner) -> str:
+def _identify_local(files: list[DataFile], whole: bool, runner: ShardRunner) -> str:
     cost = _hashing_cost(files)
     if cost > _MOST_AT_FIRST_START and not whole:
         return _join_stamps(files)
@@ -66,23 +68,25 @@ def _identify_local(files: list[DataFile], whole: bool, runner: Runner) -> str:
     return fingerprint(list(map(_hash_file, files)))
 
 
-def _recall_hash(files: list[DataFile], runner: Runner) -> str:
+def _recall_hash(files: list[DataFile], runner: ShardRunner) -> str:
     """Return the hash of all files from the cache, or compute it.
 
     Each large file has an entry of its own, so that adding a file reads no other again.
     """
     where = files[0].where
-    if not is_filled(where, folder := entry(where, "contents", _join_stamps(files))):
+    if not is_built(where, folder := entry_path(where, "contents", _join_stamps(files))):
         parts = {
-            file.path: Part(entry(where, _HASH, _join_stamps([file])), partial(_write_hash, file))
+            file.path: CacheShard(
+                entry_path(where, _HASH, _join_stamps([file])), partial(_write_hash, file)
+            )
             for file in files
             if _hashing_cost([file]) > _MOST_AT_EVERY_START
         }
         if parts:
-            runner.run(runner.work(where, "hashing"), list(parts.values()))
+            runner.run(runner.add_step(where, "hashing"), list(parts.values()))
         hashes = {path: (part.folder / _HASH).read_text() for path, part in parts.items()}
         digest = fingerprint([hashes.get(file.path) or _hash_file(file) for file in files])
-        filled(where, folder, lambda draft: (draft / _HASH).write_text(digest))
+        build_entry(where, folder, lambda draft: (draft / _HASH).write_text(digest))
     return (folder / _HASH).read_text()
 
 

@@ -132,7 +132,7 @@ def _walk(
     return names, skipped
 
 
-def real_place(path: str, real_folder: Callable[[str], str]) -> tuple[str, str]:
+def identify_file(path: str, real_folder: Callable[[str], str]) -> tuple[str, str]:
     """Return a key that all names of one file share, and the file's path without links.
 
     `real_folder` is `os.path.realpath`, which a caller with many files should cache.

@@ -14,20 +14,20 @@ from braceexpand import braceexpand
 
 from lightning_sampling.config.load import FileOptions
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, listing, warn
+from lightning_sampling.errors import SamplingError, join_names, warn
 from lightning_sampling.files.companions import replace_suffix
-from lightning_sampling.files.data_file import DataFile, shown
+from lightning_sampling.files.data_file import DataFile, redact_path
 from lightning_sampling.files.formats import SHARD_SUFFIXES, SUFFIXES
 from lightning_sampling.files.formats.partitions import assign_partitions
 from lightning_sampling.files.formats.token_layouts import COMPANION_SUFFIXES
 from lightning_sampling.files.local_listing import (
+    identify_file,
     is_hidden,
     list_local,
-    real_place,
     to_absolute_path,
 )
 from lightning_sampling.files.remote_listing import has_remote_files, list_remote
-from lightning_sampling.files.waiting import at_once
+from lightning_sampling.files.threads import map_in_threads
 
 _MOST_PATHS = 1_000_000
 _NOT_DATA = re.compile(
@@ -35,18 +35,18 @@ _NOT_DATA = re.compile(
 )
 
 
-class Found(NamedTuple):
+class FoundFile(NamedTuple):
     """A file that a source's `path` matches."""
 
     file: DataFile
-    inner: str
+    relative_path: str
     """The file's path below the named folder, or below the fixed start of the pattern."""
     is_in_folder: bool
     """Whether only its folder was named, so that the file may hold no data or be of any split."""
     place: str
     """A key that is the same under all names and links of the file."""
     is_unlinked: bool
-    """Whether `inner` reaches the file without a symbolic link."""
+    """Whether `relative_path` reaches the file without a symbolic link."""
 
 
 def is_hub_name(path: str) -> bool:
@@ -73,7 +73,7 @@ def is_saved_dataset(source: SourceConfig, path: str) -> bool:
     return has("state.json", "dataset_info.json") or has("dataset_dict.json")
 
 
-def expanded(source: SourceConfig, paths: list[str]) -> list[str]:
+def expand_braces(source: SourceConfig, paths: list[str]) -> list[str]:
     """Return the paths with their braces expanded as a shell would, as in `{a,b}-{08..10}.tar`.
 
     A path that exists as it is written keeps its braces.
@@ -81,9 +81,9 @@ def expanded(source: SourceConfig, paths: list[str]) -> list[str]:
     return [name for path in paths for name in _expand_braces(source, path)]
 
 
-def find(source: SourceConfig, paths: list[str], unread: list[str]) -> list[Found]:
+def find_files(source: SourceConfig, paths: list[str], unread: list[str]) -> list[FoundFile]:
     """Return the files at these paths in a fixed order, adding the names of others to `unread`."""
-    lists, passed_over = zip(*at_once(partial(_list_path, source), paths), strict=True)
+    lists, passed_over = zip(*map_in_threads(partial(_list_path, source), paths), strict=True)
     unread += (name for names in passed_over for name in names)
     found = [entry for entries in lists for entry in entries]
     places = Counter(place for entries in lists for place in {entry.place for entry in entries})
@@ -95,14 +95,20 @@ def find(source: SourceConfig, paths: list[str], unread: list[str]) -> list[Foun
                 "which would repeat its rows. Name it once, and use fraction to repeat a source."
             )
     # Only the folders below what all paths share can be Hive partitions.
-    tops = [e.file.path.removesuffix(e.inner) for e in found if e.file.path.endswith(e.inner)]
+    tops = [
+        e.file.path.removesuffix(e.relative_path)
+        for e in found
+        if e.file.path.endswith(e.relative_path)
+    ]
     shared = os.path.commonprefix(tops).rpartition("/")[0]
     below = [e.file.path.partition("?")[0].removeprefix(shared) if tops else "" for e in found]
     files = assign_partitions([entry.file for entry in found], below)
     return [entry._replace(file=file) for entry, file in zip(found, files, strict=True)]
 
 
-def data_among(source: SourceConfig, found: list[Found], unread: list[str]) -> list[Found]:
+def select_data_files(
+    source: SourceConfig, found: list[FoundFile], unread: list[str]
+) -> list[FoundFile]:
     """Return the data files among those found. Warn of the others, and add them to `unread`."""
     companions = {
         replace_suffix(entry.file.path, entry.file.suffix, suffix)
@@ -116,26 +122,28 @@ def data_among(source: SourceConfig, found: list[Found], unread: list[str]) -> l
     known = SHARD_SUFFIXES if may_be_shards and suffixes & SHARD_SUFFIXES.keys() else SUFFIXES
     if named and known is SUFFIXES:
         return found
-    others = [e.inner for e in found if e.is_in_folder and e.file.suffix not in known]
+    others = [e.relative_path for e in found if e.is_in_folder and e.file.suffix not in known]
     if len(others) == len(found):
         raise SamplingError(
-            f"{source.where}.path: none of {listing(others)} has a known extension "
-            f"({listing(SUFFIXES | SHARD_SUFFIXES, 30)}). Set load.format."
+            f"{source.where}.path: none of {join_names(others)} has a known extension "
+            f"({join_names(SUFFIXES | SHARD_SUFFIXES, 30)}). Set load.format."
         )
     if others:
         has_shards = not suffixes.isdisjoint(SHARD_SUFFIXES)
         reason = "of another kind than the rest" if has_shards else "of no known format"
-        warn(f"{source.where}.path: not reading {listing(others)}, {reason}. Use a glob to pick.")
+        warn(
+            f"{source.where}.path: not reading {join_names(others)}, {reason}. Use a glob to pick."
+        )
     unread += others
     return [entry for entry in found if not entry.is_in_folder or entry.file.suffix in known]
 
 
-def files_of(found: list[Found], unread: list[str]) -> list[DataFile]:
+def drop_duplicate_files(found: list[FoundFile], unread: list[str]) -> list[DataFile]:
     """Return each file once, preferably by its name without links. Add other names to `unread`."""
-    kept: dict[str, Found] = {}
+    kept: dict[str, FoundFile] = {}
     for entry in sorted(found, key=lambda entry: not entry.is_unlinked):
         if (first := kept.setdefault(entry.place, entry)) is not entry:
-            unread.append(f"{entry.inner} (the same file as {first.inner})")
+            unread.append(f"{entry.relative_path} (the same file as {first.relative_path})")
     return [entry.file for entry in found if kept[entry.place] is entry]
 
 
@@ -155,7 +163,8 @@ def _expand_braces(source: SourceConfig, path: str) -> list[str]:
         if len(names) <= _MOST_PATHS:
             return names
     raise SamplingError(
-        f"{source.where}.path: {shown(path)} names over {_MOST_PATHS:,} files. Check its ranges."
+        f"{source.where}.path: {redact_path(path)} names over {_MOST_PATHS:,} files. Check its "
+        "ranges."
     )
 
 
@@ -163,7 +172,7 @@ def _is_remote(path: str) -> bool:
     return "://" in path and not path.startswith(("file://", "local://"))
 
 
-def _list_path(source: SourceConfig, path: str) -> tuple[list[Found], list[str]]:
+def _list_path(source: SourceConfig, path: str) -> tuple[list[FoundFile], list[str]]:
     """Return the files at one path that may hold data, and the names that were passed over."""
     root, is_folder, files, skipped_folders = (list_remote if _is_remote(path) else list_local)(
         source, path
@@ -179,13 +188,13 @@ def _list_path(source: SourceConfig, path: str) -> tuple[list[Found], list[str]]
         if has_hidden_step or (is_folder and _NOT_DATA.search(inner)):
             passed_over.append(inner)
         elif file.url:
-            found.append(Found(file, inner, is_folder, file.address, True))
+            found.append(FoundFile(file, inner, is_folder, file.address, True))
         else:
-            place, real = real_place(file.path, real_folder)
+            place, real = identify_file(file.path, real_folder)
             is_unlinked = real == os.path.normpath(os.path.join(real_folder(top), inner))
-            found.append(Found(file, inner, is_folder, place, is_unlinked))
+            found.append(FoundFile(file, inner, is_folder, place, is_unlinked))
     if not found:
         raise SamplingError(
-            f"{source.where}.path: {shown(path)} matches no file. Check the pattern."
+            f"{source.where}.path: {redact_path(path)} matches no file. Check the pattern."
         )
     return found, passed_over

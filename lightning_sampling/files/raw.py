@@ -4,7 +4,7 @@ import io
 import os
 from typing import Any
 
-from lightning_sampling.storage.versions import FileVersion
+from lightning_sampling.cache.versions import FileVersion
 
 
 class FileChangedError(ValueError):

@@ -13,10 +13,10 @@ from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple, TypeVar
 
-from lightning_sampling.errors import cause, printable
+from lightning_sampling.cache.versions import FileVersion
+from lightning_sampling.errors import describe_cause, escape_controls
 from lightning_sampling.files.raw import VersionedFile
-from lightning_sampling.redaction import scrubbed
-from lightning_sampling.storage.versions import FileVersion
+from lightning_sampling.redaction import redact
 
 T = TypeVar("T")
 
@@ -44,19 +44,19 @@ def call_with_retries(action: Callable[[], T], label: str, retries: int) -> T:
                 raise
             wait = max(min(_FIRST_WAIT * 2**attempt, _LONGEST_WAIT), _read_retry_after(error))
             message = f"{label}: {describe_error(error)}. Trying again in {wait:.3g} s."
-            log.warning(printable(scrubbed(message)))
+            log.warning(escape_controls(redact(message)))
             time.sleep(wait)
     return action()
 
 
 def describe_error(error: BaseException) -> str:
     """Return a short reason for a failed read, which is the server's status if there is one."""
-    if answer := answer_in(error):
+    if answer := find_error_response(error):
         return f"the server answered {answer.status}"
-    return cause(error.__cause__ or error)
+    return describe_cause(error.__cause__ or error)
 
 
-def answer_in(error: BaseException | None) -> ErrorResponse | None:
+def find_error_response(error: BaseException | None) -> ErrorResponse | None:
     """Return the HTTP refusal behind an error, if any. Each client library keeps it elsewhere."""
     if error is None:
         return None
@@ -72,11 +72,11 @@ def answer_in(error: BaseException | None) -> ErrorResponse | None:
         headers = getattr(holder, "headers", None)
     if isinstance(status, int) and 400 <= status < 600:
         return ErrorResponse(status, headers or {})
-    return answer_in(error.__cause__)
+    return find_error_response(error.__cause__)
 
 
 def _is_transient(error: BaseException) -> bool:
-    if answer := answer_in(error):
+    if answer := find_error_response(error):
         return answer.status >= 500 or answer.status in (408, 429)
     lasting = FileNotFoundError, PermissionError, ValueError, TypeError, ImportError
     is_denial = re.search("Credential|Authentication|error_perm", type(error).__name__)
@@ -85,7 +85,7 @@ def _is_transient(error: BaseException) -> bool:
 
 def _read_retry_after(error: BaseException) -> float:
     """Return the seconds that `Retry-After` asks to wait. It gives either a number or a date."""
-    answer, wait = answer_in(error), 0.0
+    answer, wait = find_error_response(error), 0.0
     asked = answer.headers.get("retry-after", "").strip() if answer else ""
     if re.fullmatch(r"\d+(\.\d*)?", asked):
         wait = float(asked)

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, HfFileSystem
 
+from lightning_sampling.cache.versions import FileVersion
 from lightning_sampling.config.load import FileOptions
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, harmless, warn
-from lightning_sampling.files.data_file import DataFile, Listing, open_file_system, shown
-from lightning_sampling.files.remote import answer_in, call_with_retries, describe_error
-from lightning_sampling.files.waiting import at_once
+from lightning_sampling.errors import SamplingError, safe_cause, warn
+from lightning_sampling.files.data_file import DataFile, Listing, open_file_system, redact_path
+from lightning_sampling.files.remote import call_with_retries, describe_error, find_error_response
+from lightning_sampling.files.threads import map_in_threads
 from lightning_sampling.files.web import fetch_web_info, is_web
-from lightning_sampling.storage.versions import FileVersion
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def list_remote(
         version = FileVersion.from_info(info.get("size"), info)
         if not version.tag and not source.streaming:
             warn(
-                f"{source.where}.path: the server gives no version of {shown(name)}, so the "
+                f"{source.where}.path: the server gives no version of {redact_path(name)}, so the "
                 "cache sees a change only in its size. Delete the cache if it changes."
             )
         return DataFile(source.where, source.load, name, url, *version, pinned_path=pinned)
@@ -49,7 +49,7 @@ def list_remote(
         found = (False, _list_web(fs, root)) if is_web(url) else _list_store(fs, at_commit, depth)
         if found is None:
             raise SamplingError(
-                f"{source.where}.path: {shown(url)} does not exist. Check the spelling."
+                f"{source.where}.path: {redact_path(url)} does not exist. Check the spelling."
             )
         is_folder, infos = found
         # A listing describes a link, and not the file that it leads to.
@@ -71,7 +71,10 @@ def has_remote_files(source: SourceConfig, url: str, names: list[str]) -> bool:
 
 def _query(source: SourceConfig, url: str, action: Callable[[Any, str], T]) -> T:
     """Call an action on a URL's file system and path, with retries and with errors explained."""
-    what, options = f"{source.where}.path: {shown(url)}", FileOptions.of(source.load, source.where)
+    what, options = (
+        f"{source.where}.path: {redact_path(url)}",
+        FileOptions.of(source.load, source.where),
+    )
     retries = min(options.retries, _SETUP_RETRIES)
     try:
         return call_with_retries(lambda: action(*open_file_system(url, options)), what, retries)
@@ -87,7 +90,7 @@ def _query(source: SourceConfig, url: str, action: Callable[[Any, str], T]) -> T
         raise SamplingError(
             f"{what} cannot be reached ({describe_error(error)}). Check the address and "
             "load.storage_options."
-        ) from harmless(error)
+        ) from safe_cause(error)
 
 
 def _pin_commit(fs: Any, root: str) -> tuple[str, str]:
@@ -113,7 +116,7 @@ def _list_web(fs: Any, root: str) -> Infos:
     if "*" not in root.partition("?")[0]:
         return {root: fetch_web_info(fs, root)}
     names = [name for name, info in _glob(fs, root).items() if info.get("type") != "directory"]
-    return dict(zip(names, at_once(partial(fetch_web_info, fs), names), strict=True))
+    return dict(zip(names, map_in_threads(partial(fetch_web_info, fs), names), strict=True))
 
 
 def _list_store(fs: Any, root: str, depth: int | None) -> tuple[bool, Infos] | None:
@@ -128,7 +131,7 @@ def _list_store(fs: Any, root: str, depth: int | None) -> tuple[bool, Infos] | N
     try:
         fs.info(root)
     except FileNotFoundError as error:
-        if (answer := answer_in(error)) is None or answer.status == 404:
+        if (answer := find_error_response(error)) is None or answer.status == 404:
             return None
         raise
     raise ConnectionError("it answers only at times")

@@ -13,6 +13,10 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 
+from lightning_sampling.cache.entries import CacheError, cached_value
+from lightning_sampling.cache.failures import BadRow
+from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.stored import Batch, find_schema
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import (
     COLUMNAR_FORMATS,
@@ -23,11 +27,7 @@ from lightning_sampling.files.formats import (
 from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark
 from lightning_sampling.files.formats.delimited import scan_column_types
 from lightning_sampling.files.identity import OPENING_BYTES, reading_identity
-from lightning_sampling.files.waiting import at_once
-from lightning_sampling.storage.cache import CacheError, remembered
-from lightning_sampling.storage.failures import BadRow
-from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.stored import Batch, find_schema
+from lightning_sampling.files.threads import map_in_threads
 
 _SMALL_SOURCE_BYTES = 8 << 20
 _CHUNKS_OF_SMALL_FILE = 16
@@ -70,7 +70,7 @@ def _recall_types(
     key = fingerprint(reading_identity(sample), stamps, chunks, bool(first.max_bad_rows))
     # A stream does not need a cache that it can write to.
     with suppress(CacheError):
-        return remembered(first.where, "stream-types", key, lambda: _find_types(sample, chunks))
+        return cached_value(first.where, "stream-types", key, lambda: _find_types(sample, chunks))
     return _find_types(sample, chunks)
 
 
@@ -79,7 +79,7 @@ def _find_types(
 ) -> tuple[pa.Schema, list[_CellTypes], _CellTypes]:
     """Return the schema, the CSV cell types of each sampled file, and those for any other file."""
     tables = [file for file in sample if format_of(file) in DELIMITED_FORMATS]
-    scans = at_once(lambda file: scan_column_types(file, chunks * CHUNK_BYTES), tables)
+    scans = map_in_threads(lambda file: scan_column_types(file, chunks * CHUNK_BYTES), tables)
     scanned = {file.path: types for file, types in zip(tables, scans, strict=True) if types}
     shared = {
         name: "text"
@@ -89,7 +89,7 @@ def _find_types(
     }
     own = [scanned[file.path].resolve(shared) if file.path in scanned else {} for file in sample]
     typed = [replace(file, cell_types=types) for file, types in zip(sample, own, strict=True)]
-    starts = at_once(lambda file: list(_read_start(file, chunks)), typed)
+    starts = map_in_threads(lambda file: list(_read_start(file, chunks)), typed)
     return find_schema(batch for batches in starts for batch in batches), own, shared
 
 

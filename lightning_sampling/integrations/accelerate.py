@@ -8,10 +8,10 @@ already. This adapter then moves its batches to the device, marks each epoch's l
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_sampling.checkpoint.run_state import LoopRun
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.loading.loader import SamplingLoader
-from lightning_sampling.loading.samplers import TrainingSampler
+from lightning_sampling.loader.loader import SamplingLoader
+from lightning_sampling.loader.samplers import TrainingSampler
+from lightning_sampling.state.run_state import LoopRun
 
 
 class AccelerateAdapter:

@@ -12,19 +12,19 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_sampling.adaptive.curve import FEWEST_SPANS, Span, extended, fit
-from lightning_sampling.adaptive.policy import Account, Policy
+from lightning_sampling.adaptive.curve import MIN_SPANS, Span, extend_curve, fit
+from lightning_sampling.adaptive.policy import Policy, SourceWeights
 from lightning_sampling.config.options import Options
 from lightning_sampling.data import Data
-from lightning_sampling.errors import SamplingError, brief, listing, warn
+from lightning_sampling.errors import SamplingError, join_names, short_repr, warn
 from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.datamodule import SamplingDataModule, core_of
 from lightning_sampling.integrations.namespaces import Callback
 from lightning_sampling.integrations.resume import ExactResume
-from lightning_sampling.loading.origin import Origin
+from lightning_sampling.loader.origin import Origin
 from lightning_sampling.mixture.changes import weights_at
-from lightning_sampling.plan.batchers import Cursor
-from lightning_sampling.report.metric import checked_weights
+from lightning_sampling.order.batchers import Cursor
+from lightning_sampling.report.metric import check_weights
 
 _HOW_TO_UPDATE = "Call its update(losses, origin) in training_step."
 _LARGEST_WEIGHT = 10**100
@@ -68,13 +68,13 @@ class AdaptiveMixing(Callback):
         """
         if not self._is_attached:
             raise SamplingError("AdaptiveMixing: is not among a Trainer's callbacks. Add it there.")
-        weights = checked_weights("AdaptiveMixing", losses, origin, weights)
+        weights = check_weights("AdaptiveMixing", losses, origin, weights)
         if not self._is_in_batch:
             return
         if unknown := set(origin.sources) - self._identities.keys():
             raise SamplingError(
-                f"AdaptiveMixing: does not train on {listing(sorted(unknown))}. Pass the origin of "
-                "the Trainer's datamodule."
+                f"AdaptiveMixing: does not train on {join_names(sorted(unknown))}. Pass the origin "
+                "of the Trainer's datamodule."
             )
         sums, numbers = self._step_sums, {name: n for n, name in enumerate(self._identities)}
         entries = zip(origin.sources, origin.is_filler, strict=True)
@@ -110,10 +110,10 @@ class AdaptiveMixing(Callback):
         if not 0 < self._step <= step:
             self._restart(step, step * trainer.accumulate_grad_batches * self._global_batch)
         # A source that was removed or has other rows takes its losses with it.
-        now = {name: terms.identity for name, terms in core_of(data).mixture.terms.sources.items()}
+        now = {name: spec.identity for name, spec in core_of(data).mixture.spec.sources.items()}
         if len(now) < 2:
             raise SamplingError(
-                f"AdaptiveMixing: has only sources.{listing(now)} to train on. Add a source, or "
+                f"AdaptiveMixing: has only sources.{join_names(now)} to train on. Add a source, or "
                 "remove the callback."
             )
         same = {name for name, _ in now.items() & self._identities.items()}
@@ -147,7 +147,7 @@ class AdaptiveMixing(Callback):
             has_losses = self._has_losses or self._interval_sums.any()
             warn(
                 f"AdaptiveMixing: has changed no weight in {self._step:,} steps. It needs the "
-                f"losses of two sources in {FEWEST_SPANS} intervals of every_n_steps "
+                f"losses of two sources in {MIN_SPANS} intervals of every_n_steps "
                 f"({self._every:,}) after warmup_steps ({self._warmup:,}). "
                 f"{'Lower those for so short a run.' if has_losses else _HOW_TO_UPDATE}"
             )
@@ -174,7 +174,7 @@ class AdaptiveMixing(Callback):
         self._identities = state["identities"]
         self._interval_sums = torch.tensor(state["in_interval"], dtype=torch.float64)
         self._curves = {name: list(map(Span._make, rows)) for name, rows in state["curves"].items()}
-        accounts = {name: Account(*row) for name, row in state["accounts"].items()}
+        accounts = {name: SourceWeights(*row) for name, row in state["accounts"].items()}
         self._policy = Policy(accounts, state["updates"])
 
     def _end_interval(self, is_warm: bool) -> bool:
@@ -185,7 +185,7 @@ class AdaptiveMixing(Callback):
         if any(not_finite):
             warn(
                 "AdaptiveMixing: leaves out losses that are not finite, of "
-                f"{listing(compress(self._identities, not_finite))}."
+                f"{join_names(compress(self._identities, not_finite))}."
             )
         elif not any(weights):
             problem = f"AdaptiveMixing: got no loss in an interval of {self._every:,} steps"
@@ -196,7 +196,7 @@ class AdaptiveMixing(Callback):
         for name, total, weight in zip(self._identities, sums, weights, strict=True):
             if weight and is_warm:
                 span = Span(begin, self._samples, total / weight, weight)
-                self._curves[name] = extended(self._curves[name], span)
+                self._curves[name] = extend_curve(self._curves[name], span)
         return is_warm and any(weights)
 
     def _reweight(self, trainer: Trainer) -> None:
@@ -206,10 +206,10 @@ class AdaptiveMixing(Callback):
         falls = {
             name: fit(curve).fall(self._samples)
             for name, curve in self._curves.items()
-            if weights[name] and len(curve) >= FEWEST_SPANS
+            if weights[name] and len(curve) >= MIN_SPANS
         }
         if len(falls) > 1:
-            policy = self._policy.after(weights, data.weights, falls, self._every)
+            policy = self._policy.update(weights, data.weights, falls, self._every)
             # Rank 0's policy counts, since the last bit of a power differs between kinds of CPU.
             self._policy = trainer.strategy.broadcast(policy)
             data.reweight(weights | self._policy.weights)
@@ -217,8 +217,11 @@ class AdaptiveMixing(Callback):
 
 def _weights_in_force(data: Data, cursor: Cursor) -> dict[str, float]:
     """Return the weights as `reweight` takes them, which unlike the shares ignore ceilings."""
-    in_samples, mixture = weights_at(data.plan.course(cursor).schedule, cursor), data.mixture
-    weights = {n: in_samples.get(n, 0) * mixture.worth(n) for n in mixture.terms.sources}
+    in_samples, mixture = (
+        weights_at(data.plan.order_since_change(cursor).schedule, cursor),
+        data.mixture,
+    )
+    weights = {n: in_samples.get(n, 0) * mixture.sample_size(n) for n in mixture.spec.sources}
     excess = max(Fraction(1), max(weights.values()) / _LARGEST_WEIGHT)
     return {name: float(weight / excess) for name, weight in weights.items()}
 
@@ -229,8 +232,8 @@ def _find_module(trainer: Trainer) -> tuple[SamplingDataModule, ExactResume]:
     if resume and resume.module is data and isinstance(data, SamplingDataModule):
         return data, resume
     raise SamplingError(
-        f"AdaptiveMixing: cannot reweight the datamodule {brief(data)}. Pass a SamplingDataModule "
-        "to fit as datamodule=."
+        f"AdaptiveMixing: cannot reweight the datamodule {short_repr(data)}. Pass a "
+        "SamplingDataModule to fit as datamodule=."
     )
 
 

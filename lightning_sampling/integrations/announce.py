@@ -8,12 +8,12 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sampling.data import Data
-from lightning_sampling.errors import printable
+from lightning_sampling.errors import escape_controls
 from lightning_sampling.integrations.lightning_internals import read_counters
 from lightning_sampling.integrations.namespaces import Callback
 from lightning_sampling.integrations.resume import ExactResume
-from lightning_sampling.lm.notes import noted
-from lightning_sampling.report.table import as_text, losses, sentence
+from lightning_sampling.lm.row_warnings import describe_warnings
+from lightning_sampling.report.table import describe_left_out, format_preview_text, join_sentence
 
 _MAX_PRINTED_SOURCES = 40
 
@@ -32,14 +32,14 @@ class Announce(Callback):
             return
         position = replace(run.committed, streams={})
         preview = self._data.preview(run.layout, trainer.current_epoch, position, max_changes=1)
-        text = as_text(preview.to_dict(), _MAX_PRINTED_SOURCES)
+        text = format_preview_text(preview.to_dict(), _MAX_PRINTED_SOURCES)
         # A terminal that cannot show a source's name must not end the run.
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), end="\n\n", flush=True)
 
         # The counts are epoch 0's, since some loggers refuse a new value for a hyperparameter.
         plan = self._data.plan
-        order = plan.course_after(plan.history(position.cursor), 0).order(0)
+        order = plan.order_after_changes(plan.history(position.cursor), 0).epoch_order(0)
         counts = zip(plan.mixture.names, order.counts.tolist(), strict=False)
         hyperparameters = {f"samples_per_epoch/{name}": count for name, count in counts}
         for logger in trainer.loggers:
@@ -65,9 +65,11 @@ class Announce(Callback):
         run = self._resume.run
         if not (run and self._data.config.lm and trainer.is_global_zero):
             return
-        for name, stream in run.codec.board.freshened(run.committed).streams.items():
+        for name, stream in run.codec.shared_lanes.with_latest_states(
+            run.committed
+        ).streams.items():
             stats = stream.stats(with_others=True)
-            if lost := losses(stats):
-                log.warning(printable(f"Left out of {name} so far. {sentence(lost)}"))
-            if remarks := noted(stats):
-                log.warning(printable(f"In {name} so far: {'; '.join(remarks)}."))
+            if lost := describe_left_out(stats):
+                log.warning(escape_controls(f"Left out of {name} so far. {join_sentence(lost)}"))
+            if remarks := describe_warnings(stats):
+                log.warning(escape_controls(f"In {name} so far: {'; '.join(remarks)}."))

@@ -9,15 +9,10 @@ from typing import Any, Literal
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_sampling.checkpoint.position import Position
-from lightning_sampling.checkpoint.ranks import agree_on, is_distributed
-from lightning_sampling.checkpoint.run_state import LoopRun, Pending
-from lightning_sampling.checkpoint.state import find_state
-from lightning_sampling.checkpoint.steering import Steering
 from lightning_sampling.config.module import LoaderConfig, parse, parse_loader
-from lightning_sampling.config.options import names_of, whole_number
+from lightning_sampling.config.options import check_whole_number, option_names
 from lightning_sampling.data import Data, LoaderFactory
-from lightning_sampling.errors import SamplingError, brief, warn
+from lightning_sampling.errors import SamplingError, short_repr, warn
 from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.announce import Announce
 from lightning_sampling.integrations.epoch_metrics import EpochMetrics
@@ -32,14 +27,19 @@ from lightning_sampling.integrations.saved_options import check_restored, select
 from lightning_sampling.integrations.seed import GlobalSeed
 from lightning_sampling.integrations.varlen import VarlenKeys
 from lightning_sampling.integrations.wrappers import follow_wrappers
-from lightning_sampling.loading.loader import SamplingLoader
-from lightning_sampling.loading.origin import Origin
-from lightning_sampling.loading.sending import state_for_rank
-from lightning_sampling.plan.layout import Layout
+from lightning_sampling.loader.loader import SamplingLoader
+from lightning_sampling.loader.origin import Origin
+from lightning_sampling.loader.pickling import state_for_rank
+from lightning_sampling.order.layout import Layout
 from lightning_sampling.report.preview import Preview
 from lightning_sampling.report.samples import ShownSamples
+from lightning_sampling.state.format import find_state
+from lightning_sampling.state.position import Position
+from lightning_sampling.state.ranks import agree_on, is_distributed
+from lightning_sampling.state.run_state import LoopRun, Pending
+from lightning_sampling.state.steering import Steering
 
-_SETTABLE_OPTIONS = "batch_size", "eval_batch_size", *names_of(LoaderConfig)
+_SETTABLE_OPTIONS = "batch_size", "eval_batch_size", *option_names(LoaderConfig)
 """These are attributes that each new loader reads, because the Tuner and subclasses set them."""
 
 merge_overrides()
@@ -112,8 +112,8 @@ class SamplingDataModule(LightningDataModule):
             value = getattr(config, name)
             if (preset := getattr(self, name, value)) != value:
                 warn(
-                    f"data.{name} was {brief(preset)} before the constructor ran, which has "
-                    f"{brief(value)}. Pass it to super().__init__, or set it afterwards."
+                    f"data.{name} was {short_repr(preset)} before the constructor ran, which has "
+                    f"{short_repr(value)}. Pass it to super().__init__, or set it afterwards."
                 )
             if name.endswith("batch_size") or not hasattr(self, name):
                 setattr(self, name, value)
@@ -184,8 +184,8 @@ class SamplingDataModule(LightningDataModule):
         layout, present = self._layout(1 if world_size is None else world_size), self._present()
         found = self._core.lookup(present).batch(
             layout,
-            whole_number("epoch", epoch),
-            whole_number("batch_idx", batch_idx),
+            check_whole_number("epoch", epoch),
+            check_whole_number("batch_idx", batch_idx),
             is_any_layout=world_size is None,
         )
         return self._core.origin_of(present, [found])
@@ -194,7 +194,9 @@ class SamplingDataModule(LightningDataModule):
         """Return the origin of a past or future optimizer step, batch by batch and rank by rank."""
         present, run = self._present(), self._core.run
         layout = run.layout if run else self._layout(1)
-        found = self._core.lookup(present).step(layout, whole_number("global_step", global_step))
+        found = self._core.lookup(present).step(
+            layout, check_whole_number("global_step", global_step)
+        )
         return self._core.origin_of(present, found)
 
     def preview(self, epoch: int = 0, world_size: int = 1) -> Preview:
@@ -202,11 +204,11 @@ class SamplingDataModule(LightningDataModule):
         if self._global_seed and not (self._core.latest_sampler or self._running_trainer):
             self._use_seed(self._global_seed.read_if_changed())
         layout = self._layout(world_size)
-        return self._core.preview(layout, whole_number("epoch", epoch), self._present())
+        return self._core.preview(layout, check_whole_number("epoch", epoch), self._present())
 
     def show(self, source: str, n: int = 3) -> ShownSamples:
         """Return a source's first samples, as text or HTML that marks what is trained on."""
-        return self._core.show(source, whole_number("n", n, least=1))
+        return self._core.show(source, check_whole_number("n", n, least=1))
 
     def class_names(self, source: str | None = None, column: str | None = None) -> list[str]:
         """Return the class names in the order of their numbers. Name a source if sources differ."""
@@ -386,7 +388,9 @@ class SamplingDataModule(LightningDataModule):
         self, purpose: str, rank: int | None, world_size: int | None
     ) -> Any:
         rank, world_size = self._find_rank(rank, world_size)
-        size = whole_number("eval_batch_size", self.eval_batch_size or self.batch_size, least=1)
+        size = check_whole_number(
+            "eval_batch_size", self.eval_batch_size or self.batch_size, least=1
+        )
         has_own_sizes = self.eval_batch_size is None
         layout = self._core.layout(
             Layout(size, world_size), trains=False, has_own_sizes=has_own_sizes
@@ -405,8 +409,8 @@ class SamplingDataModule(LightningDataModule):
         return loaders
 
     def _layout(self, world_size: int) -> Layout:
-        batch_size = whole_number("batch_size", self.batch_size, least=1)
-        world_size = whole_number("world_size", world_size, least=1)
+        batch_size = check_whole_number("batch_size", self.batch_size, least=1)
+        world_size = check_whole_number("world_size", world_size, least=1)
         options = self._loader_config()
         layout = Layout(batch_size, world_size, options.drop_last, options.num_workers)
         return self._core.layout(layout)
@@ -417,7 +421,7 @@ class SamplingDataModule(LightningDataModule):
         return self._layout(world_size)
 
     def _loader_config(self) -> LoaderConfig:
-        return parse_loader({name: getattr(self, name) for name in names_of(LoaderConfig)})
+        return parse_loader({name: getattr(self, name) for name in option_names(LoaderConfig)})
 
     def _make_loader_factory(self) -> LoaderFactory:
         self._warn_of_ignored_attributes()
@@ -434,8 +438,8 @@ class SamplingDataModule(LightningDataModule):
             is_same = value == options[name] if is_comparable else value is options[name]
             if not is_same:
                 warn(
-                    f"data.{name} is {brief(value)}, but only the constructor reads that option, "
-                    f"and it had {brief(options[name])}. Pass it there."
+                    f"data.{name} is {short_repr(value)}, but only the constructor reads that "
+                    f"option, and it had {short_repr(options[name])}. Pass it there."
                 )
 
     def _current_options(self) -> dict[str, Any]:
@@ -454,8 +458,12 @@ class SamplingDataModule(LightningDataModule):
             own_rank, own_size = dist.get_rank(), dist.get_world_size()
         if rank is None and world_size not in (None, 1, own_size):
             raise SamplingError(f"world_size: {world_size!r} needs a rank too. Pass both.")
-        size = own_size if world_size is None else whole_number("world_size", world_size, least=1)
-        rank = own_rank % size if rank is None else whole_number("rank", rank)
+        size = (
+            own_size
+            if world_size is None
+            else check_whole_number("world_size", world_size, least=1)
+        )
+        rank = own_rank % size if rank is None else check_whole_number("rank", rank)
         if rank >= size:
             raise SamplingError(f"rank: {rank} is not below world_size {size}. Count ranks from 0.")
         return rank, size

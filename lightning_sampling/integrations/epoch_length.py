@@ -11,13 +11,13 @@ from statistics import mean
 
 from lightning.pytorch import Trainer
 
-from lightning_sampling.checkpoint.position import Position
-from lightning_sampling.checkpoint.run_state import RunState, TrainerRun
-from lightning_sampling.checkpoint.steering import Steering
-from lightning_sampling.errors import listing, warn
+from lightning_sampling.errors import join_names, warn
 from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.wrappers import training_samplers
-from lightning_sampling.plan.batchers import Cursor
+from lightning_sampling.order.batchers import Cursor
+from lightning_sampling.state.position import Position
+from lightning_sampling.state.run_state import RunState, TrainerRun
+from lightning_sampling.state.steering import Steering
 
 # `count_steps` goes through this many samples or epochs. It takes further epochs to be like those,
 # with a margin, since a one-cycle schedule fails if the estimate is one step too few.
@@ -88,7 +88,7 @@ def count_steps(trainer: Trainer, steering: Steering) -> int:
     limit_option = trainer.limit_train_batches
     is_limited = isinstance(limit_option, int) or limit_option != 1
     counted_epochs = min(_MAX_COUNTED_SAMPLES // plan.size, _MAX_COUNTED_EPOCHS)
-    eras = plan.course(position.cursor).schedule.eras
+    eras = plan.order_since_change(position.cursor).schedule.boundary_epochs
     # Epochs are alike if they have the same stages, and wait for the same stage or skip.
     lengths_by_kind = defaultdict[tuple[int, int | None], list[int]](list)
     total = 0.0
@@ -99,8 +99,8 @@ def count_steps(trainer: Trainer, steering: Steering) -> int:
         if epoch < counted_epochs or not lengths or is_change_near:
             position, step = position.at_epoch(epoch), math.floor(total)
             limit = apply_batch_limit(trainer, plan.steps(steering.layout, position.cursor))
-            position = position.paced(step, rate, limit if is_limited else None)
-            position = steering.foreseen(position, epoch + 1)
+            position = position.with_step_rate(step, rate, limit if is_limited else None)
+            position = steering.simulate(position, epoch + 1)
             lengths.append(position.step - step)
             total += lengths[-1]
         else:
@@ -112,12 +112,12 @@ def count_steps(trainer: Trainer, steering: Steering) -> int:
 
 def warn_of_uneven_epochs(run: RunState) -> None:
     """Warn if a schedule gives epochs different lengths, which Lightning's estimate ignores."""
-    eras = run.plan.course(Cursor()).schedule.eras
+    eras = run.plan.order_since_change(Cursor()).schedule.boundary_epochs
     steps = {era: run.plan.steps(run.layout, Cursor(era)) for era in eras}
     if len(set(steps.values())) > 1:
         warn(
             "Under batching: per_source this schedule changes the steps in an epoch ("
-            f"{listing(f'{count:,} from epoch {era}' for era, count in steps.items())}), but "
+            f"{join_names(f'{count:,} from epoch {era}' for era, count in steps.items())}), but "
             "estimated_stepping_batches assumes the first epoch's. Size a learning-rate schedule "
             "from max_steps."
         )

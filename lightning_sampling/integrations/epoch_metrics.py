@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from lightning.pytorch import LightningModule, Trainer
 from torchmetrics import Metric
 
-from lightning_sampling.checkpoint.ranks import gather_if_all_come
 from lightning_sampling.integrations import metric_states
 from lightning_sampling.integrations.exact_metrics import ExactMetrics
 from lightning_sampling.integrations.lightning_internals import Totals
@@ -17,6 +16,7 @@ from lightning_sampling.integrations.logged_values import add_up
 from lightning_sampling.integrations.metric_states import States
 from lightning_sampling.integrations.namespaces import Callback
 from lightning_sampling.integrations.resume import ExactResume
+from lightning_sampling.state.ranks import gather_if_all_come
 
 KEY = "lightning_sampling_epoch_metrics"
 

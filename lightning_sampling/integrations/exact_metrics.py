@@ -13,7 +13,6 @@ import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torchmetrics import Metric, MetricCollection
 
-from lightning_sampling.checkpoint.ranks import is_distributed
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.lightning_internals import Totals
@@ -27,7 +26,8 @@ from lightning_sampling.integrations.metric_states import (
 from lightning_sampling.integrations.namespaces import Callback
 from lightning_sampling.integrations.wrappers import loaders_in, sampler_of
 from lightning_sampling.lm.batch import LanguageModelBatch
-from lightning_sampling.loading.samplers import StepSampler
+from lightning_sampling.loader.samplers import StepSampler
+from lightning_sampling.state.ranks import is_distributed
 
 _TRAINER_ATTRIBUTE = "_lightning_sampling_metrics"
 

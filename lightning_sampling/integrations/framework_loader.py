@@ -19,17 +19,17 @@ from itertools import islice
 from traceback import walk_stack
 from typing import Any
 
-from lightning_sampling.checkpoint.resuming import accept_inexact
-from lightning_sampling.checkpoint.run_state import LoopRun
-from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.accelerate import AccelerateAdapter
 from lightning_sampling.integrations.epoch_length import apply_batch_limit
 from lightning_sampling.integrations.exact_metrics import ExactMetrics
 from lightning_sampling.integrations.resume import ExactResume
 from lightning_sampling.integrations.wrappers import loaders_in, training_samplers
-from lightning_sampling.loading.loader import SamplingLoader
-from lightning_sampling.loading.samplers import TrainingSampler
+from lightning_sampling.loader.loader import SamplingLoader
+from lightning_sampling.loader.samplers import TrainingSampler
+from lightning_sampling.state.restore import accept_inexact
+from lightning_sampling.state.run_state import LoopRun
 
 _MAX_FRAMES = 14
 
@@ -73,7 +73,7 @@ class FrameworkLoader(SamplingLoader):
         start = sampler.run.start
         if start.streams and not sampler.run.yielded and epoch > start.cursor.epoch:
             raise SamplingError(
-                f"{listing(f'sources.{name}' for name in start.streams)}: the first epoch asked "
+                f"{join_names(f'sources.{name}' for name in start.streams)}: the first epoch asked "
                 f"for is {epoch}, but nothing says how far the stream had come, so its rows would "
                 "repeat. Call the loader's load_state_dict first."
             )

@@ -5,12 +5,12 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_sampling.checkpoint.state import find_state
 from lightning_sampling.data import Data
-from lightning_sampling.errors import listing, warn
+from lightning_sampling.errors import join_names, warn
 from lightning_sampling.integrations.lightning_internals import datamodule_of
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
-from lightning_sampling.mixture.held_out import in_doubt
+from lightning_sampling.mixture.held_out import find_possible_leaks
+from lightning_sampling.state.format import find_state
 
 
 class HeldOutCheck(Callback):
@@ -37,7 +37,7 @@ class HeldOutCheck(Callback):
         is_ours = datamodule_of(trainer) is self._module
         if not (is_ours and trainer.ckpt_path and trainer.is_global_zero):
             return
-        if names := in_doubt(self._data.mixture, role, self.state):
+        if names := find_possible_leaks(self._data.mixture, role, self.state):
             problem = (
                 "are not those that it held out, so it may have been trained on them. Restore the "
                 "source's name, its rows, split_seed, limit, filter and hold-outs"
@@ -46,6 +46,6 @@ class HeldOutCheck(Callback):
                 "source's name, its rows and its options as they were in training"
             )
             warn(
-                f"{listing(f'sources.{name}.{role}_split' for name in names)}: the rows carved out "
-                f"for {trainer.ckpt_path} {problem}, or evaluate a named split."
+                f"{join_names(f'sources.{name}.{role}_split' for name in names)}: the rows carved "
+                f"out for {trainer.ckpt_path} {problem}, or evaluate a named split."
             )

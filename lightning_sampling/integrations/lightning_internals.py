@@ -19,10 +19,10 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
-from lightning_sampling.checkpoint.state import LEFT_TO_TRAINER, is_state
-from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.integrations.namespaces import ACCUMULATION_SCHEDULERS, namespace_of
 from lightning_sampling.integrations.patching import replace_attribute
+from lightning_sampling.state.format import LEFT_TO_TRAINER, is_state
 
 # The layout that we rely on
 
@@ -74,7 +74,7 @@ def check_layout(trainer: Trainer) -> None:
     except (AttributeError, ImportError, TypeError) as error:
         raise _layout_error(f"The Trainer ({error})") from error
     if missing:
-        raise _layout_error(f"The Trainer, which lacks {listing(missing)},")
+        raise _layout_error(f"The Trainer, which lacks {join_names(missing)},")
     _checked_trainer_classes.add(type(trainer))
 
 

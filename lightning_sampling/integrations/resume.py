@@ -15,15 +15,6 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_sampling.checkpoint.migrations import upgrade
-from lightning_sampling.checkpoint.position import Position
-from lightning_sampling.checkpoint.ranks import is_distributed, report_failure
-from lightning_sampling.checkpoint.resuming import accept_inexact, resumed
-from lightning_sampling.checkpoint.run_state import StepRate, TrainerRun
-from lightning_sampling.checkpoint.signature import differences
-from lightning_sampling.checkpoint.state import FORMAT, find_state, is_state
-from lightning_sampling.checkpoint.steering import Steering
-from lightning_sampling.checkpoint.timeline import Pace
 from lightning_sampling.data import Data
 from lightning_sampling.errors import warn
 from lightning_sampling.integrations import lightning_internals as internals
@@ -36,8 +27,17 @@ from lightning_sampling.integrations.epoch_length import (
 from lightning_sampling.integrations.lightning_internals import Counters, DueWork
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
 from lightning_sampling.integrations.wrappers import loaders_in, training_samplers
-from lightning_sampling.loading.samplers import TrainingSampler
-from lightning_sampling.mixture.held_out import never_trained_on
+from lightning_sampling.loader.samplers import TrainingSampler
+from lightning_sampling.mixture.held_out import record_hold_outs
+from lightning_sampling.state.format import FORMAT, find_state, is_state
+from lightning_sampling.state.migrations import upgrade
+from lightning_sampling.state.position import Position
+from lightning_sampling.state.ranks import is_distributed, report_failure
+from lightning_sampling.state.restore import accept_inexact, restore_position
+from lightning_sampling.state.run_state import StepRate, TrainerRun
+from lightning_sampling.state.signature import list_differences
+from lightning_sampling.state.steering import Steering
+from lightning_sampling.state.timeline import Pace
 from lightning_sampling.streams.source import StreamedSource
 
 
@@ -81,12 +81,12 @@ class ExactResume(Callback):
         # These are read now, since a checkpoint that is saved on an exception must not read files.
         self._signature = _make_signature(data)
         before = None
-        if earlier and not differences(earlier._signature, self._signature):
+        if earlier and not list_differences(earlier._signature, self._signature):
             before = {"mixture": earlier._signature, "held_out": earlier._held_out}
             self._counters = earlier._counters
             if earlier.run:
                 self._start_run(earlier.run.committed)
-        self._held_out: dict[str, list[str]] = never_trained_on(data.mixture, before)
+        self._held_out: dict[str, list[str]] = record_hold_outs(data.mixture, before)
 
     @staticmethod
     def find(trainer: Trainer | None, module: object = None) -> "ExactResume | None":
@@ -235,9 +235,9 @@ class ExactResume(Callback):
         if any(each.plan.mixture is not data.mixture for each in training_samplers(trainer)):
             # Lightning has asked for the loader early, under another seed.
             internals.reload_train_loader(trainer)
-        position = resumed(state, data.codec, self._make_steering())
+        position = restore_position(state, data.codec, self._make_steering())
         self._counters = Counters(**state["trainer"]) if "trainer" in state else None
-        self._held_out = never_trained_on(data.mixture, state)
+        self._held_out = record_hold_outs(data.mixture, state)
         return position
 
     def _resume_at(self, trainer: Trainer, position: Position) -> tuple[int, bool]:

@@ -9,9 +9,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_sampling.config.options import plain
-from lightning_sampling.errors import SamplingError, listing
-from lightning_sampling.redaction import is_secret, without_secrets
+from lightning_sampling.config.options import to_builtin
+from lightning_sampling.errors import SamplingError, join_names
+from lightning_sampling.redaction import is_secret, redact_known_secrets
 
 _UNSAVED = "_unsaved"
 """The key of the note that lists, for each option that is left out, the paths at fault."""
@@ -34,10 +34,10 @@ def check_restored(options: dict[str, Any]) -> None:
     """Remove the note of unsaved options, and raise unless each of them has been given again."""
     missing = {k: v for k, v in options.pop(_UNSAVED, {}).items() if options.get(k) is None}
     if missing:
-        places = listing(place for places in missing.values() for place in places)
+        places = join_names(place for places in missing.values() for place in places)
         raise SamplingError(
             f"The checkpoint lacks {places}, since it holds no objects, rows or secrets. Pass "
-            f"{listing(f'{option}=...' for option in missing)} to load_from_checkpoint."
+            f"{join_names(f'{option}=...' for option in missing)} to load_from_checkpoint."
         )
 
 
@@ -46,7 +46,7 @@ def _to_plain(value: Any, path: tuple[Any, ...], is_passed_on: bool, places: lis
 
     `is_passed_on` says that the value goes to another library, which may take it for a credential.
     """
-    value = plain(value, where := ".".join(map(str, path)))
+    value = to_builtin(value, where := ".".join(map(str, path)))
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if type(value) is dict and all(type(key) in (str, int) for key in value):
         is_passed_on |= "_target_" in value or (len(path) == 3 and path[2] == "load")
@@ -55,7 +55,7 @@ def _to_plain(value: Any, path: tuple[Any, ...], is_passed_on: bool, places: lis
         return [_to_plain(v, (*path, at), is_passed_on, places) for at, v in enumerate(value)]
     if isinstance(value, str):
         is_credential = is_passed_on and any(map(is_secret, path[2:] or path))
-        if not is_credential and without_secrets(value) == value:
+        if not is_credential and redact_known_secrets(value) == value:
             return str(value)
     elif value is None or isinstance(value, bool):
         return value

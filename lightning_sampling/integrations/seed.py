@@ -4,8 +4,8 @@ import os
 
 from lightning.pytorch import Trainer
 
-from lightning_sampling.checkpoint.ranks import from_first_rank, gather, is_distributed
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.state.ranks import gather, is_distributed, share_from_first_rank
 
 
 class GlobalSeed:
@@ -42,7 +42,7 @@ class GlobalSeed:
         """
         if self._is_shared:
             return None
-        seed = self._parse(from_first_rank("seed", self._read() or ""))
+        seed = self._parse(share_from_first_rank("seed", self._read() or ""))
         self._is_shared = True
         return seed
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.integrations.lightning_internals import callbacks_of, set_callbacks
 from lightning_sampling.integrations.namespaces import Callback
-from lightning_sampling.lm.pieces import IGNORED
+from lightning_sampling.lm.sample import IGNORE_INDEX
 
 
 class StepMean(Callback):
@@ -95,4 +95,4 @@ def _count_trained_tokens(batch: Any) -> Tensor:
             f"StepMean: a {type(batch).__name__} batch has no labels to count. Pass count=, a "
             "function of the batch."
         ) from None
-    return (labels[..., 1:] != IGNORED).sum()
+    return (labels[..., 1:] != IGNORE_INDEX).sum()

@@ -43,7 +43,7 @@ class VarlenKeys:
             return batch.with_keys(self._keys_without_model(batch.input_ids.shape[0]))
         module = trainer.lightning_module
         if module not in self._keys:
-            self._keys[module] = models.added_keys(module, self._varlen)
+            self._keys[module] = models.find_needed_keys(module, self._varlen)
             _warn_of_leaks(module, self._keys[module])
         return batch.with_keys(self._keys[module])
 
@@ -69,7 +69,7 @@ def _is_installed(package: str) -> bool:
 
 
 def _warn_of_leaks(module: LightningModule, keys: tuple[str, ...]) -> None:
-    for model in models.transformers_models(module):
+    for model in models.find_transformers_models(module):
         leaks = None if _is_sharded(module) else _try_for_leaks(module, model, keys)
         if leaks or (leaks is None and models.may_leak(model, keys)):
             warn(models.leak_message(model, "lets" if leaks else "may let", keys))

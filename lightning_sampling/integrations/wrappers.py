@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 
 from lightning_sampling.errors import warn
 from lightning_sampling.integrations import lightning_internals as internals
-from lightning_sampling.loading.loader import ReadAheadQueue, SamplingLoader
-from lightning_sampling.loading.samplers import StepSampler, TrainingSampler
+from lightning_sampling.loader.loader import ReadAheadQueue, SamplingLoader
+from lightning_sampling.loader.samplers import StepSampler, TrainingSampler
 
 _MAX_WRAPPER_DEPTH = 3
 

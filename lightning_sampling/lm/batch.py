@@ -33,7 +33,7 @@ from lightning_sampling.lm.sample import (
     count_documents,
     make_padding,
 )
-from lightning_sampling.plan.integers import Ints, ints
+from lightning_sampling.order.integers import Ints, ints
 
 PLAIN_KEYS = ("input_ids", "labels", "position_ids", "use_cache")
 VARLEN_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")

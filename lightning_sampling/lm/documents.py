@@ -22,6 +22,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lightning_sampling.cache.arrow import ArrowReader
+from lightning_sampling.cache.failures import BadRow
+from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.rows import ArrowView
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.formats.tokens import TokenDocuments, TokenRows
 from lightning_sampling.lm.encoder import Encoder
@@ -35,18 +39,14 @@ from lightning_sampling.lm.sample import (
     mask_to_spans,
     train_both_answers,
 )
-from lightning_sampling.plan.integers import Ints, ints
+from lightning_sampling.order.integers import Ints, ints
 from lightning_sampling.sources.selection import Selection
-from lightning_sampling.storage.arrow import ArrowReader
-from lightning_sampling.storage.failures import BadRow
-from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.rows import ArrowView
 
 _MAX_SCANNED_SPANS = 32
 """A document with more spans than this is searched for those in a range."""
 
 
-class Kind(IntEnum):
+class DocumentKind(IntEnum):
     """How much of a document is trained on. The numbers are stored in the cache."""
 
     PLAIN = 0
@@ -72,7 +72,7 @@ class Measures(NamedTuple):
     @classmethod
     def of_plain(cls, lengths: Ints) -> "Measures":
         """Return the measures of documents that are trained on in full."""
-        return cls(lengths, np.full_like(lengths, Kind.PLAIN), np.maximum(lengths - 1, 0))
+        return cls(lengths, np.full_like(lengths, DocumentKind.PLAIN), np.maximum(lengths - 1, 0))
 
 
 @dataclass(slots=True, eq=False)
@@ -145,8 +145,8 @@ class DocumentView:
         # On a short array, `argmin` takes a fraction of the time of `min`.
         if self.unchecked_row and begin < end and ids.item(ids.argmin()) < 0:
             error = SamplingError(
-                f"{name_of(*self.unchecked_row)}: input_ids holds {ids.min()}, which is no token. "
-                "Take padding out in map, and mask tokens with labels."
+                f"{name_document(*self.unchecked_row)}: input_ids holds {ids.min()}, which is no "
+                "token. Take padding out in map, and mask tokens with labels."
             )
             error.is_fault_of_row = True
             raise error
@@ -194,7 +194,7 @@ class ListedDocuments(Documents):
         return Measures(
             lengths=ints(list(map(len, self._samples))),
             kinds=ints(list(map(kind_of, self._samples))),
-            trained=ints(list(map(trained_tokens, self._samples))),
+            trained=ints(list(map(count_trained_tokens, self._samples))),
             stats=self._stats,
         )
 
@@ -217,7 +217,7 @@ class _ColumnDocuments(Documents):
 
     def measure(self) -> Measures:
         table_rows = self._table_rows(np.arange(len(self._rows)))
-        return Measures.of_plain(lengths_of(self._view.table[self._column])[table_rows])
+        return Measures.of_plain(list_lengths(self._view.table[self._column])[table_rows])
 
     def read(self, numbers: Ints) -> Iterable[DocumentView]:
         lists = self._reader.lists(0, self._table_rows(numbers))
@@ -243,7 +243,7 @@ class _ColumnDocuments(Documents):
         return addresses if indices is None else indices[addresses]
 
 
-class TokenFileIds(Documents):
+class FileDocuments(Documents):
     """Documents in memory-mapped token files: the files' own documents, or rows of one length."""
 
     def __init__(self, rows: Selection, files: TokenRows | TokenDocuments) -> None:
@@ -257,7 +257,9 @@ class TokenFileIds(Documents):
         addresses = self._rows.addresses()
         lengths, unmasked, labels = (counts[addresses] for counts in self._files.measure())
         kinds = np.select(
-            [unmasked == lengths, labels > 0], [Kind.PLAIN, Kind.MASKED], Kind.UNTRAINED
+            [unmasked == lengths, labels > 0],
+            [DocumentKind.PLAIN, DocumentKind.MASKED],
+            DocumentKind.UNTRAINED,
         )
         return Measures(lengths, kinds, labels)
 
@@ -267,7 +269,7 @@ class TokenFileIds(Documents):
             for ids, mask in self._ids_and_masks(self._rows.locate(numbers))
         ]
 
-    def at(self, addresses: Ints) -> Iterable[NDArray[Any]]:
+    def ids_at(self, addresses: Ints) -> Iterable[NDArray[Any]]:
         """Return a view of the ids at each of these addresses in the files."""
         return [ids for ids, _ in self._ids_and_masks(addresses)]
 
@@ -287,32 +289,34 @@ def open_documents(
     """
     key = fingerprint(rows.identity, encoder.identity)
     if isinstance(rows.rows, TokenRows) and encoder.fields in (None, {"input_ids": "input_ids"}):
-        return TokenFileIds(rows, rows.rows), key
+        return FileDocuments(rows, rows.rows), key
     # Here `fields` could leave out the loss mask.
     if isinstance(rows.rows, TokenDocuments) and encoder.fields is None:
-        return TokenFileIds(rows, rows.rows), key
+        return FileDocuments(rows, rows.rows), key
     column = _find_plain_ids_column(rows, encoder)
     return tokenize(rows) if column is None else _ColumnDocuments(rows, column), key
 
 
-def kind_of(sample: LanguageModelSample) -> Kind:
+def kind_of(sample: LanguageModelSample) -> DocumentKind:
     """Return the kind of a sample that holds one document or one preference pair."""
-    return Kind.PAIR if sample.chosen_spans else kind_by_spans(sample.loss_spans, len(sample))
+    return (
+        DocumentKind.PAIR if sample.chosen_spans else kind_by_spans(sample.loss_spans, len(sample))
+    )
 
 
-def kind_by_spans(loss_spans: tuple[Span, ...], size: int) -> Kind:
+def kind_by_spans(loss_spans: tuple[Span, ...], size: int) -> DocumentKind:
     """Return the kind of a document of `size` tokens that is not a pair."""
     if loss_spans == ((0, size),):
-        return Kind.PLAIN
-    return Kind.MASKED if labels_in(loss_spans) else Kind.UNTRAINED
+        return DocumentKind.PLAIN
+    return DocumentKind.MASKED if count_labels(loss_spans) else DocumentKind.UNTRAINED
 
 
-def trained_tokens(sample: LanguageModelSample) -> int:
+def count_trained_tokens(sample: LanguageModelSample) -> int:
     """Return how many tokens have a label, in a sample of one document or one pair."""
-    return labels_in(sample.loss_spans)
+    return count_labels(sample.loss_spans)
 
 
-def labels_in(loss_spans: tuple[Span, ...]) -> int:
+def count_labels(loss_spans: tuple[Span, ...]) -> int:
     """Return how many tokens of one document get a label from its loss spans.
 
     Nothing predicts a document's first token, and spans may overlap.
@@ -324,17 +328,17 @@ def labels_in(loss_spans: tuple[Span, ...]) -> int:
     return count
 
 
-def emptied(encoded: list[Any]) -> list[LanguageModelSample]:
+def blank_bad_rows(encoded: list[Any]) -> list[LanguageModelSample]:
     """Replace each bad row with a document of no tokens, which packing leaves out."""
     return [LanguageModelSample([]) if type(sample) is BadRow else sample for sample in encoded]
 
 
-def name_of(rows: Selection, document: int) -> str:
+def name_document(rows: Selection, document: int) -> str:
     """Return a document's source and row, as an error names them."""
     return f"{rows.where}, row {rows.origin_rows(rows.locate(ints([document])))[0]}"
 
 
-def lengths_of(lists: pa.ChunkedArray) -> Ints:
+def list_lengths(lists: pa.ChunkedArray) -> Ints:
     """Return the length of each list in an Arrow column."""
     return ints(pc.list_value_length(lists).to_numpy())
 

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_sampling.cache.failures import BadRow, attempt
+from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.chat.turns import Conversation
-from lightning_sampling.lm.forms import Completion, Document, Forms
-from lightning_sampling.lm.notes import Note
+from lightning_sampling.lm.forms import Completion, Document, FormReader
+from lightning_sampling.lm.row_warnings import RowWarning
 from lightning_sampling.lm.sample import LanguageModelSample, Span, make_pair, normalize_spans
 from lightning_sampling.lm.tokenizer import Tokenizer
 from lightning_sampling.sources.fields import Fields, pick
 from lightning_sampling.sources.selection import row_error
-from lightning_sampling.storage.failures import BadRow, attempt
-from lightning_sampling.storage.fingerprint import fingerprint
 
 ENCODING = 2
 """The version of the encoding, for cache keys and checkpoints.
@@ -27,12 +27,12 @@ ENCODING = 2
 Raise it when any row would get other tokens, spans or warnings.
 """
 
-_ReadRow = tuple[Sequence[Document], set[Note]]
-_EncodedRows = tuple[list[Any], list[set[Note]]]
+_ReadRow = tuple[Sequence[Document], set[RowWarning]]
+_EncodedRows = tuple[list[Any], list[set[RowWarning]]]
 """The sample of each row, and the warnings of each row."""
 
 
-class Bare(NamedTuple):
+class ListSample(NamedTuple):
     """A sample of one document, in plain lists. On its way to the cache, it needs no tensor."""
 
     ids: list[int]
@@ -45,7 +45,7 @@ class Encoder:
 
     where: str
     fields: Fields | None
-    forms: Forms
+    forms: FormReader
     tokenizer: Tokenizer | None
     _surrogate_warnings: list[str] = field(default_factory=list, init=False, compare=False)
 
@@ -56,34 +56,34 @@ class Encoder:
         return fingerprint(ENCODING, self.fields, vars(self.forms), tokenizer)
 
     def __call__(
-        self, rows: list[Any], row_names: Sequence[object], *, goes_on: bool = False
+        self, rows: list[Any], row_names: Sequence[object], *, keep_going: bool = False
     ) -> tuple[list[Any], Counter[str]]:
         """Return one sample for each row, and the counts of bad rows and of each warning.
 
         An empty row gives a sample with no tokens. Errors name a row by its entry in `row_names`.
-        With `goes_on`, a row that fails gives a `BadRow`, and `rows` may hold some already.
+        With `keep_going`, a row that fails gives a `BadRow`, and `rows` may hold some already.
         """
-        samples, warnings = self.with_notes(rows, row_names, goes_on=goes_on)
+        samples, warnings = self.encode_with_warnings(rows, row_names, keep_going=keep_going)
         stats = Counter(warning.value for of_row in warnings for warning in of_row)
-        if goes_on and (bad := list(map(type, samples)).count(BadRow)):
+        if keep_going and (bad := list(map(type, samples)).count(BadRow)):
             stats["bad_documents"] = bad
         return list(map(_to_sample, samples)), stats
 
-    def with_notes(
-        self, rows: list[Any], row_names: Sequence[object], *, goes_on: bool
+    def encode_with_warnings(
+        self, rows: list[Any], row_names: Sequence[object], *, keep_going: bool
     ) -> _EncodedRows:
         """Encode rows as a call does, but return the warnings of each row.
 
         A row of one text or chat is returned in plain lists, and not as a `LanguageModelSample`.
         """
-        if not goes_on:
+        if not keep_going:
             return self._encode_rows(rows, row_names)
         if BadRow not in map(type, rows):
             together = attempt(self._encode_rows, rows, row_names)
             if not isinstance(together, BadRow):
                 return together
         samples: list[Any] = []
-        warnings: list[set[Note]] = []
+        warnings: list[set[RowWarning]] = []
         for row, row_name in zip(rows, row_names, strict=True):
             alone = attempt(lambda row, name: self._encode_rows([row], [name]), row, row_name)
             if isinstance(alone, BadRow):
@@ -134,20 +134,24 @@ class Encoder:
         encoded_texts = iter(self._require_tokenizer().encode_completions(texts) if texts else ())
         encoded_chats = iter(self._require_tokenizer().encode_chats(chats) if chats else ())
 
-        def take_encoded(document: Document, warnings: set[Note]) -> Bare | LanguageModelSample:
+        def take_encoded(
+            document: Document, warnings: set[RowWarning]
+        ) -> ListSample | LanguageModelSample:
             if isinstance(document, LanguageModelSample):
                 return document
             encoded = next(encoded_texts if isinstance(document, Completion) else encoded_chats)
             warnings |= encoded.warnings
-            return Bare(encoded.ids, normalize_spans("loss_spans", encoded.spans, len(encoded.ids)))
+            return ListSample(
+                encoded.ids, normalize_spans("loss_spans", encoded.spans, len(encoded.ids))
+            )
 
-        samples: list[Bare | LanguageModelSample] = []
+        samples: list[ListSample | LanguageModelSample] = []
         for documents, warnings in read:
             parts = [take_encoded(document, warnings) for document in documents]
             if len(parts) == 2:
                 samples.append(make_pair(*map(_to_sample, parts)))
             else:
-                samples.append(parts[0] if parts else Bare([], ()))
+                samples.append(parts[0] if parts else ListSample([], ()))
         return samples, [warnings for _, warnings in read]
 
     def _require_tokenizer(self) -> Tokenizer:
@@ -158,7 +162,7 @@ class Encoder:
 
 def _to_sample(encoded: Any) -> Any:
     """Make a sample of a document in plain lists. A sample or a `BadRow` is returned as it is."""
-    if type(encoded) is Bare:
+    if type(encoded) is ListSample:
         return LanguageModelSample(np.array(encoded.ids, np.int64), loss_spans=encoded.loss_spans)
     return encoded
 

@@ -1,6 +1,7 @@
 """Recognize a row's form by its keys, and read it as one document, or as two for a pair.
 
->>> Forms(as_chat=False, is_table=False).read({"prompt": "2+2=", "chosen": "4", "rejected": "5"})[0]
+>>> reader = FormReader(as_chat=False, is_table=False)
+>>> reader.read({"prompt": "2+2=", "chosen": "4", "rejected": "5"})[0]
 [Completion(prompt='2+2=', answer='4'), Completion(prompt='2+2=', answer='5')]
 """
 
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_sampling.errors import SamplingError, brief, listing
+from lightning_sampling.errors import SamplingError, join_names, short_repr
 from lightning_sampling.lm.chat.template import check_template_args
 from lightning_sampling.lm.chat.turns import (
     Conversation,
@@ -24,7 +25,7 @@ from lightning_sampling.lm.chat.turns import (
     to_turns,
     without_nulls,
 )
-from lightning_sampling.lm.notes import Note
+from lightning_sampling.lm.row_warnings import RowWarning
 from lightning_sampling.lm.sample import (
     IGNORE_INDEX,
     LanguageModelSample,
@@ -63,7 +64,7 @@ Document = Completion | Conversation | LanguageModelSample
 
 
 @dataclass(frozen=True)
-class Forms:
+class FormReader:
     """Reads the rows of one source, in any of the known forms. Its fields are in cache keys."""
 
     as_chat: bool
@@ -71,7 +72,7 @@ class Forms:
     is_table: bool
     """Whether the rows come from Arrow, which fills in a null for each key that a mapping lacks."""
 
-    def read(self, given: Any) -> tuple[Sequence[Document], set[Note]]:
+    def read(self, given: Any) -> tuple[Sequence[Document], set[RowWarning]]:
         """Return a row's documents, of which an empty row has none, and its warnings."""
         if isinstance(given, LanguageModelSample):
             if len(given.lengths) > 1 or given.padding_spans:
@@ -79,22 +80,22 @@ class Forms:
             return [given], set()
         row = _as_row(given)
         form = _find_form(row, given)
-        warnings: set[Note] = set()
+        warnings: set[RowWarning] = set()
         if form is None or any(_is_empty(row[key]) for key in form if key not in _MAY_BE_EMPTY):
             return [], warnings
         if isinstance(row.get("label"), (bool, np.bool_)) and not row["label"]:
-            warnings.add(Note.FALSE_LABEL)
+            warnings.add(RowWarning.FALSE_LABEL)
         if self.as_chat and form in (("input_ids",), ("text",)):
-            warnings.add(Note.NOT_A_CHAT)
+            warnings.add(RowWarning.NOT_A_CHAT)
         if form == ("input_ids",):
             return [_read_token_ids(row)], warnings
         documents = self._read_text(row, form, warnings)
         if _has_unused_system(row, documents[0]):
-            warnings.add(Note.UNUSED_SYSTEM)
+            warnings.add(RowWarning.UNUSED_SYSTEM)
         return documents, warnings
 
     def _read_text(
-        self, row: Row, form: tuple[str, ...], warnings: set[Note]
+        self, row: Row, form: tuple[str, ...], warnings: set[RowWarning]
     ) -> Sequence[Completion | Conversation]:
         """Return the documents of a row that is not tokenized yet, and add to `warnings`."""
         if form == ("text",):
@@ -104,7 +105,8 @@ class Forms:
         elif len(form) == 1:
             if not isinstance(row[form[0]], list | tuple):
                 raise SamplingError(
-                    f"{form[0]} is {brief(row[form[0]])}, not a list of turns. Parse it in map."
+                    f"{form[0]} is {short_repr(row[form[0]])}, not a list of turns. Parse it in "
+                    "map."
                 )
             turns = to_turns(row[form[0]])
         else:
@@ -112,15 +114,15 @@ class Forms:
         return [self._make_conversation(row, turns, warnings)]
 
     def _read_answers(
-        self, row: Row, form: tuple[str, ...], warnings: set[Note]
+        self, row: Row, form: tuple[str, ...], warnings: set[RowWarning]
     ) -> Sequence[Completion | Conversation]:
         """Return one document for a row's completion, or one for each answer of its pair."""
         prompt = next((row[key] for key in _PROMPT_KEYS if row.get(key) is not None), None)
         answers = [row[key] for key in form if key != "prompt"]
         if not _all_are([prompt, *answers], str | list | tuple | Mapping | None):
             raise SamplingError(
-                f"{brief((prompt, *answers))} is not text or turns. Set load.dtype: str, or use "
-                "map."
+                f"{short_repr((prompt, *answers))} is not text or turns. Set load.dtype: str, or "
+                "use map."
             )
         is_alpaca = prompt is None and row.get("instruction") is not None
         if _all_are([prompt, *answers], str | None) and not (self.as_chat or is_alpaca):
@@ -141,7 +143,9 @@ class Forms:
             for turns in _append_answers(context, answers)
         ]
 
-    def _make_conversation(self, row: Row, turns: list[Turn], warnings: set[Note]) -> Conversation:
+    def _make_conversation(
+        self, row: Row, turns: list[Turn], warnings: set[RowWarning]
+    ) -> Conversation:
         """Combine turns with their row's system text, tools and template arguments."""
         turns = [
             turn if turn.number == number else replace(turn, number=number)
@@ -150,7 +154,7 @@ class Forms:
         if any(turn.calls for turn in turns) and (self.is_table or _was_saved_from_table(row)):
             given, turns = turns, list(map(drop_null_arguments, turns))
             if turns != given:
-                warnings.add(Note.DROPPED_NULLS)
+                warnings.add(RowWarning.DROPPED_NULLS)
         if _has_value(row, "system") and turns[0].role != "system":
             turns = _system_turns(row) + turns
         args = without_nulls(parse_json(row.get("chat_template_kwargs")) or {})
@@ -177,7 +181,7 @@ def _find_form(row: Row, given: Any) -> tuple[str, ...] | None:
         if row.get(form[0]) is not None and row.get(form[-1]) is not None:
             return form
     if not any(all(key in row for key in keys) for keys in _FORMS):
-        has = f"the columns {listing(row)}" if row else brief(given)
+        has = f"the columns {join_names(row)}" if row else short_repr(given)
         raise SamplingError(
             f"has {has}, which is no known form. Use fields or map to give it text; input_ids; "
             "prompt and completion; messages; instruction and output; or prompt, chosen and "
@@ -191,7 +195,7 @@ def _read_token_ids(row: Row) -> LanguageModelSample:
     ids = np.asarray(row["input_ids"])
     if ids.ndim != 1 or ids.dtype.kind not in "iu" or ids.min() < 0:
         raise SamplingError(
-            f"input_ids is {brief(row['input_ids'])}. Give a flat list of token ids."
+            f"input_ids is {short_repr(row['input_ids'])}. Give a flat list of token ids."
         )
 
     def per_token(key: str) -> Any:
@@ -288,7 +292,7 @@ def _alpaca_prompt(row: Row) -> list[Turn]:
             isinstance(exchange, list | tuple) and len(exchange) == 2 and _all_are(exchange, str)
         ):
             raise SamplingError(
-                f"history is {brief(row['history'])}. Give a list of [question, answer] pairs."
+                f"history is {short_repr(row['history'])}. Give a list of [question, answer] pairs."
             )
         turns += to_turns(exchange[0]) + to_turns(exchange[1], "assistant")
     texts = [_get_text(row, key) for key in ("instruction", "input") if _has_value(row, key)]
@@ -317,7 +321,7 @@ def _was_saved_from_table(row: Row) -> bool:
 
 def _get_text(row: Row, key: str) -> str:
     if not isinstance(row[key], str):
-        raise SamplingError(f"{key} is {brief(row[key])}, not a string. Convert it in map.")
+        raise SamplingError(f"{key} is {short_repr(row[key])}, not a string. Convert it in map.")
     return str(row[key])
 
 

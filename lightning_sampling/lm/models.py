@@ -31,16 +31,16 @@ def check_packing(model: Callable[..., Any], *, varlen: bool | str = "auto") -> 
     """
     if not (varlen == "auto" or isinstance(varlen, bool)):
         raise SamplingError(f"varlen: {varlen!r} is not a choice. Use 'auto', True or False.")
-    keys = added_keys(model, None if varlen == "auto" else bool(varlen))
+    keys = find_needed_keys(model, None if varlen == "auto" else bool(varlen))
     if leaks(model, keys):
         raise SamplingError(leak_message(model, "lets", keys))
 
 
-def added_keys(model: Any, varlen: bool | None) -> tuple[str, ...]:
+def find_needed_keys(model: Any, varlen: bool | None) -> tuple[str, ...]:
     """Return the keys that a packed batch needs beyond the plain ones. `varlen=None` is `auto`."""
     if varlen is False:
         return ()
-    inner = list(transformers_models(model))
+    inner = list(find_transformers_models(model))
     # Without these kernels, transformers refuses `seq_idx` or ignores it.
     has_kernels = varlen or (torch.cuda.is_available() and find_spec("causal_conv1d") is not None)
     takes_seq_idx = any(
@@ -57,13 +57,13 @@ def added_keys(model: Any, varlen: bool | None) -> tuple[str, ...]:
     return tuple(key for key in keys if all(_accepts(caller, key) for caller in callers))
 
 
-def transformers_models(model: Any) -> Iterator[nn.Module]:
+def find_transformers_models(model: Any) -> Iterator[nn.Module]:
     """Yield the outermost transformers models in a module, which may be the module itself."""
     if any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__):
         yield model
     elif isinstance(model, nn.Module):
         for child in model.children():
-            yield from transformers_models(child)
+            yield from find_transformers_models(child)
 
 
 def _uses_flash(model: nn.Module) -> bool:
@@ -138,7 +138,9 @@ def may_leak(model: nn.Module, keys: tuple[str, ...]) -> bool:
 
 def leak_message(model: Any, verb: str, keys: tuple[str, ...]) -> str:
     """Return the message for a model that leaks. `verb` is "lets" or "may let"."""
-    lacks_keys = VARLEN_KEYS[0] not in keys and any(map(_uses_flash, transformers_models(model)))
+    lacks_keys = VARLEN_KEYS[0] not in keys and any(
+        map(_uses_flash, find_transformers_models(model))
+    )
     fix = (
         "Flash attention needs lm.varlen: true, and a forward that passes those keys on."
         if lacks_keys

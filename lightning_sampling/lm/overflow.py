@@ -14,16 +14,22 @@ import numpy as np
 
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.lm.documents import Documents, DocumentView, Kind, kind_of, trained_tokens
+from lightning_sampling.lm.documents import (
+    DocumentKind,
+    Documents,
+    DocumentView,
+    count_trained_tokens,
+    kind_of,
+)
 from lightning_sampling.lm.sample import LanguageModelSample, Span, make_pair
-from lightning_sampling.plan.integers import Ints, ints
-from lightning_sampling.plan.layout import spread
+from lightning_sampling.order.integers import Ints, ints
+from lightning_sampling.order.layout import join_ranges
 
-SHORTENED = -1
+TRUNCATED = -1
 """As a piece's first token, this means that the piece is its document after truncation."""
 
 
-def cut(
+def cut_into_pieces(
     documents: Documents, lm: LanguageModelConfig, name_document: Callable[[int], str]
 ) -> tuple[Ints, Counter[str]]:
     """Return the pieces to pack, and the stats of what was kept and lost.
@@ -34,10 +40,10 @@ def cut(
     lengths, kinds, trained, encoding_stats = documents.measure()
     stats = Counter(encoding_stats)
     stats.update(documents=len(lengths), tokens=int(lengths.sum()))
-    stats["pairs"] = int((kinds == Kind.PAIR).sum())
+    stats["pairs"] = int((kinds == DocumentKind.PAIR).sum())
     stats["empty_documents"] = int((lengths == 0).sum()) - stats["bad_documents"]
 
-    is_untrained = (lengths > 0) & (kinds == Kind.UNTRAINED)
+    is_untrained = (lengths > 0) & (kinds == DocumentKind.UNTRAINED)
     if lm.packing == "none":
         # A single token has no label, and would be a whole sample.
         is_untrained |= lengths == 1
@@ -54,11 +60,11 @@ def cut(
 
     # What truncation leaves of a masked document or a pair is known only by trying it.
     kept, trained = np.where(is_truncated, lm.max_length, lengths), trained.copy()
-    for number in np.flatnonzero(is_truncated & (kinds != Kind.PLAIN)):
+    for number in np.flatnonzero(is_truncated & (kinds != DocumentKind.PLAIN)):
         (document,) = documents.read(ints([number]))
-        sample = shorten(document, lm)
-        kept[number], trained[number] = len(sample), trained_tokens(sample)
-        is_untrained[number] = kind_of(sample) == Kind.UNTRAINED
+        sample = truncate_document(document, lm)
+        kept[number], trained[number] = len(sample), count_trained_tokens(sample)
+        is_untrained[number] = kind_of(sample) == DocumentKind.UNTRAINED
     stats["long_prompt_documents"] = int((is_truncated & is_untrained).sum())
     is_truncated &= ~is_untrained
     stats["untrainable_documents"] = int(is_untrained.sum())
@@ -71,24 +77,24 @@ def cut(
     # `concat` cuts documents wherever a sequence ends, so it takes each as one piece.
     is_concatenated = lm.packing == "concat" and not stats["pairs"]
     pieces = _split(kept, int(kept.max(initial=1)) if is_concatenated else lm.max_length)
-    pieces[1, is_truncated[pieces[0]]] = SHORTENED
+    pieces[1, is_truncated[pieces[0]]] = TRUNCATED
 
-    labels = np.where(kinds[pieces[0]] == Kind.PLAIN, pieces[2] - 1, trained[pieces[0]])
+    labels = np.where(kinds[pieces[0]] == DocumentKind.PLAIN, pieces[2] - 1, trained[pieces[0]])
     # A piece of a masked document may hold no trained token, and is then left out.
     is_useless = np.zeros(pieces.shape[1], bool)
-    for number in np.flatnonzero(is_split & (kinds == Kind.MASKED)):
+    for number in np.flatnonzero(is_split & (kinds == DocumentKind.MASKED)):
         (document,) = documents.read(ints([number]))
         for index in range(*np.searchsorted(pieces[0], [number, number + 1])):
             _, begin, length = pieces[:, index].tolist()
             piece = document.crop(begin, begin + length)
-            labels[index] = trained_tokens(piece)
-            is_useless[index] = kind_of(piece) == Kind.UNTRAINED
+            labels[index] = count_trained_tokens(piece)
+            is_useless[index] = kind_of(piece) == DocumentKind.UNTRAINED
     stats["trained_tokens"] = int(labels.sum())
     stats["dropped_tokens"] += int(pieces[2, is_useless].sum())
     return pieces[:, ~is_useless], stats
 
 
-def shorten(document: DocumentView, lm: LanguageModelConfig) -> LanguageModelSample:
+def truncate_document(document: DocumentView, lm: LanguageModelConfig) -> LanguageModelSample:
     """Truncate a document or a preference pair to `lm.max_length`, by the rule in `lm.overflow`."""
     rule = lm.overflow or "truncate"
     if document.rejected_start is not None:
@@ -97,17 +103,17 @@ def shorten(document: DocumentView, lm: LanguageModelConfig) -> LanguageModelSam
     return _take(document, 0, gap, lm.max_length)
 
 
-def _kinds_to_split(overflow: str | None) -> list[Kind]:
+def _kinds_to_split(overflow: str | None) -> list[DocumentKind]:
     if overflow == "split":
-        return [Kind.PLAIN, Kind.MASKED]
-    return [Kind.PLAIN] if overflow is None else []
+        return [DocumentKind.PLAIN, DocumentKind.MASKED]
+    return [DocumentKind.PLAIN] if overflow is None else []
 
 
 def _split(lengths: Ints, max_length: int) -> Ints:
     """Return the table of pieces for documents of these lengths."""
     counts = -(-lengths // max_length)
     documents = np.repeat(np.arange(len(lengths)), counts)
-    begins = spread(np.zeros_like(counts), counts) * max_length
+    begins = join_ranges(np.zeros_like(counts), counts) * max_length
     ends = np.minimum(begins + max_length, lengths[documents])
     # A last piece of one token could not be trained on, so it takes one from the piece before.
     single = np.flatnonzero((ends - begins == 1) & (begins > 0) & (max_length > 2))

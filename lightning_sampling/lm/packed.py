@@ -15,35 +15,41 @@ from typing import Any
 
 import numpy as np
 
+from lightning_sampling.cache.entries import CachedArray, cached
+from lightning_sampling.cache.failures import BadRow
+from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.lm.batch import has_label, replace_with_padding
 from lightning_sampling.lm.documents import (
     Documents,
+    FileDocuments,
     ListedDocuments,
-    TokenFileIds,
-    emptied,
-    name_of,
+    blank_bad_rows,
+    name_document,
     open_documents,
+    view_sample,
 )
 from lightning_sampling.lm.encoder import Encoder
-from lightning_sampling.lm.in_place import InSample
-from lightning_sampling.lm.notes import NoteWarnings
-from lightning_sampling.lm.overflow import SHORTENED, cut, shorten
+from lightning_sampling.lm.overflow import TRUNCATED, cut_into_pieces, truncate_document
 from lightning_sampling.lm.packing import PACKINGS, BestFit, Concat, PackingPlan, Unpacked
-from lightning_sampling.lm.padding import has_label, pad_id_of, padding, with_padding
-from lightning_sampling.lm.pieces import Piece, Pieces, joined
-from lightning_sampling.lm.sample import LanguageModelSample
-from lightning_sampling.lm.tokenized import Tokenizing
-from lightning_sampling.plan.integers import Ints, ints, make_key
-from lightning_sampling.plan.permutation import shuffled
+from lightning_sampling.lm.row_warnings import RowWarningLog
+from lightning_sampling.lm.sample import (
+    LanguageModelSample,
+    Piece,
+    Pieces,
+    join_pieces,
+    make_padding,
+)
+from lightning_sampling.lm.tokenized import SplitTokenizer
+from lightning_sampling.lm.tokenizer import choose_pad_id
+from lightning_sampling.order.integers import Ints, ints, make_key
+from lightning_sampling.order.permutation import full_permutation
 from lightning_sampling.sources.bad_rows import BadRows
-from lightning_sampling.sources.lengths import Lengths, Ruler
+from lightning_sampling.sources.lengths import LengthMeasurer, Lengths
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.source import Entries, ReadContext, Request, RowIds
 from lightning_sampling.sources.views import RowView
-from lightning_sampling.storage.cache import SavedInts, cached
-from lightning_sampling.storage.failures import BadRow
-from lightning_sampling.storage.fingerprint import fingerprint
 
 
 class _Sequences:
@@ -64,32 +70,32 @@ class _Sequences:
 
     def documents_in(self, numbers: Ints, seed: int) -> list[list[int]]:
         """Return the documents in each of these sequences, under a packing seed."""
-        layout = self.packing.rows(numbers, seed)
-        return layout.by_row(self.pieces[0, layout.pieces].tolist())
+        layout = self.packing.layout(numbers, seed)
+        return layout.by_sequence(self.pieces[0, layout.pieces].tolist())
 
     def read(self, numbers: Ints, seed: int, padded: Sequence[Entries] = ()) -> list[Pieces]:
         """Return the pieces of each of these sequences, under a packing seed.
 
         `padded` lists for each sequence the pieces that become padding. Those are never read.
         """
-        layout = self.packing.rows(numbers, seed)
+        layout = self.packing.layout(numbers, seed)
         documents, firsts = self.pieces[:2].take(layout.pieces, 1)
         ranges = np.array([documents, firsts + layout.begins, firsts + layout.ends])
         made: dict[int, Piece] = {}
         for start, entries in zip(accumulate(layout.widths, initial=0), padded, strict=False):
             for place in (int(start + entry) for entry in entries):
                 length = int(layout.ends[place] - layout.begins[place])
-                made[place] = padding(length, self._lm.pad_id or 0)
-        for place in set((firsts == SHORTENED).nonzero()[0].tolist()) - made.keys():
+                made[place] = make_padding(length, self._lm.pad_id or 0)
+        for place in set((firsts == TRUNCATED).nonzero()[0].tolist()) - made.keys():
             (document,) = self._documents.read(documents[[place]])
             begin, end = int(layout.begins[place]), int(layout.ends[place])
-            made[place] = InSample(shorten(document, self._lm)).crop(begin, end)
+            made[place] = view_sample(truncate_document(document, self._lm)).crop(begin, end)
         if made:
             ranges = np.delete(ranges, list(made), 1)
         pieces = self._documents.pieces(*ranges) if ranges.size else []
         for place in sorted(made):
             pieces.insert(place, made[place])
-        return layout.by_row(pieces)
+        return layout.by_sequence(pieces)
 
 
 def _packing_class(lm: LanguageModelConfig, stats: Mapping[str, int]) -> Any:
@@ -101,7 +107,7 @@ def _make_plan(
     documents: Documents, lm: LanguageModelConfig, key: int | None, name_of: Callable[[int], str]
 ) -> tuple[PackingPlan | None, Counter[str]]:
     """Return the plan for some documents and its stats. There is no plan if no token is left."""
-    pieces, stats = cut(documents, lm, name_of)
+    pieces, stats = cut_into_pieces(documents, lm, name_of)
     stats["kept_tokens"] = int(pieces[2].sum())
     if not pieces.size:
         return None, stats
@@ -150,14 +156,14 @@ class PackedView(RowView):
         self._documents, self._folder, self._keeps_tail = documents, folder, keeps_tail
         # The tokenizer's work is done, and a worker need not be sent it.
         self._lm = replace(lm, tokenizer=None)
-        self.stats = Counter(json.loads((folder / "tally.json").read_text()))
+        self.stats = Counter(json.loads((folder / "stats.json").read_text()))
         self.size = self._sequences.packing.count() if self.stats["kept_tokens"] else 0
         self.needs_arguments, self.is_seeded = is_reshuffled, lm.packing != "none"
         _add_sequence_stats(self.stats, self.size, lm)
 
     @cached_property
     def _sequences(self) -> _Sequences:
-        plan = {path.stem: SavedInts(path).values for path in self._folder.glob("*.npy")}
+        plan = {path.stem: CachedArray(path).values for path in self._folder.glob("*.npy")}
         return _Sequences(self._documents, self._lm, plan, self.stats, self._keeps_tail)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -187,7 +193,7 @@ class PackedView(RowView):
             for some, seed in _runs_of_one_seed(request)
             for pieces in self._sequences.read(request.addresses[some], seed, padded[some])
         ]
-        return samples if for_collate else list(map(joined, samples))
+        return samples if for_collate else list(map(join_pieces, samples))
 
     def has_label(self, sample: Any) -> bool:
         return has_label(sample)
@@ -195,13 +201,13 @@ class PackedView(RowView):
     def first_rows(self) -> Ints:
         return ints(super().first_rows()[self._sequences.pieces[0]])
 
-    def measure(self, ruler: Ruler | None, bad_rows: BadRows) -> Lengths:
+    def measure(self, measurer: LengthMeasurer | None, bad_rows: BadRows) -> Lengths:
         """Return the samples' lengths. Bucketing needs `packing: none`, so each is one piece."""
         where, (documents, _, tokens) = self.selection.where, self._sequences.pieces
         identity = fingerprint(self.selection.identity, self._folder.name)
-        if ruler is None:
+        if measurer is None:
             return token_lengths(where, identity, lambda: tokens, self._lm)
-        of_rows = super().measure(ruler, bad_rows)
+        of_rows = super().measure(measurer, bad_rows)
         return Lengths(where, fingerprint(of_rows.key, identity), lambda: of_rows.values[documents])
 
     def signature(self, loaded_rows: int | None) -> dict[str, Any]:
@@ -214,18 +220,18 @@ class TokenRowView(RowView):
     stats: Counter[str]
     arrow = None
 
-    def __init__(self, selection: Selection, ids: TokenFileIds, lm: LanguageModelConfig) -> None:
+    def __init__(self, selection: Selection, ids: FileDocuments, lm: LanguageModelConfig) -> None:
         super().__init__(selection)
         self._ids, self._lm = ids, replace(lm, tokenizer=None)
         self.stats = stats_of_equal_rows(self.size, ids.length)
 
     def load(self, request: Request, padded: Sequence[Entries], for_collate: bool) -> list[Any]:
-        samples: list[Pieces] = [[ids] for ids in self._ids.at(request.addresses)]
-        return samples if for_collate else list(map(joined, samples))
+        samples: list[Pieces] = [[ids] for ids in self._ids.ids_at(request.addresses)]
+        return samples if for_collate else list(map(join_pieces, samples))
 
-    def measure(self, ruler: Ruler | None, bad_rows: BadRows) -> Lengths:
-        if ruler is not None:
-            return super().measure(ruler, bad_rows)
+    def measure(self, measurer: LengthMeasurer | None, bad_rows: BadRows) -> Lengths:
+        if measurer is not None:
+            return super().measure(measurer, bad_rows)
         shape = self.size, self._ids.length
         return token_lengths(
             self.selection.where, fingerprint(*shape), lambda: np.full(*shape), self._lm
@@ -261,7 +267,7 @@ def _runs_of_one_seed(request: Request) -> Iterator[tuple[slice, int]]:
 def pack(
     name: str,
     rows: Selection,
-    tokenizing: Tokenizing,
+    tokenizing: SplitTokenizer,
     lm: LanguageModelConfig,
     seed: int | None,
     *,
@@ -270,20 +276,20 @@ def pack(
     """Tokenize and pack some rows. With a `seed` their documents are shuffled first."""
     encoder = tokenizing.encoder
     documents, identity = open_documents(rows, encoder, tokenizing)
-    if isinstance(documents, TokenFileIds) and 1 < documents.length <= lm.max_length:
+    if isinstance(documents, FileDocuments) and 1 < documents.length <= lm.max_length:
         if lm.packing == "none" or documents.length == lm.max_length:
             return TokenRowView(rows, documents, lm)
 
     def build(folder: Path) -> None:
-        plan, stats = _make_plan(documents, lm, key, partial(name_of, rows))
-        (folder / "tally.json").write_text(json.dumps(stats))
+        plan, stats = _make_plan(documents, lm, key, partial(name_document, rows))
+        (folder / "stats.json").write_text(json.dumps(stats))
         for array_name, array in (plan or {}).items():
             np.save(folder / f"{array_name}.npy", np.ascontiguousarray(array))
 
     key = None if seed is None or lm.packing == "none" else make_key(seed, "pack", name)
     settings = fingerprint(identity, lm.max_length, lm.packing, lm.overflow, key)
     folder = cached(f"sources.{name}", "packed", settings, build)
-    lm = replace(lm, pad_id=pad_id_of(lm, encoder.tokenizer))
+    lm = replace(lm, pad_id=choose_pad_id(lm, encoder.tokenizer))
     return PackedView(rows, documents, lm, folder, key is not None, keeps_tail)
 
 
@@ -315,7 +321,7 @@ class WindowPacker:
 
     encoder: Encoder
     lm: LanguageModelConfig
-    warn_of: NoteWarnings
+    warn_of: RowWarningLog
 
     def __call__(
         self,
@@ -324,11 +330,11 @@ class WindowPacker:
         key: int | None,
         pass_over: Callable[[int, BadRow], object] | None,
     ) -> tuple[list[tuple[Any, list[int]]], Mapping[str, int]]:
-        encoded, notes = self.encoder(values, places, goes_on=pass_over is not None)
+        encoded, notes = self.encoder(values, places, keep_going=pass_over is not None)
         for index, sample in enumerate(encoded):
             if pass_over and isinstance(sample, BadRow):
                 pass_over(index, sample)
-        documents = ListedDocuments(emptied(encoded), notes)
+        documents = ListedDocuments(blank_bad_rows(encoded), notes)
         where = self.encoder.where
         plan, stats = _make_plan(documents, self.lm, None, lambda at: f"{where}, row {places[at]}")
         if plan is None:
@@ -336,12 +342,12 @@ class WindowPacker:
         sequences = _Sequences(documents, self.lm, plan, stats, keeps_tail=True)
         count = sequences.packing.count()
         _add_sequence_stats(stats, count, self.lm)
-        order = np.arange(count) if key is None else shuffled(count, make_key(key, "rows"))
-        samples = map(joined, sequences.read(order, 0))
+        order = np.arange(count) if key is None else full_permutation(count, make_key(key, "rows"))
+        samples = map(join_pieces, sequences.read(order, 0))
         return list(zip(samples, sequences.documents_in(order, 0), strict=True)), stats
 
     def with_padding(self, sample: LanguageModelSample, entries: Entries) -> Any:
-        return with_padding(sample, entries, pad_id_of(self.lm, self.encoder.tokenizer))
+        return replace_with_padding(sample, entries, choose_pad_id(self.lm, self.encoder.tokenizer))
 
     def has_label(self, sample: LanguageModelSample) -> bool:
         return has_label(sample)

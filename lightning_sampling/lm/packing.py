@@ -6,8 +6,9 @@ while the number of sequences stays the same. Seed 0 is the plan as it stands, a
 computed for just the sequences that are asked for.
 
 >>> pieces = np.array([[0, 1, 2], [0, 0, 0], [3, 4, 1]])
->>> layout = Concat(Concat.plan(pieces, 4, None), 4, False).rows(np.array([0, 1]), 0)
->>> layout.by_row(layout.pieces.tolist()), layout.by_row((layout.ends - layout.begins).tolist())
+>>> layout = Concat(Concat.plan(pieces, 4, None), 4, False).layout(np.array([0, 1]), 0)
+>>> lengths = layout.ends - layout.begins
+>>> layout.by_sequence(layout.pieces.tolist()), layout.by_sequence(lengths.tolist())
 ([[0, 1], [1, 2]], [[3, 1], [3, 1]])
 
 Checkpoints depend on these arrangements, so the arithmetic must never change.
@@ -19,9 +20,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from lightning_sampling.plan.integers import Ints, hashed, ints
-from lightning_sampling.plan.layout import spread
-from lightning_sampling.plan.permutation import permute, shuffled
+from lightning_sampling.order.integers import Ints, hashed, ints
+from lightning_sampling.order.layout import join_ranges
+from lightning_sampling.order.permutation import full_permutation, permute
 
 T = TypeVar("T")
 PackingPlan = Mapping[str, Ints]
@@ -47,7 +48,7 @@ class PackedLayout(NamedTuple):
     def of_whole_pieces(cls, pieces: Ints, lengths: Ints, widths: Ints) -> "PackedLayout":
         return cls(pieces, np.zeros_like(pieces), lengths, widths)
 
-    def by_row(self, values: list[T]) -> list[list[T]]:
+    def by_sequence(self, values: list[T]) -> list[list[T]]:
         """Group a list with one value for each piece into one list for each sequence."""
         return [values[a:b] for a, b in pairwise(accumulate(self.widths.tolist(), initial=0))]
 
@@ -67,7 +68,7 @@ class Unpacked:
         """Return the number of sequences."""
         return len(self._lengths)
 
-    def rows(self, numbers: Ints, seed: int) -> PackedLayout:
+    def layout(self, numbers: Ints, seed: int) -> PackedLayout:
         """Return the pieces of the sequences with these numbers, under a packing seed."""
         return PackedLayout.of_whole_pieces(numbers, self._lengths[numbers], np.ones_like(numbers))
 
@@ -93,7 +94,7 @@ class Concat:
         full, tail = divmod(int(self._group_starts[-1]), self._max_length)
         return full + 1 if tail and self._keeps_tail else full
 
-    def rows(self, numbers: Ints, seed: int) -> PackedLayout:
+    def layout(self, numbers: Ints, seed: int) -> PackedLayout:
         total = int(self._group_starts[-1])
         bounds = np.minimum(np.array([numbers, numbers + 1]) * self._max_length, total)
         if self._keeps_tail and self._max_length > 2 and total > 1:
@@ -104,7 +105,7 @@ class Concat:
         group_counts = self._group_starts.searchsorted(bounds[1]) - first_groups
 
         # From here on, arrays have a line for each group that each sequence overlaps.
-        groups = spread(first_groups, group_counts)
+        groups = join_ranges(first_groups, group_counts)
         sequences = np.arange(len(numbers)).repeat(group_counts)
         pieces, lengths = self._shuffle_groups(groups, seed)
         piece_ends = lengths.cumsum(1)
@@ -161,7 +162,7 @@ class BestFit:
         order = np.argsort(np.minimum.reduceat(pieces[0, slots], starts), kind="stable")
         return {
             "pieces": pieces,
-            "slots": slots[spread(starts[order], widths[order])],
+            "slots": slots[join_ranges(starts[order], widths[order])],
             "starts": np.cumsum(np.append(0, widths[order])),
             "classes": np.searchsorted(pieces[2], np.arange(max_length + 2)),
         }
@@ -169,13 +170,15 @@ class BestFit:
     def count(self) -> int:
         return len(self._starts) - 1
 
-    def rows(self, numbers: Ints, seed: int) -> PackedLayout:
+    def layout(self, numbers: Ints, seed: int) -> PackedLayout:
         if not seed:
             return self._fill_slots(numbers, seed)
         # Sequences pair up across a random point of a circle, which needs no inverse permutation.
         partners = (seed % self.count() - numbers) % self.count()
         layout = self._fill_slots(np.concatenate([numbers, partners]), seed)
-        filled = layout.by_row(list(zip(layout.pieces.tolist(), layout.ends.tolist(), strict=True)))
+        filled = layout.by_sequence(
+            list(zip(layout.pieces.tolist(), layout.ends.tolist(), strict=True))
+        )
         sequences = []
         pairs = zip(numbers.tolist(), partners.tolist(), strict=True)
         for index, (number, partner) in enumerate(pairs):
@@ -191,7 +194,7 @@ class BestFit:
     def _fill_slots(self, numbers: Ints, seed: int) -> PackedLayout:
         """Return the planned sequences, after pieces of equal length have traded places."""
         widths = self._starts[numbers + 1] - self._starts[numbers]
-        pieces = self._slots[spread(self._starts[numbers], widths)]
+        pieces = self._slots[join_ranges(self._starts[numbers], widths)]
         lengths = self._lengths[pieces]
         if seed:
             first, end = self._first_of_length[lengths], self._first_of_length[lengths + 1]
@@ -294,4 +297,4 @@ def _redivide(pool: _Sequence, max_length: int, key: int) -> tuple[_Sequence, _S
 
 
 def _shuffle(pieces: Ints, key: int | None) -> Ints:
-    return pieces if key is None else pieces[:, shuffled(pieces.shape[1], key)]
+    return pieces if key is None else pieces[:, full_permutation(pieces.shape[1], key)]

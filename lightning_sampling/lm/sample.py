@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_sampling.errors import SamplingError, brief
+from lightning_sampling.errors import SamplingError, short_repr
 
 Span = tuple[int, int]
 
@@ -74,7 +74,9 @@ class LanguageModelSample:
         size = self.tokens.shape[0]
         self.lengths = tuple(map(int, filter(None, (size,) if lengths is None else lengths)))
         if sum(self.lengths) != size or min(self.lengths, default=0) < 0:
-            raise SamplingError(f"lengths: {brief(self.lengths)} must add up to the {size} tokens.")
+            raise SamplingError(
+                f"lengths: {short_repr(self.lengths)} must add up to the {size} tokens."
+            )
         trained = [(0, size)] if loss_spans is None else loss_spans
         self.loss_spans = normalize_spans("loss_spans", trained, size)
         self.chosen_spans = normalize_spans("chosen_spans", chosen_spans, size)
@@ -83,8 +85,8 @@ class LanguageModelSample:
         self.unscored_spans = normalize_spans("unscored_spans", unscored_spans, size)
         if len(self.chosen_spans) != len(self.rejected_spans):
             raise SamplingError(
-                f"chosen_spans {brief(self.chosen_spans)} and rejected_spans "
-                f"{brief(self.rejected_spans)} do not pair up. Keep both answers of a pair."
+                f"chosen_spans {short_repr(self.chosen_spans)} and rejected_spans "
+                f"{short_repr(self.rejected_spans)} do not pair up. Keep both answers of a pair."
             )
 
     def __len__(self) -> int:
@@ -233,7 +235,9 @@ def normalize_spans(name: str, spans: Iterable[Sequence[int]], size: int) -> tup
         try:
             begin, end = map(operator.index, span)
         except (TypeError, ValueError):
-            raise SamplingError(f"{name}: {brief(span)} is no span. Give [begin, end].") from None
+            raise SamplingError(
+                f"{name}: {short_repr(span)} is no span. Give [begin, end]."
+            ) from None
         if not 0 <= begin <= end <= size:
             raise SamplingError(
                 f"{name}: [{begin}, {end}) is out of range for {size} tokens. Spans are half-open "

@@ -6,7 +6,7 @@ documents from that one result. The cache has three columns for each row:
 - `tokens`: the token ids.
 - `layout`: the kind of document, the number of trained tokens, the length of the first document,
   and then the edges of the spans that are trained on.
-- `notes`: one bit for each `Note`.
+- `notes`: one bit for each `RowWarning`.
 """
 
 from collections import Counter
@@ -20,41 +20,40 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_sampling.cache.entries import CachedArray, cached, entry_path
+from lightning_sampling.cache.failures import Failure, Failures, TooManyBadRows
+from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.shards import Advance, ShardRunner
+from lightning_sampling.cache.stored import StoredRows, write_shard
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.lm.documents import (
+    DocumentKind,
     Documents,
-    Kind,
+    DocumentView,
     Measures,
-    emptied,
+    blank_bad_rows,
+    count_labels,
+    count_trained_tokens,
     kind_by_spans,
     kind_of,
-    labels_in,
-    lengths_of,
-    trained_tokens,
+    list_lengths,
 )
-from lightning_sampling.lm.encoder import Bare, Encoder
-from lightning_sampling.lm.in_place import InPlace
-from lightning_sampling.lm.notes import Note
-from lightning_sampling.lm.pairs import both_trained
-from lightning_sampling.lm.sample import LanguageModelSample
-from lightning_sampling.plan.integers import Ints, ints
+from lightning_sampling.lm.encoder import Encoder, ListSample
+from lightning_sampling.lm.row_warnings import RowWarning
+from lightning_sampling.lm.sample import LanguageModelSample, train_both_answers
+from lightning_sampling.order.integers import Ints, ints
 from lightning_sampling.sources.bad_rows import BadRows
-from lightning_sampling.sources.cutting import RowJob, Span
 from lightning_sampling.sources.randomness import watch_draws
+from lightning_sampling.sources.row_job import RowJob, Span
 from lightning_sampling.sources.selection import IndexMap, Selection
-from lightning_sampling.storage.cache import SavedInts, cached, entry
-from lightning_sampling.storage.failures import Failure, Failures, TooManyBadRows
-from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.parts import Advance, Runner
-from lightning_sampling.storage.stored import StoredRows, write_part
 
 _BATCH_ROWS = 1024
-_NOTE_BITS = {note: 1 << index for index, note in enumerate(Note)}
+_NOTE_BITS = {note: 1 << index for index, note in enumerate(RowWarning)}
 _HAS_DRAWN = "draws"
 """A flag for rows that drew random numbers as they were read, and so depend on their neighbours."""
 
 
-class Tokenizing:
+class SplitTokenizer:
     """Gives the documents of any subset of a split, which it tokenizes at the first request.
 
     Args:
@@ -66,7 +65,7 @@ class Tokenizing:
         self,
         encoder: Encoder,
         bad_rows: BadRows,
-        runner: Runner,
+        runner: ShardRunner,
         split: Selection | None = None,
         has_unused_rows: bool = False,
     ) -> None:
@@ -105,8 +104,8 @@ class Tokenizing:
     def _tokenize(self, rows: Selection) -> "_TokenizedRows":
         where, encoder = rows.where, self.encoder
         user_objects = {"lm.tokenizer": encoder.tokenizer, f"{where}.dataset": rows}
-        step = self._runner.work(where, "tokenizing", user_objects)
-        joined = entry(where, "encoded", fingerprint(rows.identity, encoder.identity))
+        step = self._runner.add_step(where, "tokenizing", user_objects)
+        joined = entry_path(where, "encoded", fingerprint(rows.identity, encoder.identity))
         job = _TokenizeJob(rows, encoder, self._bad_rows.limit)
         return _TokenizedRows(rows, *job.run(self._runner, step, joined))
 
@@ -118,7 +117,7 @@ class _TokenizeJob(RowJob):
 
     def __init__(self, rows: Selection, encoder: Encoder, max_bad_rows: int) -> None:
         # Only rows that are not stored can draw as they are read, and then their batches matter.
-        super().__init__(rows, max_bad_rows, _BATCH_ROWS if rows.rows.stretches is None else 1)
+        super().__init__(rows, max_bad_rows, _BATCH_ROWS if rows.rows.stored_shards is None else 1)
         self._encoder = encoder
 
     @cached_property
@@ -127,7 +126,7 @@ class _TokenizeJob(RowJob):
 
     def shard_entry(self, span: Span) -> Path:
         key = fingerprint(self._encoder_identity, self.identify(span))
-        return entry(self.where, "encoded", key)
+        return entry_path(self.where, "encoded", key)
 
     def write(self, given: Span, folder: Path, failures: Failures, advance: Advance) -> None:
         def tokenized_batches() -> Iterator[pa.RecordBatch]:
@@ -140,14 +139,16 @@ class _TokenizeJob(RowJob):
                 advance(len(batch))
                 yield batch
 
-        write_part(folder, tokenized_batches())
+        write_shard(folder, tokenized_batches())
 
     def _encode(self, rows: list[Any], numbers: list[int], failures: Failures) -> pa.RecordBatch:
-        encoded, notes = self._encoder.with_notes(rows, numbers, goes_on=bool(self.max_bad_rows))
+        encoded, notes = self._encoder.encode_with_warnings(
+            rows, numbers, keep_going=bool(self.max_bad_rows)
+        )
         if self.max_bad_rows:
             for sample, number in zip(encoded, numbers, strict=True):
-                failures.notes(sample, number)
-        samples = emptied(encoded)
+                failures.add_if_bad(sample, number)
+        samples = blank_bad_rows(encoded)
         tokens = _list_array(list(map(_ids, samples)))
         layouts = _list_array(list(map(_layout, samples)))
         bits = [sum(_NOTE_BITS[note] for note in own) if own else 0 for own in notes]
@@ -182,7 +183,7 @@ class _TokenizedRows:
             np.save(folder / "positions.npy", addresses)
 
         key = fingerprint(self._rows.identity, subset.identity)
-        return SavedInts(cached(subset.where, "positions", key, build) / "positions.npy")
+        return CachedArray(cached(subset.where, "positions", key, build) / "positions.npy")
 
     @cached_property
     def _addresses(self) -> Ints:
@@ -212,7 +213,7 @@ class _CachedDocuments(Documents):
         measures = {} if self._shared_measures is None else self._shared_measures
         if not measures:
             table = self._stored.table
-            measures["lengths"] = lengths_of(table["tokens"])
+            measures["lengths"] = list_lengths(table["tokens"])
             for index, name in enumerate(("kinds", "trained")):
                 measures[name] = ints(pc.list_element(table["layout"], index).to_numpy())
             measures["notes"] = table["notes"].to_numpy()
@@ -223,27 +224,27 @@ class _CachedDocuments(Documents):
         )
         return Measures(lengths, kinds, trained, notes + Counter(bad_documents=self._bad_row_count))
 
-    def read(self, numbers: Ints) -> Iterable[InPlace]:
+    def read(self, numbers: Ints) -> Iterable[DocumentView]:
         positions = self._positions(numbers) if self._positions else numbers
         columns = [self._stored.reader.lists(column, positions) for column in (0, 1)]
         for tokens, layout in zip(*columns, strict=True):
             kind, _, first_length = layout[:3].tolist()
-            spans = None if kind == Kind.PLAIN else layout[3:].reshape(-1, 2)
-            yield InPlace(tokens, spans, first_length if kind == Kind.PAIR else None)
+            spans = None if kind == DocumentKind.PLAIN else layout[3:].reshape(-1, 2)
+            yield DocumentView(tokens, spans, first_length if kind == DocumentKind.PAIR else None)
 
 
-def _ids(sample: Bare | LanguageModelSample) -> Any:
+def _ids(sample: ListSample | LanguageModelSample) -> Any:
     """Return a sample's value in the column `tokens`."""
-    return sample.ids if isinstance(sample, Bare) else sample.tokens.numpy()
+    return sample.ids if isinstance(sample, ListSample) else sample.tokens.numpy()
 
 
-def _layout(sample: Bare | LanguageModelSample) -> list[int]:
+def _layout(sample: ListSample | LanguageModelSample) -> list[int]:
     """Return a sample's value in the column `layout`."""
-    if isinstance(sample, Bare):
+    if isinstance(sample, ListSample):
         spans, size = sample.loss_spans, len(sample.ids)
-        return [kind_by_spans(spans, size), labels_in(spans), size, *chain(*spans)]
-    spans = (both_trained(sample) if sample.chosen_spans else sample).loss_spans
-    return [kind_of(sample), trained_tokens(sample), sum(sample.lengths[:1]), *chain(*spans)]
+        return [kind_by_spans(spans, size), count_labels(spans), size, *chain(*spans)]
+    spans = (train_both_answers(sample) if sample.chosen_spans else sample).loss_spans
+    return [kind_of(sample), count_trained_tokens(sample), sum(sample.lengths[:1]), *chain(*spans)]
 
 
 def _list_array(lists: list[Any]) -> pa.Array:

@@ -8,16 +8,16 @@ from itertools import accumulate, pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple, Protocol
 
+from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.config.lm import LanguageModelConfig
-from lightning_sampling.errors import SamplingError, cause
+from lightning_sampling.errors import SamplingError, describe_cause
 from lightning_sampling.lm.chat.renderer import ChatRenderer
 from lightning_sampling.lm.chat.template import read_template
 from lightning_sampling.lm.chat.turns import Conversation
 from lightning_sampling.lm.forms import Completion
-from lightning_sampling.lm.notes import Note
+from lightning_sampling.lm.row_warnings import RowWarning
 from lightning_sampling.lm.sample import Span
 from lightning_sampling.sources.functions import build
-from lightning_sampling.storage.fingerprint import fingerprint
 
 Ids = Sequence[int]
 
@@ -38,7 +38,7 @@ class Encoded(NamedTuple):
     ids: list[int]
     spans: list[Span]
     """The ranges of tokens that are trained on."""
-    warnings: frozenset[Note] = frozenset()
+    warnings: frozenset[RowWarning] = frozenset()
 
 
 class Tokenizer(Protocol):
@@ -85,7 +85,7 @@ class ByteTokenizer:
         results = []
         for chat in chats:
             ids, spans = list[int](), []
-            warnings = {Note.DROPPED_SCHEMAS} if chat.tools else set()
+            warnings = {RowWarning.DROPPED_SCHEMAS} if chat.tools else set()
             for turn in chat.turns:
                 if turn.calls:
                     raise SamplingError(
@@ -93,7 +93,7 @@ class ByteTokenizer:
                         "plain text. Use a tokenizer with a chat template."
                     )
                 if turn.reasoning:
-                    warnings.add(Note.DROPPED_REASONING)
+                    warnings.add(RowWarning.DROPPED_REASONING)
                 ids += self._to_bytes(f"{turn.role}: ")
                 begin = len(ids)
                 ids += [*self._to_bytes(turn.text), self.eos_id]
@@ -298,7 +298,7 @@ def open_tokenizer(lm: LanguageModelConfig) -> Tokenizer | None:
         tokenizer = AutoTokenizer.from_pretrained(value)
     except Exception as error:
         raise SamplingError(
-            f"lm.tokenizer: {value!r} cannot be loaded ({cause(error)}). Give a Hub name or a "
-            "folder that holds a tokenizer."
+            f"lm.tokenizer: {value!r} cannot be loaded ({describe_cause(error)}). Give a Hub name "
+            "or a folder that holds a tokenizer."
         ) from error
     return TransformersTokenizer(tokenizer, lm)

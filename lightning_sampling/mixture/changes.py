@@ -1,7 +1,7 @@
 """Add a change to a run's history: other weights, or the mixture spec of another config.
 
 A history holds weights as shares of samples. The user gives them in the unit of `weigh_by`, and
-`in_samples` converts those.
+`to_sample_weights` converts those.
 """
 
 import sys
@@ -9,20 +9,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
 
-from lightning_sampling.errors import SamplingError, listing, warn
+from lightning_sampling.errors import SamplingError, join_names, warn
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import TrainingPlan
-from lightning_sampling.plan.batchers import Cursor
-from lightning_sampling.plan.history import Change
-from lightning_sampling.plan.layout import Layout
-from lightning_sampling.plan.schedule import Schedule
+from lightning_sampling.order.batchers import Cursor
+from lightning_sampling.order.history import Change
+from lightning_sampling.order.layout import Layout
+from lightning_sampling.order.schedule import Schedule
 
 
-def in_samples(mixture: Mixture, weights: Mapping[str, Fraction], where: str) -> dict[str, float]:
+def to_sample_weights(
+    mixture: Mixture, weights: Mapping[str, Fraction], where: str
+) -> dict[str, float]:
     """Convert the user's weights to shares of samples, by partition, as a history holds them."""
     weights = mixture.counts.by_partition(weights, where)
     for name in weights:
-        if weights[name] and name not in mixture.terms.sources:
+        if weights[name] and name not in mixture.spec.sources:
             raise SamplingError(
                 f"{where}.{name}: {float(weights[name]):g} cannot draw on a source that has no "
                 "training rows, or a fraction, max_samples or limit of 0. For a source that is to "
@@ -30,9 +32,9 @@ def in_samples(mixture: Mixture, weights: Mapping[str, Fraction], where: str) ->
             )
     try:
         return {
-            name: float(weight and weight / mixture.worth(name))
+            name: float(weight and weight / mixture.sample_size(name))
             for name, weight in weights.items()
-            if name in mixture.terms.sources
+            if name in mixture.spec.sources
         }
     except OverflowError:
         raise SamplingError(f"{where}: has a weight beyond 1e308. Scale them all down.") from None
@@ -51,25 +53,25 @@ def reweight_at(
     If it has those weights already, the same object is returned. So a call may be made again after
     a resume.
     """
-    schedule, config = plan.course(cursor).schedule, plan.mixture.config
+    schedule, config = plan.order_since_change(cursor).schedule, plan.mixture.config
     kept = schedule.reweighted_at(cursor.point)
-    stages = plan.course(cursor).terms.stages[1:]
+    stages = plan.order_since_change(cursor).spec.stages[1:]
     is_staged = any(schedule.start_of(stage) <= cursor.point for stage in stages)
     if not (is_staged or (config.schedule and not config.schedule[0].start(1))):
         opened = plan.mixture.opened
-        unweighted = (n for n in plan.mixture.terms.sources if opened[n].config.weight is None)
+        unweighted = (n for n in plan.mixture.spec.sources if opened[n].config.weight is None)
         if unset := [name for name in unweighted if name not in {**kept, **weights}]:
             raise SamplingError(
-                f"{where}: leaves out {listing(unset)}, with no weight to keep. Name every source "
-                "the first time, or give every source a weight."
+                f"{where}: leaves out {join_names(unset)}, with no weight to keep. Name every "
+                "source the first time, or give every source a weight."
             )
     now = weights_at(schedule, cursor)
     is_same = all(float(min(now.get(n, 0), sys.float_info.max)) == weights[n] for n in weights)
     # Budgets that happen to equal the new weights must still be replaced by them.
     if is_same and (is_staged or kept or any(each.weight for each in config.sources.values())):
         return cursor
-    moved = changed(plan, layout, cursor, {**kept, **weights}, where, keeps_steps=keeps_steps)
-    schedule = plan.course(moved).schedule
+    moved = add_change(plan, layout, cursor, {**kept, **weights}, where, keeps_steps=keeps_steps)
+    schedule = plan.order_since_change(moved).schedule
     limits = schedule.ceilings.limits_in_use(list(schedule.weights[0].values()))
     if len(limits) > 1 and None not in limits and sum(filter(None, limits)) == plan.size:
         warn(
@@ -79,7 +81,7 @@ def reweight_at(
     return moved
 
 
-def changed(
+def add_change(
     plan: TrainingPlan,
     layout: Layout,
     cursor: Cursor,
@@ -103,12 +105,12 @@ def changed(
         ends_epoch: Whether to give up the rest of the epoch, and go on with the next.
         is_coming: Whether the cursor lies ahead of the run, so an earlier change replaces this one.
     """
-    batcher, spec = plan.batcher(layout, cursor), plan.mixture.terms
+    batcher, spec = plan.batcher(layout, cursor), plan.mixture.spec
     weights = {name: weight for name, weight in weights.items() if name in spec.sources}
     if spec.batching == "quota":
         # The quotas alone set the shares, whatever an earlier config was reweighted to.
         weights = {}
-    change = batcher.order.course.make_change(
+    change = batcher.order.order_since_change.make_change(
         *cursor.point, batcher.drawn(0), spec, weights, ends_epoch=ends_epoch
     )
     # The change comes after an open window, whose samples have been drawn.
@@ -119,7 +121,7 @@ def changed(
         return Cursor(*change.point, history=history, window=window)
 
     result = cursor_with(change)
-    _check_stages(plan.course(result).schedule, where)
+    _check_stages(plan.order_since_change(result).schedule, where)
     after = plan.batcher(layout, result)
     has_fixed_steps = after.steps_before is None and (keeps_steps or result.position > 0)
     if has_fixed_steps and after.count != batcher.count:
@@ -133,24 +135,24 @@ def with_added_stages(plan: TrainingPlan, layout: Layout, cursor: Cursor) -> Cur
 
     The order stays as it was up to the first of them.
     """
-    since_change, spec = plan.course(cursor), plan.mixture.terms
+    since_change, spec = plan.order_since_change(cursor), plan.mixture.spec
     schedule = since_change.schedule
-    known = set(map(schedule.start_of, since_change.terms.stages))
+    known = set(map(schedule.start_of, since_change.spec.stages))
     added = [start for start in map(schedule.start_of, spec.stages) if start not in known]
     first = min((start for start in added if start >= cursor.point), default=None)
     if first is None:
         return cursor
     # Under per_source a position inside an epoch does not say how far each source has come.
-    point = (first[0], 0) if since_change.terms.batching == "per_source" else first
+    point = (first[0], 0) if since_change.spec.batching == "per_source" else first
     point = max(point, cursor.point)
     weights = schedule.reweighted_at(point)
     for stage in spec.stages:
         if schedule.start_of(stage) == first == point:
             weights = {name: weights[name] for name in weights if name not in stage.weights}
     if point == cursor.point:
-        return changed(plan, layout, cursor, weights, "schedule")
+        return add_change(plan, layout, cursor, weights, "schedule")
     ahead = Cursor(*point, history=cursor.history)
-    ahead = changed(plan, layout, ahead, weights, "schedule", is_coming=True)
+    ahead = add_change(plan, layout, ahead, weights, "schedule", is_coming=True)
     return replace(cursor, history=ahead.history)
 
 
@@ -163,9 +165,9 @@ def check_step_stages(plan: TrainingPlan) -> None:
     mixture, weights = plan.mixture, dict[str, float]()
     for stage in mixture.config.step_stages:
         where = f"{stage.where}.weights"
-        weights |= in_samples(mixture, stage.weights, where)
-        if len(mixture.terms.stages) == 1:
-            _check_stages(Schedule(mixture.terms, None, weights), where)
+        weights |= to_sample_weights(mixture, stage.weights, where)
+        if len(mixture.spec.stages) == 1:
+            _check_stages(Schedule(mixture.spec, None, weights), where)
 
 
 def weights_at(schedule: Schedule, cursor: Cursor) -> Mapping[str, Fraction]:
@@ -175,11 +177,11 @@ def weights_at(schedule: Schedule, cursor: Cursor) -> Mapping[str, Fraction]:
 
 def shares_at(plan: TrainingPlan, cursor: Cursor) -> dict[str, float]:
     """Return each source's share at a cursor, after the ceilings and in the unit of `weigh_by`."""
-    since_change, mixture = plan.course(cursor), plan.mixture
+    since_change, mixture = plan.order_since_change(cursor), plan.mixture
     counts = since_change.schedule.exact_counts(since_change.schedule.stage_at(cursor.point))
     amounts = {
-        name: count * mixture.worth(name)
-        for name, count in zip(since_change.terms.sources, counts, strict=True)
+        name: count * mixture.sample_size(name)
+        for name, count in zip(since_change.spec.sources, counts, strict=True)
         if count
     }
     total = sum(amounts.values())
@@ -198,7 +200,7 @@ def _check_stages(schedule: Schedule, where: str) -> None:
             )
         if not schedule.ceilings.can_fill(size, list(weights.values())):
             ceilings = zip(weights.items(), schedule.ceilings.limits, strict=True)
-            allowed = listing(f"{name}: {most:,}" for (name, weight), most in ceilings if weight)
+            allowed = join_names(f"{name}: {most:,}" for (name, weight), most in ceilings if weight)
             raise SamplingError(
                 f"{where}: cannot fill an epoch of {size:,} samples{when} from the sources that "
                 f"have a weight ({allowed}). Give another a weight, lower epoch_size, or raise a "

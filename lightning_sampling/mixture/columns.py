@@ -7,15 +7,15 @@ of each source, so that a mistake shows at setup and not in a worker.
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.sources.fields import as_mapping
-from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.reading import example_of
 from lightning_sampling.sources.source import Source
 
 
-class Columns:
+class BatchColumns:
     """The columns of a mixture's batches. A source's example row is read at most once."""
 
     def __init__(self, mixture: Mixture) -> None:
@@ -29,7 +29,7 @@ class Columns:
         This also raises if a source's `fields` names a column that its rows do not have.
         """
         if role not in self._shared:
-            with borrowed(0):
+            with fork_generators(0):
                 self._shared[role] = self._find_shared(role)
         return self._shared[role]
 
@@ -44,13 +44,13 @@ class Columns:
         }
         return {name: columns for name, columns in others.items() if columns}
 
-    def check_joining(self, names: Iterable[str], where: str) -> None:
+    def check_added_sources(self, names: Iterable[str], where: str) -> None:
         """Raise if new weights turn on a source whose columns do not fit the training batches."""
         mixture = self._mixture
         drawn = {source.name for source in mixture.sources("train").values()}
         for name in names:
             if name not in drawn:
-                with borrowed(0):
+                with fork_generators(0):
                     self._check_fits(mixture.opened[name].sources["train"], f"{where}.{name}")
 
     def _check_fits(self, source: Source, where: str) -> None:
@@ -67,8 +67,8 @@ class Columns:
             fits = set(kept) <= set(columns) if shared else set(kept) == set(columns)
             if not fits:
                 raise SamplingError(
-                    f"{where}: turns on a source with the columns {listing(columns)}, and the "
-                    f"batches have {listing(kept)}. Give it those with fields."
+                    f"{where}: turns on a source with the columns {join_names(columns)}, and the "
+                    f"batches have {join_names(kept)}. Give it those with fields."
                 )
 
     def _find_shared(self, role: str) -> list[str] | None:
@@ -94,12 +94,13 @@ class Columns:
         if not any(present.values()):
             return None  # No source has named columns, so there are none to drop.
         described = (
-            f"{name} has {listing(columns) if columns else 'unnamed values'}"
+            f"{name} has {join_names(columns) if columns else 'unnamed values'}"
             for name, columns in present.items()
         )
         raise SamplingError(
-            f"sources: a batch mixes sources with no column in common ({listing(described, 6)}). "
-            "Give them the same keys with fields, use a collate_fn, or set batching: per_source."
+            "sources: a batch mixes sources with no column in common "
+            f"({join_names(described, 6)}). Give them the same keys with fields, use a collate_fn, "
+            "or set batching: per_source."
         )
 
     def _needs_common_columns(self, role: str) -> bool:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
+from lightning_sampling.cache.shards import ShardRunner
 from lightning_sampling.config.datasets import (
     check_dataset,
     has_columns,
@@ -30,19 +31,18 @@ from lightning_sampling.config.module import Config
 from lightning_sampling.config.options import is_target
 from lightning_sampling.config.reading import FORMATS_WITHOUT_BLOCKS, TOKEN_FILES, Reading
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, listing, warn
+from lightning_sampling.errors import SamplingError, join_names, warn
 from lightning_sampling.files import paths
 from lightning_sampling.files.companions import Companions
 from lightning_sampling.files.convert import count_rows, read_files
-from lightning_sampling.files.data_file import DataFile, shown
-from lightning_sampling.files.formats import check_load, format_of
-from lightning_sampling.files.formats.token_layouts import Bytes
-from lightning_sampling.files.formats.tokens import layouts_of, open_tokens
-from lightning_sampling.files.local_listing import real_place
-from lightning_sampling.files.paths import Found
-from lightning_sampling.files.split_words import SPLIT_OF, by_split, split_words
+from lightning_sampling.files.data_file import DataFile, redact_path
+from lightning_sampling.files.formats import check_load_options, format_of
+from lightning_sampling.files.formats.token_layouts import HeaderReader
+from lightning_sampling.files.formats.tokens import find_layouts, open_tokens
+from lightning_sampling.files.local_listing import identify_file
+from lightning_sampling.files.paths import FoundFile
+from lightning_sampling.files.split_names import SPLIT_OF, group_by_split, split_words
 from lightning_sampling.files.stream_types import settle_stream_types
-from lightning_sampling.mixture.carving import SizedSplit, Split, StreamedSplit
 from lightning_sampling.mixture.hugging_face import (
     FILE_SELECTORS,
     is_media_folder,
@@ -54,17 +54,17 @@ from lightning_sampling.mixture.hugging_face import (
     resolve_parquet_dataset,
 )
 from lightning_sampling.mixture.numbering import classes_in_files
-from lightning_sampling.mixture.on_demand import token_blocks
+from lightning_sampling.mixture.on_demand import open_token_blocks
 from lightning_sampling.mixture.overlap import Extent
-from lightning_sampling.on_demand.headers import RangedBytes
+from lightning_sampling.mixture.roles import SizedSplit, Split, StreamedSplit
+from lightning_sampling.on_demand.headers import RangedHeaderReader
 from lightning_sampling.on_demand.parquet import ParquetRows
-from lightning_sampling.plan.integers import make_key
+from lightning_sampling.order.integers import make_key
 from lightning_sampling.sources.classes import Classes, find_classes
 from lightning_sampling.sources.datasets import DatasetRows, HuggingFaceRows, fully_used_files
 from lightning_sampling.sources.functions import build
-from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.tables import TableRows
-from lightning_sampling.storage.parts import Runner
 from lightning_sampling.streams.shards import FileShard, iterable_shards
 
 Openers = dict[str, Callable[[], Split]]
@@ -80,12 +80,12 @@ _PLAIN_CONTAINERS = (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset
 class Contents:
     """The splits that one source holds. Our readers open a split only when its opener is called."""
 
-    def __init__(self, source: SourceConfig, config: Config, runner: Runner) -> None:
+    def __init__(self, source: SourceConfig, config: Config, runner: ShardRunner) -> None:
         self._source, self._config, self._runner = source, config, runner
-        self.folder_splits: dict[str, list[Found]] = {}
+        self.folder_splits: dict[str, list[FoundFile]] = {}
         """The files of a folder, by the split that their names say."""
         self.opened_places: set[str] = set()
-        """The `Found.place` of each file that our readers have opened."""
+        """The `FoundFile.place` of each file that our readers have opened."""
         self.unread: list[str] = []
         """The names of the files that were found and passed over."""
         self.notes: list[str] = []
@@ -100,7 +100,7 @@ class Contents:
                 for name, given in source.path.items()
             }
         else:
-            self.openers = self._path_openers(paths.expanded(source, source.path))
+            self.openers = self._path_openers(paths.expand_braces(source, source.path))
 
     def open_dataset(
         self, dataset: Any, *, is_by_name: bool = False, files: Sequence[str] = (), where: str = ""
@@ -131,18 +131,18 @@ class Contents:
         is_table = isinstance(dataset, datasets.IterableDataset)
         return StreamedSplit(parts, partial(_constant, size), is_table=is_table, classes=classes)
 
-    def open_found(self, found: list[Found]) -> Split:
+    def open_found(self, found: list[FoundFile]) -> Split:
         """Return the files that a listing found as one split, each of them once."""
         self.opened_places.update(entry.place for entry in found)
-        split = self.open_files(paths.files_of(found, self.unread))
-        return replace(split, holdings=[Extent(entry.place, entry.file.name) for entry in found])
+        split = self.open_files(paths.drop_duplicate_files(found, self.unread))
+        return replace(split, extents=[Extent(entry.place, entry.file.name) for entry in found])
 
     def open_files(self, files: list[DataFile]) -> Split:
         """Return files as one split, in the source's way of reading."""
         source = self._source
         if source.max_bad_rows:
             files = [replace(file, max_bad_rows=source.max_bad_rows) for file in files]
-        check_load(files)
+        check_load_options(files)
         formats = set(map(format_of, files))
         is_table = not formats.isdisjoint(("parquet", "arrow"))
         split: Split
@@ -176,14 +176,14 @@ class Contents:
         if source.streaming:
             subject = f"{source.where}: the token file {files[0].name}"
             raise TOKEN_FILES.error(Reading.STREAMED, subject)
-        content = RangedBytes() if source.on_demand else Bytes()
-        layouts = layouts_of(files, Companions(source), content)
+        content = RangedHeaderReader() if source.on_demand else HeaderReader()
+        layouts = find_layouts(files, Companions(source), content)
         is_flat = any(layout.width is None for layout in layouts)
         if lm and is_flat and not source.load.get("documents"):
             if _ROWS_CROSS_DOCUMENTS not in self.notes:
                 self.notes.append(_ROWS_CROSS_DOCUMENTS)
         tokens = (
-            token_blocks(files, layouts, source, lm)
+            open_token_blocks(files, layouts, source, lm)
             if source.on_demand
             else open_tokens(files, layouts, lm.max_length if lm else None)
         )
@@ -218,7 +218,7 @@ class Contents:
                 # The config holds a copy of the dict, but the columns are the user's own objects.
                 place = tuple(map(id, given.values()))
         extents = [Extent(place or id(given), where), *_file_extents(files)]
-        return replace(self.open_dataset(dataset, where=where), holdings=extents)
+        return replace(self.open_dataset(dataset, where=where), extents=extents)
 
     def _has_split_keys(self, mapping: Mapping[Any, Any]) -> bool:
         """Return whether a mapping of arrays holds splits, and not columns."""
@@ -237,7 +237,7 @@ class Contents:
         if not isinstance(value, Mapping):
             return value
         # A constructor that shuffles or generates must give every rank the same rows.
-        with borrowed(make_key(self._config.split_seed, "build", self._source.name)):
+        with fork_generators(make_key(self._config.split_seed, "build", self._source.name)):
             return build(value, where)
 
     def _path_openers(self, given: list[str]) -> Openers:
@@ -246,39 +246,40 @@ class Contents:
         if paths.is_saved_dataset(source, path):
             if len(given) > 1:
                 raise SamplingError(
-                    f"{source.where}.path: lists the saved dataset {shown(path)} with other paths. "
-                    "Make each saved dataset a source of its own."
+                    f"{source.where}.path: lists the saved dataset {redact_path(path)} with other "
+                    "paths. Make each saved dataset a source of its own."
                 )
             return self._saved_dataset_openers(path)
         by_name = self._on_demand_openers if source.on_demand else self._load_dataset_openers
         if len(given) == 1 and paths.is_hub_name(path):
             return by_name(path, [], [])
         unread: list[str] = []
-        found = paths.find(source, given, unread)
+        found = paths.find_files(source, given, unread)
         if len(given) == 1 and os.path.isdir(path):
             if is_media_folder(found) or source.load.get("name") is not None:
                 return by_name(path, found, unread)
-        self.folder_splits = by_split(paths.data_among(source, found, unread))
+        self.folder_splits = group_by_split(paths.select_data_files(source, found, unread))
         self.unread += unread
         return {name: partial(self.open_found, files) for name, files in self.folder_splits.items()}
 
     def _open_mapped_split(self, name: str, given: list[str]) -> Split:
         """Open one entry of a `path` that maps split names to paths."""
-        given = paths.expanded(self._source, given)
+        given = paths.expand_braces(self._source, given)
         source, path = self._source, given[0]
         if len(given) > 1 or not (paths.is_hub_name(path) or paths.is_saved_dataset(source, path)):
             unread: list[str] = []
-            found = paths.find(source, given, unread)
+            found = paths.find_files(source, given, unread)
             if not is_media_folder(found):
                 self.unread += unread
-                return self.open_found(paths.data_among(source, found, self.unread))
+                return self.open_found(paths.select_data_files(source, found, self.unread))
         openers = self._path_openers(given)
         # The mapping names the splits, so the words in the files' names do not.
         self.folder_splits = {}
         if name not in openers and len(openers) > 1:
             raise SamplingError(
-                f"{source.where}.path.{name}: {shown(path)} has the splits {listing(openers)}. "
-                "Give it as the whole path, and pick with split and val_split."
+                f"{source.where}.path.{name}: {redact_path(path)} has the splits "
+                f"{join_names(openers)}. Give it as the whole path, and pick with split and "
+                "val_split."
             )
         return openers.get(name, next(iter(openers.values())))()
 
@@ -292,10 +293,12 @@ class Contents:
             if source.streaming:
                 dataset = dataset.to_iterable_dataset(max(min(len(files), len(dataset)), 1))
             split = self.open_dataset(dataset, files=files)
-            return replace(split, holdings=extents or [Extent(shown(folder), shown(folder))])
+            return replace(
+                split, extents=extents or [Extent(redact_path(folder), redact_path(folder))]
+            )
 
         if source.on_demand:
-            subject = f"{source.where}.path: the saved dataset {shown(path)}"
+            subject = f"{source.where}.path: the saved dataset {redact_path(path)}"
             raise FORMATS_WITHOUT_BLOCKS.error(Reading.ON_DEMAND, subject)
         saved = load_saved(source, path)
         if not isinstance(saved, Mapping):
@@ -305,7 +308,9 @@ class Contents:
             for name, dataset in saved.items()
         }
 
-    def _load_dataset_openers(self, path: str, found: list[Found], unread: list[str]) -> Openers:
+    def _load_dataset_openers(
+        self, path: str, found: list[FoundFile], unread: list[str]
+    ) -> Openers:
         """Return the splits that `datasets.load_dataset` makes of a Hub name or a local folder.
 
         For a folder, `found` is our own listing of it, which passed over `unread`.
@@ -327,11 +332,11 @@ class Contents:
 
         def open_split(name: str) -> Split:
             split = self.open_dataset(splits[name], is_by_name=True, files=files.get(name, ()))
-            return replace(split, holdings=self._named_extents(path, name, files.get(name, ())))
+            return replace(split, extents=self._named_extents(path, name, files.get(name, ())))
 
         return {str(name): partial(open_split, name) for name in splits}
 
-    def _on_demand_openers(self, path: str, found: list[Found], unread: list[str]) -> Openers:
+    def _on_demand_openers(self, path: str, found: list[FoundFile], unread: list[str]) -> Openers:
         """Return the splits that `_load_dataset_openers` would, as Parquet files for our reader."""
         self.loaded_by_name = path
         dataset = resolve_parquet_dataset(self._source, path)
@@ -341,11 +346,13 @@ class Contents:
             split = self.open_files(list_parquet_files(self._source, dataset, name))
             extents = self._named_extents(path, name, dataset.urls[name])
             classes = partial(_constant, split.classes() | dataset.classes)
-            return replace(split, holdings=extents, classes=classes)
+            return replace(split, extents=extents, classes=classes)
 
         return {name: partial(open_split, name) for name in dataset.urls}
 
-    def _note_unread(self, found: list[Found], unread: list[str], read: list[str]) -> list[Found]:
+    def _note_unread(
+        self, found: list[FoundFile], unread: list[str], read: list[str]
+    ) -> list[FoundFile]:
         """Note the files of a local folder that `datasets` does not read.
 
         Return those among them that our own listing would have read.
@@ -355,7 +362,7 @@ class Contents:
         # `datasets` may read files, or enter folders, that our listing passed over.
         entered = {part for file in read for part in PurePath(file).parts}
         self.unread += [name for name in unread if PurePath(name).name not in entered]
-        self.unread += [entry.inner for entry in left_out]
+        self.unread += [entry.relative_path for entry in left_out]
         return left_out
 
     def _named_extents(self, path: str, split: str, files: Sequence[str]) -> list[Extent]:
@@ -380,5 +387,5 @@ def _file_extents(files: Iterable[str]) -> list[Extent]:
     """Return an extent for each of the files that is on this machine."""
     real_folder = cache(os.path.realpath)
     return [
-        Extent(real_place(file, real_folder)[0], file) for file in files if os.path.exists(file)
+        Extent(identify_file(file, real_folder)[0], file) for file in files if os.path.exists(file)
     ]

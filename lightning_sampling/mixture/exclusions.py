@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, brief, listing
-from lightning_sampling.files.data_file import DataFile, shown
+from lightning_sampling.errors import SamplingError, join_names, short_repr
+from lightning_sampling.files.data_file import DataFile, redact_path
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.files.formats.text import read_lines
-from lightning_sampling.plan.integers import Ints, ints
+from lightning_sampling.order.integers import Ints, ints
 from lightning_sampling.sources.replacements import ROW_BITS, exclusion_keys
 
 
@@ -33,8 +33,8 @@ def excluded_rows(source: SourceConfig, loaded_rows: int) -> Ints:
     for file, row, error in _read_entries(source):
         if file is not None:
             raise error(
-                f"{brief(file)} names a file, and only a stream numbers its rows by file. Give "
-                "the numbers alone, as origin.rows does."
+                f"{short_repr(file)} names a file, and only a stream numbers its rows by file. "
+                "Give the numbers alone, as origin.rows does."
             )
         if row >= loaded_rows:
             raise error(
@@ -66,12 +66,12 @@ def excluded_stream_rows(source: SourceConfig, files: Sequence[str]) -> Ints:
         found = [0] if file is None else find_shards(file)
         if not found:
             raise error(
-                f"{brief(file)} is no file of the stream, which has {listing(files, 3)}. Name it "
-                "as origin.files does."
+                f"{short_repr(file)} is no file of the stream, which has {join_names(files, 3)}. "
+                "Name it as origin.files does."
             )
         if len({files[shard] for shard in found}) > 1:
-            matches = listing((files[shard] for shard in found), 3)
-            raise error(f"{brief(file)} could be {matches}. Give more of its path.")
+            matches = join_names((files[shard] for shard in found), 3)
+            raise error(f"{short_repr(file)} could be {matches}. Give more of its path.")
         if row >> ROW_BITS:
             raise error(f"{row} is no row of one file. Count from 0 in each, as origin.rows does.")
         # A file that the path lists twice is two shards.
@@ -94,8 +94,8 @@ def _read_file(where: str, given: str) -> Iterator[_Entry]:
     """Yield the row on each line of a file, skipping blank lines."""
     if not os.path.isfile(path := os.path.expanduser(given)):
         raise SamplingError(
-            f"{where}: {shown(given)} is no local file. Name one with a row number on each line, "
-            "or give a list, such as [3,5]."
+            f"{where}: {redact_path(given)} is no local file. Name one with a row number on each "
+            "line, or give a list, such as [3,5]."
         )
     file = DataFile.local(where, {}, path)
 
@@ -110,7 +110,7 @@ def _read_file(where: str, given: str) -> Iterator[_Entry]:
             if not (match := re.fullmatch(r"(?:(.+): *)?([0-9]{1,18})", text)):
                 raise error_at(
                     number,
-                    f"{brief(text)} is not a row number. Write one whole number, from 0, on each "
-                    "line, or for a stream file:row.",
+                    f"{short_repr(text)} is not a row number. Write one whole number, from 0, on "
+                    "each line, or for a stream file:row.",
                 )
             yield _Entry(match[1], int(match[2]), partial(error_at, number))

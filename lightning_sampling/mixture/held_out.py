@@ -3,9 +3,9 @@
 Which rows are held out is part of the order, so none of these rules may change:
 
 - A source with a length holds out random rows from all over it (`Selection.split`). Under
-  `hold_out_by` or `stratify_by` it goes by each row's group and class (`plan/sides.py`).
+  `hold_out_by` or `stratify_by` it goes by each row's group and class (`order/splits.py`).
 - A source that is read on demand otherwise holds out whole blocks, so that few have to be fetched
-  (`BlockSelection.stretch`). The last block is trimmed to the count.
+  (`BlockSelection.split_range`). The last block is trimmed to the count.
 - A stream holds out its first rows: validation first, and then test.
 
 >>> hold_out_first_rows("sources.web", {"test": 2, "val": 3}, available=5)
@@ -28,34 +28,37 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.config.source import Amount, Fold
 from lightning_sampling.errors import SamplingError, warn
-from lightning_sampling.mixture.recipe import Recipe
+from lightning_sampling.mixture.builder import SourceBuilder
 from lightning_sampling.on_demand.selection import BlockSelection
-from lightning_sampling.plan import sides
-from lightning_sampling.plan.integers import Ints, ints, make_key
-from lightning_sampling.sources.keys import KeyColumn
-from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.order import splits
+from lightning_sampling.order.integers import Ints, ints, make_key
+from lightning_sampling.sources.key_column import KeyColumn
+from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.selection import Selection
-from lightning_sampling.storage.fingerprint import fingerprint
 
 if TYPE_CHECKING:
     from lightning_sampling.mixture.mixture import Mixture
-    from lightning_sampling.mixture.opening import Opened
+    from lightning_sampling.mixture.opening import OpenSource
 
 _DIGESTED_ROW_NUMBERS = 1 << 16
 _DIGESTED_ROWS = 64
 
 
 def hold_out_rows(
-    recipe: Recipe, rows: Selection, amounts: Mapping[str, Amount], keys: Mapping[str, KeyColumn]
+    builder: SourceBuilder,
+    rows: Selection,
+    amounts: Mapping[str, Amount],
+    keys: Mapping[str, KeyColumn],
 ) -> tuple[dict[str, Selection], Selection]:
     """Return the rows that a source with a length holds out for each role, and the rest.
 
     The roles take their rows in the order of `amounts`. A share is always one of all `rows`,
     whatever an earlier role took. `keys` has the columns of `hold_out_by` and `stratify_by`.
     """
-    splitter = _Splitter(recipe, rows, keys.get("hold_out_by"), keys.get("stratify_by"))
+    splitter = _Splitter(builder, rows, keys.get("hold_out_by"), keys.get("stratify_by"))
     held_out = {}
     for role, amount in amounts.items():
         if isinstance(amount, Fold):
@@ -96,12 +99,12 @@ class HeldOut:
         if self.read:
             for address in rows.locate(evenly_spaced(len(rows), _DIGESTED_ROWS)):
                 # A broken row is reported, with its number, if and when it is really used.
-                with borrowed(0), suppress(Exception):
+                with fork_generators(0), suppress(Exception):
                     digest.update(b"\0".join(_stable_bytes(self.read(address[None]))))
         return digest.hexdigest()[:32]
 
 
-def never_trained_on(mixture: Mixture, resumed: Mapping[str, Any] | None) -> dict[str, list[str]]:
+def record_hold_outs(mixture: Mixture, resumed: Mapping[str, Any] | None) -> dict[str, list[str]]:
     """Return the `held_out` entry for a run, given the state that it has resumed from, if any."""
     earlier = set[str]()
     if resumed:
@@ -120,7 +123,7 @@ def never_trained_on(mixture: Mixture, resumed: Mapping[str, Any] | None) -> dic
     return {"digests": digests, "earlier": sorted(earlier)}
 
 
-def in_doubt(mixture: Mixture, role: str, state: Mapping[str, Any] | None) -> list[str]:
+def find_possible_leaks(mixture: Mixture, role: str, state: Mapping[str, Any] | None) -> list[str]:
     """List the sources whose held-out rows for a role may have been trained on in a state's run."""
     return [
         name
@@ -129,19 +132,19 @@ def in_doubt(mixture: Mixture, role: str, state: Mapping[str, Any] | None) -> li
     ]
 
 
-def _by_parent_name(mixture: Mixture) -> dict[str, Opened]:
+def _by_parent_name(mixture: Mixture) -> dict[str, OpenSource]:
     """Return one entry for each source of the config. Its partitions share their hold-outs."""
     return {opened.config.name: opened for opened in mixture.opened.values()}
 
 
-def _find_parent_name(name: str, parents: Mapping[str, Opened]) -> str:
+def _find_parent_name(name: str, parents: Mapping[str, OpenSource]) -> str:
     """Return the source that a saved name belongs to, even if that is no longer partitioned."""
     if name in parents:
         return name
     return next((parent for parent in parents if name.startswith(f"{parent}/")), name)
 
 
-def _was_held_out(opened: Opened, role: str, state: Mapping[str, Any]) -> bool:
+def _was_held_out(opened: OpenSource, role: str, state: Mapping[str, Any]) -> bool:
     """Return whether a state's run held out the rows that a source now has for a role."""
     if "held_out" in state:
         return opened.held_out[role].digest in state["held_out"]["digests"]
@@ -183,7 +186,7 @@ def _stable_bytes(value: Any) -> Iterator[bytes]:
 class _Splitter:
     """Takes held-out rows from a source with a length, for one role at a time."""
 
-    recipe: Recipe
+    builder: SourceBuilder
     all_rows: Selection
     groups: KeyColumn | None
     classes: KeyColumn | None
@@ -194,9 +197,9 @@ class _Splitter:
         """Return a share or a number of the rows, and the rest."""
         size = math.ceil(amount * len(self.all_rows)) if isinstance(amount, Fraction) else amount
         if size > len(rows):
-            raise _too_few_rows(self.recipe.source.where, role, size, len(rows))
+            raise _too_few_rows(self.builder.source.where, role, size, len(rows))
         if not size or not (self.groups or self.classes):
-            return rows.split(size, self.recipe.key(role))
+            return rows.split(size, self.builder.key(role))
         held, rest = self._split_by_mask(
             rows, (role, amount), lambda: self._mask_by_columns(rows, role, amount, size)
         )
@@ -212,7 +215,7 @@ class _Splitter:
     def take_fold(self, rows: Selection, fold: Fold) -> tuple[Selection, Selection]:
         """Return the rows of one fold, and the rest."""
 
-        def mask() -> sides.Flags:
+        def mask() -> splits.Flags:
             folds = self._assign_folds(rows, fold.count)
             # All folds are checked, so that a sweep over them fails at its first job.
             if (filled := len(np.unique(folds))) < fold.count:
@@ -224,7 +227,7 @@ class _Splitter:
         if isinstance(rows, BlockSelection) and not (self.groups or self.classes):
             begin = len(rows) * fold.number // fold.count
             end = len(rows) * (fold.number + 1) // fold.count
-            return rows.stretch(begin, end, self.recipe.key("folds"))
+            return rows.split_range(begin, end, self.builder.key("folds"))
         if self.groups:
             self._check_enough_groups(self.groups, rows, fold.count)
             if not self.classes and self._folds_by_hash(self.groups, rows, fold.count) is None:
@@ -237,17 +240,19 @@ class _Splitter:
 
     def _mask_by_columns(
         self, rows: Selection, role: str, amount: Fraction | int, size: int
-    ) -> sides.Flags:
+    ) -> splits.Flags:
         """Return whether each row is held out, going by its group, its class or both."""
-        groups, classes, key = self.groups, self.classes, self.recipe.key(role)
+        groups, classes, key = self.groups, self.classes, self.builder.key(role)
         share = amount if isinstance(amount, Fraction) else Fraction(amount, len(self.all_rows))
         if groups and classes:
             share_of_rest = float(share * len(self.all_rows) / len(rows))
             shares = [1 - share_of_rest, share_of_rest]
-            return sides.balanced(groups.numbers(rows), classes.numbers(rows), shares, key) > 0
+            return (
+                splits.assign_groups(groups.numbers(rows), classes.numbers(rows), shares, key) > 0
+            )
         if classes:
             class_sizes = np.bincount(classes.numbers(self.all_rows)).tolist()
-            return sides.held_by_class(classes.numbers(rows), class_sizes, share, key)
+            return splits.hold_out_by_class(classes.numbers(rows), class_sizes, share, key)
         assert groups is not None
         group_of_row, key, from_top = (
             groups.numbers(rows),
@@ -255,25 +260,27 @@ class _Splitter:
             role == "test",
         )
         if isinstance(amount, Fraction):
-            is_held = sides.held_by_hash(groups.hashes, share, key, from_top=from_top)
+            is_held = splits.hold_out_by_hash(groups.hashes, share, key, from_top=from_top)
         else:
             group_sizes = np.bincount(group_of_row, minlength=len(groups.hashes))
-            is_held = sides.first_by_hash(groups.hashes, group_sizes, size, key, from_top=from_top)
+            is_held = splits.hold_out_first_by_hash(
+                groups.hashes, group_sizes, size, key, from_top=from_top
+            )
         return is_held[group_of_row]
 
     def _assign_folds(self, rows: Selection, count: int) -> Ints:
         """Return each row's fold."""
-        groups, key = self.groups, self.recipe.key("folds")
+        groups, key = self.groups, self.builder.key("folds")
         classes = self.classes.numbers(rows) if self.classes else np.zeros(len(rows), np.int64)
         if not groups:
-            return sides.folds_by_class(classes, count, key)
+            return splits.folds_by_class(classes, count, key)
         if not self.classes and (folds := self._folds_by_hash(groups, rows, count)) is not None:
             return folds
-        return sides.balanced(groups.numbers(rows), classes, [1 / count] * count, key)
+        return splits.assign_groups(groups.numbers(rows), classes, [1 / count] * count, key)
 
     def _folds_by_hash(self, groups: KeyColumn, rows: Selection, count: int) -> Ints | None:
         """Return each row's fold by the hash of its group, or None if a fold would be empty."""
-        fold_of_group = sides.folds_by_hash(groups.hashes, count, self._shared_key("folds"))
+        fold_of_group = splits.folds_by_hash(groups.hashes, count, self._shared_key("folds"))
         folds = fold_of_group[groups.numbers(rows)]
         return folds if np.bincount(folds, minlength=count).all() else None
 
@@ -284,19 +291,19 @@ class _Splitter:
 
     def _too_many_folds(self, folds: int, reason: str) -> SamplingError:
         return SamplingError(
-            f"{self.recipe.source.where}.folds: {folds:,} is too many, since {reason}. Use fewer."
+            f"{self.builder.source.where}.folds: {folds:,} is too many, since {reason}. Use fewer."
         )
 
     def _shared_key(self, purpose: str) -> int:
         """Return a key without the source's name, so that all sources hold out the same groups."""
-        return make_key(self.recipe.config.split_seed, "hold_out_by", purpose)
+        return make_key(self.builder.config.split_seed, "hold_out_by", purpose)
 
     def _split_by_mask(
-        self, rows: Selection, request: object, mask: Callable[[], sides.Flags]
+        self, rows: Selection, request: object, mask: Callable[[], splits.Flags]
     ) -> tuple[Selection, Selection]:
         """Return the rows that `mask` marks, and the rest. The result is cached by `request`."""
         columns = [keys and keys.folder.name for keys in (self.groups, self.classes)]
-        key = fingerprint(repr(request), self.recipe.key("sides"), self.all_rows.identity, columns)
+        key = fingerprint(repr(request), self.builder.key("sides"), self.all_rows.identity, columns)
         rest, held = rows.grouped(key, lambda: ints(mask()), 2)
         return held, rest
 

@@ -16,12 +16,12 @@ import datasets
 from lightning_sampling.config.options import Options
 from lightning_sampling.config.reading import FORMATS_WITHOUT_BLOCKS, Reading
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, cause, harmless, listing
+from lightning_sampling.errors import SamplingError, describe_cause, join_names, safe_cause
 from lightning_sampling.files import paths
-from lightning_sampling.files.data_file import DataFile, shown
+from lightning_sampling.files.data_file import DataFile, redact_path
 from lightning_sampling.files.formats import SUFFIXES
-from lightning_sampling.files.paths import Found
-from lightning_sampling.sources.classes import Classes, declared_in
+from lightning_sampling.files.paths import FoundFile
+from lightning_sampling.sources.classes import Classes, classes_in_features
 
 FILE_SELECTORS = ("name", "data_dir", "data_files")
 """The options of `load` that decide which files `datasets` reads."""
@@ -39,9 +39,9 @@ def load_saved(source: SourceConfig, path: str) -> Any:
         return datasets.load_from_disk(os.path.expanduser(path), **source.load)
     except Exception as error:
         raise SamplingError(
-            f"{source.where}.path: the saved dataset {path} cannot be opened ({cause(error)}). "
-            "Save it again."
-        ) from harmless(error)
+            f"{source.where}.path: the saved dataset {path} cannot be opened "
+            f"({describe_cause(error)}). Save it again."
+        ) from safe_cause(error)
 
 
 def load_by_name(source: SourceConfig, path: str, **options: Any) -> Any:
@@ -88,7 +88,7 @@ def resolve_parquet_dataset(source: SourceConfig, path: str) -> ParquetDataset:
     load |= {key: given[key] for key in (*_READER_OPTIONS, "storage_options") if key in given}
     classes = {
         column: names
-        for column, names in declared_in(builder.info.features).items()
+        for column, names in classes_in_features(builder.info.features).items()
         if not load["columns"] or column[0] in load["columns"]
     }
     return ParquetDataset(urls, load, classes)
@@ -105,16 +105,16 @@ def list_parquet_files(source: SourceConfig, dataset: ParquetDataset, split: str
         # rate limit.
         names = [url.removeprefix("hf://") for url in urls]
         folder = posixpath.commonpath(map(posixpath.dirname, names))
-        found = paths.find(replace(source, load=load), [f"hf://{folder}/**"], [])
+        found = paths.find_files(replace(source, load=load), [f"hf://{folder}/**"], [])
         listed = {entry.file.path: entry.file for entry in found}
         if missing := [name for name in names if name not in listed]:
             raise SamplingError(
-                f"{source.where}.path: the Hub does not list {listing(map(shown, missing), 3)}. "
-                "Name the files, as in hf://datasets/lab/corpus/data/*.parquet."
+                f"{source.where}.path: the Hub does not list "
+                f"{join_names(map(redact_path, missing), 3)}. Name the files, as in hf://datasets/lab/corpus/data/*.parquet."
             )
         files = [listed[name] for name in names]
     else:
-        files = [entry.file for entry in paths.find(replace(source, load=load), urls, [])]
+        files = [entry.file for entry in paths.find_files(replace(source, load=load), urls, [])]
     # Unlike our own listing, `datasets` makes no column of a folder's name such as `lang=en`.
     return [replace(file, partition={}) for file in files]
 
@@ -126,7 +126,7 @@ def local_files_by_split(source: SourceConfig, folder: str) -> dict[str, list[st
     return {str(name): list(filter(os.path.isfile, files)) for name, files in listed.items()}
 
 
-def is_media_folder(found: list[Found]) -> bool:
+def is_media_folder(found: list[FoundFile]) -> bool:
     """Return whether a folder holds pictures or sounds, and not data with a picture beside it."""
     files = [entry for entry in found if entry.is_in_folder]
     tables = sum(entry.file.suffix in SUFFIXES and not _is_metadata(entry) for entry in files)
@@ -134,7 +134,7 @@ def is_media_folder(found: list[Found]) -> bool:
 
 
 def media_warnings(
-    found: list[Found], unread: list[Found], read: list[str], splits: Mapping[str, Any]
+    found: list[FoundFile], unread: list[FoundFile], read: list[str], splits: Mapping[str, Any]
 ) -> list[str]:
     """Return a warning for each sign that a folder's media do not each give one labelled row.
 
@@ -142,9 +142,10 @@ def media_warnings(
     """
     warnings = []
     media = [file for file in read if PurePath(file).suffix.lower() in _MEDIA_SUFFIXES]
-    if lost := [entry.inner for entry in unread if _is_media(entry)]:
+    if lost := [entry.relative_path for entry in unread if _is_media(entry)]:
         warnings.append(
-            f"Pictures or sounds in no split: {listing(lost, 4)}. Look for linked folders, and for "
+            f"Pictures or sounds in no split: {join_names(lost, 4)}. Look for linked folders, and "
+            "for "
             "a class named like a split; name each split's folder, as in path: {train: ...}."
         )
     if repeated := len(media) - len(set(map(os.path.realpath, media))):
@@ -154,7 +155,7 @@ def media_warnings(
             warnings.append(
                 f"{missing:,} of its pictures or sounds give no row. Check the metadata."
             )
-    folders = {entry.inner.rpartition("/")[0] for entry in found if _is_media(entry)}
+    folders = {entry.relative_path.rpartition("/")[0] for entry in found if _is_media(entry)}
     has_label = any("label" in (split.features or ()) for split in splits.values())
     if len(splits) == len(folders) == 1 and all(folders) and not has_label:
         if not any(map(_is_metadata, found)) and "drop_labels" not in found[0].file.load:
@@ -173,18 +174,19 @@ def _explain_load_errors(source: SourceConfig, path: str) -> Iterator[None]:
         if isinstance(missing := error.__cause__ or error, ImportError):
             raise SamplingError(
                 f"{source.where}.path: {path} needs a package that is not installed "
-                f"({cause(missing)}). Install it."
-            ) from harmless(error)
+                f"({describe_cause(missing)}). Install it."
+            ) from safe_cause(error)
         what = "" if os.path.exists(path) else "does not exist as a file or folder, and "
         raise SamplingError(
             f"{source.where}.path: {path} {what}could not be loaded as a Hugging Face dataset "
-            f"({cause(error)}). Check the spelling and load; write a local path as ./{path}."
-        ) from harmless(error)
+            f"({describe_cause(error)}). Check the spelling and load; write a local path as "
+            f"./{path}."
+        ) from safe_cause(error)
 
 
-def _is_media(entry: Found) -> bool:
+def _is_media(entry: FoundFile) -> bool:
     return entry.file.suffix in _MEDIA_SUFFIXES
 
 
-def _is_metadata(entry: Found) -> bool:
-    return entry.inner.rpartition("/")[2].startswith("metadata.")
+def _is_metadata(entry: FoundFile) -> bool:
+    return entry.relative_path.rpartition("/")[2].startswith("metadata.")

@@ -2,35 +2,35 @@
 
 import numpy as np
 
+from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.config.module import Config
 from lightning_sampling.errors import SamplingError, warn
-from lightning_sampling.plan.sorting import Floats
-from lightning_sampling.sources.lengths import Lengths, Ruler, shortest_usual
+from lightning_sampling.order.sorting import Floats
+from lightning_sampling.sources.lengths import LengthMeasurer, Lengths, shortest_usual_length
 from lightning_sampling.sources.sized import SizedSource
-from lightning_sampling.storage.fingerprint import fingerprint
 
 _ENOUGH_TO_DIFFER = 20
 
 
-def measure(source: SizedSource, ruler: Ruler | None, config: Config) -> None:
+def measure_lengths(source: SizedSource, measurer: LengthMeasurer | None, config: Config) -> None:
     """Set a source's lengths, and check that each fits a batch. Without a ruler, count tokens."""
     assert config.bucketing is not None
     if not source.size:
         return
     most = float(config.bucketing.max_total or np.inf)
-    lengths = source.view.measure(ruler, source.bad_rows)
+    lengths = source.view.measure(measurer, source.bad_rows)
     if len(source.excluded):
         key = fingerprint(lengths.key, source.excluded, most)
         lengths = Lengths(source.where, key, lambda own=lengths: _with_room(source, own, most))  # type: ignore[misc]
     if (longest := lengths.values.max()) > most:
         over = np.flatnonzero(lengths.values > most)
-        fix = "lower lm.max_length" if ruler is None else "drop such rows with filter"
+        fix = "lower lm.max_length" if measurer is None else "drop such rows with filter"
         raise SamplingError(
             f"bucketing.max_total: {most:g} is less than {source.where}, row "
             f"{source.view.first_rows()[lengths.values.argmax()]}, whose length is {longest:g}. "
             f"Of its samples, {len(over):,} would fit no batch. Raise it, or {fix}."
         )
-    if ruler and source.size >= _ENOUGH_TO_DIFFER and lengths.values.min() == longest:
+    if measurer and source.size >= _ENOUGH_TO_DIFFER and lengths.values.min() == longest:
         warn(
             f"bucketing.by: gives every row of sources.{source.parent} the length {longest:g}. If "
             "they differ along another axis than the first, give a function that says which."
@@ -45,6 +45,6 @@ def _with_room(source: SizedSource, lengths: Lengths, most: float) -> Floats:
     """
     values, is_excluded = lengths.values.copy(), np.isin(source.view.first_rows(), source.excluded)
     if not is_excluded.all():
-        least = shortest_usual(values[~is_excluded])
+        least = shortest_usual_length(values[~is_excluded])
         values[is_excluded] = values[is_excluded].clip(least, most)
     return values

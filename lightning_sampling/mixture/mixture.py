@@ -12,28 +12,28 @@ from typing import Any
 
 import numpy as np
 
+from lightning_sampling.cache.shards import PreparationStep
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.schedule import StageConfig
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.tokenizer import open_tokenizer
-from lightning_sampling.mixture.numbering import Numbering
-from lightning_sampling.mixture.on_demand import OnDemandRecipe
-from lightning_sampling.mixture.opening import Opened, open_source, warn_of_leaks
-from lightning_sampling.mixture.partitions import shares_of
-from lightning_sampling.mixture.recipe import Recipe
+from lightning_sampling.mixture.builder import SourceBuilder
+from lightning_sampling.mixture.numbering import ClassNumbering
+from lightning_sampling.mixture.on_demand import OnDemandBuilder
+from lightning_sampling.mixture.opening import OpenSource, open_source, warn_of_leaks
+from lightning_sampling.mixture.partitions import partition_shares
 from lightning_sampling.on_demand.view import BlockView
 from lightning_sampling.on_demand.windows import describe_windows, share_block_cache
-from lightning_sampling.plan.counts import Counts
-from lightning_sampling.plan.integers import make_key
-from lightning_sampling.plan.log import packed_rows
-from lightning_sampling.plan.schedule import Schedule
-from lightning_sampling.plan.terms import Terms
+from lightning_sampling.order.counts import Counts
+from lightning_sampling.order.integers import make_key
+from lightning_sampling.order.log import pack_ascending
+from lightning_sampling.order.schedule import Schedule
+from lightning_sampling.order.spec import MixtureSpec
 from lightning_sampling.sources.bad_rows import BadRowLog
-from lightning_sampling.sources.engine import Engine
+from lightning_sampling.sources.executor import LazyExecutor
 from lightning_sampling.sources.functions import resolve
 from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
-from lightning_sampling.storage.parts import Work
 
 MOST_WARNINGS = 12
 """At most this many warnings are shown, since each stage or partition may have one. The preview
@@ -49,15 +49,15 @@ class Mixture:
         keys = "collate_fn", "eval_collate_fn"
         collate_fns = {key: resolve(getattr(config, key), key) for key in keys}
         self.tokenizer = open_tokenizer(config.lm) if config.lm else None
-        by_name, uses = dict[str, Opened](), []
-        self.work: list[Work] = []
+        by_name, uses = dict[str, OpenSource](), []
+        self.work: list[PreparationStep] = []
         """The steps of preparation that ran, or were found in the cache."""
-        with closing(Engine(config.executor)) as engine:
+        with closing(LazyExecutor(config.executor)) as lazy_executor:
             for source in config.sources.values():
-                kind = OnDemandRecipe if source.on_demand else Recipe
+                kind = OnDemandBuilder if source.on_demand else SourceBuilder
                 log = bad_row_logs.get(source.name) or BadRowLog(source.max_bad_rows)
-                recipe = kind(source, config, self.tokenizer, collate_fns, engine, log)
-                made, used = open_source(recipe)
+                builder = kind(source, config, self.tokenizer, collate_fns, lazy_executor, log)
+                made, used = open_source(builder)
                 for name in made:
                     if name in by_name or (name != source.name and name in config.sources):
                         raise SamplingError(
@@ -66,7 +66,7 @@ class Mixture:
                         )
                 by_name |= made
                 uses += used
-                self.work += recipe.runner.take_work()
+                self.work += builder.runner.take_steps()
         self.names = sorted(by_name)
         self.opened = {name: by_name[name] for name in self.names}
         self.bad_row_logs = {opened.config.name: opened.bad_row_log for opened in by_name.values()}
@@ -93,10 +93,10 @@ class Mixture:
         return found
 
     @cached_property
-    def numbering(self) -> Numbering:
+    def numbering(self) -> ClassNumbering:
         """The numbering of the classes that splits and sources share."""
         uses, self._splits_to_number = self._splits_to_number, []
-        return Numbering(uses)
+        return ClassNumbering(uses)
 
     @cached_property
     def counts(self) -> Counts:
@@ -119,7 +119,7 @@ class Mixture:
     def exclusions(self) -> dict[str, str]:
         """The excluded rows of each source that has any, packed as a timeline keeps them."""
         excluding = (source for source in self.trainable.values() if len(source.excluded))
-        return {source.name: packed_rows(source.excluded) for source in excluding}
+        return {source.name: pack_ascending(source.excluded) for source in excluding}
 
     @cached_property
     def digests_of_lengths(self) -> tuple[tuple[str, str], ...]:
@@ -134,23 +134,26 @@ class Mixture:
         )
 
     @cached_property
-    def terms(self) -> Terms:
+    def spec(self) -> MixtureSpec:
         """All that the order takes from the config and its sources."""
-        return self.counts.terms(self._identities)
+        return self.counts.make_spec(self._identities)
 
     @cached_property
     def _identities(self) -> dict[str, tuple[str, Any]]:
         return {
-            source.name: (identity(source, self.signature(source), self.settings), source.subsets)
+            source.name: (
+                identify_source(source, self.signature(source), self.settings),
+                source.subsets,
+            )
             for source in self.trainable.values()
         }
 
     @cached_property
     def _drawn(self) -> set[str]:
         """The names of the sources that some stage of the config draws on."""
-        schedule = Schedule(self.terms)
-        is_drawn = np.any([schedule.of_epoch(era) for era in schedule.eras], axis=0)
-        return set(compress(self.terms.sources, is_drawn))
+        schedule = Schedule(self.spec)
+        is_drawn = np.any([schedule.epoch_counts(era) for era in schedule.boundary_epochs], axis=0)
+        return set(compress(self.spec.sources, is_drawn))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -166,7 +169,7 @@ class Mixture:
     def with_schedule(self, schedule: tuple[StageConfig, ...]) -> "Mixture":
         """Return a mixture of the same open sources under another schedule."""
         other = copy.copy(self)
-        for derived in ("counts", "terms", "_drawn"):
+        for derived in ("counts", "spec", "_drawn"):
             vars(other).pop(derived, None)
         other.config = replace(self.config, schedule=schedule)
         other.counts = other._count()
@@ -193,12 +196,12 @@ class Mixture:
     def _count(self) -> Counts:
         sizes = {name: opened.training_samples for name, opened in self.opened.items()}
         partitions = {
-            parent: shares_of(
-                self.config.sources[parent], {n: sizes[n] or 0 for n in of}, self.worth
+            parent: partition_shares(
+                self.config.sources[parent], {n: sizes[n] or 0 for n in of}, self.sample_size
             )
             for parent, of in self.partitions.items()
         }
-        counts = Counts(self.config, sizes, self.worth, partitions)
+        counts = Counts(self.config, sizes, self.sample_size, partitions)
         for number, source in self.trainable.items():
             if view := _block_view_of(source):
                 most = max(int(stage.counts[number]) for stage in counts.stages)
@@ -207,7 +210,7 @@ class Mixture:
                 counts.warnings += warnings
         return counts
 
-    def worth(self, name: str) -> Fraction:
+    def sample_size(self, name: str) -> Fraction:
         """Return the size of a source's mean sample, in the unit of `weigh_by`."""
         if self.config.weigh_by == "samples":
             return Fraction(1)
@@ -227,7 +230,9 @@ def _block_view_of(source: Source) -> BlockView | None:
     return view if isinstance(view, BlockView) else None
 
 
-def identity(source: Source, signature: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
+def identify_source(
+    source: Source, signature: Mapping[str, Any], settings: Mapping[str, Any]
+) -> str:
     """Return a digest that changes when a source's samples do. `settings` are a mixture's."""
     seeding = (settings["seed"], settings["shuffle"]) if source.is_seeded else ()
     return f"{make_key(json.dumps([signature, settings['lm'], *seeding], sort_keys=True)):x}"

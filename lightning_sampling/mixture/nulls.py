@@ -2,27 +2,27 @@
 
 from collections.abc import Iterator
 
-from lightning_sampling.errors import listing
-from lightning_sampling.mixture.carving import Use
+from lightning_sampling.errors import join_names
+from lightning_sampling.mixture.roles import UsedSplit
 from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.tables import is_number
 
 _CHUNK_ROWS = 1 << 14
 
 
-def null_notes(uses: list[Use]) -> list[str]:
+def null_notes(uses: list[UsedSplit]) -> list[str]:
     """Return the preview's note on a source's numeric columns with nulls, if it has any."""
     found: list[str] = []
     for use in uses:
         for partitions in use.sources.values():
             sized = [source for source in partitions if isinstance(source, SizedSource)]
-            if sized and not use.recipe.config.lm:
+            if sized and not use.builder.config.lm:
                 found += _columns_with_nulls(sized)
     names = list(dict.fromkeys(found))
     if not names:
         return []
     return [
-        f"Numbers with nulls: {listing(names)}. A batch that has a null holds a list there, and "
+        f"Numbers with nulls: {join_names(names)}. A batch that has a null holds a list there, and "
         f"not a tensor. For NaN, stack the column in fields, as in {{x: [{names[0]}]}}; or fill it "
         "in map, or drop those rows with filter."
     ]

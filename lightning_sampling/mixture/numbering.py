@@ -13,25 +13,25 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from lightning_sampling.errors import SamplingError, listing, warn
+from lightning_sampling.cache.entries import cached_value
+from lightning_sampling.cache.stored import features_of
+from lightning_sampling.errors import SamplingError, join_names, warn
 from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.files.features import file_features, unlike_classes
+from lightning_sampling.files.features import class_mismatch_error, read_features
 from lightning_sampling.files.formats import format_of
 from lightning_sampling.files.identity import files_identity
-from lightning_sampling.mixture.carving import Use
 from lightning_sampling.mixture.held_out import evenly_spaced
+from lightning_sampling.mixture.roles import UsedSplit
 from lightning_sampling.sources.classes import (
     Classes,
     Column,
     Renumbering,
-    declared_in,
+    classes_in_features,
     find_label_columns,
     iter_labels,
 )
-from lightning_sampling.sources.kept import copied
-from lightning_sampling.sources.randomness import borrowed
-from lightning_sampling.storage.cache import remembered
-from lightning_sampling.storage.stored import features_of
+from lightning_sampling.sources.in_memory import copy_row
+from lightning_sampling.sources.randomness import fork_generators
 
 _PROBED_ROWS = 8
 _PROBED_CLASSES = 128
@@ -40,7 +40,7 @@ _PROBED_CLASSES = 128
 class _Labels(NamedTuple):
     """One column of class labels in one split."""
 
-    use: Use
+    use: UsedSplit
     column: Column
     """Where the labels are in a sample, after `map`, `transform` and `fields`."""
     names: list[str]
@@ -48,10 +48,10 @@ class _Labels(NamedTuple):
     """The roles whose samples have that column."""
 
 
-class Numbering:
+class ClassNumbering:
     """The classes' numbers in a batch. Creating it makes the sources renumber their labels."""
 
-    def __init__(self, uses: Iterable[Use]) -> None:
+    def __init__(self, uses: Iterable[UsedSplit]) -> None:
         self.notes: list[str] = []
         self._names: dict[tuple[str, str], list[str]] = {}
         """The names of the classes, by source and batch key."""
@@ -71,8 +71,9 @@ class Numbering:
                 self._renumber(key, group)
             if len(groups) > 1:
                 self.notes.append(
-                    f"Under {key}, {listing(group[0].use for group in groups)} have no class name "
-                    "in common and keep their own numbers, so one number means different classes."
+                    f"Under {key}, {join_names(group[0].use for group in groups)} have no class "
+                    "name in common and keep their own numbers, so one number means different "
+                    "classes."
                 )
 
     def names(self, source: str | None, key: str | None) -> list[str]:
@@ -83,7 +84,7 @@ class Numbering:
             if source in (None, of_source) and key in (None, of_key)
         }
         if len(set(map(tuple, matches.values()))) != 1:
-            known = listing(f"{key} of {name}" for name, key in matches or self._names)
+            known = join_names(f"{key} of {name}" for name, key in matches or self._names)
             raise SamplingError(
                 f"class_names: source={source!r} and column={key!r} fit "
                 f"{'several lists of' if matches else 'no'} classes. Name a source and a column; "
@@ -92,7 +93,7 @@ class Numbering:
         return list(next(iter(matches.values())))
 
     def _locate_labels(
-        self, use: Use, column: Column, names: list[str], conflicts: bool
+        self, use: UsedSplit, column: Column, names: list[str], conflicts: bool
     ) -> list[_Labels]:
         """Return the places in a split's samples where the labels of a loaded column end up.
 
@@ -141,12 +142,12 @@ class Numbering:
                         renumberings = (*source.postprocess.renumberings, renumbering)
                         source.postprocess = replace(source.postprocess, renumberings=renumberings)
                 renumbered.append(labels.use)
-            self._names.setdefault((labels.use.recipe.source.name, key), shared)
+            self._names.setdefault((labels.use.builder.source.name, key), shared)
         if any(labels.names != shared for labels in group):
             self.notes.append(
-                f"Under {key}, {listing(labels.use for labels in group)} share one numbering of "
-                f"{len(shared):,} classes by name: {listing(shared, 8)}. Renumbered: "
-                f"{listing(renumbered)}."
+                f"Under {key}, {join_names(labels.use for labels in group)} share one numbering of "
+                f"{len(shared):,} classes by name: {join_names(shared, 8)}. Renumbered: "
+                f"{join_names(renumbered)}."
             )
 
     def _warn(self, message: str) -> None:
@@ -170,22 +171,22 @@ def classes_in_files(files: list[DataFile], cached_schema: pa.Schema | None = No
     def read_all() -> Classes:
         first, classes = None, Classes()
         for file in tables:
-            declared = declared_in(file_features(file))
+            declared = classes_in_features(read_features(file))
             if declared and first is None:
                 first, classes = file, declared
             elif declared and first and declared != classes:
-                raise unlike_classes(file, first)
+                raise class_mismatch_error(file, first)
             elif not (classes or checks_every_file):
                 break
         return classes
 
     # Most files name no classes, and that shows without a request or an entry in the cache.
     if not checks_every_file and (is_local or cached_schema is not None):
-        features = file_features(tables[0]) if cached_schema is None else features_of(cached_schema)
-        classes = declared_in(features)
+        features = read_features(tables[0]) if cached_schema is None else features_of(cached_schema)
+        classes = classes_in_features(features)
         if not classes or len(tables) == 1:
             return classes
-    return remembered(files[0].where, "classes", files_identity(files), read_all)
+    return cached_value(files[0].where, "classes", files_identity(files), read_all)
 
 
 def _group_by_common_names(all_labels: list[_Labels]) -> list[list[_Labels]]:
@@ -208,41 +209,41 @@ def _dotted(column: Column) -> str:
     return ".".join(map(str, column))
 
 
-def _runs_user_code(use: Use) -> bool:
-    source = use.recipe.source
+def _runs_user_code(use: UsedSplit) -> bool:
+    source = use.builder.source
     functions = source.map, source.transform, source.train_transform, source.eval_transform
     return any(functions) or use.split.is_custom
 
 
-def _after_fields(use: Use, column: Column) -> set[Column]:
+def _after_fields(use: UsedSplit, column: Column) -> set[Column]:
     """Return where `fields` puts a column, if the functions before it leave the column alone."""
-    fields = use.recipe.source.fields
+    fields = use.builder.source.fields
     if not fields:
         return {column}
     return {(key,) for key, picked in fields.items() if str(picked) == _dotted(column)}
 
 
-def _is_stacked(use: Use, column: Column) -> bool:
+def _is_stacked(use: UsedSplit, column: Column) -> bool:
     """Return whether `fields` stacks a column into a vector with others."""
-    stacks = (given for given in (use.recipe.source.fields or {}).values() if type(given) is tuple)
+    stacks = (given for given in (use.builder.source.fields or {}).values() if type(given) is tuple)
     return any(_dotted(column) in map(str, stack) for stack in stacks)
 
 
-def _trace_labels(use: Use, role: str, column: Column, names: list[str]) -> set[Column]:
+def _trace_labels(use: UsedSplit, role: str, column: Column, names: list[str]) -> set[Column]:
     """Return the places in a sample that still hold a column's label after the user's functions.
 
     One row is given each class in turn and sent through `map`, `transform` and `fields`. A place
     counts if it holds that class's number every time.
     """
-    finish = use.recipe.postprocesses[role]
+    finish = use.builder.postprocesses[role]
     # A broken row is reported, with its number, if and when it is really used.
-    with borrowed(0), suppress(Exception):
+    with fork_generators(0), suppress(Exception):
         rows = use.split.sample_rows(_PROBED_ROWS)
         row = next(r for r in rows if any(n in range(len(names)) for n in iter_labels(r, column)))
         found = []
         for number in evenly_spaced(len(names), _PROBED_CLASSES).tolist():
-            labelled = Renumbering(column, [number] * len(names))(copied(row))
-            sample = finish(use.recipe.pipeline.map_alone(labelled))
+            labelled = Renumbering(column, [number] * len(names))(copy_row(row))
+            sample = finish(use.builder.pipeline.map_alone(labelled))
             found.append(find_label_columns(sample, number))
         if len(names) < 2:
             # With one class, any column of zeros would pass.

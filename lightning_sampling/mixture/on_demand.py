@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from lightning_sampling.cache.failures import Failure
+from lightning_sampling.cache.rows import Rows
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.config.load import TokenOptions
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.token_layouts import TokenLayout
 from lightning_sampling.files.formats.tokens import row_length
-from lightning_sampling.mixture.partitions import partitioned
-from lightning_sampling.mixture.recipe import Recipe
+from lightning_sampling.mixture.builder import SourceBuilder
+from lightning_sampling.mixture.partitions import split_into_partitions
 from lightning_sampling.on_demand.documents import DocumentBlocks
 from lightning_sampling.on_demand.mapping import BlockMap
 from lightning_sampling.on_demand.rows import BlockRows
@@ -18,45 +20,43 @@ from lightning_sampling.on_demand.samples import language_model_view
 from lightning_sampling.on_demand.selection import BlockSelection
 from lightning_sampling.on_demand.tokens import TokenBlocks
 from lightning_sampling.on_demand.view import BlockView
-from lightning_sampling.sources.keys import KeyColumn
+from lightning_sampling.sources.key_column import KeyColumn
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.source import Source
-from lightning_sampling.storage.failures import Failure
-from lightning_sampling.storage.rows import Rows
 
 _SHUFFLE_BLOCKS = 16
 """The default number of blocks in a window. The order depends on it."""
 
 
-class OnDemandRecipe(Recipe):
+class OnDemandBuilder(SourceBuilder):
     """Builds sources whose `map` and tokenizing run as rows are drawn, and not at setup."""
 
-    def parsed(self, rows: Rows, unparsed: Sequence[Failure]) -> Selection:
+    def select_parsed(self, rows: Rows, unparsed: Sequence[Failure]) -> Selection:
         assert isinstance(rows, BlockRows)
         if isinstance(rows, TokenBlocks) and not self.source.map:
             rows.check_ids(self._tokenizer.vocabulary if self._tokenizer else None)
         return BlockSelection.of(rows)
 
-    def preprocessed(self, rows: Selection) -> Selection:
+    def preprocess(self, rows: Selection) -> Selection:
         """Return the rows with their `map`, which runs as they are drawn."""
         assert isinstance(rows, BlockSelection)
         if not self.source.map:
             return rows
         return replace(rows, map=BlockMap(rows, self.pipeline, self.key("map")))
 
-    def carved(
+    def make_role_sources(
         self,
         all_rows: Selection,
         roles: Mapping[str, Selection],
         is_table: bool,
         keys: KeyColumn | None,
     ) -> dict[str, list[Source]]:
-        return {role: self.sized(rows, role, is_table, keys) for role, rows in roles.items()}
+        return {role: self.make_sources(rows, role, is_table, keys) for role, rows in roles.items()}
 
-    def sized(
+    def make_sources(
         self, rows: Selection, role: str, is_table: bool, keys: KeyColumn | None = None
     ) -> list[Source]:
-        partitions = partitioned(self.source.name, rows, keys)
+        partitions = split_into_partitions(self.source.name, rows, keys)
         return [
             self._make_source(name, self._make_view(part, role, is_table), role)
             for name, part in partitions.items()
@@ -73,7 +73,7 @@ class OnDemandRecipe(Recipe):
         return view
 
 
-def token_blocks(
+def open_token_blocks(
     files: list[DataFile],
     layouts: list[TokenLayout],
     source: SourceConfig,

@@ -1,8 +1,8 @@
 """Find the splits that share rows, so that no row is both trained on and evaluated unnoticed.
 
->>> trained = Holders[str]()
+>>> trained = ExtentIndex[str]()
 >>> trained.add("web", [Extent("/data/a.jsonl", "a.jsonl", begin=0, end=80)])
->>> [owner for owner, _ in trained.sharing([Extent("/data/a.jsonl", "link.jsonl", begin=79)])]
+>>> [owner for owner, _ in trained.find_overlaps([Extent("/data/a.jsonl", "b", begin=79)])]
 ['web']
 """
 
@@ -34,7 +34,7 @@ class Extent(NamedTuple):
         return max(self.begin, other.begin) < min(self.end, other.end)
 
 
-class Holders(Generic[T]):
+class ExtentIndex(Generic[T]):
     """An index of extents by place, each with the owner that reads it."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Holders(Generic[T]):
         for extent in extents:
             self._by_place[extent.place].append((owner, extent))
 
-    def sharing(self, extents: Iterable[Extent]) -> Iterator[tuple[T, Extent]]:
+    def find_overlaps(self, extents: Iterable[Extent]) -> Iterator[tuple[T, Extent]]:
         """Yield each owner whose rows overlap one of these extents, with that extent."""
         for extent in extents:
             for owner, known in self._by_place.get(extent.place, ()):

@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 
 from lightning_sampling.config.source import OTHER_PARTITIONS, SourceConfig
-from lightning_sampling.errors import SamplingError, listing, suggestion
-from lightning_sampling.plan.integers import Ints
-from lightning_sampling.plan.shares import tempered
-from lightning_sampling.sources.keys import KeyColumn, key_text
+from lightning_sampling.errors import SamplingError, join_names, suggest
+from lightning_sampling.order.integers import Ints
+from lightning_sampling.order.shares import apply_temperature
+from lightning_sampling.sources.key_column import KeyColumn, key_text
 from lightning_sampling.sources.selection import Selection
 
 
-def partitioned(name: str, rows: Selection, keys: KeyColumn | None) -> dict[str, Selection]:
+def split_into_partitions(
+    name: str, rows: Selection, keys: KeyColumn | None
+) -> dict[str, Selection]:
     """Return each partition that has rows, by name. Without `keys`, that is the source itself."""
     if keys is None:
         return {name: rows}
@@ -28,12 +30,12 @@ def partitioned(name: str, rows: Selection, keys: KeyColumn | None) -> dict[str,
     }
 
 
-def among(rows: Selection, excluded: Ints) -> Ints:
+def excluded_in_partition(rows: Selection, excluded: Ints) -> Ints:
     """Return the excluded rows that lie in a partition, since the history keeps a list for each."""
     return np.intersect1d(rows.origin_rows(rows.addresses()), excluded, assume_unique=True)
 
 
-def shares_of(
+def partition_shares(
     source: SourceConfig, sizes: Mapping[str, int], worth: Callable[[str], Fraction]
 ) -> dict[str, Fraction]:
     """Return each partition's fraction of its source, in the unit of `weigh_by`.
@@ -49,7 +51,7 @@ def shares_of(
             if size:
                 weights[name] = size * worth(name)
                 if rule.temperature:
-                    weights[name] = tempered(math.ceil(weights[name]), rule.temperature)
+                    weights[name] = apply_temperature(math.ceil(weights[name]), rule.temperature)
     total = sum(weights.values())
     if not total and any(sizes.values()):
         raise SamplingError(f"{where}: gives no weight to a value with training rows. Raise one.")
@@ -66,12 +68,12 @@ def _stated_weights(
         if value not in names and value != OTHER_PARTITIONS:
             raise SamplingError(
                 f"{where}: {value!r} is no value in the column {source.partition_by!r}. "
-                f"{suggestion(value, names)}"
+                f"{suggest(value, names)}"
             )
     trained = {value: name for value, name in names.items() if sizes[name]}
     if OTHER_PARTITIONS not in given and (unset := sorted(trained.keys() - given.keys())):
         raise SamplingError(
-            f"{where}: leaves out {listing(unset)}. Name those, or give '*' a weight for all "
+            f"{where}: leaves out {join_names(unset)}. Name those, or give '*' a weight for all "
             "others, which may be 0."
         )
     return {

@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from lightning_sampling.mixture.mixture import Mixture
-from lightning_sampling.plan.batchers import (
+from lightning_sampling.order.batchers import (
     Batcher,
     Cursor,
     MixedBatcher,
@@ -19,13 +19,13 @@ from lightning_sampling.plan.batchers import (
     QuotaBatcher,
     TrainingBatcher,
 )
-from lightning_sampling.plan.buckets import BucketBatcher
-from lightning_sampling.plan.evaluation import BucketedEvaluation, EvaluationBatcher
-from lightning_sampling.plan.history import History
-from lightning_sampling.plan.integers import Ints
-from lightning_sampling.plan.layout import Layout, global_batches
-from lightning_sampling.plan.order import EpochOrder, OrderSinceChange, Positions
-from lightning_sampling.plan.sorting import Floats
+from lightning_sampling.order.buckets import BucketBatcher
+from lightning_sampling.order.epochs import EpochOrder, OrderSinceChange, Positions
+from lightning_sampling.order.evaluation import BucketedEvaluation, EvaluationBatcher
+from lightning_sampling.order.history import History
+from lightning_sampling.order.integers import Ints
+from lightning_sampling.order.layout import Layout, global_batches
+from lightning_sampling.order.sorting import Floats
 from lightning_sampling.sources.source import Source
 
 K = TypeVar("K")
@@ -62,19 +62,19 @@ class TrainingPlan(Plan):
     def __init__(self, mixture: Mixture, repeats_first_epoch: bool = False) -> None:
         super().__init__("train", mixture.sources("train"), mixture.counts.epoch_size)
         self.mixture, self.repeats_first_epoch = mixture, repeats_first_epoch
-        self.unchanged = History((mixture.terms,))
+        self.unchanged = History((mixture.spec,))
         self._batchers: dict[tuple[Layout, Cursor], TrainingBatcher] = {}
         self._orders: dict[tuple[History, int], OrderSinceChange] = {}
 
     def history(self, cursor: Cursor) -> History:
         return cursor.history or self.unchanged
 
-    def course(self, cursor: Cursor) -> OrderSinceChange:
+    def order_since_change(self, cursor: Cursor) -> OrderSinceChange:
         """Return the order that is in force at a cursor."""
         history = self.history(cursor)
-        return self.course_after(history, history.count_until(cursor.point))
+        return self.order_after_changes(history, history.count_until(cursor.point))
 
-    def course_after(self, history: History, changes: int) -> OrderSinceChange:
+    def order_after_changes(self, history: History, changes: int) -> OrderSinceChange:
         """Return the order that is in force after a history's first `changes` changes."""
         return _cached(self._orders, (history, changes), partial(self._new_order, history, changes))
 
@@ -87,7 +87,7 @@ class TrainingPlan(Plan):
 
     def sources_at(self, cursor: Cursor) -> Mapping[int, Source]:
         """Return the sources that may be drawn on from a cursor on, by their numbers."""
-        since_change = self.course(cursor)
+        since_change = self.order_since_change(cursor)
         if not since_change.change:
             return self.sources
         if cursor.window:
@@ -117,30 +117,30 @@ class TrainingPlan(Plan):
 
     def most_left_out(self, layout: Layout) -> Ints:
         """Return, for each source, how many of its last draws in any epoch may be in no step."""
-        order = self.course(Cursor())
+        order = self.order_since_change(Cursor())
         if self.mixture.config.batching != "per_source":
             # Only cutting a whole epoch would tell what `max_total` leaves, which is seldom any.
             has_max_total = layout.buckets and layout.buckets.max_total
             rest = 0 if has_max_total else self.batcher(layout, Cursor()).left_out
             return np.full(len(order.names), rest)
-        sizes = global_batches(layout.sizes_key, order.terms.parents(order.terms.sources))
+        sizes = global_batches(layout.sizes_key, order.spec.parents(order.spec.sources))
         most = np.zeros(len(order.numbers), np.int64)
-        for epoch in order.schedule.eras:
+        for epoch in order.schedule.boundary_epochs:
             by_stage = np.stack(order.schedule.counts_by_stage(epoch))
             rests = by_stage % sizes
             lost = np.where(rests < layout.smallest_of(sizes), rests, 0)
             # What an earlier stage loses lies among the draws, and so all of them are in doubt.
             most = np.maximum(most, np.where(lost[:-1].any(axis=0), by_stage.sum(axis=0), lost[-1]))
-        return order.numbered(most)
+        return order.by_source_number(most)
 
-    def starved(self, layout: Layout) -> dict[str, str]:
+    def warnings_of_untrained_sources(self, layout: Layout) -> dict[str, str]:
         """Return a warning for each source whose batches are all too short to run."""
         if self.mixture.config.batching != "per_source":
             return {}
         counts = self.mixture.counts
         fix = "drop_last: false" if layout.drop_last else "fewer ranks"
         most = np.max([stage.counts for stage in counts.stages], axis=0).tolist()
-        sizes = global_batches(layout.sizes_key, self.mixture.terms.parents(counts.names))
+        sizes = global_batches(layout.sizes_key, self.mixture.spec.parents(counts.names))
         return {
             name: f"sources.{name}: is never trained on. Under batching: per_source a batch needs "
             f"{least:,} of its samples, and an epoch has {count:,}. Raise its "
@@ -153,13 +153,13 @@ class TrainingPlan(Plan):
 
     def _new_order(self, history: History, changes: int) -> OrderSinceChange:
         change = history.changes[changes - 1] if changes else None
-        spec = history.terms[change.spec_number if change else 0]
+        spec = history.specs[change.spec_number if change else 0]
         # Sources that have left the config are numbered after the others.
-        known = (name for each in history.terms for name in each.sources)
+        known = (name for each in history.specs for name in each.sources)
         names = list(dict.fromkeys([*self.mixture.names, *known]))
         in_blocks = {}
         for number, source in self.mixture.trainable.items():
-            then, now = spec.sources.get(source.name), self.mixture.terms.sources[source.name]
+            then, now = spec.sources.get(source.name), self.mixture.spec.sources[source.name]
             # A source that has changed since has other blocks, and a lookup refuses its steps.
             if source.order and then and then.identity == now.identity:
                 in_blocks[number] = source.order
@@ -168,7 +168,7 @@ class TrainingPlan(Plan):
     def _new_batcher(self, layout: Layout, cursor: Cursor) -> TrainingBatcher:
         order_at = partial(self._order_at, cursor)
         order = order_at(cursor.position)
-        batching = order.course.terms.batching
+        batching = order.order_since_change.spec.batching
         if batching == "quota":
             return QuotaBatcher(order, layout, cursor)
         if batching == "per_source" and not cursor.window:
@@ -180,7 +180,9 @@ class TrainingPlan(Plan):
     def _order_at(self, cursor: Cursor, position: int) -> EpochOrder:
         """Return the order that is in force at some position of a cursor's epoch."""
         epoch = 0 if self.repeats_first_epoch else cursor.epoch
-        return self.course(Cursor(epoch, position, history=cursor.history)).order(epoch)
+        return self.order_since_change(Cursor(epoch, position, history=cursor.history)).epoch_order(
+            epoch
+        )
 
 
 class EvaluationPlan(Plan):

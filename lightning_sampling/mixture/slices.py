@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import datasets
 import numpy as np
 
-from lightning_sampling.errors import SamplingError, listing
-from lightning_sampling.mixture.carving import SizedSplit, Split, StreamedSplit
+from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.rows import Rows
+from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.mixture.overlap import Extent
-from lightning_sampling.plan.integers import Ints
-from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.rows import Rows
+from lightning_sampling.mixture.roles import SizedSplit, Split, StreamedSplit
+from lightning_sampling.order.integers import Ints
 from lightning_sampling.streams.shards import IterableShard
 
 _HOW_TO_WRITE = (
@@ -73,7 +73,7 @@ def extents_of_slices(slices: Sequence[Slice], splits: Mapping[str, SizedSplit])
     """Return the extents of the sliced splits, each narrowed to its slice's range."""
     extents = []
     for name, begin, end in slices:
-        by_place = {extent.place: extent for extent in splits[name].holdings}
+        by_place = {extent.place: extent for extent in splits[name].extents}
         sliced_split = hash((len(splits[name].rows), *by_place))
         for extent in by_place.values():
             extents.append(extent._replace(begin=begin, end=end, sliced_split=sliced_split))
@@ -88,7 +88,7 @@ def take_slices(
     spans = sorted((offsets[name] + begin, offsets[name] + end) for name, begin, end in slices)
     unparsed = [f for f in joined.unparsed if any(begin <= f.row < end for begin, end in spans)]
     extents = extents_of_slices(slices, splits)
-    return replace(joined, spans=spans, unparsed=unparsed, holdings=extents)
+    return replace(joined, spans=spans, unparsed=unparsed, extents=extents)
 
 
 def is_numbered_from_zero(slices: Sequence[Slice], splits: Mapping[str, SizedSplit]) -> bool:
@@ -158,7 +158,7 @@ def join_streams(splits: Sequence[tuple[str, StreamedSplit]]) -> StreamedSplit:
         count_rows,
         is_table=any(stream.is_table for stream in streams),
         files=[file for stream in streams for file in stream.files or ()] if has_files else None,
-        holdings=[extent for stream in streams for extent in stream.holdings],
+        extents=[extent for stream in streams for extent in stream.extents],
         classes=streams[0].classes,
     )
 
@@ -181,7 +181,7 @@ def _describe_difference(one: Split, other: Split) -> str | None:
     if columns is None or other_columns is None:
         return None
     if unshared := set(columns) ^ set(other_columns):
-        return f"having {listing(sorted(unshared))}"
+        return f"having {join_names(sorted(unshared))}"
     if view is None or other_view is None:
         return None
     types, other_types = (

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from lightning_sampling.cache.shards import ShardRunner
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.reading import (
     EXCLUDE_IN_HUB_SLICE,
@@ -12,12 +13,12 @@ from lightning_sampling.config.reading import (
     Reading,
 )
 from lightning_sampling.config.source import HoldOut, SourceConfig
-from lightning_sampling.errors import SamplingError, listing
-from lightning_sampling.files.split_words import SPLIT_OF, is_plainly_named, split_words
-from lightning_sampling.mixture.carving import SizedSplit, Split, StreamedSplit
+from lightning_sampling.errors import SamplingError, join_names
+from lightning_sampling.files.split_names import SPLIT_OF, is_plainly_named, split_words
 from lightning_sampling.mixture.contents import Contents
 from lightning_sampling.mixture.hugging_face import load_by_name
-from lightning_sampling.mixture.overlap import Extent, Holders
+from lightning_sampling.mixture.overlap import Extent, ExtentIndex
+from lightning_sampling.mixture.roles import SizedSplit, Split, StreamedSplit
 from lightning_sampling.mixture.slices import (
     Slice,
     check_joinable,
@@ -31,13 +32,12 @@ from lightning_sampling.mixture.slices import (
     split_names,
     take_slices,
 )
-from lightning_sampling.storage.parts import Runner
 
 
 class Splits:
     """The splits of one source. Each is opened once, however many options or slices name it."""
 
-    def __init__(self, source: SourceConfig, config: Config, runner: Runner) -> None:
+    def __init__(self, source: SourceConfig, config: Config, runner: ShardRunner) -> None:
         self._source, self._contents = source, Contents(source, config, runner)
         self._opened: dict[str, Split] = {}
         """The splits that are open, by the name that the user gave."""
@@ -45,7 +45,7 @@ class Splits:
         """The same splits, by their names in `names`. A folder's `dev` is `validation` there."""
         self._used_in_full: set[str] = set()
         self._slices: list[Slice] = []
-        self._extents = Holders[tuple[str, str]]()
+        self._extents = ExtentIndex[tuple[str, str]]()
         """The rows that are in use, each with the value and the name of the option that asked."""
 
     @property
@@ -65,7 +65,7 @@ class Splits:
             )
         return held
 
-    def only(self, preferred: str) -> str:
+    def default_split(self, preferred: str) -> str:
         """Return the split that a source with `split: null` means if it names none.
 
         That is `preferred` if the data has it, and otherwise the data's only split.
@@ -74,8 +74,8 @@ class Splits:
             return preferred
         if len(self.names) > 1:
             raise SamplingError(
-                f"{self._source.where}.split: null leaves open which of {listing(self.names)} to "
-                "evaluate. Name one in val_split or test_split."
+                f"{self._source.where}.split: null leaves open which of {join_names(self.names)} "
+                "to evaluate. Name one in val_split or test_split."
             )
         return self.names[0]
 
@@ -100,12 +100,14 @@ class Splits:
         unused = {name: folder_splits.get(name) for name in self.names if name not in self._used}
         if unused:
             described = (
-                f"{name} ({listing((entry.inner for entry in found), 4)})" if found else name
+                f"{name} ({join_names((entry.relative_path for entry in found), 4)})"
+                if found
+                else name
                 for name, found in unused.items()
             )
             fix = ", or read all files as one with a glob" if any(unused.values()) else ""
             notes.append(
-                f"Splits that are not used: {listing(described)}. Name one in val_split or "
+                f"Splits that are not used: {join_names(described)}. Name one in val_split or "
                 f"test_split{fix}."
             )
         for name in dict.fromkeys(each.split for each in self._slices):
@@ -116,18 +118,20 @@ class Splits:
                     notes.append(f"Rows of {name} that are in no slice: {count:,}.")
         for name, found in folder_splits.items():
             # In a name such as unit_test_writing.jsonl, the word may mean something else.
-            ambiguous = [entry.inner for entry in found if not is_plainly_named(entry)]
+            ambiguous = [entry.relative_path for entry in found if not is_plainly_named(entry)]
             if ambiguous and name not in unused and name != "train":
-                notes.append(f"Taken for {name} by a word in the name: {listing(ambiguous, 4)}.")
+                notes.append(f"Taken for {name} by a word in the name: {join_names(ambiguous, 4)}.")
         unread = list(contents.unread)
         if contents.opened_places:
             # `val_split: val` takes val/ and leaves dev/, though both count as `validation`.
             in_used = (entry for name in self._used for entry in folder_splits.get(name, ()))
             unread += [
-                entry.inner for entry in in_used if entry.place not in contents.opened_places
+                entry.relative_path
+                for entry in in_used
+                if entry.place not in contents.opened_places
             ]
         if unread:
-            notes.append(f"Not read: {listing(unread)}.")
+            notes.append(f"Not read: {join_names(unread)}.")
         return notes
 
     @property
@@ -163,7 +167,7 @@ class Splits:
             return contents.open_found(found)
         raise SamplingError(
             f"{self._source.where}.{option}: there is no split {name!r}, only "
-            f"{listing(self.names)}. Name one of them, or map split names to the data."
+            f"{join_names(self.names)}. Name one of them, or map split names to the data."
         )
 
     def _open_expression(self, spec: str, option: str) -> Split:
@@ -200,14 +204,14 @@ class Splits:
         if self._source.self_sharding:
             raise SELF_SHARDED_SPLITS.error(Reading.STREAMED, f"{where}: {spec!r}")
         if path := self._path_that_datasets_slices:
-            extents = [extent for _, split in splits for extent in split.holdings]
+            extents = [extent for _, split in splits for extent in split.extents]
             return self._load_with_datasets(path, spec, extents)
         check_joinable(dict(splits), where)
         return join_streams([(name, s) for name, s in splits if isinstance(s, StreamedSplit)])
 
     def _load_with_datasets(self, path: str, spec: str, extents: list[Extent]) -> Split:
         dataset = load_by_name(self._source, path, split=spec)
-        return replace(self._contents.open_dataset(dataset, is_by_name=True), holdings=extents)
+        return replace(self._contents.open_dataset(dataset, is_by_name=True), extents=extents)
 
     def _check_no_overlap(self, spec: str, option: str, split: Split) -> None:
         """Raise if a split repeats rows, or shares some with a split that another option names."""
@@ -219,8 +223,8 @@ class Splits:
         may_repeat = not self._is_expression(spec) or (
             self._path_that_datasets_slices and not (option == "split" and holds_out)
         )
-        for extent in split.holdings:
-            for (other_spec, other_option), _ in self._extents.sharing([extent]):
+        for extent in split.extents:
+            for (other_spec, other_option), _ in self._extents.find_overlaps([extent]):
                 if other_option == option:
                     if may_repeat:
                         continue

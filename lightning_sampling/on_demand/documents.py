@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.on_demand.tokens import TokenBlocks
-from lightning_sampling.plan.integers import Ints
+from lightning_sampling.order.integers import Ints
 
 _FIRST_MARGIN = 4096
 """The search for a document's edge reads this many tokens, and twice as many each further time."""

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from lightning_sampling.cache.entries import cached_value
+from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.files.formats.token_layouts import Bytes
+from lightning_sampling.files.formats.token_layouts import HeaderReader
 from lightning_sampling.files.spans import SpanFile
-from lightning_sampling.storage.cache import remembered
-from lightning_sampling.storage.fingerprint import fingerprint
 
 T = TypeVar("T")
 
 
-def stamp(file: DataFile) -> str:
+def block_file_key(file: DataFile) -> str:
     """Return a cache key that changes with the file. Raise if the file can't be read in blocks."""
     if file.is_compressed or file.size is None:
         problem = (
@@ -31,16 +31,16 @@ def recall_header(file: DataFile, key: str, read: Callable[[SpanFile], T]) -> T:
         with file.open_ranges() as stream:
             return read(stream)
 
-    return remembered(file.where, "header", key, fetch)
+    return cached_value(file.where, "header", key, fetch)
 
 
-class RangedBytes(Bytes):
+class RangedHeaderReader(HeaderReader):
     """Reads headers and indexes by ranges, without copying their files."""
 
     def size(self, file: DataFile) -> int:
-        stamp(file)
+        block_file_key(file)
         return file.size or 0
 
     def read(self, file: DataFile, begin: int, end: int) -> bytes:
-        key = fingerprint(stamp(file), begin, end)
+        key = fingerprint(block_file_key(file), begin, end)
         return recall_header(file, key, lambda stream: stream.read_range(begin, end))

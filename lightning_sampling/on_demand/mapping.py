@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_sampling.errors import SamplingError, cause, harmless
+from lightning_sampling.cache.failures import BadRow
+from lightning_sampling.errors import SamplingError, describe_cause, safe_cause
 from lightning_sampling.on_demand.rows import BlockRows
-from lightning_sampling.plan.integers import Ints, make_key
+from lightning_sampling.order.integers import Ints, make_key
 from lightning_sampling.sources.pipeline import BATCH_ROWS, Mapped, RowPipeline
-from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.selection import Selection
-from lightning_sampling.storage.failures import BadRow
 
 
 class BlockMap:
@@ -61,7 +61,7 @@ class BlockMap:
     def _map_batch(self, batch: int) -> pa.Table:
         rows, pipeline, begin = self._rows, self.pipeline, batch * BATCH_ROWS
         addresses = rows.locate(np.arange(begin, min(begin + BATCH_ROWS, len(rows))))
-        with borrowed(key := make_key("preprocess", rows.where, int(addresses[0]))):
+        with fork_generators(key := make_key("preprocess", rows.where, int(addresses[0]))):
             loaded = (rows.read_tolerantly if pipeline.max_bad_rows else rows.read)(addresses)
             results = pipeline.generators.call(
                 key, lambda: list(pipeline.run(loaded, addresses.tolist()))
@@ -71,9 +71,9 @@ class BlockMap:
             return pa.table({"row": pa.array(map(pickle.dumps, values), pa.large_binary())})
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise SamplingError(
-                f"{rows.where}.map: gives rows that cannot be stored ({cause(error)}). Return "
-                "plain values, arrays or tensors, and make other objects in transform."
-            ) from harmless(error)
+                f"{rows.where}.map: gives rows that cannot be stored ({describe_cause(error)}). "
+                "Return plain values, arrays or tensors, and make other objects in transform."
+            ) from safe_cause(error)
 
 
 def _raise_bad_rows(values: list[Any]) -> list[Any]:

@@ -9,10 +9,15 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from lightning_sampling.cache.columns import ARROW_ERRORS
+from lightning_sampling.cache.entries import cached, cached_value
+from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.rows import Rows
+from lightning_sampling.cache.stored import StoredRows, features_of, make_row_decoder, write_rows
 from lightning_sampling.config.load import ColumnarOptions
-from lightning_sampling.errors import cause
+from lightning_sampling.errors import describe_cause
 from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.files.features import unlike_classes
+from lightning_sampling.files.features import class_mismatch_error
 from lightning_sampling.files.formats.columnar import (
     ParquetSummary,
     read_footer,
@@ -23,16 +28,11 @@ from lightning_sampling.files.formats.partitions import (
     add_partition_to_table,
     without_partition_columns,
 )
-from lightning_sampling.files.waiting import at_once
-from lightning_sampling.on_demand.headers import recall_header, stamp
+from lightning_sampling.files.threads import map_in_threads
+from lightning_sampling.on_demand.headers import block_file_key, recall_header
 from lightning_sampling.on_demand.rows import BlockRows
-from lightning_sampling.plan.integers import Ints, ints, make_key
-from lightning_sampling.sources.classes import Classes, declared_in
-from lightning_sampling.storage.cache import cached, remembered
-from lightning_sampling.storage.columns import ARROW_ERRORS
-from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.rows import Rows
-from lightning_sampling.storage.stored import StoredRows, features_of, row_maker, write_rows
+from lightning_sampling.order.integers import Ints, ints, make_key
+from lightning_sampling.sources.classes import Classes, classes_in_features
 
 _GROUPS_AT_ONCE = 16
 
@@ -55,10 +55,10 @@ class ParquetRows(BlockRows):
     kind = "row groups"
 
     def __init__(self, files: list[DataFile]) -> None:
-        options, self._stamps = files[0].options(ColumnarOptions), list(map(stamp, files))
+        options, self._stamps = files[0].options(ColumnarOptions), list(map(block_file_key, files))
         partitions = [repr(dict(file.partition)) for file in files]
         key = fingerprint(self._stamps, partitions, options.columns)
-        survey = remembered(
+        survey = cached_value(
             files[0].where, "survey", key, lambda: _survey_files(files, self._stamps)
         )
         self._schema = pa.ipc.read_schema(pa.py_buffer(survey.schema))
@@ -90,7 +90,7 @@ class ParquetRows(BlockRows):
         return self._value_counts[column] == length * len(self)
 
     def read(self, indices: Ints) -> list[Any]:
-        self._to_rows = self._to_rows or row_maker(self._schema)
+        self._to_rows = self._to_rows or make_row_decoder(self._schema)
         rows = [table.slice(row, 1) for table, row in self._places(indices)]
         return self._to_rows(pa.concat_tables(rows)) if rows else []
 
@@ -116,7 +116,7 @@ class ParquetRows(BlockRows):
         def build(folder: Path) -> None:
             blocks = range(len(self.blocks.sizes))
             groups = (blocks[at : at + _GROUPS_AT_ONCE] for at in blocks[::_GROUPS_AT_ONCE])
-            tables = (table for group in groups for table in at_once(fetch, group))
+            tables = (table for group in groups for table in map_in_threads(fetch, group))
             write_rows(folder, (batch for table in tables for batch in table.to_batches()))
 
         return StoredRows(cached(self.where, "column", fingerprint(self.identity, name), build))
@@ -141,8 +141,9 @@ class ParquetRows(BlockRows):
             table.validate()
         except ARROW_ERRORS as error:
             raise file.error(
-                f"has values that do not fit the types of the other files ({cause(error)}). Leave "
-                "that column out of load.columns, or remove on_demand."
+                "has values that do not fit the types of the other files "
+                f"({describe_cause(error)}). Leave that column out of load.columns, or remove "
+                "on_demand."
             ) from error
         return table
 
@@ -155,7 +156,7 @@ def _survey_files(files: list[DataFile], stamps: list[str]) -> _Survey:
         schema = add_partition_to_table(pa.Table.from_batches([], found.schema), file).schema
         return hashlib.sha256(footer).hexdigest()[:16], found._replace(schema=schema)
 
-    hashes, summaries = zip(*at_once(summarize, range(len(files))), strict=True)
+    hashes, summaries = zip(*map_in_threads(summarize, range(len(files))), strict=True)
     schemas: dict[bytes, tuple[DataFile, pa.Schema]] = {}
     values = Counter[str]()
     has_rows = any(any(each.group_rows) for each in summaries)
@@ -201,8 +202,10 @@ def _unify_schemas(schemas: list[tuple[DataFile, pa.Schema]]) -> pa.Schema:
 
 def _find_classes(schemas: list[tuple[DataFile, pa.Schema]]) -> Classes:
     """Return the class names that the files declare, which must be the same in all that do."""
-    declared = [(file, found) for file, s in schemas if (found := declared_in(features_of(s)))]
+    declared = [
+        (file, found) for file, s in schemas if (found := classes_in_features(features_of(s)))
+    ]
     for file, classes in declared:
         if classes != declared[0][1]:
-            raise unlike_classes(file, declared[0][0])
+            raise class_mismatch_error(file, declared[0][0])
     return declared[0][1] if declared else {}

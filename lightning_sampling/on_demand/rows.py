@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_sampling.errors import SamplingError, brief, listing, warn
+from lightning_sampling.cache.blocks import BlockCache
+from lightning_sampling.cache.rows import Rows
+from lightning_sampling.errors import SamplingError, join_names, short_repr, warn
 from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.files.waiting import Waiters, at_once
-from lightning_sampling.on_demand.block_cache import BlockCache
-from lightning_sampling.plan.blocks import Runs
-from lightning_sampling.plan.integers import Ints, make_key
-from lightning_sampling.storage.rows import Rows
+from lightning_sampling.files.threads import DaemonExecutor, map_in_threads
+from lightning_sampling.order.blocks import Runs
+from lightning_sampling.order.integers import Ints, make_key
 
 
 class _Process:
@@ -27,7 +27,7 @@ class _Process:
         """The open blocks by number, with the least recently read first."""
         self.wanted: Sequence[int] = ()
         self.under_way: set[int] = set()
-        self.waiters = Waiters()
+        self.waiters = DaemonExecutor()
 
 
 class BlockRows(Rows):
@@ -76,8 +76,8 @@ class BlockRows(Rows):
     def fetch_column(self, where: str, column: Any) -> Rows:
         """Return one column of all rows, which is downloaded once into the cache."""
         raise SamplingError(
-            f"{where}: {brief(column)} is no column that can be read on demand. The files have "
-            f"{listing(self.columns)}."
+            f"{where}: {short_repr(column)} is no column that can be read on demand. The files "
+            f"have {join_names(self.columns)}."
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class BlockRows(Rows):
     def identity(self) -> str:
         return f"{make_key(*self._identities):x}"
 
-    def witnesses(self, indices: Ints) -> list[Any]:
+    def identifying_values(self, indices: Ints) -> list[Any]:
         return [self._marks[self._place(block)[0]] for block in self.blocks.run_of(indices)]
 
     def check(self, indices: Ints | None) -> None:
@@ -122,7 +122,7 @@ class BlockRows(Rows):
         for block in (block for block in needed if needed[block] is None):
             needed[block] = self.cache.load(self._key(block))
         missing = [block for block in needed if needed[block] is None]
-        needed.update(zip(missing, at_once(self._get, missing), strict=True))
+        needed.update(zip(missing, map_in_threads(self._get, missing), strict=True))
         while held and len(held) + len(needed) > self.most_open:
             del held[next(iter(held))]
         held.update(needed)

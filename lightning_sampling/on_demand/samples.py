@@ -7,28 +7,30 @@ from typing import Any
 
 import numpy as np
 
+from lightning_sampling.cache.failures import BadRow, attempt_each
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.config.reading import PACKING, RESIZING_OVERFLOW, Reading
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.lm.batch import LanguageModelBatch
-from lightning_sampling.lm.documents import Kind, kind_of, trained_tokens
+from lightning_sampling.lm.batch import LanguageModelBatch, has_label
+from lightning_sampling.lm.documents import DocumentKind, count_trained_tokens, kind_of, view_sample
 from lightning_sampling.lm.encoder import Encoder
-from lightning_sampling.lm.in_place import InSample
-from lightning_sampling.lm.notes import NoteWarnings
-from lightning_sampling.lm.overflow import shorten
+from lightning_sampling.lm.overflow import truncate_document
 from lightning_sampling.lm.packed import stats_of_equal_rows
-from lightning_sampling.lm.padding import has_label
-from lightning_sampling.lm.pieces import IGNORED, count_documents, joined
-from lightning_sampling.lm.sample import LanguageModelSample
+from lightning_sampling.lm.row_warnings import RowWarningLog
+from lightning_sampling.lm.sample import (
+    IGNORE_INDEX,
+    LanguageModelSample,
+    count_documents,
+    join_pieces,
+)
 from lightning_sampling.on_demand.documents import DocumentBlocks, DocumentPiece
 from lightning_sampling.on_demand.parquet import ParquetRows
 from lightning_sampling.on_demand.selection import BlockSelection
 from lightning_sampling.on_demand.tokens import TokenBlocks
 from lightning_sampling.on_demand.view import BlockView
-from lightning_sampling.plan.integers import Ints
+from lightning_sampling.order.integers import Ints
 from lightning_sampling.sources.selection import row_error
 from lightning_sampling.sources.source import Request, RowIds
-from lightning_sampling.storage.failures import BadRow, attempt_each
 
 _ESTIMATED_BLOCKS, _ESTIMATED_ROWS = 16, 256
 """The mean sample is estimated from this many blocks, and this many rows of each."""
@@ -87,9 +89,11 @@ class LanguageModelBlockView(BlockView):
             if isinstance(sample, BadRow):
                 continue
             if sample.chosen_spans:
-                trained = trained_tokens(sample)
+                trained = count_trained_tokens(sample)
             else:
-                trained = int((LanguageModelBatch.from_samples([sample]).labels != IGNORED).sum())
+                trained = int(
+                    (LanguageModelBatch.from_samples([sample]).labels != IGNORE_INDEX).sum()
+                )
             stats.update(documents=1, rows=1, kept_tokens=len(sample), trained_tokens=trained)
         return stats
 
@@ -106,7 +110,7 @@ class TokenBlockView(LanguageModelBlockView):
 
     def load_addresses(self, addresses: Ints, for_collate: bool) -> list[Any]:
         samples = self._tokens.pieces(addresses)
-        return samples if for_collate else list(map(joined, samples))
+        return samples if for_collate else list(map(join_pieces, samples))
 
     def row_ids(self, request: Request) -> RowIds:
         """Return each row once for every document in it, as any packed sample's origin does."""
@@ -169,7 +173,7 @@ class EncodedBlockView(LanguageModelBlockView):
         self._encoder, self._lm = encoder, replace(lm, tokenizer=None)
         self.truncates_unasked = truncates_unasked
         """Whether a long row would be truncated though `lm.overflow` does not say so."""
-        self._warn_of = NoteWarnings(selection.where)
+        self._warn_of = RowWarningLog(selection.where)
 
     @property
     def user_objects(self) -> dict[str, Any]:
@@ -190,8 +194,8 @@ class EncodedBlockView(LanguageModelBlockView):
                     f"{where}, row {number}: has {len(sample):,} tokens, more than "
                     f"lm.max_length {lm.max_length:,}. Raise that, or set lm.overflow to truncate."
                 )
-            sample = shorten(InSample(sample), lm)
-        if len(sample) < 2 or kind_of(sample) == Kind.UNTRAINED:
+            sample = truncate_document(view_sample(sample), lm)
+        if len(sample) < 2 or kind_of(sample) == DocumentKind.UNTRAINED:
             raise _untrained_error(where, number)
         return sample
 

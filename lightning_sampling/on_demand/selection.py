@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.on_demand.mapping import BlockMap
 from lightning_sampling.on_demand.rows import BlockRows
-from lightning_sampling.plan.blocks import Runs
-from lightning_sampling.plan.integers import Ints
+from lightning_sampling.order.blocks import Runs
+from lightning_sampling.order.integers import Ints
 from lightning_sampling.sources.selection import IndexMap, Selection
-from lightning_sampling.storage.fingerprint import fingerprint
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,11 @@ class BlockSelection(Selection):
         return self._keep(self.runs.cut(*map(tuple, self.count_before(np.array(spans)).tolist())))
 
     def split(self, size: int | None, key: int) -> tuple["BlockSelection", "BlockSelection"]:
-        return self.stretch(0, self.size if size is None else min(size, self.size), key)
+        return self.split_range(0, self.size if size is None else min(size, self.size), key)
 
-    def stretch(self, begin: int, end: int, key: int) -> tuple["BlockSelection", "BlockSelection"]:
+    def split_range(
+        self, begin: int, end: int, key: int
+    ) -> tuple["BlockSelection", "BlockSelection"]:
         """Shuffle the blocks, and return the rows in a range of that order and the rest."""
         runs = self.runs.shuffled(key)
         return self._keep(runs.cut((begin, end))), self._keep(

@@ -13,18 +13,18 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.config.load import TokenOptions
 from lightning_sampling.errors import warn
 from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.files.formats.token_layouts import HEADER_BYTES, Array, TokenLayout
-from lightning_sampling.files.formats.tokens import check_ids, probed_files
-from lightning_sampling.files.waiting import at_once
+from lightning_sampling.files.formats.token_layouts import HEADER_BYTES, StoredArray, TokenLayout
+from lightning_sampling.files.formats.tokens import check_ids, choose_probed_files
+from lightning_sampling.files.threads import map_in_threads
 from lightning_sampling.lm.sample import LanguageModelSample, Pieces, mask_to_spans
-from lightning_sampling.on_demand.headers import RangedBytes, stamp
-from lightning_sampling.on_demand.index import document_starts, read_array
+from lightning_sampling.on_demand.headers import RangedHeaderReader, block_file_key
 from lightning_sampling.on_demand.rows import BlockRows
-from lightning_sampling.plan.integers import Ints, ints, make_key
-from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.on_demand.token_index import document_starts, read_array
+from lightning_sampling.order.integers import Ints, ints, make_key
 
 _TARGET_BLOCKS, _MIN_BLOCK_TOKENS, _MAX_BLOCK_TOKENS = 256, 1 << 12, 1 << 22
 """A small corpus has smaller blocks, so that it still shuffles. The order depends on these."""
@@ -50,10 +50,10 @@ class TokenBlocks(BlockRows):
         flag_bytes = 2 / 8 if self.has_documents else 0
         for file, layout in zip(files, layouts, strict=True):
             dtype, total = layout.tokens.dtype, layout.tokens.size
-            versions = [stamp(each) for each in (file, layout.index, layout.mask) if each]
+            versions = [block_file_key(each) for each in (file, layout.index, layout.mask) if each]
             settings = [dtype.str, length, self._block_rows, self.has_documents, self._eos_id]
             identities.append(fingerprint(versions, settings))
-            header = RangedBytes().read(file, 0, HEADER_BYTES).hex()
+            header = RangedHeaderReader().read(file, 0, HEADER_BYTES).hex()
             marks.append(f"{make_key(header, total):x}")
             rows = total // length
             block_rows.append(np.diff(np.arange(0, rows, self._block_rows), append=rows))
@@ -73,10 +73,10 @@ class TokenBlocks(BlockRows):
             file, tokens = self._files[number], self._layouts[number].tokens
             middle = tokens.size // 2
             some = tokens.part(middle, min(middle + _PROBED_TOKENS, tokens.size))
-            ids = np.frombuffer(RangedBytes().read(file, some.offset, some.end), some.dtype)
+            ids = np.frombuffer(RangedHeaderReader().read(file, some.offset, some.end), some.dtype)
             check_ids(file, ids, vocabulary)
 
-        at_once(probe, probed_files(len(self._files)))
+        map_in_threads(probe, choose_probed_files(len(self._files)))
 
     def read(self, indices: Ints) -> list[Any]:
         return [{"input_ids": ids.astype(np.int64)} for ids, _, _ in self._rows(indices)]
@@ -136,7 +136,7 @@ class TokenBlocks(BlockRows):
             index, mask = (f and replace(f, load=file.load) for f in (layout.index, layout.mask))
             columns["begins"] = self._find_starts(replace(layout, index=index), ids, begin)
             if mask:
-                flags = Array(np.dtype("u1"), layout.tokens.size).part(begin, end)
+                flags = StoredArray(np.dtype("u1"), layout.tokens.size).part(begin, end)
                 with mask.open_ranges() as stream:
                     columns["trained"] = read_array(stream, flags) != 0
         return columns

@@ -11,11 +11,11 @@ import numpy as np
 
 from lightning_sampling.config.reading import LENGTHS_OF_WHOLE_ROWS, Reading
 from lightning_sampling.on_demand.selection import BlockSelection
-from lightning_sampling.plan.batchers import Batcher
-from lightning_sampling.plan.blocks import BlockOrder
-from lightning_sampling.plan.integers import Ints, ints, make_key
+from lightning_sampling.order.batchers import Batcher
+from lightning_sampling.order.blocks import BlockOrder
+from lightning_sampling.order.integers import Ints, ints, make_key
 from lightning_sampling.sources.bad_rows import BadRows
-from lightning_sampling.sources.lengths import Lengths, Ruler
+from lightning_sampling.sources.lengths import LengthMeasurer, Lengths
 from lightning_sampling.sources.source import Entries, Flags, ReadContext, Request
 from lightning_sampling.sources.views import RowView
 
@@ -89,10 +89,10 @@ class BlockView(RowView):
         """Return the samples at some addresses."""
         return self.selection.read(addresses)
 
-    def measure(self, ruler: Ruler | None, bad_rows: BadRows) -> Lengths:
-        if ruler is None or ruler.column is None or self.selection.map:
+    def measure(self, measurer: LengthMeasurer | None, bad_rows: BadRows) -> Lengths:
+        if measurer is None or measurer.column is None or self.selection.map:
             raise LENGTHS_OF_WHOLE_ROWS.error(Reading.ON_DEMAND, "bucketing:", self.selection.where)
-        return super().measure(ruler, bad_rows)
+        return super().measure(measurer, bad_rows)
 
     def neighbourhoods(self, addresses: Ints) -> Iterator[tuple[Flags, range]]:
         """Yield the samples of each block, since a replacement from there costs no download."""

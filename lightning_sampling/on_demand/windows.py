@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Mapping
 
-from lightning_sampling.errors import SamplingError, listing
-from lightning_sampling.on_demand.block_cache import BlockCache
+from lightning_sampling.cache.blocks import BlockCache
+from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.on_demand.samples import EncodedBlockView
 from lightning_sampling.on_demand.view import BlockView
 from lightning_sampling.sources.pipeline import BATCH_ROWS
@@ -29,7 +29,7 @@ def share_block_cache(
     trained = (size for name, size in windows.items() if name in trained_names)
     needed = max(sum(trained), *windows.values(), 1)
     if limit is not None and limit < needed:
-        each = listing(f"{name}: {_size(size)}" for name, size in windows.items())
+        each = join_names(f"{name}: {_size(size)}" for name, size in windows.items())
         raise SamplingError(
             f"cache_limit: {_size(limit)} is less than one window of blocks, {_size(needed)} "
             f"({each}), so each would be fetched many times. Raise it to twice that, lower "
@@ -61,19 +61,20 @@ def describe_windows(
     if not (shuffles and count):
         return f"{note}.", warnings
     # With keys of its own, so that the figure is the same for every seed and epoch.
-    lap = order.lap(0, min(count, view.size), 0, 0)
-    drawn, shares = len(lap.runs.sizes), order.blocks.sizes / view.size
+    first_pass = order.block_pass(0, min(count, view.size), 0, 0)
+    drawn, shares = len(first_pass.runs.sizes), order.blocks.sizes / view.size
     note += (
         f", {min(order.window, drawn):,} at a time ({size}). Two neighbouring samples share one "
-        f"{lap.same_block:.1%} of the time; in a full shuffle, {(shares**2).sum():.2%}."
+        f"{first_pass.same_block_chance:.1%} of the time; in a full shuffle, "
+        f"{(shares**2).sum():.2%}."
     )
-    if lap.same_block > _MOST_SAME_BLOCK:
+    if first_pass.same_block_chance > _MOST_SAME_BLOCK:
         fix = "Raise shuffle_blocks" if drawn > order.window else f"Write smaller {kind}"
         if drawn <= order.window < blocks:
             fix += ", or draw more of it in an epoch"
         warnings.append(
             f"{where}: has too few {kind} in a window to shuffle well: two neighbouring samples "
-            f"share one {lap.same_block:.0%} of the time. {fix}."
+            f"share one {first_pass.same_block_chance:.0%} of the time. {fix}."
         )
     if view.window_bytes > _MOST_WINDOW_BYTES:
         warnings.append(

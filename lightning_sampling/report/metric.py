@@ -1,4 +1,4 @@
-"""A mean for each source, exact over ranks."""
+"""Average a value for each source, exactly over all ranks, as a torchmetrics metric."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_sampling.errors import SamplingError, listing
-from lightning_sampling.loading.origin import Origin, parent_in
+from lightning_sampling.errors import SamplingError, join_names
+from lightning_sampling.loader.origin import Origin, parent_in
 
 OVERALL = "overall"
 
@@ -25,9 +25,9 @@ class SourceMean(Metric):
     A source with no samples since the last reset is left out of the result.
 
     Args:
-        sources: The names, such as `data.source_names`. That of a partitioned source means all of
-            its partitions.
-        prefix: Put before every key of the result, such as `val_loss/`.
+        sources: The names to report, such as `data.source_names`. A partitioned source's name
+            stands for all of its partitions together.
+        prefix: A text to put before every key of the result, such as `val_loss/`.
     """
 
     full_state_update = False
@@ -35,7 +35,8 @@ class SourceMean(Metric):
     sums: Tensor
     weights: Tensor
     doubled: Tensor
-    """The sum and the weight of what has counted for both a partition and its whole."""
+    """The sum and the weight of the values that count for both a partition and its parent. They are
+    subtracted from `overall`, which would otherwise have them twice."""
 
     def __init__(self, sources: Iterable[str], prefix: str = "", **options: Any) -> None:
         super().__init__(**options)
@@ -52,29 +53,27 @@ class SourceMean(Metric):
         self.add_state("doubled", torch.zeros(2, dtype=dtype), dist_reduce_fx="sum")
 
     def update(self, values: Tensor, origin: Origin, weights: Tensor | None = None) -> None:
-        """`values` has one number for each entry of `origin`, and `weights` such as its tokens."""
-        weights = checked_weights("SourceMean", values, origin, weights)
+        """Add one value for each entry of `origin`. `weights` may give each one's tokens, say."""
+        weights = check_weights("SourceMean", values, origin, weights)
         known, device = self._numbers, self.sums.device
-        places = {
+        # An entry counts for its own source and for that source's parent, where they are known.
+        slots = {
             name: [known[each] for each in {name, parent_in(origin, name)} if each in known]
             for name in set(origin.sources)
         }
-        if unknown := [name for name in sorted(places) if not places[name]]:
+        if unknown := [name for name in sorted(slots) if not slots[name]]:
             raise SamplingError(
-                f"SourceMean: was not told of {listing(unknown)}. Pass data.source_names."
+                f"SourceMean: was not told of {join_names(unknown)}. Pass data.source_names."
             )
-        pairs = [(at, number) for at, name in enumerate(origin.sources) for number in places[name]]
+        pairs = [(at, number) for at, name in enumerate(origin.sources) for number in slots[name]]
         entries, numbers = torch.tensor(pairs, dtype=torch.long, device=device).reshape(-1, 2).T
-        weights = (
-            weights.detach()
-            .to(self.sums)
-            .masked_fill(torch.tensor(origin.is_filler, device=device), 0)
-        )
-        # What has no weight may well be NaN, as the mean loss over no tokens is.
+        is_filler = torch.tensor(origin.is_filler, device=device)
+        weights = weights.detach().to(self.sums).masked_fill(is_filler, 0)
+        # A value with no weight may be NaN, as the mean loss over no tokens is.
         weighted = torch.where(weights != 0, values.detach().to(self.sums) * weights, 0)
         self.sums = self.sums.index_add(0, numbers, weighted[entries])
         self.weights = self.weights.index_add(0, numbers, weights[entries])
-        if twice := [at for at, name in enumerate(origin.sources) if len(places[name]) > 1]:
+        if twice := [at for at, name in enumerate(origin.sources) if len(slots[name]) > 1]:
             self.doubled = self.doubled + torch.stack([weighted[twice], weights[twice]]).sum(1)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -83,6 +82,7 @@ class SourceMean(Metric):
         return super()._apply(lambda tensor: tensor.to(device), *args, **kwargs)
 
     def compute(self) -> dict[str, Tensor]:
+        """Return the means by source name, and the mean over all sources as `overall`."""
         sums = torch.cat([self.sums, self.sums.sum() - self.doubled[:1]])
         weights = torch.cat([self.weights, self.weights.sum() - self.doubled[1:]])
         columns = zip(
@@ -91,7 +91,8 @@ class SourceMean(Metric):
         return {self._prefix + name: mean for name, mean, weight in columns if weight}
 
 
-def checked_weights(caller: str, values: Tensor, origin: Origin, weights: Tensor | None) -> Tensor:
+def check_weights(caller: str, values: Tensor, origin: Origin, weights: Tensor | None) -> Tensor:
+    """Return the weights, which default to ones. Raise unless both tensors match the origin."""
     weights = torch.ones_like(values) if weights is None else weights
     if values.shape != (len(origin),) or weights.shape != values.shape:
         raise SamplingError(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_sampling.errors import SamplingError, printable
+from lightning_sampling.errors import SamplingError, escape_controls
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,7 +49,7 @@ def _rank_sources(figures: Mapping[str, Any]) -> list[str]:
 
 def _make_label(name: str) -> str:
     """Shorten a name, and escape the dollar signs that matplotlib would take for a formula."""
-    text = printable(name)
+    text = escape_controls(name)
     return (text if len(text) <= 28 else f"{text[:14]}~{text[-13:]}").replace("$", r"\$")
 
 

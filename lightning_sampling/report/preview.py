@@ -1,51 +1,59 @@
-"""What a config will really feed the model."""
+"""Work out what a config will feed the model in one epoch, without reading that epoch.
+
+`make_preview` collects plain figures, which are what `Preview.to_dict` returns. The table, the HTML
+and the plot are made from those figures alone. Their keys are public.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lightning_sampling.checkpoint.position import Position
-from lightning_sampling.checkpoint.steering import Steering
-from lightning_sampling.errors import listing
-from lightning_sampling.lm.notes import Note
-from lightning_sampling.mixture.columns import Columns
+from lightning_sampling.errors import join_names
+from lightning_sampling.lm.row_warnings import RowWarning
+from lightning_sampling.mixture.columns import BatchColumns
 from lightning_sampling.mixture.mixture import Mixture
-from lightning_sampling.mixture.opening import Opened
+from lightning_sampling.mixture.opening import OpenSource
 from lightning_sampling.mixture.plans import TrainingPlan
-from lightning_sampling.plan.batchers import TrainingBatcher
-from lightning_sampling.plan.buckets import BucketBatcher
-from lightning_sampling.plan.integers import MAX_SIZE
-from lightning_sampling.plan.layout import Layout
+from lightning_sampling.order.batchers import TrainingBatcher
+from lightning_sampling.order.buckets import BucketBatcher
+from lightning_sampling.order.history import History
+from lightning_sampling.order.integers import MAX_SIZE
+from lightning_sampling.order.layout import Layout
 from lightning_sampling.report.plot import draw
-from lightning_sampling.report.stages import stages_of
-from lightning_sampling.report.table import as_html, as_text
+from lightning_sampling.report.table import format_preview_html, format_preview_text
+from lightning_sampling.state.position import Position
+from lightning_sampling.state.steering import Steering
 from lightning_sampling.streams.source import streams_among
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_EPOCHS_AHEAD, _PADDING_SAMPLES = 100, 200_000
-_SUMMED = {
+_MAX_EPOCHS_AHEAD = 100
+"""How far to look for the stages and skips that start at an optimizer step."""
+_PADDING_SAMPLES = 200_000
+"""About this many samples are bucketed to measure the padding."""
+
+_SUMMED_OVER_PARTITIONS = {
     "train_rows", "val_rows", "test_rows", "available_samples", "samples", "share", "token_share",
     "trained_token_share",
 }  # fmt: skip
-_TALLY = (
+_LM_STATS = (
     "documents", "tokens", "rows", "kept_tokens", "truncated_documents", "truncated_tokens",
     "dropped_documents", "untrainable_documents", "dropped_tokens", "empty_documents",
     "tail_tokens", "trained_tokens", "long_prompt_documents", "bad_documents",
-    *(note.value for note in Note),
+    *(note.value for note in RowWarning),
 )  # fmt: skip
 
 
 @dataclass(frozen=True, repr=False)
 class Preview:
-    """One epoch on one layout. It prints as a table, and is HTML in a notebook.
+    """The figures of one epoch on one layout. It prints as a table, and is HTML in a notebook.
 
     Attributes:
-        counts: Each source's samples in the epoch.
-        steps: Each rank's batches in the epoch.
+        counts: The number of samples that each source gives in the epoch.
+        steps: The number of batches that each rank gets in the epoch.
     """
 
     counts: dict[str, int]
@@ -53,160 +61,95 @@ class Preview:
     _figures: dict[str, Any]
 
     def to_dict(self) -> dict[str, Any]:
-        """Every figure, as values that `json` can write."""
+        """Return every figure, as values that `json` can write."""
         return dict(asdict(self)["_figures"])
 
     def plot(self) -> "Figure":
-        """Each source's size against its share, and the mix over training. Needs matplotlib."""
+        """Plot each source's size against its share, and the mix over training, with matplotlib."""
         return draw(self._figures)
 
     def __repr__(self) -> str:
-        return as_text(self._figures)
+        return format_preview_text(self._figures)
 
     def _repr_html_(self) -> str:
-        return as_html(self._figures)
+        return format_preview_html(self._figures)
+
+
+class _EpochCounts(NamedTuple):
+    """An epoch's samples by source and its steps, without those that are skipped."""
+
+    samples: dict[str, int]
+    steps: int
+    batcher: TrainingBatcher
 
 
 def make_preview(
     plan: TrainingPlan,
-    columns: Columns,
+    columns: BatchColumns,
     layout: Layout,
     epoch: int,
     position: Position,
-    most_changes: int,
+    max_changes: int,
 ) -> Preview:
-    mixture, counts = plan.mixture, plan.mixture.counts
-    position, waiting = _foreseen(Steering(plan, layout), position, epoch)
-    history, first = plan.history(position.cursor), position.cursor.at_epoch(epoch)
-    last = plan.course(replace(first, position=MAX_SIZE)).order(epoch)
-    # From where the run stands, since counting an epoch's buckets takes time.
-    here = position.cursor.in_epoch(epoch) if position.cursor.window else first
-    batcher = plan.batcher(layout, here if layout.buckets else replace(first, position=last.start))
-    counted = batcher.samples if mixture.config.quotas else last.counts
-    gaps = [gap for gap in position.timeline.gaps if gap.epoch == epoch]
-    samples = {
-        name: count - sum(gap.samples.get(name, 0) for gap in gaps)
-        for name, count in zip(last.course.names, counted.tolist(), strict=True)
-        if count or name in mixture.opened
-    }
-    total, steps = sum(samples.values()), plan.steps(layout, here) - sum(g.batches for g in gaps)
-    course = plan.course_after(plan.unchanged, 0)
-    eras = {
-        era: course.numbered(course.schedule.of_epoch(era)).tolist() for era in course.schedule.eras
-    }
-    is_steered = bool(history.changes or position.timeline.gaps or waiting)
-    stages, notes = stages_of(plan, history, most_changes)
-    stints = [stint for stint in position.timeline.in_epoch(epoch, position.batch) if stint[1]]
-    sizes = {start.layout[:2] for start, _ in stints} - {(layout.batch_size, layout.world_size)}
-    # Another world size than the run's asks what the epoch would be there.
-    if sizes and position.timeline.starts[-1].layout[1] == layout.world_size:
-        rest = plan.batcher(layout, position.cursor).count * (position.cursor.epoch == epoch)
-        steps = rest + sum(batches for _, batches in stints)
-        earlier = listing(f"batch size {size:,} at world size {n:,}" for size, n in sorted(sizes))
-        notes.append(f"The steps include those that ran with {earlier}.")
-    notes += waiting + [
-        f"Batches {gap.batch_idx:,} to {gap.batch_idx + gap.batches - 1:,} are passed over, and "
-        "not counted."
-        for gap in gaps
-        if gap.batches
-    ]
-    notes += [
-        f"{name}, which is no longer in the config, gave {samples[name]:,} samples."
-        for name in samples
-        if name not in mixture.opened
-    ]
-    losses, starved = plan.most_left_out(layout), plan.starved(layout)
-    readers = layout.readers(0)
-    unshared, shares = columns.unshared(), _token_shares(mixture, samples)
-    sources, streams = {}, streams_among(mixture.trainable.values())
-    for number, (name, opened) in enumerate(mixture.opened.items()):
-        by_era = {era: of_era[number] for era, of_era in eras.items()}
-        sources[name] = _source(opened, samples[name], total or 1, by_era)
-        source, size = opened.sources.get("train"), opened.training_samples or 0
-        # Changes, left-out samples and lanes that run ahead leave rows unseen for any time.
-        if (
-            is_steered
-            or losses[number] > max(by_era[0] - size, 0)
-            or (name in streams and not streams[name].has_whole_passes(readers))
-        ):
-            sources[name]["epochs_to_see_all"] = None
-        sources[name] |= {"is_never_trained": name in starved, "notes": opened.notes}
-        sources[name] |= {
-            "unshared_columns": unshared.get(opened.config.name, []),
-            **shares.get(name, {}),
-        }
-        if lm := mixture.config.lm:
-            at = position.streams.get(name)
-            tallies = {role: source.stats for role, source in opened.sources.items()}
-            if at:
-                tallies["train"] = at.stats()
-            tallies["opening"] = source.estimate_stats() if source and samples[name] else None
-            sources[name]["lm"] = {
-                role: _tally(tally, lm.max_length)
-                for role, tally in tallies.items()
-                if tally is not None
-            }
+    """Return the preview of an epoch, for a run that stands at a position.
+
+    The list of stages shows at most `max_changes` of the changes in the run's history.
+    """
+    mixture = plan.mixture
+    position, waiting_notes = _apply_step_events(Steering(plan, layout), position, epoch)
+    history = plan.history(position.cursor)
+    samples, steps, batcher = _count_epoch(plan, layout, position, epoch)
+
+    stages = _list_stages(plan, history, max_changes)
+    notes = list(plan.warnings_of_untrained_sources(layout).values())
+    if len(history.changes) > max_changes:
+        notes.append(
+            f"The run has had {len(history.changes):,} changes. The stages are those of "
+            f"{max_changes:,} of them."
+        )
+    if mixed := _count_steps_over_layouts(plan, layout, position, epoch):
+        steps, note = mixed
+        notes.append(note)
+    notes += waiting_notes + _describe_missing_samples(mixture, position, epoch, samples)
+    notes += [*mixture.notes, *mixture.counts.warnings, *mixture.counts.notes]
+
+    is_steered = bool(history.changes or position.timeline.gaps or waiting_notes)
+    sources = _summarize_sources(plan, columns, layout, position, samples, is_steered)
+    parents = {}
+    for parent, names in mixture.partitions.items():
+        parents[parent] = _sum_partitions({name: sources[name] for name in names}, mixture)
+        for name in names:
+            sources[name] = _without_parents_figures(sources[name])
     figures = {
         "epoch": epoch,
         "seed": mixture.config.seed,
-        "epoch_size": total,
+        "epoch_size": sum(samples.values()),
         "world_size": layout.world_size,
         "batch_size": layout.batch_size,
         "steps": steps,
         "counts": samples,
         "batch_sizes": dict(layout.own_sizes) or mixture.config.quotas,
-        "bucketing": _bucketing(batcher),
+        "bucketing": _measure_bucketing(batcher),
         "left_out_samples": batcher.left_out,
         "sources": sources,
-        "partitioned": {
-            whole: _whole({name: sources[name] for name in names}, mixture)
-            for whole, names in mixture.partitions.items()
-        },
+        "partitioned": parents,
         "stages": stages,
-        "notes": list(
-            dict.fromkeys(
-                [*starved.values(), *notes, *mixture.notes, *counts.warnings, *counts.notes]
-            )
-        ),
+        "notes": list(dict.fromkeys(notes)),
     }
     return Preview(dict(samples), steps, figures)
 
 
-def _bucketing(batcher: TrainingBatcher) -> dict[str, Any] | None:
-    if not (isinstance(batcher, BucketBatcher) and (buckets := batcher.layout.buckets)):
-        return None
-    padding = batcher.padding(1 + max(_PADDING_SAMPLES // buckets.window, 1))._asdict()
-    padding["padding"] = padding.pop("share")
-    return {"max_total": buckets.max_total, "window": buckets.window, **padding}
+def _apply_step_events(
+    steering: Steering, position: Position, epoch: int
+) -> tuple[Position, list[str]]:
+    """Move a position past the stages and skips that start at an optimizer step.
 
-
-def _whole(partitions: Mapping[str, dict[str, Any]], mixture: Mixture) -> dict[str, Any]:
-    """Their sums. What they all have of their source is taken from them, and stands here once."""
-    parts = list(partitions.values())
-    whole = {**parts[0], "partitions": list(partitions)}
-    for key in whole.keys() & _SUMMED:
-        whole[key] = None if whole[key] is None else sum(part[key] for part in parts)
-    epochs = [part["epochs_to_see_all"] for part in parts if part["available_samples"]]
-    whole["epochs_to_see_all"] = None if None in epochs else max(epochs, default=None)
-    whole["repeats"] = whole["available_samples"] and whole["samples"] / whole["available_samples"]
-    whole["is_never_trained"] = all(part["is_never_trained"] for part in parts)
-    if lm := mixture.config.lm:
-        tallies = defaultdict[str, Counter[str]](Counter)
-        for role, tally in chain.from_iterable(part["lm"].items() for part in parts):
-            tallies[role].update({key: tally[key] for key in _TALLY})
-        whole["lm"] = {role: _tally(tally, lm.max_length) for role, tally in tallies.items()}
-    for part in parts:
-        rows = part["train_rows"] + part["val_rows"] + part["test_rows"]
-        part |= {"rows": rows, "unused": {}, "notes": [], "unshared_columns": []}
-    return whole
-
-
-def _foreseen(steering: Steering, position: Position, epoch: int) -> tuple[Position, list[str]]:
-    """Past the stages and skips at optimizer steps, and a note for each that is too far off."""
+    Also return a note for each of them that lies too far ahead.
+    """
     config, ahead = steering.plan.mixture.config, replace(position, streams={})
-    horizon = max(epoch, position.cursor.epoch + _EPOCHS_AHEAD)
+    horizon = max(epoch, position.cursor.epoch + _MAX_EPOCHS_AHEAD)
     while (due := steering.next_due(ahead)) is not None and ahead.cursor.epoch <= horizon:
-        ahead = steering.foreseen(ahead, horizon + 1, max(due, ahead.step) + 1)
+        ahead = steering.simulate(ahead, horizon + 1, max(due, ahead.step) + 1)
     notes = [
         f"{where} waits for step {step:,}."
         for where, step in config.at_steps.items()
@@ -215,12 +158,201 @@ def _foreseen(steering: Steering, position: Position, epoch: int) -> tuple[Posit
     return replace(ahead, streams=position.streams), notes
 
 
-def _token_shares(mixture: Mixture, samples: Mapping[str, int]) -> dict[str, dict[str, Any]]:
-    """None where a source's samples cannot be measured."""
+def _count_epoch(
+    plan: TrainingPlan, layout: Layout, position: Position, epoch: int
+) -> _EpochCounts:
+    mixture, start = plan.mixture, position.cursor.at_epoch(epoch)
+    # The order after the epoch's last change has the counts of the whole epoch.
+    order = plan.order_since_change(replace(start, position=MAX_SIZE)).epoch_order(epoch)
+    # Counting an epoch's buckets takes time, so that begins where the run stands.
+    cursor = position.cursor.in_epoch(epoch) if position.cursor.window else start
+    batcher = plan.batcher(
+        layout, cursor if layout.buckets else replace(start, position=order.start)
+    )
+    counts = batcher.samples if mixture.config.quotas else order.counts
+    gaps = [gap for gap in position.timeline.gaps if gap.epoch == epoch]
+    samples = {
+        name: count - sum(gap.samples.get(name, 0) for gap in gaps)
+        for name, count in zip(order.order_since_change.names, counts.tolist(), strict=True)
+        if count or name in mixture.opened
+    }
+    steps = plan.steps(layout, cursor) - sum(gap.batches for gap in gaps)
+    return _EpochCounts(samples, steps, batcher)
+
+
+def _count_steps_over_layouts(
+    plan: TrainingPlan, layout: Layout, position: Position, epoch: int
+) -> tuple[int, str] | None:
+    """Return an epoch's real steps and a note, if part of it has run on another layout."""
+    timeline = position.timeline
+    segments = [
+        (start, count) for start, count in timeline.in_epoch(epoch, position.batch) if count
+    ]
+    others = {start.layout[:2] for start, _ in segments} - {(layout.batch_size, layout.world_size)}
+    # A preview for another world size than the run's asks what the whole epoch would be there.
+    if not others or timeline.starts[-1].layout[1] != layout.world_size:
+        return None
+    steps = sum(count for _, count in segments)
+    if position.cursor.epoch == epoch:
+        steps += plan.batcher(layout, position.cursor).count
+    earlier = (f"batch size {size:,} at world size {ranks:,}" for size, ranks in sorted(others))
+    return steps, f"The steps include those that ran with {join_names(earlier)}."
+
+
+def _describe_missing_samples(
+    mixture: Mixture, position: Position, epoch: int, samples: Mapping[str, int]
+) -> list[str]:
+    """Return notes on what the table leaves out: skipped batches, and sources that have gone."""
+    notes = [
+        f"Batches {gap.batch_idx:,} to {gap.batch_idx + gap.batches - 1:,} are passed over, and "
+        "not counted."
+        for gap in position.timeline.gaps
+        if gap.epoch == epoch and gap.batches
+    ]
+    return notes + [
+        f"{name}, which is no longer in the config, gave {count:,} samples."
+        for name, count in samples.items()
+        if name not in mixture.opened
+    ]
+
+
+def _list_stages(plan: TrainingPlan, history: History, max_changes: int) -> list[dict[str, Any]]:
+    """List the stages that a run has had and will have, each with its start and its counts.
+
+    Of more than `max_changes` changes, that many are taken, evenly spaced up to the last one.
+    """
+    changes, stages = len(history.changes), []
+    taken = {-(-changes * number // max_changes) for number in range(max_changes + 1)}
+    for count in sorted(taken):
+        order = plan.order_after_changes(history, count)
+        schedule, end = order.schedule, history.changes[count].point if count < changes else None
+        for number, (epoch, position) in enumerate(schedule.starts):
+            if end is None or (epoch, position) < end:
+                counts = dict(zip(order.spec.sources, schedule.counts(number), strict=True))
+                stages.append({
+                    "from_sample": schedule.first_sample(epoch) + position,
+                    "epoch": epoch,
+                    "position": position,
+                    "counts": dict.fromkeys(plan.mixture.names, 0) | counts,
+                })  # fmt: skip
+    return stages
+
+
+def _measure_bucketing(batcher: TrainingBatcher) -> dict[str, Any] | None:
+    """Return the padding and the batch sizes over the first windows, or None with no bucketing."""
+    if not (isinstance(batcher, BucketBatcher) and (buckets := batcher.layout.buckets)):
+        return None
+    padding = batcher.padding(1 + max(_PADDING_SAMPLES // buckets.window, 1))._asdict()
+    padding["padding"] = padding.pop("share")
+    return {"max_total": buckets.max_total, "window": buckets.window, **padding}
+
+
+def _summarize_sources(
+    plan: TrainingPlan,
+    columns: BatchColumns,
+    layout: Layout,
+    position: Position,
+    samples: Mapping[str, int],
+    is_steered: bool,
+) -> dict[str, dict[str, Any]]:
+    """Return the figures of each source, in which a partition counts as a source."""
+    mixture, epoch_size = plan.mixture, sum(samples.values()) or 1
+    epochs_to_see_all = {} if is_steered else _count_epochs_by_source(plan, layout)
+    starved, unshared = plan.warnings_of_untrained_sources(layout), columns.unshared()
+    token_shares = _compute_token_shares(mixture, samples)
+    sources = {}
+    for name, opened in mixture.opened.items():
+        sources[name] = {
+            **_summarize_rows(opened, samples[name], epoch_size),
+            "epochs_to_see_all": epochs_to_see_all.get(name),
+            "unused": dict(opened.unused),
+            "is_never_trained": name in starved,
+            "notes": opened.notes,
+            "unshared_columns": unshared.get(opened.config.name, []),
+            **token_shares.get(name, {}),
+        }
+        if lm := mixture.config.lm:
+            stats = {role: source.stats for role, source in opened.sources.items()}
+            if stream := position.streams.get(name):
+                stats["train"] = stream.stats()
+            if samples[name] and "train" in opened.sources:
+                stats["opening"] = opened.sources["train"].estimate_stats()
+            sources[name]["lm"] = {
+                role: _summarize_lm_stats(of_role, lm.max_length)
+                for role, of_role in stats.items()
+                if of_role is not None
+            }
+    return sources
+
+
+def _summarize_rows(opened: OpenSource, samples: int, epoch_size: int) -> dict[str, Any]:
+    """Return how many rows a source has for each role, and how much of it an epoch takes."""
+    size, sources = opened.training_samples, opened.sources
+    rows = {role: sources[role].rows if role in sources else 0 for role in ("train", "val", "test")}
+    is_stream = bool(streams_among(sources.values()))
+    # A stream's length counts the rows before its filter.
+    is_size_exact = not (is_stream and opened.config.filter)
+    return {
+        "is_stream": is_stream,
+        "rows": opened.loaded_rows,
+        **{f"{role}_rows": count for role, count in rows.items()},
+        "available_samples": size,
+        "samples": samples,
+        "share": samples / epoch_size,
+        "repeats": samples / size if size and is_size_exact else None,
+        "resample": opened.config.resample,
+    }
+
+
+def _count_epochs_by_source(plan: TrainingPlan, layout: Layout) -> dict[str, int | None]:
+    """Return the epochs that a run with no change needs to train on every row of each source."""
+    mixture, order = plan.mixture, plan.order_after_changes(plan.unchanged, 0)
+    counts_from_epoch = {
+        epoch: order.by_source_number(order.schedule.epoch_counts(epoch)).tolist()
+        for epoch in order.schedule.boundary_epochs
+    }
+    left_out, readers = plan.most_left_out(layout), layout.readers(0)
+    streams, epochs = streams_among(mixture.trainable.values()), dict[str, int | None]()
+    for number, (name, opened) in enumerate(mixture.opened.items()):
+        size = opened.training_samples
+        counts = {epoch: of_epoch[number] for epoch, of_epoch in counts_from_epoch.items()}
+        # A dropped last batch, or lanes that run ahead of others, may leave a row unseen for ever.
+        may_drop_rows = left_out[number] > max(counts[0] - (size or 0), 0)
+        has_uneven_lanes = name in streams and not streams[name].has_whole_passes(readers)
+        if not size or may_drop_rows or has_uneven_lanes:
+            epochs[name] = None
+        else:
+            epochs[name] = _count_epochs_to_see_all(size, counts, opened.config.resample)
+    return epochs
+
+
+def _count_epochs_to_see_all(size: int, counts: Mapping[int, int], resample: str) -> int | None:
+    """Return after how many epochs every row is sure to have been drawn, or None for never.
+
+    `counts` maps an epoch to the samples that the source gives in each epoch from that one on.
+    """
+    if resample != "rotate":
+        return next((epoch + 1 for epoch, count in counts.items() if count >= size), None)
+    unseen = size
+    for first, end in pairwise([*counts, None]):
+        assert first is not None
+        if count := counts[first]:
+            if end is None or (end - first) * count >= unseen:
+                return first + -(-unseen // count)
+            unseen -= (end - first) * count
+    return None
+
+
+def _compute_token_shares(
+    mixture: Mixture, samples: Mapping[str, int]
+) -> dict[str, dict[str, Any]]:
+    """Return each source's share of the epoch's tokens, and of its trained tokens.
+
+    All shares are None if the samples of one source cannot be measured.
+    """
     if not mixture.config.lm:
         return {}
-    drawn = (name for name in mixture.names if samples[name])
-    means = {name: mixture.tokens_per_sample(name) for name in drawn}
+    means = {name: mixture.tokens_per_sample(name) for name in mixture.names if samples[name]}
     shares: dict[str, dict[str, Any]] = {name: {} for name in mixture.names}
     for unit, key in (("tokens", "token_share"), ("trained_tokens", "trained_token_share")):
         amounts = {name: samples[name] * mean[unit] for name, mean in means.items() if mean}
@@ -230,45 +362,34 @@ def _token_shares(mixture: Mixture, samples: Mapping[str, int]) -> dict[str, dic
     return shares
 
 
-def _source(
-    opened: Opened, samples: int, epoch_size: int, eras: Mapping[int, int]
-) -> dict[str, Any]:
-    size, resample, sources = opened.training_samples, opened.config.resample, opened.sources
-    rows = {role: sources[role].rows if role in sources else 0 for role in ("train", "val", "test")}
-    is_stream = bool(streams_among(sources.values()))
-    # A stream's length counts the rows before its filter.
-    is_counted = size and not (is_stream and opened.config.filter)
-    return {
-        "is_stream": is_stream,
-        "rows": opened.loaded_rows,
-        **{f"{role}_rows": count for role, count in rows.items()},
-        "available_samples": size,
-        "samples": samples,
-        "share": samples / epoch_size,
-        "repeats": samples / size if size and is_counted else None,
-        "resample": resample,
-        "epochs_to_see_all": _coverage(size, eras, resample),
-        "unused": dict(opened.unused),
-    }
+def _summarize_lm_stats(stats: Counter[str], max_length: int) -> dict[str, Any]:
+    """Return what tokenizing and packing counted, and how full the sequences are."""
+    capacity = stats["rows"] * max_length
+    fill = stats["kept_tokens"] / capacity if capacity else None
+    return {key: stats[key] for key in _LM_STATS} | {"fill": fill}
 
 
-def _coverage(size: int | None, eras: Mapping[int, int], resample: str) -> int | None:
-    """The epochs after which every row is sure to have been drawn, if there are such."""
-    left = size or 0
-    for first, end in pairwise([*eras, None]) if size else ():
-        assert first is not None
-        count = eras[first]
-        if count >= (left if resample == "rotate" else size or 0):
-            return first + 1
-        if resample == "rotate" and count:
-            if end is None or (end - first) * count >= left:
-                return first + -(-left // count)
-            left -= (end - first) * count
-    return None
+def _sum_partitions(by_name: Mapping[str, dict[str, Any]], mixture: Mixture) -> dict[str, Any]:
+    """Return the figures of a partitioned source, given those of its partitions."""
+    partitions = list(by_name.values())
+    parent = {**partitions[0], "partitions": list(by_name)}
+    for key in parent.keys() & _SUMMED_OVER_PARTITIONS:
+        if parent[key] is not None:
+            parent[key] = sum(partition[key] for partition in partitions)
+    epochs = [each["epochs_to_see_all"] for each in partitions if each["available_samples"]]
+    parent["epochs_to_see_all"] = None if None in epochs else max(epochs, default=None)
+    size = parent["available_samples"]
+    parent["repeats"] = size and parent["samples"] / size
+    parent["is_never_trained"] = all(partition["is_never_trained"] for partition in partitions)
+    if lm := mixture.config.lm:
+        totals = defaultdict[str, Counter[str]](Counter)
+        for role, stats in chain.from_iterable(each["lm"].items() for each in partitions):
+            totals[role].update({key: stats[key] for key in _LM_STATS})
+        parent["lm"] = {role: _summarize_lm_stats(totals[role], lm.max_length) for role in totals}
+    return parent
 
 
-def _tally(tally: Counter[str], max_length: int) -> dict[str, Any]:
-    room = tally["rows"] * max_length
-    return {key: tally[key] for key in _TALLY} | {
-        "fill": tally["kept_tokens"] / room if room else None
-    }
+def _without_parents_figures(partition: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a partition's figures without those that only repeat its parent's."""
+    rows = partition["train_rows"] + partition["val_rows"] + partition["test_rows"]
+    return {**partition, "rows": rows, "unused": {}, "notes": [], "unshared_columns": []}

@@ -13,8 +13,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from lightning_sampling.errors import listing, printable
-from lightning_sampling.lm.notes import noted
+from lightning_sampling.errors import escape_controls, join_names
+from lightning_sampling.lm.row_warnings import describe_warnings
 
 WIDTH = 80
 _COLUMN_GAP = 2
@@ -26,7 +26,7 @@ Table = list[list[str]]
 """Rows of cells. The first row is the header."""
 
 
-def as_text(figures: Figures, max_sources: int | None = None) -> str:
+def format_preview_text(figures: Figures, max_sources: int | None = None) -> str:
     """Return a preview as text. With `max_sources`, only the largest shares are listed."""
     figures = _group_partitions(figures)
     if max_sources is not None:
@@ -37,17 +37,17 @@ def as_text(figures: Figures, max_sources: int | None = None) -> str:
     return "\n\n".join(blocks)
 
 
-def as_html(figures: Figures) -> str:
+def format_preview_html(figures: Figures) -> str:
     """Return a preview as HTML."""
     figures = _group_partitions(figures)
-    return html_page(_make_headline(figures), _make_tables(figures), _make_notes(figures))
+    return format_html_page(_make_headline(figures), _make_tables(figures), _make_notes(figures))
 
 
-def html_page(headline: str, tables: list[Table], notes: list[str]) -> str:
+def format_html_page(headline: str, tables: list[Table], notes: list[str]) -> str:
     """Return a headline, tables and a list of notes as one HTML element."""
 
     def element(tag: str, text: str) -> str:
-        return f"<{tag}>{escaped(text)}</{tag}>"
+        return f"<{tag}>{escape_html(text)}</{tag}>"
 
     elements = [element("p", headline)]
     for header, *rows in tables:
@@ -59,13 +59,13 @@ def html_page(headline: str, tables: list[Table], notes: list[str]) -> str:
     return "<div>" + "\n".join(elements) + "</div>"
 
 
-def escaped(text: str) -> str:
+def escape_html(text: str) -> str:
     """Return HTML that shows a text as it is."""
     # In a notebook, MathJax would typeset whatever stands between two dollar signs.
-    return html.escape(printable(text)).replace("$", "<span>$</span>")
+    return html.escape(escape_controls(text)).replace("$", "<span>$</span>")
 
 
-def losses(stats: Mapping[str, Any]) -> list[str]:
+def describe_left_out(stats: Mapping[str, Any]) -> list[str]:
     """Return a phrase for each kind of document or token that tokenizing and packing left out."""
     # Documents with too long a prompt are among the untrainable ones, but get their own phrase.
     untrainable = stats["untrainable_documents"] - stats["long_prompt_documents"]
@@ -87,7 +87,7 @@ def losses(stats: Mapping[str, Any]) -> list[str]:
     return [f"{label}: {counts[key]:,}" for key, label in labels.items() if counts[key]]
 
 
-def sentence(phrases: list[str]) -> str:
+def join_sentence(phrases: list[str]) -> str:
     """Join one or more phrases into a sentence."""
     text = "; ".join(phrases)
     return f"{text[0].upper()}{text[1:]}."
@@ -203,7 +203,7 @@ def _make_notes(figures: Figures) -> list[str]:
     notes = _limit_notes(figures["notes"], "notes")
     notes += _limit_notes([_describe_stage(stage) for stage in figures["stages"][1:]], "stages")
     if sizes := figures["batch_sizes"]:
-        by_source = listing(f"{name} {size:,}" for name, size in sizes.items())
+        by_source = join_names(f"{name} {size:,}" for name, size in sizes.items())
         notes.append(f"Samples in a rank's batch: {by_source}.")
     if bucketing := figures["bucketing"]:
         notes.append(
@@ -232,7 +232,7 @@ def _describe_stage(stage: Figures) -> str:
     if stage["position"]:
         start += f", sample {stage['position']:,}"
     shares = (f"{name} {count / total:.0%}" for name, count in stage["counts"].items())
-    return f"From {start}: {listing(shares, 8)}."
+    return f"From {start}: {join_names(shares, 8)}."
 
 
 def _describe_source(name: str, source: Figures) -> list[str]:
@@ -240,7 +240,7 @@ def _describe_source(name: str, source: Figures) -> list[str]:
     notes = [f"In {name}. {note}" for note in source["notes"]]
     left_out = {name: [f"{reason}: {count:,}" for reason, count in source["unused"].items()]}
     if columns := source["unshared_columns"]:
-        left_out[name].append(f"columns that other sources lack: {listing(columns)}")
+        left_out[name].append(f"columns that other sources lack: {join_names(columns)}")
     for role, stats in source.get("lm", {}).items():
         if role == "train":
             subject = f"{name} so far" if source["is_stream"] else name
@@ -250,12 +250,12 @@ def _describe_source(name: str, source: Figures) -> list[str]:
             continue  # What training has counted replaces the estimate from the first rows.
         else:
             subject = f"{name}'s first {stats['documents']:,} rows"
-        left_out.setdefault(subject, []).extend(losses(stats))
-        if remarks := noted(stats):
+        left_out.setdefault(subject, []).extend(describe_left_out(stats))
+        if remarks := describe_warnings(stats):
             notes.append(f"In {subject}: {'; '.join(remarks)}.")
     for subject, phrases in left_out.items():
         if phrases:
-            notes.append(f"Left out of {subject}. {sentence(phrases)}")
+            notes.append(f"Left out of {subject}. {join_sentence(phrases)}")
     return notes
 
 
@@ -263,7 +263,7 @@ def _draw_table(table: Table) -> str:
     """Return a table as text, with the names in its first column shortened to fit the width."""
     _, *columns = zip(*table, strict=True)
     room = WIDTH - sum(_COLUMN_GAP + max(map(len, column)) for column in columns)
-    rows = [[_shorten(printable(name), room), *cells] for name, *cells in table]
+    rows = [[_shorten(escape_controls(name), room), *cells] for name, *cells in table]
     # The header is passed as a row, since tabulate would widen each column beyond its heading.
     alignment = ["left", *["right"] * len(columns)]
     return str(tabulate(rows, tablefmt="plain", colalign=alignment, disable_numparse=True))
@@ -280,7 +280,7 @@ def _shorten(name: str, room: int) -> str:
 
 def _wrap(text: str, bullet: str = "") -> str:
     """Wrap a paragraph. `textwrap` counts characters, so wide ones get half as many on a line."""
-    text = printable(text)
+    text = escape_controls(text)
     width = WIDTH if _measure_width(text) == len(text) else WIDTH // 2
     return textwrap.fill(text, width, initial_indent=bullet, subsequent_indent=" " * len(bullet))
 

@@ -1,1 +1,1 @@
-"""What every source can do, and sources with random access."""
+"""The `Source` interface, sized sources, and all that is done to the rows of any source."""

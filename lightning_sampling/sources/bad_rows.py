@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lightning_sampling.storage.cache import is_first_rank
-from lightning_sampling.storage.failures import Failure, Failures, one_too_many
+from lightning_sampling.cache.entries import is_first_rank
+from lightning_sampling.cache.failures import Failure, Failures, one_too_many
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class BadRows(NamedTuple):
         return Failures(self.limit)
 
     def key(self, failure: Failure) -> RowKey:
-        return self.split, failure.part, failure.row
+        return self.split, failure.shard, failure.row
 
     def count_at_setup(self, failures: Iterable[Failure]) -> None:
         """Count the rows that failed at setup. Every rank finds them, so only the first logs."""

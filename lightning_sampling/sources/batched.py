@@ -7,12 +7,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from lightning_sampling.errors import SamplingError, brief, cause, harmless
+from lightning_sampling.cache.failures import BadRow, attempt_each
+from lightning_sampling.errors import SamplingError, describe_cause, safe_cause, short_repr
 from lightning_sampling.sources.faults import is_fault_of_row
 from lightning_sampling.sources.functions import Function
-from lightning_sampling.sources.kept import copied
+from lightning_sampling.sources.in_memory import copy_row
 from lightning_sampling.sources.selection import row_error
-from lightning_sampling.storage.failures import BadRow, attempt_each
 
 
 class _WrongResult(Exception):
@@ -55,10 +55,12 @@ def call_batched(
                 named = row_error(where, str(first), option, error)
                 named.is_fault_of_row &= keep_going
             else:
-                named = SamplingError(f"{where}, {span}: {option} failed with {cause(error)}")
+                named = SamplingError(
+                    f"{where}, {span}: {option} failed with {describe_cause(error)}"
+                )
                 named.is_fault_of_row = is_fault_of_row(error)
                 failed_batches.append((chosen, str(named), error))
-            raise named from harmless(error)
+            raise named from safe_cause(error)
 
     results = list(rows)
     for index, result in zip(good, attempt_each(call_some, len(good)), strict=True):
@@ -68,7 +70,7 @@ def call_batched(
             raise SamplingError(
                 f"{message}\nIt takes these rows in smaller batches, so no one row is at fault. "
                 "Make it take any rows together, or remove batched."
-            ) from harmless(error)
+            ) from safe_cause(error)
     return results
 
 
@@ -82,7 +84,7 @@ def filter_batch(keep: Function, rows: list[Any]) -> list[bool]:
         # Arrow's comparisons give a null for a null, and its filters leave that row out.
         if verdict not in (True, False, None):
             raise _WrongResult(
-                f"it returned {brief(verdict)} for a row. Return a boolean for each."
+                f"it returned {short_repr(verdict)} for a row. Return a boolean for each."
             )
     return list(map(bool, verdicts))
 
@@ -93,7 +95,9 @@ def map_batch(change: Function, rows: list[Any]) -> list[Any]:
     loaded_keys = set(columns)
     result = change(columns)
     if not isinstance(result, Mapping):
-        raise _WrongResult(f"it returned {brief(result)}. With batched, return a dict of columns.")
+        raise _WrongResult(
+            f"it returned {short_repr(result)}. With batched, return a dict of columns."
+        )
     fix = (
         "Each row must give one row, which origin.rows numbers. Drop rows with filter, and split "
         "them beforehand."
@@ -115,7 +119,7 @@ def map_batch(change: Function, rows: list[Any]) -> list[Any]:
 
 def _copy_row(row: Any) -> Any:
     try:
-        return copied(dict(row))
+        return copy_row(dict(row))
     except Exception:
         # A broken picture cannot be copied, and the function will fail on it too.
         return row
@@ -131,7 +135,7 @@ def _as_list(column: Any, count: int, what: str, fix: str) -> list[Any]:
     is_single = isinstance(column, str | bytes | Mapping | set) or getattr(column, "ndim", 1) == 0
     if is_single or not hasattr(column, "__len__"):
         raise _WrongResult(
-            f"{what} {brief(column)}. With batched, give a list with a value for each row."
+            f"{what} {short_repr(column)}. With batched, give a list with a value for each row."
         )
     if len(column) != count:
         raise _WrongResult(f"{what} a list of {len(column):,} for a batch of {count:,}. {fix}")

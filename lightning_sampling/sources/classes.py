@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.randomness import fork_generators
 
 _PROBED_ROWS = 32
 _MOST_LABELS_IN_ARRAY = 1 << 14
@@ -26,20 +26,20 @@ Classes = dict[Column, list[str]]
 """The names of the classes by number, for each column that holds labels."""
 
 
-def declared_in(feature: Any, column: Column = ()) -> Classes:
+def classes_in_features(feature: Any, column: Column = ()) -> Classes:
     """Return the classes that the features of a Hugging Face dataset declare, at any depth."""
     if isinstance(feature, datasets.ClassLabel):
         return {column: list(feature.names)}
     if isinstance(feature, Mapping):
-        inner = (declared_in(child, (*column, key)) for key, child in feature.items())
+        inner = (classes_in_features(child, (*column, key)) for key, child in feature.items())
         return {path: names for classes in inner for path, names in classes.items()}
-    return declared_in(feature.feature, column) if hasattr(feature, "feature") else {}
+    return classes_in_features(feature.feature, column) if hasattr(feature, "feature") else {}
 
 
 def find_classes(dataset: Any) -> Classes:
     """Return the classes that a Hugging Face or torchvision dataset names."""
     if isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
-        declared = declared_in(dataset.features).items()
+        declared = classes_in_features(dataset.features).items()
         return {
             column: names
             for column, names in declared
@@ -62,7 +62,7 @@ def _transform_changes_labels(dataset: Any, column: Column) -> bool:
         return False
     indices = list(range(0, len(dataset), max(len(dataset) // _PROBED_ROWS, 1)))
     stored = dataset.with_format(None, columns=[column[0]]).__getitems__(indices)
-    with borrowed(0):
+    with fork_generators(0):
         given = list(iter_labels(dataset.__getitems__(indices), column))
     return bool(given) and given != list(iter_labels(stored, column))
 

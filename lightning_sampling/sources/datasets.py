@@ -13,11 +13,11 @@ import pyarrow as pa
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_sampling.plan.integers import Ints, ints
-from lightning_sampling.sources.randomness import borrowed
-from lightning_sampling.storage.fingerprint import examine, fingerprint
-from lightning_sampling.storage.mapped import MappedFiles
-from lightning_sampling.storage.rows import ArrowView, Rows, undecoded
+from lightning_sampling.cache.fingerprint import fingerprint, fingerprint_user_code
+from lightning_sampling.cache.mapped import FileWatcher
+from lightning_sampling.cache.rows import ArrowView, Rows, plain_columns
+from lightning_sampling.order.integers import Ints, ints
+from lightning_sampling.sources.randomness import fork_generators
 
 _PROBED_LABELS = 32
 _MOST_FILES = 10_000
@@ -60,7 +60,7 @@ class DatasetRows(Rows):
             return None
         # The list is trusted only if some rows really have those labels.
         probed = np.linspace(0, self._size - 1, _PROBED_LABELS, dtype=np.int64)
-        with borrowed(0), suppress(Exception):
+        with fork_generators(0), suppress(Exception):
             labels = np.asarray(labels)
             if (
                 labels.ndim == 1
@@ -77,14 +77,14 @@ class DatasetRows(Rows):
             p for value in attributes for p in islice(_find_paths(value), _MOST_FILES)
         )
         stats = [os.stat(path) for path in paths if os.path.isfile(path)]
-        with borrowed(0):
-            examined = examine(self._dataset)
-        examined.warn_of_unseen(self._where)
+        with fork_generators(0):
+            examined = fingerprint_user_code(self._dataset)
+        examined.warn_if_incomplete(self._where)
         probes = []
         probed = sorted({0, self._size // 2, self._size - 1}) if self._size else []
         for index in probed:
             # A broken row is reported, with its number, if and when it is really used.
-            with borrowed(0), suppress(Exception):
+            with fork_generators(0), suppress(Exception):
                 probes += self.read(ints([index]))
         files = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
         return fingerprint(examined.identity(), files, self._size, probes)
@@ -102,7 +102,7 @@ class HuggingFaceRows(DatasetRows):
             for tables in _table_blocks(dataset)
         ]
         is_mapped = any(paths for _, paths in blocks)
-        self._files = MappedFiles(where, blocks, is_mapped_for_good=True) if is_mapped else None
+        self._files = FileWatcher(where, blocks, is_mapped_for_good=True) if is_mapped else None
 
     def check(self, indices: Ints | None) -> None:
         if self._files and indices is not None and self._indices is not None:
@@ -112,9 +112,9 @@ class HuggingFaceRows(DatasetRows):
     @cached_property
     def identity(self) -> str:
         # The dataset's format may hold a function of the user's.
-        with borrowed(0):
-            examined = examine(self._dataset)
-        examined.warn_of_unseen(self._where)
+        with fork_generators(0):
+            examined = fingerprint_user_code(self._dataset)
+        examined.warn_if_incomplete(self._where)
         return examined.identity()
 
     @cached_property
@@ -124,7 +124,7 @@ class HuggingFaceRows(DatasetRows):
         is_plain = dataset.format["type"] is None and set(shown) == set(dataset.column_names)
         if type(dataset) is not datasets.Dataset or not is_plain:
             return None
-        table = dataset.data.table.select(undecoded(dataset.features))
+        table = dataset.data.table.select(plain_columns(dataset.features))
         return ArrowView(table, dataset.column_names, self._indices, self._files)
 
     @cached_property
@@ -145,10 +145,10 @@ def fully_used_files(dataset: datasets.Dataset) -> list[str]:
     return [] if is_subset else [file["filename"] for file in dataset.cache_files]
 
 
-def watch_memmaps(where: str, values: Iterable[Any]) -> MappedFiles | None:
+def watch_memmaps(where: str, values: Iterable[Any]) -> FileWatcher | None:
     """Return a check for changes to the files of any read-only memory maps among the values."""
     maps = [str(a.filename) for a in values if isinstance(a, np.memmap) and a.mode in ("r", "c")]
-    return MappedFiles(where, [(0, maps)], is_mapped_for_good=True) if maps else None
+    return FileWatcher(where, [(0, maps)], is_mapped_for_good=True) if maps else None
 
 
 def _find_paths(value: Any, depth: int = 5) -> Iterator[str | os.PathLike[str]]:

@@ -7,7 +7,7 @@ import errno
 import re
 
 from lightning_sampling.files.raw import FileChangedError
-from lightning_sampling.files.remote import answer_in
+from lightning_sampling.files.remote import find_error_response
 
 _OF_THE_JOB = MemoryError, ImportError, NameError, FileChangedError
 _OF_THE_JOB_BY_NAME = re.compile("Connect|Disconnect|Timeout|Network|Credential|OutOfMemory")
@@ -27,7 +27,7 @@ def is_fault_of_row(error: BaseException) -> bool:
 
 
 def _is_of_the_job(error: BaseException) -> bool:
-    if answer := answer_in(error):
+    if answer := find_error_response(error):
         return answer.status not in _OF_ONE_URL
     return (
         isinstance(error, _OF_THE_JOB)

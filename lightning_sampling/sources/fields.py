@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_sampling.errors import SamplingError, brief, listing
-from lightning_sampling.storage.columns import Sparse
+from lightning_sampling.cache.columns import Sparse
+from lightning_sampling.errors import SamplingError, join_names, short_repr
 
 Fields = Mapping[str, str | int | tuple[str | int, ...]]
 """Maps each key of a batch to a column, or to a tuple of columns to stack."""
@@ -42,7 +42,7 @@ def pick(row: Any, fields: Fields | None) -> Any:
     }
 
 
-def pick_for(where: str, row: Any, column: str | int | tuple[str | int, ...]) -> Any:
+def pick_column(where: str, row: Any, column: str | int | tuple[str | int, ...]) -> Any:
     """Return one column of a row for an option other than `fields`. An error names `where`."""
     try:
         return pick(row, {"": column})[""]
@@ -77,7 +77,7 @@ def _flatten(value: Any, key: str, column: str | int) -> NDArray[np.float32]:
         if _NUMBER_OR_NULL.issuperset(map(type, value)):
             return np.array(value, np.float32)
         return np.concatenate([_flatten(item, key, column) for item in value])
-    shown = f"the text {brief(value, 40)}" if isinstance(value, str) else brief(value, 40)
+    shown = f"the text {short_repr(value, 40)}" if isinstance(value, str) else short_repr(value, 40)
     raise SamplingError(
         f"fields.{key}: the column {column!r} holds {shown}, and only numbers stack. Give it a key "
         "of its own, or make numbers of it in map."
@@ -116,7 +116,7 @@ def _look_up(row: Any, key: str, column: str | int) -> Any:
 def _no_column_error(key: str, column: str | int, container: Any) -> SamplingError:
     mapping = as_mapping(container)
     if mapping is not None:
-        found = f"the columns {listing(mapping, 40)}"
+        found = f"the columns {join_names(mapping, 40)}"
     elif isinstance(container, list | tuple):
         found = f"a {type(container).__name__} of {len(container)}, with positions from 0"
     else:

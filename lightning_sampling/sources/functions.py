@@ -12,7 +12,7 @@ from typing import Any
 from hydra.utils import instantiate
 
 from lightning_sampling.config.options import is_target
-from lightning_sampling.errors import SamplingError, brief, cause, harmless
+from lightning_sampling.errors import SamplingError, describe_cause, safe_cause, short_repr
 
 Function = Callable[[Any], Any]
 """A user's function of one row, or of one batch of rows."""
@@ -28,9 +28,9 @@ def build(value: Any, where: str, **overrides: Any) -> Any:
         return instantiate(dict(value), **{"_convert_": value.get("_convert_", "all"), **overrides})
     except Exception as error:
         raise SamplingError(
-            f"{where}: calling {value['_target_']} failed with {cause(error.__cause__ or error)}. "
-            "Check its arguments."
-        ) from harmless(error)
+            f"{where}: calling {value['_target_']} failed with "
+            f"{describe_cause(error.__cause__ or error)}. Check its arguments."
+        ) from safe_cause(error)
 
 
 def resolve(value: Any, where: str) -> Function | None:
@@ -48,7 +48,7 @@ def resolve(value: Any, where: str) -> Function | None:
     else:
         function = build(value, where)
     if not callable(function):
-        raise SamplingError(f"{where}: {brief(value)} is not callable. Name a function.")
+        raise SamplingError(f"{where}: {short_repr(value)} is not callable. Name a function.")
     return function  # type: ignore[no-any-return]
 
 
@@ -71,6 +71,6 @@ def _import(path: str, where: str) -> Any:
         return pkgutil.resolve_name(path)
     except Exception as error:
         raise SamplingError(
-            f"{where}: {path!r} cannot be imported ({cause(error.__cause__ or error)}). Write it "
-            "as package.module.name, and install that package or put it on PYTHONPATH."
-        ) from harmless(error)
+            f"{where}: {path!r} cannot be imported ({describe_cause(error.__cause__ or error)}). "
+            "Write it as package.module.name, and install that package or put it on PYTHONPATH."
+        ) from safe_cause(error)

@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_sampling.storage.fingerprint import GLOBAL_GENERATOR_IDS
-from lightning_sampling.storage.packages import is_installed
-from lightning_sampling.storage.reach import cell_contents
+from lightning_sampling.cache.fingerprint import GLOBAL_GENERATOR_IDS
+from lightning_sampling.cache.packages import is_installed
+from lightning_sampling.cache.references import cell_contents
 
 Generator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
 
@@ -109,7 +109,7 @@ def seed(generator: Generator, key: int) -> None:
         generator.seed(key)
 
 
-def state_of(generator: Generator) -> Any:
+def get_generator_state(generator: Generator) -> Any:
     """Return a generator's state, in the form that `set_state` takes."""
     if isinstance(generator, np.random.BitGenerator):
         return generator.state

@@ -1,14 +1,14 @@
 """A source that the config has lost or changed, as far as the history can still name its rows."""
 
-from lightning_sampling.plan.integers import Ints
-from lightning_sampling.plan.subset import Subset
-from lightning_sampling.plan.terms import SourceTerms
+from lightning_sampling.cache.rows import Rows
+from lightning_sampling.order.integers import Ints
+from lightning_sampling.order.spec import SourceSpec
+from lightning_sampling.order.subset import Subset
 from lightning_sampling.sources.bad_rows import BadRowLog, BadRows
 from lightning_sampling.sources.postprocess import Postprocess
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.views import RowView
-from lightning_sampling.storage.rows import Rows
 
 GONE = "(no longer in the config)"
 """The value of every row of such a source."""
@@ -27,7 +27,7 @@ class _GoneRows(Rows):
         return [GONE] * len(indices)
 
 
-def gone_source(name: str, spec: SourceTerms, log: BadRowLog | None) -> SizedSource:
+def gone_source(name: str, spec: SourceSpec, log: BadRowLog | None) -> SizedSource:
     """Return a source with the row numbers that a saved spec describes, but no values."""
     subsets, size = tuple(Subset(*subset) for subset in spec.subsets or ()), spec.size or 0
     rows = _GoneRows(subsets[-1].total if subsets else size)

@@ -15,17 +15,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from lightning_sampling.errors import SamplingError, brief, harmless
-from lightning_sampling.plan.sorting import Floats
+from lightning_sampling.cache.entries import CachedArray, cached, progress_bar
+from lightning_sampling.cache.failures import attempt
+from lightning_sampling.cache.fingerprint import fingerprint, fingerprint_user_code
+from lightning_sampling.cache.rows import Rows
+from lightning_sampling.errors import SamplingError, safe_cause, short_repr
+from lightning_sampling.order.sorting import Floats
 from lightning_sampling.sources.bad_rows import BadRows
-from lightning_sampling.sources.fields import Fields, pick_for
+from lightning_sampling.sources.fields import Fields, pick_column
 from lightning_sampling.sources.functions import Function, resolve
-from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.selection import Selection, row_error
-from lightning_sampling.storage.cache import SavedInts, cached, progress
-from lightning_sampling.storage.failures import attempt
-from lightning_sampling.storage.fingerprint import examine, fingerprint
-from lightning_sampling.storage.rows import Rows
 
 _CHUNK_ROWS = 256
 _WHERE = "bucketing.by"
@@ -44,7 +44,7 @@ class Lengths:
             (folder / "digest").write_text(xxhash.xxh3_64_hexdigest(values.data))
 
         self.key, folder = key, cached(where, "lengths", key, build)
-        self._saved = SavedInts(folder / "lengths.npy")
+        self._saved = CachedArray(folder / "lengths.npy")
         self.digest = (folder / "digest").read_text()
         """A hash of the lengths, by which a checkpoint notices that they have changed."""
 
@@ -56,15 +56,15 @@ class Lengths:
     @cached_property
     def short(self) -> float:
         """Return the length up to which a replacement is accepted, however short the row was."""
-        return shortest_usual(self.values)
+        return shortest_usual_length(self.values)
 
 
-def shortest_usual(lengths: Floats) -> float:
+def shortest_usual_length(lengths: Floats) -> float:
     """Return the 0.1% quantile of some lengths. A replacement that short is still soon found."""
     return float(np.quantile(lengths, 0.001, method="lower"))
 
 
-class Ruler:
+class LengthMeasurer:
     """Measures rows by a column or by a function.
 
     Args:
@@ -86,9 +86,9 @@ class Ruler:
 
     def lengths(self, rows: Selection, bad_rows: BadRows) -> Lengths:
         """Return the lengths of some rows, from the cache if it has them."""
-        with borrowed(0):
-            examined = examine(self._function)
-        examined.warn_of_unseen(_WHERE)
+        with fork_generators(0):
+            examined = fingerprint_user_code(self._function)
+        examined.warn_if_incomplete(_WHERE)
         if self.column is not None:
             rows = rows.with_column(_WHERE, self.column)
         key = fingerprint(rows.identity, self.column, examined.identity(), bool(bad_rows.limit))
@@ -104,12 +104,12 @@ class Ruler:
                 return lengths
         # Reading row by row also names the row at fault, if the column has an invalid length.
         found, failures = [], bad_rows.new_failures()
-        with progress(f"{rows.where}: measuring", len(rows)) as bar, borrowed(0):
+        with progress_bar(f"{rows.where}: measuring", len(rows)) as bar, fork_generators(0):
             for addresses in rows.chunks(_CHUNK_ROWS):
                 origins = rows.origin_rows(addresses).tolist()
                 for row, number in zip(rows.read_tolerantly(addresses), origins, strict=True):
                     length = attempt(self._measure_row, row, rows.where, number)
-                    found.append(math.nan if failures.notes(length, number) else length)
+                    found.append(math.nan if failures.add_if_bad(length, number) else length)
                 bar.update(len(addresses))
         # A bad row is counted when it is drawn, and its replacement needs room.
         lengths = np.array(found, np.float64)
@@ -134,9 +134,9 @@ class Ruler:
 
     def _measure_row(self, row: Any, where: str, number: int) -> float:
         try:
-            value = self._function(row) if self._function else pick_for(_WHERE, row, self.column)
+            value = self._function(row) if self._function else pick_column(_WHERE, row, self.column)
         except Exception as error:
-            raise row_error(where, number, _WHERE, error) from harmless(error)
+            raise row_error(where, number, _WHERE, error) from safe_cause(error)
         if isinstance(shape := getattr(value, "shape", None), tuple):
             # Time comes first, or after the one channel of a sound.
             length = next((size for size in shape if size != 1), 1) if shape else value.item()
@@ -144,8 +144,8 @@ class Ruler:
             length = len(value) if isinstance(value, Sized) and type(value) is not dict else value
         if not (isinstance(length, numbers.Real | Decimal) and 0 <= float(length) < math.inf):
             problem = SamplingError(
-                f"{_WHERE} gives {brief(value)}, which is no length. It needs a number from 0, a "
-                "list, an array or a text. Mend the row, or drop it with filter."
+                f"{_WHERE} gives {short_repr(value)}, which is no length. It needs a number from "
+                "0, a list, an array or a text. Mend the row, or drop it with filter."
             )
             raise row_error(where, number, _WHERE, problem)
         return float(length)

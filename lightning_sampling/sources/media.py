@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_sampling.plan.integers import Ints
-from lightning_sampling.sources.kept import copied
-from lightning_sampling.storage.rows import ArrowView, Rows, Stretch
+from lightning_sampling.cache.rows import ArrowView, Rows, StoredShard
+from lightning_sampling.order.integers import Ints
+from lightning_sampling.sources.in_memory import copy_row
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def has_media(row: Any) -> bool:
     return any(_is_media(value) for _, value in _cells(row))
 
 
-def with_references(
+def map_with_references(
     rows: list[Any], change: Callable[[list[Any]], list[Any]]
 ) -> list[tuple[Any, bool]]:
     """Call `change` on rows, and put references in the place of the media that it left unchanged.
@@ -89,8 +89,8 @@ class ReferringRows(Rows):
         return self._changed.identity
 
     @property
-    def stretches(self) -> list[Stretch] | None:
-        return self._changed.stretches
+    def stored_shards(self) -> list[StoredShard] | None:
+        return self._changed.stored_shards
 
     @property
     def arrow(self) -> ArrowView | None:
@@ -119,7 +119,7 @@ class ReferringRows(Rows):
             cells, used = {}, set()
             for key, column in references[position].items():
                 # A picture under two keys is copied, or a transform of one would change the other.
-                cells[key] = copied(original[column]) if column in used else original[column]
+                cells[key] = copy_row(original[column]) if column in used else original[column]
                 used.add(column)
             rows[position] = _replace_cells(rows[position], cells)
         return rows

@@ -9,15 +9,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from lightning_sampling.cache.failures import BadRow, attempt
+from lightning_sampling.cache.fingerprint import (
+    CodeFingerprint,
+    fingerprint,
+    fingerprint_user_code,
+)
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, harmless
+from lightning_sampling.errors import SamplingError, safe_cause
 from lightning_sampling.sources.batched import call_batched, filter_batch, map_batch
 from lightning_sampling.sources.functions import Function, resolve
-from lightning_sampling.sources.media import with_references
-from lightning_sampling.sources.randomness import HeldGenerators, borrowed, map_seeded
+from lightning_sampling.sources.media import map_with_references
+from lightning_sampling.sources.randomness import HeldGenerators, fork_generators, map_seeded
 from lightning_sampling.sources.selection import row_error
-from lightning_sampling.storage.failures import BadRow, attempt
-from lightning_sampling.storage.fingerprint import Examined, examine, fingerprint
 
 BATCH_ROWS = 256
 """The rows in one call of a batched function. Seeds and saved results depend on this number."""
@@ -40,7 +44,7 @@ class RowPipeline:
     map: Function | None
     batched: bool
     max_bad_rows: int
-    examined: Mapping[str, Examined]
+    examined: Mapping[str, CodeFingerprint]
     """Each function's fingerprint by option. It is taken before any call, since a function may
     change its own globals as it runs."""
     digest: str
@@ -55,8 +59,8 @@ class RowPipeline:
         if keep is None and change is None:
             return cls(source.where, None, None, False, source.max_bad_rows, {}, "", "")
         # The modules that the functions import are imported now, and may draw or seed.
-        with borrowed(0):
-            examined = {"filter": examine(keep), "map": examine(change)}
+        with fork_generators(0):
+            examined = {"filter": fingerprint_user_code(keep), "map": fingerprint_user_code(change)}
         settings = (split_seed, "batched") if source.batched else (split_seed,)
         return cls(
             where=source.where,
@@ -76,16 +80,16 @@ class RowPipeline:
 
     def has_changed(self) -> bool:
         """Return whether a function is no longer what it was before any call."""
-        with borrowed(0):
+        with fork_generators(0):
             return any(
-                examine(getattr(self, option)).digest != before.digest
+                fingerprint_user_code(getattr(self, option)).digest != before.digest
                 for option, before in self.examined.items()
             )
 
     def key(self, *rows: object) -> str:
         """Return the cache key of what the functions make of the rows that the arguments name."""
         for option, examined in self.examined.items():
-            examined.warn_of_unseen(f"{self.where}.{option}")
+            examined.warn_if_incomplete(f"{self.where}.{option}")
         return fingerprint(self.identity, *rows)
 
     def run(
@@ -152,7 +156,7 @@ class RowPipeline:
                 return map_batch(change, given) if self.batched else [self._map_row(given[0], name)]
 
             if may_refer:
-                return [Mapped(*pair) for pair in with_references(some, map_all)]
+                return [Mapped(*pair) for pair in map_with_references(some, map_all)]
             return [Mapped(value, False) for value in map_all(some)]
 
         if self.batched:
@@ -169,7 +173,7 @@ class RowPipeline:
         try:
             return self.filter is None or bool(self.filter(row))
         except Exception as error:
-            raise row_error(self.where, str(name), "filter", error) from harmless(error)
+            raise row_error(self.where, str(name), "filter", error) from safe_cause(error)
 
     def _map_row(self, row: Any, name: object) -> Any:
         """Map one row. As in `datasets`, the columns that `map` returns join the row's own."""
@@ -181,6 +185,6 @@ class RowPipeline:
             if result is None:
                 raise SamplingError("map returned None. Return the row; to drop it, use filter.")
         except Exception as error:
-            raise row_error(self.where, str(name), "map", error) from harmless(error)
+            raise row_error(self.where, str(name), "map", error) from safe_cause(error)
         both_named = isinstance(row, Mapping) and isinstance(result, Mapping)
         return {**row, **result} if both_named else result

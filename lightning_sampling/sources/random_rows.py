@@ -2,11 +2,11 @@
 
 import pickle
 
-from lightning_sampling.plan.integers import ints, make_key
-from lightning_sampling.sources.generators import state_of
-from lightning_sampling.sources.randomness import HeldGenerators, borrowed, generator_states
-from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.rows import Rows
+from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.rows import Rows
+from lightning_sampling.order.integers import ints, make_key
+from lightning_sampling.sources.generators import get_generator_state
+from lightning_sampling.sources.randomness import HeldGenerators, fork_generators, generator_states
 
 _PROBES = 16
 _PROBES_IF_RANDOM = 512
@@ -41,7 +41,7 @@ class _SeededReader:
     def digest(self, row: int) -> str | None:
         """Return a hash of one reading of a row, or None if reading it fails."""
         self._readings += 1
-        with borrowed(key := make_key("reading", self._readings)):
+        with fork_generators(key := make_key("reading", self._readings)):
             return self._generators.call(key, self._digest, row)
 
     def _digest(self, row: int) -> str | None:
@@ -55,4 +55,6 @@ class _SeededReader:
             self.has_used_generator |= self._generator_states() != before
 
     def _generator_states(self) -> tuple[object, bytes]:
-        return generator_states(), pickle.dumps(list(map(state_of, self._generators.find())))
+        return generator_states(), pickle.dumps(
+            list(map(get_generator_state, self._generators.find()))
+        )

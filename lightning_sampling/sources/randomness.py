@@ -3,7 +3,7 @@
 The global generators are those of Python, NumPy and torch on the CPU.
 
 >>> before = generator_states()
->>> with borrowed(7):
+>>> with fork_generators(7):
 ...     random.random() == random.Random(7).random()
 True
 >>> generator_states() == before
@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.plan.integers import make_key
+from lightning_sampling.order.integers import make_key
 from lightning_sampling.sources import generators
 from lightning_sampling.sources.generators import Generator
 
@@ -57,7 +57,7 @@ class HeldGenerators:
         """
         if not (found := self.find()):
             return function(*arguments)
-        states = list(map(generators.state_of, found))
+        states = list(map(generators.get_generator_state, found))
         try:
             for number, generator in enumerate(found):
                 generators.seed(generator, make_key(key, "held", number))
@@ -70,12 +70,13 @@ class HeldGenerators:
 def _reseed(key: int) -> None:
     random.seed(key)
     np.random.seed([key & 0xFFFFFFFF, key >> 32])
-    # `torch.manual_seed` would reseed the GPUs' generators too, which `borrowed` does not restore.
+    # `torch.manual_seed` would reseed the GPUs' generators too, which `fork_generators` does not
+    # restore.
     torch.default_generator.manual_seed(key)
 
 
 @contextmanager
-def borrowed(key: int | None = None) -> Iterator[None]:
+def fork_generators(key: int | None = None) -> Iterator[None]:
     """Restore the global generators after a block. With a `key`, seed them for that block."""
     python, numpy, tensor = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
@@ -94,7 +95,7 @@ def watch_draws(key: int) -> Iterator[Callable[[], bool]]:
 
     The block is given a function that returns whether any number has been drawn so far.
     """
-    with GENERATOR_LOCK, borrowed(key):
+    with GENERATOR_LOCK, fork_generators(key):
         before = generator_states()
         yield lambda: generator_states() != before
 
@@ -112,7 +113,7 @@ def map_seeded(
     if keys is None:
         return list(starmap(function, enumerate(values)))
     results = []
-    with borrowed():
+    with fork_generators():
         for index, (value, key) in enumerate(zip(values, keys, strict=False)):
             _reseed(key)
             results.append(held.call(key, function, index, value))
@@ -126,7 +127,7 @@ def generator_states() -> tuple[object, ...]:
 
 
 @contextmanager
-def untouched(where: str) -> Iterator[None]:
+def forbid_draws(where: str) -> Iterator[None]:
     """Raise if a block draws random numbers. Use this where all ranks and workers must agree."""
     before = generator_states()
     yield

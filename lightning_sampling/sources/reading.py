@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_sampling.errors import harmless
-from lightning_sampling.plan.integers import make_key
+from lightning_sampling.cache.failures import BadRow, Failure, attempt, attempt_each
+from lightning_sampling.errors import safe_cause
+from lightning_sampling.order.integers import make_key
 from lightning_sampling.sources.randomness import HeldGenerators, map_seeded
 from lightning_sampling.sources.replacements import avoid_barred_rows, find_bad_rows
 from lightning_sampling.sources.selection import row_error
 from lightning_sampling.sources.source import ReaderState, Request, Samples, Source
-from lightning_sampling.storage.failures import BadRow, Failure, attempt, attempt_each
 
 _MOST_EXAMPLES = 1000
 """The search for a good example gives up after this many rows."""
@@ -79,7 +79,7 @@ class SourceReader:
             sample, draw = given.only([index]), int(drawn.request.draws[index])
             while isinstance(values[index], BadRow):
                 for (shard, row), bad in find_bad_rows(sample, values[index], load_one).items():
-                    failures.notes(bad, row, shard, draw)
+                    failures.add_if_bad(bad, row, shard, draw)
                 sample = avoid_barred_rows(self._source, drawn.only([index]), failures)
                 values[index] = load_one(sample)
         return values, list(failures)
@@ -96,7 +96,7 @@ def transform_samples(
     if not postprocess.changes_rows:
         if not postprocess.fields:
             return values
-        if hasattr(values, "picked") and (columns := values.picked(postprocess.fields)):
+        if hasattr(values, "pick_fields") and (columns := values.pick_fields(postprocess.fields)):
             return columns  # type: ignore[no-any-return]
 
     def transform(value: Any, index: int) -> Any:
@@ -104,7 +104,7 @@ def transform_samples(
             return postprocess(value)
         except Exception as error:
             rows = source.name_rows(samples.only([index]).given_row_ids().by_sample()[0])
-            raise _transform_error(source, rows, error) from harmless(error)
+            raise _transform_error(source, rows, error) from safe_cause(error)
 
     def transform_one(index: int, value: Any) -> Any:
         return attempt(transform, value, index) if keep_going else transform(value, index)
@@ -145,7 +145,7 @@ def example_of(source: Source) -> list[Any]:
         try:
             return postprocess(value)
         except Exception as error:
-            raise _transform_error(source, row, error) from harmless(error)
+            raise _transform_error(source, row, error) from safe_cause(error)
 
     for value, row in source.peek(min(limit + 1, _MOST_EXAMPLES)):
         result = attempt(transform, value, row)

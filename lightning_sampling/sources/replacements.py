@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from lightning_sampling.cache.failures import BadRow, Failure, attempt
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.plan.integers import Ints, ints
+from lightning_sampling.order.integers import Ints, ints
 from lightning_sampling.sources.source import Entries, Flags, RowId, Samples, Source
-from lightning_sampling.storage.failures import BadRow, Failure, attempt
 
 ROW_BITS = 40
 """An excluded row of a stream is one integer, with its shard above this many bits."""
@@ -87,7 +87,7 @@ def _failure_test(source: Source, epoch: int, failures: list[Failure] | None) ->
         if not source.bad_rows.log.failed_draws:
             return None
         return lambda row_id, draw: source.bad_rows.fails_at(row_id, (epoch, draw))
-    failed = {((failure.part, failure.row), failure.draw) for failure in failures}
+    failed = {((failure.shard, failure.row), failure.draw) for failure in failures}
     return (lambda row_id, draw: (row_id, draw) in failed) if failed else None
 
 

@@ -17,14 +17,14 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sampling.errors import SamplingError, cause, harmless, listing
-from lightning_sampling.plan.integers import Ints, ints
-from lightning_sampling.plan.subset import Subset
+from lightning_sampling.cache.entries import CachedArray, cached
+from lightning_sampling.cache.failures import attempt_each
+from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.rows import Rows
+from lightning_sampling.errors import SamplingError, describe_cause, join_names, safe_cause
+from lightning_sampling.order.integers import Ints, ints
+from lightning_sampling.order.subset import Subset
 from lightning_sampling.sources.faults import is_fault_of_row
-from lightning_sampling.storage.cache import SavedInts, cached
-from lightning_sampling.storage.failures import attempt_each
-from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.rows import Rows
 
 _CHUNK_ROWS = 1 << 16
 
@@ -46,7 +46,7 @@ class _Skipping:
 class _Listed:
     """An index map that is looked up in a saved list, from `begin` on."""
 
-    addresses: SavedInts
+    addresses: CachedArray
     begin: int
 
     def __call__(self, indices: Ints) -> Ints:
@@ -169,7 +169,7 @@ class Selection:
             np.save(folder / "sizes.npy", np.bincount(given, minlength=count))
 
         folder = cached(self.where, "groups", fingerprint(self.identity, key), build)
-        saved, sizes = SavedInts(folder / "addresses.npy"), np.load(folder / "sizes.npy").tolist()
+        saved, sizes = CachedArray(folder / "addresses.npy"), np.load(folder / "sizes.npy").tolist()
         return [
             replace(self, size=size, to_address=(_Listed(saved, begin),))
             for size, begin in zip(sizes, accumulate(sizes, initial=0), strict=False)
@@ -206,14 +206,22 @@ class Selection:
                 try:
                     self.rows.read(addresses[index : index + 1])
                 except Exception as reason:
-                    raise row_error(self.where, number, "reading it", reason) from harmless(reason)
-            place = f"one of {listing(numbers)}"
-            raise row_error(self.where, place, "reading them together", error) from harmless(error)
+                    raise row_error(self.where, number, "reading it", reason) from safe_cause(
+                        reason
+                    )
+            place = f"one of {join_names(numbers)}"
+            raise row_error(self.where, place, "reading them together", error) from safe_cause(
+                error
+            )
 
 
 def row_error(where: str, row: int | str, doing: str, error: Exception) -> SamplingError:
     """Return an error that names the source, the row, and what was being done to the row."""
-    reason = error if isinstance(error, SamplingError) else f"{doing} failed with {cause(error)}"
+    reason = (
+        error
+        if isinstance(error, SamplingError)
+        else f"{doing} failed with {describe_cause(error)}"
+    )
     named = SamplingError(f"{where}, row {row}: {reason}")
     named.is_fault_of_row = is_fault_of_row(error)
     return named

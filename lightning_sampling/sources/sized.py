@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sampling.plan.integers import Ints, below, ints, make_key
-from lightning_sampling.plan.permutation import permute
-from lightning_sampling.plan.sorting import Floats
+from lightning_sampling.cache.failures import BadRow, attempt
+from lightning_sampling.cache.rows import ArrowView
+from lightning_sampling.order.integers import Ints, below, ints, make_key
+from lightning_sampling.order.permutation import permute
+from lightning_sampling.order.sorting import Floats
 from lightning_sampling.sources.bad_rows import BadRows
 from lightning_sampling.sources.postprocess import Postprocess
 from lightning_sampling.sources.replacements import avoid_barred_rows
@@ -24,8 +26,6 @@ from lightning_sampling.sources.source import (
     Source,
 )
 from lightning_sampling.sources.views import RowView
-from lightning_sampling.storage.failures import BadRow, attempt
-from lightning_sampling.storage.rows import ArrowView
 
 _MOST_CANDIDATES = 1024
 """At most this many candidates are tested at once for each lost sample."""

@@ -23,16 +23,16 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_sampling.errors import listing
-from lightning_sampling.plan.batchers import Batcher
-from lightning_sampling.plan.blocks import BlockOrder
-from lightning_sampling.plan.integers import Ints, Keys, ints
-from lightning_sampling.plan.layout import Readers
+from lightning_sampling.cache.failures import NO_SHARD, Failure
+from lightning_sampling.cache.rows import ArrowView
+from lightning_sampling.errors import join_names
+from lightning_sampling.order.batchers import Batcher
+from lightning_sampling.order.blocks import BlockOrder
+from lightning_sampling.order.integers import Ints, Keys, ints
+from lightning_sampling.order.layout import Readers
 from lightning_sampling.sources.bad_rows import BadRows
 from lightning_sampling.sources.lengths import Lengths
 from lightning_sampling.sources.postprocess import Postprocess
-from lightning_sampling.storage.failures import NO_PART, Failure
-from lightning_sampling.storage.rows import ArrowView
 
 S = TypeVar("S", bound="Source")
 
@@ -89,7 +89,7 @@ class RowIds(NamedTuple):
 
     @classmethod
     def unsharded(cls, rows: list[int], counts: list[int]) -> "RowIds":
-        return cls([NO_PART] * len(rows), rows, counts)
+        return cls([NO_SHARD] * len(rows), rows, counts)
 
     def by_sample(self) -> list[list[RowId]]:
         pairs = zip(self.shards, self.rows, strict=True)
@@ -249,7 +249,7 @@ class Source(ABC):
     def name_rows(self, row_ids: list[RowId]) -> str:
         """Name some rows for a message, as in "3 of a.jsonl and 7 of b.jsonl"."""
         files = ((self.file_of(shard), row) for shard, row in row_ids)
-        return listing(f"{row} of {file}" if file else row for file, row in files)
+        return join_names(f"{row} of {file}" if file else row for file, row in files)
 
     def excluding(self: S, rows: Ints) -> S:
         """Return a copy that excludes these rows instead. It shares the log of bad rows."""

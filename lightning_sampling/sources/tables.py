@@ -22,15 +22,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from lightning_sampling.cache.arrow import ArrowReader
+from lightning_sampling.cache.columns import ARROW_ERRORS
+from lightning_sampling.cache.fingerprint import fingerprint, fingerprint_user_code
+from lightning_sampling.cache.rows import ArrowView, Rows
 from lightning_sampling.config.datasets import is_column, is_instance_of, is_series
-from lightning_sampling.errors import SamplingError, listing
-from lightning_sampling.plan.integers import Ints
+from lightning_sampling.errors import SamplingError, join_names
+from lightning_sampling.order.integers import Ints
 from lightning_sampling.sources.datasets import watch_memmaps
-from lightning_sampling.sources.randomness import borrowed
-from lightning_sampling.storage.arrow import ArrowReader
-from lightning_sampling.storage.columns import ARROW_ERRORS
-from lightning_sampling.storage.fingerprint import examine, fingerprint
-from lightning_sampling.storage.rows import ArrowView, Rows
+from lightning_sampling.sources.randomness import fork_generators
 
 _IF_SPLITS = "If these are splits, name the one to train on in split."
 _PYTHON_DTYPES = np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_)
@@ -89,9 +89,9 @@ class TableRows(Rows):
         sink = pa.PythonFile(SimpleNamespace(write=digest.update, closed=False), mode="w")
         with pa.ipc.new_stream(sink, self._table.schema) as writer:
             writer.write_table(self._table)
-        with borrowed(0):
-            examined = examine(self._other_columns)
-        examined.warn_of_unseen(self._where)
+        with fork_generators(0):
+            examined = fingerprint_user_code(self._other_columns)
+        examined.warn_if_incomplete(self._where)
         return fingerprint(self._names, self._is_series, digest.hexdigest(), examined.identity())
 
     @cached_property
@@ -129,7 +129,8 @@ def _convert_columns(where: str, table: Any) -> dict[str, Any]:
         raise SamplingError(f"{where}: the table has no columns. Give it at least one.")
     if repeated := [repr(name) for name, count in Counter(names).items() if count > 1]:
         raise SamplingError(
-            f"{where}: several columns are named {listing(repeated)}. Rename or drop all but one."
+            f"{where}: several columns are named {join_names(repeated)}. Rename or drop all but "
+            "one."
         )
     return {name: column for name, (_, column) in zip(names, named, strict=True)}
 
@@ -143,7 +144,7 @@ def _check_lengths(where: str, columns: dict[Any, Any]) -> None:
             )
     if len(set(map(len, columns.values()))) > 1:
         by_length = {len(column): name for name, column in reversed(columns.items())}
-        lengths = listing(f"{name} has {length:,}" for length, name in sorted(by_length.items()))
+        lengths = join_names(f"{name} has {length:,}" for length, name in sorted(by_length.items()))
         raise SamplingError(
             f"{where}: its columns differ in length ({lengths}). Give each one value for each "
             f"row. {_IF_SPLITS}"

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sampling.plan.blocks import BlockOrder
-from lightning_sampling.plan.integers import Ints, make_key
-from lightning_sampling.plan.subset import Subset
+from lightning_sampling.cache.rows import ArrowView
+from lightning_sampling.order.blocks import BlockOrder
+from lightning_sampling.order.integers import Ints, make_key
+from lightning_sampling.order.subset import Subset
 from lightning_sampling.sources.bad_rows import BadRows
-from lightning_sampling.sources.lengths import Lengths, Ruler
+from lightning_sampling.sources.lengths import LengthMeasurer, Lengths
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.source import Entries, Flags, ReadContext, Request, RowIds
-from lightning_sampling.storage.rows import ArrowView
 
 
 class RowView:
@@ -75,10 +75,10 @@ class RowView:
         """Return the number of the row with which each sample begins."""
         return self.selection.origin_rows(self.selection.addresses())
 
-    def measure(self, ruler: Ruler | None, bad_rows: BadRows) -> Lengths:
+    def measure(self, measurer: LengthMeasurer | None, bad_rows: BadRows) -> Lengths:
         """Return the length of each sample: by the ruler, or without one in tokens."""
-        assert ruler is not None
-        return ruler.lengths(self.selection, bad_rows)
+        assert measurer is not None
+        return measurer.lengths(self.selection, bad_rows)
 
     def neighbourhoods(self, addresses: Ints) -> Iterator[tuple[Flags, range]]:
         """Yield some of these samples, with the sample numbers that are cheap to read beside them.

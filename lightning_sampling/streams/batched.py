@@ -11,12 +11,12 @@ any layout. `filter_rows` and `map_rows` then only look up what it gave.
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.formats.chunks import Bookmark
-from lightning_sampling.plan.integers import make_key
+from lightning_sampling.order.integers import make_key
 from lightning_sampling.sources.pipeline import BATCH_ROWS, Mapped, RowPipeline
-from lightning_sampling.sources.randomness import borrowed
-from lightning_sampling.storage.failures import BadRow
+from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.streams.shards import Shard, ShardReader
 
 
@@ -101,7 +101,7 @@ class _BatchedReader(ShardReader):
         key = make_key("batch", pipeline.where, self._number, self._first)
         if not (self._number or self._first):
             self._check_filter(rows, names, key)
-        with borrowed(key):
+        with fork_generators(key):
             verdicts = pipeline.filter_rows(rows, names)
             results = pipeline.generators.call(key, pipeline.map_kept_rows, verdicts, rows, names)
         values = (result.value if isinstance(result, Mapped) else result for result in results)
@@ -111,7 +111,7 @@ class _BatchedReader(ShardReader):
         """Refuse a filter with a memory, which would lose the rows that a resume reads again."""
 
         def find_kept() -> list[bool]:
-            with borrowed(key):
+            with fork_generators(key):
                 return [verdict is True for verdict in self._pipeline.filter_rows(rows, names)]
 
         if find_kept() != find_kept():

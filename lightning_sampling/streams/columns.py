@@ -1,6 +1,6 @@
 """Hold a stream's rows as columns, so that a batch needs no Python object for each row.
 
->>> rows = Columns.of(pa.record_batch({"x": [[1, 2], [3, 4]], "y": ["a", None]}))[[1, 0]]
+>>> rows = ColumnarRows.of(pa.record_batch({"x": [[1, 2], [3, 4]], "y": ["a", None]}))[[1, 0]]
 >>> rows.arrays()["x"].shape, rows[0]
 ((2, 2), {'x': [3, 4], 'y': None})
 """
@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lightning_sampling.plan.integers import Ints
+from lightning_sampling.cache.arrow import is_text, to_numpy
+from lightning_sampling.order.integers import Ints
 from lightning_sampling.sources.fields import Fields
-from lightning_sampling.storage.arrow import is_text, to_numpy
 
 Arrays = dict[Any, NDArray[Any]]
 """Maps a column's name to an array of numbers, of equally long lists, or of Python objects."""
@@ -42,18 +42,18 @@ class _Table:
         return list(map(dict, map(zip, repeat(self.arrays), cells)))
 
 
-class Columns(Sequence[Any]):
+class ColumnarRows(Sequence[Any]):
     """A sequence of rows that is stored as columns.
 
     An integer index gives the dict that Arrow's `to_pylist` would. A slice or a list of indices
-    gives another `Columns`, and copies no values.
+    gives another `ColumnarRows`, and copies no values.
     """
 
     def __init__(self, table: _Table, indices: Ints) -> None:
         self._table, self._indices = table, indices
 
     @classmethod
-    def of(cls, batch: pa.RecordBatch) -> "Columns | None":
+    def of(cls, batch: pa.RecordBatch) -> "ColumnarRows | None":
         """Return a record batch's rows, or None if it has no columns or an unreadable value.
 
         The caller then reads the batch row by row, which names the bad row.
@@ -73,37 +73,37 @@ class Columns(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, int):
             return self._table.rows[self._indices[index]]
-        return Columns(self._table, self._indices[index])
+        return ColumnarRows(self._table, self._indices[index])
 
     def arrays(self) -> Arrays:
         """Return a copy of each column."""
         return {name: array[self._indices] for name, array in self._table.arrays.items()}
 
-    def picked(self, fields: Fields | None) -> "Columns | None":
+    def pick_fields(self, fields: Fields | None) -> "ColumnarRows | None":
         """Apply `fields`, or return None if any field is a path, a stack or a missing column."""
         if not fields:
             return self
         if not self._table.arrays.keys() >= set(fields.values()):
             return None
-        return Columns(self._table.pick(fields), self._indices)
+        return ColumnarRows(self._table.pick(fields), self._indices)
 
     def schema(self) -> list[tuple[Any, ...]]:
         """Return the name, the dtype and the shape of one value, for each column."""
         return [(name, array.dtype, array.shape[1:]) for name, array in self._table.arrays.items()]
 
 
-def joined(runs: Sequence[Sequence[Any]]) -> Sequence[Any]:
-    """Concatenate runs of rows: as `Columns` if all are that with one schema, else as a list."""
+def concatenate_rows(runs: Sequence[Sequence[Any]]) -> Sequence[Any]:
+    """Join runs of rows: as `ColumnarRows` if all are that with one schema, else as a list."""
     runs = [run for run in runs if len(run)]
     if len(runs) == 1:
         return runs[0]
-    columnar = [run for run in runs if type(run) is Columns]
+    columnar = [run for run in runs if type(run) is ColumnarRows]
     is_uniform = all(run.schema() == columnar[0].schema() for run in columnar)
     if not (runs and len(columnar) == len(runs) and is_uniform):
         return list(chain.from_iterable(runs))
     parts = [run.arrays() for run in columnar]
     arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return Columns(_Table(arrays), np.arange(sum(map(len, runs))))
+    return ColumnarRows(_Table(arrays), np.arange(sum(map(len, runs))))
 
 
 def _to_array(column: pa.Array) -> NDArray[Any]:

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_sampling.files.formats.chunks import Bookmark
-from lightning_sampling.sources.pipeline import RowPipeline
-from lightning_sampling.sources.randomness import borrowed
-from lightning_sampling.storage.cache import cached, progress, remembered
-from lightning_sampling.storage.failures import (
+from lightning_sampling.cache.entries import cached, cached_value, progress_bar
+from lightning_sampling.cache.failures import (
     Failure,
     Failures,
     save_failures,
     saved_failures,
 )
-from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.files.formats.chunks import Bookmark
+from lightning_sampling.sources.pipeline import RowPipeline
+from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.streams.batched import filter_rows, map_rows, open_shard
 from lightning_sampling.streams.shards import Shard, ShardReader
 from lightning_sampling.streams.stream import MOST_ROWS_SEARCHED, empty_error
@@ -52,7 +52,7 @@ def read_head(
         for number, (loaded, shard, row) in enumerate(rows):
             (verdict,) = filter_rows(pipeline, [loaded], [number])
             value = map_rows(pipeline, [loaded], [number], None)[0] if verdict is True else verdict
-            if failures.notes(value, row, shard):
+            if failures.add_if_bad(value, row, shard):
                 continue
             misses = 0 if verdict else misses + 1
             if misses >= MOST_ROWS_SEARCHED:
@@ -70,7 +70,7 @@ def read_head(
         (folder / "value").write_bytes(pickle.dumps(head[:3]))
         save_failures(folder, head.failures, lambda _: pipeline.where)
 
-    with borrowed(0):
+    with fork_generators(0):
         if identity is None or not size:
             return read()
         # Batches are seeded by the source's name.
@@ -94,14 +94,14 @@ def find_end(
 
     if identity is None:
         return find()
-    return remembered(where, "limit", fingerprint(identity, limit), find)
+    return cached_value(where, "limit", fingerprint(identity, limit), find)
 
 
 def _in_order(
     shards: list[Shard], where: str, limit: int | None, pipeline: RowPipeline | None = None
 ) -> Iterator[tuple[Any, int, int]]:
     """Yield the first `limit` rows with their shards and numbers, after batched functions."""
-    with progress(f"{where}: reading the stream's start") as bar:
+    with progress_bar(f"{where}: reading the stream's start") as bar:
         for index, shard in enumerate(shards):
             start = shard, 0, 0, Bookmark(), limit
             reader = open_shard(*start, pipeline, index) if pipeline else ShardReader(*start)

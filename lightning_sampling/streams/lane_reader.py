@@ -7,11 +7,11 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from lightning_sampling.cache.failures import BadRow, Failures
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.plan.integers import make_key
-from lightning_sampling.plan.permutation import shuffled
-from lightning_sampling.sources.randomness import untouched
-from lightning_sampling.storage.failures import BadRow, Failures
+from lightning_sampling.order.integers import make_key
+from lightning_sampling.order.permutation import full_permutation
+from lightning_sampling.sources.randomness import forbid_draws
 from lightning_sampling.streams.lanes import LaneState, Place, Window
 from lightning_sampling.streams.shards import ShardReader
 from lightning_sampling.streams.stream import MOST_ROWS_SEARCHED, Items, Stream
@@ -83,7 +83,7 @@ class LaneReader:
                 self.state = replace(state, current=waiting[0], waiting=waiting[1:])
             else:
                 has_filter = self._stream.pipeline.filter is not None
-                with untouched(f"{self._stream.where}.filter") if has_filter else nullcontext():
+                with forbid_draws(f"{self._stream.where}.filter") if has_filter else nullcontext():
                     self._fill_window()
 
     def rows_in(self, window: Window) -> list[Any]:
@@ -189,7 +189,7 @@ class LaneReader:
         stream = self._stream
         key = None if stream.seed is None else make_key(stream.seed, "window", *slices[0][0][:3])
         if key is not None:
-            items = items.only(shuffled(len(items), key).tolist())
+            items = items.only(full_permutation(len(items), key).tolist())
         if stream.packer is None:
             return items, {}
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from lightning_sampling.errors import SamplingError, printable
-from lightning_sampling.plan.integers import make_key
-from lightning_sampling.plan.layout import Readers
+from lightning_sampling.errors import SamplingError, escape_controls
+from lightning_sampling.order.integers import make_key
+from lightning_sampling.order.layout import Readers
 from lightning_sampling.sources.source import ReaderState, Request
 from lightning_sampling.streams.lane_reader import LaneReader
 from lightning_sampling.streams.lanes import LaneState, count_lanes, reassign
@@ -106,7 +106,7 @@ def divide_position(
     if lanes != saved.lanes:
         if kept[0] == 0:
             log.warning(
-                printable(
+                escape_controls(
                     f"{stream.where}: what is left of the stream is dealt to {lanes} readers, not "
                     f"{saved.lanes}. No row is lost or repeated in this pass, but the order "
                     "differs."

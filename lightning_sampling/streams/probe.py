@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from lightning_sampling.cache.failures import Failures
+from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.files.formats.chunks import Bookmark
-from lightning_sampling.sources.randomness import untouched
-from lightning_sampling.storage.failures import Failures
-from lightning_sampling.storage.fingerprint import fingerprint
+from lightning_sampling.sources.randomness import forbid_draws
 from lightning_sampling.streams.stream import Items, Stream
 
 # Saved probes depend on both.
@@ -28,7 +28,7 @@ def probe(stream: Stream) -> Probe:
         items = _repeatable_items(stream)
         # Bad rows are counted when training meets them, and not here.
         failures = Failures(stream.pipeline.max_bad_rows)
-        with untouched(f"{stream.where}.filter"):
+        with forbid_draws(f"{stream.where}.filter"):
             verdicts = stream.filter_items(items, failures)
         for bit, (item, is_kept) in enumerate(zip(items, verdicts, strict=True)):
             if is_kept:

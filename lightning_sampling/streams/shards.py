@@ -12,18 +12,18 @@ from typing import Any, Protocol
 import datasets
 from torch.utils.data._utils import worker
 
-from lightning_sampling.errors import SamplingError, cause, harmless
+from lightning_sampling.cache.failures import attempt_each
+from lightning_sampling.cache.mapped import FileWatcher
+from lightning_sampling.cache.rows import plain_columns
+from lightning_sampling.cache.stored import Batch, features_of, make_row_decoder
+from lightning_sampling.errors import SamplingError, describe_cause, safe_cause
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import read_chunks
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
-from lightning_sampling.plan.integers import make_key
-from lightning_sampling.sources.randomness import borrowed
+from lightning_sampling.order.integers import make_key
+from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.selection import row_error
-from lightning_sampling.storage.failures import attempt_each
-from lightning_sampling.storage.mapped import MappedFiles
-from lightning_sampling.storage.rows import undecoded
-from lightning_sampling.storage.stored import Batch, features_of, row_maker
-from lightning_sampling.streams.columns import Columns, joined
+from lightning_sampling.streams.columns import ColumnarRows, concatenate_rows
 
 _CHUNK_ROWS = 64
 _ROW_BY_ROW = {
@@ -88,7 +88,7 @@ class IterableShard:
     self_sharding: bool = False
     shard: int | None = None
     size: int | None = None
-    files: MappedFiles | None = None
+    files: FileWatcher | None = None
 
     def chunks(self, start: Bookmark, pass_index: int) -> Iterator[Chunk]:
         rows, done = self._rows(pass_index), 0
@@ -97,13 +97,13 @@ class IterableShard:
             if self.files:
                 self.files.sweep()
             try:
-                with borrowed(make_key(self.seed, number)), self._worker_hidden():
+                with fork_generators(make_key(self.seed, number)), self._worker_hidden():
                     chunk.extend(islice(rows, _CHUNK_ROWS))
             except Exception as error:
                 raise SamplingError(
                     f"{self.where}: {self.name}, row {done + len(chunk)}: reading it failed with "
-                    f"{cause(error)}"
-                ) from harmless(error)
+                    f"{describe_cause(error)}"
+                ) from safe_cause(error)
             if not chunk:
                 return
             done += len(chunk)
@@ -131,7 +131,7 @@ def iterable_shards(
     where: str, dataset: Any, seed: int, self_sharding: bool, paths: list[str]
 ) -> list[Shard]:
     """Return the shards of a user's iterable. `paths` are the local files that it reads."""
-    files = MappedFiles(where, [(0, paths)], is_mapped_for_good=False) if paths else None
+    files = FileWatcher(where, [(0, paths)], is_mapped_for_good=False) if paths else None
     if isinstance(dataset, datasets.IterableDataset) and not self_sharding:
         if getattr(dataset, "_distributed", None):
             raise SamplingError(
@@ -179,8 +179,10 @@ class ShardReader:
         return list(chain.from_iterable(map(self._rows_of, self._runs(wanted))))
 
     def take_columns(self, wanted: int) -> Sequence[Any]:
-        """Return the same rows as `take`, but as `Columns` if the shard stores columns."""
-        return joined([self._columns_of(run) or self._rows_of(run) for run in self._runs(wanted)])
+        """Return the same rows as `take`, but as `ColumnarRows` if the shard stores columns."""
+        return concatenate_rows(
+            [self._columns_of(run) or self._rows_of(run) for run in self._runs(wanted)]
+        )
 
     def _runs(self, wanted: int) -> Iterator[Batch]:
         """Yield the next rows in runs. While a run is in use, `row` is its first row."""
@@ -197,22 +199,22 @@ class ShardReader:
             yield taken
             self.row += len(taken)
 
-    def _columns_of(self, batch: Batch) -> Columns | None:
+    def _columns_of(self, batch: Batch) -> ColumnarRows | None:
         if isinstance(batch, list):
             return None
         features = features_of(batch.schema) or {}
-        return Columns.of(batch) if len(undecoded(features)) == len(features) else None
+        return ColumnarRows.of(batch) if len(plain_columns(features)) == len(features) else None
 
     def _rows_of(self, batch: Batch) -> list[Any]:
         if isinstance(batch, list):
             return batch
-        to_rows = row_maker(batch.schema)
+        to_rows = make_row_decoder(batch.schema)
 
         def read(some: slice) -> list[Any]:
             try:
                 return to_rows(batch[some])
             except Exception as error:
                 row = f"{self.row + (some.start or 0)} of {self._shard.name}"
-                raise row_error(self._shard.where, row, "reading it", error) from harmless(error)
+                raise row_error(self._shard.where, row, "reading it", error) from safe_cause(error)
 
         return attempt_each(read, len(batch))

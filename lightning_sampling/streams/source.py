@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sampling.errors import SamplingError, printable
-from lightning_sampling.plan.integers import Ints, make_key
-from lightning_sampling.plan.layout import Readers
+from lightning_sampling.errors import SamplingError, escape_controls
+from lightning_sampling.order.integers import Ints, make_key
+from lightning_sampling.order.layout import Readers
 from lightning_sampling.sources.bad_rows import BadRows
-from lightning_sampling.sources.kept import copied
+from lightning_sampling.sources.in_memory import copy_row
 from lightning_sampling.sources.postprocess import Postprocess
 from lightning_sampling.sources.source import (
     Accepts,
@@ -156,7 +156,7 @@ class StreamedSource(Source):
             self.stream.packer.warn_of(lane.stats)
         if lane.current and lane.current.pass_index and not (rank or self._has_logged_end):
             self._has_logged_end = True
-            log.warning(printable(f"{self.where}: the stream ended, and starts again."))
+            log.warning(escape_controls(f"{self.where}: the stream ended, and starts again."))
 
     @cached_property
     def _digest(self) -> str:
@@ -232,7 +232,7 @@ class _StreamSamples(Samples):
             if found is None:
                 return None
             # A transform may edit the value, and the row's own turn may be still to come.
-            items = replace(found.items, values=[copied(found.items.values[0])])
+            items = replace(found.items, values=[copy_row(found.items.values[0])])
             chosen[index] = replace(found, items=items)
         items = Items.join([sample.items for sample in chosen])
         return replace(self, items=items, windows=[sample.windows[0] for sample in chosen])

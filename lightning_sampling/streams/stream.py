@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Protocol
 
-from lightning_sampling.errors import SamplingError, listing
+from lightning_sampling.cache.failures import BadRow, Failures
+from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.files.formats.chunks import Bookmark
-from lightning_sampling.plan.integers import below, ints, make_key
-from lightning_sampling.plan.permutation import shuffled
+from lightning_sampling.order.integers import below, ints, make_key
+from lightning_sampling.order.permutation import full_permutation
 from lightning_sampling.sources.pipeline import RowPipeline
 from lightning_sampling.sources.source import Entries
-from lightning_sampling.storage.failures import BadRow, Failures
-from lightning_sampling.storage.fingerprint import fingerprint
 from lightning_sampling.streams.batched import filter_rows, map_rows, open_shard
-from lightning_sampling.streams.columns import Columns, joined
+from lightning_sampling.streams.columns import ColumnarRows, concatenate_rows
 from lightning_sampling.streams.shards import IterableShard, Shard, ShardReader
 
 MOST_ROWS_SEARCHED = 1_000_000
@@ -40,7 +40,7 @@ class Items:
             return runs[0]
         shards = list(chain.from_iterable(run.shards for run in runs))
         rows = list(chain.from_iterable(run.rows for run in runs))
-        return cls(joined([run.values for run in runs]), shards, rows)
+        return cls(concatenate_rows([run.values for run in runs]), shards, rows)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -55,7 +55,7 @@ class Items:
 
 def take_from(values: Sequence[Any], chosen: slice | list[int]) -> Any:
     """Return the values at a slice or a list of indices."""
-    if isinstance(chosen, slice) or type(values) is Columns:
+    if isinstance(chosen, slice) or type(values) is ColumnarRows:
         return values[chosen]  # type: ignore[index]
     return [values[index] for index in chosen]
 
@@ -117,7 +117,7 @@ class Stream:
             return [lane]
         if self.seed is None:
             return list(range(len(self.shards)))
-        order = shuffled(len(self.shards), make_key(self.seed, pass_index)).tolist()
+        order = full_permutation(len(self.shards), make_key(self.seed, pass_index)).tolist()
         return self.share(order, lanes, pass_index)[lane]
 
     def share(self, shards: list[int], lanes: int, pass_index: int) -> list[list[int]]:
@@ -170,7 +170,7 @@ class Stream:
 
     def note_failure(self, failures: Failures, value: object, shard: int, row: int) -> bool:
         """Add a value to `failures` if it is a `BadRow`, and return whether it is."""
-        return failures.notes(value, row, self.first_shard + shard)
+        return failures.add_if_bad(value, row, self.first_shard + shard)
 
     def name_rows(self, items: Items) -> list[str]:
         """Return a name for each item, as in "3 of a.jsonl"."""
@@ -208,7 +208,7 @@ class Stream:
 
 def empty_error(where: str, shards: list[Shard]) -> SamplingError:
     return SamplingError(
-        f"{where}: the stream ({listing((shard.name for shard in shards), 3)}) gives nothing to "
+        f"{where}: the stream ({join_names((shard.name for shard in shards), 3)}) gives nothing to "
         f"train on, in a whole pass or in {MOST_ROWS_SEARCHED:,} rows on end. It is empty or has a "
         "header but no rows, or its filter, limit or hold-out leaves no rows: check those."
     )

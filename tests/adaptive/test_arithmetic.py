@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from lightning_sampling.adaptive.curve import Span, extended, fit
+from lightning_sampling.adaptive.curve import Span, extend_curve, fit
 from lightning_sampling.adaptive.policy import Policy
 
 
 def curve_of(loss, spans):
     curve = []
     for begin in range(1000, 1000 + 100 * spans, 100):
-        curve = extended(curve, Span(begin, begin + 100, loss(begin + 50), 1))
+        curve = extend_curve(curve, Span(begin, begin + 100, loss(begin + 50), 1))
     return curve
 
 
@@ -37,7 +37,7 @@ def test_updates_at_every_step_follow_the_published_formulas():
         rho = np.maximum(rho / rho.sum(), 0.01)
         rho /= rho.sum()
         named = (dict(zip(names, numbers, strict=True)) for numbers in (shares, falls))
-        policy = policy.after(weights, *named, steps=1)
+        policy = policy.update(weights, *named, steps=1)
         shares, mean = 0.1 * rho + 0.9 * mean, mean + (rho - mean) / (update + 1)
         weights = policy.weights
         assert list(weights.values()) == pytest.approx(50 * shares)
@@ -47,7 +47,7 @@ def settled(weights, falls):
     policy = Policy({})
     for _ in range(200):
         shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
-        policy = policy.after(weights, shares, falls, steps=100)
+        policy = policy.update(weights, shares, falls, steps=100)
         weights = policy.weights
     return weights
 

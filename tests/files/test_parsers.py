@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from lightning_sampling import SamplingError
+from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import delimited, read_chunks, text
 from lightning_sampling.files.formats.chunks import Bookmark
-from lightning_sampling.storage.failures import BadRow
 
 from support.data import read_all
 

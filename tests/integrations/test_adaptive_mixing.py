@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExcep
 from torch.utils.data import DataLoader
 
 from lightning_sampling import AdaptiveMixing, Origin, SamplingDataModule, SamplingError
-from lightning_sampling.checkpoint import ranks
+from lightning_sampling.state import ranks
 
 from support.data import Numbers, flat, rows_of, write_shards
 from support.ranks import fsdp2, on_ranks
@@ -359,7 +359,7 @@ def on_two_ranks(ckpt_path=None, fails_at=None, sharded=False):
     model, strategy = Learner(loss), fsdp2() if sharded else "ddp"
     options = {"devices": 2, "strategy": strategy, "accumulate_grad_batches": 2, "max_steps": 24}
     if fails_at:
-        ranks._FAILURE_PATIENCE = 1.0
+        ranks._FAILURE_TIMEOUT = 1.0
         options |= {
             "callbacks": [OnExceptionCheckpoint(".", "failed")],
             "enable_checkpointing": True,

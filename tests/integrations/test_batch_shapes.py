@@ -13,7 +13,7 @@ import torch
 from lightning import Fabric, Trainer
 
 from lightning_sampling import PadCollate, SamplingDataModule, SamplingError
-from lightning_sampling.plan.buckets import BucketBatcher
+from lightning_sampling.order.buckets import BucketBatcher
 
 from support.data import batches, flat, numbered, order, rows_of, write_jsonl, write_shards
 from support.ranks import on_ranks

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 
 from lightning_sampling import SamplingDataModule, SamplingError
-from lightning_sampling.checkpoint import agreement
+from lightning_sampling.state import agreement
 
 from support.data import Numbers, flat, numbered, rows_of, write_shards
 from support.ranks import on_ranks
@@ -412,7 +412,7 @@ def test_two_ranks_with_workers_reweight_are_killed_and_one_goes_on_with_a_new_s
 
 
 def _disagrees(calls):
-    agreement._PATIENCE = 1.0
+    agreement._VOTE_TIMEOUT = 1.0
     model = Steers(calls[int(os.environ["RANK"])])
     try:
         trainer(devices=2, strategy="ddp", max_epochs=3).fit(model, datamodule=two(batch_size=1))

@@ -13,8 +13,8 @@ from lightning_sampling.lm import tokenized
 from lightning_sampling.lm.chat.alignment import Aligner
 from lightning_sampling.lm.chat.template import Template
 from lightning_sampling.lm.chat.turns import to_turns
-from lightning_sampling.lm.encoder import Bare, Encoder
-from lightning_sampling.lm.forms import Forms
+from lightning_sampling.lm.encoder import Encoder, ListSample
+from lightning_sampling.lm.forms import FormReader
 from lightning_sampling.lm.tokenizer import TransformersTokenizer
 
 from support.chats import assistant, call, chat, result, template, tokenizer, turn, user
@@ -49,7 +49,7 @@ def wrapped(words, source=None):
 
 
 def encoder(source=None, words=None):
-    return Encoder("s", None, Forms(False, False), wrapped(words or tokenizer(), source))
+    return Encoder("s", None, FormReader(False, False), wrapped(words or tokenizer(), source))
 
 
 def random_chat(rng):
@@ -62,7 +62,7 @@ def random_chat(rng):
 
 
 def outcomes(encode, rows):
-    samples, notes = encode.with_notes(rows, range(len(rows)), goes_on=True)
+    samples, notes = encode.encode_with_warnings(rows, range(len(rows)), goes_on=True)
     return [str(getattr(sample, "error", sample)) for sample in samples], notes
 
 
@@ -121,7 +121,7 @@ def test_spans_are_those_of_all_offsets(kind):
     ours = wrapped(words, TEMPLATES["lines"])
     for _ in range(50):
         row = chat(*(turn(role, rng.choice(TEXTS[:9])) for role in ["user", "assistant"] * 3))
-        (conversation,), _ = Forms(False, False).read(row)
+        (conversation,), _ = FormReader(False, False).read(row)
         text, spans, _ = ours.renderer(conversation)
         offsets = words(text, return_offsets_mapping=True)["offset_mapping"]
         expected = [
@@ -161,9 +161,9 @@ def test_a_bare_row_is_cached_as_its_sample_is():
     rows = [chat(user(), assistant(train=False)), chat(user(), assistant(), user(), assistant())]
     rows += [{"text": text} for text in TEXTS]
     rows += [{"prompt": rng.choice(TEXTS), "completion": rng.choice(TEXTS)} for _ in range(50)]
-    bare, _ = encode.with_notes(rows, range(len(rows)), goes_on=False)
+    bare, _ = encode.encode_with_warnings(rows, range(len(rows)), goes_on=False)
     samples, _ = encode(rows, range(len(rows)))
-    assert set(map(type, bare)) == {Bare}
+    assert set(map(type, bare)) == {ListSample}
     for column in (tokenized._ids, tokenized._layout):
         ours, theirs = (tokenized._list_array(list(map(column, both))) for both in (bare, samples))
         assert ours == theirs

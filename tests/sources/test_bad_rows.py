@@ -19,7 +19,7 @@ from lightning_sampling.files.formats import delimited, text
 from support import chats
 from support.data import Numbers, flat, ids, numbered, read_all, write_jsonl, write_shards
 from support.ranks import on_ranks
-from support.stand_ins import check_packed, documents, entries, steps
+from support.replacements import check_packed, documents, entries, steps
 from support.training import Evaluator, check_every_resume, trainer
 
 BAD = {0, 7, 8, 21}

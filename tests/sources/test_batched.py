@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 
 from lightning_sampling import SamplingDataModule, SamplingError
+from lightning_sampling.cache.fingerprint import fingerprint, fingerprint_user_code
 from lightning_sampling.config.source import read_source
 from lightning_sampling.sources.pipeline import RowPipeline
-from lightning_sampling.storage.fingerprint import examine, fingerprint
 
 from support.data import Numbers, flat, ids, read_all, write_jsonl, write_shards
 from support.training import check_every_resume
@@ -78,7 +78,9 @@ def test_the_cache_tells_batched_from_unbatched(capsys):
     capsys.readouterr()
     assert [read_all(source | {"batched": True})[1]["out"] for _ in "12"] == [1, 1]
     assert capsys.readouterr().out == "called\n" * 2
-    released = fingerprint([examine(None).digest, examine(doubled).digest], 7)
+    released = fingerprint(
+        [fingerprint_user_code(None).digest, fingerprint_user_code(doubled).digest], 7
+    )
     assert RowPipeline.of(read_source("s", source | {"map": doubled}), 7).digest == released
 
 

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from lightning_sampling import SamplingDataModule, SamplingError
-from lightning_sampling.loading import reader as reading
-from lightning_sampling.loading.collate import collate
+from lightning_sampling.loader import reader as reading
+from lightning_sampling.loader.collate import collate
 
 from support.data import write_jsonl
 
@@ -118,7 +118,7 @@ def test_columns_stack_exactly_as_rows_do(room, monkeypatch):
             sources[name] = {"path": path, "fields": fields}
         loader = SamplingDataModule(sources, 4).train_dataloader()
         for task in loader.sampler:
-            batch = loader.dataset.gather_for(None)(task.sources, task.addresses)
+            batch = loader.dataset.table_reader_for(None)(task.sources, task.addresses)
             fast.append(batch is not None)
             if batch:
                 plain = collate(loader.dataset.rows(task)[0])

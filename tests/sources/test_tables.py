@@ -15,7 +15,7 @@ import torch
 from hydra.utils import instantiate
 
 from lightning_sampling import SamplingDataModule, SamplingError
-from lightning_sampling.loading.collate import collate
+from lightning_sampling.loader.collate import collate
 from lightning_sampling.sources.tables import TableRows
 
 from support.chats import assistant, user
@@ -73,7 +73,7 @@ def test_a_table_is_read_by_position_wherever_it_is_given(make):
         assert listed(whole(source)) == listed(collate(rows))
     config = {"_target_": SamplingDataModule, "sources": {"s": table}, "batch_size": 4}
     loader = instantiate(config).train_dataloader()
-    assert sorted(ids(loader)) == COLUMNS["id"] and loader.dataset.gather_for(None)
+    assert sorted(ids(loader)) == COLUMNS["id"] and loader.dataset.table_reader_for(None)
 
 
 @every_kind
@@ -117,7 +117,7 @@ def test_arrays_keep_their_shapes_and_dtypes_on_both_paths():
             for column in (array, np.asfortranarray(array), expected):
                 source = {"dataset": {"x": column, "id": np.arange(6)}}
                 loader = SamplingDataModule({"s": source}, 6, shuffle=False).train_dataloader()
-                gathered += bool(loader.dataset.gather_for(None))
+                gathered += bool(loader.dataset.table_reader_for(None))
                 for batch in (*loader, whole({**source, "transform": dict})):
                     torch.testing.assert_close(batch["x"], expected, rtol=0, atol=0)
     assert gathered > 3 * len(dtypes)

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from lightning_sampling import SamplingDataModule, SamplingError
-from lightning_sampling.loading import reader
-from lightning_sampling.loading.collate import collate
+from lightning_sampling.loader import reader
+from lightning_sampling.loader.collate import collate
 from lightning_sampling.streams import lane_reader
-from lightning_sampling.streams.columns import Columns
+from lightning_sampling.streams.columns import ColumnarRows
 
 from support.data import Numbers
 
@@ -94,7 +94,7 @@ def by_both_paths(monkeypatch, *arguments, **module):
     made = []
 
     def counting_collate(rows, *rest):
-        if isinstance(rows, Columns):
+        if isinstance(rows, ColumnarRows):
             made.append(rows)
         return collate(rows, *rest)
 

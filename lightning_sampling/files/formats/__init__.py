@@ -13,7 +13,7 @@ from lightning_sampling.config.load import (
     TextOptions,
     TokenOptions,
 )
-from lightning_sampling.config.options import Options, names_of
+from lightning_sampling.config.options import Options, option_names
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
@@ -61,13 +61,13 @@ def format_of(file: DataFile) -> str:
     return str(name)
 
 
-def check_load(files: list[DataFile]) -> None:
+def check_load_options(files: list[DataFile]) -> None:
     """Refuse a `load` option that none of these files' readers would use."""
     formats = sorted({format_of(file) for file in files})
     where = files[0].where
     if {"tokens", "webdataset"}.intersection(formats) and len(formats) > 1:
         raise SamplingError(f"{where}.path: mixes {', '.join(formats)}. Use a source for each.")
-    known = dict.fromkeys(key for name in formats for key in names_of(_OPTIONS[name]))
+    known = dict.fromkeys(key for name in formats for key in option_names(_OPTIONS[name]))
     options = Options(files[0].load, f"{where}.load", known)
     for name in formats:
         options.read(_OPTIONS[name])

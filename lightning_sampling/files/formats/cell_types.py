@@ -13,10 +13,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.config.load import DelimitedOptions
-from lightning_sampling.errors import listing
+from lightning_sampling.errors import join_names
 from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.storage.failures import BadRow
 
 Columns = Sequence[Sequence[str]]
 
@@ -190,7 +190,7 @@ class ColumnTypes:
             if name not in self._names or kind is None:
                 raise self._file.error(
                     f"load.dtype has {name}: {dtype}. Give str, int, float or bool for any of "
-                    f"the columns {listing(self._names)}."
+                    f"the columns {join_names(self._names)}."
                 )
             kinds[name] = (self._decimal or ".") if kind == "float" else kind
         return kinds

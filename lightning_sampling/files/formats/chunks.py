@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lightning_sampling.storage.stored import Batch
+from lightning_sampling.cache.stored import Batch
 
 CHUNK_BYTES = 1 << 20
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from lightning_sampling.cache.columns import ARROW_ERRORS
 from lightning_sampling.config.load import ColumnarOptions
-from lightning_sampling.errors import SamplingError, cause, harmless, listing
+from lightning_sampling.errors import SamplingError, describe_cause, join_names, safe_cause
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
 from lightning_sampling.files.spans import Span, SpanFile
-from lightning_sampling.storage.columns import ARROW_ERRORS
 
 _MOST_CHUNK_ROWS = 8192
 _VALUE_BYTES = {"BOOLEAN": 1, "INT64": 8, "DOUBLE": 8}
@@ -118,7 +118,7 @@ def summarize_parquet(file: DataFile, footer: bytes) -> ParquetSummary:
     return summary
 
 
-def count_parquet(file: DataFile) -> int:
+def count_parquet_rows(file: DataFile) -> int:
     """Return the number of rows in a Parquet file, from its footer."""
     with open_parquet(file) as (parquet, _):
         return int(parquet.metadata.num_rows)
@@ -157,8 +157,8 @@ def _parse_footer(file: DataFile, footer: bytes) -> pq.FileMetaData:
         return pq.read_metadata(pa.BufferReader(_MAGIC + footer))
     except (OSError, *ARROW_ERRORS) as error:
         raise file.error(
-            f"has a damaged footer ({cause(error)}). Copy or write it again."
-        ) from harmless(error)
+            f"has a damaged footer ({describe_cause(error)}). Copy or write it again."
+        ) from safe_cause(error)
 
 
 def _plan_row_groups(
@@ -192,12 +192,12 @@ def _select_columns(file: DataFile, schema: pa.Schema) -> list[str] | None:
     columns = file.options(ColumnarOptions).columns
     if missing := [name for name in columns or () if name not in schema.names]:
         raise file.error(
-            f"load.columns names {listing(missing)}, but it has {listing(schema.names)}."
+            f"load.columns names {join_names(missing)}, but it has {join_names(schema.names)}."
         )
     counts = Counter(name for name in schema.names if columns is None or name in columns)
     if repeated := [name for name, count in counts.items() if count > 1]:
         raise file.error(
-            f"has several columns named {listing(repeated)}. Rename them, or leave them out of "
+            f"has several columns named {join_names(repeated)}. Rename them, or leave them out of "
             "load.columns."
         )
     return columns

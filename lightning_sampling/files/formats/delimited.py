@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
+from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.config.load import DelimitedOptions
-from lightning_sampling.errors import SamplingError, brief, listing
+from lightning_sampling.errors import SamplingError, join_names, short_repr
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.cell_types import ColumnTypes
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
@@ -29,7 +30,6 @@ from lightning_sampling.files.formats.text import (
     decode_with_escapes,
     read_lines,
 )
-from lightning_sampling.storage.failures import BadRow
 
 _HEAD_LINES = 5000
 _CHUNK_ROWS = 4096
@@ -82,7 +82,7 @@ def scan_column_types(file: DataFile, characters: float = math.inf) -> ColumnTyp
     return None if layout is None else _infer_types(file, layout, chunks, characters)[0]
 
 
-def text_columns(file: DataFile) -> dict[str, bool]:
+def find_text_columns(file: DataFile) -> dict[str, bool]:
     """Return whether each column of a table must be text."""
     types = scan_column_types(file)
     return types.texts() if types else {}
@@ -106,7 +106,7 @@ def _report_no_rows(file: DataFile, layout: TableLayout, whole: bool) -> None:
     if file.options(DelimitedOptions).column_names:
         return
     problem = (
-        f"has a header ({listing(layout.names)}) but no rows. Leave it out of path, or set "
+        f"has a header ({join_names(layout.names)}) but no rows. Leave it out of path, or set "
         "load.column_names if that line is a row."
     )
     if whole:
@@ -141,13 +141,13 @@ def _read_cells(file: DataFile, layout: TableLayout, blocks: Iterable[Lines]) ->
     """Yield the rows in chunks, leaving out blank records and checking the width of the others."""
     width = len(layout.names)
     # Many tab-separated files are not quoted at all.
-    doubts_quotes = (
+    warns_of_quotes = (
         layout.dialect["delimiter"] == "\t" and file.options(DelimitedOptions).quotechar is None
     )
     rows, lines, bad_rows, characters = [], [], dict[int, BadRow](), 0
     for line, last_line, cells in _read_records(file, layout, blocks):
-        if doubts_quotes and last_line > line:
-            doubts_quotes = False
+        if warns_of_quotes and last_line > line:
+            warns_of_quotes = False
             problem = (
                 f"a quote on line {line} joins several lines into one row. Set load.quotechar to "
                 "'\"' to confirm, or to '' if quotes are text."
@@ -176,7 +176,7 @@ def _fit_width(file: DataFile, layout: TableLayout, cells: list[str], line: int)
     width = len(layout.names)
     if not len(trim_cells(cells)) <= width <= len(cells):
         raise file.error(
-            f"has {len(cells)} cells for the {width} columns {brief(layout.names)}. Mend the "
+            f"has {len(cells)} cells for the {width} columns {short_repr(layout.names)}. Mend the "
             "line, or set load.delimiter, load.skiprows or load.quotechar.",
             line,
         )

@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
+from lightning_sampling.cache.columns import MOST_SPARE_KEYS
+from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.config.load import JsonOptions
-from lightning_sampling.errors import SamplingError, brief, listing
+from lightning_sampling.errors import SamplingError, join_names, short_repr
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
 from lightning_sampling.files.formats.json_parser import JsonScanner, parse_json
@@ -20,8 +22,6 @@ from lightning_sampling.files.formats.text import (
     read_blocks,
     split_lines,
 )
-from lightning_sampling.storage.columns import MOST_SPARE_KEYS
-from lightning_sampling.storage.failures import BadRow
 
 _HELD_CHUNKS = 16
 
@@ -162,7 +162,9 @@ def _read_field(file: DataFile, scanner: JsonScanner, field: str) -> Iterator[An
                 else:
                     scanner.skip_value()
         if not has_rows:
-            raise file.error(f"has no list under load.field {field!r}. Its keys: {listing(keys)}.")
+            raise file.error(
+                f"has no list under load.field {field!r}. Its keys: {join_names(keys)}."
+            )
 
 
 def _to_row(file: DataFile, value: Any, line: int) -> Any:
@@ -170,5 +172,5 @@ def _to_row(file: DataFile, value: Any, line: int) -> Any:
         return value
     if isinstance(value, str):
         return {"text": value}
-    problem = f'{brief(value)} is not a row. Write an object: {{"text": ...}}.'
+    problem = f'{short_repr(value)} is not a row. Write an object: {{"text": ...}}.'
     return file.bad_row(file.error(problem, line))

@@ -8,9 +8,9 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.config.load import ColumnarOptions
 from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.storage.failures import BadRow
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 

@@ -4,7 +4,7 @@ The schema is the one that the cache makes of a sample of the source (see `files
 As in the cache, each row has two forms. A user's function sees the values as they were written,
 and the default collate sees them in the column's one type, so that all batches have one dtype.
 
->>> from lightning_sampling.storage.stored import find_schema
+>>> from lightning_sampling.cache.stored import find_schema
 >>> schema = find_schema([[{"n": 7}, {"n": 2.5, "tag": "a"}]])
 >>> conform_to_schema([{"n": 7}], schema)
 [{'n': 7, 'tag': None}]
@@ -16,10 +16,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from lightning_sampling.cache.columns import EXACT_PREFIX, WHOLE_ROW, Sparse, restore_exact
+from lightning_sampling.cache.failures import BadRow
+from lightning_sampling.cache.stored import Batch
 from lightning_sampling.files.formats.json_rows import fill_keys
-from lightning_sampling.storage.columns import EXACT_PREFIX, WHOLE_ROW, Sparse, restore_exact
-from lightning_sampling.storage.failures import BadRow
-from lightning_sampling.storage.stored import Batch
 
 _LARGEST_EXACT_FLOAT = 2**53
 

@@ -17,7 +17,7 @@ from itertools import islice
 from typing import Any
 
 from lightning_sampling.config.load import DelimitedOptions
-from lightning_sampling.errors import brief, warn
+from lightning_sampling.errors import short_repr, warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.text import check_no_escapes
 
@@ -70,7 +70,7 @@ def find_layout(file: DataFile, head: list[str]) -> TableLayout | None:
         )
     if not is_confirmed and all(re.fullmatch(r"-?\d+[.,]\d+|-?\d{1,3}", name) for name in header):
         raise file.error(
-            f"{brief(header)} looks like a row, not a header. Set load.column_names, or "
+            f"{short_repr(header)} looks like a row, not a header. Set load.column_names, or "
             "load.skiprows to the number of lines above the header.",
             line,
         )

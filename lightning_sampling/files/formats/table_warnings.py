@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from lightning_sampling.errors import brief, warn
+from lightning_sampling.errors import short_repr, warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.cell_types import Columns, ColumnTypes
 from lightning_sampling.files.formats.table_layout import TableLayout
@@ -54,9 +54,9 @@ class TableWarnings:
         header, self._unchecked_header = self._unchecked_header, None
         if header and (cell := self._find_row_like_cell(header, columns)) is not None:
             self._problems["header"] = (
-                f"the header {brief(header)} looks like a row: {brief(cell)} is like the cells "
-                "below it. Set load.column_names, or to confirm the header load.skiprows to the "
-                "number of lines above it."
+                f"the header {short_repr(header)} looks like a row: {short_repr(cell)} is like the "
+                "cells below it. Set load.column_names, or to confirm the header load.skiprows to "
+                "the number of lines above it."
             )
         for (index, mark), stats in list(self._stats.items()):
             filled, positions = self._types.find_non_numbers(index, mark, columns[index])
@@ -78,9 +78,9 @@ class TableWarnings:
                 self._problems[f"column {name}"] = (
                     f"the column {name!r} is read as text, since {stats.non_numbers:,} of its "
                     f"{'' if is_whole_file else 'first '}{stats.filled:,} cells cannot be read as "
-                    f"a number, such as {brief(stats.example)} on line {stats.example_line}. Mend "
-                    "those, set load.thousands or load.decimal, or confirm it with load.dtype: "
-                    f"{{{name}: str}}."
+                    f"a number, such as {short_repr(stats.example)} on line {stats.example_line}. "
+                    "Mend those, set load.thousands or load.decimal, or confirm it with "
+                    f"load.dtype: {{{name}: str}}."
                 )
         for topic, problem in self._problems.items():
             warn_once(self._file, topic, problem)

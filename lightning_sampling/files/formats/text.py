@@ -16,7 +16,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from lightning_sampling.config.load import EncodedOptions, FileOptions, TextOptions
-from lightning_sampling.errors import SamplingError, brief
+from lightning_sampling.errors import SamplingError, short_repr
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
 
@@ -183,8 +183,8 @@ def _escaped_bytes_error(file: DataFile, text: str, line: int) -> SamplingError:
 
 def _undecodable(file: DataFile, bad: bytes, encoding: str, line: int) -> SamplingError:
     return file.error(
-        f"the bytes {brief(bad)} are not {encoding}. Mend the line, or set load.encoding to the "
-        "file's encoding. For a file from Windows or Excel, that is most likely cp1252.",
+        f"the bytes {short_repr(bad)} are not {encoding}. Mend the line, or set load.encoding to "
+        "the file's encoding. For a file from Windows or Excel, that is most likely cp1252.",
         line,
     )
 

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_sampling.cache.entries import cached
+from lightning_sampling.cache.mapped import map_array
 from lightning_sampling.config.load import TokenOptions
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.identity import files_identity
-from lightning_sampling.plan.integers import Ints, ints
-from lightning_sampling.storage.cache import cached
-from lightning_sampling.storage.mapped import mapped
+from lightning_sampling.order.integers import Ints, ints
 
 FindCompanion = Callable[[DataFile, str], DataFile | None]
 """Returns the file with another extension in place of a file's own, if there is one."""
@@ -34,7 +34,7 @@ HEADER_BYTES = 1024
 """The size of llm.c's header. NumPy's header for an array of integers is shorter."""
 
 
-class Array(NamedTuple):
+class StoredArray(NamedTuple):
     """The type, length and first byte of an array inside a file."""
 
     dtype: np.dtype[Any]
@@ -45,20 +45,20 @@ class Array(NamedTuple):
     def end(self) -> int:
         return self.offset + self.size * self.dtype.itemsize
 
-    def part(self, begin: int, end: int) -> "Array":
-        return Array(self.dtype, end - begin, self.offset + begin * self.dtype.itemsize)
+    def part(self, begin: int, end: int) -> "StoredArray":
+        return StoredArray(self.dtype, end - begin, self.offset + begin * self.dtype.itemsize)
 
     def memory_map(self, path: Path) -> NDArray[Any]:
-        return mapped(path, self.dtype, self.size, self.offset)
+        return map_array(path, self.dtype, self.size, self.offset)
 
 
 class MegatronIndex(NamedTuple):
     """The three arrays of Megatron's `.idx` file. A document is one or more sequences."""
 
-    lengths: Array
-    offsets: Array
+    lengths: StoredArray
+    offsets: StoredArray
     """The byte at which each sequence starts."""
-    documents: Array
+    documents: StoredArray
     """The sequence at which each document starts, and then the number of sequences."""
 
 
@@ -66,18 +66,18 @@ class MegatronIndex(NamedTuple):
 class TokenLayout:
     """The place of the tokens in one file, and of any index and loss mask."""
 
-    tokens: Array
+    tokens: StoredArray
     width: int | None = None
     """The length of a row, if the file holds a two-dimensional array."""
     index: DataFile | None = None
-    index_arrays: MegatronIndex | Array | None = None
+    index_arrays: MegatronIndex | StoredArray | None = None
     """The arrays in `index`. datatrove has just one, with the end of each document."""
     separator_comes_first: bool = False
     """Whether `load.eos_id` starts each document, and does not end it."""
     mask: DataFile | None = None
 
 
-class Bytes:
+class HeaderReader:
     """Reads headers and indexes from local files, copying any other file to the cache first."""
 
     def size(self, file: DataFile) -> int:
@@ -85,9 +85,11 @@ class Bytes:
 
     def read(self, file: DataFile, begin: int, end: int) -> bytes:
         """Return a range of bytes, or fewer if the file ends before it does."""
-        return mapped(ensure_local(file), np.uint8)[begin:end].tobytes() if self.size(file) else b""
+        return (
+            map_array(ensure_local(file), np.uint8)[begin:end].tobytes() if self.size(file) else b""
+        )
 
-    def read_last(self, file: DataFile, array: Array) -> int:
+    def read_last(self, file: DataFile, array: StoredArray) -> int:
         """Return the last value of an array in the file."""
         data = self.read(file, array.end - array.dtype.itemsize, array.end)
         return int(np.frombuffer(data, array.dtype)[0])
@@ -110,7 +112,9 @@ def ensure_local(file: DataFile) -> Path:
     return cached(file.where, "tokens", files_identity([file]), copy) / "tokens"
 
 
-def find_layout(file: DataFile, find_companion: FindCompanion, content: Bytes) -> TokenLayout:
+def find_layout(
+    file: DataFile, find_companion: FindCompanion, content: HeaderReader
+) -> TokenLayout:
     """Return a token file's layout, having checked it against the file's size."""
     given = file.options(TokenOptions).dtype
     if not content.size(file):
@@ -120,7 +124,7 @@ def find_layout(file: DataFile, find_companion: FindCompanion, content: Bytes) -
         layout = _numpy_layout(file, start, content)
     elif int.from_bytes(start[:4], "little") in _LLM_C_TYPES and not any(start[12:]):
         magic, _, count = struct.unpack_from("<3I", start.ljust(12, b"\0"))
-        tokens = Array(np.dtype(_LLM_C_TYPES[magic]), count, HEADER_BYTES)
+        tokens = StoredArray(np.dtype(_LLM_C_TYPES[magic]), count, HEADER_BYTES)
         layout = TokenLayout(tokens, separator_comes_first=True)
         _check_size(file, tokens, "its header", content)
     elif file.suffix == ".ds":
@@ -141,7 +145,7 @@ def read_document_edges(layout: TokenLayout) -> Ints:
     """Return the token at which each document starts, and then the end. Check the whole index."""
     assert layout.index and layout.index_arrays
     path = ensure_local(layout.index)
-    if isinstance(layout.index_arrays, Array):
+    if isinstance(layout.index_arrays, StoredArray):
         edges = np.append(0, layout.index_arrays.memory_map(path))
     else:
         lengths, offsets, documents = (array.memory_map(path) for array in layout.index_arrays)
@@ -162,14 +166,14 @@ def disordered_index_error(index: DataFile) -> SamplingError:
     )
 
 
-def _numpy_layout(file: DataFile, start: bytes, content: Bytes) -> TokenLayout:
+def _numpy_layout(file: DataFile, start: bytes, content: HeaderReader) -> TokenLayout:
     header = io.BytesIO(start)
     try:
         if np.lib.format.read_magic(header) == (1, 0):
             shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(header)
         else:
             shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(header)
-        tokens = Array(dtype, math.prod(shape), header.tell())
+        tokens = StoredArray(dtype, math.prod(shape), header.tell())
         if dtype.hasobject or tokens.end > content.size(file):
             raise ValueError(f"it has {content.size(file):,} bytes for {tokens.size:,} of {dtype}")
     except ValueError as error:
@@ -181,15 +185,15 @@ def _numpy_layout(file: DataFile, start: bytes, content: Bytes) -> TokenLayout:
     return TokenLayout(tokens, shape[1] if len(shape) == 2 else None)
 
 
-def _bare_layout(file: DataFile, dtype: Any, content: Bytes) -> TokenLayout:
+def _bare_layout(file: DataFile, dtype: Any, content: HeaderReader) -> TokenLayout:
     if dtype is None:
         raise file.error("has no header to give its type. Set load.dtype, such as uint16.")
     if (size := content.size(file)) % dtype.itemsize:
         raise file.error(f"has {size:,} bytes, no whole number of {dtype}. Check load.dtype.")
-    return TokenLayout(Array(dtype, size // dtype.itemsize))
+    return TokenLayout(StoredArray(dtype, size // dtype.itemsize))
 
 
-def _check_size(file: DataFile, tokens: Array, by: str, content: Bytes) -> None:
+def _check_size(file: DataFile, tokens: StoredArray, by: str, content: HeaderReader) -> None:
     if (size := content.size(file)) != tokens.end:
         raise file.error(
             f"{'is cut short' if size < tokens.end else 'is too long'}: it has {size:,} bytes, and "
@@ -197,7 +201,7 @@ def _check_size(file: DataFile, tokens: Array, by: str, content: Bytes) -> None:
         )
 
 
-def _megatron_layout(file: DataFile, index: DataFile, content: Bytes) -> TokenLayout | None:
+def _megatron_layout(file: DataFile, index: DataFile, content: HeaderReader) -> TokenLayout | None:
     """Return None if the index is not Megatron's, or has an unknown version and is not needed."""
     header = content.read(index, 0, _MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\0")
     magic, version, code, sequences, edges = _MEGATRON_HEADER.unpack(header)
@@ -211,9 +215,9 @@ def _megatron_layout(file: DataFile, index: DataFile, content: Bytes) -> TokenLa
         )
     if code not in _MEGATRON_TYPES:
         raise index.error(f"has the type code {code}, which is no integer. Write token ids.")
-    lengths = Array(np.dtype("<i4"), sequences, _MEGATRON_HEADER.size)
-    offsets = Array(np.dtype("<i8"), sequences, lengths.end)
-    documents = Array(np.dtype("<i8"), edges, offsets.end)
+    lengths = StoredArray(np.dtype("<i4"), sequences, _MEGATRON_HEADER.size)
+    offsets = StoredArray(np.dtype("<i8"), sequences, lengths.end)
+    documents = StoredArray(np.dtype("<i8"), edges, offsets.end)
     if content.size(index) < documents.end:
         raise index.error("is cut short. Copy or write it again.")
     dtype, count = np.dtype(_MEGATRON_TYPES[code]), 0
@@ -221,11 +225,13 @@ def _megatron_layout(file: DataFile, index: DataFile, content: Bytes) -> TokenLa
         count = content.read_last(index, offsets) // dtype.itemsize + content.read_last(
             index, lengths
         )
-    _check_size(file, tokens := Array(dtype, count), index.name, content)
+    _check_size(file, tokens := StoredArray(dtype, count), index.name, content)
     return TokenLayout(tokens, index=index, index_arrays=MegatronIndex(lengths, offsets, documents))
 
 
-def _datatrove_layout(file: DataFile, find_companion: FindCompanion, content: Bytes) -> TokenLayout:
+def _datatrove_layout(
+    file: DataFile, find_companion: FindCompanion, content: HeaderReader
+) -> TokenLayout:
     index, mask, metadata = (find_companion(file, suffix) for suffix in COMPANION_SUFFIXES[".ds"])
     dtype = file.options(TokenOptions).dtype
     if metadata:
@@ -235,11 +241,11 @@ def _datatrove_layout(file: DataFile, find_companion: FindCompanion, content: By
     if index:
         if not (size := content.size(index)) or size % 8:
             raise index.error("is cut short. Copy or write it again.")
-        count = content.read_last(index, ends := Array(np.dtype("<i8"), size // 8))
+        count = content.read_last(index, ends := StoredArray(np.dtype("<i8"), size // 8))
         if dtype is None:
             # Older releases noted no type.
             dtype = np.dtype("<u4" if content.size(file) == 4 * count else "<u2")
-        _check_size(file, tokens := Array(dtype, count), index.name, content)
+        _check_size(file, tokens := StoredArray(dtype, count), index.name, content)
         layout = TokenLayout(tokens, index=index, index_arrays=ends)
     else:
         layout = _bare_layout(file, dtype, content)

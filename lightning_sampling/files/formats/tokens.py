@@ -9,25 +9,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_sampling.cache.entries import CachedArray, cached
+from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.mapped import FileWatcher, map_array
+from lightning_sampling.cache.rows import Rows
 from lightning_sampling.config.load import TokenOptions
 from lightning_sampling.config.options import Options
 from lightning_sampling.errors import warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.token_layouts import (
-    Bytes,
     FindCompanion,
+    HeaderReader,
     TokenLayout,
     ensure_local,
     find_layout,
     read_document_edges,
 )
 from lightning_sampling.files.identity import files_identity
-from lightning_sampling.files.waiting import at_once
-from lightning_sampling.plan.integers import Ints, ints
-from lightning_sampling.storage.cache import SavedInts, cached
-from lightning_sampling.storage.fingerprint import fingerprint
-from lightning_sampling.storage.mapped import MappedFiles, mapped
-from lightning_sampling.storage.rows import Rows
+from lightning_sampling.files.threads import map_in_threads
+from lightning_sampling.order.integers import Ints, ints
 
 _MOST_MAPS = 256
 """A corpus may have more files than a process may map."""
@@ -56,7 +56,7 @@ class TokenFiles(Rows):
             (count, [str(path) for path in paths if path])
             for count, *paths in zip(rows, self._paths, self._masks, strict=True)
         ]
-        self._files = MappedFiles(files[0].where, blocks, is_mapped_for_good=False)
+        self._files = FileWatcher(files[0].where, blocks, is_mapped_for_good=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_maps": {}}
@@ -69,7 +69,7 @@ class TokenFiles(Rows):
 
     def check_ids(self, vocabulary: int | None) -> None:
         """Check a sample of the ids against the vocabulary. A wrong dtype shows in nearly any."""
-        for number in probed_files(len(self._layouts)):
+        for number in choose_probed_files(len(self._layouts)):
             tokens = self._layouts[number].tokens.memory_map(self._paths[number])
             begins = np.linspace(0, max(len(tokens) - _PROBED_TOKENS, 0), _PROBES, dtype=np.int64)
             ids = np.concatenate([tokens[at : at + _PROBED_TOKENS] for at in begins.tolist()])
@@ -83,7 +83,7 @@ class TokenFiles(Rows):
                 self._layouts[file].tokens.memory_map(self._paths[file]),
                 self._masks[file],
             )
-            self._maps[file] = tokens, mapped(mask, bool) if mask else None
+            self._maps[file] = tokens, map_array(mask, bool) if mask else None
         return self._maps[file]
 
 
@@ -133,7 +133,7 @@ class TokenDocuments(TokenFiles):
             np.save(folder / "edges.npy", np.concatenate(edges))
 
         folder = cached(files[0].where, "documents", self._identity, build)
-        self._edges = SavedInts(folder / "edges.npy")
+        self._edges = CachedArray(folder / "edges.npy")
         """The edges of each file in turn. A file has one more edge than it has documents."""
         super().__init__(files, layouts, np.load(folder / "rows.npy").tolist())
         self.has_masks, self._ends = any(self._masks), ints(self._starts[1:])
@@ -186,8 +186,8 @@ def open_tokens(
     return TokenRows(files, layouts, default_length)
 
 
-def layouts_of(
-    files: list[DataFile], find_companion: FindCompanion, content: Bytes
+def find_layouts(
+    files: list[DataFile], find_companion: FindCompanion, content: HeaderReader
 ) -> list[TokenLayout]:
     """Return the layout of each file, having checked that the `load` options fit them."""
     load, given = files[0].load, files[0].options(TokenOptions)
@@ -196,7 +196,7 @@ def layouts_of(
         options.refuse(["row_length"], "conflicts with documents, which are the rows. Keep one.")
     else:
         options.refuse(["eos_id"], "is for finding documents. Set load.documents: true too.")
-    layouts = at_once(lambda file: find_layout(file, find_companion, content), files)
+    layouts = map_in_threads(lambda file: find_layout(file, find_companion, content), files)
     for file, layout in zip(files, layouts, strict=True):
         if given.documents and given.eos_id is None and layout.index is None:
             raise file.error(
@@ -222,7 +222,7 @@ def row_length(files: list[DataFile], layouts: list[TokenLayout], default: int |
     return lengths.pop()
 
 
-def probed_files(count: int) -> list[int]:
+def choose_probed_files(count: int) -> list[int]:
     """Return the indices of evenly spread files whose ids are checked."""
     return sorted(set(np.linspace(0, count - 1, _PROBED_FILES, dtype=int).tolist()))
 

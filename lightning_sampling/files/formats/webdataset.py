@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import datasets
 from datasets.packaged_modules.webdataset.webdataset import WebDataset, base_plus_ext
 
+from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.config.load import ColumnarOptions
-from lightning_sampling.errors import SamplingError, cause, harmless, listing, warn
+from lightning_sampling.errors import SamplingError, describe_cause, join_names, safe_cause, warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
-from lightning_sampling.storage.failures import BadRow
 
 _HIDDEN = re.compile(r"(^|/)\.[^/]*$|^(\./)?__[^/]*__(/|$)")
 _MEDIA = {
@@ -118,7 +118,8 @@ def _read_samples(file: DataFile, start: Bookmark) -> Iterator[list[_Member]]:
         and (missing := [name for name in wanted if name not in seen_columns])
     ):
         raise file.error(
-            f"load.columns names {listing(missing)}, but it has {listing(sorted(seen_columns))}."
+            f"load.columns names {join_names(missing)}, but it has "
+            f"{join_names(sorted(seen_columns))}."
         )
 
 
@@ -154,7 +155,9 @@ def _read_members(file: DataFile, offset: int) -> Iterator[_Member]:
                     "shards with tar --concatenate and not with cat."
                 )
     if nameless:
-        warn(f"{file.where}: {file.name}: not reading {listing(nameless, 4)}, with no extension.")
+        warn(
+            f"{file.where}: {file.name}: not reading {join_names(nameless, 4)}, with no extension."
+        )
 
 
 def _decode_sample(
@@ -167,7 +170,7 @@ def _decode_sample(
 
     if links := [member.column for member in wanted if member.content is None]:
         fix = "Write the shard with tar --dereference --hard-dereference."
-        return file.bad_row(error(f"has a link for its {listing(links)}. {fix}"))
+        return file.bad_row(error(f"has a link for its {join_names(links)}. {fix}"))
     if len({member.column for member in wanted}) < len(wanted):
         return file.bad_row(error("has two files of one name. Give each sample a key of its own."))
     files = ((f"{key}.{member.column}", io.BytesIO(member.content or b"")) for member in wanted)
@@ -179,9 +182,13 @@ def _decode_sample(
                 row[column] = media if whole else media.decode()
     except (ImportError, MemoryError) as reason:
         fix = "Install what is missing, or leave that file out of load.columns."
-        raise error(f"cannot be decoded here ({cause(reason)}). {fix}") from harmless(reason)
+        raise error(f"cannot be decoded here ({describe_cause(reason)}). {fix}") from safe_cause(
+            reason
+        )
     except Exception as reason:
-        return file.bad_row(error(f"cannot be decoded ({cause(reason)}). Mend or remove it."))
+        return file.bad_row(
+            error(f"cannot be decoded ({describe_cause(reason)}). Mend or remove it.")
+        )
     own = {column: value for column, value in row.items() if column not in ("__key__", "__url__")}
     return own | {"__key__": key, "__url__": shard_name(file)}
 

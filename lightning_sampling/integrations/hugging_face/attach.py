@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import Trainer
 
-from lightning_sampling.errors import SamplingError, brief
+from lightning_sampling.errors import SamplingError, short_repr
 from lightning_sampling.integrations.hugging_face import evaluation, training
-from lightning_sampling.loading.loader import SamplingLoader
+from lightning_sampling.loader.loader import SamplingLoader
 
 
 def attach(trainer: Any, make_loader: Callable[[], SamplingLoader], validation: Any) -> None:
@@ -18,8 +18,8 @@ def attach(trainer: Any, make_loader: Callable[[], SamplingLoader], validation: 
     """
     if not isinstance(trainer, Trainer):
         raise SamplingError(
-            f"attach: {brief(trainer)} is not a transformers.Trainer. To a Lightning Trainer, pass "
-            "the module as datamodule=."
+            f"attach: {short_repr(trainer)} is not a transformers.Trainer. To a Lightning Trainer, "
+            "pass the module as datamodule=."
         )
     if not training.can_follow(trainer):
         raise training.unfollowed_error("attach")

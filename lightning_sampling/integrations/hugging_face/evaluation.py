@@ -12,8 +12,8 @@ from accelerate.utils import recursively_apply
 from torch import Tensor
 
 from lightning_sampling.integrations.patching import replace_attribute
-from lightning_sampling.lm.pieces import IGNORED
-from lightning_sampling.loading.loader import SamplingLoader
+from lightning_sampling.lm.sample import IGNORE_INDEX
+from lightning_sampling.loader.loader import SamplingLoader
 
 
 def evaluation_loop(trainer: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
@@ -78,7 +78,7 @@ class _Evaluation:
         if not isinstance(labels, Tensor) or labels.is_floating_point():
             return rows
         is_shifted = labels.ndim > 1 and getattr(self._trainer, "_loss_shifts_labels", False)
-        return int(((labels[..., 1:] if is_shifted else labels) != IGNORED).sum())
+        return int(((labels[..., 1:] if is_shifted else labels) != IGNORE_INDEX).sum())
 
     def _gather_rows(self, tensor: Tensor) -> Tensor:
         gather = self._trainer.accelerator.gather

@@ -19,16 +19,16 @@ from typing import Any
 import transformers
 from transformers import TrainerCallback
 
-from lightning_sampling.checkpoint.position import Position
-from lightning_sampling.checkpoint.resuming import accept_inexact
-from lightning_sampling.checkpoint.run_state import TrainerRun
-from lightning_sampling.checkpoint.steering import Steering
-from lightning_sampling.errors import SamplingError, cause
+from lightning_sampling.errors import SamplingError, describe_cause
 from lightning_sampling.integrations.hugging_face.evaluation import evaluation_loop
 from lightning_sampling.integrations.patching import replace_attribute
-from lightning_sampling.loading.loader import SamplingLoader
-from lightning_sampling.loading.origin import LatestOrigin
-from lightning_sampling.loading.samplers import TrainingSampler
+from lightning_sampling.loader.loader import SamplingLoader
+from lightning_sampling.loader.origin import LatestOrigin
+from lightning_sampling.loader.samplers import TrainingSampler
+from lightning_sampling.state.position import Position
+from lightning_sampling.state.restore import accept_inexact
+from lightning_sampling.state.run_state import TrainerRun
+from lightning_sampling.state.steering import Steering
 
 STATE_FILE = "lightning_sampling.json"
 
@@ -172,7 +172,9 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             self._run.start_epoch(start.cursor.epoch, state.global_step)
             if trainer.args.max_steps < 0:
                 # Counting from the run's start, where possible, gives the unbroken run's schedule.
-                first = Position().paced(0, self._rate) if is_same_pace else self._run.start
+                first = (
+                    Position().with_step_rate(0, self._rate) if is_same_pace else self._run.start
+                )
                 state.max_steps = max_steps = self._count_steps(first)
                 state.compute_steps(trainer.args, max_steps)
                 self._allow_whole_epochs(start.cursor.epoch)
@@ -190,7 +192,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         """Return where a call of `train` without a checkpoint starts."""
         run = self._sampler.run
         if isinstance(run, TrainerRun):
-            return run.steering.localized(Position())  # The loader has served an earlier call.
+            return run.steering.localize(Position())  # The loader has served an earlier call.
         return run.next_start()
 
     def _load(self, folder: Path) -> Position:
@@ -200,15 +202,15 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             on_mismatch = self._loader.config.on_mismatch
             problem = f"{folder} has no {STATE_FILE}"
             accept_inexact(on_mismatch, problem, "Resume from one that was saved with this module")
-            start = self._fresh_start().paced(0, self._rate)
-            position = sampler.run.steering.foreseen(start, None, step)
+            start = self._fresh_start().with_step_rate(0, self._rate)
+            position = sampler.run.steering.simulate(start, None, step)
             is_cut = on_mismatch == "next_epoch" and position.cursor.position
             return position.at_epoch(position.cursor.epoch + 1) if is_cut else position
         try:
             state = json.loads(file.read_text("utf-8"))
         except ValueError as error:
             raise SamplingError(
-                f"{file}: cannot be read ({cause(error)}). Resume from another checkpoint."
+                f"{file}: cannot be read ({describe_cause(error)}). Resume from another checkpoint."
             ) from None
         sampler.load_state_dict(state)
         self._is_epoch_end_due = state.get("due", {}).get("epoch_end", False)
@@ -218,9 +220,9 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         """Return the optimizer step at which `num_train_epochs` is reached."""
         steering = Steering(self._sampler.plan, self._sampler.layout)
         epochs: float = self._trainer.args.num_train_epochs
-        position = steering.localized(position)
+        position = steering.localize(position)
         while (epoch := position.cursor.epoch) < epochs:
-            before, position = position.step, steering.foreseen(position, epoch + 1)
+            before, position = position.step, steering.simulate(position, epoch + 1)
             if epochs < epoch + 1:
                 return before + math.ceil((epochs - epoch) * (position.step - before))
         return position.step

@@ -23,7 +23,7 @@ from itertools import accumulate, chain
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from lightning_sampling.errors import SamplingError, brief
+from lightning_sampling.errors import SamplingError, short_repr
 from lightning_sampling.lm.chat.message_format import (
     ANSWER,
     END_THINK,
@@ -35,7 +35,7 @@ from lightning_sampling.lm.chat.message_format import (
 )
 from lightning_sampling.lm.chat.template import Message
 from lightning_sampling.lm.chat.turns import Call, Conversation, Turn
-from lightning_sampling.lm.notes import Note
+from lightning_sampling.lm.row_warnings import RowWarning
 from lightning_sampling.lm.sample import Span
 
 # A marker is made of digits, which no filter escapes, strips or changes the case of.
@@ -103,40 +103,42 @@ class AlignedChat:
         if not turns:
             return MarkedText("", {})
         messages = self._marked_messages(turns)
-        text = self._template.attempt(messages, self._tools, generation_prompt=generation_prompt)
+        text = self._template.try_render(messages, self._tools, generation_prompt=generation_prompt)
         return _strip_markers(text)
 
     def render_answer_header(self, turns: int) -> MarkedText:
         """Render the first `turns` turns, and what leads up to a plain text answer after them."""
         messages = self._marked_messages(turns) + self._format.messages([ANSWER])
-        before_answer, _, _ = self._template.attempt(messages, self._tools).rpartition(ANSWER.text)
+        before_answer, _, _ = self._template.try_render(messages, self._tools).rpartition(
+            ANSWER.text
+        )
         return _strip_markers(before_answer)
 
-    def check_nothing_lost(self) -> set[Note]:
+    def check_nothing_lost(self) -> set[RowWarning]:
         """Raise if the template lost any of the conversation.
 
         Templates may drop reasoning and schemas by design, so such a loss is returned as a warning.
         """
-        warnings: set[Note] = set()
+        warnings: set[RowWarning] = set()
         calls = (call for turn in self.chat.turns for call in turn.calls)
         for number, segment in enumerate(self._segments):
             span = self._spans.get(number)
             shown = self.text[slice(*span)] if span else ""
             if segment.turn is None:
                 if not span:
-                    warnings.add(Note.DROPPED_SCHEMAS)
+                    warnings.add(RowWarning.DROPPED_SCHEMAS)
             elif segment.kind == "call":
                 self._check_call(self.chat.turns[segment.turn], next(calls), span)
             elif segment.text not in shown and not self._is_only_reformatted(segment.text, shown):
                 turn = self.chat.turns[segment.turn]
                 if not self._is_reasoning(turn, segment, shown):
                     raise _lost_text_error(turn, segment.text, bool(span))
-                warnings.add(Note.DROPPED_REASONING)
+                warnings.add(RowWarning.DROPPED_REASONING)
         for turn in self.chat.turns:
             if not all(_has_words(self.text, value) for value in _scalars(turn.result)):
                 raise _lost_text_error(turn, turn.text, False)
         if not all(_has_words(self.text, text) for text in schema_texts(self.chat)):
-            warnings.add(Note.DROPPED_SCHEMAS)
+            warnings.add(RowWarning.DROPPED_SCHEMAS)
         return warnings
 
     def _marked_messages(self, turns: int) -> list[Message]:
@@ -231,7 +233,7 @@ class _PlainAlignedChat(AlignedChat):
         spans = enumerate(zip(offsets[::2], offsets[1::2], strict=True))
         self.runs = [Run(turn, begin, end, "text", "text") for turn, (begin, end) in spans]
 
-    def check_nothing_lost(self) -> set[Note]:
+    def check_nothing_lost(self) -> set[RowWarning]:
         return set()
 
     def _marked_messages(self, turns: int) -> list[Message]:
@@ -287,7 +289,7 @@ class Aligner:
                 self._boilerplates.clear()
             probe = [replace(QUESTION, role=role, speaker=speaker) for role, speaker in roles]
             messages = self._format.messages(probe, _make_marker([]))
-            texts, markers = _split_at_markers(self._format.template.attempt(messages))
+            texts, markers = _split_at_markers(self._format.template.try_render(messages))
             shows_all = markers == list(range(2 * len(turns))) and {*texts[1::2]} == {QUESTION.text}
             boilerplate = self._boilerplates[roles] = texts[::2] if shows_all else []
         return boilerplate
@@ -385,6 +387,6 @@ def _lost_text_error(turn: Turn, text: str, partly: bool) -> SamplingError:
         fix = "In map, give it a role that the template knows or join it to a user's turn"
     lost = f"part of {turn.name}" if partly else turn.name
     return SamplingError(
-        f"the chat template leaves out {lost} ({turn.speaker or turn.role}: {brief(text, 50)}). "
-        f"{fix}, or set another lm.chat_template."
+        f"the chat template leaves out {lost} ({turn.speaker or turn.role}: "
+        f"{short_repr(text, 50)}). {fix}, or set another lm.chat_template."
     )

@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any, Literal
 
-from lightning_sampling.errors import SamplingError, brief
+from lightning_sampling.errors import SamplingError, short_repr
 from lightning_sampling.lm.chat.template import Message, Template
 from lightning_sampling.lm.chat.turns import REASONING_KEYS, Call, Conversation, Turn, to_json
 
@@ -133,8 +133,8 @@ class MessageFormat:
         as_text = _choose(isinstance(call.function.get(call.arguments_key), str), forms)
         if not as_text and not isinstance(call.arguments, Mapping):
             raise SamplingError(
-                f"the arguments of the call to {call.name} are {brief(call.arguments)}, and the "
-                "chat template needs a JSON object. Mend them in map, or use filter."
+                f"the arguments of the call to {call.name} are {short_repr(call.arguments)}, and "
+                "the chat template needs a JSON object. Mend them in map, or use filter."
             )
         return is_nested, as_text
 
@@ -172,7 +172,7 @@ class MessageFormat:
         return [
             is_nested
             for is_nested, tool in shapes.items()
-            if _SCHEMA["name"] in self.template.attempt(messages, [tool])  # type: ignore[operator]
+            if _SCHEMA["name"] in self.template.try_render(messages, [tool])  # type: ignore[operator]
         ]
 
     @cached_property
@@ -191,7 +191,9 @@ class MessageFormat:
     def _shows_content(self, content: Callable[[str], Any]) -> bool:
         """Return whether texts are rendered cleanly when `content` makes their content."""
         turns = QUESTION, ANSWER
-        text = self.template.attempt([{"role": t.role, "content": content(t.text)} for t in turns])
+        text = self.template.try_render(
+            [{"role": t.role, "content": content(t.text)} for t in turns]
+        )
         # A template that expects a string prints a list of parts as Python or as JSON.
         printed_parts = [*(f"{turn.text!r}}}" for turn in turns), f"{to_json(ANSWER.text)}}}]"]
         is_garbled = any(ending in text for ending in printed_parts)
@@ -226,7 +228,7 @@ class MessageFormat:
             question, answer, result = map(self._plain_message, (QUESTION, ANSWER, RESULT))
             spoken = result | {"role": name, "name": CALL.calls[0].name}
             probes = {"system": [spoken, question], "user": [spoken]}
-            text = self.template.attempt(probes.get(turn.role, [question, answer, spoken]))
+            text = self.template.try_render(probes.get(turn.role, [question, answer, spoken]))
             is_named = name in _NATIVE_ROLES or re.search(f"['\"]{name}['\"]", self.template.source)
             self._knows_role[name] = bool(is_named) and RESULT.text in text
         return name if self._knows_role[name] else turn.role
@@ -243,7 +245,7 @@ class MessageFormat:
 
     def _try_render(self, messages: list[Message]) -> str:
         schemas = [{"type": "function", "function": _SCHEMA}] if self._has_tools else []
-        return self.template.attempt(messages, self.tools(schemas))
+        return self.template.try_render(messages, self.tools(schemas))
 
 
 def schema_texts(chat: Conversation) -> list[str]:

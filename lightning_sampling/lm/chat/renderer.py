@@ -19,7 +19,7 @@ from lightning_sampling.lm.chat.message_format import ANSWER, FOLLOW_UP, QUESTIO
 from lightning_sampling.lm.chat.stop_tokens import StopTokens, find_stop_tokens
 from lightning_sampling.lm.chat.template import Template, check_template_args
 from lightning_sampling.lm.chat.turns import Conversation, Turn, parse_written_calls, to_json
-from lightning_sampling.lm.notes import Note
+from lightning_sampling.lm.row_warnings import RowWarning
 from lightning_sampling.lm.sample import Span
 
 _MAX_PROFILES = 256
@@ -33,7 +33,7 @@ class RenderedChat(NamedTuple):
     text: str
     spans: list[Span]
     """The ranges of characters that are trained on."""
-    warnings: set[Note]
+    warnings: set[RowWarning]
 
 
 class _Profile(NamedTuple):
@@ -68,7 +68,7 @@ class ChatRenderer:
         aligned = aligner.render(Conversation(stripped, chat.tools, chat.template_args))
         warnings = aligned.check_nothing_lost()
         if message_format.renders_calls and any(turn.is_written_call for turn in turns):
-            warnings.add(Note.UNPARSED_CALLS)
+            warnings.add(RowWarning.UNPARSED_CALLS)
         return RenderedChat(*_AnswerFinder(aligned, stop_tokens).find(warnings), warnings)
 
     def template(self, has_tools: bool) -> Template:
@@ -139,7 +139,7 @@ class _AnswerFinder:
         self._header_sizes: dict[tuple[str, str], int] = {}
         self._closing_sizes: dict[str, int] = {}
 
-    def find(self, warnings: set[Note]) -> tuple[str, list[Span]]:
+    def find(self, warnings: set[RowWarning]) -> tuple[str, list[Span]]:
         """Return the text with any stop tokens that it lacked, and the trained spans in it."""
         runs, text = self._aligned.runs, self._text
         pieces: list[str] = []
@@ -156,7 +156,7 @@ class _AnswerFinder:
             floor, stop = self._find_end(run, run.turn, following)
             ends_with_tag = run.last == "text" and text.endswith(">", run.end, floor)
             if ends_with_tag and stop == self._stop_tokens.eos:
-                warnings.add(Note.UNKNOWN_STOP)
+                warnings.add(RowWarning.UNKNOWN_STOP)
             if begin is not None:
                 spans.append((begin + added, floor + added + len(stop)))
             pieces += [text[copied:floor], stop]

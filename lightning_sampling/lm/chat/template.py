@@ -8,7 +8,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from lightning_sampling.errors import SamplingError, brief, cause
+from lightning_sampling.errors import SamplingError, describe_cause, short_repr
 
 Message = dict[str, Any]
 
@@ -59,8 +59,8 @@ class Template:
             raise
         except Exception as error:
             raise SamplingError(
-                f"the chat template refuses this conversation ({cause(error)}). Reshape such rows "
-                "in map, leave them out with filter, or set another lm.chat_template."
+                f"the chat template refuses this conversation ({describe_cause(error)}). Reshape "
+                "such rows in map, leave them out with filter, or set another lm.chat_template."
             ) from error
 
     def check_syntax(self) -> None:
@@ -70,11 +70,11 @@ class Template:
         except SamplingError as error:
             if hasattr(error.__cause__, "lineno"):
                 raise SamplingError(
-                    f"lm.chat_template: is not valid Jinja ({cause(error.__cause__ or error)}). "
-                    "Mend the template."
+                    "lm.chat_template: is not valid Jinja "
+                    f"({describe_cause(error.__cause__ or error)}). Mend the template."
                 ) from error
 
-    def attempt(
+    def try_render(
         self, messages: list[Message], tools: Sequence[Any] = (), *, generation_prompt: bool = False
     ) -> str:
         """Return the text of some messages, or an empty string if the template refuses them."""
@@ -96,20 +96,24 @@ def read_template(value: str) -> str:
         return Path(value).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise SamplingError(
-            f"lm.chat_template: {brief(value)} is neither a Jinja template nor a file that can be "
-            f"read ({cause(error)}). Give the template's text, or the path of a UTF-8 file."
+            f"lm.chat_template: {short_repr(value)} is neither a Jinja template nor a file that "
+            f"can be read ({describe_cause(error)}). Give the template's text, or the path of a "
+            "UTF-8 file."
         ) from error
 
 
 def check_template_args(args: Any, where: str) -> None:
     """Raise unless `args` is a mapping that sets none of the variables that we pass ourselves."""
     if not (isinstance(args, Mapping) and all(isinstance(key, str) for key in args)):
-        raise SamplingError(f"{where}: {brief(args)} is not a mapping. Write key: value pairs.")
+        raise SamplingError(
+            f"{where}: {short_repr(args)} is not a mapping. Write key: value pairs."
+        )
     for key, value in args.items():
         if key in _RESERVED_ARGS:
             fix = "Give each row a tools column" if key == "tools" else "Remove it"
             raise SamplingError(
-                f"{where}.{key}: {brief(value)} is not for the template's arguments to set. {fix}."
+                f"{where}.{key}: {short_repr(value)} is not for the template's arguments to set. "
+                f"{fix}."
             )
 
 
@@ -118,7 +122,8 @@ def _read_today(args: Mapping[str, Any]) -> date:
         return date.fromisoformat(str(args.get("today") or _DEFAULT_TODAY))
     except ValueError:
         raise SamplingError(
-            f"lm.template_args.today: {brief(args['today'])} is no date. Write it as 2025-12-31."
+            f"lm.template_args.today: {short_repr(args['today'])} is no date. Write it as "
+            "2025-12-31."
         ) from None
 
 

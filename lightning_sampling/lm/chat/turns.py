@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, count
 from typing import Any
 
-from lightning_sampling.errors import SamplingError, brief
+from lightning_sampling.errors import SamplingError, short_repr
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -120,7 +120,7 @@ def to_tools(value: Any) -> list[Mapping[str, Any]]:
     """Read a row's tool schemas, which may be JSON text."""
     tools = _to_mappings(value)
     if tools is None:
-        raise SamplingError(f"tools is {brief(value)}. Give a list of JSON schemas, or null.")
+        raise SamplingError(f"tools is {short_repr(value)}. Give a list of JSON schemas, or null.")
     return [without_nulls(tool) for tool in tools]
 
 
@@ -169,7 +169,7 @@ def _read_turn(given: Any, number: int) -> Turn:
         ("content", "value", "tool_calls", "function_call")
     ):
         raise SamplingError(
-            f"{brief(given)} is not a turn. Give it role and content, or from and value."
+            f"{short_repr(given)} is not a turn. Give it role and content, or from and value."
         )
     speaker = speaker.lower()
     role = _ROLES.get(speaker, speaker)
@@ -184,7 +184,9 @@ def _read_turn(given: Any, number: int) -> Turn:
     parts, thoughts = ([to_json(content)], []) if is_data else _read_parts(content)
     reasoning = next(filter(None, [keys.pop(key, "") for key in REASONING_KEYS]), "")
     if not isinstance(reasoning, str):
-        raise SamplingError(f"the reasoning {brief(reasoning)} is not text. Convert it in map.")
+        raise SamplingError(
+            f"the reasoning {short_repr(reasoning)} is not text. Convert it in map."
+        )
     calls = _read_calls(keys.pop("tool_calls", None) or keys.pop("function_call", None))
     return Turn(
         role=role,
@@ -234,8 +236,8 @@ def _read_parts(content: Any) -> tuple[list[str], list[str]]:
         text = next((keys[key] for key in ("text", kind, "content", "value") if key in keys), None)
         if kind not in (*_TEXT_PARTS, *REASONING_KEYS) or not isinstance(text, str):
             raise SamplingError(
-                f"the content part {brief(part)} is not text, and lm trains on text alone. Remove "
-                "such parts in map or such rows with filter, or use a collate_fn without lm."
+                f"the content part {short_repr(part)} is not text, and lm trains on text alone. "
+                "Remove such parts in map or such rows with filter, or use a collate_fn without lm."
             )
         (texts if kind in _TEXT_PARTS else thoughts).append(text)
     return texts, thoughts
@@ -245,7 +247,8 @@ def _read_calls(value: Any) -> tuple[Call, ...]:
     given = _to_mappings(value)
     if given is None or not all(map(_has_name, given)):
         raise SamplingError(
-            f"tool_calls is {brief(value)}. Give a list of calls, each with a name and arguments."
+            f"tool_calls is {short_repr(value)}. Give a list of calls, each with a name and "
+            "arguments."
         )
     return tuple(map(_read_call, given))
 

@@ -1,1 +1,0 @@
-"""Code that the `train`, `preview` and `prepare` commands share."""

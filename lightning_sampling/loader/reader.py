@@ -1,0 +1,165 @@
+"""Turn a task into a batch: read, transform, pick fields, collate. This runs in the workers."""
+
+from collections.abc import Iterator, Mapping
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from lightning_sampling.config.module import Config
+from lightning_sampling.errors import SamplingError, describe_cause, join_names, safe_cause
+from lightning_sampling.lm.batch import LanguageModelBatch
+from lightning_sampling.lm.tokenizer import choose_pad_id
+from lightning_sampling.loader.bad_rows import BatchFailures, good_samples
+from lightning_sampling.loader.collate import collate
+from lightning_sampling.loader.pickling import label_user_objects, reduce_for_worker
+from lightning_sampling.loader.table_reader import TableBatchReader
+from lightning_sampling.loader.tasks import ReaderStates, Task
+from lightning_sampling.mixture.mixture import Mixture
+from lightning_sampling.mixture.plans import Plan
+from lightning_sampling.order.integers import Ints, make_key
+from lightning_sampling.sources.randomness import fork_generators
+from lightning_sampling.sources.reading import SourceReader, look_up_samples
+from lightning_sampling.sources.source import Source
+
+_MOST_COPIED_BYTES = 64 << 20
+
+Result = tuple[Any, ReaderStates, BatchFailures]
+
+
+class BatchReader(Dataset[Any]):
+    """The dataset of our `DataLoader`. Its indices are lists of tasks, and its items batches."""
+
+    def __init__(self, mixture: Mixture, plan: Plan, columns: list[str] | None) -> None:
+        config, lm = mixture.config, mixture.config.lm
+        self._sources, self._size, self._columns = plan.sources, plan.size, columns
+        self._trains = plan.role == "train"
+        self._seed = config.seed if self._trains else make_key(config.split_seed, plan.role)
+        self._per_source = config.batching == "per_source"
+        self._padding: dict[str, Any] | None = None
+        if lm:
+            self._padding = {
+                "pad_id": choose_pad_id(lm, mixture.tokenizer),
+                "pad_side": lm.pad_side,
+                "pad_to_multiple_of": lm.pad_to_multiple_of,
+                "length": None if lm.packing == "none" else lm.max_length,
+            }
+        self._table_readers: dict[str | None, TableBatchReader | None] = {}
+        self._readers: dict[int, SourceReader] = {}
+        self._excluding = {n for n, source in plan.sources.items() if len(source.excluded)}
+        self._user_objects = label_user_objects(plan.sources.values(), config)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the views and open files, which mean nothing in another process."""
+        return {**vars(self), "_table_readers": {}, "_readers": {}}
+
+    def admit(self, sources: Mapping[int, Source], config: Config) -> bool:
+        """Read these training sources from now on, and return whether any of them is new.
+
+        A source is new if a change has turned it on, or a state has brought another seed.
+        """
+        if all(self._sources.get(number) is source for number, source in sources.items()):
+            return False
+        self._sources, self._seed = {**self._sources, **sources}, config.seed
+        self._table_readers, self._readers = {}, {}
+        self._excluding |= {n for n, source in sources.items() if len(source.excluded)}
+        self._user_objects = label_user_objects(self._sources.values(), config)
+        return True
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, chunk: list[Task | None]) -> Iterator[Result]:
+        if not isinstance(chunk, list):
+            raise SamplingError(
+                "This loader was taken apart and rebuilt around its dataset, as skip_first_batches "
+                "does. Iterate the loader itself, and resume with its load_state_dict. For the "
+                "Hugging Face Trainer, use data.attach(trainer)."
+            )
+        return (self.read(task) if task else (None, {}, {}) for task in chunk)
+
+    def read(self, task: Task) -> Result:
+        """Return a task's batch, what its streams reported, and the rows that failed."""
+        table_reader = self.table_reader_for(int(task.sources[0]) if self._per_source else None)
+        if (
+            table_reader
+            and (batch := table_reader(task.sources, self._addresses(task))) is not None
+        ):
+            return batch, {}, {}
+        rows, reader_states, failures = self.rows(task)
+        if failures and not self._trains:
+            # A replacement would count twice. One stays only if the batch would else be empty.
+            rows = [rows[index] for index in good_samples(task, self._sources, failures) or [0]]
+        return self._collate(rows, task), reader_states, failures
+
+    def rows(self, task: Task) -> tuple[Any, ReaderStates, BatchFailures]:
+        """Return what `read` does, but with the samples not yet collated."""
+        rows: list[Any] = [None] * len(task.sources)
+        reader_states, failures = {}, {}
+        for number, indices, request in task.requests():
+            if number not in self._readers:
+                self._readers[number] = SourceReader(self._sources[number], self._seed)
+            values, state, failed = self._readers[number](request)
+            if state:
+                reader_states[number] = state
+            if failed:
+                failures[number] = failed
+            if len(indices) == len(rows):
+                return values, reader_states, failures
+            for index, value in zip(indices, values, strict=True):
+                rows[index] = value
+        return rows, reader_states, failures
+
+    def table_reader_for(self, source: int | None) -> TableBatchReader | None:
+        """Return the reader of whole columns for one source's batches or mixed ones, if any."""
+        parent = None if source is None else self._sources[source].parent
+        if parent not in self._table_readers:
+            sources = {
+                n: each for n, each in self._sources.items() if parent in (None, each.parent)
+            }
+            max_bytes = _MOST_COPIED_BYTES * len(sources) // len(self._sources)
+            self._table_readers[parent] = TableBatchReader.of(sources, self._columns, max_bytes)
+        return self._table_readers[parent]
+
+    def _addresses(self, task: Task) -> Ints:
+        """Return a task's addresses, with replacements for its excluded rows."""
+        if not self._excluding:
+            return task.addresses
+        addresses = task.addresses.copy()
+        for number in self._excluding.intersection(task.sources.tolist()):
+            request = task.request(number, chosen := task.sources == number)
+            given = look_up_samples(self._sources[number], request, ())
+            addresses[chosen] = given.request.addresses
+        return addresses
+
+    def _collate(self, rows: list[Any], task: Task) -> Any:
+        first = self._sources[int(task.sources[0])]
+        if collate_fn := first.postprocess.collate_fn:
+            # No other batch of the epoch, on any rank, begins with this draw.
+            key = make_key(self._seed, "collate", first.name, task.epoch, int(task.draws[0]))
+            try:
+                with fork_generators(key):
+                    return first.postprocess.collate_generators.call(key, collate_fn, rows)
+            except StopIteration as error:
+                # A DataLoader would take it for the end of the epoch.
+                raise SamplingError(
+                    f"{self._names(task)}: collate_fn raised StopIteration. Look in it for a "
+                    "next() on an iterator that has ended."
+                ) from safe_cause(error)
+        try:
+            if self._padding is None:
+                return collate(rows, self._columns)
+            pieces = [row if type(row) is list else [row] for row in rows]
+            return LanguageModelBatch._from_pieces(pieces, **self._padding)
+        except Exception as error:
+            reason = error if isinstance(error, SamplingError) else describe_cause(error)
+            raise SamplingError(
+                f"{self._names(task)}: a batch cannot be collated: {reason}"
+            ) from safe_cause(error)
+
+    def _names(self, task: Task) -> str:
+        return join_names(self._sources[number].where for number, *_ in task.requests())
+
+
+# `__reduce__` would not do: a payload is for one process, and a copy or a pickle must stay whole.
+ForkingPickler.register(BatchReader, lambda reader: reduce_for_worker(reader, reader._user_objects))

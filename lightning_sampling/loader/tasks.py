@@ -1,0 +1,113 @@
+"""Turn the order into tasks, each of which tells a worker how to make one batch."""
+
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_sampling.order.batchers import Batcher, StepSamples
+from lightning_sampling.order.integers import Ints
+from lightning_sampling.order.layout import Layout
+from lightning_sampling.sources.source import ReadContext, ReaderState, Request, Source
+from lightning_sampling.state.position import Position
+
+_BLOCK_SAMPLES = 8192
+"""The order is computed for this many samples at once. That spreads NumPy's overhead thin, and
+still fits the processor's cache."""
+
+ReaderStates = Mapping[int, ReaderState]
+"""What the streams in a batch reported of their reads, by source."""
+
+
+class Task(NamedTuple):
+    """One rank's batch of one step."""
+
+    sources: Ints
+    addresses: Ints
+    draws: Ints
+    epoch: int
+    arguments: Mapping[int, Any]
+    """The read arguments of the sources that have any, by source."""
+    fillers: tuple[int, ...]
+    """The indices of the samples that are only there so that every rank has a batch."""
+
+    def requests(self) -> Iterator[tuple[int, list[int], Request]]:
+        """Yield each source's number, the indices that it fills in the batch, and its request."""
+        numbers = self.sources.tolist()
+        indices: dict[int, list[int]] = {source: [] for source in dict.fromkeys(numbers)}
+        for index, source in enumerate(numbers):
+            indices[source].append(index)
+        for source, filled in indices.items():
+            yield source, filled, self.request(source, filled if len(indices) > 1 else slice(None))
+
+    def request(self, source: int, chosen: Any) -> Request:
+        """Return one source's request for the samples that a NumPy index chooses."""
+        arguments = self.arguments.get(source)
+        return Request(self.addresses[chosen], self.draws[chosen], self.epoch, arguments)
+
+    def keep_samples(self, kept: list[int]) -> "Task":
+        """Return the task of some of its samples, or if there are none, of one as a filler."""
+        chosen = kept or [0]
+        arrays = self.sources[chosen], self.addresses[chosen], self.draws[chosen]
+        return Task(*arrays, self.epoch, self.arguments, self.fillers if kept else (0,))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # One string of bytes pickles several times faster than three arrays.
+        return _unpack, (b"".join(array.tobytes() for array in self[:3]), *self[3:])
+
+
+def _unpack(packed: bytes, *rest: Any) -> Task:
+    sources, addresses, draws = np.frombuffer(packed, np.int64).reshape(3, -1)
+    return Task(sources, addresses, draws, *rest)
+
+
+def make_tasks(
+    batcher: Batcher,
+    sources: Mapping[int, Source],
+    position: Position,
+    rank: int | None,
+    steps: range,
+) -> Iterator[Task]:
+    """Yield a rank's tasks for some steps after a position. No rank means whole global batches."""
+    streams = dict(position.streams)
+    with_arguments = {number for number, source in sources.items() if source.needs_arguments}
+    for numbers in _blocks(steps, batcher.layout):
+        block = batcher.step_samples(numbers, rank)
+        addresses, turn = _locate(block, sources), position.turn + int(numbers[0])
+        for step, (begin, end) in enumerate(pairwise([0, *np.cumsum(block.sizes).tolist()])):
+            arguments: dict[int, Any] = {}
+            batch = block.sources[begin:end], addresses[begin:end], block.draws[begin:end]
+            fillers = tuple(at - begin for at in block.fillers if begin <= at < end)
+            task = Task(*batch, batcher.epoch, arguments, fillers)
+            for number in sorted(with_arguments and with_arguments & set(task.sources.tolist())):
+                source, chosen = sources[number], task.sources == number
+                seeds = (
+                    None if block.packing_seeds is None else block.packing_seeds[begin:end][chosen]
+                )
+                context = ReadContext(batcher, number, turn + step, streams.get(source.name), seeds)
+                request = source.add_arguments(task.request(number, chosen), context)
+                task.addresses[chosen], arguments[number] = request.addresses, request.arguments
+                if context.position:
+                    streams[source.name] = context.position.after(request, None)
+            yield task
+
+
+def _blocks(steps: range, layout: Layout) -> Iterator[Ints]:
+    """Yield step numbers in growing blocks, so that the first batch waits for no others."""
+    begin, size = steps.start, 1
+    while begin < steps.stop:
+        yield np.arange(begin, min(begin + size, steps.stop))
+        begin, size = begin + size, min(16 * size, max(_BLOCK_SAMPLES // layout.batch_size, 1))
+
+
+def _locate(block: StepSamples, sources: Mapping[int, Source]) -> Ints:
+    """Return the address of each sample in a block of the order."""
+    addresses, counts = block.rows.copy(), np.bincount(block.sources)
+    # NumPy sorts small integers in linear time.
+    by_source = block.sources.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")
+    edges = np.cumsum(counts).tolist()
+    for number in np.flatnonzero(counts).tolist():
+        chosen = by_source[edges[number] - counts[number] : edges[number]]
+        addresses[chosen] = sources[number].locate(block.rows[chosen])
+    return addresses

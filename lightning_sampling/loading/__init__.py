@@ -1,1 +1,0 @@
-"""From a position to batches: tasks, reading them in workers, and collation."""

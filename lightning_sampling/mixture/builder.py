@@ -1,0 +1,305 @@
+"""Apply one source's options to the rows of its splits, and make `Source` objects of the result.
+
+Rows go through these steps, each of which narrows a `Selection`:
+
+    select_parsed -> cap (`limit`) -> preprocess -> the hold-outs -> make_sources
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+from lightning_sampling.cache.failures import Failure
+from lightning_sampling.cache.rows import Rows
+from lightning_sampling.config.module import Config
+from lightning_sampling.config.source import TRANSFORMS, SourceConfig
+from lightning_sampling.errors import SamplingError, join_names, warn
+from lightning_sampling.files.data_file import DataFile
+from lightning_sampling.files.formats.stream_schema import ColumnPromotion
+from lightning_sampling.files.formats.tokens import TokenFiles
+from lightning_sampling.lm.encoder import Encoder
+from lightning_sampling.lm.forms import FormReader
+from lightning_sampling.lm.packed import WindowPacker, nothing_to_train, pack
+from lightning_sampling.lm.row_warnings import RowWarningLog
+from lightning_sampling.lm.tokenized import SplitTokenizer
+from lightning_sampling.lm.tokenizer import Tokenizer
+from lightning_sampling.mixture.exclusions import excluded_rows, excluded_stream_rows
+from lightning_sampling.mixture.partitions import excluded_in_partition, split_into_partitions
+from lightning_sampling.order.integers import Ints, ints, make_key
+from lightning_sampling.sources.bad_rows import BadRowLog, BadRows
+from lightning_sampling.sources.executor import LazyExecutor
+from lightning_sampling.sources.functions import Function, resolve
+from lightning_sampling.sources.key_column import KeyColumn
+from lightning_sampling.sources.payload import label_option
+from lightning_sampling.sources.pipeline import RowPipeline
+from lightning_sampling.sources.postprocess import Postprocess
+from lightning_sampling.sources.preprocessing import preprocess_cached
+from lightning_sampling.sources.random_rows import find_random_row
+from lightning_sampling.sources.randomness import fork_generators
+from lightning_sampling.sources.replacements import exclusion_keys
+from lightning_sampling.sources.runner import SourceRunner
+from lightning_sampling.sources.selection import Selection
+from lightning_sampling.sources.sized import SizedSource
+from lightning_sampling.sources.source import Source
+from lightning_sampling.sources.views import RowView
+from lightning_sampling.streams.shards import Shard
+from lightning_sampling.streams.source import StreamedSource
+from lightning_sampling.streams.stream import Stream
+
+_SMALLEST_PACKING_WINDOW = 256
+"""A stream packs at least this many rows together. The order depends on it."""
+_ROWS_TO_ESTIMATE = 20_000
+"""A mean of this many lengths is within 2%, for lengths that spread about as far as their mean."""
+
+
+class SourceBuilder:
+    """Holds one source's functions and its log of bad rows while its splits are opened."""
+
+    def __init__(
+        self,
+        source: SourceConfig,
+        config: Config,
+        tokenizer: Tokenizer | None,
+        collate_fns: Mapping[str, Function | None],
+        lazy_executor: LazyExecutor,
+        log: BadRowLog,
+    ) -> None:
+        self.source, self.config, self._tokenizer = source, config, tokenizer
+        self.pipeline = RowPipeline.of(source, config.split_seed)
+        objects = source.objects | {"lm.tokenizer": config.lm and config.lm.tokenizer}
+        titles = {option: label_option(option, value) for option, value in objects.items()}
+        self.runner = SourceRunner(lazy_executor, source.num_proc, titles)
+        self.unused = Counter[str]()
+        """How many rows are neither trained on nor evaluated, by reason."""
+        self.bad_rows = BadRows(log, "")
+        self._note_warnings = RowWarningLog(source.where)
+        options = dict.fromkeys(chain(*TRANSFORMS.values()))
+        given = {key: resolve(getattr(source, key), f"{source.where}.{key}") for key in options}
+        own = resolve(source.collate_fn, f"{source.where}.collate_fn")
+        collate_fns = {**collate_fns, "collate_fn": own or collate_fns["collate_fn"]}
+        # Under `lm` the fields are picked before tokenizing.
+        fields = None if config.lm else source.fields
+        self.postprocesses: dict[str, Postprocess] = {}
+        for role, keys in TRANSFORMS.items():
+            transforms = {key: function for key in keys if (function := given[key])}
+            has_own = role != "train" and collate_fns["eval_collate_fn"]
+            option = "eval_collate_fn" if has_own else "collate_fn"
+            self.postprocesses[role] = Postprocess(transforms, fields, collate_fns[option], option)
+
+    def promote_streamed_columns(
+        self, files: Sequence[DataFile], read_rows: Callable[[int], list[Any]]
+    ) -> None:
+        """Give the default collate one type for each column of streamed files, as the cache does.
+
+        A user's function gets the values as written. `read_rows` returns the first rows.
+        """
+        if not files or files[0].stream_schema is None or self.config.lm:
+            return
+        promotion = ColumnPromotion(files[0].stream_schema)
+        if promotion and self.source.map:
+            try:
+                with fork_generators(0):
+                    row = promotion(read_rows(1)[0])
+                    promotion.follow(row, self.pipeline.map_alone(row))
+            except (SamplingError, IndexError, AttributeError):
+                # A bad row is reported when training meets it, and only a dict has columns.
+                return
+        self.postprocesses = {
+            role: each if each.transforms or each.collate_fn else replace(each, promotion=promotion)
+            for role, each in self.postprocesses.items()
+        }
+
+    def for_split(self, name: str) -> "SourceBuilder":
+        """Return a builder that logs bad rows under a split's name, and shares all else."""
+        builder = copy.copy(self)
+        builder.bad_rows = self.bad_rows._replace(split=name)
+        return builder
+
+    def key(self, purpose: str) -> int:
+        """Return the seed for one random choice of rows, which only `split_seed` changes."""
+        return make_key(self.config.split_seed, purpose, self.source.name)
+
+    def cap(self, rows: Selection, size: int | None, option: str) -> Selection:
+        """Return at most `size` random rows, and count the others under the option's name."""
+        kept, others = rows.split(size, self.key(option))
+        self.unused[f"rows beyond {option}"] += len(others)
+        return kept
+
+    def preprocess(self, rows: Selection) -> Selection:
+        """Return the rows after `filter` and `map`."""
+        kept, failures = preprocess_cached(self.pipeline, rows, self.runner)
+        self.leave_out(failures)
+        self.unused["rows filtered out"] += len(rows) - len(kept) - len(failures)
+        return kept
+
+    def select_parsed(self, rows: Rows, unparsed: Sequence[Failure]) -> Selection:
+        """Check a split's rows, and return all but those that could not be parsed."""
+        if isinstance(rows, TokenFiles) and not self.source.map:
+            rows.check_ids(self._tokenizer.vocabulary if self._tokenizer else None)
+        self._refuse_random(rows)
+        self.leave_out(unparsed)
+        return Selection.whole(self.source.where, rows).without(ints([f.row for f in unparsed]))
+
+    def _refuse_random(self, rows: Rows) -> None:
+        """Raise if a dataset's own random augmentation would be frozen in the cache."""
+        given = {"map": self.source.map, "filter": self.source.filter, "lm": self.config.lm}
+        options = [option for option, value in given.items() if value is not None]
+        if options and (row := find_random_row(rows)) is not None:
+            raise SamplingError(
+                f"{self.source.where}.dataset: gives other values each time that row {row:,} is "
+                f"read, and {' and '.join(options)} would cache the outcome of one reading for all "
+                "epochs. Move the dataset's random augmentation to transform or train_transform, "
+                "which run at each draw."
+            )
+
+    def leave_out(self, failures: Sequence[Failure]) -> None:
+        """Count rows that failed at setup, or raise if they are too many."""
+        self.bad_rows.count_at_setup(failures)
+        self.unused["bad rows"] += len(failures)
+
+    def read_exclusions(self, training: Selection, loaded_rows: int) -> Ints:
+        """Return the rows that `exclude` names in a sized source."""
+        rows = excluded_rows(self.source, loaded_rows)
+        count = self.unused["rows excluded"] = training.count_among(rows)
+        if 0 < count == len(training):
+            raise SamplingError(
+                f"{self.source.where}.exclude: names all {count:,} training rows, so none can "
+                "replace them. Exclude fewer, or turn the source off with fraction: 0."
+            )
+        return rows
+
+    def read_stream_exclusions(self, stream: Stream, shards: list[Shard]) -> Ints:
+        """Return the rows that `exclude` names among all the shards of a stream's split."""
+        if not self.source.exclude:
+            return ints([])
+        rows = excluded_stream_rows(self.source, [shard.name for shard in shards])
+        first_training_row = exclusion_keys(ints([stream.first_shard]), ints([stream.first_row]))
+        self.unused["rows excluded"] = int((rows >= first_training_row).sum())
+        return rows
+
+    def encoder(self, is_table: bool) -> Encoder:
+        """Return the encoder that makes language-model samples of this source's rows."""
+        source = self.source
+        return Encoder(
+            source.where, source.fields, FormReader(source.as_chat, is_table), self._tokenizer
+        )
+
+    def make_tokenizer(
+        self, is_table: bool, all_rows: Selection | None, used: int
+    ) -> SplitTokenizer:
+        """Return a tokenizer for `all_rows`, of which `used` will be asked for."""
+        has_spare_rows = all_rows is not None and used < len(all_rows)
+        return SplitTokenizer(
+            self.encoder(is_table), self.bad_rows, self.runner, all_rows, has_spare_rows
+        )
+
+    def excluding(self, source: Source, rows: Ints) -> Source:
+        """Return a training source or partition that excludes these rows."""
+        if source.name != source.parent and isinstance(source, SizedSource):
+            rows = excluded_in_partition(source.selection, rows)
+            # Nothing could replace them, and excluding one row must not end a run.
+            if len(rows) == len(source.selection):
+                self.unused["rows excluded"] -= len(rows)
+                self.unused["rows excluded, with their whole partition"] += len(rows)
+                return self._make_plain_source(
+                    source.name, replace(source.selection, size=0), "train"
+                )
+        return source.excluding(rows)
+
+    def make_sources(
+        self, rows: Selection, role: str, is_table: bool, keys: KeyColumn | None = None
+    ) -> list[Source]:
+        """Return a source for each partition of one role's rows."""
+        with closing(self.make_tokenizer(is_table, rows, len(rows))) as tokenizing:
+            return self._make_partitions(rows, role, tokenizing, keys)
+
+    def make_role_sources(
+        self,
+        all_rows: Selection,
+        roles: Mapping[str, Selection],
+        is_table: bool,
+        keys: KeyColumn | None,
+    ) -> dict[str, list[Source]]:
+        """Return the sources of each role, whose rows are all among `all_rows`.
+
+        If any are trained on, all rows are tokenized together, so that the cached tokens serve any
+        choice of held-out rows.
+        """
+        if self.source.is_off:
+            return {
+                role: self.make_sources(rows, role, is_table, keys) for role, rows in roles.items()
+            }
+        with closing(
+            self.make_tokenizer(is_table, all_rows, sum(map(len, roles.values())))
+        ) as tokenizing:
+            return {
+                role: self._make_partitions(rows, role, tokenizing, keys)
+                for role, rows in roles.items()
+            }
+
+    def _make_partitions(
+        self, rows: Selection, role: str, tokenizing: SplitTokenizer, keys: KeyColumn | None
+    ) -> list[Source]:
+        parts = split_into_partitions(self.source.name, rows, keys)
+        lm, trains = self.config.lm, role == "train"
+        if lm is None or not len(rows) or (trains and self.source.is_off):
+            return [self._make_plain_source(name, part, role) for name, part in parts.items()]
+        seed = self.config.seed if trains and self.config.shuffle else None
+        views = {
+            name: pack(name, part, tokenizing, lm, seed, keeps_tail=not trains)
+            for name, part in parts.items()
+        }
+        stats = sum((view.stats for view in views.values()), Counter[str]())
+        if len(empty := [name for name, view in views.items() if not view.size]) < len(views):
+            if empty and trains:
+                warn(
+                    f"{self.source.where}: {join_names(empty)} have too few tokens for a sample, "
+                    "and are not trained on. Join them with map, or use another lm.packing."
+                )
+        elif trains:
+            raise nothing_to_train(self.source.where, stats, lm)
+        else:
+            warn(f"{self.source.where}.{role}_split: none of its rows has a token to evaluate.")
+        self._note_warnings(stats)
+        return [self._make_source(name, view, role) for name, view in views.items()]
+
+    def _make_plain_source(self, name: str, rows: Selection, role: str) -> SizedSource:
+        functions = self.postprocesses[role]
+        is_uniform = not (functions.transforms or functions.collate_fn)
+        return self._make_source(name, RowView(rows, is_uniform=is_uniform), role)
+
+    def _make_source(self, name: str, view: RowView, role: str) -> SizedSource:
+        return SizedSource(name, self.postprocesses[role], self.bad_rows, view)
+
+    def make_stream_source(
+        self, stream: Stream, size: int | None, first_row: list[Any], is_table: bool
+    ) -> Source:
+        """Return the training source of a stream. `first_row` is empty unless setup read one."""
+        source, lm = self.source, self.config.lm
+        if lm and lm.packing != "none":
+            # A window's last sequence is not full, so even short documents must fill several.
+            window = max(stream.window, _SMALLEST_PACKING_WINDOW, lm.max_length // 2)
+            stream, size = replace(stream, window=window), None
+        if lm:
+            encoder = self.encoder(is_table)
+            # A row of no known form fails now, and not in a worker. A bad one is counted there.
+            stats = encoder(first_row, [0] * len(first_row), keep_going=bool(source.max_bad_rows))[
+                1
+            ]
+            self._note_warnings(stats)
+            packer = WindowPacker(encoder, replace(lm, tokenizer=None), self._note_warnings)
+            stream = replace(stream, packer=packer)
+        rows_to_estimate = 1 if self.config.weigh_by == "samples" else _ROWS_TO_ESTIMATE
+        return StreamedSource(
+            source.name,
+            self.postprocesses["train"],
+            self.bad_rows,
+            stream,
+            size,
+            first_row,
+            rows_to_estimate,
+        )

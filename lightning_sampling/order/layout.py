@@ -1,0 +1,123 @@
+"""The batch sizes and ranks of a run, and how a global batch is cut among the ranks.
+
+>>> positions, sizes = Layout(batch_size=3, world_size=2).cut(ints([0, 6]), ints([6, 3]), rank=1)
+>>> positions.tolist(), sizes.tolist()
+([3, 4, 5, 8], [3, 1])
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_sampling.order.integers import Ints, ints
+
+SizesKey = int | str
+"""The sources' global batch sizes: the one that all have, or else a JSON text that lists them."""
+
+
+class Buckets(NamedTuple):
+    """The options of `bucketing`. A checkpoint holds the fields in this order."""
+
+    max_total: float | None
+    window: int
+    digests: tuple[tuple[str, str], ...] = ()
+    """Each source's name and a digest of its lengths, so that a lookup notices other lengths."""
+
+
+class Readers(NamedTuple):
+    """The processes that read a stream, as one rank sees them."""
+
+    rank: int
+    ranks: int
+    workers: int
+    """The readers on each rank. Without workers, the rank's own process counts as one."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that decides how an order is cut into batches.
+
+    Attributes:
+        batch_size: The number of samples in one rank's batch.
+        workers: The number of workers on each rank. It decides a stream's lanes, and no step.
+        own_sizes: The name and `batch_size` of each source that has its own, under `per_source`.
+    """
+
+    batch_size: int
+    world_size: int = 1
+    drop_last: bool = False
+    workers: int = field(default=0, compare=False)
+    own_sizes: tuple[tuple[str, int], ...] = ()
+    buckets: Buckets | None = None
+
+    @property
+    def plain(self) -> tuple[Any, ...]:
+        """The layout without its workers, as values that `json` can write."""
+        extras = (self.own_sizes, self.buckets) if self.own_sizes or self.buckets else ()
+        return self.batch_size, self.world_size, self.drop_last, *extras
+
+    @classmethod
+    def from_plain(cls, plain: Sequence[Any]) -> "Layout":
+        size, ranks, drop_last, *extras = plain
+        own_sizes, buckets = extras or ([], None)
+        if buckets:
+            buckets = Buckets(buckets[0], buckets[1], tuple(map(tuple, buckets[2])))
+        return cls(size, ranks, drop_last, 0, tuple(map(tuple, own_sizes)), buckets)
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.world_size
+
+    @property
+    def sizes_key(self) -> SizesKey:
+        """The global batch sizes, in the form that `global_batches` reads."""
+        own = {name: size * self.world_size for name, size in self.own_sizes}
+        return json.dumps([self.global_batch, own]) if own else self.global_batch
+
+    @property
+    def smallest_batch(self) -> int:
+        """The fewest samples that a global batch needs. A shorter one is left out."""
+        return self.global_batch if self.drop_last else self.world_size
+
+    def smallest_of(self, global_batches: Ints) -> Ints:
+        """Return the fewest samples that a batch needs, for each of these global batch sizes."""
+        return global_batches if self.drop_last else np.full_like(global_batches, self.world_size)
+
+    def readers(self, rank: int) -> Readers:
+        return Readers(rank, self.world_size, max(self.workers, 1))
+
+    def steps(self, samples: int) -> int:
+        """Return the number of steps that this many samples make."""
+        whole, rest = divmod(samples, self.global_batch)
+        return whole + (rest >= self.smallest_batch)
+
+    def cut(self, begins: Ints, sizes: Ints, rank: int | None) -> tuple[Ints, Ints]:
+        """Return a rank's positions in some global batches, and how many it has in each.
+
+        The batches are the ranges [begin, begin + size). With no rank, they are returned whole.
+        """
+        if rank is not None:
+            each, extra = np.divmod(sizes, self.world_size)
+            begins, sizes = begins + rank * each + np.minimum(rank, extra), each + (rank < extra)
+        return join_ranges(begins, sizes), sizes
+
+
+def global_batches(key: SizesKey, names: Sequence[str]) -> Ints:
+    """Return the global batch size of each named source. A partition goes by its parent's name."""
+    usual, own = json.loads(key) if isinstance(key, str) else (key, dict[str, int]())
+    return ints([own.get(name, usual) for name in names])
+
+
+def sizes_by_rank(sizes: Ints, ranks: int) -> Ints:
+    """Return the size of every rank's part of each global batch, as `Layout.cut` makes them."""
+    each, extra = np.divmod(sizes[:, None], ranks)
+    return ints(each + (np.arange(ranks) < extra)).ravel()
+
+
+def join_ranges(begins: Ints, sizes: Ints) -> Ints:
+    """Return the numbers in the ranges [begin, begin + size), one range after the other."""
+    shifts = (begins - sizes.cumsum() + sizes).repeat(sizes)
+    return ints(shifts + np.arange(len(shifts)))

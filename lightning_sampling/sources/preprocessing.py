@@ -1,0 +1,252 @@
+"""Apply `filter` and `map` to a whole source, in shards, and cache the result.
+
+The result is always that of one pass in batches of `BATCH_ROWS`, each seeded by the source's name
+and by where the batch begins. Most functions depend on neither, so the first attempt has shards
+that end with each file and that all sources share. A shard in which the functions draw a random
+number ends that attempt. The work is then split at whole batches, and keyed by its seeds.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_sampling.cache.entries import CachedArray, build_entry, cached, entry_path, is_built
+from lightning_sampling.cache.failures import BadRow, Failure, Failures
+from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.rows import Rows
+from lightning_sampling.cache.shards import Advance, CacheShard, PreparationStep, ShardRunner
+from lightning_sampling.cache.stored import StoredRows, write_shard
+from lightning_sampling.errors import SamplingError, warn
+from lightning_sampling.order.integers import Ints, ints, make_key
+from lightning_sampling.sources.media import ReferringRows, has_media
+from lightning_sampling.sources.pipeline import BATCH_ROWS, Mapped, RowPipeline
+from lightning_sampling.sources.randomness import watch_draws
+from lightning_sampling.sources.row_job import RowJob, Span
+from lightning_sampling.sources.selection import Selection
+
+_KEPT = "kept.npy"
+"""The positions, among an entry's input rows, of those that were kept."""
+_HAS_REFERENCES = "refers"
+"""A flag for stored rows that refer to pictures or sounds in the source."""
+_IS_RANDOM = "random"
+"""The only file of a shared entry whose rows depend on the seeds, and so are in a seeded entry."""
+_ROWS_CHECKED_FOR_MEDIA = 8
+
+
+def preprocess_cached(
+    functions: RowPipeline, rows: Selection, runner: ShardRunner
+) -> tuple[Selection, list[Failure]]:
+    """Return the rows that `filter` keeps, as `map` changes them, and the bad rows."""
+    if not functions.identity or not len(rows):
+        return rows, []
+    where = functions.where
+    folder, failures = _run_jobs(functions, rows, runner)
+    addresses = numbers = CachedArray(folder / _KEPT)
+    size = len(addresses.values)
+    if rows.to_address or rows.to_origin:
+        addresses, numbers = _locate_kept(rows, addresses)
+    if not functions.map:
+        return Selection(where, rows.rows, size, (addresses,), rows.to_origin), failures
+    mapped: Rows = StoredRows(folder)
+    if (folder / _HAS_REFERENCES).exists():
+        mapped = ReferringRows(mapped, rows.rows, addresses)
+    return Selection(where, mapped, size, to_origin=numbers), failures
+
+
+def _run_jobs(
+    functions: RowPipeline, rows: Selection, runner: ShardRunner
+) -> tuple[Path, list[Failure]]:
+    """Run the shared job, and then the seeded one if the functions turn out to be random."""
+    where, key = functions.where, functions.key(rows.identity)
+    user_objects = {
+        f"{where}.filter": functions.filter,
+        f"{where}.map": functions.map,
+        f"{where}.dataset": rows,
+    }
+    step = runner.add_step(where, "filter and map", user_objects)
+    folder, failures = _SharedJob(functions, rows).run(
+        runner, step, entry_path(where, "prepared", key)
+    )
+    has_repeated_rows = False
+    if (folder / _IS_RANDOM).exists():
+        # If the very first shard drew, its result is now the seeded job's first shard.
+        has_moved_first = (step.ran, step.found) == (1, 0)
+        has_repeated_rows = step.ran > 0 and not has_moved_first
+        step.found = 0
+        joined = entry_path(where, "prepared", fingerprint(key, where))
+        folder, failures = _SeededJob(functions, rows).run(runner, step, joined)
+        if has_moved_first and step.found:
+            step.found -= 1
+    if step.ran or step.found:
+        _warn_if_stateful(functions, key, step, is_one_pass=not (step.found or has_repeated_rows))
+    return folder, failures
+
+
+class _PreprocessJob(RowJob):
+    """Writes the positions of the rows that `filter` keeps, and what `map` makes of those rows."""
+
+    flags = (_HAS_REFERENCES,)
+
+    def __init__(self, functions: RowPipeline, rows: Selection, alignment: int) -> None:
+        super().__init__(rows, functions.max_bad_rows, alignment)
+        self.functions = functions
+
+    def seeded_entry(self, span: Span) -> Path:
+        """Return the path of the entry for a range of whole batches, keyed by their seeds."""
+        seeds = self.functions.where, self.rows.locate(np.arange(*span, BATCH_ROWS)).tolist()
+        key = fingerprint(self.functions.identity, self.identify(span), seeds)
+        return entry_path(self.where, "prepared", key)
+
+    def write(self, given: Span, folder: Path, failures: Failures, advance: Advance) -> None:
+        begin, kept = given[0], list[int]()
+
+        def mapped_batches() -> Iterator[list[Any]]:
+            for results in self._process(given, folder, failures, advance):
+                kept.extend(position - begin for position in results)
+                if any(has_references for _, has_references in results.values()):
+                    (folder / _HAS_REFERENCES).touch()
+                yield [row for row, _ in results.values()]
+
+        if self.functions.map:
+            write_shard(folder, mapped_batches())
+        else:
+            for _ in mapped_batches():
+                pass
+        np.save(folder / _KEPT, ints(kept))
+
+    def _process(
+        self, span: Span, folder: Path, failures: Failures, advance: Advance
+    ) -> Iterator[dict[int, Mapped]]:
+        """Yield each batch's kept rows by position, each with whether it refers to the source.
+
+        A shard that starts at a whole batch has the right seeds. If it draws, it goes on to the
+        end of its last batch, so that its result can serve as a seeded shard. Any other shard
+        stops at the first batch that draws.
+        """
+        begin, end = span
+        has_right_seeds = begin % BATCH_ROWS == 0
+        last = self.round_up(end, BATCH_ROWS) if has_right_seeds else end
+        is_random = False
+        for first, addresses in self.batches((begin, last), BATCH_ROWS):
+            results = {}
+            # Seeded, so that nodes which each prepare a source agree even if a function is random.
+            seed = make_key("preprocess", self.functions.where, int(addresses[0]))
+            with watch_draws(seed) as has_drawn:
+                try:
+                    loaded = self.read(addresses)
+                    # A dataset that crops at random would give another picture when read again.
+                    has_pictures = any(map(has_media, loaded[:_ROWS_CHECKED_FOR_MEDIA]))
+                    may_refer = has_pictures and not has_drawn()
+                    numbers = self.rows.origin_rows(addresses).tolist()
+                    processed = self.functions.run(loaded, numbers, may_refer)
+                    for position, result in enumerate(processed, first):
+                        if isinstance(result, BadRow):
+                            failures.add_if_bad(result, numbers[position - first])
+                        elif result:
+                            results[position] = result
+                        if position + 1 == end and not (is_random or has_drawn()):
+                            break
+                finally:
+                    is_random = is_random or has_drawn()
+                    if is_random and self.stop_flag:
+                        (folder / self.stop_flag).touch()
+            advance(min(len(addresses), end - first))
+            if is_random and not has_right_seeds:
+                return
+            yield results
+
+    def join(self, folder: Path, shards: Sequence[CacheShard]) -> None:
+        offsets = accumulate((shard.size or 0 for shard in shards[:-1]), initial=0)
+        kept = [
+            np.load(shard.folder / _KEPT) + offset
+            for shard, offset in zip(shards, offsets, strict=True)
+        ]
+        np.save(folder / _KEPT, np.concatenate(kept))
+        if self.functions.map:
+            super().join(folder, shards)
+
+
+class _SeededJob(_PreprocessJob):
+    """The job for random functions. Its shards are whole batches, and belong to one source."""
+
+    def __init__(self, functions: RowPipeline, rows: Selection) -> None:
+        super().__init__(functions, rows, BATCH_ROWS)
+
+    def shard_entry(self, span: Span) -> Path:
+        return self.seeded_entry(span)
+
+
+class _SharedJob(_PreprocessJob):
+    """The job whose shards serve any source. It stops when a function draws a random number."""
+
+    stop_flag = _IS_RANDOM
+
+    def __init__(self, functions: RowPipeline, rows: Selection) -> None:
+        super().__init__(functions, rows, BATCH_ROWS if functions.batched else 1)
+
+    def shard_entry(self, span: Span) -> Path:
+        key = fingerprint(self.functions.identity, self.identify(span))
+        return entry_path(self.where, "prepared", key)
+
+    def build_shard(self, given: Span, folder: Path, advance: Advance) -> None:
+        """Write a shard, or only the flag `_IS_RANDOM` if the functions draw in it."""
+        begin, end = given
+        flag, has_right_seeds = folder / _IS_RANDOM, begin % BATCH_ROWS == 0
+        try:
+            super().build_shard(given, folder, advance)
+        except SamplingError:
+            # A row that fails under the wrong seeds may pass under the right ones.
+            if has_right_seeds or not flag.exists():
+                raise
+        if not flag.exists():
+            return
+        files = [path for path in folder.iterdir() if path != flag]
+
+        def move_files(draft: Path) -> None:
+            for path in files:
+                path.rename(draft / path.name)
+
+        # Running these rows again would change the result of a function that remembers them.
+        if has_right_seeds:
+            whole_batches = begin, self.round_up(end, BATCH_ROWS)
+            build_entry(self.where, self.seeded_entry(whole_batches), move_files)
+        for path in files:
+            path.unlink(missing_ok=True)
+
+
+def _warn_if_stateful(
+    functions: RowPipeline, key: str, step: PreparationStep, is_one_pass: bool
+) -> None:
+    """Warn if a function remembers rows, and its shards do not all come from a single pass."""
+    where = functions.where
+    # Both facts are cached, since leaving a file out reuses the others' shards and calls nothing.
+    stateful_mark = entry_path(where, "stateful", functions.identity)
+    one_pass_mark = entry_path(where, "pass", key)
+    if step.ran and functions.has_changed():
+        build_entry(where, stateful_mark, lambda _: None)
+        if is_one_pass:
+            build_entry(where, one_pass_mark, lambda _: None)
+    if is_built(where, stateful_mark) and not (is_one_pass or is_built(where, one_pass_mark)):
+        warn(
+            f"{where}: its filter or map changes its own state as it runs, and was not given each "
+            "row once and in turn, since the cache had some shards. If a row's result depends on "
+            "earlier rows, as in dropping duplicates, change its cache_version to run it again."
+        )
+
+
+def _locate_kept(rows: Selection, positions: CachedArray) -> tuple[CachedArray, CachedArray]:
+    """Cache the addresses and the row numbers at some positions, so that a lookup is one step."""
+    addresses_file = "addresses.npy"
+    numbers_file = "numbers.npy" if rows.to_origin else addresses_file
+
+    def build(folder: Path) -> None:
+        addresses: Ints = rows.addresses()[positions.values]
+        np.save(folder / addresses_file, addresses)
+        if rows.to_origin:
+            np.save(folder / numbers_file, rows.origin_rows(addresses))
+
+    folder = cached(rows.where, "kept", fingerprint(rows.identity, positions), build)
+    return CachedArray(folder / addresses_file), CachedArray(folder / numbers_file)

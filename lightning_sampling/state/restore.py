@@ -1,0 +1,330 @@
+"""Find the position at which a run goes on from a saved state.
+
+If the config is as it was, that is the saved position. If not, `on_mismatch` decides: the resume
+stops with an error, or the new config enters the history as a change, there or at the epoch's end.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lightning_sampling.errors import SamplingError, join_names, warn
+from lightning_sampling.mixture.changes import (
+    add_change,
+    shares_at,
+    to_sample_weights,
+    weights_at,
+    with_added_stages,
+)
+from lightning_sampling.order.batchers import Cursor, OpenWindow
+from lightning_sampling.order.integers import ints
+from lightning_sampling.order.layout import Layout
+from lightning_sampling.order.log import pack_ascending, unpack_ascending
+from lightning_sampling.order.schedule import Schedule
+from lightning_sampling.state.format import StateCodec, read_position, read_stream
+from lightning_sampling.state.migrations import Caveats, upgrade
+from lightning_sampling.state.position import Position
+from lightning_sampling.state.signature import (
+    describe_resharding,
+    list_differences,
+    make_signature,
+    without_added_stages,
+)
+from lightning_sampling.state.steering import Steering, describe_stage
+from lightning_sampling.state.timeline import Gap
+from lightning_sampling.streams.position import StreamPosition
+from lightning_sampling.streams.probe import Probe
+
+
+def restore_position(state: Mapping[str, Any], codec: StateCodec, steering: Steering) -> Position:
+    """Return the position to go on from, and add the state's bad rows to the sources' logs."""
+    state = upgrade(state, steering)
+    position = _Resume(state, codec, steering).find_position()
+    codec.bad_row_logs.load(state)
+    return position
+
+
+def accept_inexact(on_mismatch: str, problem: str, fix: str) -> None:
+    """Stop a resume that could repeat or lose rows, unless `on_mismatch` accepts that."""
+    if on_mismatch == "error":
+        raise SamplingError(
+            f"The data cannot resume exactly, since {problem}. {fix}, or set on_mismatch: continue "
+            "to accept that rows may be repeated or skipped."
+        )
+    warn(f"The data goes on under on_mismatch: {on_mismatch}, though {problem}.")
+
+
+class _Resume:
+    """The comparison of one upgraded state with the current config. Use it once."""
+
+    def __init__(self, state: Mapping[str, Any], codec: StateCodec, steering: Steering) -> None:
+        self._state, self._codec, self._steering = state, codec, steering
+        self._plan, self._mixture = steering.plan, steering.plan.mixture
+        self._saved = read_position(state)
+        self._caveats: Caveats = state.get("caveats", Caveats())
+        self._mismatches = [
+            f"sources.{name} {reason}" for name, reason in self._caveats.changed_sources.items()
+        ]
+        self._stale_buffers = set(self._caveats.changed_sources)
+        """The sources whose shuffle buffers, if they have any, would now give other samples."""
+
+    def find_position(self) -> Position:
+        self._compare_signatures()
+        position = self._restore_streams()
+        self._check_skips()
+        self._compare_step_stages()
+        self._compare_sources_turned_on()
+        self._compare_quotas()
+        if not self._mismatches:
+            cursor = with_added_stages(self._plan, self._steering.layout, position.cursor)
+            return replace(position, cursor=self._keep_batch_idx(cursor))
+
+        on_mismatch = self._mixture.config.on_mismatch
+        if on_mismatch == "error":
+            raise SamplingError(
+                "The mixture changed since the checkpoint was saved: "
+                f"{join_names(self._mismatches, 10)}. Restore it, or set on_mismatch: continue to "
+                "go on at this step under the new one, or on_mismatch: next_epoch to start the "
+                "next epoch under it."
+            )
+        if on_mismatch == "continue" and self._caveats.inexact_history:
+            raise SamplingError(
+                f"on_mismatch: 'continue' cannot go on from here. {self._caveats.inexact_history}"
+            )
+        ends_epoch = on_mismatch == "next_epoch" and position.cursor.position > 0
+        position = self._switch_to_config(position, ends_epoch)
+        warn(self._describe_switch(position))
+        return position
+
+    def _compare_signatures(self) -> None:
+        saved = self._state["mixture"]
+        mixture = without_added_stages(self._plan, saved, self._saved.cursor)
+        current = self._codec.signature if mixture is self._mixture else make_signature(mixture)
+        self._mismatches += list_differences(saved, current)
+
+    def _restore_streams(self) -> Position:
+        """Return the saved position, with the streams that can go on where they were.
+
+        A stream that has left the config stays paused. One that has changed will start afresh.
+        """
+        sources, streams, paused = self._mixture.spec.sources, {}, {}
+        for name, saved in self._saved.paused_streams.items():
+            if name not in sources:
+                paused[name] = saved
+            elif resharding := describe_resharding(name, saved["lanes"], self._steering):
+                self._mismatches.append(resharding)
+            elif saved["identity"] == sources[name].identity:
+                streams[name] = self._restore_stream(name, saved)
+        return replace(self._saved, streams=streams, paused_streams=paused)
+
+    def _restore_stream(self, name: str, saved: Mapping[str, Any]) -> StreamPosition:
+        """Return a stream's position, after comparing its `filter` and `map` with the saved probe.
+
+        A stream that was saved with no probe is taken to be unchanged.
+        """
+        stream, now = read_stream(saved), self._codec.probe(name)
+        before = Probe(**saved["probe"]) if "probe" in saved else now
+        if before.left_out != now.left_out:
+            self._mismatches.append(f"sources.{name}.filter keeps other rows than it did")
+            self._stale_buffers.add(name)
+        elif before.digest != now.digest:
+            stream = stream.branch("other functions")
+            warn(
+                f"sources.{name}: its filter or map, or a version of what they use, changed "
+                "since the checkpoint was saved. The stream goes on where it was. If they now "
+                "give other rows, some may be lost or repeated here: restore them to be exact."
+            )
+        return stream.without_windows() if name in self._stale_buffers else stream
+
+    @property
+    def _last_step(self) -> int:
+        """The optimizer step at which the last trained batches began.
+
+        A batch counts one step for each optimizer, so this may lie several steps back.
+        """
+        return self._saved.step - max(self._saved.timeline.paces[-1].steps, 1)
+
+    def _check_skips(self) -> None:
+        """Refuse a `skip` that the run has passed, unless the run made that very skip."""
+        made = dict(self._saved.timeline.skips)
+        for skip in self._mixture.config.skip:
+            is_passed = skip.at_step in made or skip.at_step <= self._last_step
+            if is_passed and made.get(skip.at_step, 0) != skip.steps:
+                other = f"one of {made[skip.at_step]:,} steps" if skip.at_step in made else "none"
+                raise SamplingError(
+                    f"{skip.where}: at_step {skip.at_step:,} with steps {skip.steps:,} lies behind "
+                    f"the checkpoint, which is at step {self._saved.step:,} and made {other} "
+                    "there. Resume from an earlier checkpoint, or remove this skip."
+                )
+
+    def _compare_step_stages(self) -> None:
+        """Compare the `from_step` stages that the run has reached, which no signature holds."""
+        before = dict(self._saved.timeline.stages)
+        now = dict(map(describe_stage, self._mixture.config.step_stages))
+        for step in sorted(before.keys() | {step for step in now if step <= self._last_step}):
+            if before.get(step) != now.get(step):
+                self._mismatches.append(f"the stage from step {step:,} is not as it was then")
+
+    def _compare_quotas(self) -> None:
+        """Compare the quotas. A signature holds only their counts, which others may give too."""
+        spec = self._plan.order_since_change(self._saved.cursor).spec
+        if spec.batching != "quota":
+            return
+        for name, now in self._mixture.config.quotas.items():
+            before = spec.stages[0].weights.get(name)
+            if before and before != now:
+                self._mismatches.append(f"sources.{name}.batch_size was {before}, now {now}")
+
+    def _compare_sources_turned_on(self) -> None:
+        """Compare the sources that only a reweight has turned on, which no signature holds."""
+        order = self._plan.order_since_change(self._saved.cursor)
+        if not order.change:
+            return
+        for name, weight in order.change.reweighted.items():
+            if weight and name not in self._state["mixture"]["sources"]:
+                if order.spec.sources[name] != self._mixture.spec.sources.get(name):
+                    self._mismatches.append(
+                        f"sources.{name}, which was turned on, is not as it was"
+                    )
+
+    def _switch_to_config(self, position: Position, ends_epoch: bool) -> Position:
+        """Return the position after a change to the current config, here or at the epoch's end."""
+        steering, cursor, timeline = self._steering, position.cursor, position.timeline
+        step_stages = self._mixture.config.step_stages
+        stages = [stage for stage in step_stages if self._has_reached(stage.from_step or 0)]
+        timeline = replace(timeline, stages=tuple(map(describe_stage, stages)))
+        if ends_epoch:
+            rest = steering.segment(position, cursor.epoch)
+            timeline = replace(timeline, gaps=(*timeline.gaps, steering.gap(rest, rest.steps)))
+        weights = self._keep_reweights() if timeline.stages == position.timeline.stages else {}
+        if not weights:
+            for stage in stages:
+                weights |= to_sample_weights(self._mixture, stage.weights, f"{stage.where}.weights")
+        cursor = add_change(
+            self._plan, steering.layout, cursor, weights, "sources", ends_epoch=ends_epoch
+        )
+        position = replace(position, cursor=self._keep_batch_idx(cursor), timeline=timeline)
+        return self._drop_unreadable_samples(position)
+
+    def _has_reached(self, step: int) -> bool:
+        """Return whether the saved run had come to a stage that starts at this optimizer step."""
+        return step <= self._last_step or step in dict(self._saved.timeline.stages)
+
+    def _keep_batch_idx(self, cursor: Cursor) -> Cursor:
+        """Have bucketing that is turned on in mid-epoch count on from the run's `batch_idx`."""
+        if not (self._steering.layout.buckets and cursor.position) or cursor.window:
+            return cursor
+        starts = self._saved.timeline.starts
+        layout = Layout.from_plain(starts[-1].layout) if starts else Layout(**self._state["layout"])
+        steps = self._plan.batch_idx(layout, self._saved.cursor)
+        return replace(cursor, window=OpenWindow("", steps))
+
+    def _drop_unreadable_samples(self, position: Position) -> Position:
+        """Remove from an open bucketing window the samples whose source has changed or gone.
+
+        Quotas have no windows, so under them every sample goes. The timeline notes the gap.
+        """
+        cursor, timeline, spec = position.cursor, position.timeline, self._mixture.spec
+        if not (window := cursor.window):
+            return position
+        has_quotas, kept, dropped = spec.batching == "quota", [], Counter[str]()
+        places = unpack_ascending(window.positions)
+        numbers = self._plan.positions(cursor).locate(places)[0].tolist()
+        for place, number in zip(places.tolist(), numbers, strict=True):
+            order = self._plan.order_since_change(replace(cursor, position=place))
+            name = order.names[number]
+            before, now = order.spec.sources[name], spec.sources.get(name)
+            if now and before.identity == now.identity and not has_quotas:
+                kept.append(place)
+            else:
+                dropped[name] += 1
+        if dropped:
+            gap = Gap(cursor.epoch, window.steps, 0, dropped)
+            timeline = replace(timeline, gaps=(*timeline.gaps, gap))
+        window = None if has_quotas else window._replace(positions=pack_ascending(ints(kept)))
+        return replace(position, cursor=replace(cursor, window=window), timeline=timeline)
+
+    def _keep_reweights(self) -> dict[str, float]:
+        """Return the weights that `reweight` gave, or none if the config is to replace them.
+
+        The config wins if its own weights were edited, or if the kept ones cannot fill an epoch.
+        """
+        cursor, spec, config = self._saved.cursor, self._mixture.spec, self._mixture.config
+        schedule = self._plan.order_since_change(cursor).schedule
+        reweighted = schedule.reweighted_at(cursor.point)
+        kept = {name: weight for name, weight in reweighted.items() if name in spec.sources}
+        if not kept or self._were_weights_edited():
+            return {}
+        configured = weights_at(Schedule(spec, schedule.start), cursor)
+        has_weights = config.schedule or any(source.weight for source in config.sources.values())
+        if not has_weights and configured.keys() - kept.keys() and any(kept.values()):
+            # A new source is weighted by its budget, so the others must add up to their budgets.
+            budgets = float(min(sum(configured[name] for name in kept), sys.float_info.max))
+            kept = {name: weight / sum(kept.values()) * budgets for name, weight in kept.items()}
+        weights = list(weights_at(Schedule(spec, schedule.start, kept), cursor).values())
+        return kept if spec.ceilings.can_fill(spec.epoch_size, weights) else {}
+
+    def _were_weights_edited(self) -> bool:
+        """Return whether the config gives a source another weight than the saved config did."""
+        cursor, spec = self._saved.cursor, self._mixture.spec
+        order = self._plan.order_since_change(cursor)
+        before = weights_at(Schedule(order.spec, order.schedule.start), cursor)
+        now = weights_at(Schedule(spec, order.schedule.start), cursor)
+        saved, current = self._state["mixture"]["sources"], self._codec.signature["sources"]
+        for name in before.keys() & now.keys():
+            if order.spec.sources[name].identity == spec.sources[name].identity:
+                if before[name] != now[name]:
+                    return True
+            # A weight in samples moves with a source's size and with its tokens in a sample. So for
+            # a source that has changed, only the option itself tells.
+            elif name in saved and name in current:
+                if saved[name]["options"]["weight"] != current[name]["options"]["weight"]:
+                    return True
+        return False
+
+    def _describe_switch(self, position: Position) -> str:
+        """Tell the user what changed, where training goes on, and what becomes of the sources."""
+        epoch, sample = position.cursor.point
+        place = f"epoch {epoch}, at its sample {sample:,}" if sample else f"epoch {epoch}"
+        shares = shares_at(self._plan, position.cursor)
+        sentences = [
+            f"The mixture changed ({join_names(self._mismatches, 10)}), so training goes on with "
+            f"{place}, and the shares "
+            f"{join_names(f'{name} {share:.1%}' for name, share in shares.items() if share)}."
+        ]
+        if names := self._find_replaced_reweights(position.cursor):
+            sentences.append(
+                f"The config's weights replace what reweight gave to {join_names(names)}."
+            )
+        if names := [f"sources.{name}" for name in self._find_restarted_sources(position)]:
+            sentences.append(f"These are new or changed, and start afresh: {join_names(names)}.")
+        if names := [f"sources.{name}" for name in position.streams if name in self._stale_buffers]:
+            sentences.append(
+                f"These go on after the rest of their shuffle buffers: {join_names(names)}."
+            )
+        if self._caveats.inexact_history:
+            sentences.append(self._caveats.inexact_history)
+        return " ".join(sentences)
+
+    def _find_replaced_reweights(self, cursor: Cursor) -> list[str]:
+        """List the sources that had a weight from `reweight`, and have lost it at this cursor."""
+        saved = self._saved.cursor
+        before = self._plan.order_since_change(saved).schedule.reweighted_at(saved.point)
+        now = self._plan.order_since_change(cursor).schedule.reweighted_at(cursor.point)
+        sources = self._mixture.spec.sources
+        return sorted(name for name in before if name in sources and name not in now)
+
+    def _find_restarted_sources(self, position: Position) -> list[str]:
+        """List the sources that are drawn on at this position, and do not go on where they were."""
+        saved, spec = self._saved.cursor, self._mixture.spec
+        progress = self._plan.order_since_change(saved).epoch_order(saved.epoch).progress
+
+        def keep_going(name: str) -> bool:
+            if name in self._saved.paused_streams:
+                return name in position.streams
+            return name in progress and progress[name].identity == spec.sources[name].identity
+
+        drawn = self._plan.sources_at(position.cursor).values()
+        return [source.name for source in drawn if not keep_going(source.name)]

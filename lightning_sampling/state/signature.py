@@ -1,0 +1,135 @@
+"""Describe in plain values what a mixture's order depends on, and compare two such signatures.
+
+A checkpoint holds a signature, so that a resume can tell what has changed. Ranks compare theirs at
+setup.
+
+>>> old = {"seed": 0, "sources": {"web": {"training rows": 90}}}
+>>> list_differences(old, {"seed": 1, "sources": {"web": {"training rows": 95}}})
+['seed was 0, now 1', 'sources.web: training rows was 90, now 95']
+"""
+
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+from lightning_sampling.config.schedule import StageConfig
+from lightning_sampling.errors import SamplingError
+from lightning_sampling.mixture.mixture import Mixture
+from lightning_sampling.mixture.plans import TrainingPlan
+from lightning_sampling.order.batchers import Cursor
+from lightning_sampling.order.spec import StageSpec
+from lightning_sampling.state.steering import Steering
+
+_SOURCE_OPTIONS = ("fraction", "max_samples", "weight", "limit", "val_split", "test_split")
+_DIGEST_MEANINGS = {
+    "selection": "other rows are trained on (limit, filter, a hold-out or split_seed changed)",
+    "blocks": "on_demand was switched, or its files are cut into other blocks",
+    "files": "the stream's files have other sizes",
+}
+"""What to say when a digest differs, since its two values would tell the user nothing."""
+
+
+def make_signature(mixture: Mixture) -> dict[str, Any]:
+    """Return a mixture's signature. It holds no path, so the data may move.
+
+    The module's `options` are there only to explain a difference in other values.
+    """
+    config, counts = mixture.config, mixture.counts
+    sources = {}
+    for number, source in mixture.sources("train").items():
+        opened = mixture.opened[source.name]
+        sources[source.name] = {
+            "samples per epoch": [int(stage.counts[number]) for stage in counts.stages],
+            "resample": opened.config.resample,
+            "options": {key: _to_plain(getattr(opened.config, key)) for key in _SOURCE_OPTIONS},
+            **mixture.signature(source),
+        }
+    return {
+        "seed": config.seed,
+        "shuffle": config.shuffle,
+        "batching": config.order_kind,
+        "epoch_size": counts.epoch_size,
+        "schedule": [stage.start for stage in counts.stages[1:]],
+        "lm": mixture.settings["lm"],
+        "sources": sources,
+        "options": {"temperature": _to_plain(config.temperature), "split_seed": config.split_seed},
+    }
+
+
+def extract_source_signature(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a source's entry in a mixture's signature, without what the mixture added to it."""
+    added = "samples per epoch", "resample", "options"
+    return {key: value for key, value in entry.items() if key not in added}
+
+
+def list_differences(old: Mapping[str, Any], new: Mapping[str, Any], path: str = "") -> list[str]:
+    """Describe each way in which two signatures differ. `path` is the config path of both."""
+    found = []
+    keys_are_sources = path == "sources."
+    for key in dict.fromkeys([*old, *new]):
+        before, now = old.get(key), new.get(key)
+        if before == now or (key == "options" and not keys_are_sources):
+            continue
+        if isinstance(before, Mapping) and isinstance(now, Mapping):
+            found += list_differences(before, now, f"{path}{key}.")
+        elif keys_are_sources:
+            found.append(f"{path}{key}: is {'no longer' if now is None else 'newly'} trained on")
+        elif key in _DIGEST_MEANINGS:
+            found.append(f"{path[:-1]}: {_DIGEST_MEANINGS[key]}")
+        else:
+            name = f"{path[:-1]}: {key}" if " " in key and path else f"{path}{key}"
+            found.append(f"{name} was {_format_value(before)}, now {_format_value(now)}")
+    # Options that changed come first, as the likely cause. By themselves they are no difference.
+    if found and "options" in old and not keys_are_sources:
+        return list_differences(old["options"], new["options"], path) + found
+    return found
+
+
+def without_added_stages(
+    plan: TrainingPlan, saved_signature: Mapping[str, Any], cursor: Cursor
+) -> Mixture:
+    """Return the mixture to compare a checkpoint with: the plan's, less its new, later stages.
+
+    A stage that starts after the checkpoint's cursor changes nothing that has been trained on.
+    """
+    mixture, epoch_size = plan.mixture, saved_signature["epoch_size"]
+    schedule = plan.order_since_change(cursor).schedule if cursor.history else None
+
+    def is_added(stage: StageConfig) -> bool:
+        sample = stage.from_sample or (stage.from_epoch or 0) * epoch_size
+        if sample in (0, *saved_signature["schedule"]):
+            return False
+        if schedule is None:
+            return bool(divmod(sample, epoch_size) >= cursor.point)
+        # A change during the run may have given epochs other sizes.
+        start = schedule.start_of(StageSpec(stage.from_epoch, stage.from_sample, {}))
+        return start >= cursor.point
+
+    kept = tuple(stage for stage in mixture.config.schedule if not is_added(stage))
+    if len(kept) == len(mixture.config.schedule):
+        return mixture
+    try:
+        return mixture.with_schedule(kept)
+    except SamplingError:
+        # The config is invalid without the new stages, so the checkpoint cannot have had it.
+        return mixture
+
+
+def describe_resharding(name: str, saved_lanes: int, steering: Steering) -> str | None:
+    """Describe the change if a stream shards itself, and now has another number of readers."""
+    readers = steering.layout.readers(0)
+    lanes = readers.ranks * readers.workers
+    if not steering.plan.mixture.opened[name].config.self_sharding or lanes == saved_lanes:
+        return None
+    return (
+        f"sources.{name} shards itself, over {lanes} readers (ranks x workers) where there were "
+        f"{saved_lanes}"
+    )
+
+
+def _to_plain(value: Any) -> Any:
+    return float(value) if isinstance(value, Fraction) else value
+
+
+def _format_value(value: Any) -> str:
+    return str(value[0] if isinstance(value, list) and len(value) == 1 else value)

@@ -1,1 +1,0 @@
-"""Rows on disk: the cache, its keys, and reading Arrow."""
