@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +31,6 @@ from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.forms import MASK_COLUMNS
 from lightning_sampling.lm.sample import (
     LanguageModelSample,
-    Piece,
     Pieces,
     Span,
     make_pair,
@@ -93,10 +91,6 @@ class DocumentView:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def piece(self, begin: int, end: int) -> Piece:
-        """Return a range of tokens: as a view if all are trained on, and else as a sample."""
-        return self._ids(begin, end) if self.spans is None else self.crop(begin, end)
-
     def crop(self, begin: int, end: int) -> LanguageModelSample:
         """Return a range of tokens as a sample. A pair must be taken whole."""
         if self.sample is not None and end - begin == len(self):
@@ -142,15 +136,20 @@ class DocumentView:
 
     def _ids(self, begin: int, end: int) -> NDArray[Any]:
         ids = self.tokens[begin:end]
-        # On a short array, `argmin` takes a fraction of the time of `min`.
-        if self.unchecked_row and begin < end and ids.item(ids.argmin()) < 0:
-            error = SamplingError(
-                f"{name_document(*self.unchecked_row)}: input_ids holds {ids.min()}, which is no "
-                "token. Take padding out in map, and mask tokens with labels."
-            )
-            error.is_fault_of_row = True
-            raise error
+        if self.unchecked_row:
+            _check_ids(ids, *self.unchecked_row)
         return ids
+
+
+def _check_ids(ids: NDArray[Any], rows: Selection, document: int) -> None:
+    """Raise if some of a document's ids are negative."""
+    if ids.min(initial=0) < 0:
+        error = SamplingError(
+            f"{name_document(rows, document)}: input_ids holds {ids.min()}, which is no token. "
+            "Take padding out in map, and mask tokens with labels."
+        )
+        error.is_fault_of_row = True
+        raise error
 
 
 def view_sample(sample: LanguageModelSample) -> DocumentView:
@@ -175,13 +174,19 @@ class Documents(ABC):
     def pieces(self, numbers: Ints, begins: Ints, ends: Ints) -> Pieces:
         """Return the tokens `begins[i]` to `ends[i]` of each document `numbers[i]`.
 
-        A document is opened once, however many pieces it gives.
+        A piece is a view of the tokens if all are trained on, and otherwise a sample. A document
+        is opened once, however many pieces it gives.
         """
         listed = numbers.tolist()
-        distinct = list(dict.fromkeys(listed))
-        views = dict(zip(distinct, self.read(ints(distinct)), strict=True))
-        ranges = zip(listed, begins.tolist(), ends.tolist(), strict=True)
-        return [views[number].piece(begin, end) for number, begin, end in ranges]
+        if len(distinct := dict.fromkeys(listed)) == len(listed):
+            views = self.read(numbers)
+        else:
+            opened = dict(zip(distinct, self.read(ints(list(distinct))), strict=True))
+            views = map(opened.__getitem__, listed)
+        return [
+            view.tokens[begin:end] if view.spans is None else view.crop(begin, end)
+            for view, begin, end in zip(views, begins.tolist(), ends.tolist(), strict=True)
+        ]
 
 
 class ListedDocuments(Documents):
@@ -226,6 +231,13 @@ class _ColumnDocuments(Documents):
             for ids, number in zip(lists, numbers.tolist(), strict=True)
         ]
 
+    def pieces(self, numbers: Ints, begins: Ints, ends: Ints) -> Pieces:
+        pieces: list[Any] = super().pieces(numbers, begins, ends)
+        if np.concatenate(pieces).min() < 0:
+            for ids, number in zip(pieces, numbers.tolist(), strict=True):
+                _check_ids(ids, self._rows, number)
+        return pieces
+
     @cached_property
     def _view(self) -> ArrowView:
         view = self._rows.rows.arrow
@@ -264,19 +276,19 @@ class FileDocuments(Documents):
         return Measures(lengths, kinds, labels)
 
     def read(self, numbers: Ints) -> Iterable[DocumentView]:
+        addresses = self._rows.locate(numbers)
+        if isinstance(self._files, TokenRows):
+            return map(DocumentView, self.ids_at(addresses))
+        self._files.check(addresses)
         return [
             DocumentView(ids, None if mask is None or mask.all() else ints(mask_to_spans(mask)))
-            for ids, mask in self._ids_and_masks(self._rows.locate(numbers))
+            for ids, mask in self._files.in_place(addresses)
         ]
 
     def ids_at(self, addresses: Ints) -> Iterable[NDArray[Any]]:
-        """Return a view of the ids at each of these addresses in the files."""
-        return [ids for ids, _ in self._ids_and_masks(addresses)]
-
-    def _ids_and_masks(self, addresses: Ints) -> Iterable[tuple[NDArray[Any], Any]]:
+        """Return a view of the ids at each of these addresses, in files of rows of one length."""
+        assert isinstance(self._files, TokenRows)
         self._files.check(addresses)
-        if isinstance(self._files, TokenRows):
-            return zip(self._files.in_place(addresses), repeat(None))
         return self._files.in_place(addresses)
 
 

@@ -33,6 +33,9 @@ class SourceReader:
         functions = source.postprocess
         self._read = source.reader(for_collate=not (functions.changes_rows or functions.collate_fn))
         self._dataset_generators = HeldGenerators(source.custom_dataset)
+        # A mixture of many sources makes a request for nearly every sample, so these are kept.
+        self._keep_going, self._excludes = bool(source.bad_rows.limit), bool(len(source.excluded))
+        self._transforms = bool(functions.changes_rows or functions.fields)
 
     def __call__(self, request: Request) -> ReadResult:
         if self._source.custom_dataset is None:
@@ -43,26 +46,32 @@ class SourceReader:
         return self._dataset_generators.call(key, self._answer, request)
 
     def _answer(self, request: Request) -> ReadResult:
-        source, drawn = self._source, self._read(request)
-        given = avoid_barred_rows(source, drawn)
+        drawn = self._read(request)
+        given = avoid_barred_rows(self._source, drawn) if self._excludes else drawn
         values = self._load(given)
         failures: Sequence[Failure] = ()
-        if source.bad_rows.limit:
+        if self._keep_going:
             values, failures = self._replace_failed(drawn, given, list(values))
         if drawn.lane is None:
             return ReadResult(values, None, failures)
         if failures:
-            given = avoid_barred_rows(source, drawn, failures)
+            given = avoid_barred_rows(self._source, drawn, failures)
         state = ReaderState(drawn.lane, given.given_row_ids(), given.replaced)
         return ReadResult(values, state, failures)
 
     def _load(self, samples: Samples) -> Sequence[Any]:
         """Return the transformed values. Under `max_bad_rows`, one that fails is a `BadRow`."""
-        if not self._source.bad_rows.limit:
-            return transform_samples(self._source, samples, samples.load(), self._seed)
-        count = len(samples.request.draws)
-        values = attempt_each(lambda some: list(samples.only(some).load()), count)
-        return transform_samples(self._source, samples, values, self._seed, keep_going=True)
+        values: Sequence[Any]
+        if self._keep_going:
+            count = len(samples.request.draws)
+            values = attempt_each(lambda some: list(samples.only(some).load()), count)
+        else:
+            values = samples.load()
+        if not self._transforms:
+            return values
+        return transform_samples(
+            self._source, samples, values, self._seed, keep_going=self._keep_going
+        )
 
     def _replace_failed(
         self, drawn: Samples, given: Samples, values: list[Any]
@@ -93,11 +102,9 @@ def transform_samples(
     With `keep_going`, a value that fails becomes a `BadRow`, and otherwise its error is raised.
     """
     postprocess = source.postprocess
-    if not postprocess.changes_rows:
-        if not postprocess.fields:
-            return values
-        if hasattr(values, "pick_fields") and (columns := values.pick_fields(postprocess.fields)):
-            return columns  # type: ignore[no-any-return]
+    # A stream may hand over whole columns, if no function has to see its rows.
+    if hasattr(values, "pick_fields") and (columns := values.pick_fields(postprocess.fields)):
+        return columns  # type: ignore[no-any-return]
 
     def transform(value: Any, index: int) -> Any:
         try:

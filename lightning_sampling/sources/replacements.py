@@ -27,7 +27,7 @@ HasFailed = Callable[[RowId, int], bool]
 
 def exclusion_keys(shards: Ints, rows: Ints) -> Ints:
     """Return the integers by which `Source.excluded` lists rows. A sized row's is its number."""
-    return ints((shards.clip(0) << ROW_BITS) + rows)
+    return ints((np.maximum(shards, 0) << ROW_BITS) + rows)
 
 
 def avoid_barred_rows(
@@ -55,9 +55,9 @@ def avoid_barred_rows(
                 f"{source.where}: has no row left to replace those that are excluded or bad. Mend "
                 f"them, or exclude fewer.{last_failure}"
             )
-        samples = replace(found, replaced=frozenset(samples.request.draws[lost].tolist()))
-        padded = find_padding(samples)[1]
-    return replace(samples, padded=padded)
+        replaced = frozenset(samples.request.draws[lost].tolist())
+        return replace(found, replaced=replaced, padded=find_padding(found)[1])
+    return replace(samples, padded=padded) if padded else samples
 
 
 def find_bad_rows(
@@ -101,15 +101,17 @@ def _find_padding(
     if has_failed:
         row_ids = zip(shards, rows, strict=True)
         is_barred |= np.fromiter(map(has_failed, row_ids, draws.repeat(counts).tolist()), bool)
-    edges = list(accumulate(counts, initial=0))
-    barred_counts = np.add.reduceat(is_barred, edges[:-1], dtype=np.int64)
-    lost, padded = barred_counts == counts, dict[int, Entries]()
-    for index, (begin, end) in enumerate(pairwise(edges)):
-        if end - begin > 1 and barred_counts[index] and not lost[index]:
-            own = {int(draws[index]): frozenset(is_barred[begin:end].nonzero()[0].tolist())}
+    if len(rows) == len(counts):
+        return is_barred, {}
+    lost, padded = np.zeros(len(counts), bool), dict[int, Entries]()
+    for index, (begin, end) in enumerate(pairwise(accumulate(counts, initial=0))):
+        entries = frozenset(is_barred[begin:end].nonzero()[0].tolist())
+        if len(entries) == end - begin:
+            lost[index] = True
+        elif entries:
+            padded[int(draws[index])] = entries
             # A batch of samples without labels would have a mean loss of NaN. A sample that fails
             # to load is not lost yet, since loading it again will find its bad row.
-            rest = replace(samples.only([index]), padded=own)
+            rest = replace(samples.only([index]), padded=padded)
             lost[index] = not attempt(type(rest).has_label, rest)
-            padded |= own
     return lost, padded

@@ -85,7 +85,8 @@ class _SizedSamples(Samples):
         return self.source.view.row_ids(self.request)
 
     def load(self) -> Sequence[Any]:
-        return self.source.view.load(self.request, self.padded_by_sample(), self.for_collate)
+        padded = self.padded_by_sample() if self.padded else ()
+        return self.source.view.load(self.request, padded, self.for_collate)
 
     def seeds(self) -> Iterator[tuple[int, ...]]:
         epoch, addresses = self.request.epoch, self.request.addresses.tolist()

@@ -151,14 +151,10 @@ class TokenDocuments(TokenFiles):
             rows.append(row)
         return rows
 
-    def in_place(
-        self, indices: Ints, ranges: tuple[Ints, Ints] | None = None
-    ) -> Iterator[MaskedTokens]:
-        """Yield each document as a view of its file, cut to any `ranges` of starts and ends."""
+    def in_place(self, indices: Ints) -> Iterator[MaskedTokens]:
+        """Yield each document's tokens and mask as views of their files."""
         files = self._ends.searchsorted(indices, "right")
         begins, ends = (self._edges.values[indices + files + side] for side in (0, 1))
-        if ranges:
-            begins, ends = begins + ranges[0], begins + ranges[1]
         for file, begin, end in zip(files.tolist(), begins.tolist(), ends.tolist(), strict=True):
             tokens, mask = self._map_file(file)
             yield tokens[begin:end], None if mask is None else mask[begin:end]
