@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pytest
 
-from lightning_sampling import SamplingDataModule
+from lightning_sampling import SamplingDataModule, SamplingError
 
 from support.data import flat, order
 
@@ -237,3 +237,13 @@ def test_eval_batch_size_replaces_max_total_in_evaluation_only(batching):
     by_rank = [evaluated(sized, "id", rank, 2) for rank in range(2)]
     assert [sorted(map(len, of_rank)) for of_rank in by_rank] == [[1, 5, 5]] * 2
     assert sorted(flat(flat(by_rank))) == sorted(flat(evaluated(plain, "id")))
+
+
+def test_max_total_does_not_limit_rows_that_eval_batch_size_batches():
+    splits = {"train": [{"n": 2}] * 8, "validation": [{"n": 50}] * 4}
+    source = {"dataset": splits, "val_split": "validation"}
+    options = {"sources": {"s": source}, "bucketing": {"by": "n", "max_total": 10}}
+    with pytest.raises(SamplingError, match="Of its val samples, 4 .* set eval_batch_size"):
+        SamplingDataModule(**options).setup("fit")
+    loader = SamplingDataModule(**options, eval_batch_size=2).val_dataloader()
+    assert [batch["n"].tolist() for batch in loader] == [[50, 50]] * 2

@@ -73,11 +73,11 @@ class Failures:
                 self.add(failure)
 
     def add_if_bad(
-        self, value: object, row: int, part: int = NO_SHARD, draw: int | None = None
+        self, value: object, row: int, shard: int = NO_SHARD, draw: int | None = None
     ) -> bool:
         """Add a value's failure if it is a `BadRow`, and return whether it is."""
         if isinstance(value, BadRow):
-            self.add(Failure(part, row, str(value.error), draw), value.error)
+            self.add(Failure(shard, row, str(value.error), draw), value.error)
         return isinstance(value, BadRow)
 
     def add(self, failure: Failure, error: SamplingError | None = None) -> None:
@@ -144,4 +144,4 @@ def save_failures(folder: Path, failures: Iterable[Failure], opening: Callable[[
 def saved_failures(folder: Path, opening: Callable[[int], str]) -> list[Failure]:
     """Return the failures that `save_failures` wrote, with the opening words put back."""
     saved = json.loads((folder / _FILE).read_text()) if (folder / _FILE).exists() else []
-    return [Failure(part, row, opening(part) + message) for part, row, message in saved]
+    return [Failure(shard, row, opening(shard) + message) for shard, row, message in saved]

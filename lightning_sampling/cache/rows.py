@@ -59,7 +59,7 @@ class Rows(ABC):
         """Return a column of plain values, if that is cheaper than rows and not in `arrow`."""
         return None
 
-    def check(self, indices: Ints | None) -> None:  # noqa: B027
+    def check_files(self, indices: Ints | None) -> None:  # noqa: B027
         """Raise if the files that hold these rows have changed. None means all rows."""
 
     @property

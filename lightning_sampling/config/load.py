@@ -1,6 +1,5 @@
 """The options under a source's `load`, with one class for each kind of file."""
 
-import codecs
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -33,7 +32,8 @@ def _read_optional_text(options: Options, key: str) -> str | None:
 def _read_encoding(options: Options, key: str) -> str | None:
     encoding = options.text(key)
     try:
-        codecs.lookup(encoding or "utf-8")
+        # This also refuses codecs such as hex, which turn no bytes into text.
+        "a".encode(encoding or "utf-8")
     except LookupError:
         options.fail(key, "is not a known encoding. Use one such as utf-8, cp1252 or shift_jis.")
     return encoding

@@ -155,6 +155,8 @@ def _read_predict_split(options: Options, key: str) -> str | None:
     return _read_split(options, key)
 
 
+_BY_FILE = "A stream also takes [[a.jsonl,3],[b.jsonl,5]] or {a.jsonl: [3,5]}."
+
 ExcludedRow = int | tuple[str, int]
 """A row's number, or a stream's file and the row's number in that file."""
 
@@ -167,13 +169,17 @@ def _read_exclude(options: Options, key: str) -> tuple[ExcludedRow, ...] | str |
     def read_list(given: Any) -> Any:
         rows = given.tolist() if hasattr(given, "tolist") else given
         if not isinstance(rows, list | tuple | set | frozenset | range):
-            options.fail(key, "is not a list of row numbers. Give one, such as [3,5], or a file.")
+            options.fail(
+                key, f"is not a list of row numbers. Give one, such as [3,5], or a file. {_BY_FILE}"
+            )
         return rows
 
     def read_number(row: Any) -> int:
         if isinstance(row, bool) or not isinstance(row, numbers.Integral) or int(row) < 0:
             options.fail(
-                key, f"holds {short_repr(row)}. Give whole numbers from 0, as in origin.rows."
+                key,
+                f"holds {short_repr(row)}. Give whole numbers from 0, as in origin.rows. "
+                f"{_BY_FILE}",
             )
         return int(row)
 

@@ -60,7 +60,7 @@ def reading_identity(files: list[DataFile]) -> str:
 def _identify_local(files: list[DataFile], whole: bool, runner: ShardRunner) -> str:
     cost = _hashing_cost(files)
     if cost > _MOST_AT_FIRST_START and not whole:
-        return _join_stamps(files)
+        return _fingerprint_stamps(files)
     if cost > _MOST_AT_EVERY_START:
         # A cache that cannot be written may still have the entries of these contents.
         with suppress(CacheError):
@@ -74,10 +74,10 @@ def _recall_hash(files: list[DataFile], runner: ShardRunner) -> str:
     Each large file has an entry of its own, so that adding a file reads no other again.
     """
     where = files[0].where
-    if not is_built(where, folder := entry_path(where, "contents", _join_stamps(files))):
+    if not is_built(where, folder := entry_path(where, "contents", _fingerprint_stamps(files))):
         parts = {
             file.path: CacheShard(
-                entry_path(where, _HASH, _join_stamps([file])), partial(_write_hash, file)
+                entry_path(where, _HASH, _fingerprint_stamps([file])), partial(_write_hash, file)
             )
             for file in files
             if _hashing_cost([file]) > _MOST_AT_EVERY_START
@@ -103,5 +103,5 @@ def _hashing_cost(files: list[DataFile]) -> int:
     return sum((file.size or 0) + OPENING_BYTES for file in files)
 
 
-def _join_stamps(files: list[DataFile]) -> str:
+def _fingerprint_stamps(files: list[DataFile]) -> str:
     return fingerprint([file.stamp() for file in files])

@@ -46,6 +46,6 @@ class HeldOutCheck(Callback):
                 "source's name, its rows and its options as they were in training"
             )
             warn(
-                f"{join_names(f'sources.{name}.{role}_split' for name in names)}: the rows carved "
+                f"{join_names(f'sources.{name}.{role}_split' for name in names)}: the rows held "
                 f"out for {trainer.ckpt_path} {problem}, or evaluate a named split."
             )

@@ -37,7 +37,7 @@ def sampler_of(loader: Any) -> StepSampler | None:
 
 
 def training_samplers(trainer: Trainer) -> list[TrainingSampler]:
-    """Return the samplers of those of a Trainer's training loaders that we can follow."""
+    """Return the `TrainingSampler` of each of a Trainer's training loaders that has one."""
     samplers = map(sampler_of, internals.train_loaders(trainer))
     return [sampler for sampler in samplers if isinstance(sampler, TrainingSampler)]
 
@@ -91,6 +91,7 @@ class _ProcessAndFollow:
         self._process = process
 
     def __call__(self, dataloader: Any) -> Any:
+        """Process a loader, and wrap the result so that its batches can be counted."""
         if isinstance(dataloader, _FollowedWrapper):
             return dataloader
         if isinstance(dataloader, _DelayedWrapper):

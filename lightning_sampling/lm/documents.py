@@ -251,7 +251,7 @@ class _ColumnDocuments(Documents):
     def _table_rows(self, numbers: Ints) -> Ints:
         """Return each document's row in the table, and raise if its file has changed."""
         addresses, indices = self._rows.locate(numbers), self._view.indices
-        self._rows.rows.check(addresses)
+        self._rows.rows.check_files(addresses)
         return addresses if indices is None else indices[addresses]
 
 
@@ -279,7 +279,7 @@ class FileDocuments(Documents):
         addresses = self._rows.locate(numbers)
         if isinstance(self._files, TokenRows):
             return map(DocumentView, self.ids_at(addresses))
-        self._files.check(addresses)
+        self._files.check_files(addresses)
         return [
             DocumentView(ids, None if mask is None or mask.all() else ints(mask_to_spans(mask)))
             for ids, mask in self._files.in_place(addresses)
@@ -288,7 +288,7 @@ class FileDocuments(Documents):
     def ids_at(self, addresses: Ints) -> Iterable[NDArray[Any]]:
         """Return a view of the ids at each of these addresses, in files of rows of one length."""
         assert isinstance(self._files, TokenRows)
-        self._files.check(addresses)
+        self._files.check_files(addresses)
         return self._files.in_place(addresses)
 
 

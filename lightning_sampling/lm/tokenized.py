@@ -41,11 +41,12 @@ from lightning_sampling.lm.documents import (
 from lightning_sampling.lm.encoder import Encoder, ListSample
 from lightning_sampling.lm.row_warnings import RowWarning
 from lightning_sampling.lm.sample import LanguageModelSample, train_both_answers
+from lightning_sampling.order.blocks import IndexMap
 from lightning_sampling.order.integers import Ints, ints
 from lightning_sampling.sources.bad_rows import BadRows
 from lightning_sampling.sources.randomness import watch_draws
 from lightning_sampling.sources.row_job import RowJob, Span
-from lightning_sampling.sources.selection import IndexMap, Selection
+from lightning_sampling.sources.selection import Selection
 
 _BATCH_ROWS = 1024
 _NOTE_BITS = {note: 1 << index for index, note in enumerate(RowWarning)}

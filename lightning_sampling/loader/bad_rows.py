@@ -8,6 +8,7 @@ from lightning_sampling.mixture.plans import Plan, TrainingPlan
 from lightning_sampling.sources.reading import look_up_samples
 from lightning_sampling.sources.source import Source
 from lightning_sampling.state.bad_rows import count_bad_rows, open_shared_log
+from lightning_sampling.streams.source import streams_among
 
 BatchFailures = Mapping[int, Sequence[Failure]]
 """The failures that reading a batch met, by source."""
@@ -34,12 +35,16 @@ class BadRowCounter:
             for number, source in sources.items()
             if source.bad_rows.limit or source.bad_rows.log.failed_draws
         }
+        streams = streams_among(sources.values())
+        self._streams = {number for number, source in sources.items() if source.name in streams}
         for number, bad_rows in self._watched.items():
             open_shared_log(sources[number].parent, bad_rows.log)
 
     def __call__(self, task: Task, failures: BatchFailures) -> None:
         for number, of_source in failures.items():
-            count_bad_rows(self._watched[number], of_source, task.epoch if self._trains else None)
+            # The draws at which a row failed serve lookups, which a stream does not have.
+            has_lookups = self._trains and number not in self._streams
+            count_bad_rows(self._watched[number], of_source, task.epoch if has_lookups else None)
         if self._trains and self._watched:
             # Under bucketing a batch's draws do not ascend.
             last_draws = dict(sorted(zip(task.sources.tolist(), task.draws.tolist(), strict=True)))

@@ -70,7 +70,7 @@ class ChunkDispatcher:
         self._sizer.steps_since_change = 0
         if queue.is_closed:
             queue = self._queue = _TaskQueue(turns)
-            self._sampler.chunks = queue.chunks(workers, self._sizer)
+            self._sampler.chunks = queue.take_chunks(workers, self._sizer)
             self._replies = self._start()
         else:
             queue.tasks, queue.rounds = turns, deque()
@@ -128,12 +128,14 @@ class _ChunkSizer:
         steps = min(self._affordable_steps, self.steps_since_change // (8 * workers))
         taken = last = list(islice(tasks, workers * self._sampler.min_steps))
         # A round ends at a source that has not come back yet, whose batches may be of any size.
-        while last and len(taken) < workers * steps and all(map(self._is_measured, last)):
+        while (
+            last and len(taken) < workers * steps and all(map(self._has_measured_sources_of, last))
+        ):
             last = list(islice(tasks, workers))
             taken += last
         return taken
 
-    def _is_measured(self, task: Task | None) -> bool:
+    def _has_measured_sources_of(self, task: Task | None) -> bool:
         return task is None or self._measured_sources.issuperset(task.sources.tolist())
 
 
@@ -149,7 +151,7 @@ class _TaskQueue:
         self.rounds: deque[list[Task | None]] = deque()
         self.unread_chunks = 0
 
-    def chunks(self, workers: int, sizer: _ChunkSizer) -> Iterator[Chunk]:
+    def take_chunks(self, workers: int, sizer: _ChunkSizer) -> Iterator[Chunk]:
         while tasks := sizer.take_round(self.tasks):
             self.rounds.append(tasks)
             self.unread_chunks += workers

@@ -76,10 +76,10 @@ class TableBatchReader:
             first_of_parent.setdefault(source.parent, number)
         views, distinct_keys = {}, set()
         for number in sorted(first_of_parent.values()):
-            view, finish = sources[number].arrow, sources[number].postprocess
-            if view is None or finish.changes_rows or finish.collate_fn:
+            view, postprocess = sources[number].arrow, sources[number].postprocess
+            if view is None or postprocess.changes_rows or postprocess.collate_fn:
                 return None
-            keys, names = _find_keys(view, finish.fields, columns)
+            keys, names = _find_keys(view, postprocess.fields, columns)
             if not keys:
                 return None
             views[number] = replace(view, table=view.table.select(names))

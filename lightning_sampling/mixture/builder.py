@@ -13,6 +13,8 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
 from lightning_sampling.cache.failures import Failure
 from lightning_sampling.cache.rows import Rows
 from lightning_sampling.config.module import Config
@@ -76,7 +78,7 @@ class SourceBuilder:
         self.unused = Counter[str]()
         """How many rows are neither trained on nor evaluated, by reason."""
         self.bad_rows = BadRows(log, "")
-        self._note_warnings = RowWarningLog(source.where)
+        self._warn_of = RowWarningLog(source.where)
         options = dict.fromkeys(chain(*TRANSFORMS.values()))
         given = {key: resolve(getattr(source, key), f"{source.where}.{key}") for key in options}
         own = resolve(source.collate_fn, f"{source.where}.collate_fn")
@@ -177,8 +179,10 @@ class SourceBuilder:
         if not self.source.exclude:
             return ints([])
         rows = excluded_stream_rows(self.source, [shard.name for shard in shards])
-        first_training_row = exclusion_keys(ints([stream.first_shard]), ints([stream.first_row]))
-        self.unused["rows excluded"] = int((rows >= first_training_row).sum())
+        last_shard = stream.first_shard + len(stream.shards) - 1
+        end = (last_shard + 1, 0) if stream.last_row is None else (last_shard, stream.last_row)
+        edges = exclusion_keys(*ints([(stream.first_shard, stream.first_row), end]).T)
+        self.unused["rows excluded"] = int(np.diff(rows.searchsorted(edges))[0])
         return rows
 
     def encoder(self, is_table: bool) -> Encoder:
@@ -264,7 +268,7 @@ class SourceBuilder:
             raise nothing_to_train(self.source.where, stats, lm)
         else:
             warn(f"{self.source.where}.{role}_split: none of its rows has a token to evaluate.")
-        self._note_warnings(stats)
+        self._warn_of(stats)
         return [self._make_source(name, view, role) for name, view in views.items()]
 
     def _make_plain_source(self, name: str, rows: Selection, role: str) -> SizedSource:
@@ -290,8 +294,8 @@ class SourceBuilder:
             stats = encoder(first_row, [0] * len(first_row), keep_going=bool(source.max_bad_rows))[
                 1
             ]
-            self._note_warnings(stats)
-            packer = WindowPacker(encoder, replace(lm, tokenizer=None), self._note_warnings)
+            self._warn_of(stats)
+            packer = WindowPacker(encoder, replace(lm, tokenizer=None), self._warn_of)
             stream = replace(stream, packer=packer)
         rows_to_estimate = 1 if self.config.weigh_by == "samples" else _ROWS_TO_ESTIMATE
         return StreamedSource(

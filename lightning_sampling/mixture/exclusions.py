@@ -53,7 +53,7 @@ def excluded_stream_rows(source: SourceConfig, files: Sequence[str]) -> Ints:
 
     @cache
     def find_shards(name: str) -> list[int]:
-        exact = [shard for shard, file in enumerate(files) if file == name]
+        exact = [at for at, file in enumerate(files) if file in (name, os.path.abspath(name))]
         return exact or [shard for shard, file in enumerate(files) if file.endswith(f"/{name}")]
 
     shards, rows = [], []
@@ -95,7 +95,7 @@ def _read_file(where: str, given: str) -> Iterator[_Entry]:
     if not os.path.isfile(path := os.path.expanduser(given)):
         raise SamplingError(
             f"{where}: {redact_path(given)} is no local file. Name one with a row number on each "
-            "line, or give a list, such as [3,5]."
+            "line, or give a list, such as [3,5], or for a stream [[a.jsonl,3]]."
         )
     file = DataFile.local(where, {}, path)
 

@@ -12,12 +12,15 @@ from lightning_sampling.sources.sized import SizedSource
 _ENOUGH_TO_DIFFER = 20
 
 
-def measure_lengths(source: SizedSource, measurer: LengthMeasurer | None, config: Config) -> None:
-    """Set a source's lengths, and check that each fits a batch. Without a ruler, count tokens."""
+def measure_lengths(
+    source: SizedSource, role: str, measurer: LengthMeasurer | None, config: Config
+) -> None:
+    """Set a source's lengths, and check that each fits a batch. With no measurer, count tokens."""
     assert config.bucketing is not None
     if not source.size:
         return
-    most = float(config.bucketing.max_total or np.inf)
+    has_row_count = role != "train" and config.eval_batch_size is not None
+    most = np.inf if has_row_count else float(config.bucketing.max_total or np.inf)
     lengths = source.view.measure(measurer, source.bad_rows)
     if len(source.excluded):
         key = fingerprint(lengths.key, source.excluded, most)
@@ -25,10 +28,12 @@ def measure_lengths(source: SizedSource, measurer: LengthMeasurer | None, config
     if (longest := lengths.values.max()) > most:
         over = np.flatnonzero(lengths.values > most)
         fix = "lower lm.max_length" if measurer is None else "drop such rows with filter"
+        if role != "train":
+            fix = "set eval_batch_size"
         raise SamplingError(
             f"bucketing.max_total: {most:g} is less than {source.where}, row "
             f"{source.view.first_rows()[lengths.values.argmax()]}, whose length is {longest:g}. "
-            f"Of its samples, {len(over):,} would fit no batch. Raise it, or {fix}."
+            f"Of its {role} samples, {len(over):,} would fit no batch. Raise it, or {fix}."
         )
     if measurer and source.size >= _ENOUGH_TO_DIFFER and lengths.values.min() == longest:
         warn(

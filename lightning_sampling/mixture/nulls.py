@@ -30,11 +30,11 @@ def null_notes(uses: list[UsedSplit]) -> list[str]:
 
 def _columns_with_nulls(partitions: list[SizedSource]) -> Iterator[str]:
     """Yield the numeric columns in which a null reaches the default collation."""
-    view, finish = partitions[0].arrow, partitions[0].postprocess
+    view, postprocess = partitions[0].arrow, partitions[0].postprocess
     # What the user's own functions make of a null is not known.
-    if view is None or finish.transforms or finish.collate_fn:
+    if view is None or postprocess.transforms or postprocess.collate_fn:
         return
-    picked = finish.fields and {str(column) for column in finish.fields.values()}
+    picked = postprocess.fields and {str(column) for column in postprocess.fields.values()}
     for name, column in zip(view.table.column_names, view.table.columns, strict=True):
         if column.null_count and is_number(column.type) and (not picked or name in picked):
             is_null = column.is_null().to_numpy()

@@ -235,7 +235,7 @@ def _trace_labels(use: UsedSplit, role: str, column: Column, names: list[str]) -
     One row is given each class in turn and sent through `map`, `transform` and `fields`. A place
     counts if it holds that class's number every time.
     """
-    finish = use.builder.postprocesses[role]
+    postprocess = use.builder.postprocesses[role]
     # A broken row is reported, with its number, if and when it is really used.
     with fork_generators(0), suppress(Exception):
         rows = use.split.sample_rows(_PROBED_ROWS)
@@ -243,7 +243,7 @@ def _trace_labels(use: UsedSplit, role: str, column: Column, names: list[str]) -
         found = []
         for number in evenly_spaced(len(names), _PROBED_CLASSES).tolist():
             labelled = Renumbering(column, [number] * len(names))(copy_row(row))
-            sample = finish(use.builder.pipeline.map_alone(labelled))
+            sample = postprocess(use.builder.pipeline.map_alone(labelled))
             found.append(find_label_columns(sample, number))
         if len(names) < 2:
             # With one class, any column of zeros would pass.

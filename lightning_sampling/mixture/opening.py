@@ -100,7 +100,7 @@ def open_source(builder: SourceBuilder) -> tuple[dict[str, OpenSource], list[Use
             by_name[partition.name][role] = partition
             if bucketing and not (role == "train" and source.is_off):
                 assert isinstance(partition, SizedSource)
-                measure_lengths(partition, measurer, builder.config)
+                measure_lengths(partition, role, measurer, builder.config)
     partitions = {name: replace(opened, sources=by_role) for name, by_role in by_name.items()}
     return partitions or {source.name: opened}, uses
 

@@ -176,13 +176,13 @@ class SizedSplit(_Split):
 class StreamedSplit(_Split):
     """A split that can only be read from start to end."""
 
-    parts: list[Shard]
+    shards: list[Shard]
     count_rows: Callable[[], int | None]
     """Returns the number of rows that the metadata gives, if any. It may be slow."""
 
     def sample_rows(self, most: int) -> list[Any]:
         """Return a few rows as loaded, from the start of the split."""
-        rows = ShardReader(self.parts[0], 0, 0, Bookmark(), None).take(most)
+        rows = ShardReader(self.shards[0], 0, 0, Bookmark(), None).take(most)
         return [row for row in rows if type(row) is not BadRow]
 
     def divide_among_roles(
@@ -193,7 +193,7 @@ class StreamedSplit(_Split):
         check_reading(source, config, is_stream=True)
         sizes = cast(Mapping[str, int], amounts)
         builder.promote_streamed_columns(self.files or (), self.sample_rows)
-        parts, last_row, total = self._apply_limit(builder)
+        shards, last_row, total = self._apply_limit(builder)
 
         # Setup checks `fields`, the shared columns and the form under `lm` on the first row.
         shares_columns = len(config.sources) > 1 and not config.collate_fn
@@ -210,16 +210,16 @@ class StreamedSplit(_Split):
             builder.unused[f"rows beyond max_{role}_samples"] += len(rows) - len(capped)
             sources[role] = builder.make_sources(capped, role, self.is_table)
 
-        first_part, first_row = head.ends[held - 1] if held else (0, 0)
+        first_shard, first_row = head.ends[held - 1] if held else (0, 0)
         buffer = _DEFAULT_SHUFFLE_BUFFER if source.shuffle_buffer is None else source.shuffle_buffer
         stream = Stream(
             where=source.where,
-            shards=parts[first_part:],
+            shards=shards[first_shard:],
             pipeline=builder.pipeline,
             seed=make_key(config.seed, "stream", source.name) if config.shuffle else None,
             window=max(buffer, 1),
             self_sharding=bool(source.self_sharding),
-            first_shard=first_part,
+            first_shard=first_shard,
             first_row=first_row,
             last_row=last_row,
             is_from_files=source.path is not None,
@@ -229,7 +229,7 @@ class StreamedSplit(_Split):
         training = builder.make_stream_source(
             stream, size, copy_row(head.values[:1]), self.is_table
         )
-        sources["train"] = [training.excluding(builder.read_stream_exclusions(stream, self.parts))]
+        sources["train"] = [training.excluding(builder.read_stream_exclusions(stream, self.shards))]
         if held or source.limit:
             stream.digest()  # Raises if other rows would come first in training.
         if needs_example and not head.values and not source.is_off:
@@ -264,21 +264,23 @@ class StreamedSplit(_Split):
         return files_identity(self.files) if self.files else None
 
     def _apply_limit(self, builder: SourceBuilder) -> tuple[list[Shard], int | None, int | None]:
-        """Return the parts within `limit`, the row at which the last one ends, and the length."""
+        """Return the shards within `limit`, the row at which the last one ends, and the length."""
         source = builder.source
         if source.limit:
-            last, last_row, total = find_end(self.parts, self._identity, source.where, source.limit)
-            return self.parts[: last + 1], last_row, total
+            last, last_row, total = find_end(
+                self.shards, self._identity, source.where, source.limit
+            )
+            return self.shards[: last + 1], last_row, total
         has_share = source.weight is not None and builder.config.epoch_size is not None
         has_count = source.max_samples is not None or has_share or source.is_off
         # Counting may take a request for each file, so it is done only where an epoch needs it.
         if source.num_rows is None and (source.fraction or not has_count):
-            return self.parts, None, self.count_rows()
-        return self.parts, None, source.num_rows
+            return self.shards, None, self.count_rows()
+        return self.shards, None, source.num_rows
 
     def _read_head(self, builder: SourceBuilder, size: int, limit: int | None) -> Head:
         """Return the first `size` rows that `filter` keeps among the first `limit`."""
-        head = read_head(self.parts, self._identity, builder.pipeline, size, limit)
+        head = read_head(self.shards, self._identity, builder.pipeline, size, limit)
         builder.leave_out(head.failures)
         return head
 

@@ -117,7 +117,7 @@ def check_joinable(splits: Mapping[str, Split], where: str) -> None:
         if difference := _describe_difference(split, other):
             raise SamplingError(
                 f"{where}: cannot join {name} and {other_name}, which differ in {difference}. Make "
-                "each a source, or list their files under one name in path."
+                "each a source of its own."
             )
 
 
@@ -147,14 +147,14 @@ def join_streams(splits: Sequence[tuple[str, StreamedSplit]]) -> StreamedSplit:
         return None if None in counts else sum(filter(None, counts))
 
     # Each iterable numbers its shards from 0, and `origin.files` must tell them apart.
-    parts = [
-        replace(part, name=f"{name}, {part.name}") if isinstance(part, IterableShard) else part
+    shards = [
+        replace(shard, name=f"{name}, {shard.name}") if isinstance(shard, IterableShard) else shard
         for name, split in splits
-        for part in split.parts
+        for shard in split.shards
     ]
     has_files = all(stream.files for stream in streams)
     return StreamedSplit(
-        parts,
+        shards,
         count_rows,
         is_table=any(stream.is_table for stream in streams),
         files=[file for stream in streams for file in stream.files or ()] if has_files else None,
@@ -209,13 +209,13 @@ class _JoinedRows(Rows):
     def identity(self) -> str:
         return fingerprint("joined", [rows.identity for rows in self._members])
 
-    def check(self, indices: Ints | None) -> None:
+    def check_files(self, indices: Ints | None) -> None:
         if indices is None:
             for rows in self._members:
-                rows.check(None)
+                rows.check_files(None)
         else:
             for rows, _, local in self._group_by_member(indices):
-                rows.check(local)
+                rows.check_files(local)
 
     def read(self, indices: Ints) -> list[Any]:
         return self._gather(indices, lambda rows, local: rows.read(local))

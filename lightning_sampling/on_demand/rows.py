@@ -25,7 +25,8 @@ class _Process:
         self.pid = os.getpid()
         self.tables: dict[int, pa.Table] = {}
         """The open blocks by number, with the least recently read first."""
-        self.wanted: Sequence[int] = ()
+        self.wanted: dict[int, Sequence[int]] = {}
+        """The blocks that each view of the rows will need next."""
         self.under_way: set[int] = set()
         self.waiters = DaemonExecutor()
 
@@ -38,6 +39,7 @@ class BlockRows(Rows):
     cache: BlockCache
     """The node's block cache. It is set once all sources are open, since they share its limit."""
     most_open = 2
+    """How many blocks a process keeps mapped. A batch may reach from one window into the next."""
     remainder = 0
     """The number of tokens at the ends of files that fill no row."""
 
@@ -93,17 +95,17 @@ class BlockRows(Rows):
     def identifying_values(self, indices: Ints) -> list[Any]:
         return [self._marks[self._place(block)[0]] for block in self.blocks.run_of(indices)]
 
-    def check(self, indices: Ints | None) -> None:
+    def check_files(self, indices: Ints | None) -> None:
         """Fetch the rows' blocks. A failure here is never taken for the fault of a row."""
         if indices is not None:
             self._tables(self.blocks.run_of(indices))
 
-    def prefetch(self, blocks: Sequence[int]) -> None:
-        """Keep these blocks on disk, and begin to fetch those that no process has yet."""
+    def prefetch(self, view: int, blocks: Sequence[int]) -> None:
+        """Keep the blocks that a view needs next on disk, and begin to fetch any that are not."""
         own = self._process
-        if blocks == own.wanted:
+        if blocks == own.wanted.get(view):
             return
-        own.wanted = blocks
+        own.wanted[view] = blocks
         missing = [block for block in blocks if not self.cache.touch(self._key(block))]
         for block in (block for block in missing if block not in own.under_way):
             own.under_way.add(block)
@@ -131,7 +133,7 @@ class BlockRows(Rows):
     def _get_ahead(self, own: _Process, block: int) -> None:
         """Fetch a block ahead. A failure is dropped, since whoever needs the block tries again."""
         try:
-            if block in own.wanted:
+            if any(block in blocks for blocks in list(own.wanted.values())):
                 self._get(block, is_needed=False)
         finally:
             own.under_way.discard(block)

@@ -80,7 +80,7 @@ class LanguageModelBlockView(BlockView):
         spans = spans[np.unique(np.arange(_ESTIMATED_BLOCKS) * len(spans) // _ESTIMATED_BLOCKS)]
         numbers = [np.arange(a, b, -(-(b - a) // _ESTIMATED_ROWS)) for a, b in spans.tolist()]
         addresses = self.locate(np.concatenate(numbers))
-        self.selection.rows.check(addresses)
+        self.selection.rows.check_files(addresses)
 
         def load(some: slice) -> list[Any]:
             return self.load_addresses(addresses[some], for_collate=False)

@@ -12,9 +12,9 @@ import numpy as np
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.on_demand.mapping import BlockMap
 from lightning_sampling.on_demand.rows import BlockRows
-from lightning_sampling.order.blocks import Runs
+from lightning_sampling.order.blocks import IndexMap, Runs
 from lightning_sampling.order.integers import Ints
-from lightning_sampling.sources.selection import IndexMap, Selection
+from lightning_sampling.sources.selection import Selection
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ faster than one request returns."""
 _LEAD = 8
 """Readers look this many draws ahead for each draw so far, so a short run wastes little."""
 _PROBES_PER_BLOCK = 32
+_MOST_MAPPED_BLOCKS = 8192
+"""Linux lets a process hold 65,530 memory maps."""
 
 
 class _Upcoming(NamedTuple):
@@ -49,8 +51,9 @@ class BlockView(RowView):
         self.order = BlockOrder(selection.runs.sizes, window)
         self.known_columns = None if selection.map else selection.rows.columns
         self._upcoming: _Upcoming | None = None
-        # A batch may reach from one window into the next.
-        selection.rows.most_open = max(selection.rows.most_open, window + 2)
+        # The partitions of a source share its rows, and each has a window open.
+        rows = selection.rows
+        rows.most_open = max(min(rows.most_open + window, _MOST_MAPPED_BLOCKS), window + 2)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_upcoming": None}
@@ -82,7 +85,7 @@ class BlockView(RowView):
 
     def load(self, request: Request, padded: Sequence[Entries], for_collate: bool) -> list[Any]:
         if request.arguments:
-            self.selection.rows.prefetch(request.arguments)
+            self.selection.rows.prefetch(id(self), request.arguments)
         return self.load_addresses(request.addresses, for_collate)
 
     def load_addresses(self, addresses: Ints, for_collate: bool) -> list[Any]:

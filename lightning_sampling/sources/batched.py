@@ -47,7 +47,7 @@ def call_batched(
         span = f"row {first}" if len(chosen) == 1 else f"rows {first} to {last}"
         try:
             # A call may edit some cells before it fails, and the next would edit them again.
-            return call([_copy_row(rows[i]) if keep_going else rows[i] for i in chosen])
+            return call([copy_row(dict(rows[i])) if keep_going else rows[i] for i in chosen])
         except _WrongResult as problem:
             raise SamplingError(f"{where}.{option}: for {span}, {problem}") from None
         except Exception as error:
@@ -115,14 +115,6 @@ def map_batch(change: Function, rows: list[Any]) -> list[Any]:
         }
         for index, row in enumerate(rows)
     ]
-
-
-def _copy_row(row: Any) -> Any:
-    try:
-        return copy_row(dict(row))
-    except Exception:
-        # A broken picture cannot be copied, and the function will fail on it too.
-        return row
 
 
 def _to_columns(rows: list[Any]) -> dict[Any, list[Any]]:

@@ -36,7 +36,7 @@ class DatasetRows(Rows):
     def __len__(self) -> int:
         return self._size
 
-    def check(self, indices: Ints | None) -> None:
+    def check_files(self, indices: Ints | None) -> None:
         if self._files:
             self._files.check(indices)
 
@@ -104,10 +104,10 @@ class HuggingFaceRows(DatasetRows):
         is_mapped = any(paths for _, paths in blocks)
         self._files = FileWatcher(where, blocks, is_mapped_for_good=True) if is_mapped else None
 
-    def check(self, indices: Ints | None) -> None:
+    def check_files(self, indices: Ints | None) -> None:
         if self._files and indices is not None and self._indices is not None:
             indices = self._indices[indices]
-        super().check(indices)
+        super().check_files(indices)
 
     @cached_property
     def identity(self) -> str:

@@ -24,6 +24,7 @@ def copy_row(value: Any) -> Any:
         return value[:] if set(map(type, value)) <= _SCALARS else list(map(copy_row, value))
     try:
         return value if type(value) in _SCALARS else copy.deepcopy(value)
-    except (TypeError, RuntimeError):
-        # What cannot be copied, such as an audio decoder, is only read from.
+    except Exception:
+        # An audio decoder cannot be copied, but is only read from. Nor can a broken picture, whose
+        # error is reported with its row when a function meets it.
         return value

@@ -178,14 +178,14 @@ def _encode_arrow_column(
         addresses = addresses if view.indices is None else view.indices[addresses]
     if array is None or pa.types.is_nested(array.type) or not len(addresses):
         return None
-    rows.rows.check(None)
+    rows.rows.check_files(None)
     try:
         plain = array.cast(array.type.value_type) if pa.types.is_dictionary(array.type) else array
-        encoded = pc.dictionary_encode(plain, null_encoding="encode").unify_dictionaries()
+        values = pc.unique(plain)
+        numbers = pc.index_in(plain, values).to_numpy()
     except pa.ArrowNotImplementedError:
         return None
-    numbers = np.concatenate([chunk.indices.to_numpy() for chunk in encoded.chunks])
-    return numbers[addresses], encoded.chunks[0].dictionary.to_pylist()
+    return numbers[addresses], values.to_pylist()
 
 
 def _encode_rows(

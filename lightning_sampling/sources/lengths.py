@@ -121,7 +121,7 @@ class LengthMeasurer:
         view = rows.rows.arrow
         if view is None or self.column not in view.table.column_names:
             return None
-        rows.rows.check(None)
+        rows.rows.check_files(None)
         column = view.table[self.column]
         if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
             column = pc.utf8_length(column)

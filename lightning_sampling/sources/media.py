@@ -96,8 +96,8 @@ class ReferringRows(Rows):
     def arrow(self) -> ArrowView | None:
         return self._changed.arrow
 
-    def check(self, indices: Ints | None) -> None:
-        self._loaded.check(None if indices is None else self._addresses(indices))
+    def check_files(self, indices: Ints | None) -> None:
+        self._loaded.check_files(None if indices is None else self._addresses(indices))
 
     def read(self, indices: Ints) -> list[Any]:
         return self._follow_references(self._changed.read(indices), indices)

@@ -22,13 +22,12 @@ from lightning_sampling.cache.failures import attempt_each
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.cache.rows import Rows
 from lightning_sampling.errors import SamplingError, describe_cause, join_names, safe_cause
+from lightning_sampling.order.blocks import IndexMap
 from lightning_sampling.order.integers import Ints, ints
 from lightning_sampling.order.subset import Subset
 from lightning_sampling.sources.faults import is_fault_of_row
 
 _CHUNK_ROWS = 1 << 16
-
-IndexMap = Callable[[Ints], Ints]
 
 
 @dataclass(frozen=True)
@@ -197,7 +196,7 @@ class Selection:
 
     def read(self, addresses: Ints, *, is_uniform: bool = False) -> list[Any]:
         """Return the rows at some addresses, or raise an error that names the row at fault."""
-        self.rows.check(addresses)
+        self.rows.check_files(addresses)
         try:
             return self.rows.read_uniform(addresses) if is_uniform else self.rows.read(addresses)
         except Exception as error:

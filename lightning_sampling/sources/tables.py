@@ -60,7 +60,7 @@ class TableRows(Rows):
     def __len__(self) -> int:
         return self._size
 
-    def check(self, indices: Ints | None) -> None:
+    def check_files(self, indices: Ints | None) -> None:
         if self._files:
             self._files.check(indices)
 

@@ -76,7 +76,7 @@ class RowView:
         return self.selection.origin_rows(self.selection.addresses())
 
     def measure(self, measurer: LengthMeasurer | None, bad_rows: BadRows) -> Lengths:
-        """Return the length of each sample: by the ruler, or without one in tokens."""
+        """Return the length of each sample: by the measurer, or without one in tokens."""
         assert measurer is not None
         return measurer.lengths(self.selection, bad_rows)
 

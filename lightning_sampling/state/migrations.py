@@ -270,9 +270,9 @@ def _has_new_tokens(source: SizedSource, encoder: Encoder, saved_entry: Mapping[
 
 
 def _is_newly_masked(encoder: Encoder, row: Any) -> bool:
-    """Return whether a chat is left out for a mark that the first release ignored.
+    """Return whether a chat has no trained answer now, but had one in the first release.
 
-    That release knew only a turn's `weight`.
+    That release read only a turn's `weight`, and no other key that masks a turn.
     """
     for document in _read_documents(encoder, row):
         if isinstance(document, Conversation):

@@ -1,21 +1,25 @@
 """A stream as a source. A sample's address is its offset in a lane."""
 
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import chain, count, islice
+from functools import cache, cached_property
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
+from lightning_sampling.cache.failures import BadRow, attempt
 from lightning_sampling.errors import SamplingError, escape_controls
 from lightning_sampling.order.integers import Ints, make_key
 from lightning_sampling.order.layout import Readers
+from lightning_sampling.order.permutation import permute
 from lightning_sampling.sources.bad_rows import BadRows
 from lightning_sampling.sources.in_memory import copy_row
 from lightning_sampling.sources.postprocess import Postprocess
+from lightning_sampling.sources.replacements import avoid_barred_rows
 from lightning_sampling.sources.source import (
     Accepts,
     Flags,
@@ -33,6 +37,8 @@ from lightning_sampling.streams.stream import Items, Stream, take_from
 log = logging.getLogger(__name__)
 
 _FROM_THE_START = LaneArguments(0, 1, LaneState(), 0)
+_SPARE_SAMPLES = 1024
+"""A window that has no replacement takes one from among this many of the stream's first samples."""
 
 
 class StreamedSource(Source):
@@ -88,7 +94,11 @@ class StreamedSource(Source):
 
     def reader(self, *, for_collate: bool = False) -> Callable[[Request], Samples]:
         open_lanes: dict[int, tuple[int, LaneReader]] = {}
-        as_columns = for_collate and not (self.bad_rows.limit or len(self.excluded))
+        may_replace = bool(self.bad_rows.limit or len(self.excluded))
+        as_columns = for_collate and not may_replace
+        # A function may edit a row in place, and a replacement must be the row as it was read.
+        copies_rows = may_replace and (not for_collate or self.stream.pipeline.map is not None)
+        first_samples = cache(lambda: list(islice(_first_pass(self.stream), _SPARE_SAMPLES)))
 
         def read(request: Request) -> Samples:
             wanted, offsets = request.arguments or _FROM_THE_START, request.addresses.tolist()
@@ -105,6 +115,8 @@ class StreamedSource(Source):
                 stream=self.stream,
                 items=Items.join([items for items, _ in runs]),
                 windows=list(chain.from_iterable([window] * len(items) for items, window in runs)),
+                copies_rows=copies_rows,
+                first_samples=first_samples,
             )
 
         return read
@@ -112,12 +124,13 @@ class StreamedSource(Source):
     def peek(self, count: int) -> Iterator[tuple[Any, int]]:
         if not self._first_row:
             return
-        yield self._first_row[0], 0
-        for items, _ in islice(_first_pass(self.stream), count):
-            if self.stream.packer:
-                yield items.values[0], items.rows[0][0]
-            else:
-                yield self.stream.map_items(items)[0], items.rows[0]
+        if not len(self.excluded):
+            yield self._first_row[0], 0
+        read = self.reader()
+        for offset in np.arange(count).reshape(-1, 1):
+            sample = avoid_barred_rows(self, read(Request(offset, offset)))
+            values = attempt(type(sample).load, sample)
+            yield values if isinstance(values, BadRow) else values[0], sample.row_ids().rows[0]
 
     def signature(self, loaded_rows: int | None) -> dict[str, Any]:
         stream = self.stream
@@ -188,6 +201,8 @@ class _StreamSamples(Samples):
     items: Items
     windows: list[FilledWindow]
     """The window in which each sample lies."""
+    copies_rows: bool
+    first_samples: Callable[[], list[tuple[Items, FilledWindow]]]
 
     def row_ids(self) -> RowIds:
         shards, rows, counts = self.items.shards, self.items.rows, [1] * len(self.items)
@@ -199,10 +214,12 @@ class _StreamSamples(Samples):
         return RowIds(list(shards), list(rows), counts)
 
     def load(self) -> Sequence[Any]:
-        packer = self.stream.packer
+        items, packer = self.items, self.stream.packer
+        if self.copies_rows:
+            items = replace(items, values=list(map(copy_row, items.values)))
         if packer is None:
-            return self.stream.map_items(self.items)
-        values = list(self.items.values)
+            return self.stream.map_items(items)
+        values = list(items.values)
         for index, entries in enumerate(self.padded_by_sample()):
             if entries:
                 values[index] = packer.with_padding(values[index], entries)
@@ -231,27 +248,39 @@ class _StreamSamples(Samples):
             found = next((each for each in chosen[index]._candidates() if accepts(each)[0]), None)
             if found is None:
                 return None
-            # A transform may edit the value, and the row's own turn may be still to come.
-            items = replace(found.items, values=[copy_row(found.items.values[0])])
-            chosen[index] = replace(found, items=items)
+            chosen[index] = found
         items = Items.join([sample.items for sample in chosen])
         return replace(self, items=items, windows=[sample.windows[0] for sample in chosen])
 
     def _candidates(self) -> Iterator["_StreamSamples"]:
-        """Yield the other samples of one sample's window, and then the stream's first pass."""
+        """Yield the samples of one sample's window, then the stream's first ones, then the rest."""
         (window,), (shard, row) = self.windows, self.row_ids().by_sample()[0][0]
         key = make_key("stand-in", window.pass_index, shard - self.stream.first_shard, row)
-        for step in range(size := len(window.samples)):
-            yield replace(self, items=window.samples.only([(key + step) % size]))
+        for index in _search_order(len(window.samples), key):
+            yield replace(self, items=window.samples.only([index]))
         # A window may be as small as the one row that is lost.
-        for items, other_window in _first_pass(self.stream):
-            yield replace(self, items=items, windows=[other_window])
+        first = self.first_samples()
+        shuffled = (first[index] for index in _search_order(len(first), key))
+        for items, other in chain(shuffled, islice(_first_pass(self.stream), len(first), None)):
+            yield replace(self, items=items, windows=[other])
+
+
+def _search_order(size: int, key: int) -> Iterator[int]:
+    """Yield the indices below `size` in an order of the key's own.
+
+    Saved runs depend on the first index. If the others followed in turn, the row after a run of
+    excluded ones would replace them all.
+    """
+    if size:
+        yield key % size
+    for begin in range(0, size, 16):
+        yield from permute(np.arange(begin, min(begin + 16, size)), size, key).tolist()
 
 
 def _first_pass(stream: Stream) -> Iterator[tuple[Items, FilledWindow]]:
     """Yield the samples of a stream's first pass, one at a time."""
     lane = LaneReader(stream, *_FROM_THE_START[:3])
-    for offset in count():
+    for offset in itertools.count():
         ((items, window),) = lane.take([offset])
         if window.pass_index:
             return

@@ -107,3 +107,13 @@ def test_a_resume_is_exact():
 def test_what_needs_more_than_a_column_is_refused(source, options, message):
     with pytest.raises(SamplingError, match=message):
         module(module_options=options, **source).setup("fit")
+
+
+@pytest.mark.parametrize("on_demand", [False, True])
+def test_a_null_key_is_named_unless_its_row_is_not_used(on_demand):
+    table = pa.table({"id": range(6), "z": [1, 2, 1, 2, None, 1]})
+    pq.write_table(table, "z.parquet", row_group_size=2)
+    with pytest.raises(SamplingError, match="partition_by: .*'z'.*row 4|row 4.*'z'"):
+        module(on_demand, "z.parquet", partition_by="z").setup("fit")
+    data = module(on_demand, "z.parquet", partition_by="z", split="train[:4]")
+    assert sorted(order(data)) == [("s/1", 0), ("s/1", 2), ("s/2", 1), ("s/2", 3)]

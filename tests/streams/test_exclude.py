@@ -1,12 +1,13 @@
 """`exclude` on a stream names rows by file and row, and moves no other sample."""
 
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from lightning_sampling import SamplingDataModule, SamplingError
 
-from support.data import Numbers, flat, write_shards
+from support.data import Numbers, flat, write_jsonl, write_shards
 from support.training import check_every_resume
 
 SIZES = [30, 20, 25]
@@ -110,3 +111,51 @@ def test_to_exclude_every_row_is_an_error():
     write_shards("set", [3])
     with pytest.raises(SamplingError, match="no row left to replace"):
         trained(module([0, 1, 2]))
+
+
+@pytest.mark.parametrize(
+    "buffer, options",
+    [(0, {}), (16, {}), (None, {"shuffle": False})],
+    ids=["none", "16", "in order"],
+)
+def test_no_one_row_replaces_a_whole_run(buffer, options):
+    write_shards("set", [100, 100, 100])
+    source = {"max_samples": 300, "shuffle_buffer": buffer}
+    given = trained(module({"001.jsonl": range(100)}, source, **options))
+    assert max(Counter(number for number, *_ in given).values()) <= 8
+
+
+def append_mark(row):
+    row["marks"].append(1)
+    return {"id": len(row["marks"])}
+
+
+@pytest.mark.parametrize("option", ["map", "transform"])
+def test_a_replacement_is_not_a_row_that_a_function_has_edited(option):
+    write_jsonl("rows.jsonl", [{"id": 0, "marks": []}] * 72)
+    source = {"path": "rows.jsonl", option: append_mark, "fields": {"id": "id"}}
+    assert {number for number, *_ in trained(module(range(0, 72, 2), source))} == {1}
+
+
+def test_an_excluded_first_row_never_reaches_transform():
+    write_shards("set", SIZES)
+    source = {"transform": lambda row: {"id": row["id"] + 0 // row["id"]}, "fields": {"id": "id"}}
+    assert len(trained(module([["./set/000.jsonl", 0]], source))) == 72
+
+
+def test_the_state_does_not_grow_with_each_pass_over_bad_rows():
+    write_shards("set", [24])
+    source = {"transform": lambda row: {"id": 1 // (row["id"] % 4)}, "max_bad_rows": 6}
+    data = module(None, {**source, "max_samples": 24})
+    loader, saved = data.train_dataloader(), []
+    for _ in range(3):
+        list(loader)
+        saved.append(data.state_dict()["bad_rows"][0][2])
+    assert len(saved[0]) == 6 and saved[0] == saved[2]
+
+
+def test_the_preview_counts_only_the_excluded_training_rows():
+    write_shards("set", SIZES)
+    rows = [["000.jsonl", 0], ["000.jsonl", 9], ["001.jsonl", 9], ["001.jsonl", 10]]
+    data = module(rows, {"val_split": 2, "limit": 40, "max_samples": 12})
+    assert data.preview().to_dict()["sources"]["s"]["unused"] == {"rows excluded": 2}

@@ -64,7 +64,7 @@ class TokenFiles(Rows):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def check(self, indices: Ints | None) -> None:
+    def check_files(self, indices: Ints | None) -> None:
         self._files.check(indices)
 
     def check_ids(self, vocabulary: int | None) -> None:

@@ -72,7 +72,7 @@ class MessageFormat:
                 continue
             function = {**function, "name": mark(None, "schema", function["name"])}
             is_nested = "function" in tool
-            if _choose(is_nested, self._schema_shapes):
+            if _choose_form(is_nested, self._schema_shapes):
                 spelled.append(
                     {**(tool if is_nested else {"type": "function"}), "function": function}
                 )
@@ -128,9 +128,9 @@ class MessageFormat:
     def _choose_spelling(self, call: Call) -> tuple[bool, bool]:
         """Return whether to nest a call under `function`, and whether its arguments are text."""
         shapes = [is_nested for is_nested, _ in self._call_spellings]
-        is_nested = _choose(call.envelope is not None, shapes)
+        is_nested = _choose_form(call.envelope is not None, shapes)
         forms = [as_text for shape, as_text in self._call_spellings if shape == is_nested]
-        as_text = _choose(isinstance(call.function.get(call.arguments_key), str), forms)
+        as_text = _choose_form(isinstance(call.function.get(call.arguments_key), str), forms)
         if not as_text and not isinstance(call.arguments, Mapping):
             raise SamplingError(
                 f"the arguments of the call to {call.name} are {short_repr(call.arguments)}, and "
@@ -259,8 +259,8 @@ def schema_texts(chat: Conversation) -> list[str]:
     return list(map(str, texts))
 
 
-def _choose(given: bool, accepted: Sequence[bool]) -> bool:
-    """Return the row's own spelling, unless the template accepts only the other."""
+def _choose_form(given: bool, accepted: Sequence[bool]) -> bool:
+    """Return the row's form of a call or schema, unless the template accepts only the other."""
     return given if given in accepted or not accepted else accepted[0]
 
 
