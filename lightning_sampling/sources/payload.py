@@ -46,7 +46,7 @@ def label_option(option: str, given: Any) -> str:
     """Return a label for an option's value, without its repr, which may be huge or hold a secret.
 
     >>> label_option("sources.web.map", partial(label_option))
-    'sources.web.map: title'
+    'sources.web.map: label_option'
     """
     while is_target(given) or isinstance(given, partial):
         given = given.func if isinstance(given, partial) else given["_target_"]

@@ -318,9 +318,9 @@ VALUES = [
 """
 SHOW = """
 import ordinary
-from lightning_sampling.cache.fingerprint import examine
+from lightning_sampling.cache.fingerprint import fingerprint_user_code
 for value in ordinary.VALUES:
-    print(type(value), *examine(value))
+    print(type(value), *fingerprint_user_code(value))
 """
 
 

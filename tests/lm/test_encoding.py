@@ -62,7 +62,7 @@ def random_chat(rng):
 
 
 def outcomes(encode, rows):
-    samples, notes = encode.encode_with_warnings(rows, range(len(rows)), goes_on=True)
+    samples, notes = encode.encode_with_warnings(rows, range(len(rows)), keep_going=True)
     return [str(getattr(sample, "error", sample)) for sample in samples], notes
 
 
@@ -161,7 +161,7 @@ def test_a_bare_row_is_cached_as_its_sample_is():
     rows = [chat(user(), assistant(train=False)), chat(user(), assistant(), user(), assistant())]
     rows += [{"text": text} for text in TEXTS]
     rows += [{"prompt": rng.choice(TEXTS), "completion": rng.choice(TEXTS)} for _ in range(50)]
-    bare, _ = encode.encode_with_warnings(rows, range(len(rows)), goes_on=False)
+    bare, _ = encode.encode_with_warnings(rows, range(len(rows)), keep_going=False)
     samples, _ = encode(rows, range(len(rows)))
     assert set(map(type, bare)) == {ListSample}
     for column in (tokenized._ids, tokenized._layout):
@@ -173,7 +173,7 @@ def test_a_bare_row_is_cached_as_its_sample_is():
 def test_the_collector_is_left_as_it_was(is_enabled):
     (gc.enable if is_enabled else gc.disable)()
     try:
-        encoder()([{"text": "a"}, {"no": "form"}], [0, 1], goes_on=True)
+        encoder()([{"text": "a"}, {"no": "form"}], [0, 1], keep_going=True)
         assert gc.isenabled() == is_enabled
     finally:
         gc.enable()

@@ -127,8 +127,8 @@ def test_a_file_is_read_as_people_save_it(encoding):
         ({"exclude": range(8), "val_split": 2}, "names all 6 training rows"),
         ({"exclude": [1], "split": None}, "conflicts with split: null"),
         (
-            {"exclude": [1], "dataset": None, "path": "far.txt", "streaming": True},
-            r"exclude: \[1\] needs random access",
+            {"exclude": [1], "dataset": {1, 2}, "self_sharding": True},
+            r"exclude: \[1\] needs the whole stream",
         ),
         ({"max_bad_rows": -1}, "max_bad_rows: -1 is too small"),
     ],

@@ -67,7 +67,7 @@ def behind(state):
 @pytest.mark.parametrize("uncounted", [1, 40, 10**6])
 @pytest.mark.parametrize("batching", ["mixed", "per_source"])
 def test_every_rank_knows_the_serials_of_all_lanes(batching, uncounted, monkeypatch):
-    monkeypatch.setattr(samplers, "_MOST_UNCOUNTED", uncounted)
+    monkeypatch.setattr(samplers, "_MAX_UNCOUNTED_SAMPLES", uncounted)
     write_shards("set", SIZES)
     results = [simulated(rank, 3, steps=17, batching=batching) for rank in range(3)]
     given = [sum(row < 1000 for row in flat(steps)) for steps, _ in results]

@@ -93,6 +93,10 @@ def test_with_many_files_each_has_one_reader(files, workers, server):
     def make():
         return streaming(urls, {"max_samples": 200}, num_workers=workers)
 
+    # The first setup reads a sample for the columns' types, and caches those.
+    make().setup("fit")
+    assert max(Counter(server.requests).values()) == 1
+    server.requests.clear()
     rows = flat(steps_of(make, 2))
     assert len(set(rows)) == 200
     # Nine workers are too many for 32 files, so each rank's workers share its files.
@@ -251,6 +255,7 @@ def test_a_resume_is_exact_at_every_step(sizes, module, options):
 def test_a_resume_reads_again_only_the_open_files_and_saves_no_rows(server):
     urls = [f"{server.url}/{path}" for path in write_shards("set", MANY, ".jsonl.gz")]
     loader = streaming(urls, {"max_samples": 400}).train_dataloader()
+    server.requests.clear()  # Setup has read a sample for the columns' types.
     before = ids(islice(loader, 100))
     state, opened = loader.state_dict(), set(server.requests)
     server.requests.clear()
