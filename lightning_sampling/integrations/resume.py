@@ -38,7 +38,7 @@ from lightning_sampling.state.run_state import StepRate, TrainerRun
 from lightning_sampling.state.signature import list_differences
 from lightning_sampling.state.steering import Steering
 from lightning_sampling.state.timeline import Pace
-from lightning_sampling.streams.source import StreamedSource
+from lightning_sampling.streams.source import streams_among
 
 
 class ExactResume(Callback):
@@ -444,6 +444,6 @@ def _is_loader_cycled(trainer: Trainer) -> bool:
 
 def _make_signature(data: Data) -> dict[str, Any]:
     """Describe a mixture, with the first rows that each stream's filter leaves out."""
-    streams = (s.name for s in data.plan.sources.values() if isinstance(s, StreamedSource))
+    streams = streams_among(data.plan.sources.values())
     left_out = {name: data.codec.probe(name).left_out for name in streams}
     return {**data.codec.signature, "left out": left_out}

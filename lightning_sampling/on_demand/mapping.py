@@ -11,8 +11,7 @@ from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.errors import SamplingError, describe_cause, safe_cause
 from lightning_sampling.on_demand.rows import BlockRows
 from lightning_sampling.order.integers import Ints, make_key
-from lightning_sampling.sources.pipeline import BATCH_ROWS, Mapped, RowPipeline
-from lightning_sampling.sources.randomness import fork_generators
+from lightning_sampling.sources.pipeline import BATCH_ROWS, RowPipeline
 from lightning_sampling.sources.selection import Selection
 
 
@@ -61,12 +60,9 @@ class BlockMap:
     def _map_batch(self, batch: int) -> pa.Table:
         rows, pipeline, begin = self._rows, self.pipeline, batch * BATCH_ROWS
         addresses = rows.locate(np.arange(begin, min(begin + BATCH_ROWS, len(rows))))
-        with fork_generators(key := make_key("preprocess", rows.where, int(addresses[0]))):
-            loaded = (rows.read_tolerantly if pipeline.max_bad_rows else rows.read)(addresses)
-            results = pipeline.generators.call(
-                key, lambda: list(pipeline.run(loaded, addresses.tolist()))
-            )
-        values = (result.value if isinstance(result, Mapped) else result for result in results)
+        loaded = (rows.read_tolerantly if pipeline.max_bad_rows else rows.read)(addresses)
+        key = make_key("preprocess", rows.where, int(addresses[0]))
+        _, values = pipeline.run_batch(loaded, addresses.tolist(), key)
         try:
             return pa.table({"row": pa.array(map(pickle.dumps, values), pa.large_binary())})
         except (pickle.PicklingError, TypeError, AttributeError) as error:

@@ -103,7 +103,16 @@ class RowPipeline:
         for begin in range(0, len(rows), step):
             some, their_names = rows[begin : begin + step], names[begin : begin + step]
             verdicts = self.filter_rows(some, their_names)
-            yield from self.map_kept_rows(verdicts, some, their_names, may_refer)
+            yield from self._map_kept_rows(verdicts, some, their_names, may_refer)
+
+    def run_batch(
+        self, rows: Sequence[Any], names: Sequence[object], key: int
+    ) -> tuple[list[bool | BadRow], list[Any]]:
+        """Run batched functions with all generators seeded. Return each row's verdict and value."""
+        with fork_generators(key):
+            verdicts = self.filter_rows(rows, names)
+            results = self.generators.call(key, self._map_kept_rows, verdicts, rows, names)
+        return verdicts, [each.value if isinstance(each, Mapped) else each for each in results]
 
     def filter_rows(self, rows: Sequence[Any], names: Sequence[object]) -> list[bool | BadRow]:
         """Return whether the filter keeps each row."""
@@ -111,7 +120,7 @@ class RowPipeline:
             return self._call_batched("filter", lambda some: filter_batch(keep, some), rows, names)
         return [attempt(self._keeps, row, name) for row, name in zip(rows, names, strict=True)]
 
-    def map_kept_rows(
+    def _map_kept_rows(
         self,
         verdicts: Sequence[bool | BadRow],
         rows: Sequence[Any],

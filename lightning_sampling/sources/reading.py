@@ -1,6 +1,7 @@
 """Read a request from any source: replace barred rows, load the samples, and transform them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,15 +107,13 @@ def transform_samples(
     if hasattr(values, "pick_fields") and (columns := values.pick_fields(postprocess.fields)):
         return columns  # type: ignore[no-any-return]
 
-    def transform(value: Any, index: int) -> Any:
-        try:
-            return postprocess(value)
-        except Exception as error:
-            rows = source.name_rows(samples.only([index]).given_row_ids().by_sample()[0])
-            raise _transform_error(source, rows, error) from safe_cause(error)
-
     def transform_one(index: int, value: Any) -> Any:
-        return attempt(transform, value, index) if keep_going else transform(value, index)
+        def name_rows() -> str:
+            return source.name_rows(samples.only([index]).given_row_ids().by_sample()[0])
+
+        if keep_going:
+            return attempt(_transform, value, source, name_rows)
+        return _transform(value, source, name_rows)
 
     keys = None
     if postprocess.transforms:
@@ -148,14 +147,8 @@ def example_of(source: Source) -> list[Any]:
         if picked <= set(source.known_columns):
             return [dict.fromkeys(fields or source.known_columns)]
 
-    def transform(value: Any, row: int) -> Any:
-        try:
-            return postprocess(value)
-        except Exception as error:
-            raise _transform_error(source, row, error) from safe_cause(error)
-
     for value, row in source.peek(min(limit + 1, _MOST_EXAMPLES)):
-        result = attempt(transform, value, row)
+        result = attempt(_transform, value, source, partial(str, row))
         if not isinstance(result, BadRow):
             return [result]
         if not limit:
@@ -163,7 +156,9 @@ def example_of(source: Source) -> list[Any]:
     return []
 
 
-def _transform_error(source: Source, rows: int | str, error: Exception) -> Exception:
-    return row_error(
-        source.where, rows, " or ".join(source.postprocess.transforms or ["fields"]), error
-    )
+def _transform(value: Any, source: Source, name_rows: Callable[[], str]) -> Any:
+    try:
+        return source.postprocess(value)
+    except Exception as error:
+        doing = " or ".join(source.postprocess.transforms or ["fields"])
+        raise row_error(source.where, name_rows(), doing, error) from safe_cause(error)

@@ -15,7 +15,7 @@ from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.order.integers import make_key
-from lightning_sampling.sources.pipeline import BATCH_ROWS, Mapped, RowPipeline
+from lightning_sampling.sources.pipeline import BATCH_ROWS, RowPipeline
 from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.streams.shards import Shard, ShardReader
 
@@ -101,11 +101,7 @@ class _BatchedReader(ShardReader):
         key = make_key("batch", pipeline.where, self._number, self._first)
         if not (self._number or self._first):
             self._check_filter(rows, names, key)
-        with fork_generators(key):
-            verdicts = pipeline.filter_rows(rows, names)
-            results = pipeline.generators.call(key, pipeline.map_kept_rows, verdicts, rows, names)
-        values = (result.value if isinstance(result, Mapped) else result for result in results)
-        return list(map(_Processed, verdicts, values))
+        return list(map(_Processed, *pipeline.run_batch(rows, names, key)))
 
     def _check_filter(self, rows: list[Any], names: list[str], key: int) -> None:
         """Refuse a filter with a memory, which would lose the rows that a resume reads again."""
