@@ -96,6 +96,8 @@ class BlockCache:
             yield
 
     def _store(self, key: str, table: pa.Table) -> None:
+        """Write a block under a draft's name, and rename it once it is whole."""
+
         def write(sink: pa.NativeFile) -> None:
             with pa.ipc.new_file(sink, table.schema) as writer:
                 writer.write_table(table)

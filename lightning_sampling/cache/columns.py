@@ -127,6 +127,7 @@ def _union_of_keys(mappings: list[Any]) -> list[str]:
 
 
 def _judge_fit(values: list[Any], in_list: bool = False, depth: int = 0) -> _Fit:
+    """Return whether an Arrow column can hold these values exactly, promoted, or not at all."""
     kinds = set(map(type, values)) - {type(None)}
     if depth > _MOST_DEPTH:
         return _Fit.NONE

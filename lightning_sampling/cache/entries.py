@@ -101,6 +101,7 @@ def explain_os_errors(where: str, cache: Path) -> Iterator[None]:
 
 
 def _build_atomically(where: str, folder: Path, build: Callable[[Path], object]) -> None:
+    """Build an entry in a draft folder and rename it, so that it is whole or absent."""
     # Locks may not reach across the nodes of a shared disk. So each node has its own draft, and
     # another node may put the entry in place, or take a damaged one away, at any time.
     draft = folder.with_suffix(f".{platform.node()}.draft")

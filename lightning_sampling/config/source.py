@@ -162,6 +162,7 @@ ExcludedRow = int | tuple[str, int]
 
 
 def _read_exclude(options: Options, key: str) -> tuple[ExcludedRow, ...] | str | None:
+    """Return the excluded rows, or the path of the file that lists them."""
     value = options.get(key)
     if isinstance(value, str | os.PathLike) and value != "":
         return str(os.fspath(value))
@@ -198,6 +199,7 @@ def _read_exclude(options: Options, key: str) -> tuple[ExcludedRow, ...] | str |
 
 
 def _read_partition_weights(options: Options, key: str) -> PartitionWeights:
+    """Return the rule by which a source's samples are shared among its partitions."""
     value = options.get(key)
     if value == "size":
         return PartitionWeights()

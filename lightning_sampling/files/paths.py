@@ -148,6 +148,7 @@ def drop_duplicate_files(found: list[FoundFile], unread: list[str]) -> list[Data
 
 
 def _expand_braces(source: SourceConfig, path: str) -> list[str]:
+    """Return the paths that a shell would make of one, unless it exists as written."""
     if not re.search(r"\{.*(,|\.\.).*\}", path):
         return [path]
     with suppress(SamplingError):

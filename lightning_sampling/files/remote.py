@@ -150,6 +150,7 @@ class FsspecFile(RemoteFile):
     _file: Any = None
 
     def _fetch(self, wanted: int) -> bytes:
+        """Read the next bytes, and raise if the file has changed since setup."""
         is_new = self._file is None
         try:
             if is_new:

@@ -76,6 +76,7 @@ class AccelerateAdapter:
             accelerator.gradient_state._remove_dataloader(loader)
 
     def _check_options(self, loader: SamplingLoader) -> None:
+        """Raise if the Accelerator's options would divide or count the batches in another way."""
         accelerator, sampler = self._accelerator, loader.step_sampler
         parallelism = getattr(accelerator, "parallelism_config", None)
         ranks = parallelism.data_parallel_size if parallelism else accelerator.num_processes

@@ -387,6 +387,7 @@ class SamplingDataModule(LightningDataModule):
     def _make_evaluation_loaders(
         self, purpose: str, rank: int | None, world_size: int | None
     ) -> Any:
+        """Return a role's loaders, or raise if a Trainer asks for a role that has no rows."""
         rank, world_size = self._find_rank(rank, world_size)
         size = check_whole_number(
             "eval_batch_size", self.eval_batch_size or self.batch_size, least=1

@@ -34,6 +34,7 @@ class HeldOutCheck(Callback):
         self._check(trainer, "test")
 
     def _check(self, trainer: Trainer, role: str) -> None:
+        """Warn if the rows that a role holds out may be some that the checkpoint trained on."""
         is_ours = datamodule_of(trainer) is self._module
         if not (is_ours and trainer.ckpt_path and trainer.is_global_zero):
             return

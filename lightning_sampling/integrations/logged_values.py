@@ -65,6 +65,7 @@ class LoggedValues:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _log(self, fx: str, name: str, value: Any, **options: Any) -> None:
+        """Log a value with its batch's true size as its weight, which for a filler is 0."""
         batch = self.batch
         if batch and batch.is_filler and isinstance(value, Tensor):
             # A filler logs a neutral value, since the other ranks may be waiting to reduce it.

@@ -121,6 +121,7 @@ def _from_python_numbers(array: NDArray[Any], in_lists: bool) -> torch.Tensor:
 
 
 def _collate_values(values: list[Any], path: str) -> Any:
+    """Return what a batch holds for a list with one value for each row."""
     types = set(map(type, values))
     if types <= _PYTHON_NUMBERS:
         if float not in types and not -(2**63) <= min(values) <= max(values) < 2**63:
@@ -186,6 +187,7 @@ def _in_class_of(row: Any, batch: dict[Any, Any]) -> Any:
 
 
 def _stack(tensors: list[torch.Tensor], path: str) -> Any:
+    """Stack tensors, or raise an error that names the column if their shapes differ."""
     try:
         # In a worker, PyTorch's collate stacks straight into shared memory, which saves a large
         # batch one copy. It cannot promote dtypes.

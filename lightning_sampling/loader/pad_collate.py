@@ -81,6 +81,7 @@ class PadCollate:
     def _collate_mappings(
         self, rows: list[Mapping[Any, Any]], path: str, padded_paths: set[str]
     ) -> dict[Any, Any]:
+        """Collate each key of some rows, and add the lengths of padded keys if they are wanted."""
         columns = split_columns(rows)
         batch = {}
         for key, values in columns.items():
@@ -105,6 +106,7 @@ class PadCollate:
         return batch
 
     def _pad(self, tensors: list[torch.Tensor], path: str) -> torch.Tensor:
+        """Return one tensor that holds all of these, each padded at the end of every axis."""
         # An empty list has neither the dtype nor the axes of the other rows.
         filled = [tensor for tensor in tensors if tensor.numel()] or tensors
         if len(ndims := sorted({tensor.ndim for tensor in filled})) > 1:

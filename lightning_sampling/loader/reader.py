@@ -133,6 +133,7 @@ class BatchReader(Dataset[Any]):
         return addresses
 
     def _collate(self, rows: list[Any], task: Task) -> Any:
+        """Return the batch of some samples, by the user's `collate_fn` or by ours."""
         first = self._sources[int(task.sources[0])]
         if collate_fn := first.postprocess.collate_fn:
             # No other batch of the epoch, on any rank, begins with this draw.

@@ -248,6 +248,7 @@ class SourceBuilder:
     def _make_partitions(
         self, rows: Selection, role: str, tokenizing: SplitTokenizer, keys: KeyColumn | None
     ) -> list[Source]:
+        """Return a source for each partition of some rows, packed if there is an `lm`."""
         parts = split_into_partitions(self.source.name, rows, keys)
         lm, trains = self.config.lm, role == "train"
         if lm is None or not len(rows) or (trains and self.source.is_off):

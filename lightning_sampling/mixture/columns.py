@@ -54,6 +54,7 @@ class BatchColumns:
                     self._check_fits(mixture.opened[name].sources["train"], f"{where}.{name}")
 
     def _check_fits(self, source: Source, where: str) -> None:
+        """Raise if a source that is turned on lacks a column that the batches have."""
         rows = self._example("train", source)
         if not self._needs_common_columns("train"):
             return
@@ -72,6 +73,7 @@ class BatchColumns:
                 )
 
     def _find_shared(self, role: str) -> list[str] | None:
+        """Return the columns that all sources in a role's batches have, or None to keep all."""
         config = self._mixture.config
         sources = {source.parent: source for source in self._mixture.sources(role).values()}
         for source in sources.values():

@@ -172,6 +172,7 @@ class Contents:
         return replace(split, files=files, classes=classes)
 
     def _open_token_files(self, files: list[DataFile]) -> SizedSplit:
+        """Return token files as a split, memory-mapped or read on demand."""
         source, lm = self._source, self._config.lm
         if source.streaming:
             subject = f"{source.where}: the token file {files[0].name}"

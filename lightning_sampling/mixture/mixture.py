@@ -194,6 +194,7 @@ class Mixture:
         return {unit: Fraction(total, stats["rows"]) for unit, total in totals.items()}
 
     def _count(self) -> Counts:
+        """Work out the samples of each source in each stage, with any notes and warnings."""
         sizes = {name: opened.training_samples for name, opened in self.opened.items()}
         partitions = {
             parent: partition_shares(

@@ -169,6 +169,7 @@ def _offsets(splits: Sequence[SizedSplit]) -> list[int]:
 
 
 def _describe_difference(one: Split, other: Split) -> str | None:
+    """Return what two splits are known to differ in, or None if they can be joined."""
     if type(one) is not type(other):
         return "having a length"
     if one.classes() != other.classes():

@@ -154,6 +154,7 @@ class Splits:
         return self._opened[name]
 
     def _open_by_name(self, name: str, option: str) -> Split:
+        """Open the split with a name, or raise an error that lists those that there are."""
         contents = self._contents
         if name in contents.openers:
             self._used.add(name)
@@ -171,6 +172,7 @@ class Splits:
         )
 
     def _open_expression(self, spec: str, option: str) -> Split:
+        """Open the rows that an expression such as `train[:80%]+validation` names."""
         where, names = f"{self._source.where}.{option}", split_names(spec)
         splits = {name: self._open_once(name, option) for name in names}
         sized = {name: split for name, split in splits.items() if isinstance(split, SizedSplit)}

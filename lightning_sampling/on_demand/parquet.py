@@ -149,6 +149,8 @@ class ParquetRows(BlockRows):
 
 
 def _survey_files(files: list[DataFile], stamps: list[str]) -> _Survey:
+    """Read the footers of all files, and return their common schema and their row groups."""
+
     def summarize(number: int) -> tuple[str, ParquetSummary]:
         file = files[number]
         footer = recall_header(file, stamps[number], read_footer)

@@ -75,6 +75,7 @@ class LanguageModelBlockView(BlockView):
 
     @cached_property
     def _stats_of_some(self) -> Counter[str]:
+        """The stats of a few rows from evenly spaced blocks."""
         edges, stats = self.selection.runs.edges, Counter[str]()
         spans = np.column_stack([edges[:-1], edges[1:]])
         spans = spans[np.unique(np.arange(_ESTIMATED_BLOCKS) * len(spans) // _ESTIMATED_BLOCKS)]
@@ -140,6 +141,7 @@ class DocumentBlockView(LanguageModelBlockView):
         return RowIds.unsharded(request.addresses.repeat(counts).tolist(), counts)
 
     def _encode(self, number: int, pieces: list[DocumentPiece]) -> LanguageModelSample:
+        """Map and encode whole documents, and return the sample that holds their pieces."""
         where, documents = self.selection.where, [piece.document for piece in pieces]
         lengths, names = [len(row["input_ids"]) for row in documents], [number] * len(pieces)
         if mapping := self.selection.map:

@@ -161,6 +161,7 @@ def _apply_step_events(
 def _count_epoch(
     plan: TrainingPlan, layout: Layout, position: Position, epoch: int
 ) -> _EpochCounts:
+    """Return an epoch's samples by source and its steps, without those that are skipped."""
     mixture, start = plan.mixture, position.cursor.at_epoch(epoch)
     # The order after the epoch's last change has the counts of the whole epoch.
     order = plan.order_since_change(replace(start, position=MAX_SIZE)).epoch_order(epoch)

@@ -88,6 +88,7 @@ class LazyExecutor(Executor):
         return self._executor
 
     def _build(self) -> Executor:
+        """Make the executor that the option describes, and arrange to close what we have made."""
         given, built = self._given, build(self._given, "executor")
         if not is_executor(built):
             raise SamplingError(

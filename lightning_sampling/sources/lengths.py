@@ -95,6 +95,7 @@ class LengthMeasurer:
         return Lengths(rows.where, key, lambda: self._measure(rows, bad_rows))
 
     def _measure(self, rows: Selection, bad_rows: BadRows) -> Floats:
+        """Return the length of each row: from a whole column if there is one, or row by row."""
         if rows.rows not in self._table_lengths:
             self._table_lengths[rows.rows] = self._measure_table(rows)
         if (table_lengths := self._table_lengths[rows.rows]) is not None:
@@ -133,6 +134,7 @@ class LengthMeasurer:
         return lengths if view.indices is None else lengths[view.indices]
 
     def _measure_row(self, row: Any, where: str, number: int) -> float:
+        """Return one row's length, or raise if `bucketing.by` gives no length for it."""
         try:
             value = self._function(row) if self._function else pick_column(_WHERE, row, self.column)
         except Exception as error:

@@ -129,6 +129,7 @@ def _get_shards(payload: _Payload) -> list[CacheShard]:
 
 
 def _load_shards(payload: _Payload) -> Any:
+    """Load a payload's shards in a worker, or raise an error that names what it lacks."""
     worker = f"the worker on {platform.node()}"
     try:
         unpickler = pickle.Unpickler(io.BytesIO(payload.file.read_bytes()))

@@ -54,6 +54,7 @@ class RowPipeline:
 
     @classmethod
     def of(cls, source: SourceConfig, split_seed: int) -> "RowPipeline":
+        """Return a source's pipeline, with its functions resolved and fingerprinted."""
         keep = resolve(source.filter, f"{source.where}.filter")
         change = resolve(source.map, f"{source.where}.map")
         if keep is None and change is None:
@@ -157,6 +158,7 @@ class RowPipeline:
         return result.value
 
     def _map(self, rows: list[Any], names: list[object], may_refer: bool) -> list[Any]:
+        """Return a `Mapped` or a `BadRow` for each row."""
         if (change := self.map) is None:
             return [Mapped(row, False) for row in rows]
 

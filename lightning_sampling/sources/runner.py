@@ -72,6 +72,7 @@ class SourceRunner(ShardRunner):
     def _open_process_pool(
         self, step: PreparationStep, shards: list[CacheShard]
     ) -> Iterator[tuple[Executor, Task]]:
+        """Start the processes of `num_proc`, and yield them with the task that builds a shard."""
         context = multiprocessing.get_context(_START_METHOD)
         with ExitStack() as stack:
             task: Task

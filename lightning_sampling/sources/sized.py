@@ -156,6 +156,7 @@ class _ReplacementSearch:
     def _search(
         self, source: SizedSource, numbers: range, chosen: Flags, longest: Floats | None
     ) -> None:
+        """Try candidates in growing chunks, until each chosen sample has one or none is left."""
         lost, size, tried = self._lost, len(numbers), 0
         key = make_key("stand-in", source.name, lost.epoch)
         while tried < size and len(waiting := np.flatnonzero(chosen & self.waiting)):

@@ -71,6 +71,7 @@ class _Resume:
         """The sources whose shuffle buffers, if they have any, would now give other samples."""
 
     def find_position(self) -> Position:
+        """Return the position to go on from, as `on_mismatch` decides if the config differs."""
         self._compare_signatures()
         position = self._restore_streams()
         self._check_skips()

@@ -88,6 +88,8 @@ class LaneState:
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "LaneState":
+        """Return the state that `to_plain` wrote."""
+
         def place(saved: list[Any]) -> Place:
             return Place(saved[0], saved[1], saved[2], Bookmark(*saved[3]))
 

@@ -154,6 +154,7 @@ class ColumnTypes:
     def _convert_column(
         self, name: str, kind: str, cells: Sequence[str], lines: list[int]
     ) -> Sequence[Any]:
+        """Return a column's cells as values of its type, with None for those that are missing."""
         if kind == "text":
             return cells
         parse = _make_parser(kind)

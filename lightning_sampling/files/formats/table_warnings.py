@@ -51,6 +51,7 @@ class TableWarnings:
         }
 
     def observe(self, columns: Columns, lines: list[int]) -> None:
+        """Look in a chunk for a header that is a row, and for text in a column of numbers."""
         header, self._unchecked_header = self._unchecked_header, None
         if header and (cell := self._find_row_like_cell(header, columns)) is not None:
             self._problems["header"] = (

@@ -214,6 +214,7 @@ def _read_line_rows(file: DataFile, start: Bookmark) -> Iterator[Chunk]:
 
 
 def _read_paragraphs(file: DataFile) -> Iterator[Chunk]:
+    """Yield a row for each run of lines between blank ones."""
     paragraph = RowBuffer(file, "paragraph", "set load.sample_by to line")
 
     def finish_row() -> dict[str, str]:

@@ -167,6 +167,7 @@ def disordered_index_error(index: DataFile) -> SamplingError:
 
 
 def _numpy_layout(file: DataFile, start: bytes, content: HeaderReader) -> TokenLayout:
+    """Return where the tokens of a `.npy` file lie, by its header."""
     header = io.BytesIO(start)
     try:
         if np.lib.format.read_magic(header) == (1, 0):
@@ -232,6 +233,7 @@ def _megatron_layout(file: DataFile, index: DataFile, content: HeaderReader) -> 
 def _datatrove_layout(
     file: DataFile, find_companion: FindCompanion, content: HeaderReader
 ) -> TokenLayout:
+    """Return where the tokens of a `.ds` file lie, by its index, mask and metadata."""
     index, mask, metadata = (find_companion(file, suffix) for suffix in COMPANION_SUFFIXES[".ds"])
     dtype = file.options(TokenOptions).dtype
     if metadata:

@@ -124,6 +124,7 @@ def _read_samples(file: DataFile, start: Bookmark) -> Iterator[list[_Member]]:
 
 
 def _read_members(file: DataFile, offset: int) -> Iterator[_Member]:
+    """Yield the files in a tar shard from an offset on, without hidden ones."""
     options, nameless = file.options(ColumnarOptions), []
     last_key, size = None, 0
     with file.open(offset) as stream:
@@ -163,6 +164,7 @@ def _read_members(file: DataFile, offset: int) -> Iterator[_Member]:
 def _decode_sample(
     file: DataFile, number: int, members: list[_Member], columns: list[str] | None, whole: bool
 ) -> Any:
+    """Return the row that one sample's files make, or a bad row."""
     key, wanted = members[0].key, [m for m in members if m.column in (columns or [m.column])]
 
     def error(problem: str) -> SamplingError:

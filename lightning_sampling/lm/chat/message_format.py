@@ -95,6 +95,7 @@ class MessageFormat:
         return "7010" in self.probe(QUESTION, replace(CALL, parts=("7010",)))
 
     def _message(self, turn: Turn, index: int, mark: Mark) -> Message:
+        """Return a turn as a message in the form that the template takes, with its texts marked."""
         is_assistant = turn.role == "assistant"
         parts = turn.parts if len(turn.parts) > 1 and self._keeps_parts(turn) else (turn.text,)
         reasoning = turn.reasoning

@@ -163,6 +163,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def _read_turn(given: Any, number: int) -> Turn:
+    """Return one turn of a conversation, whichever trainer or API wrote it."""
     keys = _non_null(given) if isinstance(given, Mapping) else {}
     speaker = keys.pop("role", None) or keys.pop("from", None)
     if not isinstance(speaker, str) or given.keys().isdisjoint(
