@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_sampling.cache.failures import BadRow, attempt
+from lightning_sampling.cache.failures import BadRow, attempt_each
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.chat.turns import Conversation
@@ -78,18 +78,19 @@ class Encoder:
         """
         if not keep_going:
             return self._encode_rows(rows, row_names)
-        if BadRow not in map(type, rows):
-            together = attempt(self._encode_rows, rows, row_names)
-            if not isinstance(together, BadRow):
-                return together
-        samples: list[Any] = []
-        warnings: list[set[RowWarning]] = []
-        for row, row_name in zip(rows, row_names, strict=True):
-            alone = attempt(lambda row, name: self._encode_rows([row], [name]), row, row_name)
-            if isinstance(alone, BadRow):
-                alone = [alone], [set()]
-            samples += alone[0]
-            warnings += alone[1]
+        good = [index for index, row in enumerate(rows) if type(row) is not BadRow]
+
+        def encode(some: slice) -> list[Any]:
+            names = [row_names[index] for index in good[some]]
+            encoded = self._encode_rows([rows[index] for index in good[some]], names)
+            return list(zip(*encoded, strict=True))
+
+        samples, warnings = list(rows), [set[RowWarning]() for _ in rows]
+        for index, result in zip(good, attempt_each(encode, len(good)), strict=True):
+            if isinstance(result, BadRow):
+                samples[index] = result
+            else:
+                samples[index], warnings[index] = result
         return samples, warnings
 
     def _encode_rows(self, rows: list[Any], row_names: Sequence[object]) -> _EncodedRows:

@@ -200,18 +200,18 @@ class Selection:
         try:
             return self.rows.read_uniform(addresses) if is_uniform else self.rows.read(addresses)
         except Exception as error:
-            numbers = self.origin_rows(addresses).tolist()
-            for index, number in enumerate(numbers):
-                try:
-                    self.rows.read(addresses[index : index + 1])
-                except Exception as reason:
-                    raise row_error(self.where, number, "reading it", reason) from safe_cause(
-                        reason
-                    )
-            place = f"one of {join_names(numbers)}"
-            raise row_error(self.where, place, "reading them together", error) from safe_cause(
-                error
-            )
+            for address in addresses.reshape(-1, 1):
+                self._raise_if_unreadable(address)
+            place = f"one of {join_names(self.origin_rows(addresses).tolist())}"
+            named = row_error(self.where, place, "reading them together", error)
+            raise named from safe_cause(error)
+
+    def _raise_if_unreadable(self, address: Ints) -> None:
+        try:
+            self.rows.read(address)
+        except Exception as error:
+            number = int(self.origin_rows(address)[0])
+            raise row_error(self.where, number, "reading it", error) from safe_cause(error)
 
 
 def row_error(where: str, row: int | str, doing: str, error: Exception) -> SamplingError:
