@@ -1,7 +1,9 @@
 import gc
 import multiprocessing
 import os
+import sys
 import tempfile
+from pathlib import Path
 
 # Before `datasets` and boto read them.
 os.environ.update(
@@ -18,19 +20,37 @@ os.environ.update(
 _datasets_cache = tempfile.TemporaryDirectory()
 os.environ["HF_DATASETS_CACHE"] = _datasets_cache.name
 
+# Where PYTHONDONTWRITEBYTECODE is set, each process would compile the package and the tests anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+# Child processes find `support` on this path, and the sitecustomize.py that speeds up their start.
+_TESTS = Path(__file__).parent
+_paths = _TESTS / "support/startup", _TESTS, os.environ.get("PYTHONPATH")
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, _paths)))
+
 # The same on every Python: tests give workers lambdas and mocks, and one that is not forked takes
-# seconds to start. tests/loading/test_start_methods.py has those.
+# seconds to start. tests/loader/test_start_methods.py has those.
 multiprocessing.set_start_method("fork", force=True)
 
 import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("support")
 
+# Importing Lightning takes seconds, so ranks are forked from a server that has done it once.
+multiprocessing.set_forkserver_preload(["support.preload"])
 
-def pytest_collection_finish():
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from what the tests import, all of which stays."""
+    gc.disable()
+    result = yield
     # A full collection would spend half a second on the imported libraries, and the Hugging Face
     # Trainer asks for one in each call of `train`.
     gc.freeze()
+    gc.enable()
+    return result
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
 """Run a function on real ranks, each a process of its own."""
 
 import contextlib
-import gc
 import multiprocessing
 import os
 import pickle
@@ -19,11 +18,8 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 from support.data import ROOT
 
-# Importing Lightning takes seconds, so ranks are forked from a server that has done it once.
+# conftest.py has this server import support/preload.py.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["lightning_sampling", "torch.distributed.checkpoint", "torch.distributed.fsdp", "pytest"]
-)
 
 
 def free_port():
@@ -70,7 +66,6 @@ def on_ranks(size, function, *arguments, timeout=200):
 
 def _rank(environment, path, function, arguments):
     os.environ.update(environment)
-    gc.freeze()  # As conftest.py does.
     multiprocessing.set_start_method("fork", force=True)
     try:
         Path(path).write_bytes(pickle.dumps(function(*arguments)))
@@ -99,8 +94,8 @@ def _alone(environment, function, arguments):
 
 
 def start(*arguments, program=sys.executable, **environment):
-    folders = ROOT / "tests", ROOT / "tests/integrations", os.environ.get("PYTHONPATH")
-    path = os.pathsep.join(map(str, filter(None, folders)))
+    folders = ROOT / "tests/integrations", os.environ["PYTHONPATH"]
+    path = os.pathsep.join(map(str, folders))
     variables = {**os.environ, "PYTHONPATH": path, **environment}
     command = [program, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
