@@ -28,7 +28,7 @@ def leaks(action):
     return [
         str(each.message)
         for each in said
-        if "trained on" in str(each.message) or "carved" in str(each.message)
+        if "trained on" in str(each.message) or "held out" in str(each.message)
     ]
 
 
@@ -218,7 +218,7 @@ def test_evaluating_a_checkpoint_on_other_rows_than_it_held_out(has_digests):
     assert doubts({"a": same, "b": {"dataset": numbers(3), "split": None}}, seed=5) == []
     assert doubts({"a": source}, "validate") == doubts({"b": source}, ckpt_path=None) == []
     (said,) = doubts({"b": source})
-    assert said.startswith("sources.b.test_split: the rows carved out for a.ckpt are not those")
+    assert said.startswith("sources.b.test_split: the rows held out for a.ckpt are not those")
     assert doubts({"a": {**source, "path": write_jsonl("more.jsonl", numbers(101))}})
     assert doubts({"a": source}, split_seed=1)
     assert doubts({"a": {**source, "val_split": 20}}, "validate")
