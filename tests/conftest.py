@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 # Before `datasets` and boto read them.
@@ -51,6 +52,17 @@ def pytest_collection():
     gc.freeze()
     gc.enable()
     return result
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark four in five cases of a `mostly_slow` test as `slow`, before `-m` selects by marks."""
+    cases_seen = Counter()
+    for item in items:
+        if item.get_closest_marker("mostly_slow") and not item.get_closest_marker("slow"):
+            if cases_seen[item.function] % 5:
+                item.add_marker("slow")
+            cases_seen[item.function] += 1
 
 
 @pytest.fixture(autouse=True)

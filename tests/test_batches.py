@@ -154,6 +154,7 @@ def in_epoch(steps, epoch):
     return [step for step in steps if step.epoch == epoch]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [pytest.param(s, marks=() if s == 1 else pytest.mark.slow) for s in SEEDS]
 )

@@ -82,6 +82,7 @@ def check_lookups(data, steps, config):
             assert found == step.entries, f"step {number}"
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "seed", [pytest.param(s, marks=() if s < 3 else pytest.mark.slow) for s in SEEDS]
 )
@@ -155,6 +156,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_later_resume_does_not_move_the_past(name):
     data, _, given = run(*CHAINS[name])
@@ -168,6 +170,7 @@ def test_a_later_resume_does_not_move_the_past(name):
             assert entries_of(data.origin_at_step(number)) == entries
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("steps", [1, 5, 20])
 @pytest.mark.parametrize(
     ("before", "after"),

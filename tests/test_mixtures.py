@@ -26,7 +26,7 @@ from support.mixtures import (
 )
 
 SEEDS = range(*map(int, os.environ.get("MIXTURE_SEEDS", "40").split(":")))
-QUICK_SEEDS = range(5)
+QUICK_SEEDS = range(2)
 PROMISES = []
 
 

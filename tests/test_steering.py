@@ -215,6 +215,7 @@ def without_lanes(case, layouts, run):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [pytest.param(s, marks=() if s == 1 else pytest.mark.slow) for s in SEEDS]
 )

@@ -88,6 +88,7 @@ def draw_options(rng):
     return options
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("seed", range(45))
 def test_rows_types_and_batches_are_the_same_in_every_way(seed):
     rng = random.Random(seed)
@@ -113,6 +114,7 @@ def test_rows_types_and_batches_are_the_same_in_every_way(seed):
         assert read("on demand") == (cached, cached_rows)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_batched_map_gets_the_same_batches_when_rows_are_shuffled(way):
     pq.write_table(pa.table({"id": range(600)}), "rows.parquet", row_group_size=100)

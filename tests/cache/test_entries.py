@@ -52,6 +52,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_any_damaged_file_of_any_entry_is_built_again(kind, expected):
     files = list(Path(".cache/v1").glob("*/*"))

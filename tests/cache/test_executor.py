@@ -75,6 +75,7 @@ def test_a_given_executor_is_left_open_and_is_in_no_pickle():
         assert parts_run(pickle.loads(copy)) == {"filter and map": 1}
 
 
+@pytest.mark.slow
 def test_processes_take_lambdas_and_work_in_another_folder(tmp_path_factory):
     write_shards("data", [300, 5])
     elsewhere = tmp_path_factory.mktemp("elsewhere")

@@ -131,6 +131,7 @@ def entries(kind="prepared"):
     return [path for path in Path(".cache/v1").glob(f"{kind}-*") if path.is_dir()]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.filterwarnings("error:.*cannot tell")
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_is_seen_and_no_edit_is_none(name, defined):
@@ -139,6 +140,7 @@ def test_an_edit_is_seen_and_no_edit_is_none(name, defined):
     assert len(entries()) == 2
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", UNSEEN)
 def test_what_cannot_be_seen_is_named_and_not_reused_unless_it_has_a_version(name, defined):
     for value in (3, 6):
@@ -333,6 +335,7 @@ def test_ordinary_values_are_seen_and_the_same_in_every_process():
     assert first == second and [line for line in first if not line.endswith("[]")] == []
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()).item()])
 @pytest.mark.parametrize("option", ["map", "filter"])
 def test_a_random_function_gives_a_source_its_own_rows_whoever_came_first(

@@ -57,6 +57,7 @@ def ragged(row):
     return {"value": row["id"] if row["id"] < 290 else 0.5, "nested": {row["id"] // 400: 1}} | late
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("source", "options"),
     [
@@ -96,6 +97,7 @@ def test_a_random_function_that_remembers_rows_is_given_each_row_once():
     assert [row["id"] for row in rows] == list(range(700))
 
 
+@pytest.mark.slow
 def test_a_row_that_fails_only_under_the_wrong_seeds_is_no_error():
     write_shards("data", [100, 100])
     right = random.Random(make_key("preprocess", "sources.s", 0)).random()
@@ -219,6 +221,7 @@ def fails_at_times(row):
     return {"inverse": 1 / (row["id"] % 250 - 200)}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(("limit", "row"), [(0, 200), (1, 450), (2, 700)])
 def test_bad_rows_are_counted_over_all_shards_in_turn(limit, row):
     write_shards("data", [300, 500])
@@ -242,6 +245,7 @@ def test_a_function_that_remembers_rows_is_warned_of_once_shards_are_reused():
         read_all(source(paths[1:]))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*cache_version")
 def test_no_shard_is_kept_of_a_function_that_cannot_be_seen_into(joining):
     write_shards("data", [3, 4])

@@ -38,6 +38,7 @@ def value_maker(rng, depth=0):
     return lambda: rng.choice(values[kind])
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("seed", range(10))
 def test_random_rows_come_back_exactly_however_they_are_chunked(seed, tmp_path):
     rng = random.Random(seed)

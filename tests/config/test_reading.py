@@ -70,6 +70,7 @@ def test_the_docs_show_the_table():
     assert f"\n\n{markdown_table()}\n" in page, "Paste what markdown_table() returns into the page."
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("label", "source", "module"), EXAMPLES)
 def test_a_feature_works_or_is_refused_as_its_row_says(label, source, module, files):

@@ -139,6 +139,7 @@ def write_table(path, rows, **options):
     return pa.table(columns)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", ["a.parquet", "a.parquet.gz"])
 @pytest.mark.parametrize(
     ("columns", "group", "most_requests"),

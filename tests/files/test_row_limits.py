@@ -105,6 +105,7 @@ def test_an_endless_row_is_refused_before_it_fills_memory(name, head, unit, load
     assert peak_of(refused) < 3 << 20
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("whole", [True, False])
 @pytest.mark.parametrize(
     ("name", "form", "between", "encoding", "load"),

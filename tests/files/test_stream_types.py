@@ -50,6 +50,7 @@ def read_both_ways(source, count, batch_size=1, **module):
     return cached
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
 @pytest.mark.parametrize("files", [[[7, 8, 2.5]], [[7, 8], [2.5]], [[2.5], [7], [8]]], ids=str)
 def test_one_float_makes_a_float_column(files, suffix):
@@ -96,6 +97,7 @@ def test_a_csv_column_that_is_text_in_one_file_is_text_in_all():
     assert batch["zip"] == ["12345", "NA", "00123"]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv"])
 def test_generated_files(suffix, monkeypatch):
     monkeypatch.setattr(text, "CHUNK_BYTES", 60)
@@ -114,6 +116,7 @@ def test_generated_files(suffix, monkeypatch):
             read_both_ways({"path": paths}, count, 2, **module)
 
 
+@pytest.mark.slow
 def test_a_large_source_is_sampled_once_from_a_few_files(server):
     paths = [write(f"{n:03}.jsonl", [{"x": 2.5 if n == 199 else n}]) for n in range(200)]
     source = {"path": [f"{server.url}/{path}" for path in paths], "streaming": True}

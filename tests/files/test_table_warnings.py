@@ -24,6 +24,7 @@ def warned(tables, streaming, **load):
     return [str(each.message) for each in caught if ".csv" in str(each.message)]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("content", "cell"),
     [

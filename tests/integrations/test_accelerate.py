@@ -112,6 +112,7 @@ STAGE = {"schedule": [{"from_step": 4, "weights": {"a": 0}}]}
 SKIPS = {"skip": [{"at_step": 0, "steps": 1}, {"at_step": 3, "steps": 2}]}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("options", "accumulation"),
     [(STAGE, 1), (STAGE, 3), (SKIPS, 2), (STAGE | SKIPS, 3), (STAGE | SKIPS, 9)],
@@ -153,6 +154,7 @@ def test_steps_are_counted_through_a_look_and_a_break():
     assert flat(rows_of_step(data, step) for step in range(6)) == flat(batches)
 
 
+@pytest.mark.slow
 def test_a_skip_passes_whole_steps_after_a_resume_with_another_batch_size():
     loop(weighted(epoch_size=60), accumulation=2)
     plain, skipping = (

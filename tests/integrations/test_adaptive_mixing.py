@@ -106,6 +106,7 @@ def check_resumes(make_data, make_model=Learner, steps=(3, 12, 17), **options):
     return whole
 
 
+@pytest.mark.slow
 def test_weight_moves_to_the_falling_losses_under_either_trainer():
     model, old = learn(mixture()), OldLearner()
     trainer(pytorch_lightning.Trainer, max_steps=40, logger=False).fit(old, datamodule=mixture())
@@ -133,6 +134,7 @@ def test_a_resume_equals_the_unbroken_run(data, options):
     check_resumes(lambda: mixture(**data), **options)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_an_earlier_callback_or_inside_an_accumulation():
     saver, options = SaveEveryBatch(), {"max_steps": 16, "accumulate_grad_batches": 2}
     whole = learn(mixture(), callbacks=[saver], **options)
@@ -154,6 +156,7 @@ def test_a_resume_under_manual_optimization():
     assert resumed.outcome() == whole.outcome() and is_ranked(whole.shares[-1])
 
 
+@pytest.mark.slow
 def test_a_second_fit_goes_on_and_a_new_trainer_starts_afresh():
     whole, data = learn(mixture(), max_steps=24), mixture()
     model = learn(data, max_steps=14)
@@ -193,6 +196,7 @@ def test_losses_that_are_not_finite_are_left_out_with_a_warning(bad):
     assert is_ranked(shares) and shares["slow"] == pytest.approx(1 / 3, abs=0.01)
 
 
+@pytest.mark.slow
 def test_fillers_and_entries_without_weight_are_left_out():
     class Padded(Learner):
         def report(self, loss):
@@ -203,6 +207,7 @@ def test_fillers_and_entries_without_weight_are_left_out():
     assert learn(mixture(), model=Padded()).outcome() == learn(mixture()).outcome()
 
 
+@pytest.mark.slow
 def test_the_stand_ins_of_excluded_rows_are_left_out():
     model = learn(mixture({"slow": {"exclude": list(range(1, 900))}}))
     assert (
@@ -247,6 +252,7 @@ def test_ceilings_that_settle_every_count_are_pointed_out():
         assert learn(data, max_steps=14).shares[-1] == dict.fromkeys(NAMES, 1 / 3)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("temperature", [None, 2, 0.01])
 def test_without_weights_the_run_starts_from_the_shares_of_the_sizes(temperature):
     sizes = zip(NAMES, (2000, 2000, 1999), strict=True)
@@ -273,6 +279,7 @@ def test_under_per_source_the_batches_follow_the_shares():
     check_draws_follow_shares(model, slack=60)
 
 
+@pytest.mark.slow
 def test_a_resume_with_a_new_a_changed_and_a_removed_source():
     before = learn(mixture(names=(*NAMES, "noise_old")), max_steps=24)
     before.trainer.save_checkpoint("stop.ckpt")

@@ -106,6 +106,7 @@ class OneCycle(Recorder):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("options", "trainer_options"),
     [
@@ -264,6 +265,7 @@ def test_bucketing_is_turned_on_and_off_and_loses_a_source_in_mid_window(batchin
         data.origin_at_step(0)
 
 
+@pytest.mark.slow
 def test_a_trainer_follows_bucketing_that_is_turned_off_or_on():
     def epochs(first, second):
         before = fit(first, max_steps=2)

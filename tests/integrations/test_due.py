@@ -118,6 +118,7 @@ def test_a_resume_from_any_hook_is_exact_on_two_ranks():
     on_ranks(2, check_resumes, {"batch_size": 2}, {"max_epochs": 2, "devices": 2}, 2)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("accumulation", [1, 2])
 @pytest.mark.parametrize(
     ("hook", "call"),
@@ -242,6 +243,7 @@ class Resumable(DataLoader):
         self.loaded = state
 
 
+@pytest.mark.slow
 def test_another_loader_keeps_its_own_state_and_ours_may_not_be_cycled():
     def run(length, path=None, **options):
         class Two(SamplingDataModule):

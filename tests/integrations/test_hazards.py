@@ -74,6 +74,7 @@ class Prefetched(Prefetching):
         return {"a": ReadAhead(super().val_dataloader())}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [Prefetching, Prefetched])
 def test_a_prefetching_subclass_with_slow_rows(module):
     class Slow(Recorder):

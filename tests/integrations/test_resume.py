@@ -183,6 +183,7 @@ def noisy(row):
     return {"id": row["id"] + random.random() + np.random.rand() + torch.rand(1).item()}
 
 
+@pytest.mark.slow
 def test_a_transform_draws_the_same_numbers_on_any_layout_and_after_a_resume():
     def make(**module):
         return SamplingDataModule(
@@ -424,6 +425,7 @@ def test_the_modules_own_state_moves_its_loaders():
     assert used.state_dict()["epoch"] == fresh.state_dict()["epoch"] == 1
 
 
+@pytest.mark.slow
 def test_load_from_checkpoint_does_not_resume():
     stop_after(2, SamplingDataModule({"a": Numbers(8)}))
     data = SamplingDataModule.load_from_checkpoint("stop.ckpt", sources={"a": Numbers(8)})
@@ -442,6 +444,7 @@ def test_uneven_epochs_warn_of_estimated_stepping_batches():
         fit(mixture(batching="per_source", **SCHEDULE), Recorder(scheduled=True), max_steps=1)
 
 
+@pytest.mark.slow
 def test_a_plateau_scheduler_makes_the_step_that_followed_the_checkpoint():
     class Stalling(Recorder):
         def configure_optimizers(self):

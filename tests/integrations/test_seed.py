@@ -67,6 +67,7 @@ def test_without_seed_everything_the_seed_is_0_and_a_number_always_wins():
     assert values(fit(early, max_epochs=1)) == ids(mixture(seed=5).train_dataloader())
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("make", [mixture, packed])
 @pytest.mark.parametrize("strategy", [lambda: "auto", LikeDeepSpeed])
 def test_a_resume_takes_the_checkpoints_seed(make, strategy):

@@ -62,6 +62,7 @@ class OldRecorder(Recording, pytorch_lightning.LightningModule):
         return super().training_step(batch, batch_idx)
 
 
+@pytest.mark.slow
 def test_the_other_namespace_resumes_exactly_with_our_callbacks():
     steps = check_every_resume(
         mixture, OldRecorder, trainer_class=pytorch_lightning.Trainer, accumulate_grad_batches=2
@@ -137,6 +138,7 @@ class Prefetching(SamplingDataModule):
         return ReadAhead(super().train_dataloader())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"limit_train_batches": 3, "val_check_interval": 2}])
 def test_a_strategy_that_reads_ahead(options):
     steps = check_every_resume(mixture, strategy=OneDeviceLikeXla, **options)
@@ -147,6 +149,7 @@ def test_a_strategy_that_reads_ahead(options):
     assert ahead.evaluated == plain.evaluated != []
 
 
+@pytest.mark.slow
 def test_a_subclass_that_reads_ahead():
     assert check_every_resume(partial(mixture, Prefetching)) == fit(mixture(), max_epochs=2).steps
 
@@ -173,6 +176,7 @@ class LikeDeepSpeed(SingleDeviceStrategy):
         super().setup(trainer)
 
 
+@pytest.mark.slow
 def test_a_strategy_that_looks_up_the_batch_size():
     assert check_every_resume(mixture, strategy=LikeDeepSpeed) == fit(mixture(), max_epochs=2).steps
 
@@ -195,6 +199,7 @@ def forgetful_on_a_rank():
     return len(check_every_resume(partial(mixture, Forgetful), strategy=lambda: "ddp", devices=2))
 
 
+@pytest.mark.slow
 def test_a_subclass_that_does_not_call_super():
     assert check_every_resume(partial(mixture, Forgetful)) == fit(mixture(), max_epochs=2).steps
 
@@ -224,6 +229,7 @@ def test_our_loader_in_a_collection(combine):
     assert fit(module(other=DataLoader(range(5))), Keyed(), max_epochs=2, **options).steps == steps
 
 
+@pytest.mark.slow
 def test_loader_options_can_be_set():
     data = mixture()
     data.num_workers, data.prefetch_factor, data.persistent_workers = 2, 3, False
@@ -267,6 +273,7 @@ def test_load_from_checkpoint_with_plain_options(form):
     assert SamplingDataModule.load_from_checkpoint(path, batch_size=7).batch_size == 7
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("options", "lacking"),
     [

@@ -88,6 +88,7 @@ def unsteered_steps():
     return fit(two({"val_split": 4}), max_epochs=2).steps
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("hook", "call", "batches_before"),
@@ -143,6 +144,7 @@ def unskipped_steps(make, accumulation):
     return fit(make(), max_steps=16, accumulate_grad_batches=accumulation).steps
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("accumulation", [1, 2, 4])
 @pytest.mark.parametrize(("at", "count"), [(0, 1), (1, 1), (2, 1), (3, 2), (1, 7), (5, 1), (6, 6)])
 @pytest.mark.parametrize("make", [two, with_stream])
@@ -191,6 +193,7 @@ def test_a_stage_that_is_added_after_the_checkpoint_moves_nothing_before_it(star
         fit(two(schedule=[start | {"weights": ONLY_B}]), ckpt_path="after-10.ckpt", max_epochs=3)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("make", [two, with_stream])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_source_is_turned_on_off_and_on_again(make, workers):
@@ -280,6 +283,7 @@ def test_a_wrapper_that_reads_ahead_does_not_delay_a_change():
     assert steps == fit(two(**options), Steers(calls), max_epochs=2).steps
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("weights", "message"),
     [
@@ -303,6 +307,7 @@ def test_bad_weights_leave_the_run_as_it_was(weights, message):
     assert tried.trainer.datamodule.state_dict() == plain.trainer.datamodule.state_dict()
 
 
+@pytest.mark.slow
 def test_the_logger_and_the_preview_have_the_real_shares():
     class Shares(ListLogger):
         def log_metrics(self, metrics, step=None):

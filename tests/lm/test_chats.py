@@ -358,6 +358,7 @@ def test_schemas_get_the_templates_shape_or_are_counted(tools):
             assert "1 row has tool schemas" in str(module([row], template(head=head)).preview())
 
 
+@pytest.mark.slow
 def test_a_streams_warnings_are_shown_once_and_counted_with_workers(caplog):
     rows = [TWO] * 30 + [chat(user(), assistant(reasoning_content="T"))] * 3
     source = {"path": write_jsonl("rows.jsonl", rows), "streaming": True, "max_samples": 33}
@@ -503,6 +504,7 @@ def test_an_empty_turn_after_an_answer_with_no_stop_is_not_trained():
     assert marked(chat(user(), assistant(), user("")), plain).endswith("[A<eos>]\nuser: \n")
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("seed", range(20))
 def test_random_conversations_of_confusing_texts(seed):
     rng, turns, expected = random.Random(seed), [], ""

@@ -66,6 +66,7 @@ def outcomes(encode, rows):
     return [str(getattr(sample, "error", sample)) for sample in samples], notes
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_boilerplate_gives_the_alignment_that_markers_do(name, monkeypatch):
     rng, match, matched = random.Random(name), Aligner._match_boilerplate, []

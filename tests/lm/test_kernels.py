@@ -91,6 +91,7 @@ def assert_apart(task):
     assert task.seen
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("kind", ["packed", "pairs", "stream"])
 def test_flash_attention_keeps_documents_apart_with_no_option_set(flash_model, kind):
     streamed = {"path": write_jsonl("rows.jsonl", DOCUMENTS), "streaming": True, "max_samples": 6}
@@ -121,6 +122,7 @@ class Strict(Task):
         return self(**batch)
 
 
+@pytest.mark.slow
 def test_the_keys_are_added_only_where_needed_and_taken(flash_model):
     def keys(task, **lm):
         return list(fit(module(**lm), task, max_steps=1).seen[0][0])

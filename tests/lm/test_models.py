@@ -129,6 +129,7 @@ MIXED = [{"text": "abc def " * n} for n in range(1, 6)] + [
 ]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("kind", "attention"), [("llama", "sdpa"), ("llama", "eager"), ("gpt2", "sdpa")]
 )

@@ -39,6 +39,7 @@ def random_sources(rng, lm):
     return sources
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("packing", ["none", "concat", "best_fit"])
 @pytest.mark.parametrize("seed", range(3))

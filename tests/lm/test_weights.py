@@ -174,6 +174,7 @@ def test_pairs_count_alike_however_they_are_packed(mean_gradient):
     assert_same(gradients("dpo", 1, 8), gradients("dpo", 8, 1))
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_with_it():
     class Counted(Recorder):
         def configure_callbacks(self):

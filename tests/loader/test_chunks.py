@@ -71,6 +71,7 @@ def test_a_collate_fn_may_reuse_its_memory(rounds):
     assert ids(data.train_dataloader()) == list(range(99)) and max(map(len, rounds)) > 4
 
 
+@pytest.mark.slow
 def test_large_batches_are_not_chunked_even_if_they_begin_late(rounds):
     large = {"dataset": Numbers(99), "weight": 0, "collate_fn": lambda _: torch.zeros(600_000)}
     data = SamplingDataModule(

@@ -25,6 +25,7 @@ def test_held_out_rows_are_never_trained_on_and_move_only_with_split_seed():
     assert set(ids(held_out(split_seed=1).val_dataloader())) != set(ids(data.val_dataloader()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batching", ["mixed", "per_source"])
 def test_every_row_is_evaluated_once_in_equal_steps(batching):
     for size, ranks, batch in itertools.product((1, 2, 7, 8, 9, 17), (1, 2, 4), (1, 2, 3)):

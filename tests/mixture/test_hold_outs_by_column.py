@@ -108,6 +108,7 @@ def test_each_class_is_held_out_within_one_group(seed, is_mixed):
             assert abs(values(rows, found[role], "label")[label] - share * size) <= largest
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("classes", [None, "label"])
 @pytest.mark.parametrize("groups", [None, "patient"])
 def test_folds_are_disjoint_and_cover_all_but_the_test_rows(groups, classes):

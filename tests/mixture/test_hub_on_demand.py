@@ -107,6 +107,7 @@ def test_setup_fetches_no_block_and_keeps_its_commit(hub, repository):
     assert sorted(ids(train)) == list(range(40)) and ids(val) == list(range(100, 110))
 
 
+@pytest.mark.slow
 def test_resolving_a_name_takes_no_call_of_the_api_for_each_file(hub):
     def count_calls(files):
         write_groups(f"repo{files}/data", files=files, groups=1, rows=1)

@@ -42,6 +42,7 @@ def save_dataset(rows):
     return {"path": "saved"}, "saved/data-00000-of-00001.arrow"
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("change", ["rewrite", "truncate"])
 @pytest.mark.parametrize("save", [save_tokens, save_dataset])
 @pytest.mark.parametrize(
@@ -101,6 +102,7 @@ def repository(monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", load)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("split", "val_split"),
     [
@@ -122,6 +124,7 @@ def test_joined_splits_that_are_apart(repository):
     assert "Splits that are not used: test." in str(data.preview())
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("first", "second", "is_leak"),
     [
@@ -205,6 +208,7 @@ def doubts(sources, stage="test", ckpt_path="a.ckpt", **options):
 HOLD_OUTS = {"val_split": 10, "test_split": 10}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_digests", [True, False])
 def test_evaluating_a_checkpoint_on_other_rows_than_it_held_out(has_digests):
     source = {"path": write_jsonl("a.jsonl", numbers(100)), **HOLD_OUTS}

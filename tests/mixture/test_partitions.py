@@ -238,6 +238,7 @@ def test_other_partition_weights_on_resume_repeat_nothing():
     assert flat(changed.origin_at_step(step).rows for step in range(30)) == trained
 
 
+@pytest.mark.slow
 def test_a_thousand_partitions_fit_one_screen_and_a_pickle():
     table = datasets.Dataset.from_dict({"id": range(5000), "key": [n % 1000 for n in range(5000)]})
     source = {"dataset": table, "partition_by": "key", "limit": 4999}

@@ -54,6 +54,7 @@ def test_setup_reads_footers_once_and_a_fraction_its_share(server, size):
     assert settled(server) < 0.15 * size
 
 
+@pytest.mark.slow
 def test_only_the_wanted_columns_are_fetched(server, size):
     data = on_demand(f"{server.url}/set/*.parquet", load={"columns": ["id"]})
     assert sorted(ids(data.train_dataloader())) == list(range(800))
@@ -72,6 +73,7 @@ def test_two_ranks_with_workers_fetch_a_block_once(server, size):
     assert server.sent < 1.1 * size
 
 
+@pytest.mark.slow
 def test_a_resume_fetches_one_window(server, size):
     url = f"{server.url}/set/*.parquet"
     loader = on_demand("set", shuffle_blocks=10).train_dataloader()
@@ -110,6 +112,7 @@ def test_blocks_are_fetched_ahead_and_side_by_side(server, size):
     assert met and len(cached_blocks()) > 16
 
 
+@pytest.mark.slow
 def test_the_disk_stays_under_the_limit_and_nothing_comes_twice(server, size):
     data = on_demand(
         f"{server.url}/set/*.parquet", shuffle_blocks=4, module={"cache_limit": 16 * GROUP}
@@ -123,6 +126,7 @@ def test_the_disk_stays_under_the_limit_and_nothing_comes_twice(server, size):
     assert settled(server) < 1.1 * size
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_damaged_or_deleted_is_filled_again(size):
     expected = ids(on_demand().train_dataloader())
     for path in cached_blocks()[::2]:
@@ -146,6 +150,7 @@ def test_blocks_may_have_a_disk_of_their_own_where_abandoned_ones_are_removed(si
     assert Path("scratch/blocks-v1@busy").exists() and not Path("scratch/blocks-v1@idle").exists()
 
 
+@pytest.mark.slow
 def test_a_failing_server_is_tried_again_and_is_never_a_bad_row(server, size, monkeypatch):
     monkeypatch.setattr("lightning_sampling.files.remote._FIRST_WAIT", 0.001)
     url = f"{server.url}/set/*.parquet"
@@ -158,6 +163,7 @@ def test_a_failing_server_is_tried_again_and_is_never_a_bad_row(server, size, mo
         ids(other)
 
 
+@pytest.mark.slow
 def test_a_file_that_changes_is_an_error_and_then_gives_its_new_rows(size):
     loader = on_demand(max_samples=400).train_dataloader()
     next(iter(loader))

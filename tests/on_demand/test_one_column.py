@@ -37,6 +37,7 @@ def module(on_demand=True, path="set", module_options=None, **source):
     return SamplingDataModule({"s": source}, **{"batch_size": 4, **(module_options or {})})
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "options",
     [

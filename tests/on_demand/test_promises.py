@@ -26,6 +26,7 @@ def groups(rows):
     return {row // 8 for row in rows}
 
 
+@pytest.mark.slow
 def test_an_epoch_has_each_row_once_from_a_window_of_blocks_at_a_time():
     data = on_demand(shuffle_blocks=4)
     first, second = (rows_of(order(data, epoch), "s") for epoch in (0, 1))
@@ -36,6 +37,7 @@ def test_an_epoch_has_each_row_once_from_a_window_of_blocks_at_a_time():
     assert groups(first[:32]) != groups(second[:32])
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("shuffle", [True, False])
 @pytest.mark.parametrize("resample", ["rotate", "random", "never"])
 def test_a_fraction_takes_few_blocks(resample, shuffle):
@@ -64,6 +66,7 @@ def test_the_order_is_the_same_on_any_layout_and_can_be_looked_up(batching):
     assert list(zip(origin.sources, origin.rows, strict=True)) == whole[9]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("shuffle", [True, False])
 @pytest.mark.parametrize("seed", range(4))
 def test_no_reweight_repeats_a_row_before_all_have_come(seed, shuffle):
@@ -108,6 +111,7 @@ def fails_on_five(row):
     return row
 
 
+@pytest.mark.slow
 def test_stand_ins_are_of_the_same_block_while_it_has_any():
     plain = ids(on_demand().train_dataloader())
     data = on_demand(exclude=[20, *range(40, 48)], max_bad_rows=1, map=fails_on_five)
@@ -126,6 +130,7 @@ def test_a_random_map_gives_a_row_the_same_value_each_time():
     assert set(Counter(pairs).values()) == {2} and len({noise for _, noise in pairs}) == 320
 
 
+@pytest.mark.slow
 def test_every_resume_with_workers_a_stream_and_a_stage():
     def make():
         sources = {
@@ -139,6 +144,7 @@ def test_every_resume_with_workers_a_stream_and_a_stage():
         check_every_resume(make, max_epochs=3)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_follows_moved_files_and_refuses_other_blocks():
     data = on_demand(val_split=8)
     loader = data.train_dataloader()

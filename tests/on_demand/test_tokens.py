@@ -63,6 +63,7 @@ def samples(source, **module):
     return [[batch[key].tolist() for key in keys] for batch in data.train_dataloader()]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("write", [bare, llm_c, datatrove, megatron])
 def test_documents_are_kept_apart_as_concat_does_with_a_plan(write, server):
     source = write()
@@ -105,6 +106,7 @@ def test_the_files_of_megatrons_own_writer():
     assert samples({**source, "on_demand": True}, lm=lm) == samples(source, lm=lm)
 
 
+@pytest.mark.slow
 def test_an_origin_has_the_row_once_for_each_of_its_documents():
     data = on_demand(**megatron(), batch_size=4, module={"lm": CONCAT, "num_workers": 2})
     for batch in data.train_dataloader():
@@ -231,6 +233,7 @@ def train_on_second_half(row):
     return {"input_ids": ids[::-1].copy(), "loss_mask": mask | (len(ids) < 2)}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("write", [bare, llm_c, datatrove, megatron])
 def test_map_gets_each_whole_document_as_in_a_cached_source(write, monkeypatch):
     monkeypatch.setattr(documents, "_FIRST_MARGIN", 8)
@@ -252,6 +255,7 @@ def test_map_gets_each_whole_document_as_in_a_cached_source(write, monkeypatch):
     assert sum(len(origin) for _, origin in found) == (positions == 0).sum()
 
 
+@pytest.mark.slow
 def test_fields_can_leave_out_a_documents_mask():
     source = {**datatrove(), "on_demand": True, "split": "train[48:]"}
     masked = samples(source, lm=CONCAT)

@@ -41,6 +41,7 @@ def test_stages_that_a_run_has_not_reached_cost_it_nothing(batching, monkeypatch
     assert work(200) == work(1)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_every_step_resumes_among_stages_shorter_than_a_batch(batching, drop_last):

@@ -116,6 +116,7 @@ def test_no_rank_gets_a_biased_share(counts, ranks, batch):
     assert chi_squared < ranks + 4 * (2 * ranks) ** 0.5
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("shuffle", [True, False])
 @pytest.mark.parametrize("size", [1, 2, 3, 15, 16, 17, 64, 65, 129])
 def test_rotate_draws_rows_equally_often_and_repeats_none_early(size, shuffle):
@@ -196,6 +197,7 @@ def test_drop_last_leaves_out_the_short_batch_and_says_so():
     assert "too short: 3." in str(data.preview())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 def test_set_epoch_reaches_workers(persistent):
     data = numbered({"a": 20, "b": 9}, batch_size=4, num_workers=2, persistent_workers=persistent)

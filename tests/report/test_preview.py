@@ -65,6 +65,7 @@ def test_html_shows_names_as_text():
     assert "script" not in page.tags and page.text.count(r"<script>$x$\x1b[2J[red]") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [3, 40])
 def test_the_plot_has_a_bar_for_each_source_and_follows_the_schedule(count):
     sizes = {f"{HOSTILE}{n}": 10 * (n + 1) for n in range(count)}
@@ -115,6 +116,7 @@ def test_a_source_whose_batches_are_all_too_short_is_named():
         assert "b" not in {name for batch in batches(data) for name, _ in batch}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("batching", ["mixed", "per_source"])
 @pytest.mark.parametrize("seed", range(15))
 def test_all_rows_are_seen_by_the_epoch_that_the_preview_says(seed, batching):

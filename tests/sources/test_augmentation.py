@@ -75,6 +75,7 @@ def values(source, epochs=3, rank=0, ranks=1, **module):
     return flat(flat(loader) for _ in range(epochs))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", HOLDERS)
 def test_a_transforms_own_generators_are_seeded_for_each_draw(name):
     def drawn(**options):
@@ -113,6 +114,7 @@ class Augmenting(Numbers):
         return {"text": f"row {self.augment(index)}"}
 
 
+@pytest.mark.slow
 def test_a_dataset_a_collate_fn_and_a_streams_map_may_hold_generators_too():
     noise = Noise()
     texts = [row["text"] for row in values({"dataset": Augmenting(16, noise)}, num_workers=2)]

@@ -46,6 +46,7 @@ def logged(caplog):
     return [message for message in caplog.messages if "passed over" in message]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     "source", [{"dataset": Broken(40)}, {"dataset": Numbers(40), "transform": picky}]
@@ -317,6 +318,7 @@ def test_a_document_that_fails_a_packed_sample_becomes_padding(more, packing, ca
     assert len(logged(caplog)) == 4
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("buffer", [1, 10])
 @pytest.mark.parametrize("option", ["transform", "map"])
 def test_a_streams_row_gets_a_stand_in_on_any_layout(option, buffer, caplog):

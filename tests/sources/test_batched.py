@@ -84,6 +84,7 @@ def test_the_cache_tells_batched_from_unbatched(capsys):
     assert RowPipeline.of(read_source("s", source | {"map": doubled}), 7).digest == released
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("option", ["filter", "map"])
 @pytest.mark.parametrize("kind", ["file", "custom", "stream"])
 def test_the_row_at_fault_is_found(kind, option):
@@ -179,6 +180,7 @@ def streamed(source=None, **module):
     return SamplingDataModule({"s": source}, **module)
 
 
+@pytest.mark.slow
 def test_a_streams_batches_do_not_depend_on_the_layout_or_a_hold_out():
     write_shards("set", [600, 3, 300])
 
@@ -199,6 +201,7 @@ def test_a_streams_batches_do_not_depend_on_the_layout_or_a_hold_out():
     assert sorted(ids(data.train_dataloader())) == whole[300:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
 def test_a_stream_resumes_inside_a_batch(suffix):
     write_shards("set", [600, 3, 300], suffix)

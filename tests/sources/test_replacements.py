@@ -146,6 +146,7 @@ def test_it_is_a_hydra_override():
     assert (source.exclude, source.max_bad_rows) == ((3, 5), 2)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("packing", ["best_fit", "concat", "none"])
 def test_an_excluded_document_becomes_padding_where_it_lies(packing):
     def module(**options):

@@ -58,6 +58,7 @@ def doubled(row):
     return {"x": 2 * row["x"]}
 
 
+@pytest.mark.mostly_slow
 @every_kind
 def test_a_table_is_read_by_position_wherever_it_is_given(make):
     rows, table = pa.table(COLUMNS).to_pylist(), make(COLUMNS)

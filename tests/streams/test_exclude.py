@@ -30,6 +30,7 @@ def trained(data, rank=0, world_size=1):
     )
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
 @pytest.mark.parametrize(
     "source, options, ranks",

@@ -55,6 +55,7 @@ def test_epochs_go_on_through_a_pass_and_the_next_has_a_new_order(workers, persi
     assert caplog.text.count("the stream ended") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batching", ["mixed", "per_source"])
 def test_with_few_files_a_global_batch_does_not_depend_on_the_layout(batching):
     write_shards("set", FEW)
@@ -118,6 +119,7 @@ class Counting(torch.utils.data.IterableDataset):
         return ({"id": row} for row in range(first, self.size, step))
 
 
+@pytest.mark.slow
 def test_an_iterable_is_sharded_once_and_is_not_read_again_each_epoch():
     def make():
         return SamplingDataModule(
@@ -129,6 +131,7 @@ def test_an_iterable_is_sharded_once_and_is_not_read_again_each_epoch():
     assert Path("starts.log").read_text() == "." * 8
 
 
+@pytest.mark.slow
 def test_an_iterable_that_shards_itself_is_left_to_it():
     rows = []
     for rank in (0, 1):
@@ -308,6 +311,7 @@ def test_a_resume_with_other_workers_loses_and_repeats_nothing(layouts, caplog):
     assert "but the order differs" in caplog.text
 
 
+@pytest.mark.slow
 def test_readers_in_different_passes_are_dealt_anew_without_loss():
     write_shards("set", MANY)
     seen, state = changing_layouts(4, sum(MANY) // 2, None)
