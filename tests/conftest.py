@@ -50,6 +50,7 @@ def pytest_collection():
     # A full collection would spend half a second on the imported libraries, and the Hugging Face
     # Trainer asks for one in each call of `train`.
     gc.freeze()
+    gc.set_threshold(700)  # Undo sitecustomize.py, so that tests see the usual collections.
     gc.enable()
     return result
 

@@ -107,6 +107,8 @@ COLLECTING = """
 import gc
 from lightning_sampling import SamplingDataModule
 
+gc.set_threshold(700)  # Python's default, which sitecustomize.py has raised.
+
 class Collects:
     def __del__(self):
         gc.collect(0)

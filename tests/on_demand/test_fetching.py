@@ -213,7 +213,8 @@ def test_types_that_writers_choose_freely():
 
 
 STALLED = """
-import pathlib, sys, time
+import atexit, gc, pathlib, sys, time
+atexit.unregister(gc.freeze)  # The whole exit is under test, which sitecustomize.py would shorten.
 from lightning_sampling import SamplingDataModule
 source = {"path": sys.argv[1], "on_demand": True, "shuffle_blocks": 4}
 batches = iter(SamplingDataModule({"s": source}, 8).train_dataloader())

@@ -15,3 +15,4 @@ for name in (
 
 # A full collection in a rank would walk all of that, and so copy the pages that it shares.
 gc.freeze()
+gc.set_threshold(700)  # Undo sitecustomize.py, so that ranks see the usual collections.
