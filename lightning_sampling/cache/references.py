@@ -5,7 +5,7 @@
 {'least': [3]}
 
 If `helpers` is the user's own module, `helpers.text.clean(row)` refers to `clean` alone. A module
-that is used in any other means, as in `getattr(helpers, name)`, counts as a whole.
+that is used in any other way, as in `getattr(helpers, name)`, counts as a whole.
 """
 
 import dis

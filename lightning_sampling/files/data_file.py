@@ -16,6 +16,7 @@ from lightning_sampling import redaction
 from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.cache.versions import FileVersion, changed_file_problem, local_stamp
 from lightning_sampling.config.load import FileOptions
+from lightning_sampling.config.reading import WHOLE_FILE_ACCESS, Reading
 from lightning_sampling.errors import SamplingError, safe_cause
 from lightning_sampling.files import compression
 from lightning_sampling.files.raw import FileChangedError, LocalFile, NoRangesError, RawFile
@@ -117,6 +118,11 @@ class DataFile:
         place = self.name if line is None else f"{self.name}, line {line}"
         return SamplingError(f"{self.where}: {place}: {problem}")
 
+    def whole_file_error(self, problem: str) -> SamplingError:
+        """Return the error for a file that is read on demand, but has no random access."""
+        subject = f"{self.where}: {self.name}: {problem}. It"
+        return WHOLE_FILE_ACCESS.error(Reading.ON_DEMAND, subject)
+
     def bad_row(self, error: SamplingError) -> BadRow:
         """Return the placeholder of a malformed row, or raise the error if none is allowed."""
         if not self.max_bad_rows:
@@ -166,6 +172,9 @@ class DataFile:
         except Exception as error:
             if isinstance(error, SamplingError):
                 raise
+            if isinstance(error, NoRangesError):
+                problem = "is on a server that does not send ranges of bytes"
+                raise self.whole_file_error(problem) from None
             raise self.error(_explain(error)) from safe_cause(error)
 
     def _open_raw(self) -> RawFile:
@@ -213,11 +222,6 @@ def _explain(error: Exception) -> str:
         return str(error)
     if isinstance(error, FileChangedError):
         return changed_file_problem(error)
-    if isinstance(error, NoRangesError):
-        return (
-            "is on a server that does not send ranges of bytes, so each block would fetch the "
-            "whole file. Remove on_demand, or use streaming: true in its place."
-        )
     if isinstance(error, MemoryError):
         return (
             "takes more memory to decode than there is. Look for a row far beyond "

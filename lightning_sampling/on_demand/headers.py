@@ -15,12 +15,8 @@ T = TypeVar("T")
 def block_file_key(file: DataFile) -> str:
     """Return a cache key that changes with the file. Raise if the file can't be read in blocks."""
     if file.is_compressed or file.size is None:
-        problem = (
-            "is compressed whole" if file.is_compressed else "has no size that its server tells"
-        )
-        raise file.error(
-            f"{problem}, so no block can be fetched from it. Remove on_demand, or store it plain."
-        )
+        problem = "is compressed whole" if file.is_compressed else "has no known size"
+        raise file.whole_file_error(problem)
     return fingerprint(file.stamp())
 
 
