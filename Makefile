@@ -14,6 +14,9 @@ pinned = $(filter 3.11.%,$(shell $(python) -V))
 demo: .venv/installed
 	$(BIN)/python -m lightning_sampling.train $(ARGS)
 
+# The tests fork many workers, and huge pages make that cheaper. Only glibc reads this.
+test test-quick: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
+
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
