@@ -9,19 +9,24 @@ python = $(firstword $(wildcard $(@D)/bin/python) $(PYTHON))
 # The pins are for one Python. Any other gets the newest releases that pyproject.toml admits.
 pinned = $(filter 3.11.%,$(shell $(python) -V))
 
-.PHONY: demo test test-quick lint test-oldest bench chat-matrix notebooks
+.PHONY: demo test test-quick test-random lint test-oldest bench chat-matrix notebooks
 
 demo: .venv/installed
 	$(BIN)/python -m lightning_sampling.train $(ARGS)
 
 # The tests fork many workers, and huge pages make that cheaper. Only glibc reads this.
-test test-quick: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
+test test-quick test-random: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-quick: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 -m "not slow and not network" $(ARGS)
+
+# The tests of random mixtures, with ten times as many seeds.
+test-random: .venv/installed-dev
+	BATCH_SEEDS=100 LOOKUP_SEEDS=200 MIXTURE_SEEDS=200 STEERING_SEEDS=60 \
+		$(BIN)/python -m pytest -n 2 -k random $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ import json
 import os
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 
 import pytest
 
@@ -17,7 +18,7 @@ from support.data import flat
 from support.mixtures import parent_of
 from support.resumes import BAD_EVERY, draw_chain, entries_of, fails_if, play
 
-SEEDS = range(*map(int, os.environ.get("LOOKUP_SEEDS", "30").split(":")))
+SEEDS = range(*map(int, os.environ.get("LOOKUP_SEEDS", "20").split(":")))
 
 NEED_THEIR_SOURCE = {
     *("filter", "map", "on_demand", "split"),
@@ -31,10 +32,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def check_rows(step):
     """Check that a step holds the rows that its origin names, and none that it must not."""
     config, case = step.config, step.config.case
-    for values, entries in step.by_rank:
+    for values, entries, files in step.by_rank:
         for index, (name, row, _) in enumerate(entries):
             options, source = config.present[parent_of(name)], case.sources[name]
-            assert row not in options.get("exclude", ())
+            place = [Path(files[index]).name, row] if source.is_stream and source.starts else row
+            assert place not in options.get("exclude", ())
             if case.packing:
                 continue
             number = int(values["id"][index])

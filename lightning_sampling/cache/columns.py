@@ -66,6 +66,11 @@ def is_pickled(field: pa.Field) -> bool:
     return bool(field.metadata == _PICKLED)
 
 
+def has_promotions(schema: pa.Schema) -> bool:
+    """Return whether a schema has a column whose one type changes some of its values."""
+    return any(name.startswith(EXACT_PREFIX) for name in schema.names)
+
+
 def pickled_field(name: str) -> pa.Field:
     return pa.field(name, pa.large_binary(), metadata=_PICKLED)
 

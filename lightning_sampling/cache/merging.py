@@ -41,7 +41,7 @@ def merge_schemas(tables: list[pa.Table]) -> pa.Schema:
             continue
         fields[name] = common = _find_common_field(name, having)
         exact_name = EXACT_PREFIX + name
-        is_promoted = any(_may_promote(common.type, t.schema.field(name).type) for t in having)
+        is_promoted = any(may_promote(common.type, t.schema.field(name).type) for t in having)
         if is_promoted or (exact_name in tables_by_column and not is_pickled(common)):
             fields[exact_name] = pickled_field(exact_name)
     return pa.schema(fields.values(), tables[0].schema.metadata if tables else None)
@@ -57,7 +57,7 @@ def merge_tables(
     schema = merge_schemas(tables)
     batches = [batch for table in tables for batch in table.to_batches()]
     if schema.names != [WHOLE_ROW] or all(table.column_names == [WHOLE_ROW] for table in tables):
-        return schema, (_conform_batch(batch, schema) for batch in batches)
+        return schema, (conform_batch(batch, schema) for batch in batches)
     shared_keys = set.intersection(*(set(table.column_names) for table in tables))
 
     def wrap(row: Any) -> tuple[Any]:
@@ -69,17 +69,17 @@ def merge_tables(
     return schema, (pa.record_batch([column], schema=schema) for column in columns)
 
 
-def _conform_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+def conform_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """Cast a batch to a schema, and keep each value that this changes in its exact column."""
     columns = {field.name: _conform_column(batch, field) for field in schema}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if name in columns and _may_promote(columns[name].type, column.type):
+        if EXACT_PREFIX + name in columns and may_promote(columns[name].type, column.type):
             changed = pickle_changed(column.to_pylist(), columns[name])
             columns[EXACT_PREFIX + name] = columns[EXACT_PREFIX + name].fill_null(changed)
     return pa.record_batch(list(columns.values()), schema=schema)
 
 
-def _may_promote(common: pa.DataType, given: pa.DataType) -> bool:
+def may_promote(common: pa.DataType, given: pa.DataType) -> bool:
     """Return whether a cast to `common` may make an integer a float, or add keys to a mapping."""
     if common == given or not re.search("struct|float|double", str(common)):
         return False

@@ -47,7 +47,7 @@ class StoredRows(Rows):
             files = (folder.parent / name / _FILE for name, _ in self._read_parts()[0])
             self.table = pa.concat_tables([table for file in files for table in _read_tables(file)])
         self.reader = ArrowReader([self.table])
-        self._restore = _RowRestorer(self.table.schema)
+        self._restore = RowRestorer(self.table.schema)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredRows, (self._folder,)
@@ -94,7 +94,7 @@ class StoredRows(Rows):
         return self._restore(self.reader.table(indices), is_uniform=True) if len(indices) else []
 
 
-class _RowRestorer:
+class RowRestorer:
     """Turns rows of a stored table back into the values that were written."""
 
     def __init__(self, schema: pa.Schema) -> None:
@@ -200,7 +200,7 @@ def join_rows(
 
 def _to_record_batches(batches: Iterable[Batch]) -> Iterator[pa.RecordBatch]:
     for batch in filter(len, batches):
-        yield to_arrow(batch) if isinstance(batch, list) else _strip_pickle_marks(batch)
+        yield to_arrow(batch) if isinstance(batch, list) else strip_pickle_marks(batch)
 
 
 def _write_runs(folder: Path, batches: Iterable[pa.RecordBatch]) -> None:
@@ -219,7 +219,7 @@ def _merge(folder: Path) -> None:
     if needs_merging(folder):
         tables = list(_read_tables(folder / _UNMERGED))
         _write_tables(
-            folder / _FILE, [merge_tables(tables, lambda batch: _RowRestorer(batch.schema)(batch))]
+            folder / _FILE, [merge_tables(tables, lambda batch: RowRestorer(batch.schema)(batch))]
         )
         (folder / _UNMERGED).unlink()
 
@@ -266,7 +266,7 @@ def _to_python(table: Any) -> list[Any]:
         raise
 
 
-def _strip_pickle_marks(batch: pa.RecordBatch) -> pa.RecordBatch:
+def strip_pickle_marks(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Return a batch in which no column is marked as pickled, as a data file might claim."""
     fields = [field.remove_metadata() if is_pickled(field) else field for field in batch.schema]
     return pa.record_batch(batch.columns, schema=pa.schema(fields, batch.schema.metadata))

@@ -83,7 +83,7 @@ class DataFile:
         host = rest.partition("/")[0] if self.path.startswith("/") else ""
         return f"{protocol}://{host}{self.path}" + (archive and f"::{archive}")
 
-    @property
+    @cached_property
     def suffix(self) -> str:
         """The last extension that is not a compression's, in lower case."""
         suffixes = [suffix.lower() for suffix in PurePosixPath(self.name).suffixes]
@@ -91,7 +91,7 @@ class DataFile:
             (suffix for suffix in reversed(suffixes) if suffix not in compression.SUFFIXES), ""
         )
 
-    @property
+    @cached_property
     def is_compressed(self) -> bool:
         return PurePosixPath(self.name).suffix.lower() in (*compression.SUFFIXES, ".tgz")
 

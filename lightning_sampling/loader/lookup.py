@@ -145,7 +145,7 @@ class Lookup:
     def _find_in_segment(self, start: SegmentStart, position: Position, steps: int) -> FoundBatch:
         """Find the batch that comes some steps after the start of an epoch segment."""
         history, batch_idx = position.cursor.history, start.batch_idx + steps
-        if start.is_ambiguous(history):
+        if start.is_ambiguous(batch_idx, history, position.timeline.gaps):
             raise SamplingError(
                 f"batch_idx: step {batch_idx:,} of epoch {start.epoch} cannot be looked up. The "
                 "run was resumed and changed within one bucketing window, and its checkpoint, "

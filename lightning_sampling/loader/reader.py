@@ -98,7 +98,9 @@ class BatchReader(Dataset[Any]):
         reader_states, failures = {}, {}
         for number, indices, request in task.requests():
             if number not in self._readers:
-                self._readers[number] = SourceReader(self._sources[number], self._seed)
+                self._readers[number] = SourceReader(
+                    self._sources[number], self._seed, self._columns
+                )
             values, state, failed = self._readers[number](request)
             if state:
                 reader_states[number] = state

@@ -7,21 +7,19 @@ Rows go through these steps, each of which narrows a `Selection`:
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from lightning_sampling.cache.failures import Failure
+from lightning_sampling.cache.failures import BadRow, Failure
 from lightning_sampling.cache.rows import Rows
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.source import TRANSFORMS, SourceConfig
 from lightning_sampling.errors import SamplingError, join_names, warn
-from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.files.formats.stream_schema import ColumnPromotion
 from lightning_sampling.files.formats.tokens import TokenFiles
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.forms import FormReader
@@ -30,9 +28,10 @@ from lightning_sampling.lm.row_warnings import RowWarningLog
 from lightning_sampling.lm.tokenized import SplitTokenizer
 from lightning_sampling.lm.tokenizer import Tokenizer
 from lightning_sampling.mixture.exclusions import excluded_rows, excluded_stream_rows
-from lightning_sampling.mixture.partitions import excluded_in_partition, split_into_partitions
+from lightning_sampling.mixture.partitions import split_into_partitions
 from lightning_sampling.order.integers import Ints, ints, make_key
 from lightning_sampling.sources.bad_rows import BadRowLog, BadRows
+from lightning_sampling.sources.batch_types import template_of_values
 from lightning_sampling.sources.executor import LazyExecutor
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.key_column import KeyColumn
@@ -92,28 +91,30 @@ class SourceBuilder:
             option = "eval_collate_fn" if has_own else "collate_fn"
             self.postprocesses[role] = Postprocess(transforms, fields, collate_fns[option], option)
 
-    def promote_streamed_columns(
-        self, files: Sequence[DataFile], read_rows: Callable[[int], list[Any]]
-    ) -> None:
-        """Give the default collate one type for each column of streamed files, as the cache does.
+    @property
+    def collates_rows(self) -> bool:
+        """Whether some role's rows reach the default collation, which needs one type a column."""
+        has_plain_role = not all(each.has_functions for each in self.postprocesses.values())
+        return has_plain_role and not self.config.lm
 
-        A user's function gets the values as written. `read_rows` returns the first rows.
-        """
-        if not files or files[0].stream_schema is None or self.config.lm:
-            return
-        promotion = ColumnPromotion(files[0].stream_schema)
-        if promotion and self.source.map:
-            try:
-                with fork_generators(0):
-                    row = promotion(read_rows(1)[0])
-                    promotion.follow(row, self.pipeline.map_alone(row))
-            except (SamplingError, IndexError, AttributeError):
-                # A bad row is reported when training meets it, and only a dict has columns.
-                return
+    def settle_types(self, template: Any) -> None:
+        """Have the sources that are made from now on give their rows the types of a template."""
         self.postprocesses = {
-            role: each if each.transforms or each.collate_fn else replace(each, promotion=promotion)
-            for role, each in self.postprocesses.items()
+            role: each.with_types(template) for role, each in self.postprocesses.items()
         }
+
+    def template_after_map(self, mapped: Sequence[Any], uniform_rows: Sequence[Any]) -> Any:
+        """Return the template of what `map` gives, going by some of its results.
+
+        Those may all come from rows with 7 in a column that has 2.5 further on. So `uniform_rows`,
+        which are as loaded but have a float throughout such a column, are mapped too.
+        """
+        examples = [value for value in mapped if not isinstance(value, BadRow)]
+        for row in uniform_rows:
+            # The function was not written for this row, and need not take it.
+            with fork_generators(0), suppress(SamplingError):
+                examples.append(self.pipeline.map_alone(row))
+        return template_of_values(examples)
 
     def for_split(self, name: str) -> "SourceBuilder":
         """Return a builder that logs bad rows under a split's name, and shares all else."""
@@ -166,7 +167,7 @@ class SourceBuilder:
     def read_exclusions(self, training: Selection, loaded_rows: int) -> Ints:
         """Return the rows that `exclude` names in a sized source."""
         rows = excluded_rows(self.source, loaded_rows)
-        count = self.unused["rows excluded"] = training.count_among(rows)
+        count = self.unused["rows excluded"] = len(training.among(rows))
         if 0 < count == len(training):
             raise SamplingError(
                 f"{self.source.where}.exclude: names all {count:,} training rows, so none can "
@@ -204,7 +205,8 @@ class SourceBuilder:
     def excluding(self, source: Source, rows: Ints) -> Source:
         """Return a training source or partition that excludes these rows."""
         if source.name != source.parent and isinstance(source, SizedSource):
-            rows = excluded_in_partition(source.selection, rows)
+            # The history keeps a list for each partition, so each gets only its own rows.
+            rows = source.selection.among(rows)
             # Nothing could replace them, and excluding one row must not end a run.
             if len(rows) == len(source.selection):
                 self.unused["rows excluded"] -= len(rows)
@@ -230,10 +232,10 @@ class SourceBuilder:
     ) -> dict[str, list[Source]]:
         """Return the sources of each role, whose rows are all among `all_rows`.
 
-        If any are trained on, all rows are tokenized together, so that the cached tokens serve any
-        choice of held-out rows.
+        If any are trained on and read at setup, all rows are tokenized together, so that the
+        cached tokens serve any choice of held-out rows.
         """
-        if self.source.is_off:
+        if self.source.is_off or self.source.on_demand:
             return {
                 role: self.make_sources(rows, role, is_table, keys) for role, rows in roles.items()
             }
@@ -273,8 +275,7 @@ class SourceBuilder:
         return [self._make_source(name, view, role) for name, view in views.items()]
 
     def _make_plain_source(self, name: str, rows: Selection, role: str) -> SizedSource:
-        functions = self.postprocesses[role]
-        is_uniform = not (functions.transforms or functions.collate_fn)
+        is_uniform = not self.postprocesses[role].has_functions
         return self._make_source(name, RowView(rows, is_uniform=is_uniform), role)
 
     def _make_source(self, name: str, view: RowView, role: str) -> SizedSource:

@@ -19,7 +19,7 @@ from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.tokenizer import open_tokenizer
 from lightning_sampling.mixture.builder import SourceBuilder
 from lightning_sampling.mixture.numbering import ClassNumbering
-from lightning_sampling.mixture.on_demand import OnDemandBuilder
+from lightning_sampling.mixture.on_demand import OnDemandBuilder, settle_mapped_types
 from lightning_sampling.mixture.opening import OpenSource, open_source, warn_of_leaks
 from lightning_sampling.mixture.partitions import partition_shares
 from lightning_sampling.on_demand.view import BlockView
@@ -78,6 +78,8 @@ class Mixture:
             if opened.config.on_demand
         }
         share_block_cache(block_views, trained, config.cache_limit)
+        for use in uses:
+            settle_mapped_types(use)
         self.notes, self._splits_to_number = warn_of_leaks(uses), [] if config.lm else uses
         # A split by itself has nothing to agree with, and asking it may take a request.
         if len(self._splits_to_number) > 1:

@@ -32,7 +32,7 @@ def _columns_with_nulls(partitions: list[SizedSource]) -> Iterator[str]:
     """Yield the numeric columns in which a null reaches the default collation."""
     view, postprocess = partitions[0].arrow, partitions[0].postprocess
     # What the user's own functions make of a null is not known.
-    if view is None or postprocess.transforms or postprocess.collate_fn:
+    if view is None or postprocess.has_functions:
         return
     picked = postprocess.fields and {str(column) for column in postprocess.fields.values()}
     for name, column in zip(view.table.column_names, view.table.columns, strict=True):

@@ -1,7 +1,10 @@
 """Open the files of a source with `on_demand`, and make its sources without reading a row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
+
+import numpy as np
 
 from lightning_sampling.cache.failures import Failure
 from lightning_sampling.cache.rows import Rows
@@ -13,6 +16,7 @@ from lightning_sampling.files.formats.token_layouts import TokenLayout
 from lightning_sampling.files.formats.tokens import row_length
 from lightning_sampling.mixture.builder import SourceBuilder
 from lightning_sampling.mixture.partitions import split_into_partitions
+from lightning_sampling.mixture.roles import UsedSplit
 from lightning_sampling.on_demand.documents import DocumentBlocks
 from lightning_sampling.on_demand.mapping import BlockMap
 from lightning_sampling.on_demand.rows import BlockRows
@@ -21,7 +25,9 @@ from lightning_sampling.on_demand.selection import BlockSelection
 from lightning_sampling.on_demand.tokens import TokenBlocks
 from lightning_sampling.on_demand.view import BlockView
 from lightning_sampling.sources.key_column import KeyColumn
+from lightning_sampling.sources.pipeline import BATCH_ROWS
 from lightning_sampling.sources.selection import Selection
+from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
 
 _SHUFFLE_BLOCKS = 16
@@ -44,15 +50,6 @@ class OnDemandBuilder(SourceBuilder):
             return rows
         return replace(rows, map=BlockMap(rows, self.pipeline, self.key("map")))
 
-    def make_role_sources(
-        self,
-        all_rows: Selection,
-        roles: Mapping[str, Selection],
-        is_table: bool,
-        keys: KeyColumn | None,
-    ) -> dict[str, list[Source]]:
-        return {role: self.make_sources(rows, role, is_table, keys) for role, rows in roles.items()}
-
     def make_sources(
         self, rows: Selection, role: str, is_table: bool, keys: KeyColumn | None = None
     ) -> list[Source]:
@@ -67,10 +64,29 @@ class OnDemandBuilder(SourceBuilder):
         source, config, shuffles = self.source, self.config, role == "train" and self.config.shuffle
         window = (source.shuffle_blocks or _SHUFFLE_BLOCKS) if shuffles else 1
         if config.lm is None or not len(rows) or (role == "train" and source.is_off):
-            return BlockView(rows, window)
+            return BlockView(rows, window, is_uniform=not self.postprocesses[role].has_functions)
         view = language_model_view(rows, window, self.encoder(is_table), config.lm)
         view.is_weighed_by_tokens = config.weigh_by != "samples"
         return view
+
+
+def settle_mapped_types(use: UsedSplit) -> None:
+    """Give each column that a `map` on demand returns one type, going by the first block's rows.
+
+    Call this once the block cache is there.
+    """
+    builder, sources = use.builder, list(chain.from_iterable(use.sources.values()))
+    filled = [source for source in sources if isinstance(source, SizedSource) and source.size]
+    if not (builder.source.on_demand and builder.source.map and builder.collates_rows and filled):
+        return
+    rows = filled[-1].selection
+    assert isinstance(rows, BlockSelection)
+    first = rows.locate(np.arange(min(rows.runs.sizes[0], BATCH_ROWS)))
+    first = np.setdiff1d(first, filled[-1].excluded)
+    uniform_rows = rows.rows.read_uniform(first[:1]) if rows.rows.has_promotions else []
+    template = builder.template_after_map(rows.read_tolerantly(first), uniform_rows)
+    for source in sources:
+        source.postprocess = source.postprocess.with_types(template)
 
 
 def open_token_blocks(

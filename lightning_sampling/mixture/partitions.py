@@ -8,11 +8,8 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
-import numpy as np
-
 from lightning_sampling.config.source import OTHER_PARTITIONS, SourceConfig
 from lightning_sampling.errors import SamplingError, join_names, suggest
-from lightning_sampling.order.integers import Ints
 from lightning_sampling.order.shares import apply_temperature
 from lightning_sampling.sources.key_column import KeyColumn, key_text
 from lightning_sampling.sources.selection import Selection
@@ -28,11 +25,6 @@ def split_into_partitions(
     return {
         f"{name}/{text}": part for text, part in zip(keys.texts, parts, strict=True) if len(part)
     }
-
-
-def excluded_in_partition(rows: Selection, excluded: Ints) -> Ints:
-    """Return the excluded rows that lie in a partition, since the history keeps a list for each."""
-    return np.intersect1d(rows.origin_rows(rows.addresses()), excluded, assume_unique=True)
 
 
 def partition_shares(

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+from lightning_sampling.cache.columns import has_promotions
 from lightning_sampling.cache.failures import BadRow, Failure
 from lightning_sampling.cache.rows import Rows
 from lightning_sampling.config.reading import SELF_SHARDED_SPLITS, Reading, check_reading
@@ -28,6 +29,7 @@ from lightning_sampling.mixture.held_out import (
 )
 from lightning_sampling.mixture.overlap import Extent
 from lightning_sampling.order.integers import Ints, ints, make_key
+from lightning_sampling.sources.batch_types import conform, template_of_schema
 from lightning_sampling.sources.classes import Classes
 from lightning_sampling.sources.in_memory import InMemoryRows, copy_row
 from lightning_sampling.sources.key_column import KeyColumn, key_of, read_keys
@@ -35,6 +37,7 @@ from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.source import Source
 from lightning_sampling.streams.head import Head, find_end, read_head
+from lightning_sampling.streams.probe import first_values
 from lightning_sampling.streams.shards import Shard, ShardReader
 from lightning_sampling.streams.stream import MOST_ROWS_SEARCHED, Stream
 
@@ -192,7 +195,6 @@ class StreamedSplit(_Split):
         source, config = builder.source, builder.config
         check_reading(source, config, is_stream=True)
         sizes = cast(Mapping[str, int], amounts)
-        builder.promote_streamed_columns(self.files or (), self.sample_rows)
         shards, last_row, total = self._apply_limit(builder)
 
         # Setup checks `fields`, the shared columns and the form under `lm` on the first row.
@@ -201,14 +203,6 @@ class StreamedSplit(_Split):
         needs_example = needs_example and not source.self_sharding
         held = sum(sizes.values())
         head = self._read_head(builder, held or int(needs_example), source.limit or None)
-
-        sources, held_out = {}, {}
-        for role, indices in hold_out_first_rows(source.where, sizes, len(head.values)).items():
-            rows = _select_from_head(source.where, head, indices)
-            held_out[role] = HeldOut(rows, rows.rows.read)
-            capped = _select_from_head(source.where, head, indices[: source.hold_out(role)[1]])
-            builder.unused[f"rows beyond max_{role}_samples"] += len(rows) - len(capped)
-            sources[role] = builder.make_sources(capped, role, self.is_table)
 
         first_shard, first_row = head.ends[held - 1] if held else (0, 0)
         buffer = _DEFAULT_SHUFFLE_BUFFER if source.shuffle_buffer is None else source.shuffle_buffer
@@ -224,12 +218,29 @@ class StreamedSplit(_Split):
             last_row=last_row,
             is_from_files=source.path is not None,
         )
+        excluded = builder.read_stream_exclusions(stream, self.shards)
+
+        def map_first_rows() -> list[Any]:
+            values = [*head.values, *first_values(stream, excluded)]
+            # A filter may keep none of those.
+            return values or read_head(shards, None, builder.pipeline, 1, source.limit).values
+
+        self._settle_types(builder, map_first_rows)
+
+        sources, held_out = {}, {}
+        for role, indices in hold_out_first_rows(source.where, sizes, len(head.values)).items():
+            rows = _select_from_head(source.where, head, indices)
+            held_out[role] = HeldOut(rows, rows.rows.read)
+            capped = _select_from_head(source.where, head, indices[: source.hold_out(role)[1]])
+            builder.unused[f"rows beyond max_{role}_samples"] += len(rows) - len(capped)
+            sources[role] = builder.make_sources(capped, role, self.is_table)
+
         rows_before_training = head.numbers[held - 1] + 1 if held else 0
         size = None if total is None else max(total - rows_before_training, 0)
         training = builder.make_stream_source(
             stream, size, copy_row(head.values[:1]), self.is_table
         )
-        sources["train"] = [training.excluding(builder.read_stream_exclusions(stream, self.shards))]
+        sources["train"] = [training.excluding(excluded)]
         if held or source.limit:
             stream.digest()  # Raises if other rows would come first in training.
         if needs_example and not head.values and not source.is_off:
@@ -249,8 +260,8 @@ class StreamedSplit(_Split):
             )
         if source.self_sharding:
             raise SELF_SHARDED_SPLITS.error(Reading.STREAMED, f"{source.where}.{role}_split:")
-        builder.promote_streamed_columns(self.files or (), self.sample_rows)
         head = self._read_head(builder, MOST_ROWS_SEARCHED if cap is None else cap, cap)
+        self._settle_types(builder, lambda: head.values)
         if cap is None and len(head.values) == MOST_ROWS_SEARCHED:
             raise SamplingError(
                 f"{source.where}.{role}_split: this stream has over {MOST_ROWS_SEARCHED:,} rows "
@@ -277,6 +288,18 @@ class StreamedSplit(_Split):
         if source.num_rows is None and (source.fraction or not has_count):
             return self.shards, None, self.count_rows()
         return self.shards, None, source.num_rows
+
+    def _settle_types(self, builder: SourceBuilder, map_rows: Callable[[], list[Any]]) -> None:
+        """Give each column of streamed files one type. `map_rows` returns some results of `map`."""
+        if builder.source.path is None or not builder.collates_rows:
+            return
+        schema = self.files[0].stream_schema if self.files else None
+        template = None if schema is None else template_of_schema(schema)
+        if builder.source.map:
+            rows = self.sample_rows(1) if schema is not None and has_promotions(schema) else []
+            uniform_rows = [conform(row, template) for row in rows]
+            template = builder.template_after_map(map_rows(), uniform_rows)
+        builder.settle_types(template)
 
     def _read_head(self, builder: SourceBuilder, size: int, limit: int | None) -> Head:
         """Return the first `size` rows that `filter` keeps among the first `limit`."""

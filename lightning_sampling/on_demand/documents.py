@@ -35,31 +35,46 @@ class DocumentBlocks(TokenBlocks):
     def documents(self, indices: Ints) -> Iterator[list[DocumentPiece]]:
         """Yield the documents that reach into each row."""
         has_masks = any(layout.mask for layout in self._layouts)
-        blocks = self.blocks.run_of(indices).tolist()
-        for block, (table, row) in zip(blocks, self._places(indices), strict=True):
-            file, block_in_file = self._place(block)
-            begin = (block_in_file * self._block_rows + row) * self.length
-            starts, end, pieces = table["start"].to_numpy(), begin + self.length, []
-            for number in range(starts.searchsorted(begin, "right") - 1, starts.searchsorted(end)):
-                start, ids = int(starts[number]), table["ids"][number].values.to_numpy()
+        for table, file, begin, numbers in self._locate_documents(indices):
+            pieces = []
+            for number in numbers:
+                start, ids = table["start"][number].as_py(), table["ids"][number].values.to_numpy()
                 document = {"input_ids": ids.astype(np.int64)}
                 if "trained" in table.column_names:
                     document["loss_mask"] = np.array(table["trained"][number].values)
                 elif has_masks:
                     document["loss_mask"] = np.ones(len(ids), bool)
-                span = max(begin - start, 0), min(end - start, len(ids))
+                span = max(begin - start, 0), min(begin + self.length - start, len(ids))
                 pieces.append(DocumentPiece(document, span, (file, start)))
             yield pieces
+
+    def count_documents(self, indices: Ints) -> list[int]:
+        """Return how many documents reach into each row."""
+        return [len(numbers) for *_, numbers in self._locate_documents(indices)]
+
+    def read(self, indices: Ints) -> list[Any]:
+        cuts = (
+            [piece.document["input_ids"][slice(*piece.span)] for piece in pieces]
+            for pieces in self.documents(indices)
+        )
+        return [{"input_ids": np.concatenate(parts)} for parts in cuts]
+
+    def _locate_documents(self, indices: Ints) -> Iterator[tuple[pa.Table, int, int, range]]:
+        """Yield each row's block, its file, its offset there, and its documents in the block."""
+        blocks = self.blocks.run_of(indices).tolist()
+        for block, (table, row) in zip(blocks, self._places(indices), strict=True):
+            file, block_in_file = self._place(block)
+            begin = (block_in_file * self._block_rows + row) * self.length
+            starts = table["start"].to_numpy()
+            first, end = starts.searchsorted([begin + 1, begin + self.length]).tolist()
+            yield table, file, begin, range(first - 1, end)
 
     def _key(self, block: int) -> str:
         return f"{super()._key(block)}-documents"
 
     def _fetch(self, file: DataFile, number: int, block: int) -> pa.Table:
         begin, end = self._span_of(number, block)
-        begin, end = (
-            self._find_edges(file, number, begin)[0],
-            self._find_edges(file, number, end)[1],
-        )
+        begin, end = self._find_edge(file, number, begin, -1), self._find_edge(file, number, end, 1)
         columns = self._read_tokens(file, number, begin, end)
         starts = np.union1d([0], np.flatnonzero(columns.pop("begins")))
         offsets = pa.array(np.append(starts, end - begin))
@@ -68,14 +83,15 @@ class DocumentBlocks(TokenBlocks):
         }
         return pa.table({"start": begin + starts, **lists})
 
-    def _find_edges(self, file: DataFile, number: int, offset: int) -> tuple[int, int]:
-        """Return the nearest edge of a document at or before an offset, and at or after it."""
+    def _find_edge(self, file: DataFile, number: int, offset: int, direction: int) -> int:
+        """Return the nearest edge of a document from an offset on: backwards (-1) or ahead (1)."""
         size, margin = self._layouts[number].tokens.size, _FIRST_MARGIN
         while True:
-            begin, end = max(offset - margin, 0), min(offset + margin, size)
+            low, high = sorted((offset, min(max(offset + direction * margin, 0), size)))
+            # Whether a token begins a document may show only in the token before it.
+            begin, end = max(low - 1, 0), min(high + 1, size)
             starts = begin + np.flatnonzero(self._read_tokens(file, number, begin, end)["begins"])
-            edges = np.union1d(starts, [edge for edge in (0, size) if begin <= edge <= end])
-            before, after = edges[edges <= offset], edges[edges >= offset]
-            if len(before) and len(after):
-                return int(before[-1]), int(after[0])
+            edges = [edge for edge in (0, *starts.tolist(), size) if low <= edge <= high]
+            if edges:
+                return min(edges, key=lambda edge: abs(edge - offset))
             margin *= 2

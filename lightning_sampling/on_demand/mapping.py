@@ -18,9 +18,9 @@ from lightning_sampling.sources.selection import Selection
 class BlockMap:
     """Returns the mapped rows at some addresses. A row is the same each time that it is drawn.
 
-    A batched function is given the batches and seeds that a cached source would give it. Its
-    results lie among the blocks on the node's disk, so that a batch is mapped once for all its rows
-    and for all the node's readers.
+    A batched function is given the batches that a cached source would give it, each seeded by its
+    first row. Its results lie among the blocks on the node's disk, so that a batch is mapped once
+    for all its rows and for all the node's readers.
     """
 
     def __init__(self, rows: Selection, pipeline: RowPipeline, key: int) -> None:

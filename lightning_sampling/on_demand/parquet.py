@@ -9,11 +9,24 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from lightning_sampling.cache.columns import ARROW_ERRORS
+from lightning_sampling.cache.columns import (
+    ARROW_ERRORS,
+    EXACT_PREFIX,
+    has_promotions,
+    is_pickled,
+    pickled_field,
+)
 from lightning_sampling.cache.entries import cached, cached_value
 from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.merging import conform_batch, may_promote
 from lightning_sampling.cache.rows import Rows
-from lightning_sampling.cache.stored import StoredRows, features_of, make_row_decoder, write_rows
+from lightning_sampling.cache.stored import (
+    RowRestorer,
+    StoredRows,
+    features_of,
+    strip_pickle_marks,
+    write_rows,
+)
 from lightning_sampling.config.load import ColumnarOptions
 from lightning_sampling.errors import describe_cause
 from lightning_sampling.files.data_file import DataFile
@@ -76,23 +89,30 @@ class ParquetRows(BlockRows):
             survey.group_rows,
             survey.group_bytes,
         )
-        self._to_rows: Any = None
+        self.has_promotions = has_promotions(self._schema)
+        self._restore: RowRestorer | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_to_rows": None}
+        return {**super().__getstate__(), "_restore": None}
 
     @property
     def columns(self) -> list[str]:
-        return list(self._schema.names)
+        return [field.name for field in self._schema if not is_pickled(field)]
 
     def has_length(self, column: str, length: int) -> bool:
         """Return whether `length` is the mean length of a column's lists."""
         return self._value_counts[column] == length * len(self)
 
     def read(self, indices: Ints) -> list[Any]:
-        self._to_rows = self._to_rows or make_row_decoder(self._schema)
+        return self._read(indices, is_uniform=False)
+
+    def read_uniform(self, indices: Ints) -> list[Any]:
+        return self._read(indices, is_uniform=True)
+
+    def _read(self, indices: Ints, is_uniform: bool) -> list[Any]:
+        self._restore = self._restore or RowRestorer(self._schema)
         rows = [table.slice(row, 1) for table, row in self._places(indices)]
-        return self._to_rows(pa.concat_tables(rows)) if rows else []
+        return self._restore(pa.concat_tables(rows), is_uniform) if rows else []
 
     def fetch_column(self, where: str, column: Any) -> Rows:
         # A name with dots may lead into a nested column.
@@ -130,14 +150,9 @@ class ParquetRows(BlockRows):
         table = read_row_group(without_partition_columns(file), footer, block)
         table = add_partition_to_table(table, file)
         try:
-            columns = [
-                table[field.name].cast(field.type)
-                if field.name in table.column_names
-                else pa.nulls(len(table), field.type)
-                for field in schema
-            ]
-            # An Arrow file allows one dictionary for each column, and a cast can garble nulls.
-            table = pa.table(columns, schema=schema).unify_dictionaries()
+            batches = [conform_batch(strip_pickle_marks(b), schema) for b in table.to_batches()]
+            # An Arrow file allows one dictionary for each column.
+            table = pa.Table.from_batches(batches, schema).unify_dictionaries()
             table.validate()
         except ARROW_ERRORS as error:
             raise file.error(
@@ -179,7 +194,10 @@ def _survey_files(files: list[DataFile], stamps: list[str]) -> _Survey:
 
 
 def _unify_schemas(schemas: list[tuple[DataFile, pa.Schema]]) -> pa.Schema:
-    """Return a schema with the columns of all files, each in a type that holds all its values."""
+    """Return a schema with the columns of all files, each in a type that holds all its values.
+
+    As in the cache, a column whose type changes some values has an exact column beside it.
+    """
     fields: dict[str, pa.Field] = {}
     for file, schema in schemas:
         for field in schema:
@@ -199,6 +217,9 @@ def _unify_schemas(schemas: list[tuple[DataFile, pa.Schema]]) -> pa.Schema:
                     f"has {field.type} in {field.name!r}, and earlier files have {earlier.type}. "
                     "Leave it out of load.columns, make them two sources, or remove on_demand."
                 ) from None
+    for own in chain.from_iterable(schema for _, schema in schemas):
+        if may_promote(fields[own.name].type, own.type):
+            fields[EXACT_PREFIX + own.name] = pickled_field(EXACT_PREFIX + own.name)
     return pa.schema(fields.values(), schemas[0][1].metadata)
 
 

@@ -40,6 +40,8 @@ class BlockRows(Rows):
     """The node's block cache. It is set once all sources are open, since they share its limit."""
     most_open = 2
     """How many blocks a process keeps mapped. A batch may reach from one window into the next."""
+    has_promotions = False
+    """Whether `read_uniform` may give other values than `read`."""
     remainder = 0
     """The number of tokens at the ends of files that fill no row."""
 

@@ -137,7 +137,7 @@ class DocumentBlockView(LanguageModelBlockView):
         return list(map(self._encode, addresses.tolist(), self._tokens.documents(addresses)))
 
     def row_ids(self, request: Request) -> RowIds:
-        counts = list(map(len, self._tokens.documents(request.addresses)))
+        counts = self._tokens.count_documents(request.addresses)
         return RowIds.unsharded(request.addresses.repeat(counts).tolist(), counts)
 
     def _encode(self, number: int, pieces: list[DocumentPiece]) -> LanguageModelSample:

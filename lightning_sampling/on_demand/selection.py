@@ -46,7 +46,7 @@ class BlockSelection(Selection):
         return self.locate(self.runs.edges[:-1])
 
     def read(self, addresses: Ints, *, is_uniform: bool = False) -> list[Any]:
-        return self.map(addresses) if self.map else super().read(addresses)
+        return self.map(addresses) if self.map else super().read(addresses, is_uniform=is_uniform)
 
     def with_column(self, where: str, column: Any) -> Selection:
         return Selection(

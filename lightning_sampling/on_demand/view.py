@@ -46,8 +46,8 @@ class BlockView(RowView):
     prefetch_bytes = 0
     """How much of the block cache the blocks that are fetched ahead may take."""
 
-    def __init__(self, selection: BlockSelection, window: int) -> None:
-        super().__init__(selection)
+    def __init__(self, selection: BlockSelection, window: int, *, is_uniform: bool = False) -> None:
+        super().__init__(selection, is_uniform=is_uniform)
         self.order = BlockOrder(selection.runs.sizes, window)
         self.known_columns = None if selection.map else selection.rows.columns
         self._upcoming: _Upcoming | None = None
@@ -90,7 +90,7 @@ class BlockView(RowView):
 
     def load_addresses(self, addresses: Ints, for_collate: bool) -> list[Any]:
         """Return the samples at some addresses."""
-        return self.selection.read(addresses)
+        return self.selection.read(addresses, is_uniform=self._is_uniform)
 
     def measure(self, measurer: LengthMeasurer | None, bad_rows: BadRows) -> Lengths:
         if measurer is None or measurer.column is None or self.selection.map:
@@ -100,7 +100,7 @@ class BlockView(RowView):
     def neighbourhoods(self, addresses: Ints) -> Iterator[tuple[Flags, range]]:
         """Yield the samples of each block, since a replacement from there costs no download."""
         edges = self.selection.runs.edges
-        runs = self.selection.run_addresses().searchsorted(addresses, "right") - 1
+        runs = self.selection.runs.run_of(self.selection.count_before(addresses))
         for run in np.unique(runs):
             yield runs == run, range(edges[run], edges[run + 1])
 

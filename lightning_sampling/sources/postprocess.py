@@ -1,12 +1,12 @@
 """The functions that a sample passes through each time that it is drawn."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.files.formats.stream_schema import ColumnPromotion
+from lightning_sampling.sources.batch_types import pick_template
 from lightning_sampling.sources.classes import Renumbering
 from lightning_sampling.sources.fields import Fields, pick
 from lightning_sampling.sources.functions import Function
@@ -24,8 +24,8 @@ class Postprocess:
     collate_option: str = "collate_fn"
     """The option that gave `collate_fn`."""
     renumberings: tuple[Renumbering, ...] = ()
-    promotion: ColumnPromotion | None = None
-    """Gives a streamed row its columns' types first, where no function of the user's sees it."""
+    template: Any = None
+    """The types that `batch_types.conform` gives the result, where the cache has not done so."""
 
     @cached_property
     def generators(self) -> HeldGenerators:
@@ -40,16 +40,25 @@ class Postprocess:
     @property
     def changes_rows(self) -> bool:
         """Whether a sample's values may change, and not only its keys."""
-        return bool(self.promotion or self.transforms or self.renumberings)
+        return bool(self.transforms or self.renumberings)
+
+    @property
+    def has_functions(self) -> bool:
+        """Whether a function of the user's gets the samples before any default collation."""
+        return bool(self.transforms or self.collate_fn)
 
     @property
     def user_objects(self) -> dict[str, Any]:
         return {**self.transforms, self.collate_option: self.collate_fn}
 
+    def with_types(self, template: Any) -> "Postprocess":
+        """Return a copy that gives rows a template's types, unless a user's function gets them."""
+        if self.has_functions:
+            return self
+        return replace(self, template=pick_template(template, self.fields))
+
     def __call__(self, row: Any) -> Any:
         """Return a sample as it is given to the collate function."""
-        if self.promotion:
-            row = self.promotion(row)
         for option, transform in self.transforms.items():
             # A function that edits its argument must not edit the user's own dataset.
             row = transform(dict(row) if type(row) is dict else row)

@@ -1,14 +1,15 @@
 """Read a request from any source: replace barred rows, load the samples, and transform them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_sampling.cache.failures import BadRow, Failure, attempt, attempt_each
-from lightning_sampling.errors import safe_cause
+from lightning_sampling.errors import SamplingError, safe_cause
 from lightning_sampling.order.integers import make_key
+from lightning_sampling.sources.batch_types import conform, fits
 from lightning_sampling.sources.randomness import HeldGenerators, map_seeded
 from lightning_sampling.sources.replacements import avoid_barred_rows, find_bad_rows
 from lightning_sampling.sources.selection import row_error
@@ -29,9 +30,13 @@ class ReadResult(NamedTuple):
 class SourceReader:
     """Answers one loader's requests to one source, in one process."""
 
-    def __init__(self, source: Source, seed: int) -> None:
+    def __init__(self, source: Source, seed: int, columns: Sequence[str] | None) -> None:
+        """`columns` are those that a batch keeps, by default all."""
         self._source, self._seed = source, seed
         functions = source.postprocess
+        self._template = functions.template
+        if columns is not None and isinstance(self._template, dict):
+            self._template = {key: each for key, each in self._template.items() if key in columns}
         self._read = source.reader(for_collate=not (functions.changes_rows or functions.collate_fn))
         self._dataset_generators = HeldGenerators(source.custom_dataset)
         # A mixture of many sources makes a request for nearly every sample, so these are kept.
@@ -68,11 +73,21 @@ class SourceReader:
             values = attempt_each(lambda some: list(samples.only(some).load()), count)
         else:
             values = samples.load()
-        if not self._transforms:
+        if self._transforms:
+            values = transform_samples(
+                self._source, samples, values, self._seed, keep_going=self._keep_going
+            )
+        if fits(values, self._template):
             return values
-        return transform_samples(
-            self._source, samples, values, self._seed, keep_going=self._keep_going
-        )
+        return [self._conform(samples, index, value) for index, value in enumerate(values)]
+
+    def _conform(self, samples: Samples, index: int, value: Any) -> Any:
+        try:
+            return conform(value, self._template)
+        except SamplingError as problem:
+            # The row is sound, so `max_bad_rows` must not drop it.
+            rows = _name_rows(self._source, samples, index)
+            raise SamplingError(f"{self._source.where}, row {rows}: {problem}") from None
 
     def _replace_failed(
         self, drawn: Samples, given: Samples, values: list[Any]
@@ -108,9 +123,7 @@ def transform_samples(
         return columns  # type: ignore[no-any-return]
 
     def transform_one(index: int, value: Any) -> Any:
-        def name_rows() -> str:
-            return source.name_rows(samples.only([index]).given_row_ids().by_sample()[0])
-
+        name_rows = partial(_name_rows, source, samples, index)
         if keep_going:
             return attempt(_transform, value, source, name_rows)
         return _transform(value, source, name_rows)
@@ -134,6 +147,15 @@ def first_samples(source: Source, count: int) -> Samples:
     return look_up_samples(source, Request(source.locate(numbers), numbers))
 
 
+def read_one_by_one(source: Source, count: int) -> Iterator[tuple[Any, int]]:
+    """Yield the value or `BadRow` of each of a source's first samples, with its row's number."""
+    read = source.reader()
+    for number in np.arange(count).reshape(-1, 1):
+        sample = avoid_barred_rows(source, read(Request(source.locate(number), number)))
+        values = attempt(type(sample).load, sample)
+        yield values if isinstance(values, BadRow) else values[0], sample.row_ids().rows[0]
+
+
 def example_of(source: Source) -> list[Any]:
     """Return a list with one transformed sample, or an empty list if the source can show none.
 
@@ -150,10 +172,14 @@ def example_of(source: Source) -> list[Any]:
     for value, row in source.peek(min(limit + 1, _MOST_EXAMPLES)):
         result = attempt(_transform, value, source, partial(str, row))
         if not isinstance(result, BadRow):
-            return [result]
+            return [conform(result, postprocess.template)]
         if not limit:
             raise result.error
     return []
+
+
+def _name_rows(source: Source, samples: Samples, index: int) -> str:
+    return source.name_rows(samples.only([index]).given_row_ids().by_sample()[0])
 
 
 def _transform(value: Any, source: Source, name_rows: Callable[[], str]) -> Any:

@@ -22,7 +22,7 @@ from lightning_sampling.cache.failures import attempt_each
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.cache.rows import Rows
 from lightning_sampling.errors import SamplingError, describe_cause, join_names, safe_cause
-from lightning_sampling.order.blocks import IndexMap
+from lightning_sampling.order.blocks import IndexMap, Runs
 from lightning_sampling.order.integers import Ints, ints
 from lightning_sampling.order.subset import Subset
 from lightning_sampling.sources.faults import is_fault_of_row
@@ -50,18 +50,6 @@ class _Listed:
 
     def __call__(self, indices: Ints) -> Ints:
         return self.addresses(indices + self.begin)
-
-
-@dataclass(frozen=True)
-class _Runs:
-    """An index map that keeps some runs of consecutive indices."""
-
-    ends: Ints
-    """For each run of indices that are kept, how many are kept up to its end."""
-    shifts: Ints
-
-    def __call__(self, indices: Ints) -> Ints:
-        return indices + self.shifts[self.ends[:-1].searchsorted(indices, "right")]
 
 
 @dataclass(frozen=True)
@@ -104,12 +92,8 @@ class Selection:
         if spans is None:
             return self
         begins, ends = self.count_before(ints(spans)).T
-        kept = np.cumsum(ends - begins)
-        return self.narrow(_Runs(kept, ends - kept), int(kept[-1]))
-
-    def count_among(self, numbers: Ints) -> int:
-        """Return how many of these row numbers are selected."""
-        return len(self.among(numbers))
+        runs = Runs(begins, ends - begins).only(ends > begins)
+        return self.narrow(runs, runs.total)
 
     def among(self, numbers: Ints) -> Ints:
         """Return those of these row numbers that are selected."""

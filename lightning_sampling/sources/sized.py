@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sampling.cache.failures import BadRow, attempt
 from lightning_sampling.cache.rows import ArrowView
 from lightning_sampling.order.integers import Ints, below, ints, make_key
 from lightning_sampling.order.permutation import permute
 from lightning_sampling.order.sorting import Floats
 from lightning_sampling.sources.bad_rows import BadRows
 from lightning_sampling.sources.postprocess import Postprocess
-from lightning_sampling.sources.replacements import avoid_barred_rows
+from lightning_sampling.sources.reading import read_one_by_one
 from lightning_sampling.sources.source import (
     Accepts,
     Flags,
@@ -64,10 +63,7 @@ class SizedSource(Source):
         return lambda request: _SizedSamples(request=request, source=self, for_collate=for_collate)
 
     def peek(self, count: int) -> Iterator[tuple[Any, int]]:
-        for number in np.arange(min(count, self.size)).reshape(-1, 1):
-            sample = avoid_barred_rows(self, self.reader()(Request(self.locate(number), number)))
-            values = attempt(type(sample).load, sample)
-            yield values if isinstance(values, BadRow) else values[0], sample.row_ids().rows[0]
+        return read_one_by_one(self, min(count, self.size))
 
     def signature(self, loaded_rows: int | None) -> dict[str, Any]:
         return self.view.signature(loaded_rows)

@@ -69,7 +69,7 @@ class RowView:
 
     def has_label(self, sample: Any) -> bool:
         """Return whether a sample that has padding still has a token to train on."""
-        return True
+        raise NotImplementedError("only a packed sample has padding")
 
     def first_rows(self) -> Ints:
         """Return the number of the row with which each sample begins."""

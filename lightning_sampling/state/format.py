@@ -185,15 +185,18 @@ def read_position(state: Mapping[str, Any]) -> Position:
 def _dump_stream(stream: StreamPosition) -> dict[str, Any]:
     lanes = sorted({**stream.others, **stream.known}.items())
     known = [[lane, offset, state.to_plain()] for lane, (state, offset) in lanes]
+    plain = {"lanes": stream.lanes, "known": known, "replaces in turn": stream.replaces_in_turn}
     if not stream.others:
-        return {"lanes": stream.lanes, "known": known}
+        return plain
     # Ranks hold lane states of different ages. `torch.distributed.checkpoint` could take each field
     # in a list from another rank, but takes a tuple whole.
-    return {"lanes": stream.lanes, "known": tuple(known), "lineage": f"{stream.generation:x}"}
+    return plain | {"known": tuple(known), "lineage": f"{stream.generation:x}"}
 
 
 def read_stream(saved: Mapping[str, Any]) -> StreamPosition:
     """Return the position in one entry of a state's `streams`."""
     known = {lane: (LaneState.from_plain(state), offset) for lane, offset, state in saved["known"]}
     generation = int(saved["lineage"], 16) if "lineage" in saved else make_key(repr(known))
-    return StreamPosition(saved["lanes"], known, generation)
+    return StreamPosition(
+        saved["lanes"], known, generation, replaces_in_turn=saved["replaces in turn"]
+    )

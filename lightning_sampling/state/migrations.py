@@ -5,12 +5,14 @@
 | The first release | 1 | `history`, `encoding`, and each stream's `identity` |
 | The second release | 2, or 1 while the first release could read the state | |
 
-Under a Trainer, both saved `plateau` in place of `due` and `monitored`.
+Neither says of a stream that it `replaces in turn`, which both did. Under a Trainer, both saved
+`plateau` in place of `due` and `monitored`.
 
 What the first release did not save is worked out from the counts that it did save, and from the
 sources as they are now.
 """
 
+import json
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +20,7 @@ from fractions import Fraction
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from lightning_sampling.files.formats.delimited import scan_column_types
 from lightning_sampling.lm.chat.turns import Conversation, Turn, without_nulls
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.forms import Completion, Document
@@ -51,6 +54,7 @@ from lightning_sampling.state.steering import Steering
 from lightning_sampling.state.timeline import Pace, Timeline
 from lightning_sampling.streams.lane_reader import LaneReader
 from lightning_sampling.streams.position import StreamPosition
+from lightning_sampling.streams.shards import FileShard
 from lightning_sampling.streams.source import StreamedSource
 from lightning_sampling.streams.stream import Stream
 
@@ -69,6 +73,9 @@ _LOST_WEIGHTS = (
 _MAX_REPLAYED_EPOCHS = 1000
 _MAX_CHECKED_WINDOWS = 4
 """Every rank reads these windows. In the rest, a stream still notices a changed sample count."""
+
+_MAX_CHECKED_FILES = 128
+"""This covers every file of a stream that is sampled whole."""
 
 _FIRST_RELEASE_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
 _FIRST_RELEASE_ROLES |= dict.fromkeys(
@@ -94,6 +101,7 @@ def upgrade(state: Mapping[str, Any], steering: Steering) -> Mapping[str, Any]:
     state = _add_stream_identities(state, steering.plan.mixture)
     if "history" not in state:
         state = _add_history(state, steering)
+    state = _upgrade_streams(state, steering.plan.mixture)
     if plateau := state.get("plateau"):
         # These are the values that plateau schedulers had yet to be stepped with.
         state = {**state, "due": {"epoch_schedulers": True}, "monitored": plateau}
@@ -106,6 +114,42 @@ def _add_stream_identities(state: Mapping[str, Any], mixture: Mixture) -> dict[s
         if "identity" not in stream:
             stream["identity"] = _compute_identity(state["mixture"], name, mixture)
     return {**state, "streams": streams}
+
+
+def _upgrade_streams(state: Mapping[str, Any], mixture: Mixture) -> dict[str, Any]:
+    """Return a state whose streams, running or paused, keep an earlier release's replacements."""
+    history, caveats = json.loads(state["history"]), state.get("caveats", Caveats())
+    streams = {name: dict(stream) for name, stream in state["streams"].items()}
+    changed = dict(caveats.changed_sources)
+    for name, stream in (*streams.items(), *history["parked"].items()):
+        if "replaces in turn" not in stream:
+            stream["replaces in turn"] = True
+            if reason := _describe_widened_column(name, mixture):
+                changed[name] = reason
+    caveats = caveats._replace(changed_sources=changed)
+    return {**state, "streams": streams, "history": json.dumps(history), "caveats": caveats}
+
+
+def _describe_widened_column(name: str, mixture: Mixture) -> str | None:
+    """Describe a CSV column in which a stream now reads cells that were bad rows, if it has one.
+
+    Earlier releases took each file's types from its first rows alone.
+    """
+    source = mixture.opened[name].sources.get("train") if name in mixture.opened else None
+    if not (isinstance(source, StreamedSource) and source.bad_rows.limit):
+        return None
+    files = (shard.file for shard in source.stream.shards if isinstance(shard, FileShard))
+    for file in islice((file for file in files if file.cell_types), _MAX_CHECKED_FILES):
+        if types := scan_column_types(file, characters=0):
+            for column, kind in types.resolve({}).items():
+                if kind not in ("text", file.cell_types.get(column, kind)):
+                    dtype = kind if kind in ("int", "bool") else "float"
+                    return (
+                        f"reads the column {column!r} of {file.name} in a wider type than when it "
+                        "was saved, so that cells which were bad rows are now trained on (for the "
+                        f"rows that it had, set load.dtype: {{{column}: {dtype}}})"
+                    )
+    return None
 
 
 def _add_history(state: Mapping[str, Any], steering: Steering) -> dict[str, Any]:

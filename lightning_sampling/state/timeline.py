@@ -10,7 +10,7 @@ An epoch segment is a run of batches in one epoch and on one layout, with no cha
 them. A `batch` is a number in the whole run, which does not count the batches that were skipped.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -60,12 +60,33 @@ class SegmentStart(NamedTuple):
                 history = history.first(self.changes)
         return Cursor(self.epoch, self.position, self.size_segments, history, self.window)
 
-    def is_ambiguous(self, history: History | None) -> bool:
-        """Return whether a change may have come either before or after the first batches."""
-        if self.changes is not None or not (self.window and history):
+    def is_ambiguous(self, batch_idx: int, history: History | None, gaps: Iterable["Gap"]) -> bool:
+        """Return whether a batch may have been cut otherwise than this segment would cut it.
+
+        That is so only under bucketing in an older checkpoint. Those kept one change for each
+        point, and began a segment only if that change brought another mixture spec.
+        """
+        if self.changes is not None or not history:
+            return False
+        if not (self.window or Layout.from_plain(self.layout).buckets):
             return False
         count = history.count_until((self.epoch, self.position))
-        return count > 0 and history.changes[count - 1].point == (self.epoch, self.position)
+        if (
+            self.window
+            and count
+            and history.changes[count - 1].point == (self.epoch, self.position)
+        ):
+            return True  # The change may have come before the first batches, or after some.
+        for gap in gaps:
+            if gap.epoch == self.epoch and not gap.batches:
+                if self.batch_idx < gap.batch_idx <= batch_idx:
+                    return True  # One resume took samples from the window, and the next undid it.
+        spec_number = history.changes[count - 1].spec_number if count else 0
+        return any(
+            history.changes[later].spec_number == spec_number
+            and not history.cuts_windows_alike(count, later + 1)
+            for later in range(count, history.count_until((self.epoch + 1, -1)))
+        )
 
     def leads_to(self, later: "SegmentStart", history: History | None) -> bool:
         """Return whether this segment, if it ran on, would give the batches of a later one."""

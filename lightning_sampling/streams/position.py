@@ -24,6 +24,7 @@ class LaneArguments(NamedTuple):
     lanes: int
     state: LaneState
     generation: int
+    replaces_in_turn: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class StreamPosition:
     is_shared: bool = False
     """Whether all ranks read its one lane. The order then says which sample is whose, and the
     offset moves only with `advance_shared`."""
+    replaces_in_turn: bool = False
+    """Whether a bad row's replacement is sought in the window's own order. A run that began on an
+    earlier release keeps to that, so that it gives the same samples."""
 
     def after(self, request: Request, reader_state: ReaderState | None) -> "StreamPosition":
         """Return the position after a request, with the lane's new state if it has been read."""
@@ -51,7 +55,10 @@ class StreamPosition:
             **self.known,
             request.arguments.lane: (reader_state.lane if reader_state else state, offset),
         }
-        return StreamPosition(self.lanes, known, self.generation, self.others, self.is_shared)
+        # This runs for every batch, and is quicker than `replace`.
+        return StreamPosition(
+            self.lanes, known, self.generation, self.others, self.is_shared, self.replaces_in_turn
+        )
 
     def advance_shared(self, samples: int) -> "StreamPosition":
         """Return the position after all ranks together have taken samples from the shared lane."""
@@ -121,4 +128,6 @@ def divide_position(
         generation = replace(saved, known=known).branch(lanes).generation
         known = {lane: (state, 0) for lane, state in enumerate(reassign(stream, old, lanes))}
     own = {lane: known.pop(lane) for lane in kept}
-    return StreamPosition(lanes, own, generation, known, lanes < readers.ranks)
+    return StreamPosition(
+        lanes, own, generation, known, lanes < readers.ranks, saved.replaces_in_turn
+    )

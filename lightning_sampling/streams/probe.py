@@ -1,11 +1,19 @@
-"""What a checkpoint keeps of a stream's `filter` and `map`, to tell when they have changed."""
+"""Try a stream's `filter` and `map` on its first rows.
 
-from typing import NamedTuple
+A checkpoint keeps the outcome to tell when they have changed, and setup takes types from it.
+"""
+
+from itertools import compress
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from lightning_sampling.cache.failures import Failures
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.files.formats.chunks import Bookmark
+from lightning_sampling.order.integers import Ints, ints
 from lightning_sampling.sources.randomness import forbid_draws
+from lightning_sampling.sources.replacements import exclusion_keys
 from lightning_sampling.streams.stream import Items, Stream
 
 # Saved probes depend on both.
@@ -23,19 +31,27 @@ class Probe(NamedTuple):
 
 def probe(stream: Stream) -> Probe:
     """Run the filter on the stream's first rows, and return what a checkpoint keeps of that."""
-    left_out = 0
-    if stream.pipeline.filter:
-        items = _repeatable_items(stream)
-        # Bad rows are counted when training meets them, and not here.
-        failures = Failures(stream.pipeline.max_bad_rows)
-        with forbid_draws(f"{stream.where}.filter"):
-            verdicts = stream.filter_items(items, failures)
-        for bit, (item, is_kept) in enumerate(zip(items, verdicts, strict=True)):
-            if is_kept:
-                stream.kept_by_probe.add(item[1:])
-            else:
-                left_out |= 1 << bit
+    verdicts = _filter(stream, _repeatable_items(stream)) if stream.pipeline.filter else []
+    left_out = sum(1 << bit for bit, is_kept in enumerate(verdicts) if not is_kept)
     return Probe(f"{left_out:x}", stream.pipeline.digest)
+
+
+def first_values(stream: Stream, excluded: Ints) -> list[Any]:
+    """Return what `map` makes of the first rows that are trained on. Any may be a `BadRow`."""
+    items = _repeatable_items(stream)
+    keys = exclusion_keys(stream.first_shard + ints(items.shards), ints(items.rows))
+    is_trained = np.array(_filter(stream, items), bool) & ~np.isin(keys, excluded)
+    return list(stream.map_items(items.only(np.flatnonzero(is_trained).tolist())))
+
+
+def _filter(stream: Stream, items: Items) -> list[bool]:
+    """Return which items the filter keeps, and have the first pass keep them too."""
+    # Bad rows are counted when training meets them, and not here.
+    failures = Failures(stream.pipeline.max_bad_rows)
+    with forbid_draws(f"{stream.where}.filter"):
+        verdicts = stream.filter_items(items, failures)
+    stream.kept_by_probe.update(item[1:] for item in compress(items, verdicts))
+    return verdicts
 
 
 def _repeatable_items(stream: Stream) -> Items:

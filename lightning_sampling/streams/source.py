@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sampling.cache.failures import BadRow, attempt
 from lightning_sampling.errors import SamplingError, escape_controls
 from lightning_sampling.order.integers import Ints, make_key
 from lightning_sampling.order.layout import Readers
@@ -19,7 +18,7 @@ from lightning_sampling.order.permutation import permute
 from lightning_sampling.sources.bad_rows import BadRows
 from lightning_sampling.sources.in_memory import copy_row
 from lightning_sampling.sources.postprocess import Postprocess
-from lightning_sampling.sources.replacements import avoid_barred_rows
+from lightning_sampling.sources.reading import read_one_by_one
 from lightning_sampling.sources.source import (
     Accepts,
     Flags,
@@ -89,7 +88,9 @@ class StreamedSource(Source):
             ahead = context.batcher.since_cursor(context.source, request.draws)
         else:
             ahead = np.arange(len(request.draws))
-        arguments = LaneArguments(lane, position.lanes, state, position.generation)
+        arguments = LaneArguments(
+            lane, position.lanes, state, position.generation, position.replaces_in_turn
+        )
         return Request(offset + ahead, request.draws, request.epoch, arguments)
 
     def reader(self, *, for_collate: bool = False) -> Callable[[Request], Samples]:
@@ -126,11 +127,7 @@ class StreamedSource(Source):
             return
         if not len(self.excluded):
             yield self._first_row[0], 0
-        read = self.reader()
-        for offset in np.arange(count).reshape(-1, 1):
-            sample = avoid_barred_rows(self, read(Request(offset, offset)))
-            values = attempt(type(sample).load, sample)
-            yield values if isinstance(values, BadRow) else values[0], sample.row_ids().rows[0]
+        yield from read_one_by_one(self, count)
 
     def signature(self, loaded_rows: int | None) -> dict[str, Any]:
         stream = self.stream
@@ -240,7 +237,8 @@ class _StreamSamples(Samples):
         )
 
     def has_label(self) -> bool:
-        return self.stream.packer is None or self.stream.packer.has_label(self.load()[0])
+        assert self.stream.packer, "only a packed sample has padding"
+        return self.stream.packer.has_label(self.load()[0])
 
     def with_replacements(self, lost: Flags, accepts: Accepts) -> Samples | None:
         chosen = [self.only([index]) for index in range(len(lost))]
@@ -256,20 +254,22 @@ class _StreamSamples(Samples):
         """Yield the samples of one sample's window, then the stream's first ones, then the rest."""
         (window,), (shard, row) = self.windows, self.row_ids().by_sample()[0][0]
         key = make_key("stand-in", window.pass_index, shard - self.stream.first_shard, row)
-        for index in _search_order(len(window.samples), key):
+        in_turn = (self.request.arguments or _FROM_THE_START).replaces_in_turn
+        size = len(window.samples)
+        order = ((key + step) % size for step in range(size)) if in_turn else _shuffled(size, key)
+        for index in order:
             yield replace(self, items=window.samples.only([index]))
         # A window may be as small as the one row that is lost.
-        first = self.first_samples()
-        shuffled = (first[index] for index in _search_order(len(first), key))
+        first = [] if in_turn else self.first_samples()
+        shuffled = (first[index] for index in _shuffled(len(first), key))
         for items, other in chain(shuffled, islice(_first_pass(self.stream), len(first), None)):
             yield replace(self, items=items, windows=[other])
 
 
-def _search_order(size: int, key: int) -> Iterator[int]:
-    """Yield the indices below `size` in an order of the key's own.
+def _shuffled(size: int, key: int) -> Iterator[int]:
+    """Yield the indices below `size` in an order of the key's own, at little cost for the first.
 
-    Saved runs depend on the first index. If the others followed in turn, the row after a run of
-    excluded ones would replace them all.
+    If they followed in turn, the row after a run of barred ones would replace them all.
     """
     if size:
         yield key % size

@@ -132,18 +132,51 @@ def test_a_large_source_is_sampled_once_from_a_few_files(server):
     assert [batch["x"].dtype for batch in loader] == [torch.float64] * 2
 
 
-def test_a_value_beyond_the_sample_is_never_changed(monkeypatch):
+@pytest.fixture
+def write_beyond_the_sample(monkeypatch):
+    """Write three files, of which the middle one is not sampled."""
     monkeypatch.setattr(stream_types, "_SMALL_SOURCE_BYTES", 0)
     monkeypatch.setattr(stream_types, "_SAMPLED_FILES", 2)
     monkeypatch.setattr(delimited, "_CHUNK_ROWS", 2)
-    files = [[1], [2, 3, 2.5], [4]]
-    for suffix in ("jsonl", "csv"):
-        for number, values in enumerate(files):
-            write(f"{number}.{suffix}", [{"x": value} for value in values])
-    source = {"streaming": True, "max_samples": 5}
-    assert [row["x"] for row in read_all({"path": "*.jsonl", **source})] == [1, 2, 3, 2.5, 4]
+
+    def write_files(suffix, usual, late):
+        for number, values in enumerate([[usual], late, [usual]]):
+            write(f"{number}.{suffix}", [{"id": 0, "x": value} for value in values])
+        return {"path": f"*.{suffix}", "streaming": True, "max_samples": len(late) + 2}
+
+    return write_files
+
+
+def batches_of(source, **others):
+    return list(SamplingDataModule({"s": source, **others}, shuffle=False).train_dataloader())
+
+
+def test_a_csv_cell_beyond_the_sample_that_does_not_fit_is_an_error(write_beyond_the_sample):
     with pytest.raises(SamplingError, match=r"1.csv, line 4: '2.5' does not fit.*load.dtype"):
-        read_all({"path": "*.csv", **source})
+        read_all(write_beyond_the_sample("csv", 1, [2, 3, 2.5]))
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize("shape", [lambda x: x, lambda x: [x, x], lambda x: {"inner": x}])
+def test_a_number_beyond_the_sample_gets_its_columns_type_or_is_an_error(
+    write_beyond_the_sample, suffix, shape
+):
+    source = write_beyond_the_sample(suffix, shape(0.5), [shape(2)] * 40)
+    assert all("torch.float" in describe(batch["x"]) for batch in batches_of(source))
+    source = write_beyond_the_sample(suffix, shape(1), [shape(2.5)] * 40)
+    with pytest.raises(SamplingError, match=rf"row 0 of .*1.{suffix}: the column 'x.*has 2.5"):
+        batches_of(source)
+
+
+def test_a_late_float_stops_nothing_unless_a_batch_has_its_column(write_beyond_the_sample):
+    source = write_beyond_the_sample("jsonl", 1, [2, 2.5])
+    assert [row["x"] for row in read_all(source)] == [1, 2, 2.5, 1]
+    assert len(batches_of(source | {"fields": {"id": "id"}})) == 4
+    assert len(batches_of(source, other={"dataset": [{"id": 1}]})) == 5
+    for fix in ({"map": lambda row: {"x": float(row["x"])}}, {"fields": {"x": ["x"]}}):
+        values = [batch["x"] for batch in batches_of(source | fix)]
+        assert torch.cat(values).flatten().tolist() == [1, 2, 2.5, 1]
+        assert len({value.dtype for value in values}) == 1
 
 
 def test_a_stream_needs_no_cache_that_it_can_write_to(monkeypatch):

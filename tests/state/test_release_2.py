@@ -5,6 +5,9 @@ import json
 import pytest
 import torch
 
+from lightning_sampling import SamplingError
+
+from support import release_2_rare as rare
 from support.data import ROOT, numbered
 from support.release_2 import FITS, OPTIONS, STAGES, checkpoint, resume_fits, run_stage, write_data
 from support.training import Recorder, fit
@@ -13,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 FOLDER = ROOT / "tests/fixtures/release_2"
 RECORDED = json.loads((FOLDER / "runs.json").read_text())
+RARE = json.loads((FOLDER / "rare.json").read_text())
 
 
 def check_stage(names, number, states):
@@ -66,3 +70,33 @@ def test_a_plateau_step_that_a_release_left_due_is_taken_on_resume():
     state["plateau"] = {"watched": 0.25}
     torch.save(saved, "a.ckpt")
     assert fit(numbered({"a": 4}), Plateau(), "a.ckpt", max_epochs=2).plateau.best == 0.25
+
+
+@pytest.mark.filterwarnings("ignore:.*bad row")
+def test_a_stream_keeps_the_releases_replacements_through_later_saves():
+    rare.write_data()
+    recorded = RARE["bad neighbours"]
+    first, state = rare.go_on(rare.with_bad_neighbours(), recorded["state"], 5)
+    assert first + rare.go_on(rare.with_bad_neighbours(), state)[0] == recorded["rest"]
+
+
+@pytest.mark.filterwarnings("ignore:.*bad row")
+def test_a_stream_whose_bad_cells_would_now_be_read_stops_and_names_the_type_to_keep():
+    rare.write_data()
+    recorded = RARE["a late float"]
+    with pytest.raises(SamplingError, match=r"column 'x' of .*late.csv.*load.dtype: \{x: int\}"):
+        rare.go_on(rare.with_a_late_float(), recorded["state"])
+    rest, _ = rare.go_on(rare.with_a_late_float(dtype={"x": "int"}), recorded["state"])
+    assert rare.ends_of(rest) == recorded["rest"]
+
+
+def test_steps_after_two_resumes_that_undid_each_other_are_refused_and_the_run_goes_on():
+    recorded, data = RARE["a source gone and back"], rare.bucketed("abc")
+    assert rare.go_on(data, recorded["state"])[0] == recorded["rest"]
+    for step, entries in enumerate(recorded["past"] + recorded["rest"]):
+        if 3 <= step < len(recorded["past"]):
+            with pytest.raises(SamplingError, match="cannot be looked up"):
+                data.origin_at_step(step)
+        else:
+            origin = data.origin_at_step(step)
+            assert list(map(list, zip(origin.sources, origin.rows, strict=True))) == entries

@@ -170,8 +170,11 @@ def resampling(config, rng):
 
 @edit(0.25)
 def exclusions(config, rng):
-    for options in config.sized.values():
-        options["exclude"] = rng.sample(range(20), rng.choice([0, 2, 5]))
+    for name, options in config.sources.items():
+        rows, source = rng.sample(range(20), rng.choice([0, 2, 5])), config.case.parents[name]
+        if source.is_stream and source.starts:
+            rows = [[file, 0] for file in rng.sample(list(source.starts), min(len(rows), 2))]
+        options["exclude"] = rows
 
 
 def fails_if(remainder, sample):
@@ -254,6 +257,7 @@ class Batch(NamedTuple):
 
     values: object
     entries: list[tuple[str, int, bool]]
+    files: list[str | None]
 
 
 class Step(NamedTuple):
@@ -273,7 +277,7 @@ def _batches(data, loader):
     for epoch in count(loader.sampler.epoch):
         loader.sampler.set_epoch(epoch)
         for values in loader:
-            yield Batch(values, entries_of(data.origin))
+            yield Batch(values, entries_of(data.origin), data.origin.files)
 
 
 def play(chain):
