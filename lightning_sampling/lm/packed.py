@@ -330,6 +330,14 @@ class WindowPacker:
         key: int | None,
         pass_over: Callable[[int, BadRow], object] | None,
     ) -> tuple[list[tuple[Any, list[int]]], Mapping[str, int]]:
+        """Return a window's samples, each with the indices of its rows, and the packing's stats.
+
+        Args:
+            values: The window's rows.
+            places: What an error calls each row.
+            key: The seed that shuffles the samples, or None to keep their order.
+            pass_over: Is told the index of each bad row. Without it, a bad row is an error.
+        """
         encoded, notes = self.encoder(values, places, keep_going=pass_over is not None)
         for index, sample in enumerate(encoded):
             if pass_over and isinstance(sample, BadRow):

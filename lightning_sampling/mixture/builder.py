@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sampling.cache.failures import BadRow, Failure
+from lightning_sampling.cache.failures import Failure
 from lightning_sampling.cache.rows import Rows
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.source import TRANSFORMS, SourceConfig
@@ -109,7 +109,7 @@ class SourceBuilder:
         Those may all come from rows with 7 in a column that has 2.5 further on. So `uniform_rows`,
         which are as loaded but have a float throughout such a column, are mapped too.
         """
-        examples = [value for value in mapped if not isinstance(value, BadRow)]
+        examples = list(mapped)
         for row in uniform_rows:
             # The function was not written for this row, and need not take it.
             with fork_generators(0), suppress(SamplingError):

@@ -205,7 +205,10 @@ class Contents:
         }
 
     def _open_given_dataset(self, given: Any, where: str, place: Hashable) -> Split:
-        """Open one split of the `dataset` option. `place` identifies its rows, if that is known."""
+        """Open one split of the `dataset` option, which has the config path `where`.
+
+        `place` is equal for all options that are known to give the same rows, or else None.
+        """
         dataset, files = self._instantiate(given, where), []
         check_dataset(dataset, where)
         if warning := tuple_of_columns_warning(dataset):

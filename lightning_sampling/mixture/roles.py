@@ -33,6 +33,7 @@ from lightning_sampling.sources.batch_types import conform, template_of_schema
 from lightning_sampling.sources.classes import Classes
 from lightning_sampling.sources.in_memory import InMemoryRows, copy_row
 from lightning_sampling.sources.key_column import KeyColumn, key_of, read_keys
+from lightning_sampling.sources.pipeline import BATCH_ROWS
 from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.source import Source
@@ -223,7 +224,9 @@ class StreamedSplit(_Split):
         def map_first_rows() -> list[Any]:
             values = [*head.values, *first_values(stream, excluded)]
             # A filter may keep none of those.
-            return values or read_head(shards, None, builder.pipeline, 1, source.limit).values
+            return (
+                values or read_head(shards, None, builder.pipeline, BATCH_ROWS, source.limit).values
+            )
 
         self._settle_types(builder, map_first_rows)
 

@@ -5,7 +5,7 @@ on demand, know only some rows at setup. Their types come from those, and each l
 given them or refused.
 
 The types are kept as a template, which has a row's shape, with `int` or `float` in the place of a
-number and None in that of any other value.
+number and None in that of any other value. `UNSEEN` stands where no row has had a value yet.
 
 >>> template = template_of_values([{"n": 7, "id": 1}, {"n": 2.5, "id": 2, "tag": "a"}])
 >>> template
@@ -23,8 +23,11 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_sampling.cache.columns import EXACT_PREFIX, MOST_SPARE_KEYS, WHOLE_ROW, Sparse
+from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.sources.fields import Fields
+
+UNSEEN = ...
 
 _LARGEST_EXACT_FLOAT = 2**53
 
@@ -38,6 +41,9 @@ def template_of_schema(schema: pa.Schema) -> dict[str, Any] | None:
 
 
 def _template_of_type(kind: pa.DataType, in_list: bool = False) -> Any:
+    """Return the template of an Arrow type. `in_list` says that its values are items of lists."""
+    if pa.types.is_null(kind):
+        return UNSEEN
     # Mappings in lists are turns and tool calls, which make no tensor and stay as they are.
     if pa.types.is_struct(kind) and not in_list:
         return {field.name: _template_of_type(field.type) for field in kind}
@@ -47,8 +53,13 @@ def _template_of_type(kind: pa.DataType, in_list: bool = False) -> Any:
 
 
 def template_of_values(values: Sequence[Any], in_list: bool = False) -> Any:
-    """Return the template that the cache would give some rows, or the values of one column."""
-    values = [value for value in values if value is not None]
+    """Return the template that the cache would give some rows, or the values of one column.
+
+    `in_list` says that the values are items of lists, where mappings are left as they are.
+    """
+    values = [value for value in values if value is not None and type(value) is not BadRow]
+    if not values:
+        return UNSEEN
     kinds = set(map(type, values))
     if kinds == {list}:
         return [template_of_values(list(chain.from_iterable(values)), in_list=True)]
@@ -60,8 +71,23 @@ def template_of_values(values: Sequence[Any], in_list: bool = False) -> Any:
     return int if kinds == {int} else float if kinds in ({float}, {int, float}) else None
 
 
+def fill_unseen(template: Any, found: Any) -> Any:
+    """Return a template with the types that `found` has for its unseen values and new keys."""
+    if template is UNSEEN:
+        return found
+    if isinstance(template, list) and isinstance(found, list):
+        return [fill_unseen(template[0], found[0])]
+    if isinstance(template, dict) and isinstance(found, dict):
+        keys = template | found
+        return {key: fill_unseen(template.get(key, UNSEEN), found.get(key, UNSEEN)) for key in keys}
+    return template
+
+
 def pick_template(template: Any, fields: Fields | None) -> Any:
-    """Return the template of the rows that `fields` makes. A stack has one type already."""
+    """Return the template of the rows that `fields` makes.
+
+    Columns that a field stacks into one vector need no entry, since that is always float32.
+    """
     if not fields:
         return template
     return {
@@ -78,8 +104,8 @@ def _template_at(template: Any, column: str | int) -> Any:
         return template[column]
     for step in str(column).split("."):
         if isinstance(template, dict):
-            template = template.get(step)
-        else:
+            template = template.get(step, UNSEEN)
+        elif template is not UNSEEN:
             template = template[0] if isinstance(template, list) else None
     return template
 
@@ -88,10 +114,13 @@ def fits(values: Iterable[Any], template: Any) -> bool:
     """Return whether some rows, or one column's values, have the template's types and keys."""
     if template is None:
         return True
+    if template is UNSEEN:
+        return all(value is None for value in values)
     if hasattr(values, "arrays"):
         # A stream may hand over whole columns, and those of numbers are judged by their dtype.
         arrays = values.arrays()
-        return all(key in arrays and fits(arrays[key], each) for key, each in template.items())
+        has_keys = list(arrays) == list(template)
+        return has_keys and all(fits(arrays[key], each) for key, each in template.items())
     if isinstance(values, np.ndarray) and values.dtype != object:
         while isinstance(template, list):
             template = template[0]
@@ -100,9 +129,8 @@ def fits(values: Iterable[Any], template: Any) -> bool:
         return fits(chain.from_iterable(each for each in values if type(each) is list), template[0])
     if isinstance(template, dict):
         rows = [row for row in values if isinstance(row, dict)]
-        for keys in set(map(tuple, rows)):
-            if [key for key in keys if key in template] != list(template):
-                return False
+        if set(map(tuple, rows)) - {tuple(template)}:
+            return False
         return all(fits(map(itemgetter(key), rows), inner) for key, inner in template.items())
     return (float if template is int else int) not in set(map(type, values))
 
@@ -116,9 +144,9 @@ def conform(value: Any, template: Any, path: str = "") -> Any:
         return float(value)
     if template is int and type(value) is float:
         raise SamplingError(
-            f"the column {path!r} has {value!r}, but only whole numbers in the rows that setup "
-            "read, so its other batches hold integers. Give it one type in map, such as "
-            "float(value), or leave it out with fields."
+            f"the column {path!r} has {value!r}, but only whole numbers in the first rows that "
+            "were read, and a column has one type in all batches. Return float(value) from map, "
+            "leave the column out with fields, or exclude the row."
         )
     if isinstance(template, list) and type(value) is list:
         return [conform(item, template[0], path) for item in value]

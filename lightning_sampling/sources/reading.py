@@ -9,7 +9,7 @@ import numpy as np
 from lightning_sampling.cache.failures import BadRow, Failure, attempt, attempt_each
 from lightning_sampling.errors import SamplingError, safe_cause
 from lightning_sampling.order.integers import make_key
-from lightning_sampling.sources.batch_types import conform, fits
+from lightning_sampling.sources.batch_types import conform, fill_unseen, fits, template_of_values
 from lightning_sampling.sources.randomness import HeldGenerators, map_seeded
 from lightning_sampling.sources.replacements import avoid_barred_rows, find_bad_rows
 from lightning_sampling.sources.selection import row_error
@@ -34,9 +34,8 @@ class SourceReader:
         """`columns` are those that a batch keeps, by default all."""
         self._source, self._seed = source, seed
         functions = source.postprocess
-        self._template = functions.template
-        if columns is not None and isinstance(self._template, dict):
-            self._template = {key: each for key, each in self._template.items() if key in columns}
+        self._columns, self._template = columns, functions.template
+        self._learn_types([])
         self._read = source.reader(for_collate=not (functions.changes_rows or functions.collate_fn))
         self._dataset_generators = HeldGenerators(source.custom_dataset)
         # A mixture of many sources makes a request for nearly every sample, so these are kept.
@@ -79,7 +78,15 @@ class SourceReader:
             )
         if fits(values, self._template):
             return values
+        self._learn_types(values)
         return [self._conform(samples, index, value) for index, value in enumerate(values)]
+
+    def _learn_types(self, values: Sequence[Any]) -> None:
+        """Take the types that setup did not see from these rows, for the columns of a batch."""
+        template = fill_unseen(self._template, template_of_values(values))
+        if self._columns is not None and isinstance(template, dict):
+            template = {key: template[key] if key in self._columns else None for key in template}
+        self._template = template
 
     def _conform(self, samples: Samples, index: int, value: Any) -> Any:
         try:

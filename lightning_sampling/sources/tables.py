@@ -271,7 +271,7 @@ def _nulls_to_nan(cells: list[Any]) -> list[Any]:
 
 
 def _supported_type(kind: pa.DataType) -> pa.DataType:
-    """Return the nearest type that Arrow's compute functions support."""
+    """Return a type with the same values, for those that Arrow's compute functions refuse."""
     replacements = {
         pa.string_view(): pa.large_string(),
         pa.binary_view(): pa.large_binary(),

@@ -269,7 +269,9 @@ def _find_retokenized(
     for source in mixture.sources("train").values():
         name, encoder = source.name, mixture.opened[source.name].encoder
         if isinstance(source, StreamedSource) and _is_continued(name, streams, steering):
-            rows = _read_open_windows(source.stream, read_stream(streams[name]))
+            rows = _read_open_windows(
+                source.stream, read_stream({**streams[name], "replaces in turn": True})
+            )
             if any(_is_newly_masked(encoder, row) or _has_new_text(encoder, row) for row in rows):
                 names.append(name)
         elif isinstance(source, SizedSource) and isinstance(source.view, PackedView):

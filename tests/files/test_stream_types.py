@@ -185,3 +185,11 @@ def test_a_stream_needs_no_cache_that_it_can_write_to(monkeypatch):
     source = {"path": write("a.jsonl", [{"x": 7}, {"x": 2.5}]), "streaming": True, "max_samples": 2}
     batches = SamplingDataModule({"s": source}).train_dataloader()
     assert [batch["x"].dtype for batch in batches] == [torch.float64] * 2
+
+
+@pytest.mark.parametrize("usual, shape", [(None, lambda x: x), ([], lambda x: [x])])
+def test_a_column_without_a_sampled_value_has_one_type_too(write_beyond_the_sample, usual, shape):
+    source = write_beyond_the_sample("jsonl", usual, [shape(2.5), shape(2)])
+    assert all("torch.float" in describe(batch["x"]) for batch in batches_of(source)[1:3])
+    with pytest.raises(SamplingError, match="row 1 of .*the column 'x' has 2.5"):
+        batches_of(write_beyond_the_sample("jsonl", usual, [shape(2), shape(2.5)]))

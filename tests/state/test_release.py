@@ -23,6 +23,7 @@ def as_first_release(mapping):
         assert mapping["version"] == 2
         mapping["version"] = 1
     newer = "encoding", "trained_tokens", "probe", "lineage", "identity", "history"
+    newer += ("replaces in turn",)
     return {key: mapping[key] for key in mapping if key not in newer}
 
 
