@@ -162,7 +162,9 @@ def halve_late_rows(row):
 def test_a_float_that_map_gives_only_in_late_rows_is_an_error(way, options):
     pq.write_table(pa.table({"id": range(600)}), "rows.parquet", row_group_size=100)
     source = {"path": "rows.parquet", "map": halve_late_rows, **WAYS[way], **options}
-    with pytest.raises(SamplingError, match=r"row 400\b.*column 'y' has 200.0.*one type in map"):
+    with pytest.raises(
+        SamplingError, match=r"row 400\b.*column 'y' has 200.0.*Return float\(value\) from map"
+    ):
         list(SamplingDataModule({"s": source}, 50, shuffle=False).train_dataloader())
 
 
