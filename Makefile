@@ -25,7 +25,7 @@ test-quick: .venv/installed-dev
 
 # The tests of random mixtures, with ten times as many seeds.
 test-random: .venv/installed-dev
-	BATCH_SEEDS=100 LOOKUP_SEEDS=200 MIXTURE_SEEDS=200 STEERING_SEEDS=60 \
+	BATCH_SEEDS=100 EDIT_SEEDS=400 LOOKUP_SEEDS=200 MIXTURE_SEEDS=200 STEERING_SEEDS=60 \
 		$(BIN)/python -m pytest -n 2 -k random $(ARGS)
 
 lint: .venv/installed-dev
@@ -46,6 +46,7 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.resume_matrix
 	.venv-bench/bin/python -m benchmarks.steering
 	.venv-bench/bin/python -m benchmarks.partitions
+	.venv-bench/bin/python -m benchmarks.hold_outs
 	.venv-bench/bin/python -m benchmarks.bucketing
 	.venv-bench/bin/python -m benchmarks.on_demand
 

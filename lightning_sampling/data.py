@@ -4,6 +4,7 @@ It does not import Lightning. It moves no position itself: each run has a `RunSt
 only knows which run the module answers for, and what is pending for the next one.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -18,20 +19,23 @@ from lightning_sampling.loader.loader import SamplingLoader
 from lightning_sampling.loader.lookup import FoundBatch, Lookup
 from lightning_sampling.loader.origin import LatestOrigin, Origin, join_origins, origin_of
 from lightning_sampling.loader.reader import BatchReader
-from lightning_sampling.loader.samplers import StepSampler, TrainingSampler
+from lightning_sampling.loader.samplers import EvaluationSampler, StepSampler, TrainingSampler
 from lightning_sampling.mixture.changes import check_step_stages, shares_at, to_sample_weights
 from lightning_sampling.mixture.columns import BatchColumns
 from lightning_sampling.mixture.mixture import MOST_WARNINGS, Mixture
 from lightning_sampling.mixture.plans import EvaluationPlan, TrainingPlan
+from lightning_sampling.mixture.record import DataRecord
 from lightning_sampling.order.integers import make_key
 from lightning_sampling.order.layout import Buckets, Layout
 from lightning_sampling.report.excerpts import list_step_rows
 from lightning_sampling.report.preview import Preview, make_preview
 from lightning_sampling.report.samples import ShownSamples, show_samples
 from lightning_sampling.sources.bad_rows import BadRowLog
+from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
 from lightning_sampling.state.agreement import agree_on_change
-from lightning_sampling.state.format import StateCodec, check_format
+from lightning_sampling.state.data_changes import find_refusals, is_open_for, read_record
+from lightning_sampling.state.format import VERSION, StateCodec, check_format
 from lightning_sampling.state.position import Position
 from lightning_sampling.state.ranks import join_store
 from lightning_sampling.state.restore import restore_position
@@ -73,6 +77,11 @@ class Data:
         """The run of the trainer that has the module, which outranks that of any loader."""
         self.latest_sampler: TrainingSampler | None = None
         self._samplers = PicklableWeakSet[TrainingSampler]()
+        self._evaluation_samplers = PicklableWeakSet[EvaluationSampler]()
+        self._record = DataRecord()
+        """What a loaded state remembers of the data, under which the sources are opened."""
+        self._loaded: Mapping[str, Any] | None = None
+        """That state."""
         self._latest_origin = LatestOrigin()
         self._bad_row_logs: Mapping[str, BadRowLog] = {}
         self._decoded: tuple[Mapping[str, Any], Position] | None = None
@@ -82,16 +91,16 @@ class Data:
         other = object.__new__(Data)
         vars(other).update(vars(self))
         other.pending, other.trainer_run = replace(self.pending), None
-        other._samplers = PicklableWeakSet()
+        other._samplers, other._evaluation_samplers = PicklableWeakSet(), PicklableWeakSet()
         return other
 
-    # The sources and the seed
+    # The sources, and what they take from a state
 
     @cached_property
     def mixture(self) -> Mixture:
         if self.find_default_seed:
             self.config = replace(self.config, seed=self.find_default_seed())
-        return Mixture(self.config, self._bad_row_logs)
+        return Mixture(self.config, self._bad_row_logs, self._record)
 
     @cached_property
     def codec(self) -> StateCodec:
@@ -112,19 +121,51 @@ class Data:
     def set_seed(self, seed: int) -> None:
         """Change the seed. Open sources are opened again, as packing and streams depend on it."""
         self.find_default_seed = None
-        if seed == self.config.seed:
-            return
-        if "mixture" in vars(self):
-            self._bad_row_logs = self.mixture.bad_row_logs
-        self.config, self._decoded = replace(self.config, seed=seed), None
-        for derived in ("mixture", "codec", "plan", "_columns"):
-            vars(self).pop(derived, None)
+        if seed != self.config.seed:
+            self.config = replace(self.config, seed=seed)
+            self._close()
 
-    def adopt_seed(self, state: Mapping[str, Any]) -> None:
-        """Check a state's format, and take its seed unless the config gives one."""
+    def adopt(self, state: Mapping[str, Any]) -> None:
+        """Check a state's format, and take from it what the config leaves open.
+
+        That is the seed unless the config gives one, the held-out rows and the classes' numbers.
+        """
         check_format(state)
         if self._is_seed_unset:
             self.set_seed(state["mixture"]["seed"])
+        self._adopt_record(state)
+
+    def for_checkpoint(self, state: Mapping[str, Any]) -> "Data":
+        """Return a core that evaluates a state's held-out rows, and leave this one as it is."""
+        check_format(state)
+        other = copy.copy(self)
+        other._adopt_record(state)
+        return other
+
+    def adopt_if_compatible(self, record: DataRecord) -> None:
+        """Keep the held-out rows of another module's run, unless the options ask for others."""
+        other = copy.copy(self)
+        other._adopt_record(state := {"version": VERSION, "data": record.text})
+        recalls = other.mixture.recalls.values()
+        if not any(recall.refusals or recall.overridden for recall in recalls):
+            self._adopt_record(state)
+
+    def _adopt_record(self, state: Mapping[str, Any]) -> None:
+        if state is self._loaded:
+            return
+        self._loaded, self._record = state, read_record(state, self.config.sources)
+        if "mixture" in vars(self) and not is_open_for(self.mixture, self._record):
+            self._close()
+        for sampler in self._evaluation_samplers:
+            sampler.plan = self._make_evaluation_plan(sampler.purpose, sampler.source)
+
+    def _close(self) -> None:
+        """Have the sources opened again when they are next needed."""
+        if "mixture" in vars(self):
+            self._bad_row_logs = self.mixture.bad_row_logs
+        self._decoded = None
+        for derived in ("mixture", "codec", "plan", "_columns"):
+            vars(self).pop(derived, None)
 
     @property
     def must_keep_seed(self) -> bool:
@@ -217,7 +258,7 @@ class Data:
 
     def resume_run(self, state: Mapping[str, Any], steering: Steering) -> LoopRun:
         """Return a run that goes on from a state, under that state's seed if ours is unset."""
-        self.adopt_seed(state)
+        self.adopt(state)
         if steering.plan.mixture is not self.mixture:
             steering = replace(steering, plan=self.plan, probe=self.codec.probe)
         return LoopRun(steering, self.codec, restore_position(state, self.codec, steering))
@@ -274,7 +315,7 @@ class Data:
 
     def load_state_dict(self, state: Mapping[str, Any], *, is_for_trainer: bool) -> None:
         """Keep a state for the next run. Unless a trainer loads it, move the latest loader too."""
-        self.adopt_seed(state)
+        self.adopt(state)
         if is_for_trainer:
             self.pending = Pending(state, weights=self.pending.weights)
             return
@@ -331,18 +372,51 @@ class Data:
     ) -> Any:
         """Return a loader for `val`, `test` or `predict`, a dict of loaders by source, or `[]`."""
         role, sources = self._find_evaluation_sources(purpose)
+        if purpose != "predict":
+            self._check_held_out(role)
 
-        def make_loader(sources: Mapping[int, Source]) -> SamplingLoader:
-            per_source = self.config.batching == "per_source"
-            # Validation is interleaved, so that a sanity check or a limit sees every source.
-            plan = EvaluationPlan(role, sources, per_source, purpose == "val")
-            return self._make_loader(StepSampler(plan, layout, rank), factory)
+        def make_loader(source: str | None) -> SamplingLoader:
+            plan = self._make_evaluation_plan(purpose, source)
+            sampler = EvaluationSampler(plan, layout, rank, self, purpose, source)
+            self._evaluation_samplers.add(sampler)
+            return self._make_loader(sampler, factory)
 
         if not sources:
             return []
         if self.config.eval_loaders == "per_source":
-            return {each.name: make_loader({number: each}) for number, each in sources.items()}
-        return make_loader(sources)
+            return {each.name: make_loader(each.name) for each in sources.values()}
+        return make_loader(None)
+
+    def check_loader(self, sampler: EvaluationSampler, state: Mapping[str, Any]) -> None:
+        """Raise unless a sampler has the rows that a state's run held out, with its classes."""
+        other, role = self.for_checkpoint(state), sampler.plan.role
+        other._check_held_out(role)
+        if other.mixture is self.mixture:
+            return
+        own, theirs = (_describe_evaluation(each.mixture, role) for each in (self, other))
+        if own != theirs:
+            raise SamplingError(
+                f"The checkpoint held out other {role} rows than this loader has, or numbered its "
+                "classes otherwise. Pass the module as datamodule=, which uses the checkpoint's."
+            )
+
+    def _check_held_out(self, role: str) -> None:
+        """Raise if the run of a loaded state may have trained on a role's rows."""
+        if self._loaded is None:
+            return
+        refusals = find_refusals(self._loaded, self.mixture)
+        if message := refusals.get(role) or refusals.get("classes"):
+            raise SamplingError(message)
+        for recall in self.mixture.recalls.values():
+            if role in recall.overridden and not self.run:
+                warn(f"{recall.overridden[role]}. The rows that the checkpoint held out are used.")
+
+    def _make_evaluation_plan(self, purpose: str, source: str | None) -> EvaluationPlan:
+        """Return the plan for `val`, `test` or `predict`, over one source or all."""
+        role, sources = self._find_evaluation_sources(purpose)
+        sources = {n: each for n, each in sources.items() if source in (None, each.name)}
+        # Validation is interleaved, so that a sanity check or a limit sees every source.
+        return EvaluationPlan(role, sources, self.config.batching == "per_source", purpose == "val")
 
     def _find_evaluation_sources(self, purpose: str) -> tuple[str, Mapping[int, Source]]:
         """Return the role whose rows serve a purpose, and the sources of those rows."""
@@ -390,3 +464,17 @@ class Data:
 
     def show(self, source: str, count: int) -> ShownSamples:
         return show_samples(self.mixture, source, count)
+
+
+def _describe_evaluation(mixture: Mixture, role: str) -> list[Any]:
+    """Return values that differ if two mixtures of one config evaluate other rows or labels."""
+    return [
+        (
+            source.name,
+            source.selection.numbers().tobytes(),
+            source.postprocess.renumberings,
+            source.postprocess.early_renumberings,
+        )
+        for source in mixture.sources(role).values()
+        if isinstance(source, SizedSource)
+    ]

@@ -73,7 +73,7 @@ def test_overrides(command):
 
 def test_prepare_fills_the_cache_and_says_what_that_took(command, monkeypatch, capsys):
     for name in "ab":
-        write_jsonl(f"{name}.jsonl", [{"text": name * 127}] * 5)
+        write_jsonl(f"{name}.jsonl", [{"text": f"{number}{name * 126}"} for number in range(5)])
     source = "+data.sources.mine={path:'*.jsonl',val_split:2}"
     overrides = source, "~data.sources.code", "~data.sources.prose"
     bars = io.StringIO()

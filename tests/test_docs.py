@@ -58,9 +58,9 @@ def readers_data(hub, monkeypatch):
         write_jsonl(name, [{"text": name}] * 3)
     np.arange(5000, dtype=np.uint16).tofile("tokens/0.npy")
     pets = [(f"pets/{kind}/{n}.png", label, f"{kind} owner {n // 2}") for n, label, kind in PETS]
-    for file, *_ in pets:
+    for shade, (file, *_) in enumerate(pets):
         Path(file).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (40, 30)).save(file)
+        Image.new("RGB", (40, 30), (shade, 0, 0)).save(file)
     pd.DataFrame(pets, columns=["file", "label", "owner"]).to_csv("pets.csv", index=False)
     for seconds in range(1, 9):
         with wave.open(f"{seconds}.wav", "wb") as file:

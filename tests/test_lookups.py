@@ -69,7 +69,9 @@ def may_refuse(step, config):
     for name in drawn:
         options = then.sources[name]
         if (is_reordered and "on_demand" in options) or differs(name, ["limit", "shuffle_blocks"]):
-            if case.packing or options.keys() & NEED_THEIR_SOURCE:
+            # After a resume, the rows that were held out may be others than the rule would choose.
+            may_be_recalled = then.step and options.keys() & {"val_split", "test_split"}
+            if case.packing or options.keys() & NEED_THEIR_SOURCE or may_be_recalled:
                 return True
     return False
 

@@ -22,6 +22,8 @@ bucketing: null
 drop_last: false
 eval_loaders: combined
 on_mismatch: error
+duplicates: null
+classes: null
 lm: null
 collate_fn: null
 eval_collate_fn: null

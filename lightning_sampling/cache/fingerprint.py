@@ -9,7 +9,7 @@ reported.
 True
 
 A checkpoint holds the fingerprint of a stream's `filter` and `map`. If the bytes that are hashed
-here change, resuming such a stream warns that its functions have changed.
+here change, resuming such a stream from format 1 or 2 warns that its functions have changed.
 """
 
 import copyreg

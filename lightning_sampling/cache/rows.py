@@ -51,9 +51,19 @@ class Rows(ABC):
         """Return rows with one type for each column, so that all batches have one dtype."""
         return self.read(indices)
 
-    def identifying_values(self, indices: Ints) -> list[Any]:
-        """Return values by which a checkpoint can tell these rows from any others."""
+    def read_stored(self, indices: Ints) -> list[Any]:
+        """Return rows to compare: with media as their files, and with no user's code run."""
         return self.read(indices)
+
+    @property
+    def stored_identity(self) -> str | None:
+        """A key that changes when `read_stored` does, if there is a cheap one."""
+        return None
+
+    @property
+    def rows_per_file(self) -> list[int]:
+        """The number of rows in each of the files that these rows were read from."""
+        return [len(self)]
 
     def column(self, column: str | int) -> pa.ChunkedArray | None:
         """Return a column of plain values, if that is cheaper than rows and not in `arrow`."""

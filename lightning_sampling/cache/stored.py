@@ -22,6 +22,7 @@ from lightning_sampling.cache.columns import (
     restore_exact,
     to_arrow,
 )
+from lightning_sampling.cache.encoded import unpickle_without_decoding
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.cache.manifest import add_dependencies
 from lightning_sampling.cache.merging import merge_schemas, merge_tables
@@ -32,6 +33,8 @@ from lightning_sampling.order.integers import Ints
 Batch: TypeAlias = list[Any] | pa.RecordBatch
 
 _FILE, _UNMERGED, _PARTS = "rows.arrow", "unmerged.arrow", "parts.json"
+ROWS_PER_FILE = "rows_per_file.json"
+"""The file in which rows that were converted from several files say how many each gave."""
 _FEW_PARTS, _LEAST_PART_BYTES, _MOST_PARTS = 8, 8 << 20, 10_000
 """Parts are read where they lie, unless they are so many or small that opening them is slow."""
 
@@ -58,6 +61,15 @@ class StoredRows(Rows):
     @property
     def identity(self) -> str:
         return self._folder.name
+
+    @property
+    def stored_identity(self) -> str:
+        return self.identity
+
+    @property
+    def rows_per_file(self) -> list[int]:
+        listed = self._folder / ROWS_PER_FILE
+        return list(json.loads(listed.read_text())) if listed.exists() else [len(self)]
 
     @property
     def stored_shards(self) -> list[StoredShard]:
@@ -93,23 +105,29 @@ class StoredRows(Rows):
     def read_uniform(self, indices: Ints) -> list[Any]:
         return self._restore(self.reader.table(indices), is_uniform=True) if len(indices) else []
 
+    def read_stored(self, indices: Ints) -> list[Any]:
+        restore = RowRestorer(self.table.schema, decodes=False)
+        return restore(self.reader.table(indices)) if len(indices) else []
+
 
 class RowRestorer:
     """Turns rows of a stored table back into the values that were written."""
 
-    def __init__(self, schema: pa.Schema) -> None:
+    def __init__(self, schema: pa.Schema, *, decodes: bool = True) -> None:
+        """Without `decodes`, pictures and sounds are given as their files."""
         names = [field.name for field in schema if is_pickled(field)]
         self.exact = {
             name: name.removeprefix(EXACT_PREFIX) for name in names if name.startswith(EXACT_PREFIX)
         }
         self.pickled = [name for name in names if name not in self.exact]
-        self._to_rows = make_row_decoder(schema)
+        self._to_rows = make_row_decoder(schema) if decodes else _to_python
+        self._unpickle = pickle.loads if decodes else unpickle_without_decoding
 
     def __call__(self, table: Any, is_uniform: bool = False) -> list[Any]:
         rows = self._to_rows(table)
         for name in self.pickled:
             for row in rows:
-                row[name] = row[name] and pickle.loads(row[name])
+                row[name] = row[name] and self._unpickle(row[name])
         for exact_name, name in self.exact.items():
             for row in rows:
                 if (exact := row.pop(exact_name)) and not is_uniform:

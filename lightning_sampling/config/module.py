@@ -1,6 +1,7 @@
 """The module's options, with every check that needs no data."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -10,7 +11,7 @@ from lightning_sampling.config.batches import BucketingConfig, check_batches, re
 from lightning_sampling.config.datasets import is_stream
 from lightning_sampling.config.executor import GivenExecutor, read_executor
 from lightning_sampling.config.lm import LanguageModelConfig, read_lm
-from lightning_sampling.config.options import Options, choice, option, option_names
+from lightning_sampling.config.options import Options, choice, option, option_names, to_builtin
 from lightning_sampling.config.reading import check_reading
 from lightning_sampling.config.schedule import (
     SkipConfig,
@@ -31,6 +32,29 @@ def _read_byte_size(options: Options, key: str) -> int:
     number, unit, is_binary = match.groups()
     power = " KMGT".index((unit or " ").upper())
     return int(Fraction(number.replace("_", "")) * (1024 if is_binary else 1000) ** power)
+
+
+def _read_classes(options: Options, key: str) -> dict[str | None, list[str]]:
+    """Return the classes' names by batch key. A bare list has the key None."""
+    given = options.get(key)
+    lists = {str(k): v for k, v in given.items()} if isinstance(given, Mapping) else {None: given}
+    by_key: dict[str | None, list[str]] = {}
+    for batch_key, listed in lists.items():
+        listed = to_builtin(listed, options.where(key))
+        listed = listed.tolist() if hasattr(listed, "tolist") else listed
+        if not (isinstance(listed, list | tuple | range) and listed):
+            options.fail(
+                key, "is not a list of names. Write it as [cat, dog], or as {label: [cat, dog]}."
+            )
+        for name in listed:
+            if type(name) not in (str, int):
+                options.fail(
+                    key, f"holds {short_repr(name)}, which is no name. Put it in quotes in YAML."
+                )
+        by_key[batch_key] = names = list(map(str, listed))
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            options.fail(key, f"names {join_names(repeated)} twice. Name each class once.")
+    return by_key
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +90,9 @@ class Config(LoaderConfig):
     bucketing: BucketingConfig | None = option(read_bucketing)
     eval_loaders: str = choice("combined", "per_source")
     on_mismatch: str = choice("error", "next_epoch", "continue")
+    duplicates: str | None = option(Options.choice, choices=("drop", "keep"))
+    """None means `drop`, except in a run that began on a release which kept them."""
+    classes: Mapping[str | None, list[str]] | None = option(_read_classes)
     lm: LanguageModelConfig | None = option(read_lm)
     collate_fn: Any = option(Options.function)
     eval_collate_fn: Any = option(Options.function)
@@ -128,6 +155,8 @@ def parse(values: Mapping[str, Any]) -> Config:
     _check_weights(config, options)
     for source in sources.values():
         _check_source(source, config)
+    if config.lm:
+        options.refuse(["classes"], "conflicts with lm, whose batches hold tokens. Remove it.")
     if not any(source.on_demand for source in sources.values()):
         options.refuse(["cache_limit"], "only limits sources with on_demand: true. Remove it.")
     return config
@@ -154,8 +183,13 @@ def _read_sources(options: Options) -> dict[str, SourceConfig]:
     for name in given:
         if not isinstance(name, str) or not name:
             raise SamplingError(f"sources: {name!r} is not a name. Use a non-empty string.")
+    columns = [each.get("hold_out_by") for each in given.values() if isinstance(each, Mapping)]
+    columns = [column for column in columns if type(column) in (str, int)]
+    shared = [column for column, count in Counter(columns).items() if count > 1]
     sources = {
-        name: read_source(name, given[name]) for name in sorted(given) if given[name] is not None
+        name: read_source(name, given[name], shared)
+        for name in sorted(given)
+        if given[name] is not None
     }
     if not sources:
         options.fail("sources", "has no source. Add one, such as {web: {path: web.jsonl}}.")

@@ -13,6 +13,7 @@ from enum import Enum
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lightning_sampling.config.conditions import FILE_COLUMN, Condition
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, short_repr
 
@@ -142,7 +143,19 @@ def _documents_in_batches(source: SourceConfig, config: "Config") -> str | None:
 def _column_after_map(source: SourceConfig, config: "Config") -> str | None:
     if not source.map:
         return None
-    return _any_of("hold_out_by", "stratify_by", "partition_by")(source, config)
+    options = "hold_out_by", "stratify_by", "partition_by"
+    return _any_of(*options, when=lambda column: bool(column != FILE_COLUMN))(source, config)
+
+
+def _condition_after_map(source: SourceConfig, config: "Config") -> str | None:
+    return _condition_on_column(source, config) if source.map else None
+
+
+_condition_on_column = _any_of(
+    "val_split",
+    "test_split",
+    when=lambda value: isinstance(value, Condition) and value.by != FILE_COLUMN,
+)
 
 
 def _documents(source: SourceConfig) -> str | None:
@@ -153,6 +166,18 @@ _NOT_IN_ADVANCE = {
     Reading.STREAMED: Refusal(
         "needs a pass over all rows, which a stream does not make in advance",
         "Remove streaming: true, or make a source of each part with filter.",
+    )
+}
+_NO_STREAMED_CONDITION = {
+    Reading.STREAMED: Refusal(
+        "needs a pass over all rows, which a stream does not make in advance",
+        "Remove streaming: true, or store those rows in files of their own.",
+    )
+}
+_NOT_MAPPED_IN_ADVANCE = {
+    Reading.ON_DEMAND: Refusal(
+        "needs what map makes of every row, and on_demand maps only the rows that it draws",
+        "Store the column in the files, and use transform in place of map.",
     )
 }
 _NO_LENGTHS = {
@@ -314,14 +339,18 @@ FEATURES = (
     ),
     Feature(
         "One of those three after `map`",
-        {
-            **_NOT_IN_ADVANCE,
-            Reading.ON_DEMAND: Refusal(
-                "needs what map makes of every row, and on_demand maps only the rows that it draws",
-                "Store the column in the files, and use transform in place of map.",
-            ),
-        },
+        _NOT_IN_ADVANCE | _NOT_MAPPED_IN_ADVANCE,
         _column_after_map,
+    ),
+    Feature(
+        "A condition in `val_split` or `test_split`, unless it is on `__file__`",
+        _NO_STREAMED_CONDITION,
+        _condition_on_column,
+    ),
+    Feature(
+        "Such a condition after `map`",
+        _NO_STREAMED_CONDITION | _NOT_MAPPED_IN_ADVANCE,
+        _condition_after_map,
     ),
     Feature(
         "`folds`",

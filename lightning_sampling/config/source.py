@@ -3,11 +3,12 @@
 import numbers
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
+from lightning_sampling.config.conditions import Condition, read_column, read_condition
 from lightning_sampling.config.datasets import (
     check_dataset,
     column_hints,
@@ -47,8 +48,10 @@ OTHER_PARTITIONS = "*"
 
 Amount = Fraction | int | Fold
 """How many rows to hold out: a share of them, a number of them, or one fold."""
-HoldOut = Amount | str | None
-"""What `val_split` or `test_split` holds: an amount, or the name or slice of a split."""
+Rule = Amount | Condition
+"""How a role's rows are chosen from the training split."""
+HoldOut = Rule | str | None
+"""What `val_split` or `test_split` holds: a rule, or the name or slice of a split."""
 
 TRANSFORMS = {
     "train": ("transform", "train_transform"),
@@ -118,13 +121,6 @@ def _read_fields(options: Options, key: str) -> dict[str, str | int | tuple[str 
     return {name: tuple(given) if type(given) is list else given for name, given in value.items()}
 
 
-def _read_column(options: Options, key: str) -> str | int:
-    value = options.get(key)
-    if type(value) not in (str, int) or value == "":
-        options.fail(key, "is not a column. Give one name, a dotted path or a tuple's position.")
-    return value  # type: ignore[no-any-return]
-
-
 def _read_max_samples(options: Options, key: str) -> int | None:
     return options.cap(
         key, f" of rows. For a part of the source, use fraction: {options.get(key)}."
@@ -138,6 +134,8 @@ def _read_split(options: Options, key: str) -> str | None:
 
 def _read_hold_out(options: Options, key: str) -> HoldOut:
     value = options.get(key)
+    if isinstance(value, Mapping):
+        return read_condition(options, key)
     if isinstance(value, str) and value and not _NUMBER.fullmatch(value):
         return value
     number = options.number(key)
@@ -229,6 +227,8 @@ class SourceConfig:
     dataset: Any = option(_read_dataset)
     load: Mapping[str, Any] = option(Options.mapping, {}, example="{delimiter: ';'}")
     """The reader's options, unchecked, since only the files tell which reader they are for."""
+    commits: Mapping[str, str] = field(default_factory=dict)
+    """The commit at which each Hub repository in `path` is read. It comes from a checkpoint."""
     split: str | None = option(_read_split, "train")
     streaming: bool | None = option(Options.flag)
     num_rows: int | None = option(Options.whole, least=1)
@@ -252,14 +252,14 @@ class SourceConfig:
     predict_split: str | None = option(_read_predict_split)
     folds: int | None = option(Options.whole, least=2)
     fold: int | None = option(Options.whole)
-    hold_out_by: str | int | None = option(_read_column)
-    stratify_by: str | int | None = option(_read_column)
+    hold_out_by: str | int | None = option(read_column)
+    stratify_by: str | int | None = option(read_column)
     max_val_samples: int | None = option(Options.cap)
     max_test_samples: int | None = option(Options.cap)
     fraction: Fraction | None = option(Options.number)
     max_samples: int | None = option(_read_max_samples)
     weight: Fraction | None = option(Options.number)
-    partition_by: str | int | None = option(_read_column)
+    partition_by: str | int | None = option(read_column)
     partition_weights: PartitionWeights = option(_read_partition_weights, PartitionWeights())
     batch_size: int | None = option(Options.whole, least=1)
     resample: str = choice("rotate", "random", "never")
@@ -287,6 +287,22 @@ class SourceConfig:
         given = {key: getattr(self, key) for key in keys} | {"load": self.load or None}
         return {f"{self.where}.{key}": value for key, value in given.items() if value is not None}
 
+    @property
+    def conditions(self) -> dict[str, Condition]:
+        """The conditions by which rows are held out, by option."""
+        given = {"test_split": self.test_split, "val_split": self.val_split}
+        return {key: value for key, value in given.items() if isinstance(value, Condition)}
+
+    @property
+    def holds_out_amounts(self) -> bool:
+        """Whether a share, a number or a fold of the rows is held out."""
+        return any(isinstance(self.hold_out(role)[0], Amount) for role in ("val", "test"))
+
+    def evaluation_cap(self, role: str) -> int | None:
+        """Return the most rows that a role takes from a split that it names."""
+        caps = self.hold_out(role)[1], self.limit if self.split is None else None
+        return min((cap for cap in caps if cap is not None), default=None)
+
     def hold_out(self, role: str) -> tuple[HoldOut, int | None]:
         """Return the split of `val`, `test` or `predict`, and the cap on its rows."""
         if role == "predict":
@@ -295,8 +311,11 @@ class SourceConfig:
         return fold or getattr(self, f"{role}_split"), getattr(self, f"max_{role}_samples")
 
 
-def read_source(name: str, value: Any) -> SourceConfig:
-    """Check one entry of `sources`: a mapping of options, or a bare path or dataset."""
+def read_source(name: str, value: Any, shared_columns: Sequence[Any] = ()) -> SourceConfig:
+    """Check one entry of `sources`: a mapping of options, or a bare path or dataset.
+
+    `shared_columns` are those that several sources name in `hold_out_by`.
+    """
     where = f"sources.{name}"
     value = to_builtin(value, where)
     if _is_paths(value):
@@ -324,11 +343,16 @@ def read_source(name: str, value: Any) -> SourceConfig:
         options.fail("streaming", "conflicts with on_demand. Keep one of them.")
     if options.is_null("split"):
         source = replace(source, split=None)
-    _check_splits(source, options)
+    _check_splits(source, options, shared_columns)
     return source
 
 
-def _check_splits(source: SourceConfig, options: Options) -> None:
+def _is_amount(held: Any) -> bool:
+    """Return whether a hold-out, as the user wrote it, is a share or a number."""
+    return bool(_NUMBER.fullmatch(held)) if isinstance(held, str) else not isinstance(held, Mapping)
+
+
+def _check_splits(source: SourceConfig, options: Options, shared_columns: Sequence[Any]) -> None:
     """Raise if the options that name splits or hold out rows conflict, or have no effect."""
     if source.folds is None:
         options.refuse(["fold"], "is one of no folds. Set folds too.")
@@ -342,11 +366,19 @@ def _check_splits(source: SourceConfig, options: Options) -> None:
     given = [options.get(key) for key in ("val_split", "test_split", "folds") if key in options]
     if source.split is not None and not given and source.predict_split is None:
         options.refuse(["eval_transform"], "has no rows to run on. Set val_split too.")
-    if all(isinstance(held, str) and not _NUMBER.fullmatch(held) for held in given):
+    if not any(map(_is_amount, given)):
+        # The groups that another source holds out must stay out of this one's training too.
+        is_shared = source.hold_out_by in shared_columns
         options.refuse(
-            ["hold_out_by", "stratify_by"],
+            ["stratify_by"] if is_shared else ["hold_out_by", "stratify_by"],
             "chooses the rows of a share, and none is held out. Set val_split or test_split to a "
             "share, or set folds.",
+        )
+    if source.conditions:
+        options.refuse(
+            ["hold_out_by"],
+            "conflicts with a condition, which may divide a group. Keep one of them, or make the "
+            "condition one on that column.",
         )
     for role in ("val", "test"):
         split, cap = source.hold_out(role)

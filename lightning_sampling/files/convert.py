@@ -17,6 +17,7 @@ from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.cache.jobs import ShardedJob
 from lightning_sampling.cache.shards import Advance, CacheShard, ShardRunner
 from lightning_sampling.cache.stored import (
+    ROWS_PER_FILE,
     Batch,
     StoredRows,
     join_rows,
@@ -125,6 +126,10 @@ class _ConvertJob(ShardedJob[_FileRange]):
 
     def join(self, folder: Path, shards: Sequence[CacheShard]) -> None:
         """Join the shards. Another file's row holds the places in a file with only bad rows."""
+        rows_per_file = [0] * len(self._files)
+        for shard in shards:
+            rows_per_file[shard.file] += sum(map(len, read_batches(shard.folder)))
+        (folder / ROWS_PER_FILE).write_text(json.dumps(rows_per_file))
         folders = [shard.folder for shard in shards]
         all_bad = {each for each in folders if (each / _ONLY_BAD_ROWS).exists()}
         others = (batch for each in folders if each not in all_bad for batch in read_batches(each))

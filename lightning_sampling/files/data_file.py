@@ -43,6 +43,8 @@ class DataFile:
     size: int | None
     version: str
     """The tag of the file's `FileVersion`."""
+    relative_name: str = ""
+    """The file's path below what all of the source's paths share, which is its `__file__`."""
     partition: Mapping[str, Any] = field(default_factory=dict)
     """The columns that the names of the file's folders give to all its rows, as in `lang=en/`."""
     pinned_path: str | None = None
@@ -54,9 +56,11 @@ class DataFile:
     """The kinds of a streamed CSV file's columns, as far as `settle_stream_types` knows them."""
 
     @classmethod
-    def local(cls, where: str, load: Mapping[str, Any], path: str) -> "DataFile":
+    def local(
+        cls, where: str, load: Mapping[str, Any], path: str, relative_name: str = ""
+    ) -> "DataFile":
         """Return a file on disk, at its present version."""
-        return cls(where, load, path, None, *FileVersion.from_stat(os.stat(path)))
+        return cls(where, load, path, None, *FileVersion.from_stat(os.stat(path)), relative_name)
 
     def __repr__(self) -> str:
         # `load`, `path` and `url` may hold secrets.

@@ -19,7 +19,7 @@ from lightning_sampling.files.formats.webdataset import shard_name
 OPENING_BYTES = 1 << 16
 """Opening a file costs about as much as reading this many bytes."""
 
-_READERS_REVISION = 2
+_READERS_REVISION = 3
 """Raise this when a reader would store something else for the same file and options."""
 _ACCESS_OPTIONS = ("storage_options", "retries")
 """These decide whether a file can be read, and not what its rows are."""
@@ -38,10 +38,10 @@ def files_identity(
     `whole` says that all of the files would be read anyway, so that hashing them costs little.
     """
     remote = [file.stamp() for file in files if file.url]
-    local = _identify_local(
-        [file for file in files if not file.url], whole, runner or ShardRunner()
-    )
-    return fingerprint(reading_identity(files), remote, local)
+    local = [file for file in files if not file.url]
+    hashes = hash_local_files(local, whole=whole, runner=runner)
+    known_by = fingerprint_stamps(local) if hashes is None else fingerprint(hashes)
+    return fingerprint(reading_identity(files), remote, known_by)
 
 
 def reading_identity(files: list[DataFile]) -> str:
@@ -57,27 +57,33 @@ def reading_identity(files: list[DataFile]) -> str:
     return fingerprint(_READERS_REVISION, load, forms, shard_names)
 
 
-def _identify_local(files: list[DataFile], whole: bool, runner: ShardRunner) -> str:
+def hash_local_files(
+    files: list[DataFile], *, whole: bool = False, runner: ShardRunner | None = None
+) -> list[str] | None:
+    """Return a hash of each local file's bytes, or None if that would cost too much.
+
+    `whole` says that all of the files would be read anyway.
+    """
     cost = _hashing_cost(files)
     if cost > _MOST_AT_FIRST_START and not whole:
-        return _fingerprint_stamps(files)
+        return None
     if cost > _MOST_AT_EVERY_START:
         # A cache that cannot be written may still have the entries of these contents.
         with suppress(CacheError):
-            return _recall_hash(files, runner)
-    return fingerprint(list(map(_hash_file, files)))
+            return _recall_hashes(files, runner or ShardRunner())
+    return list(map(_hash_file, files))
 
 
-def _recall_hash(files: list[DataFile], runner: ShardRunner) -> str:
-    """Return the hash of all files from the cache, or compute it.
+def _recall_hashes(files: list[DataFile], runner: ShardRunner) -> list[str]:
+    """Return the hashes of some files from the cache, or compute them.
 
     Each large file has an entry of its own, so that adding a file reads no other again.
     """
     where = files[0].where
-    if not is_built(where, folder := entry_path(where, "contents", _fingerprint_stamps(files))):
+    if not is_built(where, folder := entry_path(where, "hashes", fingerprint_stamps(files))):
         parts = {
             file.path: CacheShard(
-                entry_path(where, _HASH, _fingerprint_stamps([file])), partial(_write_hash, file)
+                entry_path(where, _HASH, fingerprint_stamps([file])), partial(_write_hash, file)
             )
             for file in files
             if _hashing_cost([file]) > _MOST_AT_EVERY_START
@@ -85,9 +91,9 @@ def _recall_hash(files: list[DataFile], runner: ShardRunner) -> str:
         if parts:
             runner.run(runner.add_step(where, "hashing"), list(parts.values()))
         hashes = {path: (part.folder / _HASH).read_text() for path, part in parts.items()}
-        digest = fingerprint([hashes.get(file.path) or _hash_file(file) for file in files])
-        build_entry(where, folder, lambda draft: (draft / _HASH).write_text(digest))
-    return (folder / _HASH).read_text()
+        text = " ".join(hashes.get(file.path) or _hash_file(file) for file in files)
+        build_entry(where, folder, lambda draft: (draft / _HASH).write_text(text))
+    return (folder / _HASH).read_text().split()
 
 
 def _write_hash(file: DataFile, folder: Path, advance: Advance) -> None:
@@ -103,5 +109,6 @@ def _hashing_cost(files: list[DataFile]) -> int:
     return sum((file.size or 0) + OPENING_BYTES for file in files)
 
 
-def _fingerprint_stamps(files: list[DataFile]) -> str:
+def fingerprint_stamps(files: list[DataFile]) -> str:
+    """Return a key that changes when any of these files is written or moved."""
     return fingerprint([file.stamp() for file in files])

@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from pathlib import PurePosixPath
@@ -103,7 +104,10 @@ def find_files(source: SourceConfig, paths: list[str], unread: list[str]) -> lis
     shared = os.path.commonprefix(tops).rpartition("/")[0]
     below = [e.file.path.partition("?")[0].removeprefix(shared) if tops else "" for e in found]
     files = assign_partitions([entry.file for entry in found], below)
-    return [entry._replace(file=file) for entry, file in zip(found, files, strict=True)]
+    return [
+        entry._replace(file=replace(file, relative_name=name.lstrip("/") or entry.relative_path))
+        for entry, file, name in zip(found, files, below, strict=True)
+    ]
 
 
 def select_data_files(

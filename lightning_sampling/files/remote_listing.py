@@ -2,11 +2,12 @@
 
 import glob
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, HfFileSystem
+from huggingface_hub.errors import RevisionNotFoundError
 
 from lightning_sampling.cache.versions import FileVersion
 from lightning_sampling.config.load import FileOptions
@@ -42,7 +43,7 @@ def list_remote(
 
     def list_root(fs: Any, root: str) -> Listing:
         root = root if at is None else at
-        repository, commit = _pin_commit(fs, root)
+        repository, commit = _pin_commit(fs, root, source.commits)
         if not commit:
             fs.invalidate_cache()
         at_commit = commit + root.removeprefix(repository)
@@ -93,9 +94,19 @@ def _query(source: SourceConfig, url: str, action: Callable[[Any, str], T]) -> T
         ) from safe_cause(error)
 
 
-def _pin_commit(fs: Any, root: str) -> tuple[str, str]:
-    """Return a Hub path's repository as it is spelled, and the same at its present commit.
+def list_commits(files: Iterable[DataFile]) -> dict[str, str]:
+    """Return the commit at which each Hub repository of some files is read, by its spelling."""
+    commits = {}
+    for file in files:
+        if match := re.fullmatch(r"[^@]*@([^/]*)(.*)", file.pinned_path or "", re.S):
+            commits[file.path.removesuffix(match[2])] = match[1]
+    return commits
 
+
+def _pin_commit(fs: Any, root: str, earlier: Mapping[str, str]) -> tuple[str, str]:
+    """Return a Hub path's repository as it is spelled, and the same at one commit.
+
+    That is the commit in `earlier` if the repository still has it, and otherwise the present one.
     Both are empty for a path that is not in a Hub repository.
     """
     if not isinstance(fs, HfFileSystem) or root.startswith("buckets/"):
@@ -107,8 +118,13 @@ def _pin_commit(fs: Any, root: str) -> tuple[str, str]:
         fs.invalidate_cache()
         raise
     api = HfApi(endpoint=fs.endpoint, token=fs.token)
-    commit = api.repo_info(found.repo_id, repo_type=found.repo_type, revision=found.revision).sha
+    find_commit = partial(api.repo_info, found.repo_id, repo_type=found.repo_type)
     repository = root.removesuffix(found.path_in_repo).rstrip("/")
+    try:
+        commit = find_commit(revision=earlier.get(repository, found.revision)).sha
+    except RevisionNotFoundError:
+        # The history was squashed. The files' versions then tell whether the data is the same.
+        commit = find_commit(revision=found.revision).sha
     return repository, f"{repository.partition('@')[0]}@{commit}"
 
 

@@ -12,13 +12,12 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_sampling.config.module import LoaderConfig, parse, parse_loader
 from lightning_sampling.config.options import check_whole_number, option_names
 from lightning_sampling.data import Data, LoaderFactory
-from lightning_sampling.errors import SamplingError, short_repr, warn
+from lightning_sampling.errors import SamplingError, join_names, short_repr, warn
 from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.announce import Announce
 from lightning_sampling.integrations.epoch_metrics import EpochMetrics
 from lightning_sampling.integrations.exact_metrics import ExactMetrics
 from lightning_sampling.integrations.framework_loader import FrameworkLoader, FrameworkSampler
-from lightning_sampling.integrations.held_out import HeldOutCheck
 from lightning_sampling.integrations.hook_order import AfterCallbacks, BeforeCallbacks
 from lightning_sampling.integrations.lightning_cli import Nested, merge_overrides
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
@@ -61,8 +60,12 @@ class SamplingDataModule(LightningDataModule):
     batch_size: int
     eval_batch_size: int | None
     _trainer: Trainer | None = None
+    _checkpoint_core: Data | None = None
+    """The core for the checkpoint that a Trainer has last evaluated, until the next `fit`."""
     _is_set_up = False
     """Whether our `setup` has run in the Trainer's present call."""
+    _has_loaded_state = False
+    """Whether that call has loaded a state of ours in order to evaluate it."""
 
     def __init__(
         self,
@@ -83,6 +86,8 @@ class SamplingDataModule(LightningDataModule):
         drop_last: bool = False,
         eval_loaders: str = "combined",
         on_mismatch: str = "error",
+        duplicates: str | None = None,
+        classes: Any = None,
         lm: Nested | None = None,
         collate_fn: Callable[[list[Any]], Any] | str | Nested | None = None,
         eval_collate_fn: Callable[[list[Any]], Any] | str | Nested | None = None,
@@ -140,7 +145,7 @@ class SamplingDataModule(LightningDataModule):
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
         # Each of a Trainer's calls sets this attribute, and no subclass's hook can come in the way.
-        self._trainer, self._is_set_up = trainer, False
+        self._trainer, self._is_set_up, self._has_loaded_state = trainer, False, False
         callbacks = getattr(trainer, "callbacks", None)
         if isinstance(callbacks, list) and not any(isinstance(c, _EnsureSetup) for c in callbacks):
             callbacks.insert(0, _EnsureSetup())
@@ -212,7 +217,7 @@ class SamplingDataModule(LightningDataModule):
 
     def class_names(self, source: str | None = None, column: str | None = None) -> list[str]:
         """Return the class names in the order of their numbers. Name a source if sources differ."""
-        return self._core.mixture.numbering.names(source, column)
+        return self._evaluation_core.mixture.numbering.names(source, column)
 
     def attach(self, trainer: Any) -> None:
         """Make a `transformers.Trainer` train and evaluate on this module, and resume exactly."""
@@ -239,6 +244,8 @@ class SamplingDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Open and check the sources on every rank, and add our callbacks to the Trainer."""
         trainer, trains = self._running_trainer, stage == "fit"
+        if trains:
+            self._checkpoint_core = None
         if self._global_seed and trainer:
             self._seed_fit(partial(self._global_seed.read_shared, trainer))
 
@@ -311,11 +318,10 @@ class SamplingDataModule(LightningDataModule):
         if not state_dict:
             return
         if trainer and trainer.state.fn != "fit":
-            # Evaluating a checkpoint must not move the run, so its state only serves this check.
-            for callback in internals.callbacks_of(trainer):
-                if isinstance(callback, HeldOutCheck):
-                    callback.state = find_state(state_dict)
+            # Evaluating a checkpoint must not move the run.
+            self._load_for_evaluation(find_state(state_dict))
             return
+        self._checkpoint_core = None
         self._core.load_state_dict(state_dict, is_for_trainer=bool(trainer and self._resume))
 
     @classmethod
@@ -338,9 +344,42 @@ class SamplingDataModule(LightningDataModule):
         return self.trainer if self.trainer and self.trainer.state.status == "running" else None
 
     @property
+    def _evaluation_core(self) -> Data:
+        return self._checkpoint_core or self._core
+
+    @property
     def _resume(self) -> ExactResume | None:
         """The callback that drives this module's run under its Trainer."""
         return ExactResume.find(self.trainer, self)
+
+    def _load_for_evaluation(self, state: Mapping[str, Any] | None) -> None:
+        """Have evaluation use the rows that a checkpoint held out, and its classes' numbers."""
+        if state and not self._has_loaded_state:
+            self._checkpoint_core, self._has_loaded_state = self._core.for_checkpoint(state), True
+
+    def _warn_of_unknown_checkpoint(self, role: str) -> None:
+        """Warn if a Trainer evaluates a checkpoint that cannot say which rows it held out."""
+        trainer = self._running_trainer
+        if (
+            not trainer
+            or trainer.state.fn == "fit"
+            or not trainer.ckpt_path
+            or self._has_loaded_state
+        ):
+            return
+        self._checkpoint_core = None
+        firsts = (uses[0] for uses in self._core.mixture.uses.values())
+        options = [
+            f"{use.source.where}.{role}_split"
+            for use in firsts
+            if use.option == "split" and role in use.held_out
+        ]
+        if options and trainer.is_global_zero:
+            warn(
+                f"{join_names(options)}: the rows held out for {trainer.ckpt_path} cannot be "
+                "checked, since it has no lightning_sampling state. Keep the source's name, its "
+                "rows and its options as they were in training, or evaluate a named split."
+            )
 
     def _seed_fit(self, read_global_seed: Callable[[], int]) -> None:
         """Give a Trainer's first `fit` the global seed, and any later one the seed of the first."""
@@ -363,7 +402,7 @@ class SamplingDataModule(LightningDataModule):
     def _add_callbacks(self, trainer: Trainer, trains: bool) -> None:
         """Put ours first, so that a checkpoint that another callback saves has its step's state."""
         callbacks, metrics = internals.callbacks_of(trainer), ExactMetrics.of(trainer)
-        first: list[Callback] = [metrics, HeldOutCheck(self, self._core)]
+        first: list[Callback] = [metrics]
         last: list[Callback] = []
         if trains:
             # A subclass or a callback may call `setup` again in the middle of a `fit`.
@@ -393,10 +432,10 @@ class SamplingDataModule(LightningDataModule):
             "eval_batch_size", self.eval_batch_size or self.batch_size, least=1
         )
         has_own_sizes = self.eval_batch_size is None
-        layout = self._core.layout(
-            Layout(size, world_size), trains=False, has_own_sizes=has_own_sizes
-        )
-        loaders = self._core.evaluation_loaders(purpose, layout, rank, self._make_loader_factory())
+        self._warn_of_unknown_checkpoint(purpose)
+        core = self._evaluation_core
+        layout = core.layout(Layout(size, world_size), trains=False, has_own_sizes=has_own_sizes)
+        loaders = core.evaluation_loaders(purpose, layout, rank, self._make_loader_factory())
         trainer = self._running_trainer
         if loaders == [] and trainer and trainer.state.fn and trainer.state.fn != "fit":
             hold_out, use_all = "test_split", f"{purpose}_split: train beside split: null"
@@ -481,10 +520,14 @@ class _EnsureSetup(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Save the options again, since the checkpoint may have brought another seed."""
         module = internals.datamodule_of(trainer)
-        if isinstance(module, SamplingDataModule):
-            module._save_options()
+        if not isinstance(module, SamplingDataModule):
+            return
+        if trainer.state.fn != "fit":
+            # Lightning gives a module its state only if its class has the name that it had.
+            module._load_for_evaluation(find_state(checkpoint))
+        # The checkpoint may have brought another seed.
+        module._save_options()
 
 
 def core_of(module: SamplingDataModule) -> Data:

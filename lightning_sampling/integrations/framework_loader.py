@@ -27,7 +27,8 @@ from lightning_sampling.integrations.exact_metrics import ExactMetrics
 from lightning_sampling.integrations.resume import ExactResume
 from lightning_sampling.integrations.wrappers import loaders_in, training_samplers
 from lightning_sampling.loader.loader import SamplingLoader
-from lightning_sampling.loader.samplers import TrainingSampler
+from lightning_sampling.loader.samplers import EvaluationSampler, TrainingSampler
+from lightning_sampling.state.format import find_state
 from lightning_sampling.state.restore import accept_inexact
 from lightning_sampling.state.run_state import LoopRun
 
@@ -96,6 +97,7 @@ class FrameworkLoader(SamplingLoader):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if trainer := self._find_lightning_trainer():
             self._correct_lightning(trainer)
+            self._check_checkpoint(trainer)
         return self._yield_batches()
 
     def _yield_batches(self) -> Iterator[Any]:
@@ -137,6 +139,20 @@ class FrameworkLoader(SamplingLoader):
         run = self._loop_run
         if run and run.layout.buckets and internals.is_starting_epoch(trainer, self):
             internals.set_epoch_length(trainer, apply_batch_limit(trainer, len(self)))
+
+    def _check_checkpoint(self, trainer: Any) -> None:
+        """Refuse to evaluate a checkpoint on other rows than it held out, if no module chose them.
+
+        Lightning has let go of the checkpoint by now, so it is opened again, without its tensors.
+        """
+        sampler, module = self.step_sampler, internals.datamodule_of(trainer)
+        if not isinstance(sampler, EvaluationSampler) or getattr(
+            module, "_has_loaded_state", False
+        ):
+            return
+        if trainer.state.fn in ("validate", "test") and trainer.ckpt_path:
+            if state := find_state(internals.peek_at_checkpoint(trainer)):
+                sampler.owner.check_loader(sampler, state)
 
     def _refuse_lightning_resume(self) -> None:
         """Refuse a resume without the module, since a loader cannot correct Trainer's counters."""

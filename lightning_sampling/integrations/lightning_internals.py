@@ -8,6 +8,8 @@ tests on the oldest version that we support.
 """
 
 import importlib
+import os
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -713,3 +715,14 @@ def _total_of(result: Any) -> Total:
         "weight": result.cumulated_batch_size if is_mean else float(is_tensor),
         "is_double": is_tensor and result.value.dtype == torch.float64,
     }
+
+
+def peek_at_checkpoint(trainer: Trainer) -> Mapping[str, Any]:
+    """Return the checkpoint that a Trainer has loaded, without its weights where it can."""
+    path = str(trainer.ckpt_path)
+    # FSDP and tensor parallelism keep all but the weights in one file of a folder.
+    local = os.path.join(path, "meta.pt") if os.path.isdir(path) else path
+    if zipfile.is_zipfile(local):
+        # The Trainer has just unpickled the same file.
+        return dict(torch.load(local, "cpu", weights_only=False, mmap=True))
+    return {} if os.path.isdir(path) else trainer.strategy.checkpoint_io.load_checkpoint(path)

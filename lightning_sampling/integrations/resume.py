@@ -6,7 +6,6 @@ committed position, and then has Lightning do the work that the checkpoint inter
 validation.
 """
 
-import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -28,7 +27,7 @@ from lightning_sampling.integrations.lightning_internals import Counters, DueWor
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
 from lightning_sampling.integrations.wrappers import loaders_in, training_samplers
 from lightning_sampling.loader.samplers import TrainingSampler
-from lightning_sampling.mixture.held_out import record_hold_outs
+from lightning_sampling.mixture.record import DataRecord
 from lightning_sampling.state.format import FORMAT, find_state, is_state
 from lightning_sampling.state.migrations import upgrade
 from lightning_sampling.state.position import Position
@@ -78,15 +77,16 @@ class ExactResume(Callback):
         self._due = DueWork()
         self._is_loop_rewritten = False
 
+        if earlier:
+            # The model has been trained on the earlier module's rows.
+            data.adopt_if_compatible(earlier._record)
         # These are read now, since a checkpoint that is saved on an exception must not read files.
         self._signature = _make_signature(data)
-        before = None
+        self._record: DataRecord = data.mixture.record
         if earlier and not list_differences(earlier._signature, self._signature):
-            before = {"mixture": earlier._signature, "held_out": earlier._held_out}
             self._counters = earlier._counters
             if earlier.run:
                 self._start_run(earlier.run.committed)
-        self._held_out: dict[str, list[str]] = record_hold_outs(data.mixture, before)
 
     @staticmethod
     def find(trainer: Trainer | None, module: object = None) -> "ExactResume | None":
@@ -146,7 +146,7 @@ class ExactResume(Callback):
         timeline = replace(position.timeline, rate=_find_step_rate(trainer, position))
         state = run.codec.save(replace(position, timeline=timeline), run.layout)
         counters = self._counters or internals.read_counters(trainer)
-        state["held_out"], state["trainer"] = copy.deepcopy(self._held_out), counters._asdict()
+        state["trainer"] = counters._asdict()
 
         loaded, due = self._loaded_state or {}, self._find_due_work(trainer)
         optional = {
@@ -194,7 +194,7 @@ class ExactResume(Callback):
         if state is None:
             self._resume_without_state(checkpoint)
             return
-        self._data.adopt_seed(state)
+        self._data.adopt(state)
         state = upgrade(state, self._make_steering())
         position = self._load_state(trainer, state)
         epoch, is_begun = self._resume_at(trainer, position)
@@ -230,14 +230,13 @@ class ExactResume(Callback):
     def _load_state(self, trainer: Trainer, state: Mapping[str, Any]) -> Position:
         """Take a state's seed, counters and hold-outs, and return its position."""
         data = self._data
-        data.adopt_seed(state)
-        self._signature = _make_signature(data)
+        data.adopt(state)
+        self._signature, self._record = _make_signature(data), data.mixture.record
         if any(each.plan.mixture is not data.mixture for each in training_samplers(trainer)):
-            # Lightning has asked for the loader early, under another seed.
+            # Lightning has asked for the loader early, and the sources have been opened again.
             internals.reload_train_loader(trainer)
         position = restore_position(state, data.codec, self._make_steering())
         self._counters = Counters(**state["trainer"]) if "trainer" in state else None
-        self._held_out = record_hold_outs(data.mixture, state)
         return position
 
     def _resume_at(self, trainer: Trainer, position: Position) -> tuple[int, bool]:
@@ -446,4 +445,5 @@ def _make_signature(data: Data) -> dict[str, Any]:
     """Describe a mixture, with the first rows that each stream's filter leaves out."""
     streams = streams_among(data.plan.sources.values())
     left_out = {name: data.codec.probe(name).left_out for name in streams}
-    return {**data.codec.signature, "left out": left_out}
+    revisions = {name: opened.revision for name, opened in data.mixture.opened.items()}
+    return {**data.codec.signature, "left out": left_out, "revisions": revisions}

@@ -7,6 +7,7 @@ An option that holds any of those is left out whole. The checkpoint notes which 
 import numbers
 import os
 from collections.abc import Mapping
+from datetime import date
 from typing import Any
 
 from lightning_sampling.config.options import to_builtin
@@ -59,6 +60,8 @@ def _to_plain(value: Any, path: tuple[Any, ...], is_passed_on: bool, places: lis
             return str(value)
     elif value is None or isinstance(value, bool):
         return value
+    elif isinstance(value, date):
+        return value.isoformat()
     elif isinstance(value, numbers.Integral):
         return int(value)
     elif isinstance(value, numbers.Real):

@@ -23,6 +23,7 @@ from lightning_sampling.errors import SamplingError
 from lightning_sampling.lm.batch import has_label, replace_with_padding
 from lightning_sampling.lm.documents import (
     Documents,
+    DocumentView,
     FileDocuments,
     ListedDocuments,
     blank_bad_rows,
@@ -46,6 +47,8 @@ from lightning_sampling.lm.tokenizer import choose_pad_id
 from lightning_sampling.order.integers import Ints, ints, make_key
 from lightning_sampling.order.permutation import full_permutation
 from lightning_sampling.sources.bad_rows import BadRows
+from lightning_sampling.sources.digests import digest_tokens
+from lightning_sampling.sources.duplicates import HeldOutDigests
 from lightning_sampling.sources.lengths import LengthMeasurer, Lengths
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.source import Entries, ReadContext, Request, RowIds
@@ -198,6 +201,9 @@ class PackedView(RowView):
     def has_label(self, sample: Any) -> bool:
         return has_label(sample)
 
+    def read_documents(self, indices: Ints) -> list[Any]:
+        return list(self._documents.read(indices))
+
     def first_rows(self) -> Ints:
         return ints(super().first_rows()[self._sequences.pieces[0]])
 
@@ -228,6 +234,12 @@ class TokenRowView(RowView):
     def load(self, request: Request, padded: Sequence[Entries], for_collate: bool) -> list[Any]:
         samples: list[Pieces] = [[ids] for ids in self._ids.ids_at(request.addresses)]
         return samples if for_collate else list(map(join_pieces, samples))
+
+    def read_documents(self, indices: Ints) -> list[Any]:
+        return list(self._ids.read(indices))
+
+    def digest_rows(self, addresses: Ints, are_decoded: bool) -> list[list[int]]:
+        return [digest_tokens(DocumentView(ids)) for ids in self._ids.ids_at(addresses)]
 
     def measure(self, measurer: LengthMeasurer | None, bad_rows: BadRows) -> Lengths:
         if measurer is not None:
@@ -322,6 +334,7 @@ class WindowPacker:
     encoder: Encoder
     lm: LanguageModelConfig
     warn_of: RowWarningLog
+    held_out: HeldOutDigests | None = None
 
     def __call__(
         self,
@@ -329,8 +342,8 @@ class WindowPacker:
         places: list[str],
         key: int | None,
         pass_over: Callable[[int, BadRow], object] | None,
-    ) -> tuple[list[tuple[Any, list[int]]], Mapping[str, int]]:
-        """Return a window's samples, each with the indices of its rows, and the packing's stats.
+    ) -> tuple[list[tuple[Any, list[int]]], Mapping[str, int], list[int]]:
+        """Return a window's samples with their rows' indices, its stats, and its duplicates.
 
         Args:
             values: The window's rows.
@@ -346,13 +359,16 @@ class WindowPacker:
         where = self.encoder.where
         plan, stats = _make_plan(documents, self.lm, None, lambda at: f"{where}, row {places[at]}")
         if plan is None:
-            return [], stats
+            return [], stats, []
         sequences = _Sequences(documents, self.lm, plan, stats, keeps_tail=True)
         count = sequences.packing.count()
         _add_sequence_stats(stats, count, self.lm)
         order = np.arange(count) if key is None else full_permutation(count, make_key(key, "rows"))
         samples = map(join_pieces, sequences.read(order, 0))
-        return list(zip(samples, sequences.documents_in(order, 0), strict=True)), stats
+        duplicates = []
+        if self.held_out:
+            duplicates = np.flatnonzero(self.held_out.find(map(digest_tokens, encoded))).tolist()
+        return list(zip(samples, sequences.documents_in(order, 0), strict=True)), stats, duplicates
 
     def with_padding(self, sample: LanguageModelSample, entries: Entries) -> Any:
         return replace_with_padding(sample, entries, choose_pad_id(self.lm, self.encoder.tokenizer))

@@ -12,6 +12,7 @@ from typing import NamedTuple, cast
 
 from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.loader.tasks import Task, make_tasks
+from lightning_sampling.mixture.mixture import duplicates_entry
 from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.order.batchers import Cursor
 from lightning_sampling.order.integers import ints
@@ -198,6 +199,13 @@ def _with_replacements_of(found: FoundBatch, source: Source) -> Source:
     if found.exclusions is None:
         return source
     source = source.excluding(unpack_ascending(found.exclusions.get(source.name, "")))
+    if not (checksum := found.exclusions.get(duplicates_entry(source))):
+        source.held_out = None
+    elif source.held_out is None or source.held_out.checksum != checksum:
+        raise SamplingError(
+            f"{source.where}: replaced the duplicates of other held-out rows at this step, so its "
+            "rows cannot be named. Load a checkpoint from before that change, under its own config."
+        )
     if isinstance(source, SizedSource) and source.fallback:
         source.fallback = cast(SizedSource, _with_replacements_of(found, source.fallback))
     if not found.layout.buckets:

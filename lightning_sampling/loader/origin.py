@@ -19,8 +19,8 @@ class Origin:
     Attributes:
         sources: The source's name.
         rows: The row's number in the source as loaded. For a stream's training row, in its file.
-        is_filler: Whether it replaces a row that is excluded or bad, or only repeats a row so that
-            every rank has a batch.
+        is_filler: Whether it replaces a row that is excluded, a duplicate or bad, or only repeats
+            a row so that every rank has a batch.
         files: For a stream's training row, its file or shard. Otherwise None.
     """
 
@@ -67,7 +67,8 @@ def origin_of(
         source = sources[number]
         if state := reader_states.get(number):
             # A stream fills a short batch with new rows, where a sized source repeats some.
-            row_ids, replaced, repeats = state.row_ids, state.replaced, tuple[int, ...]()
+            repeats = task.fillers if state.lane is None else ()
+            row_ids, replaced = state.row_ids, state.replaced
         else:
             if failures is None:
                 sync_log(source.bad_rows.log)

@@ -54,13 +54,15 @@ class BatchReader(Dataset[Any]):
         return {**vars(self), "_table_readers": {}, "_readers": {}}
 
     def admit(self, sources: Mapping[int, Source], config: Config) -> bool:
-        """Read these training sources from now on, and return whether any of them is new.
+        """Read these sources from now on, and return whether any of them is new.
 
-        A source is new if a change has turned it on, or a state has brought another seed.
+        A source is new if a change has turned it on, or a state has had the sources opened again.
         """
         if all(self._sources.get(number) is source for number, source in sources.items()):
             return False
-        self._sources, self._seed = {**self._sources, **sources}, config.seed
+        self._sources = {**self._sources, **sources}
+        if self._trains:
+            self._seed = config.seed
         self._table_readers, self._readers = {}, {}
         self._excluding |= {n for n, source in sources.items() if len(source.excluded)}
         self._user_objects = label_user_objects(self._sources.values(), config)

@@ -70,6 +70,32 @@ class StepSampler(DistributedSampler[Any]):
         return bool(batcher.step_samples(np.arange(batcher.count), None).fillers)
 
 
+class EvaluationOwner(Protocol):
+    def check_loader(self, sampler: "EvaluationSampler", state: Mapping[str, Any]) -> None:
+        """Raise unless a sampler has the rows that a state's run held out."""
+
+
+class EvaluationSampler(StepSampler):
+    """A sampler that knows what it is for, so that a loaded state can give it other rows.
+
+    Args:
+        purpose: `val`, `test` or `predict`.
+        source: The name of its only source, or None if it has all.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        layout: Layout,
+        rank: int,
+        owner: EvaluationOwner,
+        purpose: str,
+        source: str | None,
+    ) -> None:
+        super().__init__(plan, layout, rank)
+        self.owner, self.purpose, self.source = owner, purpose, source
+
+
 class RunOwner(Protocol):
     """The part of a module that its training samplers use."""
 
@@ -209,6 +235,8 @@ class TrainingTaskFeed(TaskFeed):
             count_unconfirmed_batch()
         segment, done, streams, counted = self._iteration.progress
         for number, reader_state in reader_states.items():
+            if reader_state.lane is None:
+                continue
             source, request = segment.sources[number], task.request(number, task.sources == number)
             streams = {**streams, source.name: streams[source.name].after(request, reader_state)}
             cast(StreamedSource, source).report_progress(reader_state.lane, self._sampler.rank)

@@ -17,7 +17,7 @@ _BLOCK_SAMPLES = 8192
 still fits the processor's cache."""
 
 ReaderStates = Mapping[int, ReaderState]
-"""What the streams in a batch reported of their reads, by source."""
+"""What the sources of a batch reported of their reads, by source."""
 
 
 class Task(NamedTuple):

@@ -2,7 +2,7 @@
 
 Rows go through these steps, each of which narrows a `Selection`:
 
-    select_parsed -> cap (`limit`) -> preprocess -> the hold-outs -> make_sources
+    select_parsed -> `limit` -> preprocess -> the hold-outs -> make_sources
 """
 
 import copy
@@ -33,6 +33,7 @@ from lightning_sampling.order.integers import Ints, ints, make_key
 from lightning_sampling.sources.bad_rows import BadRowLog, BadRows
 from lightning_sampling.sources.batch_types import template_of_values
 from lightning_sampling.sources.executor import LazyExecutor
+from lightning_sampling.sources.file_names import FileNames
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.key_column import KeyColumn
 from lightning_sampling.sources.payload import label_option
@@ -41,7 +42,6 @@ from lightning_sampling.sources.postprocess import Postprocess
 from lightning_sampling.sources.preprocessing import preprocess_cached
 from lightning_sampling.sources.random_rows import find_random_row
 from lightning_sampling.sources.randomness import fork_generators
-from lightning_sampling.sources.replacements import exclusion_keys
 from lightning_sampling.sources.runner import SourceRunner
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.sized import SizedSource
@@ -74,6 +74,10 @@ class SourceBuilder:
         objects = source.objects | {"lm.tokenizer": config.lm and config.lm.tokenizer}
         titles = {option: label_option(option, value) for option, value in objects.items()}
         self.runner = SourceRunner(lazy_executor, source.num_proc, titles)
+        self.seed_name = source.name
+        """The name that seeds the choice of rows. A renamed source keeps that of its checkpoint."""
+        self.keeps_release_rules = False
+        """Whether the run began on an earlier release, whose choice of rows it must go on with."""
         self.unused = Counter[str]()
         """How many rows are neither trained on nor evaluated, by reason."""
         self.bad_rows = BadRows(log, "")
@@ -103,6 +107,12 @@ class SourceBuilder:
             role: each.with_types(template) for role, each in self.postprocesses.items()
         }
 
+    def name_files(self, file_names: FileNames) -> None:
+        """Have the sources that are made from now on give `fields` these names as `__file__`."""
+        self.postprocesses = {
+            role: replace(each, file_names=file_names) for role, each in self.postprocesses.items()
+        }
+
     def template_after_map(self, mapped: Sequence[Any], uniform_rows: Sequence[Any]) -> Any:
         """Return the template of what `map` gives, going by some of its results.
 
@@ -124,11 +134,18 @@ class SourceBuilder:
 
     def key(self, purpose: str) -> int:
         """Return the seed for one random choice of rows, which only `split_seed` changes."""
-        return make_key(self.config.split_seed, purpose, self.source.name)
+        return make_key(self.config.split_seed, purpose, self.seed_name)
+
+    def choose(
+        self, rows: Selection, size: int | None, purpose: str
+    ) -> tuple[Selection, Selection]:
+        """Return at most `size` random rows, and the others."""
+        is_spread = purpose != "limit" and not self.keeps_release_rules
+        return (rows.spread if is_spread else rows.split)(size, self.key(purpose))
 
     def cap(self, rows: Selection, size: int | None, option: str) -> Selection:
         """Return at most `size` random rows, and count the others under the option's name."""
-        kept, others = rows.split(size, self.key(option))
+        kept, others = self.choose(rows, size, option)
         self.unused[f"rows beyond {option}"] += len(others)
         return kept
 
@@ -180,10 +197,7 @@ class SourceBuilder:
         if not self.source.exclude:
             return ints([])
         rows = excluded_stream_rows(self.source, [shard.name for shard in shards])
-        last_shard = stream.first_shard + len(stream.shards) - 1
-        end = (last_shard + 1, 0) if stream.last_row is None else (last_shard, stream.last_row)
-        edges = exclusion_keys(*ints([(stream.first_shard, stream.first_row), end]).T)
-        self.unused["rows excluded"] = int(np.diff(rows.searchsorted(edges))[0])
+        self.unused["rows excluded"] = len(stream.training_rows_among(rows))
         return rows
 
     def encoder(self, is_table: bool) -> Encoder:
@@ -215,6 +229,13 @@ class SourceBuilder:
                     source.name, replace(source.selection, size=0), "train"
                 )
         return source.excluding(rows)
+
+    def without_duplicates(self, source: SizedSource, rows: Ints) -> Source:
+        """Return a training source or partition that also excludes these of its rows."""
+        excluded = np.union1d(source.excluded, rows)
+        if len(source.selection.among(excluded)) < len(source.selection):
+            return source.excluding(excluded)
+        return self._make_plain_source(source.name, replace(source.selection, size=0), "train")
 
     def make_sources(
         self, rows: Selection, role: str, is_table: bool, keys: KeyColumn | None = None

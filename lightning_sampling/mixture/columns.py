@@ -87,6 +87,8 @@ class BatchColumns:
         if role != "train" and has_training and len(config.sources) > 1:
             trained = self._columns_by_source("train")
         present = self._columns_by_source(role) if len(sources) > 1 or trained else {}
+        if "label" in _intersect(list(present.values())):
+            self._check_label_types(role)
         if shared := _intersect([*present.values(), *trained.values()]):
             return shared
         if len(present) < 2 or (role != "train" and config.eval_loaders == "per_source"):
@@ -104,6 +106,20 @@ class BatchColumns:
             f"({join_names(described, 6)}). Give them the same keys with fields, use a collate_fn, "
             "or set batching: per_source."
         )
+
+    def _check_label_types(self, role: str) -> None:
+        """Raise if a batch would have labels as text beside labels as numbers."""
+        by_type = {
+            type((as_mapping(row) or {}).get("label")): source
+            for source in self._mixture.sources(role).values()
+            for row in self._example(role, source)
+        }
+        if str in by_type and int in by_type:
+            raise SamplingError(
+                f"sources.{by_type[str].parent}: has text under label, and "
+                f"sources.{by_type[int].parent} has numbers. List the names in the order of those "
+                "numbers in classes, which turns the text into them."
+            )
 
     def _needs_common_columns(self, role: str) -> bool:
         """Return whether a role's batches mix sources and go through the default collation."""

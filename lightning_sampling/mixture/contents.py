@@ -13,9 +13,6 @@ from pathlib import PurePath
 from typing import Any
 
 import datasets
-import numpy as np
-import torch
-from torch.utils.data import TensorDataset
 
 from lightning_sampling.cache.shards import ShardRunner
 from lightning_sampling.config.datasets import (
@@ -43,6 +40,7 @@ from lightning_sampling.files.local_listing import identify_file
 from lightning_sampling.files.paths import FoundFile
 from lightning_sampling.files.split_names import SPLIT_OF, group_by_split, split_words
 from lightning_sampling.files.stream_types import settle_stream_types
+from lightning_sampling.mixture.file_classes import classes_in_files
 from lightning_sampling.mixture.hugging_face import (
     FILE_SELECTORS,
     is_media_folder,
@@ -53,10 +51,14 @@ from lightning_sampling.mixture.hugging_face import (
     media_warnings,
     resolve_parquet_dataset,
 )
-from lightning_sampling.mixture.numbering import classes_in_files
 from lightning_sampling.mixture.on_demand import open_token_blocks
 from lightning_sampling.mixture.overlap import Extent
-from lightning_sampling.mixture.roles import SizedSplit, Split, StreamedSplit
+from lightning_sampling.mixture.row_ranges import (
+    ranges_of_dataset,
+    ranges_of_files,
+    ranges_of_folder,
+)
+from lightning_sampling.mixture.split import SizedSplit, Split, StreamedSplit
 from lightning_sampling.on_demand.headers import RangedHeaderReader
 from lightning_sampling.on_demand.parquet import ParquetRows
 from lightning_sampling.order.integers import make_key
@@ -64,6 +66,7 @@ from lightning_sampling.sources.classes import Classes, find_classes
 from lightning_sampling.sources.datasets import DatasetRows, HuggingFaceRows, fully_used_files
 from lightning_sampling.sources.functions import build
 from lightning_sampling.sources.randomness import fork_generators
+from lightning_sampling.sources.stored_rows import PLAIN_CONTAINERS
 from lightning_sampling.sources.tables import TableRows
 from lightning_sampling.streams.shards import FileShard, iterable_shards
 
@@ -73,8 +76,6 @@ Openers = dict[str, Callable[[], Split]]
 _ROWS_CROSS_DOCUMENTS = (
     "Rows run across documents, which so see each other. load.documents: true keeps them apart."
 )
-_PLAIN_CONTAINERS = (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
-"""The datasets that run none of the user's code when a row is read."""
 
 
 class Contents:
@@ -118,7 +119,7 @@ class Contents:
             is_custom = dataset.format["type"] == "custom"
             return SizedSplit(table, is_table=True, is_custom=is_custom, classes=classes)
         if not is_stream(dataset):
-            is_custom = type(dataset) not in _PLAIN_CONTAINERS
+            is_custom = type(dataset) not in PLAIN_CONTAINERS
             rows = DatasetRows(f"{source.where}.dataset", dataset, is_custom)
             return SizedSplit(rows, is_table=False, is_custom=is_custom, classes=classes)
         seed = make_key(self._config.split_seed, "iterable", source.name)
@@ -137,8 +138,8 @@ class Contents:
         split = self.open_files(paths.drop_duplicate_files(found, self.unread))
         return replace(split, extents=[Extent(entry.place, entry.file.name) for entry in found])
 
-    def open_files(self, files: list[DataFile]) -> Split:
-        """Return files as one split, in the source's way of reading."""
+    def open_files(self, files: list[DataFile], *, is_cached: bool = False) -> Split:
+        """Return files as one split, in the source's way of reading or else through the cache."""
         source = self._source
         if source.max_bad_rows:
             files = [replace(file, max_bad_rows=source.max_bad_rows) for file in files]
@@ -157,19 +158,21 @@ class Contents:
             groups = ParquetRows(files)
             split = SizedSplit(groups, columns=groups.columns, is_table=is_table)
             classes = partial(_constant, groups.classes)
-        elif source.streaming:
+        elif source.streaming and not is_cached:
             has_footers = formats == {"parquet"}
             count = partial(count_rows, files) if has_footers else partial(_constant, None)
             files = settle_stream_types(files)
             split = StreamedSplit([FileShard(file) for file in files], count, is_table=is_table)
         else:
             rows, unparsed = read_files(files, self._runner)
-            split = SizedSplit(rows, unparsed=unparsed, is_table=is_table)
+            split = SizedSplit(rows, unparsed=unparsed, is_table=is_table, is_read_whole=True)
             classes = partial(classes_in_files, files, rows.table.schema)
         if not (source.streaming and files[0].url):
             # This raises if the files number their classes differently, so it must not wait.
             classes = partial(_constant, classes())
-        return replace(split, files=files, classes=classes)
+        sizes = split.rows.rows_per_file if isinstance(split, SizedSplit) else None
+        list_ranges = partial(ranges_of_files, files, sizes)
+        return replace(split, files=files, classes=classes, list_ranges=list_ranges)
 
     def _open_token_files(self, files: list[DataFile]) -> SizedSplit:
         """Return token files as a split, memory-mapped or read on demand."""
@@ -221,8 +224,20 @@ class Contents:
             elif type(given) is dict:
                 # The config holds a copy of the dict, but the columns are the user's own objects.
                 place = tuple(map(id, given.values()))
-        extents = [Extent(place or id(given), where), *_file_extents(files)]
-        return replace(self.open_dataset(dataset, where=where), extents=extents)
+        place = place or id(given)
+        split = self._with_ranges(self.open_dataset(dataset, where=where), place, "", files)
+        return replace(split, extents=[Extent(place, where), *_file_extents(files)])
+
+    def _with_ranges(self, split: Split, place: Hashable, folder: str, files: list[str]) -> Split:
+        """Return a split that another library reads, with the ranges of its tables or shards."""
+        sizes = (
+            split.rows.rows_per_file
+            if isinstance(split, SizedSplit)
+            else [None] * len(split.shards)
+        )
+        local = list(filter(os.path.isfile, files))
+        list_ranges = partial(ranges_of_dataset, self._source.where, place, folder, local, sizes)
+        return replace(split, list_ranges=list_ranges)
 
     def _has_split_keys(self, mapping: Mapping[Any, Any]) -> bool:
         """Return whether a mapping of arrays holds splits, and not columns."""
@@ -297,6 +312,7 @@ class Contents:
             if source.streaming:
                 dataset = dataset.to_iterable_dataset(max(min(len(files), len(dataset)), 1))
             split = self.open_dataset(dataset, files=files)
+            split = self._with_ranges(split, redact_path(folder), path, files if extents else [])
             return replace(
                 split, extents=extents or [Extent(redact_path(folder), redact_path(folder))]
             )
@@ -335,8 +351,16 @@ class Contents:
                 self._warn(f"{source.where}.path", warning)
 
         def open_split(name: str) -> Split:
-            split = self.open_dataset(splits[name], is_by_name=True, files=files.get(name, ()))
-            return replace(split, extents=self._named_extents(path, name, files.get(name, ())))
+            own = files.get(name, [])
+            split = self.open_dataset(splits[name], is_by_name=True, files=own)
+            extents = self._named_extents(path, name, own)
+            place = tuple(extent.place for extent in extents)
+            if own and isinstance(split, SizedSplit):
+                list_ranges = partial(
+                    ranges_of_folder, source.where, place, path, own, splits[name]
+                )
+                return replace(split, extents=extents, list_ranges=list_ranges)
+            return replace(self._with_ranges(split, place, path, own), extents=extents)
 
         return {str(name): partial(open_split, name) for name in splits}
 

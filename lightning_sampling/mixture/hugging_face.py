@@ -29,7 +29,7 @@ _BUILDER_OPTIONS = (*FILE_SELECTORS, "revision", "token", "storage_options", "ca
 """The options of `load` that `datasets` needs to find those files."""
 _READER_OPTIONS = ("columns", "retries", "max_row_bytes")
 """The options of `load` that our Parquet reader takes."""
-_MEDIA_SUFFIXES = ".jpg .jpeg .png .bmp .gif .webp .tif .tiff .wav .flac .mp3 .ogg .mp4".split()
+MEDIA_SUFFIXES = ".jpg .jpeg .png .bmp .gif .webp .tif .tiff .wav .flac .mp3 .ogg .mp4".split()
 
 
 def load_saved(source: SourceConfig, path: str) -> Any:
@@ -141,7 +141,7 @@ def media_warnings(
     The folder holds `found`. `datasets` made `splits` of the files in `read`, and left `unread`.
     """
     warnings = []
-    media = [file for file in read if PurePath(file).suffix.lower() in _MEDIA_SUFFIXES]
+    media = [file for file in read if PurePath(file).suffix.lower() in MEDIA_SUFFIXES]
     if lost := [entry.relative_path for entry in unread if _is_media(entry)]:
         warnings.append(
             f"Pictures or sounds in no split: {join_names(lost, 4)}. Look for linked folders, and "
@@ -185,8 +185,13 @@ def _explain_load_errors(source: SourceConfig, path: str) -> Iterator[None]:
 
 
 def _is_media(entry: FoundFile) -> bool:
-    return entry.file.suffix in _MEDIA_SUFFIXES
+    return entry.file.suffix in MEDIA_SUFFIXES
 
 
 def _is_metadata(entry: FoundFile) -> bool:
-    return entry.relative_path.rpartition("/")[2].startswith("metadata.")
+    return is_metadata_name(entry.relative_path)
+
+
+def is_metadata_name(path: str) -> bool:
+    """Return whether a path names the table that describes a folder's pictures or sounds."""
+    return PurePath(path).name.startswith("metadata.")

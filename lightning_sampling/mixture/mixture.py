@@ -7,23 +7,23 @@ from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
 
-from lightning_sampling.cache.shards import PreparationStep
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.schedule import StageConfig
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.tokenizer import open_tokenizer
 from lightning_sampling.mixture.builder import SourceBuilder
 from lightning_sampling.mixture.numbering import ClassNumbering
-from lightning_sampling.mixture.on_demand import OnDemandBuilder, settle_mapped_types
-from lightning_sampling.mixture.opening import OpenSource, open_source, warn_of_leaks
+from lightning_sampling.mixture.on_demand import OnDemandBuilder, block_view_of
+from lightning_sampling.mixture.opening import open_sources
 from lightning_sampling.mixture.partitions import partition_shares
-from lightning_sampling.on_demand.view import BlockView
-from lightning_sampling.on_demand.windows import describe_windows, share_block_cache
+from lightning_sampling.mixture.record import DataRecord
+from lightning_sampling.mixture.recording import make_record
+from lightning_sampling.on_demand.windows import describe_windows
 from lightning_sampling.order.counts import Counts
 from lightning_sampling.order.integers import make_key
 from lightning_sampling.order.log import pack_ascending
@@ -32,7 +32,6 @@ from lightning_sampling.order.spec import MixtureSpec
 from lightning_sampling.sources.bad_rows import BadRowLog
 from lightning_sampling.sources.executor import LazyExecutor
 from lightning_sampling.sources.functions import resolve
-from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
 
 MOST_WARNINGS = 12
@@ -43,47 +42,40 @@ holds them all."""
 class Mixture:
     """The open sources, numbered in the order of their names. Partitions replace their parent."""
 
-    def __init__(self, config: Config, bad_row_logs: Mapping[str, BadRowLog] = {}) -> None:
-        """`bad_row_logs` hold the bad rows that were met while the sources were open before."""
-        self.config = config
+    def __init__(
+        self, config: Config, bad_row_logs: Mapping[str, BadRowLog], saved: DataRecord
+    ) -> None:
+        """Open the sources.
+
+        Args:
+            bad_row_logs: The bad rows that were met while the sources were open before.
+            saved: What a checkpoint remembers of the data, which is nothing in a fresh run.
+        """
+        self.config, self.saved = config, saved
         keys = "collate_fn", "eval_collate_fn"
         collate_fns = {key: resolve(getattr(config, key), key) for key in keys}
         self.tokenizer = open_tokenizer(config.lm) if config.lm else None
-        by_name, uses = dict[str, OpenSource](), []
-        self.work: list[PreparationStep] = []
-        """The steps of preparation that ran, or were found in the cache."""
         with closing(LazyExecutor(config.executor)) as lazy_executor:
-            for source in config.sources.values():
+            builders = []
+            for name, source in config.sources.items():
+                if name in saved.sources:
+                    source = replace(source, commits=saved.sources[name].commits)
                 kind = OnDemandBuilder if source.on_demand else SourceBuilder
-                log = bad_row_logs.get(source.name) or BadRowLog(source.max_bad_rows)
-                builder = kind(source, config, self.tokenizer, collate_fns, lazy_executor, log)
-                made, used = open_source(builder)
-                for name in made:
-                    if name in by_name or (name != source.name and name in config.sources):
-                        raise SamplingError(
-                            f"{source.where}.partition_by: makes a source {name}, and there is one "
-                            "of that name. Rename it."
-                        )
-                by_name |= made
-                uses += used
-                self.work += builder.runner.take_steps()
+                log = bad_row_logs.get(name) or BadRowLog(source.max_bad_rows)
+                builders.append(
+                    kind(source, config, self.tokenizer, collate_fns, lazy_executor, log)
+                )
+            by_name, self.uses = open_sources(builders, config, saved)
+        self.work = [step for builder in builders for step in builder.runner.take_steps()]
+        """The steps of preparation that ran, or were found in the cache."""
         self.names = sorted(by_name)
         self.opened = {name: by_name[name] for name in self.names}
         self.bad_row_logs = {opened.config.name: opened.bad_row_log for opened in by_name.values()}
         """The logs by source. Loading a state adds those of sources that the config has lost."""
-        trained = [name for name, opened in by_name.items() if not opened.config.is_off]
-        block_views = {
-            name: list(filter(None, map(_block_view_of, opened.sources.values())))
-            for name, opened in by_name.items()
-            if opened.config.on_demand
-        }
-        share_block_cache(block_views, trained, config.cache_limit)
-        for use in uses:
-            settle_mapped_types(use)
-        self.notes, self._splits_to_number = warn_of_leaks(uses), [] if config.lm else uses
+        self.recalls = {name: uses[0].recall for name, uses in self.uses.items()}
         # A split by itself has nothing to agree with, and asking it may take a request.
-        if len(self._splits_to_number) > 1:
-            self.notes += self.numbering.notes
+        must_agree = sum(map(len, self.uses.values())) > 1 or config.classes or saved.classes
+        self.notes = self.numbering.notes if must_agree else []
 
     @cached_property
     def partitions(self) -> dict[str, list[str]]:
@@ -97,8 +89,13 @@ class Mixture:
     @cached_property
     def numbering(self) -> ClassNumbering:
         """The numbering of the classes that splits and sources share."""
-        uses, self._splits_to_number = self._splits_to_number, []
-        return ClassNumbering(uses)
+        uses = [] if self.config.lm else list(chain.from_iterable(self.uses.values()))
+        return ClassNumbering(uses, self.config.classes or {}, self.saved)
+
+    @cached_property
+    def record(self) -> DataRecord:
+        """What a checkpoint is to remember of the data. Making it reads rows."""
+        return make_record(self.uses, self.numbering.by_key, self.saved)
 
     @cached_property
     def counts(self) -> Counts:
@@ -119,9 +116,18 @@ class Mixture:
 
     @cached_property
     def exclusions(self) -> dict[str, str]:
-        """The excluded rows of each source that has any, packed as a timeline keeps them."""
-        excluding = (source for source in self.trainable.values() if len(source.excluded))
-        return {source.name: pack_ascending(source.excluded) for source in excluding}
+        """The excluded rows of each source that has any, packed as a timeline keeps them.
+
+        A source that finds duplicates as it draws has another entry, under `duplicates_entry`, with
+        a digest of what it compares its rows with.
+        """
+        exclusions = {}
+        for source in self.trainable.values():
+            if len(source.excluded):
+                exclusions[source.name] = pack_ascending(source.excluded)
+            if source.held_out:
+                exclusions[duplicates_entry(source)] = source.held_out.checksum
+        return exclusions
 
     @cached_property
     def digests_of_lengths(self) -> tuple[tuple[str, str], ...]:
@@ -166,7 +172,10 @@ class Mixture:
 
     def signature(self, source: Source) -> dict[str, Any]:
         """Return the plain values on which a source's order depends."""
-        return source.signature(self.opened[source.name].loaded_rows)
+        opened = self.opened[source.name]
+        signature = source.signature(opened.loaded_rows)
+        # Data may change and keep its sizes, and a sample's number then means another sample.
+        return signature | {"revision": opened.revision} if opened.revision else signature
 
     def with_schedule(self, schedule: tuple[StageConfig, ...]) -> "Mixture":
         """Return a mixture of the same open sources under another schedule."""
@@ -197,6 +206,8 @@ class Mixture:
 
     def _count(self) -> Counts:
         """Work out the samples of each source in each stage, with any notes and warnings."""
+        for message in filter(None, (uses[0].training_error for uses in self.uses.values())):
+            raise SamplingError(message)
         sizes = {name: opened.training_samples for name, opened in self.opened.items()}
         partitions = {
             parent: partition_shares(
@@ -206,7 +217,7 @@ class Mixture:
         }
         counts = Counts(self.config, sizes, self.sample_size, partitions)
         for number, source in self.trainable.items():
-            if view := _block_view_of(source):
+            if view := block_view_of(source):
                 most = max(int(stage.counts[number]) for stage in counts.stages)
                 note, warnings = describe_windows(source.where, view, most, self.config.shuffle)
                 counts.notes.append(note)
@@ -227,10 +238,9 @@ class Mixture:
         return (means and means[self.config.weigh_by]) or Fraction(1)
 
 
-def _block_view_of(source: Source) -> BlockView | None:
-    """Return a source's view if the source is read on demand."""
-    view = source.view if isinstance(source, SizedSource) else None
-    return view if isinstance(view, BlockView) else None
+def duplicates_entry(source: Source) -> str:
+    """Return the key in `Mixture.exclusions` for the duplicates that a source finds as it draws."""
+    return f"{source.name} (duplicates)"
 
 
 def identify_source(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lightning_sampling.errors import join_names
-from lightning_sampling.mixture.roles import UsedSplit
+from lightning_sampling.mixture.used_split import UsedSplit
 from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.tables import is_number
 

@@ -1,80 +1,88 @@
-"""Give a class the same number in all splits and sources, going by its name.
+"""Give a class one number in all splits and sources, going by its name.
 
-Under one key of the batch, the splits that have a class in common form a group. The first split
-that is trained on keeps its numbers, and new names follow. So if training has `[cat, dog]` and
-validation has `[bird, cat]`, validation's 0 becomes 2 and its 1 becomes 0.
+Under one key of the batch, the classes are numbered in this order:
+
+1. Those in `classes`, or else those that the checkpoint had.
+2. The others of the splits that are trained on.
+3. The others of the splits that are only evaluated.
+
+Within a step, a split's list keeps its order if it has all of the step's names. Otherwise the names
+are sorted. So the numbers never depend on what the sources are called.
+
+>>> merge_names([["dog", "cat"], ["dog"]]), merge_names([["dog", "cat"], ["elk", "ant"]])
+(['dog', 'cat'], ['ant', 'cat', 'dog', 'elk'])
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
-import pyarrow as pa
-
-from lightning_sampling.cache.entries import cached_value
-from lightning_sampling.cache.stored import features_of
-from lightning_sampling.errors import SamplingError, join_names, warn
-from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.files.features import class_mismatch_error, read_features
-from lightning_sampling.files.formats import format_of
-from lightning_sampling.files.identity import files_identity
-from lightning_sampling.mixture.held_out import evenly_spaced
-from lightning_sampling.mixture.roles import UsedSplit
-from lightning_sampling.sources.classes import (
-    Classes,
-    Column,
-    Renumbering,
-    classes_in_features,
-    find_label_columns,
-    iter_labels,
+from lightning_sampling.errors import SamplingError, join_names, short_repr
+from lightning_sampling.mixture.labels import (
+    DeclaredLabels,
+    dotted,
+    list_cells,
+    locate_labels,
+    map_keeps_labels,
+    peek_samples,
+    read_text_labels,
 )
-from lightning_sampling.sources.in_memory import copy_row
-from lightning_sampling.sources.randomness import fork_generators
+from lightning_sampling.mixture.record import DataRecord
+from lightning_sampling.mixture.used_split import UsedSplit
+from lightning_sampling.sources.classes import Column, Renumbering, find_label_columns, iter_labels
 
-_PROBED_ROWS = 8
-_PROBED_CLASSES = 128
+_USUAL_KEYS = "label", "labels"
 
 
-class _Labels(NamedTuple):
-    """One column of class labels in one split."""
+class _PlainLabels(NamedTuple):
+    """One column of labels in a split that does not declare its classes."""
 
     use: UsedSplit
     column: Column
-    """Where the labels are in a sample, after `map`, `transform` and `fields`."""
-    names: list[str]
-    roles: list[str]
-    """The roles whose samples have that column."""
+    example: str | int
+    names: list[str] | None
+    """All texts in the column, if it holds text and setup can know them."""
 
 
 class ClassNumbering:
-    """The classes' numbers in a batch. Creating it makes the sources renumber their labels."""
+    """The classes' numbers in a batch. Creating it makes the sources renumber their labels.
 
-    def __init__(self, uses: Iterable[UsedSplit]) -> None:
+    Args:
+        given: The option `classes`.
+        saved: What a checkpoint remembers.
+    """
+
+    def __init__(
+        self, uses: Sequence[UsedSplit], given: Mapping[str | None, list[str]], saved: DataRecord
+    ) -> None:
         self.notes: list[str] = []
+        self.by_key: dict[str, list[list[str]]] = {}
+        """The names in the order of their numbers, as a `DataRecord` holds them."""
         self._names: dict[tuple[str, str], list[str]] = {}
-        """The names of the classes, by source and batch key."""
-        training_first = sorted(uses, key=lambda use: "train" not in use.sources)
-        declared = [(use, *pair) for use in training_first for pair in use.split.classes().items()]
-        name_lists = {tuple(names) for _, _, names in declared}
-        by_key = defaultdict(list)
-        for use, column, names in declared:
-            conflicts = any(
-                list(other) != names and set(other) & set(names) for other in name_lists
-            )
-            for labels in self._locate_labels(use, column, names, conflicts):
-                by_key[_dotted(labels.column)].append(labels)
-        for key, all_labels in by_key.items():
-            groups = _group_by_common_names(all_labels)
-            for group in groups:
-                self._renumber(key, group)
-            if len(groups) > 1:
-                self.notes.append(
-                    f"Under {key}, {join_names(group[0].use for group in groups)} have no class "
-                    "name in common and keep their own numbers, so one number means different "
-                    "classes."
-                )
+        """The same, by source and batch key."""
+        uses = sorted(uses, key=lambda use: "train" not in use.sources)
+        peek = cache(peek_samples)
+        declared = _locate_declared_labels(uses, bool(given), saved)
+        given_by_key = _assign_keys(given, declared, uses, peek)
+        for key in dict.fromkeys([*declared, *given_by_key, *saved.classes]):
+            own = declared.get(key, [])
+            column = own[0].column if own else _parse_key(key)
+            others = [use for use in uses if not any(labels.use is use for labels in own)]
+            found = (_find_plain(use, column, peek(use), key in given_by_key) for use in others)
+            plain = list(filter(None, found))
+            if key in given_by_key:
+                if not (own or plain):
+                    raise _no_labels_error(key)
+                self._renumber(key, given_by_key[key], own, plain, is_given=True)
+            elif own or plain:
+                self._number_by_names(key, own, plain, saved)
+        if not given:
+            _refuse_hidden_conflicts([labels for own in declared.values() for labels in own])
+        # A key whose sources have all left keeps its numbers, since they may come back.
+        self.by_key = {**saved.classes, **self.by_key}
 
     def names(self, source: str | None, key: str | None) -> list[str]:
         """Return the classes' names by number. Source and key may be None if one list fits."""
@@ -92,105 +100,240 @@ class ClassNumbering:
             )
         return list(next(iter(matches.values())))
 
-    def _locate_labels(
-        self, use: UsedSplit, column: Column, names: list[str], conflicts: bool
-    ) -> list[_Labels]:
-        """Return the places in a split's samples where the labels of a loaded column end up.
+    def _number_by_names(
+        self, key: str, declared: list[DeclaredLabels], plain: list[_PlainLabels], saved: DataRecord
+    ) -> None:
+        """Work out the numbering of one key from the splits' own names, and apply it."""
+        for labels in plain:
+            if isinstance(labels.example, str) and labels.names is None:
+                raise SamplingError(
+                    f"{labels.use.source.where}: has text such as {short_repr(labels.example)} "
+                    f"under {key}, where other labels are numbers, and not all of its texts are "
+                    "known at setup. List all names in classes."
+                )
+        all_saved = [names for lists in saved.classes.values() for names in lists]
+        groups = [declared]
+        if declared and (saved.is_from_release or len(saved.classes.get(key, ())) > 1):
+            groups = _group_by_common_names(declared)
+        for group in groups:
+            own_plain = plain if group is groups[0] else []
+            lists = [(labels.use, labels.names) for labels in group]
+            lists += [(labels.use, labels.names or []) for labels in own_plain]
+            present = {name for _, names in lists for name in names}
+            # A transform may have been seen to move the labels to another key only since.
+            candidates = saved.classes.get(key, all_saved)
+            shared = next((names for names in candidates if present & set(names)), [])
+            if len(groups) == 1:
+                shared = shared or saved.classes.get(key, [[]])[0]
+            steps = [[names] for _, names in lists]
+            if not saved.is_from_release:
+                steps = [
+                    [n for use, n in lists if ("train" in use.sources) == t] for t in (True, False)
+                ]
+            for step in steps:
+                known = set(shared)
+                shared = shared + merge_names(
+                    [n for n in names if n not in known] for names in step
+                )
+            self._renumber(key, shared, group, own_plain, is_given=False)
 
-        `conflicts` says that another split numbers some of these classes differently. Only then are
-        the user's functions run, to see where they put the labels.
-        """
-        must_trace = conflicts and _runs_user_code(use)
-        by_role = {
-            role: _trace_labels(use, role, column, names)
-            if must_trace
-            else _after_fields(use, column)
-            for role in use.sources
-        }
-        # All roles are renumbered or none, or training and evaluation would not agree.
-        columns = set[Column]().union(*by_role.values()) if all(by_role.values()) else set()
-        if must_trace and not columns:
-            self._warn(
-                f"{use} numbers its classes unlike others, and is left so, since its map or "
-                f"transform does not pass on the numbers in {column[-1]}. Check that they agree."
-            )
-        if conflicts and _is_stacked(use, column):
-            self._warn(
-                f"{use} numbers its classes unlike others, and fields stacks its own numbers "
-                f"of {column[-1]}. Give that column a key of its own, or check that they agree."
-            )
-        return [
-            _Labels(use, found, names, [role for role in by_role if found in by_role[role]])
-            for found in sorted(columns, key=str)
-        ]
-
-    def _renumber(self, key: str, group: list[_Labels]) -> None:
-        """Make all splits of a group use the first one's numbers, with new classes after those."""
-        shared = list(group[0].names)
+    def _renumber(
+        self,
+        key: str,
+        shared: list[str],
+        declared: list[DeclaredLabels],
+        plain: list[_PlainLabels],
+        *,
+        is_given: bool,
+    ) -> None:
+        """Make some splits use the numbers of `shared`, or raise if one cannot be made to."""
         number_of = {name: number for number, name in enumerate(shared)}
-        for labels in group[1:]:
-            for name in labels.names:
-                if name not in number_of:
-                    number_of[name] = len(shared)
-                    shared.append(name)
-        renumbered = []
-        for labels in group:
-            if labels.names != shared[: len(labels.names)]:
-                renumbering = Renumbering(labels.column, [number_of[n] for n in labels.names])
-                for role in labels.roles:
-                    for source in labels.use.sources[role]:
-                        renumberings = (*source.postprocess.renumberings, renumbering)
-                        source.postprocess = replace(source.postprocess, renumberings=renumberings)
-                renumbered.append(labels.use)
-            self._names.setdefault((labels.use.builder.source.name, key), shared)
-        if any(labels.names != shared for labels in group):
+        renumbered = [labels for labels in declared if labels.names != shared[: len(labels.names)]]
+        hidden = [labels for labels in declared if labels.results is not None]
+        if renumbered and hidden and not is_given:
+            raise _hidden_labels_error(hidden[0])
+        for labels in renumbered:
+            _check_known(labels.use, labels.names, number_of, may_be_filtered=True)
+            _renumber_declared(labels, number_of)
+        for each in plain:
+            _renumber_plain(each, number_of, key, declared, is_given)
+        self.by_key.setdefault(key, []).append(shared)
+        uses = [labels.use for labels in declared] + [labels.use for labels in plain]
+        for use in uses:
+            self._names.setdefault((use.source.name, key), shared)
+        if plain or any(labels.names != shared for labels in declared):
+            changed = [labels.use for labels in renumbered]
+            changed += [each.use for each in plain if isinstance(each.example, str)]
             self.notes.append(
-                f"Under {key}, {join_names(labels.use for labels in group)} share one numbering of "
+                f"Under {key}, {join_names(dict.fromkeys(uses))} share one numbering of "
                 f"{len(shared):,} classes by name: {join_names(shared, 8)}. Renumbered: "
-                f"{join_names(renumbered)}."
+                f"{join_names(dict.fromkeys(changed))}."
             )
 
-    def _warn(self, message: str) -> None:
-        self.notes.append(message)
-        warn(message)
+
+def merge_names(lists: Iterable[list[str]]) -> list[str]:
+    """Return the one list that has the names of all, or else all names in sorted order."""
+    distinct = set(map(tuple, lists))
+    names = {name for each in distinct for name in each}
+    whole = [each for each in distinct if set(each) == names]
+    return list(whole[0]) if len(whole) == 1 else sorted(names)
 
 
-def classes_in_files(files: list[DataFile], cached_schema: pa.Schema | None = None) -> Classes:
-    """Return the classes that Parquet or Arrow files declare, and raise if the files disagree.
+def describe_other_numbers(
+    saved: Mapping[str, list[list[str]]], now: Mapping[str, list[list[str]]]
+) -> list[str]:
+    """Say under which keys `classes` has given a checkpoint's classes other numbers."""
+    return [
+        f"classes of {key} were {join_names(names, 5)}, now {join_names(now[key][0], 5)}"
+        for key, lists in saved.items()
+        for names in lists
+        if not any(other[: len(names)] == names for other in now[key])
+    ]
 
-    `cached_schema` is that of the files' rows in the cache, if they have been converted.
+
+def _locate_declared_labels(
+    uses: Sequence[UsedSplit], has_given: bool, saved: DataRecord
+) -> dict[str, list[DeclaredLabels]]:
+    """Return the labels of the splits that declare classes, by their key in a batch."""
+    classes = {use: use.split.classes() for use in uses}
+    lists = {tuple(names) for own in classes.values() for names in own.values()}
+    lists |= {tuple(names) for own in saved.classes.values() for names in own}
+    by_key = defaultdict(list)
+    for use, own in classes.items():
+        others = lists - set(map(tuple, own.values()))
+        for column, names in own.items():
+            agrees = all(list(other[: len(names)]) == names[: len(other)] for other in others)
+            must_trace = has_given or not (agrees and all(classes.values()))
+            for labels in locate_labels(use, column, names, must_trace):
+                by_key[dotted(labels.column)].append(labels)
+    return dict(by_key)
+
+
+def _assign_keys(
+    given: Mapping[str | None, list[str]],
+    declared: Mapping[str, list[DeclaredLabels]],
+    uses: Sequence[UsedSplit],
+    peek: Any,
+) -> dict[str, list[str]]:
+    """Return the option `classes` by batch key. A bare list is for the keys that have its names."""
+    if None not in given:
+        return {str(key): names for key, names in given.items()}
+    names = set(given[None])
+    found = [key for key, own in declared.items() if any(names & set(each.names) for each in own)]
+    if not found:
+        cells = [cell for use in uses for sample in peek(use) for cell in list_cells(sample)]
+        present = {dotted(column) for column, _ in cells}
+        found = [key for key in _USUAL_KEYS if key in present][:1]
+        named = (column for column, value in cells if isinstance(value, str) and value in names)
+        found = found or list(declared) or list(dict.fromkeys(map(dotted, named)))
+        if len(found) != 1:
+            raise _no_labels_error(None)
+    return dict.fromkeys(found, given[None])
+
+
+def _parse_key(key: str) -> Column:
+    return tuple(int(step) if step.isdigit() else step for step in key.split("."))
+
+
+def _find_plain(
+    use: UsedSplit, column: Column, samples: list[Any], is_given: bool
+) -> _PlainLabels | None:
+    """Return the labels that a split has in a column of some of its samples, if it has any.
+
+    With `is_given`, a column that shows no label yet is taken to hold names further on.
     """
-    tables = [file for file in files if format_of(file) in ("parquet", "arrow")]
-    if not tables:
-        return {}
-    is_local = tables[0].url is None
-    # Converted local files are cheap to open again. Of others, the first must declare classes
-    # for the rest to be opened.
-    checks_every_file = is_local and cached_schema is not None and len(tables) > 1
-
-    def read_all() -> Classes:
-        first, classes = None, Classes()
-        for file in tables:
-            declared = classes_in_features(read_features(file))
-            if declared and first is None:
-                first, classes = file, declared
-            elif declared and first and declared != classes:
-                raise class_mismatch_error(file, first)
-            elif not (classes or checks_every_file):
-                break
-        return classes
-
-    # Most files name no classes, and that shows without a request or an entry in the cache.
-    if not checks_every_file and (is_local or cached_schema is not None):
-        features = read_features(tables[0]) if cached_schema is None else features_of(cached_schema)
-        classes = classes_in_features(features)
-        if not classes or len(tables) == 1:
-            return classes
-    return cached_value(files[0].where, "classes", files_identity(files), read_all)
+    values = [label for sample in samples for label in iter_labels(sample, column)]
+    labels = (each for each in values if type(each) is str or (type(each) is int and each >= 0))
+    if (example := next(labels, None)) is None:
+        is_unseen = not samples or (values and set(map(type, values)) == {type(None)})
+        return _PlainLabels(use, column, "", None) if is_given and is_unseen else None
+    is_single = all(len(list(iter_labels(sample, column))) < 2 for sample in samples)
+    names = read_text_labels(use, column) if isinstance(example, str) and is_single else None
+    return _PlainLabels(use, column, example, names)
 
 
-def _group_by_common_names(all_labels: list[_Labels]) -> list[list[_Labels]]:
-    """Group the columns that share a class name, directly or through others, in order."""
+def _renumber_declared(labels: DeclaredLabels, number_of: Mapping[str, int]) -> None:
+    numbers = {old: number_of[name] for old, name in enumerate(labels.names) if name in number_of}
+    is_strict = len(numbers) < len(labels.names)
+    if labels.results is None:
+        _add_renumbering(labels.use, labels.roles, Renumbering(labels.column, numbers, is_strict))
+        return
+    results = [(numbers[old], sample) for old, sample in labels.results.items() if old in numbers]
+    found = [find_label_columns(sample, number) for number, sample in results]
+    if len(found) > 1 and set.intersection(*found):
+        return  # The user's own function gives the numbers that `classes` asks for.
+    if not map_keeps_labels(labels):
+        raise SamplingError(
+            f"{labels.use.source.where}: numbers its classes unlike classes, and its map or its "
+            f"dataset makes something else of {labels.loaded[-1]} before they can be renumbered. "
+            "Do that in transform."
+        )
+    early = Renumbering(labels.loaded, numbers, is_strict)
+    _add_renumbering(labels.use, labels.roles, early, "early_renumberings")
+
+
+def _renumber_plain(
+    labels: _PlainLabels,
+    number_of: Mapping[str, int],
+    key: str,
+    declared: list[DeclaredLabels],
+    is_given: bool,
+) -> None:
+    """Turn a split's texts into numbers, and check that numbers without names can be trusted."""
+    use, numbers = labels.use, dict[Any, int](number_of)
+    if all(re.fullmatch(r"-?[1-9]\d*|0", name) for name in number_of):
+        # The classes are named by numbers, so a number is a name.
+        numbers |= {int(name): number for name, number in number_of.items()}
+    elif declared and not is_given and not isinstance(labels.example, str):
+        raise SamplingError(
+            f"{use.source.where}: has numbers such as {labels.example} under {key} and no names "
+            f"for them, while {declared[0].use} has {join_names(declared[0].names, 4)}. List the "
+            "names in the order of those numbers in classes. If they are another task's, give "
+            "them another key with fields."
+        )
+    else:
+        numbers |= {number: number for number in number_of.values()}
+    _check_known(use, labels.names or [], number_of, may_be_filtered=False)
+    is_unchanged = all(old == new for old, new in numbers.items() if isinstance(old, int))
+    if isinstance(labels.example, str) or not is_unchanged:
+        _add_renumbering(use, list(use.sources), Renumbering(labels.column, numbers, True))
+
+
+def _add_renumbering(
+    use: UsedSplit, roles: list[str], renumbering: Renumbering, field: str = "renumberings"
+) -> None:
+    for source in (source for role in roles for source in use.sources[role]):
+        added: dict[str, Any] = {field: (*getattr(source.postprocess, field), renumbering)}
+        source.postprocess = replace(source.postprocess, **added)
+
+
+def _check_known(
+    use: UsedSplit, names: list[str], number_of: Mapping[str, int], *, may_be_filtered: bool
+) -> None:
+    """Raise if `classes` lacks some of a split's names, unless a filter may leave those out."""
+    missing = [name for name in names if name not in number_of]
+    if missing and not (may_be_filtered and use.source.filter):
+        raise SamplingError(
+            f"classes: lacks {join_names(missing, 6)}, which {use} has. Add those, or leave their "
+            "rows out with filter."
+        )
+
+
+def _refuse_hidden_conflicts(all_labels: list[DeclaredLabels]) -> None:
+    """Raise if labels that cannot be followed share a name with others under another key."""
+    for hidden in (labels for labels in all_labels if labels.results is not None):
+        number_of = {name: number for number, name in enumerate(hidden.names)}
+        for other in (labels for labels in all_labels if labels.use is not hidden.use):
+            pairs = enumerate(other.names)
+            if other.names != hidden.names and any(number_of.get(n, at) != at for at, n in pairs):
+                raise _hidden_labels_error(hidden)
+
+
+def _group_by_common_names(all_labels: list[DeclaredLabels]) -> list[list[DeclaredLabels]]:
+    """Group the columns that share a class name, directly or through others, in order.
+
+    Earlier releases gave each such group a numbering of its own.
+    """
     groups: list[tuple[set[str], list[int]]] = []
     for index, labels in enumerate(all_labels):
         names, members, others = set(labels.names), [index], []
@@ -205,48 +348,16 @@ def _group_by_common_names(all_labels: list[_Labels]) -> list[list[_Labels]]:
     return [[all_labels[index] for index in members] for members in in_order]
 
 
-def _dotted(column: Column) -> str:
-    return ".".join(map(str, column))
+def _hidden_labels_error(labels: DeclaredLabels) -> SamplingError:
+    return SamplingError(
+        f"{labels.use.source.where}: the splits number their classes differently, and its map, "
+        f"transform or fields makes something else of the numbers in {labels.loaded[-1]}. List all "
+        "names in classes: a transform is then given those numbers, unless it returns them itself."
+    )
 
 
-def _runs_user_code(use: UsedSplit) -> bool:
-    source = use.builder.source
-    functions = source.map, source.transform, source.train_transform, source.eval_transform
-    return any(functions) or use.split.is_custom
-
-
-def _after_fields(use: UsedSplit, column: Column) -> set[Column]:
-    """Return where `fields` puts a column, if the functions before it leave the column alone."""
-    fields = use.builder.source.fields
-    if not fields:
-        return {column}
-    return {(key,) for key, picked in fields.items() if str(picked) == _dotted(column)}
-
-
-def _is_stacked(use: UsedSplit, column: Column) -> bool:
-    """Return whether `fields` stacks a column into a vector with others."""
-    stacks = (given for given in (use.builder.source.fields or {}).values() if type(given) is tuple)
-    return any(_dotted(column) in map(str, stack) for stack in stacks)
-
-
-def _trace_labels(use: UsedSplit, role: str, column: Column, names: list[str]) -> set[Column]:
-    """Return the places in a sample that still hold a column's label after the user's functions.
-
-    One row is given each class in turn and sent through `map`, `transform` and `fields`. A place
-    counts if it holds that class's number every time.
-    """
-    postprocess = use.builder.postprocesses[role]
-    # A broken row is reported, with its number, if and when it is really used.
-    with fork_generators(0), suppress(Exception):
-        rows = use.split.sample_rows(_PROBED_ROWS)
-        row = next(r for r in rows if any(n in range(len(names)) for n in iter_labels(r, column)))
-        found = []
-        for number in evenly_spaced(len(names), _PROBED_CLASSES).tolist():
-            labelled = Renumbering(column, [number] * len(names))(copy_row(row))
-            sample = postprocess(use.builder.pipeline.map_alone(labelled))
-            found.append(find_label_columns(sample, number))
-        if len(names) < 2:
-            # With one class, any column of zeros would pass.
-            found.append(_after_fields(use, column))
-        return set.intersection(*found)
-    return set()
+def _no_labels_error(key: str | None) -> SamplingError:
+    problem = f"no source has labels under {key}" if key else "it is not clear which key has labels"
+    return SamplingError(
+        f"classes: {problem}. Name the batch's key, as in {{species: [cat, dog]}}."
+    )

@@ -1,5 +1,6 @@
 """Open the files of a source with `on_demand`, and make its sources without reading a row."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
@@ -16,7 +17,7 @@ from lightning_sampling.files.formats.token_layouts import TokenLayout
 from lightning_sampling.files.formats.tokens import row_length
 from lightning_sampling.mixture.builder import SourceBuilder
 from lightning_sampling.mixture.partitions import split_into_partitions
-from lightning_sampling.mixture.roles import UsedSplit
+from lightning_sampling.mixture.used_split import UsedSplit
 from lightning_sampling.on_demand.documents import DocumentBlocks
 from lightning_sampling.on_demand.mapping import BlockMap
 from lightning_sampling.on_demand.rows import BlockRows
@@ -24,6 +25,7 @@ from lightning_sampling.on_demand.samples import language_model_view
 from lightning_sampling.on_demand.selection import BlockSelection
 from lightning_sampling.on_demand.tokens import TokenBlocks
 from lightning_sampling.on_demand.view import BlockView
+from lightning_sampling.on_demand.windows import share_block_cache
 from lightning_sampling.sources.key_column import KeyColumn
 from lightning_sampling.sources.pipeline import BATCH_ROWS
 from lightning_sampling.sources.selection import Selection
@@ -68,6 +70,24 @@ class OnDemandBuilder(SourceBuilder):
         view = language_model_view(rows, window, self.encoder(is_table), config.lm)
         view.is_weighed_by_tokens = config.weigh_by != "samples"
         return view
+
+
+def block_view_of(source: Source) -> BlockView | None:
+    """Return a source's view if the source is read on demand."""
+    view = source.view if isinstance(source, SizedSource) else None
+    return view if isinstance(view, BlockView) else None
+
+
+def give_block_cache(uses: Sequence[UsedSplit], limit: int | None) -> None:
+    """Give the sources that are read on demand one block cache, of at most `limit` bytes."""
+    views, trained = defaultdict(list), set()
+    for use in (use for use in uses if use.source.on_demand):
+        for source in chain.from_iterable(use.sources.values()):
+            if view := block_view_of(source):
+                views[source.name].append(view)
+            if not use.source.is_off:
+                trained.add(source.name)
+    share_block_cache(views, trained, limit)
 
 
 def settle_mapped_types(use: UsedSplit) -> None:

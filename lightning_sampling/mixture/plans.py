@@ -198,7 +198,7 @@ class EvaluationPlan(Plan):
     ) -> None:
         self._per_source, self._interleaved = per_source, interleaved
         self._batchers: dict[Layout, Batcher] = {}
-        self._sizes = np.zeros(max(sources) + 1, np.int64)
+        self._sizes = np.zeros(max(sources, default=0) + 1, np.int64)
         self._sizes[list(sources)] = [source.size or 0 for source in sources.values()]
         super().__init__(role, sources, int(self._sizes.sum()))
 

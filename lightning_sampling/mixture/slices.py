@@ -10,6 +10,7 @@ joined splits count on in the order in which they are first named.
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, combinations
 from typing import Any, NamedTuple
 
@@ -20,7 +21,8 @@ from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.cache.rows import Rows
 from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.mixture.overlap import Extent
-from lightning_sampling.mixture.roles import SizedSplit, Split, StreamedSplit
+from lightning_sampling.mixture.row_ranges import RowRange, cut_ranges
+from lightning_sampling.mixture.split import SizedSplit, Split, StreamedSplit
 from lightning_sampling.order.integers import Ints
 from lightning_sampling.streams.shards import IterableShard
 
@@ -135,6 +137,8 @@ def join_sized(splits: Sequence[SizedSplit]) -> SizedSplit:
         is_table=any(split.is_table for split in splits),
         classes=splits[0].classes,
         is_custom=any(split.is_custom for split in splits),
+        is_read_whole=all(split.is_read_whole for split in splits),
+        list_ranges=partial(join_ranges, splits),
     )
 
 
@@ -160,7 +164,19 @@ def join_streams(splits: Sequence[tuple[str, StreamedSplit]]) -> StreamedSplit:
         files=[file for stream in streams for file in stream.files or ()] if has_files else None,
         extents=[extent for stream in streams for extent in stream.extents],
         classes=streams[0].classes,
+        list_ranges=partial(join_ranges, streams),
     )
+
+
+def join_ranges(splits: Sequence[Split]) -> list[RowRange]:
+    """Return the ranges of some splits, one after another."""
+    return [each for split in splits for each in split.list_ranges()]
+
+
+def slice_ranges(slices: Sequence[Slice], splits: Mapping[str, SizedSplit]) -> list[RowRange]:
+    """Return the ranges of some slices, in the order written."""
+    cuts = (cut_ranges(splits[name].list_ranges(), begin, end) for name, begin, end in slices)
+    return [each for cut in cuts for each in cut]
 
 
 def _offsets(splits: Sequence[SizedSplit]) -> list[int]:
@@ -210,6 +226,11 @@ class _JoinedRows(Rows):
     def identity(self) -> str:
         return fingerprint("joined", [rows.identity for rows in self._members])
 
+    @property
+    def stored_identity(self) -> str | None:
+        identities = [rows.stored_identity for rows in self._members]
+        return None if None in identities else fingerprint("joined", identities)
+
     def check_files(self, indices: Ints | None) -> None:
         if indices is None:
             for rows in self._members:
@@ -223,6 +244,9 @@ class _JoinedRows(Rows):
 
     def read_uniform(self, indices: Ints) -> list[Any]:
         return self._gather(indices, lambda rows, local: rows.read_uniform(local))
+
+    def read_stored(self, indices: Ints) -> list[Any]:
+        return self._gather(indices, lambda rows, local: rows.read_stored(local))
 
     def _gather(self, indices: Ints, read: Callable[[Rows, Ints], list[Any]]) -> list[Any]:
         found: dict[int, Any] = {}

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import compress
 
 from lightning_sampling.cache.shards import ShardRunner
 from lightning_sampling.config.module import Config
@@ -15,10 +17,10 @@ from lightning_sampling.config.reading import (
 from lightning_sampling.config.source import HoldOut, SourceConfig
 from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.files.split_names import SPLIT_OF, is_plainly_named, split_words
+from lightning_sampling.mixture.conditions import match_texts, no_training_rows_error
 from lightning_sampling.mixture.contents import Contents
 from lightning_sampling.mixture.hugging_face import load_by_name
 from lightning_sampling.mixture.overlap import Extent, ExtentIndex
-from lightning_sampling.mixture.roles import SizedSplit, Split, StreamedSplit
 from lightning_sampling.mixture.slices import (
     Slice,
     check_joinable,
@@ -26,12 +28,16 @@ from lightning_sampling.mixture.slices import (
     count_unsliced_rows,
     extents_of_slices,
     is_numbered_from_zero,
+    join_ranges,
     join_sized,
     join_streams,
     parse_slices,
+    slice_ranges,
     split_names,
     take_slices,
 )
+from lightning_sampling.mixture.split import SizedSplit, Split, StreamedSplit
+from lightning_sampling.sources.file_names import no_files_error
 
 
 class Splits:
@@ -91,6 +97,27 @@ class Splits:
             self._used_in_full.add(spec)
             self._check_no_overlap(spec, option, split)
         return split
+
+    def open_for_evaluation(self, split: Split, cap: int | None) -> Split:
+        """Return a split that is only evaluated. Streamed files without a cap go to the cache."""
+        if not (isinstance(split, StreamedSplit) and split.files and cap is None):
+            return split
+        cached = self._contents.open_files(split.files, is_cached=True)
+        return replace(cached, extents=split.extents, classes=split.classes)
+
+    def divide_by_file(self, split: StreamedSplit) -> dict[str, Split]:
+        """Divide a stream's files among the roles, by the source's conditions on `__file__`."""
+        source, files, by_role = self._source, split.files, {}
+        for option, condition in source.conditions.items():
+            where = f"{source.where}.{option}"
+            if not files:
+                raise no_files_error(where)
+            is_held = match_texts(where, condition, [file.relative_name for file in files])
+            if all(is_held):
+                raise no_training_rows_error(where, condition)
+            by_role[option.removesuffix("_split")] = list(compress(files, is_held))
+            files = by_role["train"] = list(compress(files, [not each for each in is_held]))
+        return {role: self._contents.open_files(own) for role, own in by_role.items()}
 
     def notes(self) -> list[str]:
         """Return the preview's notes on the splits, rows and files that are not used."""
@@ -181,7 +208,8 @@ class Splits:
         slices = parse_slices(spec, where, {name: len(split.rows) for name, split in sized.items()})
         self._slices += slices
         if path := self._path_that_datasets_slices:
-            return self._load_with_datasets(path, spec, extents_of_slices(slices, sized))
+            split = self._load_with_datasets(path, spec, extents_of_slices(slices, sized))
+            return replace(split, list_ranges=partial(slice_ranges, slices, sized))
         if self._hub_name and option == "split" and self._source.exclude:
             if not is_numbered_from_zero(slices, sized):
                 subject = f"{self._source.where}.exclude: beside split: {spec!r}"
@@ -207,7 +235,8 @@ class Splits:
             raise SELF_SHARDED_SPLITS.error(Reading.STREAMED, f"{where}: {spec!r}")
         if path := self._path_that_datasets_slices:
             extents = [extent for _, split in splits for extent in split.extents]
-            return self._load_with_datasets(path, spec, extents)
+            joined = self._load_with_datasets(path, spec, extents)
+            return replace(joined, list_ranges=partial(join_ranges, [each for _, each in splits]))
         check_joinable(dict(splits), where)
         return join_streams([(name, s) for name, s in splits if isinstance(s, StreamedSplit)])
 
@@ -236,7 +265,7 @@ class Splits:
                     which = "the training split" if other_option == "split" else other_option
                     problem = f"{which} {other_spec!r}, so held-out rows would leak"
                 elif source.path is None:
-                    # Evaluating the object that is trained on is a way to debug. It gets a warning.
+                    # Objects are compared row by row later, unless `duplicates` keeps them.
                     continue
                 else:
                     raise SamplingError(

@@ -19,7 +19,7 @@ from lightning_sampling.cache.columns import (
 from lightning_sampling.cache.entries import cached, cached_value
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.cache.merging import conform_batch, may_promote
-from lightning_sampling.cache.rows import Rows
+from lightning_sampling.cache.rows import Rows, plain_columns
 from lightning_sampling.cache.stored import (
     RowRestorer,
     StoredRows,
@@ -109,10 +109,21 @@ class ParquetRows(BlockRows):
     def read_uniform(self, indices: Ints) -> list[Any]:
         return self._read(indices, is_uniform=True)
 
+    def read_stored(self, indices: Ints) -> list[Any]:
+        return RowRestorer(self._schema, decodes=False)(self._take(indices))
+
     def _read(self, indices: Ints, is_uniform: bool) -> list[Any]:
         self._restore = self._restore or RowRestorer(self._schema)
+        return self._restore(self._take(indices), is_uniform)
+
+    def _take(self, indices: Ints) -> pa.Table:
         rows = [table.slice(row, 1) for table, row in self._places(indices)]
-        return self._restore(pa.concat_tables(rows), is_uniform) if rows else []
+        return pa.concat_tables(rows or [self._schema.empty_table()])
+
+    @property
+    def has_media(self) -> bool:
+        features = features_of(self._schema) or {}
+        return len(plain_columns(features)) < len(features)
 
     def fetch_column(self, where: str, column: Any) -> Rows:
         # A name with dots may lead into a nested column.

@@ -15,7 +15,7 @@ from lightning_sampling.errors import SamplingError, join_names, short_repr, war
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.threads import DaemonExecutor, map_in_threads
 from lightning_sampling.order.blocks import Runs
-from lightning_sampling.order.integers import Ints, make_key
+from lightning_sampling.order.integers import Ints, Keys, hashed, make_key
 
 
 class _Process:
@@ -77,6 +77,11 @@ class BlockRows(Rows):
     @abstractmethod
     def columns(self) -> list[str]: ...
 
+    @property
+    def has_media(self) -> bool:
+        """Whether some column holds pictures, sounds or films. No block is fetched to tell."""
+        return False
+
     def fetch_column(self, where: str, column: Any) -> Rows:
         """Return one column of all rows, which is downloaded once into the cache."""
         raise SamplingError(
@@ -94,7 +99,23 @@ class BlockRows(Rows):
     def identity(self) -> str:
         return f"{make_key(*self._identities):x}"
 
-    def identifying_values(self, indices: Ints) -> list[Any]:
+    @property
+    def stored_identity(self) -> str:
+        return self.identity
+
+    @property
+    def rows_per_file(self) -> list[int]:
+        return list(np.diff(self.blocks.edges[self._first_blocks]).tolist())
+
+    def digest_places(self, indices: Ints) -> Keys:
+        """Return a digest of each row's file and of its number there. No block is fetched."""
+        edges = self.blocks.edges[self._first_blocks]
+        keys = np.array(list(map(make_key, self._marks, np.diff(edges).tolist())), np.uint64)
+        files = edges.searchsorted(indices, "right") - 1
+        return hashed(keys[files], indices - edges[files])
+
+    def file_digests(self, indices: Ints) -> list[str]:
+        """Return a digest of each row's file."""
         return [self._marks[self._place(block)[0]] for block in self.blocks.run_of(indices)]
 
     def check_files(self, indices: Ints | None) -> None:

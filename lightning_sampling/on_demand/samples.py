@@ -12,7 +12,13 @@ from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.config.reading import PACKING, RESIZING_OVERFLOW, Reading
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.lm.batch import LanguageModelBatch, has_label
-from lightning_sampling.lm.documents import DocumentKind, count_trained_tokens, kind_of, view_sample
+from lightning_sampling.lm.documents import (
+    DocumentKind,
+    DocumentView,
+    count_trained_tokens,
+    kind_of,
+    view_sample,
+)
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.overflow import truncate_document
 from lightning_sampling.lm.packed import stats_of_equal_rows
@@ -29,6 +35,7 @@ from lightning_sampling.on_demand.selection import BlockSelection
 from lightning_sampling.on_demand.tokens import TokenBlocks
 from lightning_sampling.on_demand.view import BlockView
 from lightning_sampling.order.integers import Ints
+from lightning_sampling.sources.digests import digest_tokens
 from lightning_sampling.sources.selection import row_error
 from lightning_sampling.sources.source import Request, RowIds
 
@@ -72,6 +79,16 @@ class LanguageModelBlockView(BlockView):
 
     def estimate_stats(self) -> Counter[str] | None:
         return self._stats_of_some if self.is_weighed_by_tokens and not self.stats else None
+
+    def read_documents(self, indices: Ints) -> list[Any]:
+        return self._documents_at(self.locate(indices))
+
+    def digest_rows(self, addresses: Ints, are_decoded: bool) -> list[list[int]]:
+        return list(map(digest_tokens, self._documents_at(addresses)))
+
+    def _documents_at(self, addresses: Ints) -> list[Any]:
+        """Return each row as one document, or as a `BadRow`."""
+        return [DocumentView(row["input_ids"]) for row in self.selection.rows.read(addresses)]
 
     @cached_property
     def _stats_of_some(self) -> Counter[str]:
@@ -176,16 +193,34 @@ class EncodedBlockView(LanguageModelBlockView):
         self.truncates_unasked = truncates_unasked
         """Whether a long row would be truncated though `lm.overflow` does not say so."""
         self._warn_of = RowWarningLog(selection.where)
+        self._compared: dict[int, Any] = {}
+        """The samples that were last compared with held-out rows, and are likely to be loaded."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_compared": {}}
 
     @property
     def user_objects(self) -> dict[str, Any]:
         return super().user_objects | {"lm.tokenizer": self._encoder.tokenizer}
 
     def load_addresses(self, addresses: Ints, for_collate: bool) -> list[Any]:
-        numbers = addresses.tolist()
-        samples, notes = self._encoder(self.selection.read(addresses), numbers)
-        self._warn_of(notes)
+        numbers, compared, self._compared = addresses.tolist(), self._compared, {}
+        samples: list[Any] = list(map(compared.get, numbers))
+        if not all(isinstance(sample, LanguageModelSample) for sample in samples):
+            samples = self._encode(addresses)
         return list(map(self._fit, samples, numbers))
+
+    def _documents_at(self, addresses: Ints) -> list[Any]:
+        samples = attempt_each(lambda some: self._encode(addresses[some]), len(addresses))
+        # A transform may edit a sample, so one that is drawn twice is not handed out twice.
+        is_distinct = len(np.unique(addresses)) == len(addresses)
+        self._compared = dict(zip(addresses.tolist(), samples, strict=True)) if is_distinct else {}
+        return [each if isinstance(each, BadRow) else view_sample(each) for each in samples]
+
+    def _encode(self, addresses: Ints) -> list[Any]:
+        samples, notes = self._encoder(self.selection.read(addresses), addresses.tolist())
+        self._warn_of(notes)
+        return samples
 
     def _fit(self, sample: LanguageModelSample, number: int) -> LanguageModelSample:
         """Return a sample of at most `lm.max_length` tokens, or raise if it trains on nothing."""

@@ -1,6 +1,7 @@
 """Some of the rows of a source that is read on demand, with the blocks in which they lie.
 
-A random subset takes whole blocks, with the last one trimmed to the count, so that few are fetched.
+A random subset takes runs of neighbouring rows, so that few blocks are fetched. `limit` takes whole
+blocks, and a hold-out takes short runs from all over the source.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.on_demand.mapping import BlockMap
 from lightning_sampling.on_demand.rows import BlockRows
-from lightning_sampling.order.blocks import IndexMap, Runs
+from lightning_sampling.order.blocks import IndexMap, Runs, spread_fold, spread_ranges
 from lightning_sampling.order.integers import Ints
 from lightning_sampling.sources.selection import Selection
 
@@ -69,6 +70,21 @@ class BlockSelection(Selection):
         return self._keep(runs.cut((begin, end))), self._keep(
             runs.cut((0, begin), (end, self.size))
         )
+
+    def spread(self, size: int | None, key: int) -> tuple["BlockSelection", "BlockSelection"]:
+        if not size or size >= self.size:
+            return self.split(size, key)
+        return self._divide(*spread_ranges(self.runs, size, key))
+
+    def spread_fold(
+        self, fold: int, folds: int, key: int
+    ) -> tuple["BlockSelection", "BlockSelection"]:
+        """Return the rows of one fold, which come from all over the source, and the rest."""
+        return self._divide(*spread_fold(self.runs, fold, folds, key))
+
+    def _divide(self, begins: Ints, ends: Ints) -> tuple["BlockSelection", "BlockSelection"]:
+        inside, rest = self.runs.divide(begins, ends)
+        return self._keep(inside), self._keep(rest)
 
     def narrow(self, chosen: IndexMap, size: int) -> "BlockSelection":
         return self._with_runs(super().narrow(chosen, size))

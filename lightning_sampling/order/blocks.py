@@ -14,10 +14,14 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from lightning_sampling.order.integers import Ints, hashed, ints, make_key
+from lightning_sampling.order.integers import Ints, hashed, ints, make_key, muldiv
 from lightning_sampling.order.permutation import full_permutation, permute
 
 IndexMap = Callable[[Ints], Ints]
+
+_LEAST_RANGES = 16
+"""A hold-out comes from at least this many places, so it meets each sixteenth of a sorted file."""
+_PHASES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +77,46 @@ class Runs:
             sizes.append(np.diff(edges))
         runs = Runs(np.concatenate(begins), np.concatenate(sizes))
         return runs.only(runs.sizes > 0)
+
+    def divide(self, begins: Ints, ends: Ints) -> tuple["Runs", "Runs"]:
+        """Return the parts that lie in some ascending, disjoint ranges of indices, and the rest."""
+        edges = np.unique(np.concatenate([self.edges, begins, ends]))
+        parts = Runs(self(edges[:-1]), np.diff(edges))
+        is_inside = begins.searchsorted(edges[:-1], "right") > ends.searchsorted(
+            edges[:-1], "right"
+        )
+        return parts.only(is_inside), parts.only(~is_inside)
+
+
+def spread_ranges(blocks: Runs, size: int, key: int) -> tuple[Ints, Ints]:
+    """Return the begins and ends of evenly spaced ranges that have `size` indices in all.
+
+    >>> [edges.tolist()[:4] for edges in spread_ranges(Runs.of(ints([100] * 32)), 160, key=1)]
+    [[0, 200, 400, 600], [10, 210, 410, 610]]
+
+    Each range keeps to one block where it can, so that few have to be fetched.
+    """
+    count = _count_ranges(blocks, size)
+    sizes = np.diff(muldiv(np.arange(count + 1), size, count)[0])
+    gaps = np.diff(muldiv(np.arange(count + 1), blocks.total - size, count)[0])
+    firsts = np.cumsum(sizes + gaps) - sizes - gaps
+    # All ranges lie equally far into their strata, so that no long stretch is left without one.
+    begins = firsts + muldiv(gaps + 1, key % _PHASES, _PHASES)[0]
+    block_ends = blocks.edges[blocks.run_of(begins) + 1]
+    begins = np.maximum(np.minimum(begins, block_ends - sizes), firsts)
+    return begins, begins + sizes
+
+
+def spread_fold(blocks: Runs, fold: int, folds: int, key: int) -> tuple[Ints, Ints]:
+    """Return the begins and ends of one fold's ranges. The folds take turns along the indices."""
+    count = _count_ranges(blocks, blocks.total // folds) * folds
+    numbers = np.arange(full_permutation(folds, key)[fold], count, folds)
+    return muldiv(numbers, blocks.total, count)[0], muldiv(numbers + 1, blocks.total, count)[0]
+
+
+def _count_ranges(blocks: Runs, size: int) -> int:
+    """Return into how many ranges `size` indices are divided. None is longer than a mean block."""
+    return min(max(_LEAST_RANGES, -(-size * len(blocks.sizes) // blocks.total)), size)
 
 
 @dataclass(frozen=True, eq=False)

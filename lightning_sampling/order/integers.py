@@ -22,6 +22,11 @@ def ints(values: ArrayLike) -> Ints:
     return np.asarray(values, dtype=np.int64)
 
 
+def keys(values: ArrayLike) -> Keys:
+    """Return the values as an array of uint64."""
+    return np.asarray(values, dtype=np.uint64)
+
+
 def make_key(*labels: int | str) -> int:
     """Hash a seed, a purpose and whatever else sets one random choice apart to 64 bits."""
     text = "".join(f"{len(str(label))}:{label}" for label in labels)

@@ -80,12 +80,16 @@ def _random_values(hashes: Keys, key: int, from_top: bool) -> Keys:
     return ~hashed(key, hashes) if from_top else hashed(key, hashes)
 
 
-def assign_groups(groups: Ints, classes: Ints, shares: Sequence[float], key: int) -> Ints:
+def assign_groups(
+    groups: Ints, classes: Ints, shares: Sequence[float], key: int, fixed: Ints | None = None
+) -> Ints:
     """Return each row's split, as an index into `shares`, such that no group is divided.
 
     A group goes to the split that is furthest behind its share of the rows assigned so far, in that
     group's classes. So all splits get groups of all sizes, and the small ones, which come last,
     even things out. Errors count relative to a class's size, so that a rare class is not given up.
+
+    `fixed` has the split of each group that must go to one, and -1 for the others.
     """
     class_count = int(classes.max()) + 1
     pairs, counts = np.unique(groups * class_count + classes, return_counts=True)
@@ -98,7 +102,9 @@ def assign_groups(groups: Ints, classes: Ints, shares: Sequence[float], key: int
     # Without the jitter, groups of distinct sizes would fall the same way under every seed.
     jittered = sizes * (1024 + below(1024, key, np.arange(len(sizes))))
     splits, sizes_of = [0] * len(sizes), sizes.tolist()
-    for group in np.argsort(-jittered, kind="stable")[: np.count_nonzero(sizes)].tolist():
+    order = np.argsort(-jittered, kind="stable")[: np.count_nonzero(sizes)]
+    fixed = np.full(len(sizes), -1) if fixed is None else fixed
+    for group in order[np.argsort(fixed[order] < 0, kind="stable")].tolist():
         held = [*cells[bounds[group] : bounds[group + 1]], (class_count, sizes_of[group])]
         scores = [0.0] * len(shares)
         for class_number, count in held:
@@ -106,7 +112,7 @@ def assign_groups(groups: Ints, classes: Ints, shares: Sequence[float], key: int
             for split, share in enumerate(shares):
                 owed[split] += share * count
                 scores[split] += weight * owed[split]
-        split = splits[group] = scores.index(max(scores))
+        split = splits[group] = scores.index(max(scores)) if fixed[group] < 0 else fixed[group]
         for class_number, count in held:
             behind[class_number][split] -= count
     return ints(splits)[groups]

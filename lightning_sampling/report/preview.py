@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from lightning_sampling.errors import join_names
 from lightning_sampling.lm.row_warnings import RowWarning
 from lightning_sampling.mixture.columns import BatchColumns
+from lightning_sampling.mixture.duplicates import count_drawn_duplicates
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.opening import OpenSource
 from lightning_sampling.mixture.plans import TrainingPlan
@@ -261,12 +262,13 @@ def _summarize_sources(
     epochs_to_see_all = {} if is_steered else _count_epochs_by_source(plan, layout)
     starved, unshared = plan.warnings_of_untrained_sources(layout), columns.unshared()
     token_shares = _compute_token_shares(mixture, samples)
+    duplicates = {name: count_drawn_duplicates(uses[0]) for name, uses in mixture.uses.items()}
     sources = {}
     for name, opened in mixture.opened.items():
         sources[name] = {
             **_summarize_rows(opened, samples[name], epoch_size),
             "epochs_to_see_all": epochs_to_see_all.get(name),
-            "unused": dict(opened.unused),
+            "unused": {**opened.unused, **duplicates[opened.config.name]},
             "is_never_trained": name in starved,
             "notes": opened.notes,
             "unshared_columns": unshared.get(opened.config.name, []),

@@ -1,6 +1,7 @@
 """Find the columns that hold class labels, and give those labels other numbers.
 
->>> Renumbering(("objects", "kind"), [2, 0])({"objects": [{"kind": 0}, {"kind": 1}, {"kind": -1}]})
+>>> renumber = Renumbering(("objects", "kind"), {0: 2, "dog": 0})
+>>> renumber({"objects": [{"kind": 0}, {"kind": "dog"}, {"kind": -1}]})
 {'objects': [{'kind': 2}, {'kind': 0}, {'kind': -1}]}
 """
 
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
+from lightning_sampling.errors import SamplingError, short_repr
 from lightning_sampling.sources.randomness import fork_generators
 
 _PROBED_ROWS = 32
@@ -71,8 +73,10 @@ class Renumbering(NamedTuple):
     """A function that returns a row with other numbers for the labels in one column."""
 
     column: Column
-    numbers: list[int]
-    """The new number for each old one. Other values, such as -1 for no label, stay."""
+    numbers: Mapping[Any, int]
+    """The new number for each old number or name. Other values, such as -1 for no label, stay."""
+    is_strict: bool = False
+    """Whether a name, or a number from 0 on, is an error if it has no new number."""
 
     def __call__(self, row: Any) -> Any:
         return self._renumber(row, self.column)
@@ -88,9 +92,17 @@ class Renumbering(NamedTuple):
         if isinstance(value, torch.Tensor):
             return value.new_tensor(self._renumber(value.tolist(), path))
         if isinstance(value, np.ndarray | np.generic):
-            return np.asarray(self._renumber(value.tolist(), path), value.dtype)[()]
-        is_class = not path and type(value) is int and 0 <= value < len(self.numbers)
-        return self.numbers[value] if is_class else value
+            dtype = value.dtype if value.dtype.kind in "biuf" else None
+            return np.asarray(self._renumber(value.tolist(), path), dtype)[()]
+        if path or type(value) not in (int, str):
+            return value
+        is_label = isinstance(value, str) or value >= 0
+        if self.is_strict and is_label and value not in self.numbers:
+            raise SamplingError(
+                f"has the label {short_repr(value)} in {self.column[-1]}, which is none of the "
+                "classes. Add it to classes, or leave the row out with filter."
+            )
+        return self.numbers.get(value, value)
 
 
 def iter_labels(value: Any, path: Column) -> Iterator[Any]:

@@ -13,11 +13,14 @@ import pyarrow as pa
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lightning_sampling.cache.encoded import is_media_file
 from lightning_sampling.cache.fingerprint import fingerprint, fingerprint_user_code
 from lightning_sampling.cache.mapped import FileWatcher
 from lightning_sampling.cache.rows import ArrowView, Rows, plain_columns
+from lightning_sampling.cache.versions import local_stamp
 from lightning_sampling.order.integers import Ints, ints
 from lightning_sampling.sources.randomness import fork_generators
+from lightning_sampling.sources.stored_rows import stored_row_reader
 
 _PROBED_LABELS = 32
 _MOST_FILES = 10_000
@@ -48,6 +51,23 @@ class DatasetRows(Rows):
         if not isinstance(rows, list | tuple) or len(rows) != len(indices):
             raise TypeError("__getitems__ must return a list with one row for each index")
         return list(rows)
+
+    def read_stored(self, indices: Ints) -> list[Any]:
+        if self.custom_dataset is None:
+            return self.read(indices)
+        return list(map(stored_row_reader(self._dataset), indices.tolist()))
+
+    @cached_property
+    def stored_identity(self) -> str | None:
+        """A key for a dataset that lists the files of its pictures or sounds."""
+        if self.custom_dataset is None or not self._size:
+            return None
+        if not is_media_file(self.read_stored(ints([0]))[0]):
+            return None
+        rows = self.read_stored(np.arange(self._size))
+        paths = [str(row["path"]) if is_media_file(row) else "" for row in rows]
+        checked = filter(os.path.isfile, paths[:: len(paths) // _MOST_FILES + 1])
+        return fingerprint("\0".join(paths), list(map(local_stamp, checked)))
 
     def column(self, column: str | int) -> pa.ChunkedArray | None:
         """Return the labels that a torchvision dataset lists, so that no picture is decoded."""
@@ -108,6 +128,17 @@ class HuggingFaceRows(DatasetRows):
         if self._files and indices is not None and self._indices is not None:
             indices = self._indices[indices]
         super().check_files(indices)
+
+    def read_stored(self, indices: Ints) -> list[Any]:
+        return list(self._dataset.with_format("arrow")[indices.tolist()].to_pylist())
+
+    @cached_property
+    def stored_identity(self) -> str:
+        return str(self._dataset._fingerprint)
+
+    @property
+    def rows_per_file(self) -> list[int]:
+        return [len(tables[0]) for tables in _table_blocks(self._dataset)]
 
     @cached_property
     def identity(self) -> str:

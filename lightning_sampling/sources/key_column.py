@@ -9,7 +9,7 @@ A value counts as its text, so that 7, 7.0 and "7" are one patient in any format
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
@@ -29,6 +29,7 @@ from lightning_sampling.errors import SamplingError, short_repr
 from lightning_sampling.order.integers import Ints, Keys, ints
 from lightning_sampling.sources.bad_rows import BadRows
 from lightning_sampling.sources.fields import pick_column
+from lightning_sampling.sources.file_names import FileNames
 from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.selection import Selection
 
@@ -89,22 +90,36 @@ class KeyColumn:
 
 
 def read_keys(
-    rows: Selection, option: str, column: str | int, names: list[str], bad_rows: BadRows
+    rows: Selection,
+    option: str,
+    column: str | int,
+    names: list[str],
+    bad_rows: BadRows,
+    *,
+    file_names: FileNames | None = None,
+    relabel: Callable[[str | None], str | None] | None = None,
 ) -> KeyColumn:
     """Read a column of all rows, or find it in the cache. A missing value is an error.
 
     Args:
         option: The source's option that names the column.
         names: The names of the classes, if the column holds class numbers.
+        file_names: The files of the rows, if those are the column.
+        relabel: Gives the text to keep for a value's text. Its `repr` is part of the cache key.
     """
     where = f"{rows.where}.{option}"
 
     def build(folder: Path) -> None:
         failures, addresses = bad_rows.new_failures(), rows.addresses()
-        from_arrow = _encode_arrow_column(rows, addresses, column)
-        numbers, values = from_arrow or _encode_rows(rows, where, column, failures)
+        if file_names:
+            numbers, values = file_names.find(rows.origin_rows(addresses)), file_names.names
+        else:
+            from_arrow = _encode_arrow_column(rows, addresses, column)
+            numbers, values = from_arrow or _encode_rows(rows, where, column, failures)
         used = np.flatnonzero(np.bincount(numbers + 1, minlength=len(values) + 1)[1:])
         texts = [_class_name_or_text(values[number], names) for number in used.tolist()]
+        if relabel:
+            texts = list(map(relabel, texts))
         if None in texts:
             lacking = np.isin(numbers, used[[text is None for text in texts]])
             first = rows.origin_rows(addresses[lacking][:1])[0]
@@ -125,7 +140,7 @@ def read_keys(
         (folder / "texts.json").write_text(json.dumps(named))
         save_failures(folder, failures, lambda _: rows.where)
 
-    key = fingerprint(rows.identity, column, names)
+    key = fingerprint(rows.identity, column, names, file_names, repr(relabel))
     return KeyColumn(where, column, rows, cached(rows.where, "keys", key, build))
 
 

@@ -143,6 +143,11 @@ def _replace_cells(row: Any, cells: Mapping[Any, Any]) -> Any:
 def _is_media(value: Any) -> bool:
     if type(value) is list:
         return bool(value) and all(map(_is_media, value))
+    return is_decoded_media(value)
+
+
+def is_decoded_media(value: Any) -> bool:
+    """Return whether a value is a picture, or the decoder of a sound or a film."""
     return _is_media_type(type(value))  # type: ignore[arg-type]
 
 

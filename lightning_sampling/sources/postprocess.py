@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from lightning_sampling.config.conditions import FILE_COLUMN
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.sources.batch_types import pick_template
 from lightning_sampling.sources.classes import Renumbering
 from lightning_sampling.sources.fields import Fields, pick
+from lightning_sampling.sources.file_names import FileNames
 from lightning_sampling.sources.functions import Function
 from lightning_sampling.sources.randomness import HeldGenerators
 
@@ -24,6 +26,10 @@ class Postprocess:
     collate_option: str = "collate_fn"
     """The option that gave `collate_fn`."""
     renumberings: tuple[Renumbering, ...] = ()
+    early_renumberings: tuple[Renumbering, ...] = ()
+    """Those that come before the transforms, which make something else of the labels."""
+    file_names: FileNames | None = None
+    """The files of the rows, if `fields` names `__file__`."""
     template: Any = None
     """The types that `batch_types.conform` gives the result, where the cache has not done so."""
 
@@ -40,7 +46,7 @@ class Postprocess:
     @property
     def changes_rows(self) -> bool:
         """Whether a sample's values may change, and not only its keys."""
-        return bool(self.transforms or self.renumberings)
+        return bool(self.transforms or self.renumberings or self.early_renumberings)
 
     @property
     def has_functions(self) -> bool:
@@ -57,14 +63,22 @@ class Postprocess:
             return self
         return replace(self, template=pick_template(template, self.fields))
 
-    def __call__(self, row: Any) -> Any:
-        """Return a sample as it is given to the collate function."""
+    def __call__(self, row: Any, file: str = "") -> Any:
+        """Return a sample as it is given to the collate function. `file` is its `__file__`."""
+        for renumbering in self.early_renumberings:
+            row = renumbering(row)
         for option, transform in self.transforms.items():
             # A function that edits its argument must not edit the user's own dataset.
             row = transform(dict(row) if type(row) is dict else row)
             if row is None:
                 raise SamplingError(f"{option} returned None. Return the row.")
-        row = pick(row, self.fields)
+        if self.fields and self.file_names:
+            row = {
+                key: file if column == FILE_COLUMN else pick(row, {key: column})[key]
+                for key, column in self.fields.items()
+            }
+        else:
+            row = pick(row, self.fields)
         for renumbering in self.renumberings:
             row = renumbering(row)
         return row

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_sampling.cache.failures import BadRow, Failure, attempt, attempt_each
+from lightning_sampling.config.conditions import FILE_COLUMN
 from lightning_sampling.errors import SamplingError, safe_cause
 from lightning_sampling.order.integers import make_key
 from lightning_sampling.sources.batch_types import conform, fill_unseen, fits, template_of_values
@@ -23,7 +25,7 @@ class ReadResult(NamedTuple):
     values: Sequence[Any]
     """The samples, ready to be collated."""
     state: ReaderState | None
-    """What a stream reports of this read. It is None for a sized source."""
+    """What the rank cannot work out without reading the rows. Most sized sources have none."""
     failures: Sequence[Failure]
 
 
@@ -39,7 +41,7 @@ class SourceReader:
         self._read = source.reader(for_collate=not (functions.changes_rows or functions.collate_fn))
         self._dataset_generators = HeldGenerators(source.custom_dataset)
         # A mixture of many sources makes a request for nearly every sample, so these are kept.
-        self._keep_going, self._excludes = bool(source.bad_rows.limit), bool(len(source.excluded))
+        self._keep_going, self._excludes = bool(source.bad_rows.limit), source.has_barred_rows
         self._transforms = bool(functions.changes_rows or functions.fields)
 
     def __call__(self, request: Request) -> ReadResult:
@@ -57,7 +59,7 @@ class SourceReader:
         failures: Sequence[Failure] = ()
         if self._keep_going:
             values, failures = self._replace_failed(drawn, given, list(values))
-        if drawn.lane is None:
+        if drawn.lane is None and self._source.held_out is None:
             return ReadResult(values, None, failures)
         if failures:
             given = avoid_barred_rows(self._source, drawn, failures)
@@ -129,11 +131,16 @@ def transform_samples(
     if hasattr(values, "pick_fields") and (columns := values.pick_fields(postprocess.fields)):
         return columns  # type: ignore[no-any-return]
 
+    files = [""] * len(values)
+    if postprocess.file_names:
+        firsts = (rows[0] for rows in samples.given_row_ids().by_sample())
+        files = list(starmap(postprocess.file_names.name_of, firsts))
+
     def transform_one(index: int, value: Any) -> Any:
         name_rows = partial(_name_rows, source, samples, index)
         if keep_going:
-            return attempt(_transform, value, source, name_rows)
-        return _transform(value, source, name_rows)
+            return attempt(_transform, value, source, name_rows, files[index])
+        return _transform(value, source, name_rows, files[index])
 
     keys = None
     if postprocess.transforms:
@@ -173,7 +180,7 @@ def example_of(source: Source) -> list[Any]:
     if source.known_columns is not None and not postprocess.transforms:
         fields = postprocess.fields or {}
         picked = {column for columns in fields.values() for column in np.ravel(columns).tolist()}
-        if picked <= set(source.known_columns):
+        if picked <= {*source.known_columns, FILE_COLUMN}:
             return [dict.fromkeys(fields or source.known_columns)]
 
     for value, row in source.peek(min(limit + 1, _MOST_EXAMPLES)):
@@ -189,9 +196,9 @@ def _name_rows(source: Source, samples: Samples, index: int) -> str:
     return source.name_rows(samples.only([index]).given_row_ids().by_sample()[0])
 
 
-def _transform(value: Any, source: Source, name_rows: Callable[[], str]) -> Any:
+def _transform(value: Any, source: Source, name_rows: Callable[[], str], file: str = "") -> Any:
     try:
-        return source.postprocess(value)
+        return source.postprocess(value, file)
     except Exception as error:
         doing = " or ".join(source.postprocess.transforms or ["fields"])
         raise row_error(source.where, name_rows(), doing, error) from safe_cause(error)

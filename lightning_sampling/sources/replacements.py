@@ -1,9 +1,10 @@
-"""Keep excluded and bad rows out of a batch without moving any other sample.
+"""Keep excluded, duplicate and bad rows out of a batch without moving any other sample.
 
-A row is barred at a draw if it is excluded, or if it has failed at that draw. In a packed sample
-the barred documents become padding. A sample that has nothing left to train on is lost, and its
-source offers candidates until one is not lost. The outcome depends only on which rows are barred,
-so the rank can work out what a worker gave, and a lookup what a past step held.
+A row is barred at a draw if it is excluded, if it is a duplicate of a held-out row, or if it has
+failed at that draw. In a packed sample the barred documents become padding. A sample that has
+nothing left to train on is lost, and its source offers candidates until one is not lost. The
+outcome depends only on which rows are barred, so the rank can work out what a worker gave, and a
+lookup what a past step held.
 """
 
 from collections.abc import Callable, Iterable
@@ -40,20 +41,21 @@ def avoid_barred_rows(
     """
     failures = None if failures is None else list(failures)
     has_failed = _failure_test(source, samples.request.epoch, failures)
-    if has_failed is None and not len(source.excluded):
+    if has_failed is None and not source.has_barred_rows:
         return samples
 
     def find_padding(candidates: Samples) -> tuple[Flags, dict[int, Entries]]:
-        return _find_padding(candidates, source.excluded, has_failed)
+        return _find_padding(candidates, source, has_failed)
 
     lost, padded = find_padding(samples)
     if lost.any():
         found = samples.with_replacements(lost, lambda candidates: ~find_padding(candidates)[0])
         if found is None:
             last_failure = f"\n{failures[-1].message}" if failures else ""
+            hint = " If they repeat held-out rows, set duplicates: keep." if source.held_out else ""
             raise SamplingError(
                 f"{source.where}: has no row left to replace those that are excluded or bad. Mend "
-                f"them, or exclude fewer.{last_failure}"
+                f"them, or exclude fewer.{hint}{last_failure}"
             )
         replaced = frozenset(samples.request.draws[lost].tolist())
         return replace(found, replaced=replaced, padded=find_padding(found)[1])
@@ -92,12 +94,14 @@ def _failure_test(source: Source, epoch: int, failures: list[Failure] | None) ->
 
 
 def _find_padding(
-    samples: Samples, excluded: Ints, has_failed: HasFailed | None
+    samples: Samples, source: Source, has_failed: HasFailed | None
 ) -> tuple[Flags, dict[int, Entries]]:
     """Return which samples are lost, and by draw the barred documents of the others."""
     shards, rows, counts = samples.row_ids()
     keys, draws = exclusion_keys(ints(shards), ints(rows)), samples.request.draws
-    is_barred = excluded.searchsorted(keys) < excluded.searchsorted(keys, "right")
+    is_barred = source.excluded.searchsorted(keys) < source.excluded.searchsorted(keys, "right")
+    if source.held_out:
+        is_barred |= samples.find_duplicates(source.held_out)
     if has_failed:
         row_ids = zip(shards, rows, strict=True)
         is_barred |= np.fromiter(map(has_failed, row_ids, draws.repeat(counts).tolist()), bool)

@@ -42,6 +42,16 @@ class _Skipping:
 
 
 @dataclass(frozen=True)
+class _Picked:
+    """An index map that is looked up in memory."""
+
+    indices: Ints
+
+    def __call__(self, indices: Ints) -> Ints:
+        return self.indices[indices]
+
+
+@dataclass(frozen=True)
 class _Listed:
     """An index map that is looked up in a saved list, from `begin` on."""
 
@@ -81,6 +91,10 @@ class Selection:
         """Return the `size` rows whose indices a map gives."""
         return replace(self, size=size, to_address=(chosen, *self.to_address))
 
+    def only(self, indices: Ints) -> "Selection":
+        """Return the rows at some ascending indices."""
+        return self if len(indices) == self.size else self.narrow(_Picked(indices), len(indices))
+
     def without(self, indices: Ints) -> "Selection":
         """Return all rows but those at some ascending indices."""
         if not len(indices):
@@ -97,9 +111,13 @@ class Selection:
 
     def among(self, numbers: Ints) -> Ints:
         """Return those of these row numbers that are selected."""
+        return self.numbers_at(self.indices_of(numbers))
+
+    def indices_of(self, numbers: Ints) -> Ints:
+        """Return the indices of those of these row numbers that are selected."""
         places = self.count_before(numbers)
         numbers, places = numbers[places < self.size], places[places < self.size]
-        return numbers[self.numbers_at(places) == numbers] if len(numbers) else numbers
+        return places[self.numbers_at(places) == numbers] if len(numbers) else numbers
 
     def count_before(self, numbers: Ints) -> Ints:
         """Return how many selected rows lie below each row number, by bisection."""
@@ -114,6 +132,14 @@ class Selection:
     def numbers_at(self, indices: Ints) -> Ints:
         """Return the row numbers at some indices."""
         return self.origin_rows(self.locate(indices))
+
+    def numbers(self) -> Ints:
+        """Return all row numbers."""
+        return ints(self.origin_rows(self.addresses()))
+
+    def spread(self, size: int | None, key: int) -> tuple["Selection", "Selection"]:
+        """Return what `split` does, but with rows from all over, even where that costs reads."""
+        return self.split(size, key)
 
     def split(self, size: int | None, key: int) -> tuple["Selection", "Selection"]:
         """Return a random `size` of the rows, or all if there are no more, and the others."""
@@ -178,6 +204,19 @@ class Selection:
         """Return the rows at some addresses, with a `BadRow` for each that cannot be read."""
         return attempt_each(lambda some: self.read(addresses[some]), len(addresses))
 
+    def read_stored(self, addresses: Ints) -> list[Any]:
+        """Return what `Rows.read_stored` does, with a `BadRow` for each that cannot be read."""
+
+        def read(some: slice) -> list[Any]:
+            try:
+                return self.rows.read_stored(addresses[some])
+            except Exception as error:
+                first = int(self.origin_rows(addresses[some])[0])
+                raise row_error(self.where, first, "reading it", error) from safe_cause(error)
+
+        self.rows.check_files(addresses)
+        return attempt_each(read, len(addresses))
+
     def read(self, addresses: Ints, *, is_uniform: bool = False) -> list[Any]:
         """Return the rows at some addresses, or raise an error that names the row at fault."""
         self.rows.check_files(addresses)
@@ -196,6 +235,16 @@ class Selection:
         except Exception as error:
             number = int(self.origin_rows(address)[0])
             raise row_error(self.where, number, "reading it", error) from safe_cause(error)
+
+
+def evenly_spaced(total: int, most: int) -> Ints:
+    """Return up to `most` evenly spaced numbers below `total`.
+
+    >>> evenly_spaced(10, 4).tolist()
+    [0, 2, 5, 7]
+    """
+    count = min(total, most)
+    return np.array([index * total // count for index in range(count)], np.int64)
 
 
 def row_error(where: str, row: int | str, doing: str, error: Exception) -> SamplingError:

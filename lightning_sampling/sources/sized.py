@@ -13,6 +13,7 @@ from lightning_sampling.order.integers import Ints, below, ints, make_key
 from lightning_sampling.order.permutation import permute
 from lightning_sampling.order.sorting import Floats
 from lightning_sampling.sources.bad_rows import BadRows
+from lightning_sampling.sources.duplicates import HeldOutDigests
 from lightning_sampling.sources.postprocess import Postprocess
 from lightning_sampling.sources.reading import read_one_by_one
 from lightning_sampling.sources.source import (
@@ -83,6 +84,10 @@ class _SizedSamples(Samples):
     def load(self) -> Sequence[Any]:
         padded = self.padded_by_sample() if self.padded else ()
         return self.source.view.load(self.request, padded, self.for_collate)
+
+    def find_duplicates(self, held_out: HeldOutDigests) -> Flags:
+        digests = self.source.view.digest_rows(self.request.addresses, held_out.are_decoded)
+        return held_out.find(digests).repeat(self.row_ids().counts)
 
     def seeds(self) -> Iterator[tuple[int, ...]]:
         epoch, addresses = self.request.epoch, self.request.addresses.tolist()

@@ -5,8 +5,8 @@ A batch passes through a source in three steps:
 1. On the rank, `locate` and `add_arguments` turn the order's draws into a `Request`. They read
    nothing.
 2. In a worker, the function that `reader` returns turns the request into `Samples`.
-3. `sources.reading` replaces excluded and bad rows, loads the samples, and transforms them. That
-   step is the same for every source.
+3. `sources.reading` replaces excluded, duplicate and bad rows, loads the samples, and transforms
+   them. That step is the same for every source.
 
 A `Source` serves one role, so a source of the config has one each for training, validation, test
 and prediction.
@@ -31,6 +31,7 @@ from lightning_sampling.order.blocks import BlockOrder
 from lightning_sampling.order.integers import Ints, Keys, ints
 from lightning_sampling.order.layout import Readers
 from lightning_sampling.sources.bad_rows import BadRows
+from lightning_sampling.sources.duplicates import HeldOutDigests
 from lightning_sampling.sources.lengths import Lengths
 from lightning_sampling.sources.postprocess import Postprocess
 
@@ -97,10 +98,10 @@ class RowIds(NamedTuple):
 
 
 class ReaderState(NamedTuple):
-    """What only the worker that read a stream's batch knows. It returns with the batch."""
+    """What only the worker that read a batch knows. It returns with the batch."""
 
     lane: Any
-    """The state of the lane after the batch."""
+    """The state of a stream's lane after the batch. It is None for a sized source."""
     row_ids: RowIds
     replaced: frozenset[int]
     """The draws that hold a replacement."""
@@ -127,6 +128,10 @@ class Samples(ABC):
     @abstractmethod
     def load(self) -> Sequence[Any]:
         """Return the value of each sample, as `transform` receives it."""
+
+    @abstractmethod
+    def find_duplicates(self, held_out: HeldOutDigests) -> Flags:
+        """Return whether each row in `row_ids` is a duplicate of a held-out row."""
 
     @abstractmethod
     def seeds(self) -> Iterator[tuple[int, ...]]:
@@ -182,6 +187,8 @@ class Source(ABC):
     """What tokenizing and packing made of the rows. A stream keeps its own in its position."""
     excluded: Ints = ints([])
     """The excluded rows in ascending order, numbered as `replacements.exclusion_keys` does."""
+    held_out: HeldOutDigests | None = None
+    """What rows are compared with as they are drawn, if setup has not read them all."""
     lengths: Lengths | None = None
     """The length of each sample, under `bucketing`."""
     order: BlockOrder | None = None
@@ -250,6 +257,11 @@ class Source(ABC):
         """Name some rows for a message, as in "3 of a.jsonl and 7 of b.jsonl"."""
         files = ((self.file_of(shard), row) for shard, row in row_ids)
         return join_names(f"{row} of {file}" if file else row for file, row in files)
+
+    @property
+    def has_barred_rows(self) -> bool:
+        """Whether some rows are excluded, or may turn out to be duplicates."""
+        return bool(len(self.excluded) or self.held_out)
 
     def excluding(self: S, rows: Ints) -> S:
         """Return a copy that excludes these rows instead. It shares the log of bad rows."""

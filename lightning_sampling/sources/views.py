@@ -16,6 +16,7 @@ from lightning_sampling.order.blocks import BlockOrder
 from lightning_sampling.order.integers import Ints, make_key
 from lightning_sampling.order.subset import Subset
 from lightning_sampling.sources.bad_rows import BadRows
+from lightning_sampling.sources.digests import digest_media_at
 from lightning_sampling.sources.lengths import LengthMeasurer, Lengths
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.source import Entries, Flags, ReadContext, Request, RowIds
@@ -70,6 +71,14 @@ class RowView:
     def has_label(self, sample: Any) -> bool:
         """Return whether a sample that has padding still has a token to train on."""
         raise NotImplementedError("only a packed sample has padding")
+
+    def read_documents(self, indices: Ints) -> list[Any]:
+        """Return the `DocumentView` or the `BadRow` at each of some indices of the selection."""
+        raise NotImplementedError("only a language model's rows are documents")
+
+    def digest_rows(self, addresses: Ints, are_decoded: bool) -> list[list[int]]:
+        """Return the digests by which each of some drawn rows is compared with held-out ones."""
+        return digest_media_at(self.selection.where, self.selection.rows, addresses, are_decoded)
 
     def first_rows(self) -> Ints:
         """Return the number of the row with which each sample begins."""

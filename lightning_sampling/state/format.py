@@ -29,11 +29,12 @@ from lightning_sampling.streams.position import StreamPosition
 from lightning_sampling.streams.probe import Probe, probe
 from lightning_sampling.streams.source import StreamedSource
 
-FORMAT, VERSION = "lightning_sampling", 2
+FORMAT, VERSION = "lightning_sampling", 3
 
 _KEYS_SINCE_VERSION = {
     1: ("epoch", "position", "legs", "turn", "streams", "layout", "mixture"),
     2: ("history",),
+    3: ("data",),
 }
 _LAYOUT_KEYS = "batch_size", "world_size"
 _MIXTURE_KEYS = "seed", "shuffle", "batching", "epoch_size", "schedule", "lm", "sources", "options"
@@ -98,6 +99,8 @@ class StateCodec:
 
     def __init__(self, mixture: Mixture) -> None:
         self._mixture = mixture
+        # This reads rows, so it must not wait for a save, which may come in a signal handler.
+        self._record = mixture.record.text
         self._probes: dict[str, Probe] = {}
         self.bad_row_logs = BadRowLogs(mixture.bad_row_logs)
 
@@ -144,6 +147,7 @@ class StateCodec:
             "layout": {"batch_size": layout.batch_size, "world_size": layout.world_size},
             "mixture": copy.deepcopy(self.signature),
             "history": dump_history(history, position),
+            "data": self._record,
         }
         if self._mixture.config.lm:
             state["encoding"] = ENCODING

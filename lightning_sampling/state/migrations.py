@@ -5,7 +5,8 @@
 | The first release | 1 | `history`, `encoding`, and each stream's `identity` |
 | The second release | 2, or 1 while the first release could read the state | |
 
-Neither says of a stream that it `replaces in turn`, which both did. Under a Trainer, both saved
+Neither has `data`, which is needed before the sources are opened (see `release_data.py`). Neither
+says of a stream that it `replaces in turn`, which both did. Under a Trainer, both saved
 `plateau` in place of `due` and `monitored`.
 
 What the first release did not save is worked out from the counts that it did save, and from the
@@ -36,7 +37,6 @@ from lightning_sampling.sources.fields import as_mapping, pick
 from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.state.format import (
-    VERSION,
     check_format,
     dump_history,
     read_cursor,
@@ -93,7 +93,7 @@ class Caveats(NamedTuple):
 
 
 def upgrade(state: Mapping[str, Any], steering: Steering) -> Mapping[str, Any]:
-    """Return a state in the newest format, with any `Caveats` under the key `caveats`.
+    """Return a state whose position is in the newest format, with any `Caveats` under `caveats`.
 
     `steering` is that of the run which loads the state. The given state is not modified.
     """
@@ -105,7 +105,7 @@ def upgrade(state: Mapping[str, Any], steering: Steering) -> Mapping[str, Any]:
     if plateau := state.get("plateau"):
         # These are the values that plateau schedulers had yet to be stepped with.
         state = {**state, "due": {"epoch_schedulers": True}, "monitored": plateau}
-    return {**state, "version": VERSION}
+    return state
 
 
 def _add_stream_identities(state: Mapping[str, Any], mixture: Mixture) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from lightning_sampling.order.integers import ints
 from lightning_sampling.order.layout import Layout
 from lightning_sampling.order.log import pack_ascending, unpack_ascending
 from lightning_sampling.order.schedule import Schedule
+from lightning_sampling.state.data_changes import find_changes, find_refusals
 from lightning_sampling.state.format import StateCodec, read_position, read_stream
 from lightning_sampling.state.migrations import Caveats, upgrade
 from lightning_sampling.state.position import Position
@@ -64,10 +65,11 @@ class _Resume:
         self._plan, self._mixture = steering.plan, steering.plan.mixture
         self._saved = read_position(state)
         self._caveats: Caveats = state.get("caveats", Caveats())
-        self._mismatches = [
+        changes = find_changes(state, self._mixture)
+        self._mismatches = changes.mismatches + [
             f"sources.{name} {reason}" for name, reason in self._caveats.changed_sources.items()
         ]
-        self._stale_buffers = set(self._caveats.changed_sources)
+        self._stale_buffers = changes.other_results | set(self._caveats.changed_sources)
         """The sources whose shuffle buffers, if they have any, would now give other samples."""
 
     def find_position(self) -> Position:
@@ -78,6 +80,8 @@ class _Resume:
         self._compare_step_stages()
         self._compare_sources_turned_on()
         self._compare_quotas()
+        self._mismatches = list(dict.fromkeys(self._mismatches))
+        self._check_held_out_rows()
         if not self._mismatches:
             cursor = with_added_stages(self._plan, self._steering.layout, position.cursor)
             return replace(position, cursor=self._keep_batch_idx(cursor))
@@ -98,6 +102,15 @@ class _Resume:
         position = self._switch_to_config(position, ends_epoch)
         warn(self._describe_switch(position))
         return position
+
+    def _check_held_out_rows(self) -> None:
+        """Refuse to go on if rows that the run may have trained on would be evaluated."""
+        for refusal in find_refusals(self._state, self._mixture).values():
+            changes = join_names(self._mismatches, 10)
+            raise SamplingError(
+                f"The mixture changed since the checkpoint was saved{changes and f': {changes}'}. "
+                f"Neither on_mismatch: continue nor on_mismatch: next_epoch can go on. {refusal}"
+            )
 
     def _compare_signatures(self) -> None:
         saved = self._state["mixture"]
@@ -132,11 +145,12 @@ class _Resume:
             self._stale_buffers.add(name)
         elif before.digest != now.digest:
             stream = stream.branch("other functions")
-            warn(
-                f"sources.{name}: its filter or map, or a version of what they use, changed "
-                "since the checkpoint was saved. The stream goes on where it was. If they now "
-                "give other rows, some may be lost or repeated here: restore them to be exact."
-            )
+            if self._state["version"] < 3 or self._mixture.opened[name].config.self_sharding:
+                warn(
+                    f"sources.{name}: its filter or map, or a version of what they use, changed "
+                    "since the checkpoint was saved, which does not say what they gave. The stream "
+                    "goes on where it was. To be exact, restore them."
+                )
         return stream.without_windows() if name in self._stale_buffers else stream
 
     @property

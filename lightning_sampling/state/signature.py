@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
+from lightning_sampling.config.conditions import Condition
 from lightning_sampling.config.schedule import StageConfig
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.mixture.mixture import Mixture
@@ -68,7 +69,8 @@ def list_differences(old: Mapping[str, Any], new: Mapping[str, Any], path: str =
     keys_are_sources = path == "sources."
     for key in dict.fromkeys([*old, *new]):
         before, now = old.get(key), new.get(key)
-        if before == now or (key == "options" and not keys_are_sources):
+        # What changed to raise a revision is told from the records of the data.
+        if before == now or (key in ("options", "revision") and not keys_are_sources):
             continue
         if isinstance(before, Mapping) and isinstance(now, Mapping):
             found += list_differences(before, now, f"{path}{key}.")
@@ -128,6 +130,8 @@ def describe_resharding(name: str, saved_lanes: int, steering: Steering) -> str 
 
 
 def _to_plain(value: Any) -> Any:
+    if isinstance(value, Condition):
+        return str(value)
     return float(value) if isinstance(value, Fraction) else value
 
 

@@ -29,6 +29,7 @@ class _Processed(NamedTuple):
 
     verdict: bool | BadRow
     value: Any
+    loaded: Any
 
 
 def filter_rows(
@@ -43,6 +44,11 @@ def map_rows(
 ) -> Sequence[Any]:
     """Return what `map` makes of each row that the filter kept."""
     return [row.value for row in rows] if pipeline.batched else pipeline.map_rows(rows, names, keys)
+
+
+def unmapped_rows(pipeline: RowPipeline, rows: Sequence[Any]) -> Sequence[Any]:
+    """Return each row that a reader from `open_shard` gave as it was loaded."""
+    return [row.loaded for row in rows] if pipeline.batched else rows
 
 
 def open_shard(
@@ -101,7 +107,7 @@ class _BatchedReader(ShardReader):
         key = make_key("batch", pipeline.where, self._number, self._first)
         if not (self._number or self._first):
             self._check_filter(rows, names, key)
-        return list(map(_Processed, *pipeline.run_batch(rows, names, key)))
+        return list(map(_Processed, *pipeline.run_batch(rows, names, key), rows))
 
     def _check_filter(self, rows: list[Any], names: list[str], key: int) -> None:
         """Refuse a filter with a memory, which would lose the rows that a resume reads again."""

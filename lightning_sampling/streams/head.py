@@ -97,6 +97,15 @@ def find_end(
     return cached_value(where, "limit", fingerprint(identity, limit), find)
 
 
+def read_loaded_rows(shards: list[Shard], numbers: list[int]) -> list[Any]:
+    """Return the rows with these numbers as they are loaded, and None for any beyond the end."""
+    wanted, limit = set(numbers), max(numbers, default=-1) + 1
+    with fork_generators(0):
+        rows = enumerate(_in_order(shards, shards[0].where, limit))
+        found = {number: row for number, (row, _, _) in rows if number in wanted}
+    return list(map(found.get, numbers))
+
+
 def _in_order(
     shards: list[Shard], where: str, limit: int | None, pipeline: RowPipeline | None = None
 ) -> Iterator[tuple[Any, int, int]]:

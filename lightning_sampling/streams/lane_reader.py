@@ -27,6 +27,8 @@ class FilledWindow(NamedTuple):
 
     samples: Items
     pass_index: int
+    duplicates: frozenset[tuple[int, int]]
+    """The shard and row of each packed document that is a duplicate of a held-out one."""
 
 
 class LaneReader:
@@ -42,6 +44,7 @@ class LaneReader:
         self._readers: dict[tuple[int, int, int], ShardReader] = {}
         self._assigned: tuple[int, list[int]] = (-1, [])
         self._samples: Items | None = None
+        self._duplicates = frozenset[tuple[int, int]]()
         self._failures = Failures(pipeline.max_bad_rows)
         # These say what has been read since the last window that had a sample.
         self._fruitless_rows = 0
@@ -65,7 +68,7 @@ class LaneReader:
                 samples = self._samples.only(slice(first + shift, first + shift + inside))
             else:
                 samples = self._samples.only([offset + shift for offset in offsets[:inside]])
-            yield samples, FilledWindow(self._samples, window.pass_index)
+            yield samples, FilledWindow(self._samples, window.pass_index, self._duplicates)
             offsets = offsets[inside:]
 
     def take_failures(self) -> Failures:
@@ -176,9 +179,9 @@ class LaneReader:
         items = Items(values, [place.shard] * len(values), range(place.row, after.row))
         has_bad_rows = type(values) is list and BadRow in map(type, values)
         if pipeline.filter or pipeline.batched or has_bad_rows:
-            probed = () if place.pass_index or pipeline.batched else stream.kept_by_probe
+            probed = {} if place.pass_index or pipeline.batched else stream.probed
             verdicts = zip(stream.filter_items(items, self._failures), items.rows, strict=True)
-            is_kept = (verdict or (place.shard, row) in probed for verdict, row in verdicts)
+            is_kept = (verdict or probed.get((place.shard, row)) for verdict, row in verdicts)
             items = items.only([index for index, keeps in enumerate(is_kept) if keeps])
         return items, after
 
@@ -196,12 +199,13 @@ class LaneReader:
         def pass_over(index: int, bad: BadRow) -> None:
             stream.note_failure(self._failures, bad, items.shards[index], items.rows[index])
 
-        packed, stats = stream.packer(
+        packed, stats, duplicates = stream.packer(
             list(stream.map_items(items)),
             stream.name_rows(items),
             key,
             pass_over if stream.pipeline.max_bad_rows else None,
         )
+        self._duplicates = frozenset((items.shards[at], items.rows[at]) for at in duplicates)
         shards = [[items.shards[index] for index in held] for _, held in packed]
         rows = [[items.rows[index] for index in held] for _, held in packed]
         return Items([sample for sample, _ in packed], shards, rows), stats

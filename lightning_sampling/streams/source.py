@@ -1,6 +1,5 @@
 """A stream as a source. A sample's address is its offset in a lane."""
 
-import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +15,8 @@ from lightning_sampling.order.integers import Ints, make_key
 from lightning_sampling.order.layout import Readers
 from lightning_sampling.order.permutation import permute
 from lightning_sampling.sources.bad_rows import BadRows
+from lightning_sampling.sources.digests import digest_media
+from lightning_sampling.sources.duplicates import HeldOutDigests
 from lightning_sampling.sources.in_memory import copy_row
 from lightning_sampling.sources.postprocess import Postprocess
 from lightning_sampling.sources.reading import read_one_by_one
@@ -28,10 +29,11 @@ from lightning_sampling.sources.source import (
     Samples,
     Source,
 )
+from lightning_sampling.streams.batched import unmapped_rows
 from lightning_sampling.streams.lane_reader import FilledWindow, LaneReader
 from lightning_sampling.streams.lanes import LaneState, count_lanes
 from lightning_sampling.streams.position import LaneArguments, StreamPosition, divide_position
-from lightning_sampling.streams.stream import Items, Stream, take_from
+from lightning_sampling.streams.stream import MOST_ROWS_SEARCHED, Items, Stream, take_from
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +97,7 @@ class StreamedSource(Source):
 
     def reader(self, *, for_collate: bool = False) -> Callable[[Request], Samples]:
         open_lanes: dict[int, tuple[int, LaneReader]] = {}
-        may_replace = bool(self.bad_rows.limit or len(self.excluded))
+        may_replace = bool(self.bad_rows.limit or self.has_barred_rows)
         as_columns = for_collate and not may_replace
         # A function may edit a row in place, and a replacement must be the row as it was read.
         copies_rows = may_replace and (not for_collate or self.stream.pipeline.map is not None)
@@ -222,6 +224,19 @@ class _StreamSamples(Samples):
                 values[index] = packer.with_padding(values[index], entries)
         return values
 
+    def find_duplicates(self, held_out: HeldOutDigests) -> Flags:
+        if self.stream.packer is None:
+            return held_out.find(
+                map(digest_media, unmapped_rows(self.stream.pipeline, self.items.values))
+            )
+        return np.array(
+            [
+                place in window.duplicates
+                for window, (_, shards, rows) in zip(self.windows, self.items, strict=True)
+                for place in zip(shards, rows, strict=True)
+            ]
+        )
+
     def seeds(self) -> Iterator[tuple[int, ...]]:
         # A sample is seeded by its first row, since which draw it is depends on the layout.
         for window, row_ids in zip(self.windows, self.given_row_ids().by_sample(), strict=True):
@@ -280,7 +295,7 @@ def _shuffled(size: int, key: int) -> Iterator[int]:
 def _first_pass(stream: Stream) -> Iterator[tuple[Items, FilledWindow]]:
     """Yield the samples of a stream's first pass, one at a time."""
     lane = LaneReader(stream, *_FROM_THE_START[:3])
-    for offset in itertools.count():
+    for offset in range(MOST_ROWS_SEARCHED):
         ((items, window),) = lane.take([offset])
         if window.pass_index:
             return

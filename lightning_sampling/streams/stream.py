@@ -10,9 +10,10 @@ from lightning_sampling.cache.failures import BadRow, Failures
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.files.formats.chunks import Bookmark
-from lightning_sampling.order.integers import below, ints, make_key
+from lightning_sampling.order.integers import Ints, below, ints, make_key
 from lightning_sampling.order.permutation import full_permutation
 from lightning_sampling.sources.pipeline import RowPipeline
+from lightning_sampling.sources.replacements import exclusion_keys
 from lightning_sampling.sources.source import Entries
 from lightning_sampling.streams.batched import filter_rows, map_rows, open_shard
 from lightning_sampling.streams.columns import ColumnarRows, concatenate_rows
@@ -69,8 +70,9 @@ class Packer(Protocol):
         places: list[str],
         key: int | None,
         pass_over: Callable[[int, BadRow], object] | None,
-    ) -> tuple[list[tuple[Any, list[int]]], Mapping[str, int]]:
-        """Return the samples, each with the indices of the values in it, and the packing's stats.
+    ) -> tuple[list[tuple[Any, list[int]]], Mapping[str, int], list[int]]:
+        """Return the samples, each with the indices of the values in it, the packing's stats, and
+        the indices of the values that are duplicates of held-out rows.
 
         `pass_over` is told the index of each bad value. Without it, a bad value is an error.
         """
@@ -107,9 +109,9 @@ class Stream:
     is_from_files: bool = False
     """Whether the stream was opened from a path, and so gives the same rows each time."""
     packer: Packer | None = None
-    kept_by_probe: set[tuple[int, int]] = field(default_factory=set)
-    """The shards and rows that the filter kept when it was probed. The first pass keeps them too,
-    or a filter that leaves out what it has seen before would lose them."""
+    probed: dict[tuple[int, int], bool] = field(default_factory=dict)
+    """What the filter said of each shard and row on which it was probed. The first pass keeps what
+    it kept then, or a filter that leaves out what it has seen before would lose those rows."""
 
     def shards_of(self, pass_index: int, lane: int, lanes: int) -> list[int]:
         """Return a lane's shards in one pass, in the order that it reads them."""
@@ -142,6 +144,16 @@ class Stream:
     def start_of(self, shard: int) -> int:
         """Return a shard's first training row."""
         return self.first_row if shard == 0 else 0
+
+    def training_rows_among(self, rows: Ints) -> Ints:
+        """Return those of some rows that are neither held out nor beyond `limit`.
+
+        The rows ascend, and are numbered as `Source.excluded` numbers them.
+        """
+        last_shard = self.first_shard + len(self.shards) - 1
+        end = (last_shard + 1, 0) if self.last_row is None else (last_shard, self.last_row)
+        edges = exclusion_keys(*ints([(self.first_shard, self.first_row), end]).T)
+        return rows[slice(*rows.searchsorted(edges))]
 
     def reader(self, shard: int, pass_index: int, row: int, bookmark: Bookmark) -> ShardReader:
         number = self.first_shard + shard

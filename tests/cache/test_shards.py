@@ -153,7 +153,7 @@ def test_changing_a_hold_out_tokenizes_nothing():
 
 
 def test_a_bad_row_that_no_role_has_is_no_error():
-    rows = [{"text": "good"}] * 20
+    rows = [{"text": f"good {number}"} for number in range(20)]
     source = {"val_split": 10, "max_val_samples": 1}
     lm = BYTES | {"packing": "none"}
     used = {

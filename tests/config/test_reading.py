@@ -36,6 +36,8 @@ EXAMPLES = [
     ("`hold_out_by`", IDS | {"stratify_by": "id", "val_split": 3}, {}),
     ("`hold_out_by`", IDS | {"partition_by": "id"}, {}),
     ("One of those three", IDS | {"partition_by": "id", "map": dict}, {}),
+    ("A condition", IDS | {"val_split": {"by": "id", "to": 3}}, {}),
+    ("Such a condition", IDS | {"val_split": {"by": "id", "to": 3}, "map": dict}, {}),
     ("`folds`", IDS | {"folds": 2}, {}),
     ("A share", IDS | {"test_split": 0.1}, {}),
     ("A slice", IDS | {"split": "train[:90%]"}, {}),

@@ -212,8 +212,9 @@ def test_a_transform_leaves_the_generators_alone():
 def test_the_state_is_small_and_plain():
     stop_after(2)
     state = torch.load("stop.ckpt", weights_only=True)["SamplingDataModule"]
-    assert (state["version"], state["epoch"], state["position"]) == (2, 0, 8)
-    assert json.loads(json.dumps(state)) == state and len(json.dumps(state)) < 1500
+    assert (state["version"], state["epoch"], state["position"]) == (3, 0, 8)
+    assert json.loads(json.dumps(state)) == state
+    assert len(state.pop("data")) < 600 and len(json.dumps(state)) < 1500
 
 
 def version_1_mixture(seed=5):
@@ -301,7 +302,7 @@ def edit_checkpoint(edit):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda saved: saved["SamplingDataModule"].update(version=3), "version 3.*Upgrade"),
+        (lambda saved: saved["SamplingDataModule"].update(version=4), "version 4.*Upgrade"),
         (
             lambda saved: saved["loops"]["fit_loop"].pop("epoch_progress"),
             "not laid out as expected",

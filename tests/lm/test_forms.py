@@ -207,7 +207,8 @@ def test_show_follows_packing_transforms_and_evaluation_only_sources():
         "s": {"dataset": rows, "transform": last_token_only},
         "t": {"dataset": rows, "split": None},
     }
-    data = SamplingDataModule(sources, shuffle=False, lm={"max_length": 5, "packing": "best_fit"})
+    lm = {"max_length": 5, "packing": "best_fit"}
+    data = SamplingDataModule(sources, shuffle=False, lm=lm, duplicates="keep")
     assert data.show("s").split("\n")[1::3] == ["    1 2 3", "    4⟦ 5⟧"]
     assert data.show("t").split("\n")[1::3] == ["    1⟦ 2 3⟧", "    4⟦ 5⟧"]
     with pytest.raises(SamplingError, match="show: 'u' is no source"):

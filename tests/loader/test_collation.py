@@ -75,7 +75,8 @@ def test_an_image_folder_mixes_with_a_tensor_dataset():
         "pets": "pets",
         "mine": {"dataset": Pictures(2, "tuple"), "fields": {"image": 0, "label": 1}},
     }
-    batch = next(iter(SamplingDataModule(sources, 4, num_workers=1).train_dataloader()))
+    data = SamplingDataModule(sources, 4, num_workers=1, classes=["cat", "dog"])
+    batch = next(iter(data.train_dataloader()))
     assert batch["image"].shape == (4, 3, 4, 4)
     shades = batch["image"][:, 0, 0, 0].tolist()
     assert sorted(zip(shades, batch["label"].tolist(), strict=True)) == [

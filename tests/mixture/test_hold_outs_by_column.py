@@ -144,8 +144,7 @@ def test_grouped_folds_are_as_balanced_as_scikit_learns(is_mixed):
 
 def test_few_groups_still_fill_every_fold():
     rows = [{"id": n, "site": n % 5} for n in range(50)]
-    with pytest.warns(match="would leave one of 5 folds empty"):
-        folds = [sides(rows, hold_out_by="site", folds=5, fold=n)["val"] for n in range(5)]
+    folds = [sides(rows, hold_out_by="site", folds=5, fold=n)["val"] for n in range(5)]
     assert_apart(rows, folds, "site")
     assert list(map(len, folds)) == [10] * 5
 
@@ -339,16 +338,21 @@ def test_labels_that_were_corrected_in_a_folders_samples():
 
 
 def test_classes_are_renumbered_on_both_sides_or_on_neither():
-    def module(**options):
+    def module(classes=None, **options):
         pets = {"dataset": _labelled(["cat", "dog", "cow"]), "val_split": 0.2, **options}
         farm = {"dataset": _labelled(["cow", "dog"]), "val_split": 0.2, **options}
-        return SamplingDataModule({"farm": farm, "pets": pets}, 999)
+        return SamplingDataModule({"farm": farm, "pets": pets}, 999, classes=classes)
 
     data = module(train_transform=lambda row: row | {"target": row["label"]})
     (batch,) = data.train_dataloader()
     assert batch["target"].tolist() == batch["label"].tolist()
-    data = module(train_transform=lambda row: {"label": row["label"] + 0.1})
-    with pytest.warns(match="pets numbers its classes unlike others, and is left so"):
-        (batch,) = data.val_dataloader()
-    own = zip(data.origin.sources, data.origin.rows, strict=True)
-    assert batch["label"].tolist() == [row % (3 if name == "pets" else 2) for name, row in own]
+    smoothed = {"train_transform": lambda row: {"label": row["label"] + 0.1}}
+    with pytest.raises(SamplingError, match="sources.farm: .*List all names in classes"):
+        module(**smoothed).val_dataloader()
+    names = {"farm": ["cow", "dog"], "pets": ["cat", "dog", "cow"]}
+    data = module(classes=(classes := ["dog", "cat", "cow"]), **smoothed)
+    for loader in data.train_dataloader(), data.val_dataloader():
+        (batch,) = loader
+        own = zip(data.origin.sources, data.origin.rows, strict=True)
+        expected = [names[name][row % len(names[name])] for name, row in own]
+        assert [classes[int(label)] for label in batch["label"]] == expected

@@ -121,9 +121,11 @@ def test_resolving_a_name_takes_no_call_of_the_api_for_each_file(hub):
     assert count_calls(2) == count_calls(12)
 
 
-def test_a_split_that_another_source_trains_on_gets_a_warning(hub, repository):
+def test_a_split_that_another_source_trains_on_is_an_error(hub, repository):
     hub.push(repository)
-    with pytest.warns(UserWarning, match="may leak"):
+    with pytest.raises(
+        SamplingError, match="sources.b: evaluates all the rows .* that a trains on"
+    ):
         SamplingDataModule({"a": NAME, "b": NAME | {"split": None, "val_split": "train"}}).preview()
 
 

@@ -193,9 +193,8 @@ def test_classes_go_by_name_in_all_splits():
         (batch,) = data.val_dataloader()
         names = [data.class_names("pets")[number] for number in batch["label"]]
         assert [f"pets/{name}" for name in names] == data.origin.sources
-    flipped = SamplingDataModule(
-        {"pets": source | {"map": lambda row: {"label": 1 - row["label"]}}}
-    )
+    alone = {"dataset": splits["train"], "partition_by": "label"}
+    flipped = SamplingDataModule({"pets": alone | {"map": lambda row: {"label": 1 - row["label"]}}})
     assert flipped.source_names == ["pets/0", "pets/1"]
 
 

@@ -247,19 +247,21 @@ def test_a_hub_stream_joins_whole_splits(repository):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_only_slices_that_overlap_get_a_warning(kind):
+def test_another_sources_slice_stays_out_of_training(kind):
     source = of_kind(kind)
     trained = source | {"split": "train[:20]"}
-    for begin, count in ((20, 0), (19, 1)):
+    for begin in (20, 17):
         evaluated = source | {"split": None, "val_split": f"train[{begin}:]"}
-        assert leaks({"a": trained, "b": evaluated}) == count
-    assert leaks({"a": source | BY_TIME}) == 0
+        data = SamplingDataModule({"a": trained, "b": evaluated})
+        assert sorted(ids(data.train_dataloader())) == list(range(begin))
+        assert ids(data.val_dataloader()) == list(range(begin, 37))
 
 
-def test_slices_of_other_sets_of_files_get_a_warning():
+def test_slices_of_other_sets_of_files_are_compared_row_by_row():
     paths = write_shards("set", [10, 10])
     evaluated = {"path": paths[1], "split": None, "val_split": "train[:5]"}
-    assert leaks({"a": {"path": paths, "split": "train[10:]"}, "b": evaluated}) == 1
+    data = SamplingDataModule({"a": {"path": paths, "split": "train[8:]"}, "b": evaluated})
+    assert sorted(ids(data.train_dataloader())) == [8, 9, *range(15, 20)]
 
 
 def test_unparsed_lines_keep_their_place_and_stay_out():

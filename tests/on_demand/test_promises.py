@@ -84,17 +84,37 @@ def test_no_reweight_repeats_a_row_before_all_have_come(seed, shuffle):
     assert sorted(seen[:320]) == sorted(seen[320:640]) == list(range(320))
 
 
-def test_limit_hold_outs_and_folds_take_whole_blocks_trimmed():
+def test_limit_takes_whole_blocks_and_hold_outs_have_their_counts():
     data = on_demand(limit=203, val_split=0.1, test_split=10, max_val_samples=12)
     train, val, test = (
         ids(getattr(data, f"{role}_dataloader")()) for role in ("train", "val", "test")
     )
     assert [len(set(rows)) for rows in (train, val, test)] == [172, 12, 10]
     assert len({*train, *val, *test}) == 194 and val == sorted(val)
-    assert len(groups(train + val + test)) <= 26 and len(groups(test)) <= 3
+    assert len(groups(train + val + test)) <= 26
     folds = [ids(on_demand(folds=3, fold=fold).val_dataloader()) for fold in range(3)]
-    assert sorted(flat(folds)) == list(range(320)) and len(groups(folds[1])) <= 15
+    assert sorted(flat(folds)) == list(range(320)) and len(groups(folds[1])) <= 32
     assert not set(folds[1]) & set(ids(on_demand(folds=3, fold=1).train_dataloader()))
+
+
+@pytest.mark.parametrize("split_seed", range(3))
+@pytest.mark.parametrize(
+    ("options", "most_blocks"),
+    [
+        ({"val_split": 0.01}, 16),
+        ({"val_split": 0.1}, 20),
+        ({"val_split": 0.5, "max_val_samples": 20}, 16),
+        ({"folds": 10, "fold": 3}, 20),
+    ],
+)
+def test_a_hold_out_has_each_tenth_of_a_sorted_file_from_few_blocks(
+    options, most_blocks, split_seed
+):
+    write_groups("sorted", files=2, groups=100, rows=50)
+    data = on_demand("sorted", 100, {"split_seed": split_seed}, **options)
+    held = ids(data.val_dataloader())
+    assert {row // 1000 for row in held} == set(range(10))
+    assert len(cached_blocks()) == len({row // 50 for row in held}) <= most_blocks
 
 
 def test_slices_and_named_splits():
@@ -140,8 +160,7 @@ def test_every_resume_with_workers_a_stream_and_a_stage():
         schedule = [{"from_step": 3, "weights": {"a": 1}}]
         return SamplingDataModule(sources, 20, epoch_size=40, schedule=schedule)
 
-    with pytest.warns(UserWarning, match="may leak"):
-        check_every_resume(make, max_epochs=3)
+    check_every_resume(make, max_epochs=3)
 
 
 @pytest.mark.slow
@@ -157,8 +176,7 @@ def test_a_checkpoint_follows_moved_files_and_refuses_other_blocks():
     moved = pickle.loads(pickle.dumps(on_demand("moved", val_split=8)))
     moved.load_state_dict(state)
     assert drawn(moved, moved.train_dataloader()) == rest
-    held = [each._core.mixture.opened["s"].held_out["val"].digest for each in (data, moved)]
-    assert held[0] == held[1]
+    assert ids(moved.val_dataloader()) == ids(data.val_dataloader())
     write_groups("recut", groups=20, rows=4)
     for other, message in [
         (on_demand("recut", val_split=8), "cut into other blocks"),

@@ -267,4 +267,5 @@ def test_classes_are_followed_through_a_batched_map():
         return {"dataset": table, "batched": True, **moved}
 
     data = SamplingDataModule({"a": source("cow", "dog"), "b": source("cat", "dog")}, 4)
-    assert sorted(next(iter(data.train_dataloader()))["y"].tolist()) == [0, 1, 1, 2]
+    assert sorted(next(iter(data.train_dataloader()))["y"].tolist()) == [0, 1, 2, 2]
+    assert data.class_names() == ["cat", "cow", "dog"]

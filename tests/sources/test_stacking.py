@@ -126,14 +126,17 @@ def test_columns_stack_exactly_as_rows_do(room, monkeypatch):
     assert all(fast) if room else any(fast) and not all(fast)
 
 
-def test_stacked_class_numbers_that_disagree_are_warned_of():
+def test_stacked_class_numbers_that_disagree_need_classes():
     def source(*names):
         features = datasets.Features({"pet": datasets.ClassLabel(names=list(names))})
         rows = datasets.Dataset.from_dict({"pet": [0, 1]}, features)
         return {"dataset": rows, "fields": {"x": ["pet"]}}
 
-    with pytest.warns(UserWarning, match="fields stacks its own numbers of pet"):
-        SamplingDataModule({"a": source("cat", "dog"), "b": source("dog", "cow")}).preview()
+    sources = {"a": source("cat", "dog"), "b": source("dog", "cow")}
+    with pytest.raises(SamplingError, match="numbers in pet. List all names in classes"):
+        SamplingDataModule(sources).preview()
+    data = SamplingDataModule(sources, 4, classes=["cat", "dog", "cow"])
+    assert sorted(next(iter(data.train_dataloader()))["x"].tolist()) == [[0], [1], [1], [2]]
 
 
 def is_complete(row):

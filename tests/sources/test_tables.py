@@ -319,10 +319,10 @@ def test_an_empty_table_says_so(make):
         whole(make({name: [] for name in COLUMNS}))
 
 
-def test_one_dict_on_both_sides_is_warned_of():
+def test_one_dict_on_both_sides_is_an_error():
     table = {"x": A, "y": B}
     sources = {"a": table, "b": {"dataset": table, "split": None}}
-    with pytest.warns(UserWarning, match="held-out rows may leak"):
+    with pytest.raises(SamplingError, match="held-out rows would leak"):
         SamplingDataModule(sources).preview()
 
 

@@ -20,10 +20,10 @@ RECORDED = json.loads((ROOT / "tests/fixtures/release_1.json").read_text())
 def as_first_release(mapping):
     """Reduce part of a state of the newest format to what the first release wrote."""
     if "version" in mapping:
-        assert mapping["version"] == 2
+        assert mapping["version"] == 3
         mapping["version"] = 1
     newer = "encoding", "trained_tokens", "probe", "lineage", "identity", "history"
-    newer += ("replaces in turn",)
+    newer += ("replaces in turn", "data")
     return {key: mapping[key] for key in mapping if key not in newer}
 
 

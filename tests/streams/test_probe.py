@@ -73,12 +73,10 @@ def test_under_next_epoch_a_lane_that_was_saved_by_another_rank_does_not_start_a
 
 
 @pytest.mark.parametrize("change", [{"filter": lambda row: row["id"] & 1}, {"map": dict}])
-def test_other_code_that_keeps_the_same_rows_warns_once_and_goes_on(change):
+def test_other_code_with_the_same_results_is_no_change(change):
     write_shards("set", [100])
     seen, state = stopped({"filter": odd})
-    with pytest.warns(UserWarning, match="sources.s: its filter or map.*changed"):
-        loader = resumed({"filter": odd} | change, state)
-    resumed({"filter": odd} | change, loader.state_dict())
+    loader = resumed({"filter": odd} | change, state)
     assert seen + ids(loader) == stopped({"filter": odd}, steps=10)[0]
 
 

@@ -266,7 +266,8 @@ def test_a_resume_reads_again_only_the_open_files_and_saves_no_rows(server):
     resumed.load_state_dict(state)
     assert len(set(before + ids(resumed))) == 400
     assert len(opened) > 12 and len(opened & set(server.requests)) <= 5
-    assert "row 1" not in json.dumps(state) and len(json.dumps(state)) < 2000
+    assert "row 1" not in json.dumps(state) and len(state.pop("data")) < 100 * len(urls)
+    assert len(json.dumps(state)) < 2000
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".jsonl.gz", ".parquet"])

@@ -61,4 +61,5 @@ def outcome(data):
         for loader in loaders
         for batch in loader
     ]
-    return batches, data.state_dict()
+    # The record of the data names its files, and the tests compare other files with the same rows.
+    return batches, data.state_dict() | {"data": None}

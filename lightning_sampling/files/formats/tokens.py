@@ -64,6 +64,14 @@ class TokenFiles(Rows):
     def __len__(self) -> int:
         return self._starts[-1]
 
+    @property
+    def stored_identity(self) -> str:
+        return self.identity
+
+    @property
+    def rows_per_file(self) -> list[int]:
+        return list(np.diff(self._starts).tolist())
+
     def check_files(self, indices: Ints | None) -> None:
         self._files.check(indices)
 

@@ -14,9 +14,9 @@ from itertools import groupby
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-import datasets
 from datasets.packaged_modules.webdataset.webdataset import WebDataset, base_plus_ext
 
+from lightning_sampling.cache.encoded import EncodedMedia, decode_media
 from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.config.load import ColumnarOptions
 from lightning_sampling.errors import SamplingError, describe_cause, join_names, safe_cause, warn
@@ -59,20 +59,6 @@ class _Member(NamedTuple):
     size: int
     content: bytes | None
     """None for a link, and for a column that is not wanted."""
-
-
-class _EncodedMedia:
-    """A picture, sound or film that is pickled as its file's bytes, and decoded when unpickled."""
-
-    def __init__(self, feature: str, content: bytes) -> None:
-        self._decode = getattr(datasets, feature)().decode_example
-        self._encoded = {"path": None, "bytes": content}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._decode, (self._encoded,)
-
-    def decode(self) -> Any:
-        return self._decode(self._encoded)
 
 
 def shard_name(file: DataFile) -> str:
@@ -180,8 +166,7 @@ def _decode_sample(
         row: dict[str, Any] = next(_Reader._get_pipeline_from_tar(shard_name(file), files), {})
         for column, value in row.items():
             if isinstance(value, bytes) and (kind := _MEDIA.get(column.split(".")[-1].lower())):
-                media = _EncodedMedia(kind, value)
-                row[column] = media if whole else media.decode()
+                row[column] = (EncodedMedia if whole else decode_media)(kind, value)
     except (ImportError, MemoryError) as reason:
         fix = "Install what is missing, or leave that file out of load.columns."
         raise error(f"cannot be decoded here ({describe_cause(reason)}). {fix}") from safe_cause(
