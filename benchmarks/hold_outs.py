@@ -38,9 +38,7 @@ def start(share: float, state: dict[str, Any] | None = None) -> tuple[float, dic
 
 def main() -> None:
     warnings.filterwarnings("ignore", "The mixture changed")
-    print(
-        "| rows | held out | state | first start | later start | resume after an append | after a shuffle |"
-    )
+    print("| rows | held out | state | first start | resume | after an append | after a shuffle |")
     print("|---:" * 7 + "|")
     for rows, share in CASES:
         with tempfile.TemporaryDirectory() as folder:

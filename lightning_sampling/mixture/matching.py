@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_sampling.files.checksums import FileIndex, describe_changed_files
-from lightning_sampling.mixture.record import EVALUATED_ROLES, RowsRecord, SplitRecord
+from lightning_sampling.mixture.record import EVALUATED_ROLES, DigestRule, RowsRecord, SplitRecord
 from lightning_sampling.mixture.split_content import SplitContent
-from lightning_sampling.order.integers import Ints, Keys, ints
+from lightning_sampling.order.integers import Ints, Keys
 
 MOST_SEARCHED_ROWS = 1 << 32
 _LEAST_FOUND = 0.1
@@ -179,35 +179,32 @@ class SplitMatch:
         roles |= {role: rows for role, rows in saved.roles.items() if role == "train"}
         if rule is None or rule.kind == "opaque" or not roles:
             return None
-        wanted = np.concatenate([np.append(rows.digests, rows.lost) for rows in roles.values()])
-        by_role = [
-            np.append(rows.numbers, [_NOT_FOUND] * len(rows.lost)) for rows in roles.values()
-        ]
-        earlier = ints(np.concatenate(by_role))
-        end = content.split.size if content.split.size is not None else earlier.max(initial=-1) + 1
-
-        numbers, is_row = np.full(len(wanted), _NOT_FOUND), content.are_rows(earlier)
-        is_in_place = content.digest(earlier[is_row], rule) == wanted[is_row]
-        numbers[is_row] = np.where(is_in_place, earlier[is_row], _NOT_FOUND)
+        by_role = [self._find_in_place(rows, rule) for rows in roles.values()]
+        numbers = np.concatenate(by_role)
         if (is_missing := numbers == _NOT_FOUND).any():
+            end = content.split.size
+            if end is None:
+                end = max(int(rows.numbers.max(initial=-1)) for rows in roles.values()) + 1
             if end > MOST_SEARCHED_ROWS:
                 return None
-            candidates, digests = content.search(wanted[is_missing], rule, int(end))
-            is_free = ~np.isin(candidates, numbers)
-            numbers[is_missing] = assign_rows(
-                wanted[is_missing], candidates[is_free], digests[is_free]
-            )
+            digests = np.concatenate([np.append(r.digests, r.lost) for r in roles.values()])
+            numbers[is_missing] = find_rows(content, rule, digests[is_missing], end, numbers)
+        edges = np.cumsum([*map(len, by_role)])[:-1]
+        found = dict(zip(roles, np.split(numbers, edges), strict=True))
 
-        share_found = (numbers != _NOT_FOUND)[earlier != _NOT_FOUND].mean() if len(wanted) else 0
-        share_left = (
-            min(content.split.size / saved.size, 1) if content.split.size and saved.size else 1
-        )
-        if not share_found or share_found < _LEAST_FOUND * share_left:
+        are_found = np.concatenate([found[role][: rows.size] >= 0 for role, rows in roles.items()])
+        share_left = min((content.split.size or 1) / (saved.size or 1), 1)
+        if not are_found.any() or are_found.mean() < _LEAST_FOUND * share_left:
             return None
-        found = dict(
-            zip(roles, np.split(numbers, np.cumsum([*map(len, by_role)])[:-1]), strict=True)
-        )
         return None if rule.kind == "place" and self._may_be_rewritten(found) else found
+
+    def _find_in_place(self, rows: RowsRecord, rule: DigestRule) -> Ints:
+        """Return the numbers of the recorded rows that have not moved, with -1 for all others."""
+        numbers = np.full(rows.size + len(rows.lost), _NOT_FOUND)
+        at = np.flatnonzero(self._content.are_rows(rows.numbers))
+        at = at[self._content.digest(rows.numbers[at], rule) == rows.digests[at]]
+        numbers[at] = rows.numbers[at]
+        return numbers
 
     def _may_be_rewritten(self, found: dict[str, Ints]) -> bool:
         """Return whether held-out rows that are known only by their files may lie in new ones."""
@@ -219,6 +216,13 @@ class SplitMatch:
             return True
         held = (found[role][: rows.size] for role, rows in self._held_out.items() if role in found)
         return bool(unknown) and any((numbers == _NOT_FOUND).any() for numbers in held)
+
+
+def find_rows(content: SplitContent, rule: DigestRule, wanted: Keys, end: int, taken: Ints) -> Ints:
+    """Return a row before `end` for each wanted digest, or -1. None is among those taken."""
+    numbers, digests = content.search(wanted, rule, end)
+    is_free = ~np.isin(numbers, taken)
+    return assign_rows(wanted, numbers[is_free], digests[is_free])
 
 
 def assign_rows(wanted: Keys, numbers: Ints, digests: Keys) -> Ints:

@@ -11,12 +11,12 @@ import numpy as np
 
 from lightning_sampling.files.checksums import FileIndex
 from lightning_sampling.mixture.evaluated_split import EvaluatedSplit
-from lightning_sampling.mixture.matching import MOST_SEARCHED_ROWS, assign_rows
+from lightning_sampling.mixture.matching import MOST_SEARCHED_ROWS, find_rows
 from lightning_sampling.mixture.record import EVALUATED_ROLES, DataRecord, DigestRule, SplitRecord
 from lightning_sampling.mixture.training_split import TrainingSplit
 from lightning_sampling.mixture.training_stream import TrainingStream
 from lightning_sampling.mixture.used_split import UsedSplit
-from lightning_sampling.order.integers import Keys, keys
+from lightning_sampling.order.integers import Keys, ints, keys
 
 
 def withhold_moved_rows(saved: DataRecord, uses: Sequence[UsedSplit]) -> None:
@@ -39,8 +39,7 @@ def withhold_moved_rows(saved: DataRecord, uses: Sequence[UsedSplit]) -> None:
             if owner is not use and len(digests) and (adapted := use.content.adapt(rule)):
                 by_rule[adapted].append(digests)
         for rule, parts in by_rule.items():
-            wanted = np.concatenate(parts)
-            numbers = assign_rows(wanted, *use.content.search(wanted, rule, use.split.size))
+            numbers = find_rows(use.content, rule, np.concatenate(parts), use.split.size, ints([]))
             use.withhold(np.unique(numbers[numbers >= 0]))
 
 
