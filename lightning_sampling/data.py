@@ -8,13 +8,13 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.options import Options
 from lightning_sampling.config.schedule import read_weights
-from lightning_sampling.errors import SamplingError, warn
+from lightning_sampling.errors import SamplingError, join_names, warn
 from lightning_sampling.loader.loader import SamplingLoader
 from lightning_sampling.loader.lookup import FoundBatch, Lookup
 from lightning_sampling.loader.origin import LatestOrigin, Origin, join_origins, origin_of
@@ -23,6 +23,7 @@ from lightning_sampling.loader.samplers import EvaluationSampler, StepSampler, T
 from lightning_sampling.mixture.changes import check_step_stages, shares_at, to_sample_weights
 from lightning_sampling.mixture.columns import BatchColumns
 from lightning_sampling.mixture.mixture import MOST_WARNINGS, Mixture
+from lightning_sampling.mixture.numbering import find_moved_classes
 from lightning_sampling.mixture.plans import EvaluationPlan, TrainingPlan
 from lightning_sampling.mixture.record import DataRecord
 from lightning_sampling.order.integers import make_key
@@ -407,8 +408,23 @@ class Data:
         refusals = find_refusals(self._loaded, self.mixture)
         if message := refusals.get(role) or refusals.get("classes"):
             raise SamplingError(message)
-        for recall in self.mixture.recalls.values():
-            if role in recall.overridden and not self.run:
+        mixture = self.mixture
+        for use in chain.from_iterable(mixture.uses.values()):
+            if count := len(use.recalled[role].lost) if role in use.recalled else 0:
+                warn(
+                    f"{use.source.where}: {count:,} {role} rows of the checkpoint have been "
+                    f"removed or edited, and {len(use.rows[role]):,} are evaluated."
+                )
+        if self.run:
+            return  # A resume reports the other changes as a mismatch.
+        moved = find_moved_classes(mixture.saved.classes, mixture.record.classes)
+        if moved and self.config.on_mismatch == "error":
+            raise SamplingError(
+                f"classes: gives {join_names(moved, 5)} other numbers than the checkpoint did. "
+                "Remove it to use the checkpoint's, or set on_mismatch: continue to use these."
+            )
+        for recall in mixture.recalls.values():
+            if role in recall.overridden:
                 warn(f"{recall.overridden[role]}. The rows that the checkpoint held out are used.")
 
     def _make_evaluation_plan(self, purpose: str, source: str | None) -> EvaluationPlan:

@@ -366,7 +366,7 @@ def _check_splits(source: SourceConfig, options: Options, shared_columns: Sequen
     given = [options.get(key) for key in ("val_split", "test_split", "folds") if key in options]
     if source.split is not None and not given and source.predict_split is None:
         options.refuse(["eval_transform"], "has no rows to run on. Set val_split too.")
-    if not any(map(_is_amount, given)):
+    if not (any(map(_is_amount, given)) or (source.conditions and "stratify_by" not in options)):
         # The groups that another source holds out must stay out of this one's training too.
         is_shared = source.hold_out_by in shared_columns
         options.refuse(
@@ -377,8 +377,8 @@ def _check_splits(source: SourceConfig, options: Options, shared_columns: Sequen
     if source.conditions:
         options.refuse(
             ["hold_out_by"],
-            "conflicts with a condition, which may divide a group. Keep one of them, or make the "
-            "condition one on that column.",
+            "conflicts with a condition, which may divide a group. Remove it: a condition on that "
+            "column keeps the groups whole by itself.",
         )
     for role in ("val", "test"):
         split, cap = source.hold_out(role)

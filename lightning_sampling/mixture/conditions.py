@@ -9,6 +9,7 @@ The bounds say how values compare: as numbers, as dates and times, or else as te
 
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal, InvalidOperation
@@ -104,6 +105,10 @@ class Matcher:
                 f"{self.where}: {self.condition} has a time zone, and the value {value} has none. "
                 "Leave it out of the bounds."
             )
+        if isinstance(value, str):
+            # A bound that is a number in quotes must not put 100 before 80.
+            with suppress(ValueError, InvalidOperation):
+                return _parse_number(value) < _parse_number(bound)
         return bool(value < bound)
 
 

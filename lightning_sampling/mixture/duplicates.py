@@ -60,6 +60,7 @@ def drop_duplicates(uses: Sequence[UsedSplit]) -> None:
             "Set max_val_samples and max_test_samples, or duplicates: keep."
         )
     compared = [*trained, *(use for use, _ in evaluated)]
+    # A stream does not keep its pictures' files, so all sources must then compare pixels.
     are_decoded = not config.lm and any(use.split.size is None for use in compared)
     digests = [_digest_all(use, source, are_decoded) for use, source in evaluated]
     if len(values := np.unique(np.concatenate(digests))):
@@ -103,7 +104,7 @@ def _list_evaluated_sources(use: UsedSplit) -> list[SizedSource]:
 
 
 def _drop_from(use: UsedSplit, held_out: HeldOutDigests) -> None:
-    """Have the training sources of one split replace the rows with some digests."""
+    """Have the training sources of one split leave out their duplicates of held-out rows."""
     sources, count = [], 0
     for source in use.sources["train"]:
         if isinstance(source, SizedSource) and source.size and _is_read_at_setup(use, source):

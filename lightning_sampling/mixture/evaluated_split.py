@@ -48,6 +48,8 @@ class EvaluatedSplit(UsedSplit):
                 self._recall()
             else:
                 self.is_new = self.match.change is not None
+        elif saved is None and role != "predict" and self._may_have_left_training():
+            recall.refuse_trained(role, f"rows may have left the training split: {recall.change}")
 
         cap = source.evaluation_cap(role)
         rows = self._select(cap, self.recalled.get(role))
@@ -74,6 +76,13 @@ class EvaluatedSplit(UsedSplit):
         self.sources[self.role] = self.builder.make_sources(
             self.rows[self.role], self.role, self.split.is_table, self.keys.get("partition_by")
         )
+
+    def _may_have_left_training(self) -> bool:
+        """Return whether this new split may have been cut from the source's training split."""
+        recall = self.recall
+        if not recall.was_trained or (training := recall.matches["split"]).has_only_grown:
+            return False
+        return self.role in training.saved.roles or training.has_shrunk
 
     def _recall(self) -> None:
         assert self.match is not None

@@ -14,7 +14,7 @@ Which rows are held out is part of the order, so none of these rules may change:
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
@@ -35,7 +35,7 @@ from lightning_sampling.sources.selection import Selection
 def describe_rule(source: SourceConfig, rule: Rule) -> str:
     """Return the options that choose a role's rows from a source with a length, as text."""
     if isinstance(rule, Condition):
-        return str(rule)
+        return str(replace(rule, values=rule.values and tuple(sorted(rule.values, key=str))))
     if isinstance(rule, Fold):
         text = f"fold {rule.number} of {rule.count}"
     else:

@@ -35,7 +35,7 @@ class DeclaredLabels(NamedTuple):
     roles: list[str]
     """The roles whose samples have that column."""
     results: Mapping[int, Any] | None = None
-    """If the user's functions make something else of the numbers, a sample for some of those."""
+    """What the user's functions return for each class number, if the number is not in that."""
 
 
 def locate_labels(

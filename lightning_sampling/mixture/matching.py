@@ -3,7 +3,8 @@
 While a split is as it was, a row is known by its number. Once it has changed, a row is known by its
 digest, wherever it now lies. Of several rows with one digest, as many are taken as were held out.
 
->>> assign_rows(wanted=ints([7, 7, 9]), numbers=ints([2, 5, 8]), digests=ints([7, 7, 7])).tolist()
+>>> wanted, digests = np.array([7, 7, 9]), np.array([7, 7, 7])
+>>> assign_rows(wanted, numbers=np.array([2, 5, 8]), digests=digests).tolist()
 [2, 5, -1]
 """
 
@@ -95,6 +96,10 @@ class SplitMatch:
         return has_room and all(map(self._keeps_places, self.saved.roles.values()))
 
     @property
+    def has_shrunk(self) -> bool:
+        return (self._content.split.size or 0) < (self.saved.size or 0)
+
+    @property
     def shares_a_file(self) -> bool:
         return any(map(FileIndex(self.saved.files).find, self._content.file_runs))
 
@@ -160,7 +165,7 @@ class SplitMatch:
         return bool(self.saved.files and self._content.files) and all(file.whole for file in files)
 
     def _keeps_places(self, rows: RowsRecord) -> bool:
-        """Return whether some recorded rows are still at their numbers."""
+        """Return whether all rows that a role lists are still at their numbers."""
         if not len(rows.digests):
             return True
         content = self._content
@@ -171,7 +176,10 @@ class SplitMatch:
 
     @cached_property
     def _found(self) -> dict[str, Ints] | None:
-        """For each role, the number of each recorded row and then of each lost one."""
+        """Where each role's rows are now, or None if that cannot be known.
+
+        A role's array has an entry for each of its `digests` and then for each of its `lost`.
+        """
         saved, content = self.saved, self._content
         rule = content.adapt(saved.digest_rule)
         roles = {role: rows for role, rows in self._held_out.items() if rows.is_complete}

@@ -78,6 +78,7 @@ class ClassNumbering:
                     raise _no_labels_error(key)
                 self._renumber(key, given_by_key[key], own, plain, is_given=True)
             elif own or plain:
+                _refuse_renamed_classes(key, own, saved)
                 self._number_by_names(key, own, plain, saved)
         if not given:
             _refuse_hidden_conflicts([labels for own in declared.values() for labels in own])
@@ -120,7 +121,7 @@ class ClassNumbering:
             lists = [(labels.use, labels.names) for labels in group]
             lists += [(labels.use, labels.names or []) for labels in own_plain]
             present = {name for _, names in lists for name in names}
-            # A transform may have been seen to move the labels to another key only since.
+            # The checkpoint may have them under the key that they had before a transform.
             candidates = saved.classes.get(key, all_saved)
             shared = next((names for names in candidates if present & set(names)), [])
             if len(groups) == 1:
@@ -177,6 +178,18 @@ def merge_names(lists: Iterable[list[str]]) -> list[str]:
     names = {name for each in distinct for name in each}
     whole = [each for each in distinct if set(each) == names]
     return list(whole[0]) if len(whole) == 1 else sorted(names)
+
+
+def find_moved_classes(
+    saved: Mapping[str, list[list[str]]], now: Mapping[str, list[list[str]]]
+) -> list[str]:
+    """Return the names of a checkpoint's classes that `classes` has given other numbers."""
+    moved = []
+    for key, lists in saved.items():
+        number_of = {name: number for number, name in enumerate(now[key][0])}
+        if len(lists) == len(now[key]) == 1:
+            moved += [name for at, name in enumerate(lists[0]) if number_of.get(name, at) != at]
+    return moved
 
 
 def describe_other_numbers(
@@ -240,7 +253,7 @@ def _find_plain(
 ) -> _PlainLabels | None:
     """Return the labels that a split has in a column of some of its samples, if it has any.
 
-    With `is_given`, a column that shows no label yet is taken to hold names further on.
+    With `is_given`, a column whose samples are all null counts too, as later rows may have names.
     """
     values = [label for sample in samples for label in iter_labels(sample, column)]
     labels = (each for each in values if type(each) is str or (type(each) is int and each >= 0))
@@ -295,7 +308,7 @@ def _renumber_plain(
         numbers |= {number: number for number in number_of.values()}
     _check_known(use, labels.names or [], number_of, may_be_filtered=False)
     is_unchanged = all(old == new for old, new in numbers.items() if isinstance(old, int))
-    if isinstance(labels.example, str) or not is_unchanged:
+    if is_given or isinstance(labels.example, str) or not is_unchanged:
         _add_renumbering(use, list(use.sources), Renumbering(labels.column, numbers, True))
 
 
@@ -317,6 +330,20 @@ def _check_known(
             f"classes: lacks {join_names(missing, 6)}, which {use} has. Add those, or leave their "
             "rows out with filter."
         )
+
+
+def _refuse_renamed_classes(key: str, declared: list[DeclaredLabels], saved: DataRecord) -> None:
+    """Raise if a split that has lost no row has new names in place of the checkpoint's."""
+    known = {name for names in saved.classes.get(key, ()) for name in names}
+    gone = known.difference(*(labels.names for labels in declared))
+    for labels in declared if known else ():
+        match, new = labels.use.match, [name for name in labels.names if name not in known]
+        if new and match and (match.change is None or (gone and match.has_only_grown)):
+            raise SamplingError(
+                f"{labels.use.source.where}: has the checkpoint's rows, but also the classes "
+                f"{join_names(new, 5)}. If a class was renamed, list all names in classes, in the "
+                f"order of the checkpoint's: {join_names(saved.classes[key][0])}."
+            )
 
 
 def _refuse_hidden_conflicts(all_labels: list[DeclaredLabels]) -> None:

@@ -25,7 +25,7 @@ from lightning_sampling.mixture.duplicates import drop_duplicates
 from lightning_sampling.mixture.evaluated_split import EvaluatedSplit
 from lightning_sampling.mixture.groups import GroupSides
 from lightning_sampling.mixture.measuring import measure_lengths
-from lightning_sampling.mixture.moved_rows import refuse_trained_files, withhold_moved_rows
+from lightning_sampling.mixture.moved_rows import withhold_moved_rows
 from lightning_sampling.mixture.nulls import null_notes
 from lightning_sampling.mixture.on_demand import give_block_cache, settle_mapped_types
 from lightning_sampling.mixture.recall import SourceRecall, recall_sources
@@ -35,6 +35,7 @@ from lightning_sampling.mixture.shared_rows import withhold_shared_rows
 from lightning_sampling.mixture.split import SizedSplit, Split, StreamedSplit
 from lightning_sampling.mixture.split_content import SplitContent
 from lightning_sampling.mixture.splits import Splits
+from lightning_sampling.mixture.trained_rows import refuse_trained_rows
 from lightning_sampling.mixture.training_split import TrainingSplit
 from lightning_sampling.mixture.training_stream import TrainingStream
 from lightning_sampling.mixture.used_split import UsedSplit
@@ -89,8 +90,8 @@ def open_sources(
 
     _hold_out(uses)
     withhold_moved_rows(saved, uses)
+    refuse_trained_rows(saved, uses)
     withhold_shared_rows(uses)
-    refuse_trained_files(saved, uses)
 
     for use in uses:
         use.make_sources()

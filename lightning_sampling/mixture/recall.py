@@ -1,8 +1,8 @@
 """Match the sources of a config with those that a checkpoint remembers.
 
 The checkpoint's held-out rows stay held out, wherever they now are. Where they cannot be found, or
-where a role would get rows that the run may have trained on, that role is refused. Opening goes on
-all the same, and whoever needs the role raises the refusal.
+where a role would get rows that the run may have trained on, that role is refused. A refusal is
+only noted here. It is raised when the role's loader is asked for, so that other roles can be used.
 """
 
 from collections.abc import Mapping
@@ -48,8 +48,9 @@ class SourceRecall:
     def check_rule(self, role: str, rule: str, split_seed: int | None) -> bool:
         """Return whether a role that holds rows out of the training split keeps those that it had.
 
-        `rule` is the text of the option that would now choose the rows, and `split_seed` is None
-        if that has no say in them.
+        If the options have changed, this notes the role as overridden or refused. `rule` is the
+        text of the option that would now choose the rows, and `split_seed` is None if that has no
+        say in them.
         """
         rows, column = self.saved_rows("split", role), self.source.hold_out_by
         if not (self.saved and rows):
@@ -85,7 +86,7 @@ def trained_rows_message(source: SourceConfig, role: str, reason: str) -> str:
     return (
         f"{source.where}.{role}_split: would evaluate rows that the checkpoint may have trained "
         f"on, since {reason}. Restore the hold-outs and the hold_out_by that it was trained with, "
-        "or evaluate other data."
+        "or evaluate other data. If the rows are only copies, duplicates: keep scores them."
     )
 
 
@@ -94,7 +95,7 @@ def unknown_rows_message(source: SourceConfig, role: str, reason: str) -> str:
         f"{source.where}.{role}_split: the rows that the checkpoint held out cannot be found, "
         f"since {reason}. Restore the data, or remove {role}_split. If it is other data, add it "
         "under a new name, and keep the old source with fraction: 0. For a hold-out that lasts "
-        "through any change, start a run with hold_out_by on a column of ids."
+        "through any change, start a run with hold_out_by on a column of ids, and no streaming."
     )
 
 

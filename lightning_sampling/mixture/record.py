@@ -1,7 +1,8 @@
 """What a checkpoint remembers of a run's data: its content, its held-out rows and its classes.
 
 A state holds the record as one JSON text. The names of the fields are part of the checkpoint
-format, so never rename one. `recording.py` makes a record, and `recall.py` uses a saved one.
+format, so never rename one. `recording.py` makes a record, and `recall.py` uses a saved one. A role
+is what rows are used for: `train`, `val`, `test` or `predict`.
 
     DataRecord
       SourceRecord      for each source that the run has ever had
@@ -42,7 +43,10 @@ class DigestRule(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RowsRecord:
-    """The rows that one role had. Of the training rows, and of too many others, it has a sample."""
+    """The rows that one role had.
+
+    It lists all held-out rows, unless they are too many. Of training rows it lists only a sample.
+    """
 
     size: int
     numbers: Ints
@@ -59,7 +63,8 @@ class RowsRecord:
     evaluated: Ints = field(default_factory=_no_numbers)
     """The numbers of the rows that were evaluated, if `cap` left some out."""
     is_recalled: bool = False
-    """Whether a named split gave the rows of an earlier record, and not its own."""
+    """Whether these are only the rows that a changed, named split has in common with an earlier
+    checkpoint of the run."""
 
     @property
     def is_complete(self) -> bool:
@@ -78,6 +83,14 @@ class SplitRecord:
     """A checksum of evenly spaced rows, for a split that has no files."""
     withheld: Ints = field(default_factory=_no_numbers)
     """The rows that were kept out of training because they are held out elsewhere."""
+    training_size: int | None = None
+    """The number of training rows, if the run has trained on the same rows from its start."""
+
+    @property
+    def held_out_digests(self) -> Keys:
+        """The digests of all rows that the run holds out of the split, lost ones included."""
+        held = [self.roles[role] for role in EVALUATED_ROLES if role in self.roles]
+        return np.concatenate([keys([]), *(np.append(rows.digests, rows.lost) for rows in held)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +98,7 @@ class SourceRecord:
     """One source of the config."""
 
     seed_name: str
+    """The name from which its random choices are derived. It stays when the source is renamed."""
     is_trained: bool
     """Whether the run could train on the source at any time."""
     splits: Mapping[str, SplitRecord] = field(default_factory=dict)
@@ -94,7 +108,9 @@ class SourceRecord:
     revision: int = 0
     """How often the training split has changed during the run."""
     keeps_release_rules: bool = False
+    """Whether the run began on an earlier release, whose choice of rows it must keep."""
     commits: Mapping[str, str] = field(default_factory=dict)
+    """The commit of each Hub repository that the source reads."""
     results: Mapping[str, Any] = field(default_factory=dict)
     """What `map` and the tokenizer made of a few rows (see `results.py`)."""
 

@@ -73,8 +73,18 @@ def _record_split(use: UsedSplit) -> SplitRecord:
     roles = {role: _record_held_out(use, role, rule) for role in use.held_out}
     if use.option == "split" and rule.kind != "opaque":
         roles["train"] = RowsRecord(len(sample), sample, content.digest(sample, rule))
-    checksum = content.checksum(rule)
-    return SplitRecord(use.split.size, rule, roles, content.file_runs, checksum, use.withheld)
+    is_constant = "train" in use.rows and (
+        not use.recall.was_trained or use.has_saved_training_rows()
+    )
+    return SplitRecord(
+        size=use.split.size,
+        digest_rule=rule,
+        roles=roles,
+        files=content.file_runs,
+        checksum=content.checksum(rule),
+        withheld=use.withheld,
+        training_size=len(use.rows["train"]) if is_constant else None,
+    )
 
 
 def _sample_training_rows(use: UsedSplit) -> Ints:

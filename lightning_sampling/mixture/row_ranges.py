@@ -11,15 +11,18 @@ in any other split that reads that file.
 import os
 from collections.abc import Hashable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import datasets
+import numpy as np
 import pyarrow.compute as pc
+from torch.utils.data import Subset
 
 from lightning_sampling.cache.rows import plain_columns
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.local_listing import identify_file
 from lightning_sampling.mixture.hugging_face import is_metadata_name
+from lightning_sampling.order.integers import Ints
 
 
 class RowRange(NamedTuple):
@@ -35,6 +38,20 @@ class RowRange(NamedTuple):
     """The user's files that decide these rows."""
     begin: int | None = None
     """The first row's number in its place, or None if the range has all rows of that place."""
+    numbers: Ints | None = None
+    """Each row's number in its place, if the rows are a `Subset` of it."""
+
+    def to_place(self, rows: Ints) -> Ints:
+        """Return the numbers in the place of some of the range's rows."""
+        rows = rows + (self.begin or 0)
+        return rows if self.numbers is None else self.numbers[rows]
+
+    def from_place(self, numbers: Ints) -> Ints:
+        """Return the range's rows that have some numbers in the place."""
+        if self.numbers is not None:
+            numbers = np.flatnonzero(np.isin(self.numbers, numbers))
+        rows = numbers - (self.begin or 0)
+        return rows[(rows >= 0) & (rows < (self.size or 0))]
 
 
 def ranges_of_files(files: Sequence[DataFile], sizes: Sequence[int] | None) -> list[RowRange]:
@@ -88,6 +105,16 @@ def ranges_of_folder(
     ranges = ranges_of_dataset(where, place, folder, media, [1] * len(media))
     metadata = [_local_file(where, folder, path) for path in paths if is_metadata_name(path)]
     return [ranges[0]._replace(files=(*ranges[0].files, *metadata)), *ranges[1:]]
+
+
+def ranges_of_subset(subset: Subset[Any]) -> list[RowRange]:
+    """Return the range of a `Subset`, whose place is the dataset that it picks rows from."""
+    dataset, numbers = subset, np.arange(len(subset))
+    while type(dataset) is Subset:
+        numbers = np.asarray(dataset.indices, np.int64)[numbers]
+        dataset = cast(Any, dataset.dataset)
+    place = dataset._fingerprint if isinstance(dataset, datasets.Dataset) else id(dataset)
+    return [RowRange((place, 0, 1), None, len(subset), numbers=numbers)]
 
 
 def cut_ranges(ranges: Sequence[RowRange], begin: int, end: int) -> list[RowRange]:

@@ -12,7 +12,6 @@ import numpy as np
 
 from lightning_sampling.errors import SamplingError, join_names, warn
 from lightning_sampling.files.checksums import FileIndex, FileRecord
-from lightning_sampling.mixture.evaluated_split import EvaluatedSplit
 from lightning_sampling.mixture.hugging_face import MEDIA_SUFFIXES
 from lightning_sampling.mixture.overlap import ExtentIndex
 from lightning_sampling.mixture.row_ranges import RowRange
@@ -89,9 +88,7 @@ def _withhold(use: UsedSplit, training: Training, pairs: Pairs) -> set[int]:
                 if len(rows) == own[number].size and own[number].begin is None:
                     covered.add(other)
             else:
-                rows = rows - (theirs[other].begin or 0)
-                rows = rows[(rows >= 0) & (rows < (theirs[other].size or 0))]
-                shared.append(rows + training.first_rows[other])
+                shared.append(theirs[other].from_place(rows) + training.first_rows[other])
         _withhold_rows(use, role, training, np.unique(np.concatenate(shared)), pairs)
     return covered
 
@@ -110,21 +107,22 @@ def _withhold_rows(use: UsedSplit, role: str, training: Training, rows: Ints, pa
             "new run leaves those rows out of training."
         )
         return
-    is_new = (
-        use.is_new if isinstance(use, EvaluatedSplit) else not use.recall.saved_rows("split", role)
-    )
-    if is_new and training.recall.was_trained and not training.recall.change:
+    if (
+        training.recall.was_trained
+        and not training.recall.change
+        and len(use.find_rows_in_doubt(role))
+    ):
         use.recall.refuse_trained(role, f"{len(rows):,} of them are training rows of {training}")
     training.withhold(rows)
 
 
 def _locate(use: UsedSplit, numbers: Ints, pairs: Pairs) -> Iterator[tuple[tuple[int, int], Ints]]:
-    """Yield each pair of ranges with the rows that it has of some, numbered within their place."""
+    """Yield each pair of ranges that has some of these rows, with their numbers in the file."""
     edges = np.append(numbers.searchsorted(use.first_rows), len(numbers))
     for own, theirs in pairs:
         if edges[own] < edges[own + 1]:
-            shift = (use.content.ranges[own].begin or 0) - use.first_rows[own]
-            yield (own, theirs), numbers[edges[own] : edges[own + 1]] + shift
+            rows = numbers[edges[own] : edges[own + 1]] - use.first_rows[own]
+            yield (own, theirs), use.content.ranges[own].to_place(rows)
 
 
 def _has_own_ranges(use: UsedSplit) -> bool:
@@ -133,9 +131,9 @@ def _has_own_ranges(use: UsedSplit) -> bool:
 
 
 def _may_be_numbered_alike(one: RowRange, other: RowRange) -> bool:
-    """Return whether two ranges of one place are not known to cut it into other rows."""
-    sizes = {each.size for each in (one, other) if each.begin is None} - {None}
-    return len(sizes) < 2
+    """Return False if two ranges each have all of one file, and yet differ in their sizes."""
+    whole = (each for each in (one, other) if each.begin is None and each.numbers is None)
+    return len({each.size for each in whole} - {None}) < 2
 
 
 def _find_places(uses: Sequence[UsedSplit]) -> dict[UsedSplit, list[Hashable]]:

@@ -31,8 +31,8 @@ T = TypeVar("T")
 _INSPECTED_ROWS, _CHECKSUM_ROWS = 32, 1024
 _CHUNK_ROWS, _CHUNK_PLACES = 512, 1 << 22
 _MOST_UNCACHED_ROWS = 1024
-_NAMES_OF_FILES = {"__key__", "__url__"}
-"""WebDataset's columns that change when a file is renamed."""
+_NAMES_OF_PLACES = {"__key__", "__url__", "column_0", "Unnamed: 0", "__index_level_0__"}
+"""WebDataset's names of files and pandas' row numbers, which change when a row merely moves."""
 
 
 class SplitContent:
@@ -171,7 +171,8 @@ class SplitContent:
         for row in rows:
             digest(row)
         named = [columns for row in rows if (columns := as_mapping(row)) and not is_media_file(row)]
-        names = {str(name) for columns in named for name in columns} - _NAMES_OF_FILES
+        names = {str(name) for columns in named for name in columns}
+        names = names - _NAMES_OF_PLACES or names
         # A new class may give the others other numbers.
         names = names - {str(column[0]) for column in self.split.classes()} or names
         rule = DigestRule("content", tuple(sorted(names)) or None, _find_root(rows))

@@ -53,13 +53,13 @@ class TrainingSplit(UsedSplit):
         added_spans: Sequence[tuple[int, int]],
     ) -> None:
         super().__init__(builder, "split", name, content, recall)
-        builder, source, self._rules = self.builder, self.source, rules
+        builder, source, self._options = self.builder, self.source, rules
         check_reading(source, builder.config, is_stream=False)
         builder.unused["tokens at the ends of files"] += self.split.leftover_tokens
         self.rules = {role: describe_rule(source, rule) for role, rule in rules.items()}
         self._kept_roles = [
             role
-            for role, rule in rules.items()
+            for role in rules
             if recall.check_rule(role, self.rules[role], builder.config.split_seed)
         ]
         for role in self._kept_roles:
@@ -91,7 +91,7 @@ class TrainingSplit(UsedSplit):
 
     def take_rows(self, role: str, sides: GroupSides) -> None:
         """Hold out a role's rows by its rule, unless it has none or has its rows already."""
-        if role not in self._rules or role in self.held_out:
+        if role not in self._options or role in self.held_out:
             return
         groups, decided = self.keys.get("hold_out_by"), None
         # No group of a source that has been trained on is free, and the role is refused below.
@@ -104,7 +104,7 @@ class TrainingSplit(UsedSplit):
             self.held_groups[role] = self._groups_of(self.held_out[role])
             sides.decide(role, self._groups_of(rows), self.held_groups[role])
         if self.recall.was_trained and not self._are_new_rows(self.held_out[role]):
-            self.recall.refuse_trained(role, f"it held no rows out of this split for {role}")
+            self.recall.refuse_trained(role, f"this split gave it no {role} rows")
 
     def finish(self, sides: GroupSides) -> None:
         """Leave out the groups that any source holds out, and cap the evaluated rows."""
@@ -149,8 +149,8 @@ class TrainingSplit(UsedSplit):
     def _choose(
         self, rows: Selection, role: str, decided: Ints | None = None
     ) -> tuple[Selection, Selection]:
-        """Return the rows that a role's rule takes from some, and the rest."""
-        rule, groups = self._rules[role], self.keys.get("hold_out_by")
+        """Divide some rows into those that a role's rule holds out, and the rest."""
+        rule, groups = self._options[role], self.keys.get("hold_out_by")
         if not isinstance(rule, Condition):
             if decided is None:
                 decided = np.full(len(groups.hashes) if groups else 0, UNDECIDED)
@@ -169,11 +169,11 @@ class TrainingSplit(UsedSplit):
 
         Such rows need no list, so this also serves hold-outs that are too large to have one.
         """
-        if "hold_out_by" in self.keys or self._kept_roles != list(self._rules):
+        if "hold_out_by" in self.keys or self._kept_roles != list(self._options):
             return False
         held_out, rows = {}, self.all_rows
         try:
-            for role in self._rules:
+            for role in self._options:
                 held_out[role], rows = self._choose(rows, role)
         except SamplingError:
             return False
@@ -216,19 +216,19 @@ class TrainingSplit(UsedSplit):
 
     def _mark(self, rows: Selection, role: str, held_groups: Keys) -> Flags | None:
         """Return which rows belong to a role by their condition or group, if it goes by those."""
-        if isinstance(self._rules[role], Condition):
+        if isinstance(self._options[role], Condition):
             return self._match_rows(rows, role)
         if groups := self.keys.get("hold_out_by"):
             return np.isin(groups.hashes, held_groups)[groups.numbers(rows)]
         return None
 
     def _may_trust_marks(self, role: str, found: FoundRows | None, are_marked: Flags) -> bool:
-        """Return whether all marked rows are new or were held out.
+        """Return whether the condition or the groups still pick no row that was trained on.
 
-        `are_marked` says of each row that was held out whether it is marked.
+        `are_marked` says of each row that the checkpoint held out whether they pick it now.
         """
         assert self.match is not None
-        rule = self._rules[role]
+        rule = self._options[role]
         column = rule.by if isinstance(rule, Condition) else self.source.hold_out_by
         if column == FILE_COLUMN and self.match.has_renamed_files:
             return False

@@ -113,7 +113,7 @@ class TrainingStream(UsedSplit):
         """Refuse a role unless the stream's start has given it the checkpoint's rows."""
         assert self.match is not None
         if not was_held_out:
-            self.recall.refuse_trained(role, f"it held no rows out of this split for {role}")
+            self.recall.refuse_trained(role, f"this split gave it no {role} rows")
             return
         found = self.match.find(role)
         if found is None or not np.array_equal(found.numbers, self.held_out[role].numbers()):

@@ -2,7 +2,9 @@
 
 A training split gives rows to `train`, and to `val` and `test` if it holds some out
 (`training_split.py`, `training_stream.py`). A split that `val_split`, `test_split` or
-`predict_split` names gives all its rows to that one role (`evaluated_split.py`).
+`predict_split` names gives all its rows to that one role (`evaluated_split.py`). The code calls
+either a `use`. A row is held out if a role evaluates it, and withheld if it is merely kept out of
+training because another split holds it out.
 """
 
 from abc import ABC, abstractmethod
@@ -33,6 +35,7 @@ from lightning_sampling.streams.head import Head, read_head
 
 WITHHELD = "rows that are held out elsewhere"
 
+_MOST_DOUBTED_ROWS = 1 << 16
 _PROBED_LABELS = 64
 _LEAST_UNCHANGED_LABELS = 0.75
 """A `map` that leaves this share of the labels alone corrects some, and does not renumber them."""
@@ -91,6 +94,28 @@ class UsedSplit(ABC):
     @abstractmethod
     def make_sources(self) -> None:
         """Fill `sources`, once each role's rows are settled."""
+
+    def has_saved_training_rows(self) -> bool:
+        """Return whether the training rows are those that the checkpoint's run has always had."""
+        if self.match is None or self.match.change:
+            return False
+        rows, saved = self.rows.get("train"), self.match.saved
+        if rows is None:
+            return saved.size is None
+        sample = saved.roles["train"].numbers if "train" in saved.roles else ints([])
+        return len(rows) == saved.training_size and len(rows.among(sample)) == len(sample)
+
+    def find_rows_in_doubt(self, role: str) -> Ints:
+        """Return a role's rows that the checkpoint did not hold out, or a sample of very many."""
+        rows, saved = self.held_out[role], self.recall.saved_rows(self.option, role)
+        if self.match and saved:
+            is_unlisted = not (saved.is_complete or self.match.change) and len(rows) == saved.size
+            # Any other rows of a kept hold-out belong to its groups or meet its condition.
+            if is_unlisted or (self.option == "split" and self.recall.was_trained):
+                return ints([])
+            if found := self.match.find(role):
+                rows = rows.without(rows.indices_of(found.numbers))
+        return rows.numbers_at(evenly_spaced(len(rows), _MOST_DOUBTED_ROWS))
 
     @cached_property
     def first_rows(self) -> Ints:

@@ -106,7 +106,7 @@ class _Resume:
     def _check_held_out_rows(self) -> None:
         """Refuse to go on if rows that the run may have trained on would be evaluated."""
         for refusal in find_refusals(self._state, self._mixture).values():
-            changes = join_names(self._mismatches, 10)
+            changes = join_names(self._mismatches, 10) if self._mismatches else ""
             raise SamplingError(
                 f"The mixture changed since the checkpoint was saved{changes and f': {changes}'}. "
                 f"Neither on_mismatch: continue nor on_mismatch: next_epoch can go on. {refusal}"

@@ -23,8 +23,8 @@ from lightning_sampling.state.steering import Steering
 
 _SOURCE_OPTIONS = ("fraction", "max_samples", "weight", "limit", "val_split", "test_split")
 _DIGEST_MEANINGS = {
-    "selection": "other rows are trained on (limit, filter, a hold-out or split_seed changed)",
-    "blocks": "on_demand was switched, or its files are cut into other blocks",
+    "selection": "other rows are trained on (the data, limit, filter or a hold-out changed)",
+    "blocks": "its files have other blocks, or on_demand was switched",
     "files": "the stream's files have other sizes",
 }
 """What to say when a digest differs, since its two values would tell the user nothing."""

@@ -285,6 +285,30 @@ def test_a_new_class_folder_follows_those_of_the_checkpoint():
         state = loader.state_dict()
 
 
+def test_a_renamed_class_folder_needs_classes():
+    state = (
+        SamplingDataModule({"a": pictures("pets", "cat", "dog")}).train_dataloader().state_dict()
+    )
+    Path("pets/dog").rename("pets/dogs")
+    with pytest.raises(SamplingError, match="also the classes dogs.*checkpoint's: cat, dog"):
+        SamplingDataModule({"a": "./pets"}).train_dataloader().load_state_dict(state)
+
+
+def test_evaluation_refuses_classes_that_contradict_the_checkpoint():
+    sources = {"a": table("cat", "dog"), "b": {"dataset": table("dog"), "split": None}}
+    state = SamplingDataModule(sources).train_dataloader().state_dict()
+    data = SamplingDataModule(sources, classes=["dog", "cat"])
+    data.load_state_dict(state)
+    with pytest.raises(SamplingError, match="gives cat, dog other numbers than the checkpoint"):
+        data.val_dataloader()
+
+
+def test_a_number_beyond_classes_is_an_error():
+    data = SamplingDataModule({"a": [{"label": n} for n in (1, 2, 3)]}, classes=["a", "b", "c"])
+    with pytest.raises(SamplingError, match="has the label 3"):
+        list(data.train_dataloader())
+
+
 def test_other_numbers_in_classes_are_a_mismatch():
     def loader(**options):
         return SamplingDataModule({"a": table("cat", "dog")}, **options).train_dataloader()

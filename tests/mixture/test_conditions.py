@@ -177,3 +177,9 @@ def test_the_name_is_relative_to_the_path(kind, path, expected):
     write(kind, {"a": [1]}, "x"), write(kind, {"a": [2]}, "y")
     data = SamplingDataModule({"s": {"path": path, "fields": {"file": "__file__"}}}, shuffle=False)
     assert flat(batch["file"] for batch in data.train_dataloader()) == expected
+
+
+def test_a_number_in_quotes_compares_as_a_number():
+    rows = [{"id": number} for number in range(120)]
+    data = module({"s": {"dataset": rows, "val_split": {"by": "id", "from": "80"}}})
+    assert read(data.val_dataloader()) == list(range(80, 120))

@@ -5,6 +5,7 @@ import shutil
 
 import datasets
 import pytest
+from torch.utils.data import Subset
 
 from lightning_sampling import SamplingError
 
@@ -155,3 +156,14 @@ def test_a_source_that_joins_a_run_takes_no_group_that_was_trained_on():
     data, loader = resume(first | {"a": added}, state)
     evaluated = {*read(data.val_dataloader()), *read(data.test_dataloader())}
     assert evaluated & set(range(60)) == set(held) and not two_epochs(loader) & evaluated
+
+
+def test_subsets_of_one_dataset_are_compared_by_their_indices():
+    rows = list(map(row_of, range(60)))
+    held = {"dataset": Subset(Subset(rows, range(40, 60)), [0, 3, 19]), "split": None}
+    assert sides({"a": Subset(rows, range(45)), "b": held}) == (
+        set(range(45)) - {40, 43},
+        {40, 43, 59},
+    )
+    trained, held = sides({"a": {"dataset": rows, "val_split": 9}, "b": Subset(rows, range(50))})
+    assert trained == ALL - held

@@ -5,6 +5,7 @@ import os
 import random
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
@@ -254,6 +255,22 @@ ON_DEMAND = {"on_demand": True, "val_split": 5}
 SHARE = {"val_split": 0.2}
 
 
+def sliced(percent):
+    return {"split": f"train[:{percent}%]", "val_split": f"train[{percent}%:]"}
+
+
+def views(bound):
+    files = write("jsonl", FILES)
+    return {
+        "s": files | {"filter": lambda row: row["id"] < bound},
+        "b": files | {"filter": lambda row: row["id"] >= bound, "split": None},
+    }
+
+
+def other_rows_of_the_groups():
+    return {"dataset": [row_of(number) | {"id": number + 1000} for number in sorted(ALL)]}
+
+
 @pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("before", "after", "reason"),
@@ -286,12 +303,12 @@ SHARE = {"val_split": 0.2}
         (
             lambda: {"s": write("jsonl", FILES)},
             lambda: {"s": write("jsonl", FILES) | SHARE},
-            "it held no rows out of this split for val",
+            "this split gave it no val rows",
         ),
         (
             lambda: {"s": write("jsonl", FILES)},
             lambda: {"renamed": write("jsonl", EDITS["reversed"]) | SHARE},
-            "it held no rows out",
+            "gave it no val rows",
         ),
         (
             lambda: {"s": write("jsonl", FILES) | SHARE},
@@ -311,7 +328,46 @@ SHARE = {"val_split": 0.2}
         (
             lambda: {"s": write("jsonl", FILES)},
             lambda: {"s": "set/b.jsonl", "b": {"path": "set/d.jsonl", "split": None}},
-            "they are in a file of its sources.s",
+            "some are rows of its sources.s",
+        ),
+        *(
+            (
+                lambda kind=kind: {"s": write(kind, FILES) | sliced(80)},
+                lambda kind=kind: {"s": write(kind, FILES) | sliced(78)},
+                "rows of its sources.s",
+            )
+            for kind in ("jsonl", "list")
+        ),
+        (
+            lambda: {"s": write("jsonl", FILES) | sliced(80)},
+            lambda: {"s": write("jsonl", EDITS["appended"]) | sliced(65)},
+            "rows of its sources.s",
+        ),
+        (
+            lambda: {"s": write("jsonl", FILES) | SHARE},
+            lambda: {"s": write("jsonl", FILES) | sliced(90)},
+            "rows of its sources.s",
+        ),
+        (lambda: views(150), lambda: views(149), "rows of its sources.s"),
+        (
+            lambda: {"s": write("jsonl", FILES) | SHARE},
+            lambda: named_splits(range(100, 159), [159]),
+            "rows may have left the training split",
+        ),
+        (
+            lambda: named_splits(range(400), range(400, 410)),
+            lambda: named_splits(range(400), [*range(400, 415), 7]),
+            "rows of its sources.s",
+        ),
+        (
+            lambda: {"s": write("jsonl", FILES)},
+            lambda: {"s": "set", "all": write("csv", {"a": range(200, 90, -1)}, "all") | SHARE},
+            "rows of its sources.s",
+        ),
+        (
+            lambda: {"s": write("jsonl", FILES) | SHARE | {"hold_out_by": "group"}},
+            lambda: {"t": other_rows_of_the_groups() | {"val_split": 0.6, "hold_out_by": "group"}},
+            "sources.s may have had some of these groups",
         ),
     ],
 )
@@ -321,6 +377,49 @@ def test_rows_that_cannot_be_found_or_were_trained_on_are_refused(before, after,
     for on_mismatch in ("error", "continue", "next_epoch"):
         with pytest.raises(SamplingError, match=f"val_split: .*{reason}.*hold_out_by"):
             resume(sources, state, on_mismatch)
+
+
+def test_a_slice_may_take_rows_that_were_never_trained_on():
+    source = write("jsonl", FILES) | {"split": "train[:30]", "val_split": "train[30:40]"}
+    state = stop({"s": source})[2]
+    data, _ = resume({"s": source | {"val_split": "train[35:]"}}, state, "error")
+    assert read(data.val_dataloader()) == list(range(135, 160))
+
+
+def test_a_new_test_table_may_repeat_rows_as_the_training_table_does():
+    rows = [{"id": number % 40} for number in range(200)]
+    state = stop({"s": rows})[2]
+    data, _ = resume({"s": rows, "b": {"dataset": rows[:50], "split": None}}, state, "error")
+    assert len(read(data.val_dataloader())) == 50
+
+
+def test_a_copy_of_a_trained_picture_is_scored_only_under_duplicates_keep():
+    trained = write("pictures", FILES)
+    state = stop({"s": trained})[2]
+    benchmark = write("pictures", {"a": [*range(30), 117]}, "new") | {"split": None}
+    with pytest.raises(SamplingError, match="rows of its sources.s.*duplicates: keep"):
+        resume({"s": trained, "b": benchmark}, state)
+    data, _ = resume({"s": trained, "b": benchmark}, state, duplicates="keep")
+    assert len(read(data.val_dataloader())) == 31
+
+
+def test_the_order_of_a_conditions_values_is_no_change():
+    source = write("jsonl", FILES)
+    _, held, state = stop({"s": source | {"val_split": {"by": "id", "values": [103, 104]}}})
+    data, _ = resume(
+        {"s": source | {"val_split": {"by": "id", "values": [104, 103]}}}, state, "error"
+    )
+    assert read(data.val_dataloader()) == held
+
+
+def test_pandas_row_numbers_are_no_part_of_a_row_and_lost_rows_are_counted():
+    frame, sources = pd.DataFrame(map(row_of, range(100))), {"s": {"path": "a.csv"} | SHARE}
+    frame.to_csv("a.csv")
+    _, held, state = stop(sources)
+    frame[frame.id != min(held)].reset_index(drop=True).to_csv("a.csv")
+    data, _ = resume(sources, state)
+    with pytest.warns(UserWarning, match="1 val rows .* removed or edited, and 19 are evaluated"):
+        assert sorted(read(data.val_dataloader())) == sorted(held)[1:]
 
 
 def test_a_hold_out_that_is_too_large_to_list_needs_unchanged_data(monkeypatch):
