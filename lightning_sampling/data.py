@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 from lightning_sampling.config.module import Config
@@ -22,7 +22,7 @@ from lightning_sampling.loader.reader import BatchReader
 from lightning_sampling.loader.samplers import EvaluationSampler, StepSampler, TrainingSampler
 from lightning_sampling.mixture.changes import check_step_stages, shares_at, to_sample_weights
 from lightning_sampling.mixture.columns import BatchColumns
-from lightning_sampling.mixture.mixture import MOST_WARNINGS, Mixture
+from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.numbering import find_moved_classes
 from lightning_sampling.mixture.plans import EvaluationPlan, TrainingPlan
 from lightning_sampling.mixture.record import DataRecord
@@ -126,6 +126,16 @@ class Data:
             self.config = replace(self.config, seed=seed)
             self._close()
 
+    def fix_seed(self, seed: int) -> None:
+        """Use a seed as if the config had given it."""
+        if seed != self.config.seed and self.run:
+            raise SamplingError(
+                f"data.seed: {seed} comes too late, since a training loader has the seed "
+                f"{self.config.seed}. Set it before that is made."
+            )
+        self._is_seed_unset = False
+        self.set_seed(seed)
+
     def adopt(self, state: Mapping[str, Any]) -> None:
         """Check a state's format, and take from it what the config leaves open.
 
@@ -181,6 +191,16 @@ class Data:
             for stage in self.config.step_stages:
                 self._check_weights(stage.weights, f"{stage.where}.weights")
             check_step_stages(self.plan)
+
+    def check_counts(self, plan: TrainingPlan, layout: Layout) -> None:
+        """Raise if a source would never be drawn, or if the weights would have no effect.
+
+        A run that has a state goes on as it began, since it must resume at its exact sample.
+        """
+        if self._loaded is None:
+            untrained = plan.describe_untrained_sources(layout).values()
+            for message in chain(plan.mixture.counts.problems, untrained):
+                raise SamplingError(message)
 
     def summary(self, trains: bool) -> dict[str, Any]:
         """Return everything about the data that all ranks must agree on."""
@@ -361,11 +381,6 @@ class Data:
         # Counting a large epoch's buckets takes seconds, and a resume may yet make it needless.
         if not buckets or size <= buckets.window:
             len(sampler)  # Raises if the epoch has no batch.
-        if sampler.rank == 0:
-            for message in islice(
-                sampler.plan.warnings_of_untrained_sources(sampler.layout).values(), MOST_WARNINGS
-            ):
-                warn(message)
         return self._make_loader(sampler, factory)
 
     def evaluation_loaders(
@@ -476,6 +491,7 @@ class Data:
     def preview(
         self, layout: Layout, epoch: int, position: Position, max_changes: int = 500
     ) -> Preview:
+        self.check_counts(self.plan, layout)
         return make_preview(self.plan, self._columns, layout, epoch, position, max_changes)
 
     def show(self, source: str, count: int) -> ShownSamples:

@@ -78,10 +78,14 @@ def join_names(names: Iterable[object], most: int = 12) -> str:
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """Return a sentence that offers the closest known word, or else lists the known words."""
+    """Return a sentence that offers a known word of nearly that spelling, or lists them all."""
     known = list(known)
-    close = difflib.get_close_matches(str(word), known, n=1)
-    return f"Did you mean {close[0]}?" if close else f"Choose from: {join_names(known, 30)}."
+    typed, by_lower_case = str(word).lower(), {name.lower(): name for name in known}
+    close = difflib.get_close_matches(typed, by_lower_case, n=1, cutoff=0.75)
+    close = close or [name for name in by_lower_case if len(typed) > 3 and name.startswith(typed)]
+    if close:
+        return f"Did you mean {by_lower_case[close[0]]}?"
+    return f"Choose from: {join_names(known, 50)}."
 
 
 def describe_cause(error: BaseException) -> str:

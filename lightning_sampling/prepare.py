@@ -4,7 +4,7 @@ import time
 
 from omegaconf import DictConfig
 
-from lightning_sampling.cache.entries import cache_root
+from lightning_sampling.cache.folders import cache_root
 from lightning_sampling.cache.shards import PreparationStep
 from lightning_sampling.command import command, seed_and_create_data
 from lightning_sampling.errors import escape_controls

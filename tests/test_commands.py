@@ -17,7 +17,7 @@ from hydra.utils import get_object, instantiate
 from tqdm import tqdm
 
 from lightning_sampling import prepare, preview, train
-from lightning_sampling.cache import entries
+from lightning_sampling.cache import progress
 from lightning_sampling.command import CONF
 from lightning_sampling.demo.data import library_code
 
@@ -77,7 +77,9 @@ def test_prepare_fills_the_cache_and_says_what_that_took(command, monkeypatch, c
     source = "+data.sources.mine={path:'*.jsonl',val_split:2}"
     overrides = source, "~data.sources.code", "~data.sources.prose"
     bars = io.StringIO()
-    monkeypatch.setattr(entries, "tqdm", lambda **given: tqdm(**given | {"delay": 0}, file=bars))
+    monkeypatch.setattr(
+        progress, "_Lines", lambda desc, total, **_: tqdm(None, desc, total, file=bars)
+    )
     assert re.sub(r"[\d.]+ s\b", "T", command(prepare, *overrides)).splitlines() == [
         "mine  converting  2 shards in T",
         "mine  tokenizing  2 shards in T",

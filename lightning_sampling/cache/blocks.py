@@ -1,7 +1,8 @@
 """The blocks on one node's disk, which all its ranks and workers share.
 
-A block is one Arrow file, whole or absent. Its modification time says when it was last wanted, and
-the oldest are evicted to make room. A process that has mapped a block can still read it after that.
+A block is one Arrow file and its checksum, whole or absent. Its modification time says when it was
+last wanted, and the oldest are evicted to make room. A process that has mapped a block can still
+read it after that.
 """
 
 import os
@@ -14,30 +15,40 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
+import xxhash
 from filelock import FileLock, Timeout
 
-from lightning_sampling.cache.entries import cache_root
+from lightning_sampling.cache.folders import cache_root, check_may_unpickle, make_private_folder
 from lightning_sampling.errors import SamplingError, describe_cause
 
 _VARIABLE = "LIGHTNING_SAMPLING_BLOCKS"
+_CHECKSUM_BYTES = 8
 _POLL_SECONDS = 0.004
 _ABANDONED_SECONDS = 24 * 3600
 _FULL_AFTER_EVICTING = 0.9
 """Evicting lists the folder, so it makes room for more than one block."""
 
 
+def list_block_files() -> list[Path]:
+    """Return the blocks of all nodes. Any may be removed at any time, and is then fetched again."""
+    return list(_blocks_root().glob("blocks-v*@*/*.arrow"))
+
+
+def _blocks_root() -> Path:
+    return Path(os.environ.get(_VARIABLE) or cache_root()).expanduser().absolute()
+
+
 class BlockCache:
     """A folder of blocks that holds at most `limit` bytes."""
 
     def __init__(self, limit: int) -> None:
-        root = Path(os.environ.get(_VARIABLE) or cache_root()).expanduser().absolute()
         # Across the nodes of a shared disk, neither locks nor the maps of deleted files hold.
-        self.limit, self._folder = limit, root / f"blocks-v1@{platform.node()}"
+        self.limit, self._folder = limit, _blocks_root() / f"blocks-v2@{platform.node()}"
         self._total = self._folder / "total"
 
     def remove_abandoned(self) -> None:
         """Remove other hosts' idle folders, since a container has a new name at each start."""
-        for total in self._folder.parent.glob("blocks-v1@*/total"):
+        for total in self._folder.parent.glob("blocks-v*@*/total"):
             with suppress(OSError):
                 is_idle = time.time() - total.stat().st_mtime > _ABANDONED_SECONDS
                 if is_idle and total != self._total:
@@ -54,8 +65,14 @@ class BlockCache:
         """Return a block, or None if it is absent or damaged and so must be fetched."""
         with suppress(OSError, pa.ArrowInvalid), pa.memory_map(str(self._path(key))) as file:
             self.touch(key)
-            return pa.ipc.open_file(file).read_all()
+            content = file.read_buffer(max(file.size() - _CHECKSUM_BYTES, 0))
+            if xxhash.xxh3_64_digest(content) == file.read():
+                return pa.ipc.open_file(content).read_all()
         return None
+
+    def check_may_unpickle(self) -> None:
+        """Raise if another user could have written the blocks."""
+        check_may_unpickle(self._total)
 
     def get(
         self, where: str, key: str, fetch: Callable[[], pa.Table], *, waits: bool = True
@@ -90,27 +107,24 @@ class BlockCache:
 
     @contextmanager
     def _lock(self, key: str, waits: bool) -> Iterator[None]:
-        self._folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(self._folder)
         lock = FileLock(self._folder / f"{key}.lock")
         with lock.acquire(timeout=-1 if waits else 0, poll_interval=_POLL_SECONDS):
             yield
 
     def _store(self, key: str, table: pa.Table) -> None:
         """Write a block under a draft's name, and rename it once it is whole."""
-
-        def write(sink: pa.NativeFile) -> None:
-            with pa.ipc.new_file(sink, table.schema) as writer:
-                writer.write_table(table)
-
-        write(counter := pa.MockOutputStream())
+        with pa.ipc.new_file(sink := pa.BufferOutputStream(), table.schema) as writer:
+            writer.write_table(table)
+        content = sink.getvalue()
         # A name of its own, since evicting a block deletes its lock even if that is held.
         draft = self._folder / f"{uuid.uuid4().hex}.draft"
         with open(draft, "wb") as file:
             with self._lock("total", waits=True):
-                self._make_room(counter.size())
+                self._make_room(content.size + _CHECKSUM_BYTES)
                 # At its full size from now on, so that a listing counts it.
-                file.truncate(counter.size())
-            write(pa.PythonFile(file, "w"))
+                file.truncate(content.size + _CHECKSUM_BYTES)
+            file.writelines([content, xxhash.xxh3_64_digest(content)])
             file.flush()
             os.fsync(file.fileno())
         # Under the lock, or a listing could miss it under both names. It may be evicted already.

@@ -162,3 +162,9 @@ def _is_identical(value: Any, stored: Any) -> bool:
         has_same_keys = list(value) == list(stored)
         return has_same_keys and all(map(_is_identical, value.values(), stored.values()))
     return type(value) is not list or all(map(_is_identical, value, stored))
+
+
+def is_number(arrow_type: pa.DataType) -> bool:
+    """Return whether an Arrow type holds integers, floats or booleans."""
+    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
+    return any(is_kind(arrow_type) for is_kind in kinds)

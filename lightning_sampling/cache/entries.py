@@ -12,7 +12,6 @@ Throughout, `where` is the config path that an error names, and `kind` starts th
 import functools
 import multiprocessing.util
 import os
-import pickle
 import platform
 import shutil
 import uuid
@@ -21,33 +20,29 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import datasets
 import numpy as np
 from filelock import BaseFileLock, FileLock
-from tqdm.auto import tqdm
 
 from lightning_sampling.cache.fingerprint import ONE_RUN, fingerprint
-from lightning_sampling.cache.manifest import is_entry_intact, write_manifest
+from lightning_sampling.cache.folders import entries_folder, make_private_folder
+from lightning_sampling.cache.manifest import is_entry_intact, list_dependencies, write_manifest
 from lightning_sampling.cache.mapped import map_array
-from lightning_sampling.errors import SamplingError, describe_cause, escape_controls, warn
+from lightning_sampling.cache.usage import mark_used
+from lightning_sampling.cache.values import from_json, to_json
+from lightning_sampling.errors import SamplingError, describe_cause, warn
 from lightning_sampling.order.integers import Ints
+from lightning_sampling.redaction import redact
 
 T = TypeVar("T")
 
-_ENTRIES_FOLDER = "v1"
-_REVISION = 4
+SOURCE_FILE = "source.txt"
+"""The file in an entry that has the config path of the source for which it was first built."""
+_REVISION = 5
 """Raise this number when the same key would give other contents."""
 
 
 class CacheError(SamplingError):
     """The cache cannot be read or written. The work that was to be cached is not at fault."""
-
-
-def cache_root() -> Path:
-    """Return the cache's folder, which need not exist yet."""
-    if chosen := os.environ.get("LIGHTNING_SAMPLING_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(datasets.config.HF_DATASETS_CACHE).absolute() / "lightning_sampling"
 
 
 def cached(where: str, kind: str, key: str, build: Callable[[Path], object]) -> Path:
@@ -56,35 +51,51 @@ def cached(where: str, kind: str, key: str, build: Callable[[Path], object]) -> 
 
 
 def cached_value(where: str, kind: str, key: str, compute: Callable[[], T]) -> T:
-    """Return the small Python value that is cached for a key, computing it if there is none."""
+    """Return the small Python value that is cached for a key, computing it if there is none.
+
+    It is stored as JSON, so it must have only the types that `values.py` lists.
+    """
 
     def build(draft: Path) -> None:
-        (draft / "value").write_bytes(pickle.dumps(compute()))
+        (draft / "value").write_text(to_json(compute()))
 
-    value: T = pickle.loads((cached(where, kind, key, build) / "value").read_bytes())
+    value: T = from_json((cached(where, kind, key, build) / "value").read_text())
     return value
 
 
 def entry_path(where: str, kind: str, key: str) -> Path:
     """Return the path of the entry for a key, whether or not it has been built."""
-    parent = scratch_folder(where) if key.startswith(ONE_RUN) else cache_root() / _ENTRIES_FOLDER
+    parent = scratch_folder(where) if key.startswith(ONE_RUN) else entries_folder()
     return parent / f"{kind}-{fingerprint(_REVISION, key)}"
 
 
 def is_built(where: str, folder: Path) -> bool:
     """Return whether an entry exists and is undamaged."""
     with explain_os_errors(where, folder.parent):
-        return is_entry_intact(folder)
+        return _is_usable(folder)
 
 
 def build_entry(where: str, folder: Path, build: Callable[[Path], object]) -> Path:
     """Build the entry at `folder` if it is absent or damaged, and return `folder`."""
     with explain_os_errors(where, folder.parent):
-        if not is_entry_intact(folder):
-            folder.parent.mkdir(parents=True, exist_ok=True)
+        if not _is_usable(folder):
+            make_private_folder(entries_folder())
+            folder.parent.mkdir(exist_ok=True)
             with FileLock(f"{folder}.lock"):
                 _build_atomically(where, folder, build)
     return folder
+
+
+def list_entries() -> list[Path]:
+    """Return the folders of all entries, without drafts, locks and scratch folders."""
+    return [path for path in entries_folder().glob("*-*") if "." not in path.name]
+
+
+def _is_usable(folder: Path) -> bool:
+    """Return whether an entry is intact, having first kept it from being removed as unused."""
+    mark_used([folder])
+    mark_used(list_dependencies(folder))
+    return is_entry_intact(folder)
 
 
 @contextmanager
@@ -115,6 +126,7 @@ def _build_atomically(where: str, folder: Path, build: Callable[[Path], object])
     draft.mkdir()
     try:
         build(draft)
+        (draft / SOURCE_FILE).write_text(redact(where), "utf-8", "replace")
         write_manifest(draft)
         try:
             draft.rename(folder)
@@ -131,9 +143,9 @@ def scratch_folder(where: str) -> Path:
     The folder is removed when the process ends. If the process is killed, the next one on its node
     that needs a scratch folder finds the lock free, and removes it.
     """
-    parent = cache_root() / _ENTRIES_FOLDER
+    parent = entries_folder()
     with explain_os_errors(where, parent):
-        parent.mkdir(parents=True, exist_ok=True)
+        make_private_folder(parent)
         folder = _claim_scratch_folder(parent, os.getpid())
         folder.mkdir(exist_ok=True)
     return folder
@@ -160,18 +172,6 @@ def _claim_scratch_folder(parent: Path, pid: int) -> Path:
     # Unlike `atexit`, this runs in a forked rank, and not in the workers that the rank forks.
     multiprocessing.util.Finalize(None, remove, (folder, lock(folder)), exitpriority=-1)
     return folder
-
-
-def is_first_rank() -> bool:
-    """Return whether the environment makes this rank 0. No process group need exist yet."""
-    ranks = filter(None, map(os.environ.get, ("RANK", "LOCAL_RANK", "SLURM_PROCID")))
-    return next(ranks, "0") == "0"
-
-
-def progress_bar(label: str, total: int | None = None) -> "tqdm[Any]":
-    """Return a progress bar of rows, which shows only on the first rank and after a second."""
-    quiet = not is_first_rank()
-    return tqdm(desc=escape_controls(label), total=total, unit=" rows", delay=1, disable=quiet)
 
 
 class CachedArray:

@@ -34,6 +34,14 @@ def add_dependencies(folder: Path, files: Iterable[Path]) -> None:
     (folder / _MANIFEST).write_text(json.dumps(records))
 
 
+def list_dependencies(folder: Path) -> list[Path]:
+    """Return the other entries whose files an entry refers to."""
+    with suppress(OSError, ValueError, TypeError):
+        names = (name.split("/") for name in _read_records(folder))
+        return [folder.parent / steps[1] for steps in names if steps[0] == ".."]
+    return []
+
+
 def write_manifest(folder: Path) -> None:
     """Record all files in a folder, and keep any dependencies that were added before."""
     records = _read_records(folder) if (folder / _MANIFEST).exists() else {}

@@ -18,15 +18,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from lightning_sampling.cache.entries import (
-    build_entry,
-    cache_root,
-    explain_os_errors,
-    is_built,
-    progress_bar,
-)
+from lightning_sampling.cache.entries import build_entry, explain_os_errors, is_built
 from lightning_sampling.cache.failures import NO_SHARD
+from lightning_sampling.cache.folders import cache_root
 from lightning_sampling.cache.outcome import Outcome
+from lightning_sampling.cache.progress import progress_bar
 from lightning_sampling.errors import SamplingError
 
 T = TypeVar("T")
@@ -83,6 +79,8 @@ class ShardRunner:
 
     width = 1
     """The number of shards that may be built at once."""
+    is_remote = False
+    """Whether the user has asked for the shards to be built by an executor."""
 
     def __init__(self) -> None:
         self._steps: list[PreparationStep] = []

@@ -1,7 +1,7 @@
 """Store rows of any shape in memory-mapped Arrow files.
 
 Rows are written in parts, each a cache entry of its own, which `join_rows` then makes into one
-table. The pickles in these files are only ever ones that `write_shard` made.
+table. Values that Arrow cannot hold are pickled.
 """
 
 import json
@@ -24,6 +24,7 @@ from lightning_sampling.cache.columns import (
 )
 from lightning_sampling.cache.encoded import unpickle_without_decoding
 from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.folders import check_may_unpickle
 from lightning_sampling.cache.manifest import add_dependencies
 from lightning_sampling.cache.merging import merge_schemas, merge_tables
 from lightning_sampling.cache.rows import ArrowView, Rows, StoredShard, plain_columns
@@ -264,7 +265,10 @@ def _write_tables(path: Path, tables: Iterable[tuple[pa.Schema, Iterable[pa.Reco
 def _read_tables(path: Path) -> Iterator[pa.Table]:
     with pa.memory_map(str(path)) as file:
         while file.tell() < file.size():
-            yield pa.ipc.open_stream(file).read_all()
+            table = pa.ipc.open_stream(file).read_all()
+            if any(map(is_pickled, table.schema)):
+                check_may_unpickle(path)
+            yield table
 
 
 def _to_python(table: Any) -> list[Any]:

@@ -80,8 +80,8 @@ def column_hints(source: Mapping[Any, Any], options: list[str]) -> dict[str, str
     }
 
 
-def tuple_of_columns_warning(dataset: object) -> str | None:
-    """Return a warning if a dataset looks like `(X, y)`, which is read as two rows."""
+def _describe_tuple_of_columns(dataset: object) -> str | None:
+    """Say what is wrong with a dataset that looks like `(X, y)`, which would be two rows."""
     if not isinstance(dataset, list | tuple) or not 2 <= len(dataset) <= _MOST_ARRAYS_IN_TUPLE:
         return None
     if not all(isinstance(item, list) or is_array(item) or is_frame(item) for item in dataset):
@@ -96,8 +96,9 @@ def tuple_of_columns_warning(dataset: object) -> str | None:
         else "X"
     )
     return (
-        f"This {type(dataset).__name__} is read as {len(dataset)} rows, and not as columns of "
-        f'{len(dataset[0]):,}. For (X, y), write {{"x": {first}, "y": y}}.'
+        f"this {type(dataset).__name__} could be {len(dataset)} rows, or columns of "
+        f'{len(dataset[0]):,}. For (X, y), write {{"x": {first}, "y": y}}. For rows, give a list '
+        "of dicts."
     )
 
 
@@ -126,6 +127,8 @@ def check_dataset(dataset: object, where: str) -> None:
             f"{where}: a LazyFrame has no rows yet, and may order them differently each time. "
             "Call collect() on it, after sort() if its query groups or joins."
         )
+    if problem := _describe_tuple_of_columns(dataset):
+        raise SamplingError(f"{where}: {problem}")
     is_text = isinstance(dataset, str | bytes | os.PathLike)
     if (
         is_text

@@ -88,6 +88,7 @@ class DelimitedOptions(EncodedOptions):
     skiprows: int | None = option(Options.whole)
     column_names: list[str] | None = option(_read_names)
     dtype: Any = option(Options.get)
+    na_values: list[str] | None = option(_read_names)
     decimal: str | None = option(Options.text)
     thousands: str | None = option(_read_optional_text)
 
@@ -97,6 +98,14 @@ class ColumnarOptions(FileOptions):
     """The options of Parquet, Arrow and WebDataset files."""
 
     columns: list[str] | None = option(_read_names)
+
+
+@dataclass(frozen=True)
+class MediaOptions:
+    """The options of a folder of pictures, sounds or films."""
+
+    drop_labels: bool | None = option(Options.flag)
+    drop_metadata: bool = option(Options.flag, False)
 
 
 @dataclass(frozen=True)

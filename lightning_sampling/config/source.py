@@ -229,6 +229,8 @@ class SourceConfig:
     """The reader's options, unchecked, since only the files tell which reader they are for."""
     commits: Mapping[str, str] = field(default_factory=dict)
     """The commit at which each Hub repository in `path` is read. It comes from a checkpoint."""
+    heads: dict[str, str] = field(default_factory=dict, compare=False)
+    """The commit that each branch has been found at. All sources that open together share this."""
     split: str | None = option(_read_split, "train")
     streaming: bool | None = option(Options.flag)
     num_rows: int | None = option(Options.whole, least=1)

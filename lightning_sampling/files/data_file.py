@@ -19,8 +19,9 @@ from lightning_sampling.config.load import FileOptions
 from lightning_sampling.config.reading import WHOLE_FILE_ACCESS, Reading
 from lightning_sampling.errors import SamplingError, safe_cause
 from lightning_sampling.files import compression
+from lightning_sampling.files.hub import HubFile, OfflineError, Repository
 from lightning_sampling.files.raw import FileChangedError, LocalFile, NoRangesError, RawFile
-from lightning_sampling.files.remote import FsspecFile, PinnedFile, describe_error
+from lightning_sampling.files.remote import FsspecFile, describe_error
 from lightning_sampling.files.spans import SpanFile
 from lightning_sampling.files.web import WebFile, is_web, make_session
 
@@ -49,6 +50,8 @@ class DataFile:
     """The columns that the names of the file's folders give to all its rows, as in `lang=en/`."""
     pinned_path: str | None = None
     """The path to read on the Hub, which names the commit that was listed."""
+    one_run_key: str = ""
+    """For a file whose server gives no version, a key that keeps later runs from its entries."""
     max_bad_rows: int = 0
     stream_schema: pa.Schema | None = None
     """The columns of all files of a stream, from `settle_stream_types`."""
@@ -113,7 +116,7 @@ class DataFile:
     def stamp(self) -> tuple[Any, ...]:
         """Return a value for cache keys that changes with the file, without reading the file."""
         if self.url:
-            return self.address, self.size, self.version
+            return self.address, self.size, self.version or self.one_run_key
         with self.naming_errors():
             return self.path, self.size, self.version, local_stamp(self.path)
 
@@ -186,10 +189,14 @@ class DataFile:
         if self.url is None:
             return LocalFile(self.path, version)
         options = self.options(FileOptions)
-        kind = WebFile if is_web(self.url) else PinnedFile if self.pinned_path else FsspecFile
-        fs, _ = open_file_system(self.url, options)
         label = f"{self.where}: {self.name}"
-        return kind(fs, self.pinned_path or self.path, version, label, options.retries)
+        if self.pinned_path:
+            repository = Repository.parse(f"hf://{self.pinned_path}", options.storage_options)
+            path = self.pinned_path.removeprefix(f"{repository.spelling}/")
+            return HubFile(repository, path, version, label, options.retries)
+        kind = WebFile if is_web(self.url) else FsspecFile
+        fs, _ = open_file_system(self.url, options)
+        return kind(fs, self.path, version, label, options.retries)
 
     def _find_codec(self, read: Callable[[int], bytes]) -> str | None:
         if not self.is_compressed:
@@ -224,6 +231,8 @@ def _explain(error: Exception) -> str:
     """Return what is wrong with a file whose reading raised this error, and a fix."""
     if isinstance(error, compression.ArchiveError):
         return str(error)
+    if isinstance(error, OfflineError):
+        return f"cannot be fetched: {error}. Run once with the Hub in reach, and no streaming."
     if isinstance(error, FileChangedError):
         return changed_file_problem(error)
     if isinstance(error, MemoryError):

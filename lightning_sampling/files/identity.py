@@ -19,7 +19,7 @@ from lightning_sampling.files.formats.webdataset import shard_name
 OPENING_BYTES = 1 << 16
 """Opening a file costs about as much as reading this many bytes."""
 
-_READERS_REVISION = 3
+_READERS_REVISION = 4
 """Raise this when a reader would store something else for the same file and options."""
 _ACCESS_OPTIONS = ("storage_options", "retries")
 """These decide whether a file can be read, and not what its rows are."""

@@ -15,7 +15,7 @@ from braceexpand import braceexpand
 
 from lightning_sampling.config.load import FileOptions
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, join_names, warn
+from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.files.companions import replace_suffix
 from lightning_sampling.files.data_file import DataFile, redact_path
 from lightning_sampling.files.formats import SHARD_SUFFIXES, SUFFIXES
@@ -34,6 +34,14 @@ _MOST_PATHS = 1_000_000
 _NOT_DATA = re.compile(
     r"(^|/)(\.|_[^/]*/|_[^/.]*$|(readme|licen[sc]e)(\.txt)?$|dataset_infos?\.json$)|\.md$", re.I
 )
+MEDIA_SUFFIXES = ".jpg .jpeg .png .bmp .gif .webp .tif .tiff .wav .flac .mp3 .ogg .mp4".split()
+_NOTICE = re.compile(
+    r"\.(py|pyc|ipynb|sh|r|ya?ml|toml|cfg|ini|log|lock|pdf|html?|rst|docx?|bib|cff|svg|names|crc"
+    r"|md5|sha\d*)$|(^|/)(thumbs\.db|makefile|(readme|licen[sc]e|notice|copying|citation|changelog"
+    r"|version|requirements|\w*sums?)(\.\w+)?)$",
+    re.I,
+)
+_SHARD_LIST = re.compile(r"(^|/)(sizes|index|info|meta(data)?|shard\w*|wids\w*|.*_stats)\.json$")
 
 
 class FoundFile(NamedTuple):
@@ -63,7 +71,8 @@ def is_hub_name(path: str) -> bool:
 
 def is_saved_dataset(source: SourceConfig, path: str) -> bool:
     """Return whether a path is a folder that `save_to_disk` of `datasets` wrote."""
-    if path.startswith(("http://", "https://")) or PurePosixPath(path).suffix.lower() in SUFFIXES:
+    is_file = PurePosixPath(path).suffix.lower() in SUFFIXES | SHARD_SUFFIXES
+    if is_file or path.startswith(("http://", "https://")):
         return False
 
     def has(*names: str) -> bool:
@@ -77,9 +86,9 @@ def is_saved_dataset(source: SourceConfig, path: str) -> bool:
 def expand_braces(source: SourceConfig, paths: list[str]) -> list[str]:
     """Return the paths with their braces expanded as a shell would, as in `{a,b}-{08..10}.tar`.
 
-    A path that exists as it is written keeps its braces.
+    A path that exists as it is written keeps its braces. A Megatron prefix gets its `.bin`.
     """
-    return [name for path in paths for name in _expand_braces(source, path)]
+    return [_complete_prefix(name) for path in paths for name in _expand_braces(source, path)]
 
 
 def find_files(source: SourceConfig, paths: list[str], unread: list[str]) -> list[FoundFile]:
@@ -113,7 +122,10 @@ def find_files(source: SourceConfig, paths: list[str], unread: list[str]) -> lis
 def select_data_files(
     source: SourceConfig, found: list[FoundFile], unread: list[str]
 ) -> list[FoundFile]:
-    """Return the data files among those found. Warn of the others, and add them to `unread`."""
+    """Return the data files among those found, and add the names of notices to `unread`.
+
+    Any other file of a folder that would go unread is an error.
+    """
     companions = {
         replace_suffix(entry.file.path, entry.file.suffix, suffix)
         for entry in found
@@ -121,25 +133,45 @@ def select_data_files(
     }
     found = [entry for entry in found if entry.file.path not in companions]
     named = FileOptions.of(source.load, source.where).format
-    suffixes = {entry.file.suffix for entry in found}
-    may_be_shards = named == "webdataset" or (not named and suffixes.isdisjoint(SUFFIXES))
-    known = SHARD_SUFFIXES if may_be_shards and suffixes & SHARD_SUFFIXES.keys() else SUFFIXES
-    if named and known is SUFFIXES:
+    shards = {_stem(entry) for entry in found if entry.file.suffix in SHARD_SUFFIXES}
+    if named and not (shards and named == "webdataset"):
         return found
-    others = [e.relative_path for e in found if e.is_in_folder and e.file.suffix not in known]
+    tables = [entry for entry in found if entry.file.suffix in SUFFIXES]
+    beside = [e for e in tables if shards and (named or _describes_shards(e, shards))]
+    known = SHARD_SUFFIXES if shards and len(beside) == len(tables) else SUFFIXES
+    others = [entry for entry in found if entry.is_in_folder and entry.file.suffix not in known]
     if len(others) == len(found):
         raise SamplingError(
-            f"{source.where}.path: none of {join_names(others)} has a known extension "
-            f"({join_names(SUFFIXES | SHARD_SUFFIXES, 30)}). Set load.format."
+            f"{source.where}.path: none of {join_names(e.relative_path for e in others)} has a "
+            f"known extension ({join_names(SUFFIXES | SHARD_SUFFIXES, 30)}). Set load.format."
         )
-    if others:
-        has_shards = not suffixes.isdisjoint(SHARD_SUFFIXES)
-        reason = "of another kind than the rest" if has_shards else "of no known format"
-        warn(
-            f"{source.where}.path: not reading {join_names(others)}, {reason}. Use a glob to pick."
+    media = [entry for entry in others if entry.file.suffix in MEDIA_SUFFIXES]
+    # A picture or two illustrate a dataset, but one for each table may be what the table labels.
+    is_illustrated = {_stem(entry) for entry in media}.isdisjoint(map(_stem, tables))
+    harmless = {entry.place for entry in (*beside, *(media if is_illustrated else ()))}
+    if lost := [e.relative_path for e in others if not (is_notice(e) or e.place in harmless)]:
+        raise SamplingError(
+            f"{source.where}.path: would not read {join_names(lost, 6)}, which may hold data of "
+            "another format than the rest. Pick the files with a glob, or set load.format to read "
+            "them all alike."
         )
-    unread += others
+    unread += (entry.relative_path for entry in others)
     return [entry for entry in found if not entry.is_in_folder or entry.file.suffix in known]
+
+
+def is_notice(entry: FoundFile) -> bool:
+    """Return whether a file is code, documentation or a checksum, and so holds no rows."""
+    return bool(_NOTICE.search(entry.relative_path))
+
+
+def _stem(entry: FoundFile) -> str:
+    return entry.relative_path.removesuffix(entry.file.suffix)
+
+
+def _describes_shards(entry: FoundFile, shards: set[str]) -> bool:
+    """Return whether a table is an index or a summary of tar shards, as their writers leave one."""
+    is_twin = entry.file.suffix == ".parquet" and _stem(entry) in shards
+    return is_twin or bool(_SHARD_LIST.search(entry.relative_path))
 
 
 def drop_duplicate_files(found: list[FoundFile], unread: list[str]) -> list[DataFile]:
@@ -171,6 +203,12 @@ def _expand_braces(source: SourceConfig, path: str) -> list[str]:
         f"{source.where}.path: {redact_path(path)} names over {_MOST_PATHS:,} files. Check its "
         "ranges."
     )
+
+
+def _complete_prefix(path: str) -> str:
+    local = to_absolute_path(path)
+    is_prefix = not (_is_remote(path) or os.path.exists(local)) and os.path.isfile(f"{local}.idx")
+    return f"{path}.bin" if is_prefix and os.path.isfile(f"{local}.bin") else path
 
 
 def _is_remote(path: str) -> bool:

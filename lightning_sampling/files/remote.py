@@ -7,9 +7,10 @@ read can resume at the very byte that it had reached.
 
 import logging
 import re
+import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,8 +22,11 @@ from lightning_sampling.redaction import redact
 T = TypeVar("T")
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 30.0
-_LONGEST_ASKED_WAIT = 300.0
-"""The other ranks wait during a retry, and NCCL gives up after ten minutes."""
+_MOST_ASKED_WAITS = 20
+"""A wait that a busy server asks for is no failure, and does not use up `load.retries`."""
+_STALL_SECONDS = 20.0
+READ_TIMEOUT = 60.0
+"""The seconds of silence after which a request fails, and is tried again."""
 
 log = logging.getLogger(__name__)
 
@@ -36,23 +40,52 @@ class ErrorResponse(NamedTuple):
 
 def call_with_retries(action: Callable[[], T], label: str, retries: int) -> T:
     """Return the result of an action, retrying it with growing waits after transient errors."""
-    for attempt in range(retries):
+    failures = asked_waits = 0
+    while True:
         try:
-            return action()
+            with _logging_stall(label):
+                return action()
         except Exception as error:
-            if not _is_transient(error):
+            if not (retries and _is_transient(error)):
                 raise
-            wait = max(min(_FIRST_WAIT * 2**attempt, _LONGEST_WAIT), _read_retry_after(error))
-            message = f"{label}: {describe_error(error)}. Trying again in {wait:.3g} s."
-            log.warning(escape_controls(redact(message)))
+            asked = _read_asked_wait(error)
+            wait = max(min(_FIRST_WAIT * 2**failures, _LONGEST_WAIT), asked)
+            is_free = asked > 0 and is_rate_limit(error) and asked_waits < _MOST_ASKED_WAITS
+            if failures == retries and not is_free:
+                raise
+            failures, asked_waits = failures + (not is_free), asked_waits + is_free
+            _log(f"{label}: {describe_error(error)}. Trying again in {wait:.3g} s.")
             time.sleep(wait)
-    return action()
+
+
+def is_rate_limit(error: BaseException) -> bool:
+    return (answer := find_error_response(error)) is not None and answer.status == 429
+
+
+@contextmanager
+def _logging_stall(label: str) -> Iterator[None]:
+    message = f"{label}: the server has not answered in full for {_STALL_SECONDS:g} s. Waiting."
+    timer = threading.Timer(_STALL_SECONDS, _log, [message])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        # A thread that is still there when workers are forked could leave them a held lock.
+        timer.join()
+
+
+def _log(message: str) -> None:
+    log.warning(escape_controls(redact(message)))
 
 
 def describe_error(error: BaseException) -> str:
     """Return a short reason for a failed read, which is the server's status if there is one."""
     if answer := find_error_response(error):
-        return f"the server answered {answer.status}"
+        return f"the server answered {answer.status}" + (
+            ", too many requests" * is_rate_limit(error)
+        )
     return describe_cause(error.__cause__ or error)
 
 
@@ -83,15 +116,17 @@ def _is_transient(error: BaseException) -> bool:
     return not (isinstance(error, lasting) or is_denial)
 
 
-def _read_retry_after(error: BaseException) -> float:
-    """Return the seconds that `Retry-After` asks to wait. It gives either a number or a date."""
-    answer, wait = find_error_response(error), 0.0
-    asked = answer.headers.get("retry-after", "").strip() if answer else ""
+def _read_asked_wait(error: BaseException) -> float:
+    """Return the seconds that a server asks to wait, in `Retry-After` or the Hub's `RateLimit`."""
+    answer = find_error_response(error)
+    headers = {name.lower(): value for name, value in answer.headers.items()} if answer else {}
+    asked = headers.get("retry-after", "").strip()
     if re.fullmatch(r"\d+(\.\d*)?", asked):
-        wait = float(asked)
-    elif date := parsedate_tz(asked):
-        wait = mktime_tz(date) - time.time()
-    return min(wait, _LONGEST_ASKED_WAIT)
+        return float(asked)
+    if date := parsedate_tz(asked):
+        return mktime_tz(date) - time.time()
+    resets = re.findall(r"\br=0\s*;\s*t=(\d+)", headers.get("ratelimit", ""))
+    return max(map(float, resets), default=0.0)
 
 
 class RemoteFile(VersionedFile):
@@ -182,13 +217,3 @@ class FsspecFile(RemoteFile):
         if file is not None:
             with suppress(Exception):
                 file.close()
-
-
-class PinnedFile(FsspecFile):
-    """A file at a Hub commit. It cannot change, and checking it would use up the Hub's quota."""
-
-    def _forget_info(self) -> None:
-        pass
-
-    def _check_info(self) -> None:
-        pass

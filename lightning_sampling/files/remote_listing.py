@@ -1,26 +1,33 @@
 """List the files at a URL, with their sizes and versions."""
 
 import glob
+import posixpath
 import re
+import uuid
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from huggingface_hub import HfApi, HfFileSystem
-from huggingface_hub.errors import RevisionNotFoundError
+from fsspec.utils import glob_translate
 
+from lightning_sampling.cache.fingerprint import ONE_RUN
 from lightning_sampling.cache.versions import FileVersion
 from lightning_sampling.config.load import FileOptions
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, safe_cause, warn
 from lightning_sampling.files.data_file import DataFile, Listing, open_file_system, redact_path
-from lightning_sampling.files.remote import call_with_retries, describe_error, find_error_response
+from lightning_sampling.files.hub import Infos, OfflineError, Repository, is_in_repository
+from lightning_sampling.files.remote import (
+    call_with_retries,
+    describe_error,
+    find_error_response,
+    is_rate_limit,
+)
 from lightning_sampling.files.threads import map_in_threads
 from lightning_sampling.files.web import fetch_web_info, is_web
 
 T = TypeVar("T")
-
-Infos = dict[str, dict[str, Any]]
 
 _SETUP_RETRIES = 4
 """A wrong address should fail in seconds. Once training runs, waiting longer is worthwhile."""
@@ -32,22 +39,27 @@ def list_remote(
 ) -> Listing:
     """Return the files at a URL, or at the path `at` on the same file system."""
 
-    def make_file(name: str, info: dict[str, Any], pinned: str | None) -> DataFile:
+    def make_file(name: str, info: dict[str, Any]) -> DataFile:
         version = FileVersion.from_info(info.get("size"), info)
-        if not version.tag and not source.streaming:
+        file = DataFile(source.where, source.load, name, url, *version, pinned_path=info.get("at"))
+        if version.tag:
+            return file
+        if not source.streaming:
             warn(
-                f"{source.where}.path: the server gives no version of {redact_path(name)}, so the "
-                "cache sees a change only in its size. Delete the cache if it changes."
+                f"{source.where}.path: the server gives no version of {redact_path(name)}, so "
+                "every run and rank fetches it anew. Download it, and name the copy."
             )
-        return DataFile(source.where, source.load, name, url, *version, pinned_path=pinned)
+        return replace(file, one_run_key=ONE_RUN + uuid.uuid4().hex)
 
-    def list_root(fs: Any, root: str) -> Listing:
-        root = root if at is None else at
-        repository, commit = _pin_commit(fs, root, source.commits)
-        if not commit:
+    def list_root(options: FileOptions) -> Listing:
+        if is_in_repository(url):
+            root = at or url.removeprefix("hf://").rstrip("/")
+            found = _list_repository(source, options, root, depth)
+        else:
+            fs, root = open_file_system(url, options)
+            root = at or root
             fs.invalidate_cache()
-        at_commit = commit + root.removeprefix(repository)
-        found = (False, _list_web(fs, root)) if is_web(url) else _list_store(fs, at_commit, depth)
+            found = (False, _list_web(fs, root)) if is_web(url) else _list_store(fs, root, depth)
         if found is None:
             raise SamplingError(
                 f"{source.where}.path: {redact_path(url)} does not exist. Check the spelling."
@@ -56,7 +68,7 @@ def list_remote(
         # A listing describes a link, and not the file that it leads to.
         infos |= {name: fs.info(name) for name in infos if infos[name].get("type") == "link"}
         files = [
-            make_file(repository + name.removeprefix(commit), info, name if commit else None)
+            make_file(name, info)
             for name, info in sorted(infos.items())
             if info.get("type") != "directory"
         ]
@@ -67,18 +79,27 @@ def list_remote(
 
 def has_remote_files(source: SourceConfig, url: str, names: list[str]) -> bool:
     """Return whether a remote folder holds all the named files."""
-    return _query(source, url, lambda fs, root: all(fs.isfile(f"{root}/{n}") for n in names))
+
+    def has_all(options: FileOptions) -> bool:
+        if not is_in_repository(url):
+            fs, root = open_file_system(url, options)
+            return all(fs.isfile(f"{root}/{name}") for name in names)
+        root = url.removeprefix("hf://").rstrip("/")
+        found = None if glob.has_magic(root) else _list_repository(source, options, root, None)
+        return bool(found and all(f"{root}/{name}" in found[1] for name in names))
+
+    return _query(source, url, has_all)
 
 
-def _query(source: SourceConfig, url: str, action: Callable[[Any, str], T]) -> T:
-    """Call an action on a URL's file system and path, with retries and with errors explained."""
+def _query(source: SourceConfig, url: str, action: Callable[[FileOptions], T]) -> T:
+    """Call an action that asks a URL's server, with retries and with errors explained."""
     what, options = (
         f"{source.where}.path: {redact_path(url)}",
         FileOptions.of(source.load, source.where),
     )
     retries = min(options.retries, _SETUP_RETRIES)
     try:
-        return call_with_retries(lambda: action(*open_file_system(url, options)), what, retries)
+        return call_with_retries(partial(action, options), what, retries)
     except SamplingError:
         raise
     except Exception as error:
@@ -88,9 +109,13 @@ def _query(source: SourceConfig, url: str, action: Callable[[Any, str], T]) -> T
                 f"{what} has /, ? or # in its password. Write them as %2F, %3F and %23, or give "
                 "the password in load.storage_options."
             ) from None
+        fix = "Check the address and load.storage_options."
+        if is_rate_limit(error):
+            fix = "Try again later, or log in for a larger quota."
+        elif isinstance(error, OfflineError):
+            fix = "Fill the cache with prepare_data() where the Hub is in reach."
         raise SamplingError(
-            f"{what} cannot be reached ({describe_error(error)}). Check the address and "
-            "load.storage_options."
+            f"{what} cannot be reached ({describe_error(error)}). {fix}"
         ) from safe_cause(error)
 
 
@@ -103,29 +128,46 @@ def list_commits(files: Iterable[DataFile]) -> dict[str, str]:
     return commits
 
 
-def _pin_commit(fs: Any, root: str, earlier: Mapping[str, str]) -> tuple[str, str]:
-    """Return a Hub path's repository as it is spelled, and the same at one commit.
+def _list_repository(
+    source: SourceConfig, options: FileOptions, root: str, depth: int | None
+) -> tuple[bool, Infos] | None:
+    """Do as `_list_store` does, on the Hub. A file's detail `at` is its path at a commit."""
+    given = Repository.parse(f"hf://{root}", options.storage_options)
+    repository = given.at_commit(source.heads, source.commits.get(given.spelling))
+    path = root.removeprefix(given.spelling).lstrip("/")
+    listed = _list_shared_folder(source, repository, path)
+    if is_folder := not path or listed.get(path, {}).get("type") == "directory":
+        start = path and f"{path}/"
+        if not any(name.startswith(start) for name in listed):
+            listed = repository.list_folder(path, is_deep=True)
+        inner = {name: name.removeprefix(start) for name in listed if name.startswith(start)}
+        names = [name for name in inner if depth is None or inner[name].count("/") < depth]
+    elif path in listed:
+        names = [path]
+    elif glob.has_magic(path):
+        # Brackets are far more often part of a name than a pattern, but both must work.
+        patterns = (re.compile(glob_translate(each)) for each in (path, path.replace("[", "[[]")))
+        names = next(filter(None, (list(filter(each.match, listed)) for each in patterns)), [])
+    else:
+        return None
+    pinned = f"{given.spelling.partition('@')[0]}@{repository.revision}"
+    infos = {f"{given.spelling}/{n}": listed[n] | {"at": f"{pinned}/{n}"} for n in names}
+    return is_folder, infos
 
-    That is the commit in `earlier` if the repository still has it, and otherwise the present one.
-    Both are empty for a path that is not in a Hub repository.
-    """
-    if not isinstance(fs, HfFileSystem) or root.startswith("buckets/"):
-        return "", ""
-    try:
-        found: Any = fs.resolve_path(root)
-    except FileNotFoundError:
-        # It would remember that, even once the repository is there.
-        fs.invalidate_cache()
-        raise
-    api = HfApi(endpoint=fs.endpoint, token=fs.token)
-    find_commit = partial(api.repo_info, found.repo_id, repo_type=found.repo_type)
-    repository = root.removesuffix(found.path_in_repo).rstrip("/")
-    try:
-        commit = find_commit(revision=earlier.get(repository, found.revision)).sha
-    except RevisionNotFoundError:
-        # The history was squashed. The files' versions then tell whether the data is the same.
-        commit = find_commit(revision=found.revision).sha
-    return repository, f"{repository.partition('@')[0]}@{commit}"
+
+def _list_shared_folder(source: SourceConfig, repository: Repository, path: str) -> Infos:
+    """List the one folder that holds a path, and the source's other paths in that repository."""
+    prefix = f"hf://{repository.spelling}/"
+    by_split = source.path.values() if isinstance(source.path, Mapping) else [source.path or []]
+    written = [
+        url.removeprefix(prefix) for urls in by_split for url in urls if url.startswith(prefix)
+    ]
+    paths = [each.rstrip("/") for each in (path, *written)]
+    top = posixpath.commonprefix([re.split(r"[*?[{]", each)[0] for each in paths]).rpartition("/")[
+        0
+    ]
+    rests = [each.removeprefix(top).lstrip("/") for each in paths]
+    return repository.list_folder(top, is_deep=any(re.search(r"^$|/|\*\*", each) for each in rests))
 
 
 def _list_web(fs: Any, root: str) -> Infos:

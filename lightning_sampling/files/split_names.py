@@ -12,17 +12,25 @@ SPLIT_OF = {
 }
 
 
-def split_words(entry: FoundFile) -> list[str]:
-    """Return the words for splits, such as `dev`, in the path of a file found in a folder."""
-    words = re.split(r"[^a-z]+", entry.relative_path.lower()) if entry.is_in_folder else []
+def words_in(name: str) -> list[str]:
+    """Return the words for splits, such as `dev`, in a name or a path."""
+    words = re.split(r"[^a-z]+", name.lower())
     stems = {word.removesuffix("set").removesuffix("data") for word in words}
     return [word for word in SPLIT_OF if word in stems]
 
 
+def is_split_name(name: str) -> bool:
+    """Return whether a file's or a folder's name is just a split's word, as `test-00-of-08` is."""
+    return re.sub("[^a-z]|of|set|data|split", "", name.lower().partition(".")[0]) in SPLIT_OF
+
+
+def split_words(entry: FoundFile) -> list[str]:
+    """Return the words for splits in the path of a file that was found in a folder."""
+    return words_in(entry.relative_path) if entry.is_in_folder else []
+
+
 def is_plainly_named(entry: FoundFile) -> bool:
-    """Return whether a step of the file's path is just a split's word, as `test-00-of-08` is."""
-    stems = (step.partition(".")[0] for step in entry.relative_path.lower().split("/"))
-    return any(re.sub("[^a-z]|of|set|data|split", "", stem) in SPLIT_OF for stem in stems)
+    return any(map(is_split_name, entry.relative_path.split("/")))
 
 
 def group_by_split(found: list[FoundFile]) -> dict[str, list[FoundFile]]:

@@ -5,14 +5,17 @@ every row, and a CSV column that is text in one file is text in all. A stream ap
 to a sample. That is the whole source if it is small, and otherwise the starts of a few files.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from lightning_sampling.cache.columns import is_number
 from lightning_sampling.cache.entries import CacheError, cached_value
 from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.cache.fingerprint import fingerprint
@@ -25,7 +28,9 @@ from lightning_sampling.files.formats import (
     read_chunks,
 )
 from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark
+from lightning_sampling.files.formats.columnar import read_footer, summarize_parquet
 from lightning_sampling.files.formats.delimited import scan_column_types
+from lightning_sampling.files.formats.partitions import without_partition_columns
 from lightning_sampling.files.identity import OPENING_BYTES, reading_identity
 from lightning_sampling.files.threads import map_in_threads
 
@@ -34,6 +39,7 @@ _CHUNKS_OF_SMALL_FILE = 16
 """This bounds what a small compressed file can unpack to."""
 _SAMPLED_FILES = 8
 
+T = TypeVar("T")
 _CellTypes = dict[str, str]
 
 
@@ -45,12 +51,40 @@ def settle_stream_types(files: list[DataFile]) -> list[DataFile]:
         return files
     indices, chunks = _choose_sample(files)
     sample = [files[index] for index in indices]
-    schema, own_types, shared_types = _recall_types(sample, chunks)
+    serialized, own_types, shared_types = _recall(
+        sample, chunks, "stream-types", partial(_find_types, sample, chunks)
+    )
+    schema = pa.ipc.read_schema(pa.py_buffer(serialized))
     by_index = dict(zip(indices, own_types, strict=True))
     return [
         replace(file, stream_schema=schema, cell_types=by_index.get(index, shared_types))
         for index, file in enumerate(files)
     ]
+
+
+def find_null_columns(files: list[DataFile]) -> list[str]:
+    """Return the columns of numbers that have a null in the sample, or by its Parquet footers."""
+    indices, chunks = _choose_sample(files)
+    sample = [files[index] for index in indices]
+
+    def find_in(file: DataFile) -> set[str]:
+        if format_of(file) == "parquet":
+            with file.open_ranges(may_download=True) as stream:
+                footer = read_footer(stream)
+            summary = summarize_parquet(without_partition_columns(file), footer)
+            schema, nulls = summary.schema, summary.null_columns
+        else:
+            starts = [
+                b if isinstance(b, list) else b.to_pylist() for b in _read_start(file, chunks)
+            ]
+            schema = find_schema(starts) if file.stream_schema is None else file.stream_schema
+            nulls = {n for n in schema.names if any(r.get(n) is None for r in chain(*starts))}
+        return {field.name for field in schema if field.name in nulls and is_number(field.type)}
+
+    def find() -> list[str]:
+        return sorted(set().union(*map_in_threads(find_in, sample)))
+
+    return _recall(sample, chunks, "stream-nulls", find)
 
 
 def _choose_sample(files: list[DataFile]) -> tuple[list[int], int]:
@@ -62,21 +96,17 @@ def _choose_sample(files: list[DataFile]) -> tuple[list[int], int]:
     return np.linspace(0, len(files) - 1, count, dtype=int).tolist(), _SAMPLED_FILES // count
 
 
-def _recall_types(
-    sample: list[DataFile], chunks: int
-) -> tuple[pa.Schema, list[_CellTypes], _CellTypes]:
-    """Return `_find_types` from the cache, so that other ranks and later runs fetch nothing."""
+def _recall(sample: list[DataFile], chunks: int, kind: str, find: Callable[[], T]) -> T:
+    """Return a value from the cache, so that other ranks and later runs fetch nothing."""
     first, stamps = sample[0], [file.stamp() for file in sample]
     key = fingerprint(reading_identity(sample), stamps, chunks, bool(first.max_bad_rows))
     # A stream does not need a cache that it can write to.
     with suppress(CacheError):
-        return cached_value(first.where, "stream-types", key, lambda: _find_types(sample, chunks))
-    return _find_types(sample, chunks)
+        return cached_value(first.where, kind, key, find)
+    return find()
 
 
-def _find_types(
-    sample: list[DataFile], chunks: int
-) -> tuple[pa.Schema, list[_CellTypes], _CellTypes]:
+def _find_types(sample: list[DataFile], chunks: int) -> tuple[bytes, list[_CellTypes], _CellTypes]:
     """Return the schema, the CSV cell types of each sampled file, and those for any other file."""
     tables = [file for file in sample if format_of(file) in DELIMITED_FORMATS]
     scans = map_in_threads(lambda file: scan_column_types(file, chunks * CHUNK_BYTES), tables)
@@ -90,7 +120,8 @@ def _find_types(
     own = [scanned[file.path].resolve(shared) if file.path in scanned else {} for file in sample]
     typed = [replace(file, cell_types=types) for file, types in zip(sample, own, strict=True)]
     starts = map_in_threads(lambda file: list(_read_start(file, chunks)), typed)
-    return find_schema(batch for batches in starts for batch in batches), own, shared
+    schema = find_schema(batch for batches in starts for batch in batches)
+    return schema.serialize().to_pybytes(), own, shared
 
 
 def _read_start(file: DataFile, chunks: int) -> Iterator[Batch]:

@@ -16,7 +16,7 @@ from fsspec.asyn import sync
 from yarl import URL
 
 from lightning_sampling.files.raw import FileChangedError, NoRangesError
-from lightning_sampling.files.remote import RemoteFile, call_with_retries
+from lightning_sampling.files.remote import READ_TIMEOUT, RemoteFile, call_with_retries
 
 _BLOCK = 1 << 20
 _BUSY_STATUSES = 429, 503
@@ -51,7 +51,8 @@ async def make_session(**options: Any) -> aiohttp.ClientSession:
     """Return a session that lets any number of downloads stay open for a whole epoch."""
     defaults: dict[str, Any] = {
         "connector": options.get("connector") or aiohttp.TCPConnector(limit=0),
-        "timeout": aiohttp.ClientTimeout(sock_connect=30, sock_read=300),
+        "timeout": aiohttp.ClientTimeout(sock_connect=READ_TIMEOUT, sock_read=READ_TIMEOUT),
+        "trust_env": True,  # This obeys HTTP_PROXY and NO_PROXY.
         "request_class": _VerbatimRequest,
         "requote_redirect_url": False,
     }

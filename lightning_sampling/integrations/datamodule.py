@@ -30,11 +30,12 @@ from lightning_sampling.loader.loader import SamplingLoader
 from lightning_sampling.loader.origin import Origin
 from lightning_sampling.loader.pickling import state_for_rank
 from lightning_sampling.order.layout import Layout
+from lightning_sampling.rank_store import is_distributed
 from lightning_sampling.report.preview import Preview
 from lightning_sampling.report.samples import ShownSamples
 from lightning_sampling.state.format import find_state
 from lightning_sampling.state.position import Position
-from lightning_sampling.state.ranks import agree_on, is_distributed
+from lightning_sampling.state.ranks import agree_on
 from lightning_sampling.state.run_state import LoopRun, Pending
 from lightning_sampling.state.steering import Steering
 
@@ -116,7 +117,7 @@ class SamplingDataModule(LightningDataModule):
         for name in _SETTABLE_OPTIONS:
             value = getattr(config, name)
             if (preset := getattr(self, name, value)) != value:
-                warn(
+                raise SamplingError(
                     f"data.{name} was {short_repr(preset)} before the constructor ran, which has "
                     f"{short_repr(value)}. Pass it to super().__init__, or set it afterwards."
                 )
@@ -134,6 +135,12 @@ class SamplingDataModule(LightningDataModule):
         module = object.__new__(type(self))
         vars(module).update(vars(self), _core=copy.copy(self._core))
         return module
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "seed" and "_core" in vars(self) and value not in (None, "global"):
+            self._core.fix_seed(check_whole_number("seed", value))
+            self._global_seed = None
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return state_for_rank(self, self._core.config)
@@ -208,6 +215,7 @@ class SamplingDataModule(LightningDataModule):
         """Return what an epoch held or will hold, and what is left out. It prints as a table."""
         if self._global_seed and not (self._core.latest_sampler or self._running_trainer):
             self._use_seed(self._global_seed.read_if_changed())
+        self._refuse_ignored_attributes()
         layout = self._layout(world_size)
         return self._core.preview(layout, check_whole_number("epoch", epoch), self._present())
 
@@ -267,7 +275,9 @@ class SamplingDataModule(LightningDataModule):
             internals.check_layout(trainer)
             self._add_callbacks(trainer, trains)
             follow_wrappers(trainer)
-            if trains and self._core.config.bucketing:
+            if trains and (
+                self._core.config.bucketing or self._core.config.batching == "per_source"
+            ):
                 internals.override_step_estimate(trainer, estimate_steps)
             self._is_set_up = True
             self._save_options()
@@ -464,22 +474,24 @@ class SamplingDataModule(LightningDataModule):
         return parse_loader({name: getattr(self, name) for name in option_names(LoaderConfig)})
 
     def _make_loader_factory(self) -> LoaderFactory:
-        self._warn_of_ignored_attributes()
+        self._refuse_ignored_attributes()
         config = replace(self._core.mixture.config, **asdict(self._loader_config()))
         return partial(FrameworkLoader, config=config, finish_batch=self._add_varlen_keys)
 
-    def _warn_of_ignored_attributes(self) -> None:
-        """Warn of each attribute that is named as an option which only the constructor reads."""
+    def _refuse_ignored_attributes(self) -> None:
+        """Raise for an attribute that is named as an option which only the constructor reads."""
         options = self._current_options()
-        for name in self._given.keys() & vars(self).keys():
+        # Subclasses often keep their own list of class names under that name.
+        for name in (self._given.keys() & vars(self).keys()) - {"classes"}:
             value = vars(self)[name]
             # Other values, such as arrays and tables, may not compare with `==`.
             is_comparable = isinstance(value, int | float | str) or callable(value)
             is_same = value == options[name] if is_comparable else value is options[name]
-            if not is_same:
-                warn(
+            if not (is_same or (name == "seed" and value in (None, "global"))):
+                raise SamplingError(
                     f"data.{name} is {short_repr(value)}, but only the constructor reads that "
-                    f"option, and it had {short_repr(options[name])}. Pass it there."
+                    f"option, and it had {short_repr(options[name])}. Pass it there, or give an "
+                    "attribute of your own another name."
                 )
 
     def _current_options(self) -> dict[str, Any]:

@@ -11,10 +11,11 @@ from statistics import mean
 
 from lightning.pytorch import Trainer
 
-from lightning_sampling.errors import join_names, warn
 from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.wrappers import training_samplers
+from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.order.batchers import Cursor
+from lightning_sampling.order.layout import Layout
 from lightning_sampling.state.position import Position
 from lightning_sampling.state.run_state import RunState, TrainerRun
 from lightning_sampling.state.steering import Steering
@@ -110,14 +111,9 @@ def count_steps(trainer: Trainer, steering: Steering) -> int:
     return math.ceil(total)
 
 
-def warn_of_uneven_epochs(run: RunState) -> None:
-    """Warn if a schedule gives epochs different lengths, which Lightning's estimate ignores."""
-    eras = run.plan.order_since_change(Cursor()).schedule.boundary_epochs
-    steps = {era: run.plan.steps(run.layout, Cursor(era)) for era in eras}
-    if len(set(steps.values())) > 1:
-        warn(
-            "Under batching: per_source this schedule changes the steps in an epoch ("
-            f"{join_names(f'{count:,} from epoch {era}' for era, count in steps.items())}), but "
-            "estimated_stepping_batches assumes the first epoch's. Size a learning-rate schedule "
-            "from max_steps."
-        )
+def has_uneven_epochs(plan: TrainingPlan, layout: Layout) -> bool:
+    """Return whether epochs may differ in their steps, which Lightning's estimate ignores."""
+    if layout.buckets:
+        return bool(layout.buckets.max_total) or plan.mixture.config.batching == "per_source"
+    eras = plan.order_since_change(Cursor()).schedule.boundary_epochs
+    return len({plan.steps(layout, Cursor(era)) for era in eras}) > 1

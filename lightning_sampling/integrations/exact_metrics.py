@@ -27,7 +27,7 @@ from lightning_sampling.integrations.namespaces import Callback
 from lightning_sampling.integrations.wrappers import loaders_in, sampler_of
 from lightning_sampling.lm.batch import LanguageModelBatch
 from lightning_sampling.loader.samplers import StepSampler
-from lightning_sampling.state.ranks import is_distributed
+from lightning_sampling.rank_store import is_distributed
 
 _TRAINER_ATTRIBUTE = "_lightning_sampling_metrics"
 

@@ -15,23 +15,24 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_sampling.data import Data
-from lightning_sampling.errors import warn
+from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.epoch_length import (
     EpochLength,
     apply_batch_limit,
     count_steps,
-    warn_of_uneven_epochs,
+    has_uneven_epochs,
 )
 from lightning_sampling.integrations.lightning_internals import Counters, DueWork
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
 from lightning_sampling.integrations.wrappers import loaders_in, training_samplers
 from lightning_sampling.loader.samplers import TrainingSampler
 from lightning_sampling.mixture.record import DataRecord
+from lightning_sampling.rank_store import is_distributed
 from lightning_sampling.state.format import FORMAT, find_state, is_state
 from lightning_sampling.state.migrations import upgrade
 from lightning_sampling.state.position import Position
-from lightning_sampling.state.ranks import is_distributed, report_failure
+from lightning_sampling.state.ranks import report_failure
 from lightning_sampling.state.restore import accept_inexact, restore_position
 from lightning_sampling.state.run_state import StepRate, TrainerRun
 from lightning_sampling.state.signature import list_differences
@@ -281,11 +282,12 @@ class ExactResume(Callback):
         """Refuse a resume where the Trainer's batches are not those of our loader, one for one."""
         self._is_hidden = not training_samplers(trainer)
         if not any(loaders_in(loader) for loader in internals.train_loaders(trainer)):
-            warn(
-                "train_dataloader hides our loader, so a resume is refused, and if it is read "
-                "ahead, a stream skips rows. Hold it as an attribute of a wrapper with the same "
-                "__len__."
-            )
+            fix = "Hold it as an attribute of a wrapper with the same __len__."
+            if self._data.latest_sampler and self._data.latest_sampler.has_streams:
+                raise SamplingError(
+                    f"train_dataloader hides our loader, so a stream could skip rows. {fix}"
+                )
+            warn(f"train_dataloader hides our loader, so a resume is refused. {fix}")
         if not self._loaded_state:
             return
         on_mismatch = self._data.config.on_mismatch
@@ -309,8 +311,6 @@ class ExactResume(Callback):
                 run.prepare_reweight(weights)()
             if run.steering.next_due(run.segment_start) is not None:
                 internals.install_skipper(trainer, self)
-            if trainer.lr_scheduler_configs and not run.layout.buckets:
-                warn_of_uneven_epochs(run)
         self._check_loaders(trainer)
         if state := self._loaded_state:
             internals.restore_monitored(trainer, state.get("monitored", {}))
@@ -409,16 +409,14 @@ class ExactResume(Callback):
 
 
 def estimate_steps(trainer: Trainer) -> int | None:
-    """Return the optimizer steps of a run with buckets, or None if Lightning's estimate holds."""
+    """Return the optimizer steps of a run, or None if Lightning's estimate holds."""
     resume = ExactResume.find(trainer)
     if not (resume and resume.module is internals.datamodule_of(trainer)):
         return None
     plan, layout = (steering := resume.steering()).plan, steering.layout
-    if not layout.buckets or plan.repeats_first_epoch or (trainer.max_epochs or 0) <= 0:
+    if plan.repeats_first_epoch or (trainer.max_epochs or 0) <= 0:
         return None
-    if not (layout.buckets.max_total or plan.mixture.config.batching == "per_source"):
-        return None
-    return count_steps(trainer, Steering(plan, layout))
+    return count_steps(trainer, Steering(plan, layout)) if has_uneven_epochs(plan, layout) else None
 
 
 def _find_step_rate(trainer: Trainer, position: Position) -> StepRate:

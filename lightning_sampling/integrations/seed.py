@@ -5,7 +5,8 @@ import os
 from lightning.pytorch import Trainer
 
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.state.ranks import gather, is_distributed, share_from_first_rank
+from lightning_sampling.rank_store import is_distributed
+from lightning_sampling.state.ranks import gather, share_from_first_rank
 
 
 class GlobalSeed:

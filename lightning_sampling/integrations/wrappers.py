@@ -13,7 +13,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
-from lightning_sampling.errors import warn
+from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.loader.loader import ReadAheadQueue, SamplingLoader
 from lightning_sampling.loader.samplers import StepSampler, TrainingSampler
@@ -103,12 +103,16 @@ class _ProcessAndFollow:
         # A wrapper of another length does not have one batch for each of ours.
         if not others and isinstance(processed, Sized) and len(processed) == len(loader):
             return _FollowedWrapper(processed, loader)
-        if any(isinstance(each.step_sampler, TrainingSampler) for each in loaders):
+        samplers = [each.step_sampler for each in loaders]
+        if training := [each for each in samplers if isinstance(each, TrainingSampler)]:
+            problem = (
+                f"train_dataloader: {type(processed).__name__} cannot be followed step by step"
+            )
+            fix = "Have it wrap one loader, with the same __len__ and a batch for each of ours."
+            if any(sampler.has_streams for sampler in training):
+                raise SamplingError(f"{problem}, so a stream could repeat or skip rows. {fix}")
             warn(
-                f"train_dataloader: {type(processed).__name__} cannot be followed step by step, so "
-                "data.origin may be another batch's, a stream may repeat or skip rows, and a "
-                "resume is refused. Have it wrap one loader, with the same __len__ and a batch for "
-                "each of ours."
+                f"{problem}, so data.origin may be another batch's, and a resume is refused. {fix}"
             )
         return processed
 

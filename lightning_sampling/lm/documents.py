@@ -22,11 +22,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_sampling.cache.arrow import ArrowReader
+from lightning_sampling.cache.entries import cached_value
 from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.cache.rows import ArrowView
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.files.formats.tokens import TokenDocuments, TokenRows
+from lightning_sampling.files.formats.tokens import MaskedTokens, TokenDocuments, TokenRows
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.forms import MASK_COLUMNS
 from lightning_sampling.lm.sample import (
@@ -264,7 +265,7 @@ class FileDocuments(Documents):
         """The length that all documents have, or 0 if they may differ."""
 
     def measure(self) -> Measures:
-        if isinstance(self._files, TokenRows):
+        if isinstance(self._files, TokenRows) and not self._files.has_masks:
             return Measures.of_plain(np.full(len(self._rows), self.length))
         addresses = self._rows.addresses()
         lengths, unmasked, labels = (counts[addresses] for counts in self._files.measure())
@@ -277,17 +278,24 @@ class FileDocuments(Documents):
 
     def read(self, numbers: Ints) -> Iterable[DocumentView]:
         addresses = self._rows.locate(numbers)
-        if isinstance(self._files, TokenRows):
-            return map(DocumentView, self.ids_at(addresses))
-        self._files.check_files(addresses)
         return [
             DocumentView(ids, None if mask is None or mask.all() else ints(mask_to_spans(mask)))
-            for ids, mask in self._files.in_place(addresses)
+            for ids, mask in self.tokens_at(addresses)
         ]
 
-    def ids_at(self, addresses: Ints) -> Iterable[NDArray[Any]]:
-        """Return a view of the ids at each of these addresses, in files of rows of one length."""
-        assert isinstance(self._files, TokenRows)
+    def count_labels_of_full_rows(self, key: str) -> int | None:
+        """Return the labels in rows of one length, or None if a mask leaves some row without."""
+        if not self._files.has_masks:
+            return len(self._rows) * (self.length - 1)
+
+        def count() -> int | None:
+            labels = self.measure().trained
+            return int(labels.sum()) if labels.all() else None
+
+        return cached_value(self._rows.where, "labels", key, count)
+
+    def tokens_at(self, addresses: Ints) -> Iterable[MaskedTokens]:
+        """Return views of the ids and the mask at each of these addresses."""
         self._files.check_files(addresses)
         return self._files.in_place(addresses)
 
@@ -300,13 +308,20 @@ def open_documents(
     Token files and plain columns of ids are read where they lie. Other rows go to `tokenize`.
     """
     key = fingerprint(rows.identity, encoder.identity)
-    if isinstance(rows.rows, TokenRows) and encoder.fields in (None, {"input_ids": "input_ids"}):
-        return FileDocuments(rows, rows.rows), key
-    # Here `fields` could leave out the loss mask.
-    if isinstance(rows.rows, TokenDocuments) and encoder.fields is None:
-        return FileDocuments(rows, rows.rows), key
+    if isinstance(rows.rows, TokenRows | TokenDocuments):
+        # Where there is a loss mask, `fields` could leave it out.
+        is_plain = isinstance(rows.rows, TokenRows) and not rows.rows.has_masks
+        if encoder.fields is None or (is_plain and encoder.fields == {"input_ids": "input_ids"}):
+            return FileDocuments(rows, rows.rows), key
     column = _find_plain_ids_column(rows, encoder)
     return tokenize(rows) if column is None else _ColumnDocuments(rows, column), key
+
+
+def masked_sample(
+    ids: NDArray[Any], mask: NDArray[np.bool_], lengths: list[int]
+) -> LanguageModelSample:
+    """Return the sample of some documents' ids, which trains on those that a mask marks."""
+    return LanguageModelSample(ids.astype(np.int64), lengths, mask_to_spans(mask))
 
 
 def kind_of(sample: LanguageModelSample) -> DocumentKind:

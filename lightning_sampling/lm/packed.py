@@ -27,6 +27,7 @@ from lightning_sampling.lm.documents import (
     FileDocuments,
     ListedDocuments,
     blank_bad_rows,
+    masked_sample,
     name_document,
     open_documents,
     view_sample,
@@ -226,20 +227,26 @@ class TokenRowView(RowView):
     stats: Counter[str]
     arrow = None
 
-    def __init__(self, selection: Selection, ids: FileDocuments, lm: LanguageModelConfig) -> None:
+    def __init__(
+        self, selection: Selection, ids: FileDocuments, lm: LanguageModelConfig, labels: int
+    ) -> None:
         super().__init__(selection)
         self._ids, self._lm = ids, replace(lm, tokenizer=None)
         self.stats = stats_of_equal_rows(self.size, ids.length)
+        self.stats["trained_tokens"] = labels
 
     def load(self, request: Request, padded: Sequence[Entries], for_collate: bool) -> list[Any]:
-        samples: list[Pieces] = [[ids] for ids in self._ids.ids_at(request.addresses)]
+        samples: list[Pieces] = [
+            [ids if mask is None else masked_sample(ids, mask, [len(ids)])]
+            for ids, mask in self._ids.tokens_at(request.addresses)
+        ]
         return samples if for_collate else list(map(join_pieces, samples))
 
     def read_documents(self, indices: Ints) -> list[Any]:
         return list(self._ids.read(indices))
 
     def digest_rows(self, addresses: Ints, are_decoded: bool) -> list[list[int]]:
-        return [digest_tokens(DocumentView(ids)) for ids in self._ids.ids_at(addresses)]
+        return [digest_tokens(DocumentView(ids)) for ids, _ in self._ids.tokens_at(addresses)]
 
     def measure(self, measurer: LengthMeasurer | None, bad_rows: BadRows) -> Lengths:
         if measurer is not None:
@@ -290,7 +297,9 @@ def pack(
     documents, identity = open_documents(rows, encoder, tokenizing)
     if isinstance(documents, FileDocuments) and 1 < documents.length <= lm.max_length:
         if lm.packing == "none" or documents.length == lm.max_length:
-            return TokenRowView(rows, documents, lm)
+            # A row that its mask leaves no label needs a plan, which leaves it out.
+            if (labels := documents.count_labels_of_full_rows(identity)) is not None:
+                return TokenRowView(rows, documents, lm, labels)
 
     def build(folder: Path) -> None:
         plan, stats = _make_plan(documents, lm, key, partial(name_document, rows))

@@ -9,12 +9,12 @@ A source hands over its values as rows or as columns. Rows are first split into 
 torch.int64
 
 The results are those of PyTorch's default collate, except that a column of lists becomes one
-tensor, and values that make no tensor (text, nulls, mixed kinds) stay a list with one entry a row.
+tensor, a null among numbers becomes NaN, and values that make no tensor (text, mixed kinds) stay a
+list with one entry a row.
 """
 
 import copy
 import dataclasses
-import sys
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from itertools import chain
 from typing import Any
@@ -26,6 +26,12 @@ from torch.utils.data import default_collate, get_worker_info
 
 from lightning_sampling.cache.arrow import Column
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.loader.pictures import (
+    in_one_mode,
+    is_image,
+    picture_to_tensor,
+    settle_images,
+)
 from lightning_sampling.loader.transport import MAX_PIPED_BYTES
 from lightning_sampling.sources.fields import as_mapping
 from lightning_sampling.streams.columns import ColumnarRows
@@ -84,7 +90,7 @@ def split_columns(
     if keys is None:
         first_has_all = len(set().union(*rows)) == len(rows[0])
         keys = rows[0] if first_has_all else dict.fromkeys(chain.from_iterable(rows))
-    return {key: [row.get(key) for row in rows] for key in keys}
+    return settle_images({key: [row.get(key) for row in rows] for key in keys})
 
 
 def to_tensor(value: Any) -> torch.Tensor | None:
@@ -96,10 +102,17 @@ def to_tensor(value: Any) -> torch.Tensor | None:
     if isinstance(value, np.ndarray | np.generic | int | float):
         array = np.array(value, order="C")
         return torch.from_numpy(array) if array.dtype.kind in "biufc" else None
-    # Pillow is optional, and no value is an image unless Pillow has been imported.
-    if (images := sys.modules.get("PIL.Image")) and isinstance(value, images.Image):
-        return torch.from_numpy(np.atleast_3d(np.array(value))).permute(2, 0, 1)
-    return None
+    return picture_to_tensor(value) if is_image(value) else None
+
+
+def to_floats(values: Any) -> torch.Tensor | None:
+    """Return numbers and nulls as float64 with NaN, or None if they would not all be kept."""
+    numbers = values.tolist() if isinstance(values, torch.Tensor) else values
+    if not _PYTHON_NUMBERS.issuperset(type(each) for each in numbers if each is not None):
+        return None
+    if any(type(each) is int and abs(each) > 2**53 for each in numbers):
+        return None
+    return torch.from_numpy(np.array(numbers, np.float64))
 
 
 def child_path(path: str, key: object) -> str:
@@ -128,6 +141,8 @@ def _collate_values(values: list[Any], path: str) -> Any:
             return values
         widest = float if float in types else np.int64 if int in types else bool
         return _from_python_numbers(np.fromiter(values, widest, len(values)), in_lists=False)
+    if type(None) in types and len(types) > 1 and (floats := to_floats(values)) is not None:
+        return floats
     if types == {str} or type(None) in types:
         return values
     if types == {dict}:
@@ -146,6 +161,8 @@ def _collate_values(values: list[Any], path: str) -> Any:
         return tensor
     if isinstance(values[0], np.generic) and (tensor := _from_typed_items(values)) is not None:
         return tensor
+    if all(map(is_image, values)):
+        values = in_one_mode(values)
     tensors = [tensor for tensor in map(to_tensor, values) if tensor is not None]
     return _stack(tensors, path) if len(tensors) == len(values) else values
 
@@ -164,9 +181,11 @@ def _collate_tuples(rows: list[Any], path: str) -> Any:
             f"rows of {min(lengths)} and {max(lengths)} values do not line up. Name the positions "
             "that the model needs in each source's fields."
         )
+    keys = getattr(rows[0], "_fields", range(len(rows[0])))
+    columns = settle_images(dict(zip(keys, map(list, zip(*rows, strict=True)), strict=True)))
     batch = [
-        _collate_values(list(values), child_path(path, position))
-        for position, values in enumerate(zip(*rows, strict=True))
+        _collate_values(values, child_path(path, position))
+        for position, values in enumerate(columns.values())
     ]
     return type(rows[0])(*batch) if hasattr(rows[0], "_fields") else batch
 

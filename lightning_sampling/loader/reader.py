@@ -1,6 +1,7 @@
 """Turn a task into a batch: read, transform, pick fields, collate. This runs in the workers."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -11,11 +12,12 @@ from lightning_sampling.errors import SamplingError, describe_cause, join_names,
 from lightning_sampling.lm.batch import LanguageModelBatch
 from lightning_sampling.lm.tokenizer import choose_pad_id
 from lightning_sampling.loader.bad_rows import BatchFailures, good_samples
-from lightning_sampling.loader.collate import collate
+from lightning_sampling.loader.collate import collate, to_floats
 from lightning_sampling.loader.pickling import label_user_objects, reduce_for_worker
 from lightning_sampling.loader.table_reader import TableBatchReader
 from lightning_sampling.loader.tasks import ReaderStates, Task
 from lightning_sampling.mixture.mixture import Mixture
+from lightning_sampling.mixture.nulls import find_keys_with_nulls
 from lightning_sampling.mixture.plans import Plan
 from lightning_sampling.order.integers import Ints, make_key
 from lightning_sampling.sources.randomness import fork_generators
@@ -44,6 +46,7 @@ class BatchReader(Dataset[Any]):
                 "pad_to_multiple_of": lm.pad_to_multiple_of,
                 "length": None if lm.packing == "none" else lm.max_length,
             }
+        self._find_keys_of_numbers()
         self._table_readers: dict[str | None, TableBatchReader | None] = {}
         self._readers: dict[int, SourceReader] = {}
         self._excluding = {n for n, source in plan.sources.items() if len(source.excluded)}
@@ -63,6 +66,7 @@ class BatchReader(Dataset[Any]):
         self._sources = {**self._sources, **sources}
         if self._trains:
             self._seed = config.seed
+        self._find_keys_of_numbers()
         self._table_readers, self._readers = {}, {}
         self._excluding |= {n for n, source in sources.items() if len(source.excluded)}
         self._user_objects = label_user_objects(self._sources.values(), config)
@@ -87,7 +91,7 @@ class BatchReader(Dataset[Any]):
             table_reader
             and (batch := table_reader(task.sources, self._addresses(task))) is not None
         ):
-            return batch, {}, {}
+            return self._fill_nulls(batch), {}, {}
         rows, reader_states, failures = self.rows(task)
         if failures and not self._trains:
             # A replacement would count twice. One stays only if the batch would else be empty.
@@ -153,7 +157,7 @@ class BatchReader(Dataset[Any]):
                 ) from safe_cause(error)
         try:
             if self._padding is None:
-                return collate(rows, self._columns)
+                return self._fill_nulls(collate(rows, self._columns))
             pieces = [row if type(row) is list else [row] for row in rows]
             return LanguageModelBatch._from_pieces(pieces, **self._padding)
         except Exception as error:
@@ -161,6 +165,26 @@ class BatchReader(Dataset[Any]):
             raise SamplingError(
                 f"{self._names(task)}: a batch cannot be collated: {reason}"
             ) from safe_cause(error)
+
+    def _find_keys_of_numbers(self) -> None:
+        """Note the keys that are known to hold numbers, and those known to have nulls too."""
+        sources = self._sources.values() if self._padding is None else ()
+        self._keys_with_nulls = set(find_keys_with_nulls(sources)).union(
+            *(source.postprocess.keys_with_nulls for source in sources)
+        )
+        templates = (source.postprocess.template for source in sources)
+        typed = chain.from_iterable(each.items() for each in templates if isinstance(each, dict))
+        self._keys_of_numbers = self._keys_with_nulls | {
+            key for key, kind in typed if kind in (int, float)
+        }
+
+    def _fill_nulls(self, batch: Any) -> Any:
+        """Give a column with nulls the same type in a batch that has none, or nothing else."""
+        for key in self._keys_of_numbers.intersection(batch if type(batch) is dict else ()):
+            if key in self._keys_with_nulls or type(batch[key]) is list:
+                floats = to_floats(batch[key])
+                batch[key] = batch[key] if floats is None else floats
+        return batch
 
     def _names(self, task: Task) -> str:
         return join_names(self._sources[number].where for number, *_ in task.requests())

@@ -16,10 +16,10 @@ from lightning_sampling.loader.tasks import ReaderStates, Task, make_tasks
 from lightning_sampling.mixture.plans import Plan, TrainingPlan
 from lightning_sampling.order.batchers import Cursor
 from lightning_sampling.order.layout import Layout
+from lightning_sampling.rank_store import is_distributed
 from lightning_sampling.state.agreement import count_unconfirmed_batch, unconfirmed_votes
 from lightning_sampling.state.format import LEFT_TO_TRAINER
 from lightning_sampling.state.position import EpochSegment, Position, Progress
-from lightning_sampling.state.ranks import is_distributed
 from lightning_sampling.state.run_state import Accumulator, LoopRun, RunState, TrainerRun
 from lightning_sampling.state.steering import Steering
 from lightning_sampling.streams.source import StreamedSource
@@ -101,6 +101,8 @@ class RunOwner(Protocol):
 
     trainer_run: TrainerRun | None
 
+    def check_counts(self, plan: TrainingPlan, layout: Layout) -> None: ...
+
     def resume_run(self, state: Mapping[str, Any], steering: Steering) -> LoopRun: ...
 
 
@@ -151,6 +153,7 @@ class TrainingSampler(StepSampler):
         return _tasks_of(self.run.next_segment(), self.rank)
 
     def begin_iteration(self) -> "TaskFeed":
+        self._owner.check_counts(self.plan, self.layout)
         return TrainingTaskFeed(self)
 
     def state_dict(self) -> dict[str, Any]:

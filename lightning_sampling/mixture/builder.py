@@ -19,7 +19,7 @@ from lightning_sampling.cache.failures import Failure
 from lightning_sampling.cache.rows import Rows
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.source import TRANSFORMS, SourceConfig
-from lightning_sampling.errors import SamplingError, join_names, warn
+from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.files.formats.tokens import TokenFiles
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.forms import FormReader
@@ -39,7 +39,7 @@ from lightning_sampling.sources.key_column import KeyColumn
 from lightning_sampling.sources.payload import label_option
 from lightning_sampling.sources.pipeline import RowPipeline
 from lightning_sampling.sources.postprocess import Postprocess
-from lightning_sampling.sources.preprocessing import preprocess_cached
+from lightning_sampling.sources.preprocessing import Passes, preprocess_cached
 from lightning_sampling.sources.random_rows import find_random_row
 from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.runner import SourceRunner
@@ -68,9 +68,10 @@ class SourceBuilder:
         collate_fns: Mapping[str, Function | None],
         lazy_executor: LazyExecutor,
         log: BadRowLog,
+        passes: Passes,
     ) -> None:
         self.source, self.config, self._tokenizer = source, config, tokenizer
-        self.pipeline = RowPipeline.of(source, config.split_seed)
+        self.pipeline, self._passes = RowPipeline.of(source, config.split_seed), passes
         objects = source.objects | {"lm.tokenizer": config.lm and config.lm.tokenizer}
         titles = {option: label_option(option, value) for option, value in objects.items()}
         self.runner = SourceRunner(lazy_executor, source.num_proc, titles)
@@ -80,6 +81,8 @@ class SourceBuilder:
         """Whether the run began on an earlier release, whose choice of rows it must go on with."""
         self.unused = Counter[str]()
         """How many rows are neither trained on nor evaluated, by reason."""
+        self.problems: list[str] = []
+        """Messages about rows that would never be trained on, with which no run may start."""
         self.bad_rows = BadRows(log, "")
         self._warn_of = RowWarningLog(source.where)
         options = dict.fromkeys(chain(*TRANSFORMS.values()))
@@ -101,10 +104,11 @@ class SourceBuilder:
         has_plain_role = not all(each.has_functions for each in self.postprocesses.values())
         return has_plain_role and not self.config.lm
 
-    def settle_types(self, template: Any) -> None:
+    def settle_types(self, template: Any, null_columns: Sequence[str]) -> None:
         """Have the sources that are made from now on give their rows the types of a template."""
         self.postprocesses = {
-            role: each.with_types(template) for role, each in self.postprocesses.items()
+            role: each.with_types(template, null_columns)
+            for role, each in self.postprocesses.items()
         }
 
     def name_files(self, file_names: FileNames) -> None:
@@ -151,7 +155,7 @@ class SourceBuilder:
 
     def preprocess(self, rows: Selection) -> Selection:
         """Return the rows after `filter` and `map`."""
-        kept, failures = preprocess_cached(self.pipeline, rows, self.runner)
+        kept, failures = preprocess_cached(self.pipeline, rows, self.runner, self._passes)
         self.leave_out(failures)
         self.unused["rows filtered out"] += len(rows) - len(kept) - len(failures)
         return kept
@@ -284,14 +288,17 @@ class SourceBuilder:
         stats = sum((view.stats for view in views.values()), Counter[str]())
         if len(empty := [name for name, view in views.items() if not view.size]) < len(views):
             if empty and trains:
-                warn(
+                self.problems.append(
                     f"{self.source.where}: {join_names(empty)} have too few tokens for a sample, "
-                    "and are not trained on. Join them with map, or use another lm.packing."
+                    "and are never trained on. Join them with map, or use another lm.packing."
                 )
         elif trains:
             raise nothing_to_train(self.source.where, stats, lm)
         else:
-            warn(f"{self.source.where}.{role}_split: none of its rows has a token to evaluate.")
+            raise SamplingError(
+                f"{self.source.where}.{role}_split: none of its rows has a token to evaluate. "
+                "Check those rows and lm.max_length, or remove the option."
+            )
         self._warn_of(stats)
         return [self._make_source(name, view, role) for name, view in views.items()]
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
 
-from lightning_sampling.errors import SamplingError, join_names, warn
+from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.order.batchers import Cursor
@@ -74,7 +74,7 @@ def reweight_at(
     schedule = plan.order_since_change(moved).schedule
     limits = schedule.ceilings.limits_in_use(list(schedule.weights[0].values()))
     if len(limits) > 1 and None not in limits and sum(filter(None, limits)) == plan.size:
-        warn(
+        raise SamplingError(
             f"{where}: have no effect, because fraction and max_samples settle every count. Set a "
             "smaller epoch_size, or raise those ceilings."
         )

@@ -87,6 +87,7 @@ class BatchColumns:
         if role != "train" and has_training and len(config.sources) > 1:
             trained = self._columns_by_source("train")
         present = self._columns_by_source(role) if len(sources) > 1 or trained else {}
+        _refuse_other_spellings({**trained, **present})
         if "label" in _intersect(list(present.values())):
             self._check_label_types(role)
         if shared := _intersect([*present.values(), *trained.values()]):
@@ -138,6 +139,19 @@ class BatchColumns:
         if (role, source.parent) not in self._examples:
             self._examples[role, source.parent] = example_of(source)
         return self._examples[role, source.parent]
+
+
+def _refuse_other_spellings(columns_by_source: Mapping[str, list[str]]) -> None:
+    """Raise if a column that every source has would be dropped only for the case of its name."""
+    spellings = [{str(c).lower(): c for c in columns} for columns in columns_by_source.values()]
+    shared = {str(column).lower() for column in _intersect(list(columns_by_source.values()))}
+    for column in (c for c in _intersect(list(map(list, spellings))) if c not in shared):
+        names = zip(columns_by_source, spellings, strict=True)
+        raise SamplingError(
+            "sources: spell one column in several ways, so no batch would have it "
+            f"({join_names((f'{name} has {own[column]}' for name, own in names), 6)}). Give it one "
+            "key with fields."
+        )
 
 
 def _intersect(column_lists: list[list[str]]) -> list[str]:

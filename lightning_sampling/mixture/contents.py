@@ -1,7 +1,8 @@
 """Find out which splits a source's `path` or `dataset` holds, and how to open each.
 
 A `dataset` is an object, a `_target_` config or a mapping of those. A `path` names files, which our
-own readers open, or something that Hugging Face `datasets` opens (see `hugging_face.py`).
+own readers open, a folder of media (`media.py`), or something that Hugging Face `datasets` opens
+(`hugging_face.py`).
 """
 
 import os
@@ -23,13 +24,12 @@ from lightning_sampling.config.datasets import (
     is_series,
     is_split_mapping,
     is_stream,
-    tuple_of_columns_warning,
 )
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.options import is_target
 from lightning_sampling.config.reading import FORMATS_WITHOUT_BLOCKS, TOKEN_FILES, Reading
 from lightning_sampling.config.source import SourceConfig
-from lightning_sampling.errors import SamplingError, join_names, warn
+from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.files import paths
 from lightning_sampling.files.companions import Companions
 from lightning_sampling.files.convert import count_rows, read_files
@@ -38,20 +38,20 @@ from lightning_sampling.files.formats import check_load_options, format_of
 from lightning_sampling.files.formats.token_layouts import HeaderReader
 from lightning_sampling.files.formats.tokens import find_layouts, open_tokens
 from lightning_sampling.files.local_listing import identify_file
+from lightning_sampling.files.media_folders import is_media_folder, is_metadata
 from lightning_sampling.files.paths import FoundFile
-from lightning_sampling.files.split_names import SPLIT_OF, group_by_split, split_words
+from lightning_sampling.files.split_names import SPLIT_OF, group_by_split
 from lightning_sampling.files.stream_types import settle_stream_types
 from lightning_sampling.mixture.file_classes import classes_in_files
 from lightning_sampling.mixture.hugging_face import (
     FILE_SELECTORS,
-    is_media_folder,
     list_parquet_files,
-    load_by_name,
     load_saved,
+    load_splits,
     local_files_by_split,
-    media_warnings,
     resolve_parquet_dataset,
 )
+from lightning_sampling.mixture.media import open_media_folder
 from lightning_sampling.mixture.on_demand import open_token_blocks
 from lightning_sampling.mixture.overlap import Extent
 from lightning_sampling.mixture.row_ranges import (
@@ -96,6 +96,8 @@ class Contents:
         """What the preview is to say about the data."""
         self.loaded_by_name: str | None = None
         """The Hub name or folder whose splits `datasets` has defined, if any."""
+        self.tables: dict[str, datasets.Dataset] = {}
+        """The splits of such a name, or of a folder of media. Their slices count from 0."""
         if source.path is None:
             self.openers = self._dataset_openers(source.dataset, f"{source.where}.dataset")
         elif isinstance(source.path, Mapping):
@@ -217,8 +219,6 @@ class Contents:
         """
         dataset, files = self._instantiate(given, where), []
         check_dataset(dataset, where)
-        if warning := tuple_of_columns_warning(dataset):
-            self._warn(where, warning)
         if isinstance(dataset, datasets.Dataset):
             place, files = dataset._fingerprint, fully_used_files(dataset)
         elif not place:
@@ -279,9 +279,12 @@ class Contents:
             return by_name(path, [], [])
         unread: list[str] = []
         found = paths.find_files(source, given, unread)
+        is_media = is_media_folder(found)
         if len(given) == 1 and os.path.isdir(path):
-            if is_media_folder(found) or source.load.get("name") is not None:
+            if any(source.load.get(key) for key in (FILE_SELECTORS if is_media else ["name"])):
                 return by_name(path, found, unread)
+        if is_media:
+            return self._media_openers(given, found, unread, has_splits=found[0].is_in_folder)
         self.folder_splits = group_by_split(paths.select_data_files(source, found, unread))
         self.unread += unread
         return {name: partial(self.open_found, files) for name, files in self.folder_splits.items()}
@@ -333,6 +336,39 @@ class Contents:
             for name, dataset in saved.items()
         }
 
+    def _media_openers(
+        self, given: list[str], found: list[FoundFile], unread: list[str], *, has_splits: bool
+    ) -> Openers:
+        """Return the splits of pictures, sounds or films."""
+        source = self._source
+        if source.on_demand:
+            subject = f"{source.where}.path: {given[0]}, a folder of pictures or sounds,"
+            raise FORMATS_WITHOUT_BLOCKS.error(Reading.ON_DEMAND, subject)
+        folder = found[0].file.path.removesuffix(found[0].relative_path)
+        if skipped := [name for name in unread if re.search(r"(^|/)_[^_/][^/]*/$", name)]:
+            # Beside tables such a folder is some tool's own, but here it is a class.
+            for entry in paths.find_files(source, [folder + name for name in skipped], []):
+                found.append(entry._replace(relative_path=entry.file.path.removeprefix(folder)))
+            found.sort(key=lambda entry: entry.file.path)
+        self.unread += (name for name in unread if name not in skipped)
+        splits = open_media_folder(source, found, self.unread, has_splits=has_splits)
+        self.folder_splits = {name: split.files for name, split in splits.items()}
+        self.tables = {} if source.streaming else {n: each.dataset for n, each in splits.items()}
+
+        def open_split(name: str) -> Split:
+            dataset, entries, shards = splits[name]
+            files = [entry.file.path for entry in entries]
+            self.opened_places.update(entry.place for entry in entries)
+            extents = [Extent(e.place, e.file.path) for e in entries if not is_metadata(e)]
+            place = tuple(extent.place for extent in extents)
+            if source.streaming:
+                split = self.open_dataset(dataset.to_iterable_dataset(shards), files=files)
+                return replace(self._with_ranges(split, place, folder, files), extents=extents)
+            list_ranges = partial(ranges_of_folder, source.where, place, folder, files, dataset)
+            return replace(self.open_dataset(dataset), extents=extents, list_ranges=list_ranges)
+
+        return {name: partial(open_split, name) for name in splits}
+
     def _load_dataset_openers(
         self, path: str, found: list[FoundFile], unread: list[str]
     ) -> Openers:
@@ -341,19 +377,11 @@ class Contents:
         For a folder, `found` is our own listing of it, which passed over `unread`.
         """
         source, self.loaded_by_name = self._source, path
-        splits = load_by_name(source, path)
+        splits = load_splits(source, path)
         files = local_files_by_split(source, path) if found else {}
         read = [file for of_split in files.values() for file in of_split]
-        left_out = self._note_unread(found, unread, read)
-        if is_media_folder(found):
-            for name in splits:
-                self.folder_splits[name] = [
-                    entry for entry in found if name in map(SPLIT_OF.get, split_words(entry))
-                ]
-            if any(source.load.get(key) for key in FILE_SELECTORS):
-                left_out = []  # The user has chosen the files.
-            for warning in media_warnings(found, left_out, read, splits):
-                self._warn(f"{source.where}.path", warning)
+        self._note_unread(found, unread, read)
+        self.tables = {} if source.streaming else dict(splits)
 
         def open_split(name: str) -> Split:
             own = files.get(name, [])
@@ -383,20 +411,14 @@ class Contents:
 
         return {name: partial(open_split, name) for name in dataset.urls}
 
-    def _note_unread(
-        self, found: list[FoundFile], unread: list[str], read: list[str]
-    ) -> list[FoundFile]:
-        """Note the files of a local folder that `datasets` does not read.
-
-        Return those among them that our own listing would have read.
-        """
+    def _note_unread(self, found: list[FoundFile], unread: list[str], read: list[str]) -> None:
+        """Note the files of a local folder that its config or `load` does not choose."""
         places = {extent.place for extent in _file_extents(read)}
         left_out = [entry for entry in found if entry.place not in places]
         # `datasets` may read files, or enter folders, that our listing passed over.
         entered = {part for file in read for part in PurePath(file).parts}
         self.unread += [name for name in unread if PurePath(name).name not in entered]
         self.unread += [entry.relative_path for entry in left_out]
-        return left_out
 
     def _named_extents(self, path: str, split: str, files: Sequence[str]) -> list[Extent]:
         """Return the local files of a split that `datasets` defines, or else its Hub name."""
@@ -405,10 +427,6 @@ class Contents:
             return extents
         selectors = (repr(self._source.load.get(key)) for key in FILE_SELECTORS)
         return [Extent((path, *selectors, split), f"{path}'s {split}")]
-
-    def _warn(self, where: str, warning: str) -> None:
-        warn(f"{where}: {warning}")
-        self.notes.append(warning)
 
 
 def _constant(value: Any) -> Any:

@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_sampling.cache.entries import CacheError, cached_value, progress_bar
+from lightning_sampling.cache.entries import CacheError, cached_value
 from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.progress import progress_bar
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.lm.packed import PackedView, WindowPacker
 from lightning_sampling.mixture.record import EVALUATED_ROLES

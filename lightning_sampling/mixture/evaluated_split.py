@@ -1,7 +1,7 @@
 """A split or a slice whose rows all serve one role: `val`, `test` or `predict`."""
 
 from lightning_sampling.config.reading import SELF_SHARDED_SPLITS, Reading, check_reading
-from lightning_sampling.errors import SamplingError, warn
+from lightning_sampling.errors import SamplingError
 from lightning_sampling.mixture.builder import SourceBuilder
 from lightning_sampling.mixture.groups import NOT_HELD, GroupSides
 from lightning_sampling.mixture.matching import FoundRows
@@ -58,7 +58,10 @@ class EvaluatedSplit(UsedSplit):
             rows, ["hold_out_by", "partition_by"] if has_groups else ["partition_by"]
         )
         if not len(rows) and cap != 0:
-            warn(f"{source.where}.{self.option}: has no rows to evaluate. Check it and the filter.")
+            raise SamplingError(
+                f"{source.where}.{self.option}: has no rows to evaluate. Check the split and the "
+                "filter, or remove the option."
+            )
         self.rows[role] = rows
         if role != "predict":
             self.held_out[role], self.rules[role] = rows, name

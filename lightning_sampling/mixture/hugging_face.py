@@ -1,4 +1,4 @@
-"""The paths that Hugging Face `datasets` opens: saved datasets, Hub names and media folders.
+"""The paths that `datasets` opens: saved datasets, Hub names, and folders by a config.
 
 Under `on_demand`, `datasets` only says which Parquet files a name stands for, and we read those.
 """
@@ -6,21 +6,22 @@ Under `on_demand`, `datasets` only says which Parquet files a name stands for, a
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import PurePath
+from functools import partial
 from typing import Any, NamedTuple
 
 import datasets
 
+from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.config.options import Options
 from lightning_sampling.config.reading import FORMATS_WITHOUT_BLOCKS, Reading
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, describe_cause, join_names, safe_cause
 from lightning_sampling.files import paths
 from lightning_sampling.files.data_file import DataFile, redact_path
-from lightning_sampling.files.formats import SUFFIXES
-from lightning_sampling.files.paths import FoundFile
+from lightning_sampling.files.hub import Repository
+from lightning_sampling.files.remote import call_with_retries
 from lightning_sampling.sources.classes import Classes, classes_in_features
 
 FILE_SELECTORS = ("name", "data_dir", "data_files")
@@ -29,7 +30,6 @@ _BUILDER_OPTIONS = (*FILE_SELECTORS, "revision", "token", "storage_options", "ca
 """The options of `load` that `datasets` needs to find those files."""
 _READER_OPTIONS = ("columns", "retries", "max_row_bytes")
 """The options of `load` that our Parquet reader takes."""
-MEDIA_SUFFIXES = ".jpg .jpeg .png .bmp .gif .webp .tif .tiff .wav .flac .mp3 .ogg .mp4".split()
 
 
 def load_saved(source: SourceConfig, path: str) -> Any:
@@ -57,6 +57,47 @@ def load_by_name(source: SourceConfig, path: str, **options: Any) -> Any:
         )
 
 
+def load_splits(source: SourceConfig, path: str) -> Mapping[str, Any]:
+    """Return the splits of a Hub name or a local folder.
+
+    `load_dataset` calls the Hub's API even if it has all the data, so a Hub name's Arrow files are
+    remembered for each commit, and opened directly.
+    """
+    if not (repository := _find_repository(source, path)):
+        return dict(load_by_name(source, path))
+    pinned = replace(source, load={**source.load, "revision": repository.revision})
+
+    def list_files() -> dict[str, list[str]]:
+        splits = load_by_name(pinned, path).items()
+        return {str(name): [file["filename"] for file in own.cache_files] for name, own in splits}
+
+    files = {} if source.streaming else repository.recall("tables", _load_key(source), list_files)
+    if not (files and all(own and all(map(os.path.isfile, own)) for own in files.values())):
+        return dict(load_by_name(pinned, path))
+    return {
+        name: datasets.concatenate_datasets(list(map(datasets.Dataset.from_file, own)))
+        for name, own in files.items()
+    }
+
+
+def _find_repository(source: SourceConfig, path: str) -> Repository | None:
+    """Return the repository of a Hub name at its present commit, or None if the Hub gives none."""
+    if os.path.exists(path) or "/" not in path:
+        return None
+    access = {"endpoint": datasets.config.HF_ENDPOINT, "token": source.load.get("token")}
+    given = Repository.parse(f"hf://datasets/{path}", access)
+    given = replace(given, revision=str(source.load.get("revision") or given.revision))
+    # `datasets` may have the data all the same, and otherwise explains what is wrong.
+    with suppress(Exception):
+        return call_with_retries(lambda: given.at_commit(source.heads), f"{source.where}.path", 1)
+    return None
+
+
+def _load_key(source: SourceConfig) -> str:
+    load = sorted((k, v) for k, v in source.load.items() if k not in ("token", "storage_options"))
+    return fingerprint(load, datasets.__version__, str(datasets.config.HF_DATASETS_CACHE))
+
+
 class ParquetDataset(NamedTuple):
     """A Hub name or a local folder, resolved to the Parquet files that `datasets` would read."""
 
@@ -72,6 +113,22 @@ def resolve_parquet_dataset(source: SourceConfig, path: str) -> ParquetDataset:
     """Ask `datasets` for the files of a Hub name or a local folder, without downloading any."""
     Options(source.load, f"{source.where}.load", [*_BUILDER_OPTIONS, *_READER_OPTIONS])
     given = {key: value for key, value in source.load.items() if value is not None}
+    if repository := _find_repository(source, path):
+        ask = partial(_ask_builder, source, path, given | {"revision": repository.revision})
+        urls, columns, classes = repository.recall("files", _load_key(source), ask)
+    else:
+        urls, columns, classes = _ask_builder(source, path, given)
+    load = {"format": "parquet", "columns": columns}
+    load |= {key: given[key] for key in (*_READER_OPTIONS, "storage_options") if key in given}
+    wanted = load["columns"]
+    classes = {at: names for at, names in classes.items() if not wanted or at[0] in wanted}
+    return ParquetDataset(urls, load, classes)
+
+
+def _ask_builder(
+    source: SourceConfig, path: str, given: Mapping[str, Any]
+) -> tuple[dict[str, list[str]], Any, Classes]:
+    """Return the Parquet files of each split, the columns to read and the classes."""
     with _explain_load_errors(source, path):
         arguments = {key: given[key] for key in _BUILDER_OPTIONS if key in given}
         builder = datasets.load_dataset_builder(path, **arguments)
@@ -84,14 +141,7 @@ def resolve_parquet_dataset(source: SourceConfig, path: str) -> ParquetDataset:
             "over all of them. Remove on_demand, or use streaming: true in its place."
         )
     urls = {str(name): list(map(str, files)) for name, files in builder.config.data_files.items()}
-    load = {"format": "parquet", "columns": builder.config.columns}
-    load |= {key: given[key] for key in (*_READER_OPTIONS, "storage_options") if key in given}
-    classes = {
-        column: names
-        for column, names in classes_in_features(builder.info.features).items()
-        if not load["columns"] or column[0] in load["columns"]
-    }
-    return ParquetDataset(urls, load, classes)
+    return urls, builder.config.columns, classes_in_features(builder.info.features)
 
 
 def list_parquet_files(source: SourceConfig, dataset: ParquetDataset, split: str) -> list[DataFile]:
@@ -126,45 +176,6 @@ def local_files_by_split(source: SourceConfig, folder: str) -> dict[str, list[st
     return {str(name): list(filter(os.path.isfile, files)) for name, files in listed.items()}
 
 
-def is_media_folder(found: list[FoundFile]) -> bool:
-    """Return whether a folder holds pictures or sounds, and not data with a picture beside it."""
-    files = [entry for entry in found if entry.is_in_folder]
-    tables = sum(entry.file.suffix in SUFFIXES and not _is_metadata(entry) for entry in files)
-    return sum(map(_is_media, files)) > tables
-
-
-def media_warnings(
-    found: list[FoundFile], unread: list[FoundFile], read: list[str], splits: Mapping[str, Any]
-) -> list[str]:
-    """Return a warning for each sign that a folder's media do not each give one labelled row.
-
-    The folder holds `found`. `datasets` made `splits` of the files in `read`, and left `unread`.
-    """
-    warnings = []
-    media = [file for file in read if PurePath(file).suffix.lower() in MEDIA_SUFFIXES]
-    if lost := [entry.relative_path for entry in unread if _is_media(entry)]:
-        warnings.append(
-            f"Pictures or sounds in no split: {join_names(lost, 4)}. Look for linked folders, and "
-            "for "
-            "a class named like a split; name each split's folder, as in path: {train: ...}."
-        )
-    if repeated := len(media) - len(set(map(os.path.realpath, media))):
-        warnings.append(f"Links repeat {repeated:,} of its pictures or sounds. Remove them.")
-    if all(isinstance(split, datasets.Dataset) for split in splits.values()):
-        if (missing := len(media) - sum(map(len, splits.values()))) > 0:
-            warnings.append(
-                f"{missing:,} of its pictures or sounds give no row. Check the metadata."
-            )
-    folders = {entry.relative_path.rpartition("/")[0] for entry in found if _is_media(entry)}
-    has_label = any("label" in (split.features or ()) for split in splits.values())
-    if len(splits) == len(folders) == 1 and all(folders) and not has_label:
-        if not any(map(_is_metadata, found)) and "drop_labels" not in found[0].file.load:
-            warnings.append(
-                "One subfolder gives no label column. Set load.drop_labels: false for one."
-            )
-    return warnings
-
-
 @contextmanager
 def _explain_load_errors(source: SourceConfig, path: str) -> Iterator[None]:
     """Turn whatever `datasets` raises into an error that names the source and a fix."""
@@ -182,16 +193,3 @@ def _explain_load_errors(source: SourceConfig, path: str) -> Iterator[None]:
             f"({describe_cause(error)}). Check the spelling and load; write a local path as "
             f"./{path}."
         ) from safe_cause(error)
-
-
-def _is_media(entry: FoundFile) -> bool:
-    return entry.file.suffix in MEDIA_SUFFIXES
-
-
-def _is_metadata(entry: FoundFile) -> bool:
-    return is_metadata_name(entry.relative_path)
-
-
-def is_metadata_name(path: str) -> bool:
-    """Return whether a path names the table that describes a folder's pictures or sounds."""
-    return PurePath(path).name.startswith("metadata.")

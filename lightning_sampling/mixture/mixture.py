@@ -32,9 +32,9 @@ from lightning_sampling.order.spec import MixtureSpec
 from lightning_sampling.sources.bad_rows import BadRowLog
 from lightning_sampling.sources.executor import LazyExecutor
 from lightning_sampling.sources.functions import resolve
+from lightning_sampling.sources.preprocessing import Passes
 from lightning_sampling.sources.source import Source
 
-MOST_WARNINGS = 12
 """At most this many warnings are shown, since each stage or partition may have one. The preview
 holds them all."""
 
@@ -56,14 +56,14 @@ class Mixture:
         collate_fns = {key: resolve(getattr(config, key), key) for key in keys}
         self.tokenizer = open_tokenizer(config.lm) if config.lm else None
         with closing(LazyExecutor(config.executor)) as lazy_executor:
-            builders = []
+            builders, passes, heads = [], Passes(), dict[str, str]()
             for name, source in config.sources.items():
-                if name in saved.sources:
-                    source = replace(source, commits=saved.sources[name].commits)
+                commits = saved.sources[name].commits if name in saved.sources else {}
+                source = replace(source, commits=commits, heads=heads)
                 kind = OnDemandBuilder if source.on_demand else SourceBuilder
                 log = bad_row_logs.get(name) or BadRowLog(source.max_bad_rows)
                 builders.append(
-                    kind(source, config, self.tokenizer, collate_fns, lazy_executor, log)
+                    kind(source, config, self.tokenizer, collate_fns, lazy_executor, log, passes)
                 )
             by_name, self.uses = open_sources(builders, config, saved)
         self.work = [step for builder in builders for step in builder.runner.take_steps()]
@@ -100,10 +100,7 @@ class Mixture:
     @cached_property
     def counts(self) -> Counts:
         """The samples of each source in each stage. Only training needs them."""
-        counts = self._count()
-        for message in list(dict.fromkeys(counts.warnings))[:MOST_WARNINGS]:
-            warn(message)
-        return counts
+        return self._count()
 
     @cached_property
     def trainable(self) -> dict[int, Source]:
@@ -205,7 +202,7 @@ class Mixture:
         return {unit: Fraction(total, stats["rows"]) for unit, total in totals.items()}
 
     def _count(self) -> Counts:
-        """Work out the samples of each source in each stage, with any notes and warnings."""
+        """Work out the samples of each source in each stage, with any notes and problems."""
         for message in filter(None, (uses[0].training_error for uses in self.uses.values())):
             raise SamplingError(message)
         sizes = {name: opened.training_samples for name, opened in self.opened.items()}
@@ -220,8 +217,11 @@ class Mixture:
             if view := block_view_of(source):
                 most = max(int(stage.counts[number]) for stage in counts.stages)
                 note, warnings = describe_windows(source.where, view, most, self.config.shuffle)
-                counts.notes.append(note)
-                counts.warnings += warnings
+                counts.notes += [note, *warnings]
+                for message in warnings:
+                    warn(message)
+        for uses in self.uses.values():
+            counts.problems += uses[0].builder.problems
         return counts
 
     def sample_size(self, name: str) -> Fraction:

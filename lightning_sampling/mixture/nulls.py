@@ -1,45 +1,71 @@
-"""Find the numeric columns with nulls, which are a tensor in some batches and a list in others."""
+"""Look at the columns of numbers that go straight from a source's table into a batch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from lightning_sampling.errors import join_names
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_sampling.cache.columns import is_number
+from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.mixture.used_split import UsedSplit
+from lightning_sampling.sources.fields import LARGEST_EXACT_FLOAT32, rounded_integer_problem
 from lightning_sampling.sources.sized import SizedSource
-from lightning_sampling.sources.tables import is_number
+from lightning_sampling.sources.source import Source
 
 _CHUNK_ROWS = 1 << 14
 
 
 def null_notes(uses: list[UsedSplit]) -> list[str]:
     """Return the preview's note on a source's numeric columns with nulls, if it has any."""
-    found: list[str] = []
-    for use in uses:
-        for partitions in use.sources.values():
-            sized = [source for source in partitions if isinstance(source, SizedSource)]
-            if sized and not use.builder.config.lm:
-                found += _columns_with_nulls(sized)
-    names = list(dict.fromkeys(found))
-    if not names:
+    sources = [source for use in uses for own in use.sources.values() for source in own]
+    if uses[0].builder.config.lm or not (keys := find_keys_with_nulls(sources)):
         return []
-    return [
-        f"Numbers with nulls: {join_names(names)}. A batch that has a null holds a list there, and "
-        f"not a tensor. For NaN, stack the column in fields, as in {{x: [{names[0]}]}}; or fill it "
-        "in map, or drop those rows with filter."
-    ]
+    return [f"Numbers with nulls, which are floats with NaN in a batch: {join_names(keys)}."]
 
 
-def _columns_with_nulls(partitions: list[SizedSource]) -> Iterator[str]:
-    """Yield the numeric columns in which a null reaches the default collation."""
-    view, postprocess = partitions[0].arrow, partitions[0].postprocess
-    # What the user's own functions make of a null is not known.
+def find_keys_with_nulls(sources: Iterable[Source]) -> list[str]:
+    """Return the batch keys under which some source has numbers and also nulls."""
+    keys = (
+        key
+        for source in sources
+        for key, is_stacked, column in _list_number_columns(source)
+        if column.null_count and not is_stacked and _is_any_used(source, column.is_null())
+    )
+    return list(dict.fromkeys(keys))
+
+
+def check_stacked_integers(use: UsedSplit) -> None:
+    """Raise at setup if `fields` stacks an integer that float32 would round."""
+    for source in (source for own in use.sources.values() for source in own):
+        for key, is_stacked, column in _list_number_columns(source):
+            if not (is_stacked and pa.types.is_integer(column.type)):
+                continue
+            extremes = pc.min_max(column).as_py().values()
+            if max(abs(value or 0) for value in extremes) > LARGEST_EXACT_FLOAT32:
+                rounded = column.cast("float32", safe=False).cast(column.type, safe=False)
+                is_rounded = pc.not_equal(column, rounded).fill_null(False)
+                if _is_any_used(source, is_rounded):
+                    problem = rounded_integer_problem(key, column.filter(is_rounded)[0].as_py())
+                    raise SamplingError(f"{source.where}.{problem}")
+
+
+def _list_number_columns(source: Source) -> Iterator[tuple[str, bool, pa.ChunkedArray]]:
+    """Yield each column of numbers with its batch key, and whether `fields` stacks it."""
+    view, postprocess = source.arrow, source.postprocess
+    # What the user's own functions make of a value is not known.
     if view is None or postprocess.has_functions:
         return
-    picked = postprocess.fields and {str(column) for column in postprocess.fields.values()}
-    for name, column in zip(view.table.column_names, view.table.columns, strict=True):
-        if column.null_count and is_number(column.type) and (not picked or name in picked):
-            is_null = column.is_null().to_numpy()
-            is_null = is_null if view.indices is None else is_null[view.indices]
-            # A filter may have dropped every row that has a null.
-            chunks = (some for part in partitions for some in part.selection.chunks(_CHUNK_ROWS))
-            if any(is_null[addresses].any() for addresses in chunks):
-                yield name
+    fields: Any = postprocess.fields or {name: name for name in view.table.column_names}
+    for key, picked in fields.items():
+        for name in map(str, picked if isinstance(picked, tuple) else [picked]):
+            if name in view.table.column_names and is_number(view.table[name].type):
+                yield key, isinstance(picked, tuple), view.table[name]
+
+
+def _is_any_used(source: Source, flags: pa.ChunkedArray) -> bool:
+    """Return whether a source has one of its table's flagged rows. A filter may drop them all."""
+    assert isinstance(source, SizedSource) and source.arrow is not None
+    indices, values = source.arrow.indices, flags.to_numpy()
+    values = values if indices is None else values[indices]
+    return any(values[addresses].any() for addresses in source.selection.chunks(_CHUNK_ROWS))

@@ -20,12 +20,14 @@ from lightning_sampling.mixture.partitions import split_into_partitions
 from lightning_sampling.mixture.used_split import UsedSplit
 from lightning_sampling.on_demand.documents import DocumentBlocks
 from lightning_sampling.on_demand.mapping import BlockMap
+from lightning_sampling.on_demand.parquet import ParquetRows
 from lightning_sampling.on_demand.rows import BlockRows
 from lightning_sampling.on_demand.samples import language_model_view
 from lightning_sampling.on_demand.selection import BlockSelection
 from lightning_sampling.on_demand.tokens import TokenBlocks
 from lightning_sampling.on_demand.view import BlockView
 from lightning_sampling.on_demand.windows import share_block_cache
+from lightning_sampling.sources.batch_types import find_number_columns_with_nulls
 from lightning_sampling.sources.key_column import KeyColumn
 from lightning_sampling.sources.pipeline import BATCH_ROWS
 from lightning_sampling.sources.selection import Selection
@@ -91,22 +93,26 @@ def give_block_cache(uses: Sequence[UsedSplit], limit: int | None) -> None:
 
 
 def settle_mapped_types(use: UsedSplit) -> None:
-    """Give each column that a `map` on demand returns one type, going by the first block's rows.
+    """Give each column of a source on demand one type. After `map`, the first block's rows decide.
 
     Call this once the block cache is there.
     """
     builder, sources = use.builder, list(chain.from_iterable(use.sources.values()))
     filled = [source for source in sources if isinstance(source, SizedSource) and source.size]
-    if not (builder.source.on_demand and builder.source.map and builder.collates_rows and filled):
+    if not (builder.source.on_demand and builder.collates_rows and filled):
         return
     rows = filled[-1].selection
     assert isinstance(rows, BlockSelection)
-    first = rows.locate(np.arange(min(rows.runs.sizes[0], BATCH_ROWS)))
-    first = np.setdiff1d(first, filled[-1].excluded)
-    uniform_rows = rows.rows.read_uniform(first[:1]) if rows.rows.has_promotions else []
-    template = builder.template_after_map(rows.read_tolerantly(first), uniform_rows)
-    for source in sources:
-        source.postprocess = source.postprocess.with_types(template)
+    template, nulls = None, rows.rows.null_columns if isinstance(rows.rows, ParquetRows) else []
+    if builder.source.map:
+        first = rows.locate(np.arange(min(rows.runs.sizes[0], BATCH_ROWS)))
+        first = np.setdiff1d(first, filled[-1].excluded)
+        uniform_rows = rows.rows.read_uniform(first[:1]) if rows.rows.has_promotions else []
+        mapped = rows.read_tolerantly(first)
+        template = builder.template_after_map(mapped, uniform_rows)
+        nulls = find_number_columns_with_nulls(mapped)
+    for source in sources if builder.source.map or nulls else ():
+        source.postprocess = source.postprocess.with_types(template, nulls)
 
 
 def open_token_blocks(

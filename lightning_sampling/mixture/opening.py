@@ -26,7 +26,7 @@ from lightning_sampling.mixture.evaluated_split import EvaluatedSplit
 from lightning_sampling.mixture.groups import GroupSides
 from lightning_sampling.mixture.measuring import measure_lengths
 from lightning_sampling.mixture.moved_rows import withhold_moved_rows
-from lightning_sampling.mixture.nulls import null_notes
+from lightning_sampling.mixture.nulls import check_stacked_integers, null_notes
 from lightning_sampling.mixture.on_demand import give_block_cache, settle_mapped_types
 from lightning_sampling.mixture.recall import SourceRecall, recall_sources
 from lightning_sampling.mixture.record import EVALUATED_ROLES, DataRecord
@@ -95,6 +95,7 @@ def open_sources(
 
     for use in uses:
         use.make_sources()
+        check_stacked_integers(use)
     give_block_cache(uses, config.cache_limit)
     for use in uses:
         settle_mapped_types(use)

@@ -133,8 +133,8 @@ class TrainingPlan(Plan):
             most = np.maximum(most, np.where(lost[:-1].any(axis=0), by_stage.sum(axis=0), lost[-1]))
         return order.by_source_number(most)
 
-    def warnings_of_untrained_sources(self, layout: Layout) -> dict[str, str]:
-        """Return a warning for each source whose batches are all too short to run."""
+    def describe_untrained_sources(self, layout: Layout) -> dict[str, str]:
+        """Return a message for each source whose batches are all too short to run."""
         if self.mixture.config.batching != "per_source":
             return {}
         counts = self.mixture.counts

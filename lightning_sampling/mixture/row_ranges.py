@@ -21,7 +21,6 @@ from torch.utils.data import Subset
 from lightning_sampling.cache.rows import plain_columns
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.local_listing import identify_file
-from lightning_sampling.mixture.hugging_face import is_metadata_name
 from lightning_sampling.order.integers import Ints
 
 
@@ -95,7 +94,7 @@ def ranges_of_dataset(
 def ranges_of_folder(
     where: str, place: Hashable, folder: str, paths: Sequence[str], dataset: Any
 ) -> list[RowRange]:
-    """Return the ranges of what `datasets` has made of a local folder with these files.
+    """Return the ranges of the dataset of a local folder with these files.
 
     In a folder of pictures or sounds, each row is a file.
     """
@@ -103,7 +102,8 @@ def ranges_of_folder(
     if not media:
         return ranges_of_dataset(where, place, folder, paths, [len(dataset)])
     ranges = ranges_of_dataset(where, place, folder, media, [1] * len(media))
-    metadata = [_local_file(where, folder, path) for path in paths if is_metadata_name(path)]
+    tables = (path for path in paths if os.path.basename(path).startswith("metadata."))
+    metadata = [_local_file(where, folder, path) for path in tables]
     return [ranges[0]._replace(files=(*ranges[0].files, *metadata)), *ranges[1:]]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from lightning_sampling.errors import SamplingError, join_names, warn
 from lightning_sampling.files.checksums import FileIndex, FileRecord
-from lightning_sampling.mixture.hugging_face import MEDIA_SUFFIXES
+from lightning_sampling.files.paths import MEDIA_SUFFIXES
 from lightning_sampling.mixture.overlap import ExtentIndex
 from lightning_sampling.mixture.row_ranges import RowRange
 from lightning_sampling.mixture.training_split import TrainingSplit

@@ -93,6 +93,14 @@ def take_slices(
     return replace(joined, spans=spans, unparsed=unparsed, extents=extents)
 
 
+def slice_tables(
+    tables: Mapping[str, datasets.Dataset], slices: Sequence[Slice]
+) -> datasets.Dataset:
+    """Return the slices of some Hugging Face datasets as one, in the order written."""
+    parts = [tables[name].select(range(begin, end)) for name, begin, end in slices if begin < end]
+    return datasets.concatenate_datasets(parts or [tables[slices[0].split].select([])])
+
+
 def is_numbered_from_zero(slices: Sequence[Slice], splits: Mapping[str, SizedSplit]) -> bool:
     """Return whether the slices' rows, in the order written, have the numbers 0, 1, 2 and so on."""
     offsets = dict(zip(splits, _offsets(list(splits.values())), strict=True))

@@ -13,8 +13,9 @@ import numpy as np
 import xxhash
 
 from lightning_sampling.cache.encoded import is_media_file
-from lightning_sampling.cache.entries import CacheError, cached_value, progress_bar
+from lightning_sampling.cache.entries import CacheError, cached_value
 from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.progress import progress_bar
 from lightning_sampling.files.checksums import FileRecord, join_into_runs, record_files
 from lightning_sampling.mixture.record import DigestRule
 from lightning_sampling.mixture.row_ranges import RowRange
@@ -63,7 +64,7 @@ class SplitContent:
         """The rule that suits the rows as they are now."""
         if self._blocks:
             return DigestRule("place")
-        return self.cached("inspected", self._inspect, len(self._inspected_numbers))[0]
+        return DigestRule(*self.cached("inspected", self._inspect, len(self._inspected_numbers))[0])
 
     @cached_property
     def has_media(self) -> bool:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import compress
 
+import datasets
+
 from lightning_sampling.cache.shards import ShardRunner
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.reading import (
@@ -16,11 +18,12 @@ from lightning_sampling.config.reading import (
 )
 from lightning_sampling.config.source import HoldOut, SourceConfig
 from lightning_sampling.errors import SamplingError, join_names
+from lightning_sampling.files.media_folders import is_media_folder
 from lightning_sampling.files.split_names import SPLIT_OF, is_plainly_named, split_words
 from lightning_sampling.mixture.conditions import match_texts, no_training_rows_error
 from lightning_sampling.mixture.contents import Contents
 from lightning_sampling.mixture.hugging_face import load_by_name
-from lightning_sampling.mixture.overlap import Extent, ExtentIndex
+from lightning_sampling.mixture.overlap import ExtentIndex
 from lightning_sampling.mixture.slices import (
     Slice,
     check_joinable,
@@ -33,6 +36,7 @@ from lightning_sampling.mixture.slices import (
     join_streams,
     parse_slices,
     slice_ranges,
+    slice_tables,
     split_names,
     take_slices,
 )
@@ -167,9 +171,9 @@ class Splits:
         return None if isinstance(self._source.path, Mapping) else self._contents.loaded_by_name
 
     @property
-    def _path_that_datasets_slices(self) -> str | None:
-        """The path, if `datasets` reads its rows. That library numbers a slice's rows from 0."""
-        return None if self._source.on_demand else self._hub_name
+    def _tables(self) -> Mapping[str, datasets.Dataset]:
+        """The splits, if a slice of them has its rows as written and numbers them from 0."""
+        return {} if isinstance(self._source.path, Mapping) else self._contents.tables
 
     def _is_expression(self, spec: str) -> bool:
         """Return whether an option's value slices or joins splits, and is not the name of one."""
@@ -190,7 +194,7 @@ class Splits:
         standard = SPLIT_OF.get(name, "")
         if found := [e for e in contents.folder_splits.get(standard, ()) if name in split_words(e)]:
             self._used.add(standard)
-            if contents.loaded_by_name:
+            if is_media_folder(found):
                 return contents.openers[standard]()
             return contents.open_found(found)
         raise SamplingError(
@@ -207,9 +211,19 @@ class Splits:
             return self._join_streams(spec, where, [(name, splits[name]) for name in names])
         slices = parse_slices(spec, where, {name: len(split.rows) for name, split in sized.items()})
         self._slices += slices
-        if path := self._path_that_datasets_slices:
-            split = self._load_with_datasets(path, spec, extents_of_slices(slices, sized))
-            return replace(split, list_ranges=partial(slice_ranges, slices, sized))
+        if self._tables:
+            check_joinable(sized, where)
+            tables = {
+                name: self._tables[SPLIT_OF.get(name, name)]
+                for name in sized
+                if name not in self._tables
+            }
+            split = self._contents.open_dataset(slice_tables({**self._tables, **tables}, slices))
+            extents, list_ranges = (
+                extents_of_slices(slices, sized),
+                partial(slice_ranges, slices, sized),
+            )
+            return replace(split, extents=extents, list_ranges=list_ranges)
         if self._hub_name and option == "split" and self._source.exclude:
             if not is_numbered_from_zero(slices, sized):
                 subject = f"{self._source.where}.exclude: beside split: {spec!r}"
@@ -233,16 +247,15 @@ class Splits:
             raise SLICES.error(Reading.STREAMED, f"{where}: {spec!r}")
         if self._source.self_sharding:
             raise SELF_SHARDED_SPLITS.error(Reading.STREAMED, f"{where}: {spec!r}")
-        if path := self._path_that_datasets_slices:
-            extents = [extent for _, split in splits for extent in split.extents]
-            joined = self._load_with_datasets(path, spec, extents)
-            return replace(joined, list_ranges=partial(join_ranges, [each for _, each in splits]))
+        if path := self._hub_name:
+            dataset = load_by_name(self._source, path, split=spec)
+            return replace(
+                self._contents.open_dataset(dataset, is_by_name=True),
+                extents=[extent for _, split in splits for extent in split.extents],
+                list_ranges=partial(join_ranges, [split for _, split in splits]),
+            )
         check_joinable(dict(splits), where)
         return join_streams([(name, s) for name, s in splits if isinstance(s, StreamedSplit)])
-
-    def _load_with_datasets(self, path: str, spec: str, extents: list[Extent]) -> Split:
-        dataset = load_by_name(self._source, path, split=spec)
-        return replace(self._contents.open_dataset(dataset, is_by_name=True), extents=extents)
 
     def _check_no_overlap(self, spec: str, option: str, split: Split) -> None:
         """Raise if a split repeats rows, or shares some with a split that another option names."""
@@ -252,7 +265,8 @@ class Splits:
         holds_out = any(not isinstance(self.hold_out(r), str | None) for r in ("val", "test"))
         # `datasets` may give a row twice, as in `train+train`, unless some are held out of those.
         may_repeat = not self._is_expression(spec) or (
-            self._path_that_datasets_slices and not (option == "split" and holds_out)
+            (self._tables or (self._hub_name and source.streaming))
+            and not (option == "split" and holds_out)
         )
         for extent in split.extents:
             for (other_spec, other_option), _ in self._extents.find_overlaps([extent]):

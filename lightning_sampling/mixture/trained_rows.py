@@ -84,6 +84,9 @@ def _may_be_trained(
     if (has_same_file and not is_part) or (is_same_data and owner and use.split.spans):
         return True
     may_repeat = not (is_same_data or use.builder.config.lm or use.content.has_media)
+    is_own_source = owner is not None and owner.source.name == use.source.name
+    if may_repeat and not is_own_source and len(rule.columns or ()) < 2:
+        return False  # Unrelated sources may well have the same bare numbers.
     if np.isin(sample.digests, digests).any():
         if not may_repeat or len(np.unique(digests)) == len(digests):
             return True

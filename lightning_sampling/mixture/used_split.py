@@ -16,15 +16,21 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sampling.cache.columns import has_promotions
+from lightning_sampling.cache.columns import has_promotions, is_number
 from lightning_sampling.config.conditions import FILE_COLUMN
+from lightning_sampling.files.formats import format_of
+from lightning_sampling.files.stream_types import find_null_columns
 from lightning_sampling.mixture.builder import SourceBuilder
 from lightning_sampling.mixture.matching import FoundRows
 from lightning_sampling.mixture.recall import SourceRecall
 from lightning_sampling.mixture.split import SizedSplit, StreamedSplit
 from lightning_sampling.mixture.split_content import SplitContent
 from lightning_sampling.order.integers import MAX_SIZE, Ints, Keys, ints
-from lightning_sampling.sources.batch_types import conform, template_of_schema
+from lightning_sampling.sources.batch_types import (
+    conform,
+    find_number_columns_with_nulls,
+    template_of_schema,
+)
 from lightning_sampling.sources.file_names import FileNames, no_files_error
 from lightning_sampling.sources.in_memory import InMemoryRows
 from lightning_sampling.sources.key_column import KeyColumn, key_of, read_keys
@@ -168,7 +174,7 @@ class UsedSplit(ABC):
         """Whether some source holds out groups of the column that `hold_out_by` names."""
         return any(
             other.hold_out_by == self.source.hold_out_by
-            and (other is not self.source or self.source.holds_out_amounts)
+            and (other.name != self.source.name or self.source.holds_out_amounts)
             for other in self.builder.config.sources.values()
         )
 
@@ -235,8 +241,14 @@ class UsedSplit(ABC):
             return
         schema = files[0].stream_schema if files else None
         template = None if schema is None else template_of_schema(schema)
+        nulls: list[str] = []
         if self.source.map:
             has_floats = schema is not None and has_promotions(schema)
-            rows = self.split.sample_rows(1) if has_floats else []
-            template = builder.template_after_map(map_rows(), [conform(r, template) for r in rows])
-        builder.settle_types(template)
+            rows, mapped = self.split.sample_rows(1) if has_floats else [], map_rows()
+            template = builder.template_after_map(mapped, [conform(r, template) for r in rows])
+            nulls = find_number_columns_with_nulls(mapped)
+        elif files and (schema is None or any(map(is_number, schema.types))):
+            nulls = [] if format_of(files[0]) == "text" else find_null_columns(files)
+            if nulls and self.source.filter:
+                nulls = find_number_columns_with_nulls(map_rows())
+        builder.settle_types(template, nulls)

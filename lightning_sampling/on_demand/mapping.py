@@ -53,16 +53,19 @@ class BlockMap:
         blocks = self._rows.rows
         assert isinstance(blocks, BlockRows)
         key = f"{self.identity}-batch-{batch}"
-        return blocks.cache.load(key) or blocks.cache.get(
+        table = blocks.cache.load(key) or blocks.cache.get(
             self._rows.where, key, lambda: self._map_batch(batch)
         )
+        blocks.cache.check_may_unpickle()
+        return table
 
     def _map_batch(self, batch: int) -> pa.Table:
         rows, pipeline, begin = self._rows, self.pipeline, batch * BATCH_ROWS
         addresses = rows.locate(np.arange(begin, min(begin + BATCH_ROWS, len(rows))))
         loaded = (rows.read_tolerantly if pipeline.max_bad_rows else rows.read)(addresses)
         key = make_key("preprocess", rows.where, int(addresses[0]))
-        _, values = pipeline.run_batch(loaded, addresses.tolist(), key)
+        with pipeline.opened_files.recording():
+            _, values = pipeline.run_batch(loaded, addresses.tolist(), key)
         try:
             return pa.table({"row": pa.array(map(pickle.dumps, values), pa.large_binary())})
         except (pickle.PicklingError, TypeError, AttributeError) as error:

@@ -13,6 +13,7 @@ from lightning_sampling.cache.columns import (
     ARROW_ERRORS,
     EXACT_PREFIX,
     has_promotions,
+    is_number,
     is_pickled,
     pickled_field,
 )
@@ -60,6 +61,7 @@ class _Survey(NamedTuple):
     group_rows: Ints
     group_bytes: Ints
     value_counts: Counter[str]
+    null_columns: list[str]
 
 
 class ParquetRows(BlockRows):
@@ -71,11 +73,13 @@ class ParquetRows(BlockRows):
         options, self._stamps = files[0].options(ColumnarOptions), list(map(block_file_key, files))
         partitions = [repr(dict(file.partition)) for file in files]
         key = fingerprint(self._stamps, partitions, options.columns)
-        survey = cached_value(
-            files[0].where, "survey", key, lambda: _survey_files(files, self._stamps)
+        survey = _Survey(
+            *cached_value(files[0].where, "survey", key, lambda: _survey_files(files, self._stamps))
         )
         self._schema = pa.ipc.read_schema(pa.py_buffer(survey.schema))
-        self.classes, self._value_counts = survey.classes, survey.value_counts
+        self.classes, self._value_counts = survey.classes, Counter(survey.value_counts)
+        numbers = (field.name for field in self._schema if is_number(field.type))
+        self.null_columns = [name for name in numbers if name in survey.null_columns]
         shape = fingerprint(survey.schema, options.max_row_bytes)
         identities = [
             f"{file_stamp}{make_key(shape, partition):x}"
@@ -201,6 +205,7 @@ def _survey_files(files: list[DataFile], stamps: list[str]) -> _Survey:
         ints(list(chain.from_iterable(each.group_rows for each in summaries))),
         ints(list(chain.from_iterable(each.group_bytes for each in summaries))),
         values,
+        sorted(set().union(*(each.null_columns for each in summaries))),
     )
 
 

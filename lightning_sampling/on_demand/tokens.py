@@ -18,9 +18,10 @@ from lightning_sampling.config.load import TokenOptions
 from lightning_sampling.errors import warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.token_layouts import HEADER_BYTES, StoredArray, TokenLayout
-from lightning_sampling.files.formats.tokens import check_ids, choose_probed_files
+from lightning_sampling.files.formats.tokens import check_ids, choose_probed_files, token_row
 from lightning_sampling.files.threads import map_in_threads
-from lightning_sampling.lm.sample import LanguageModelSample, Pieces, mask_to_spans
+from lightning_sampling.lm.documents import masked_sample
+from lightning_sampling.lm.sample import Pieces
 from lightning_sampling.on_demand.headers import RangedHeaderReader, block_file_key
 from lightning_sampling.on_demand.rows import BlockRows
 from lightning_sampling.on_demand.token_index import document_starts, read_array
@@ -28,7 +29,7 @@ from lightning_sampling.order.integers import Ints, ints, make_key
 
 _TARGET_BLOCKS, _MIN_BLOCK_TOKENS, _MAX_BLOCK_TOKENS = 256, 1 << 12, 1 << 22
 """A small corpus has smaller blocks, so that it still shuffles. The order depends on these."""
-_PROBED_TOKENS = 512
+_PROBED_TOKENS, _PROBED_BLOCKS = 512, 8
 
 
 class TokenBlocks(BlockRows):
@@ -40,14 +41,16 @@ class TokenBlocks(BlockRows):
         options = files[0].options(TokenOptions)
         self._layouts, self.length = layouts, length
         self.has_documents, self._eos_id = options.documents, options.eos_id
+        self._files_with_separator = set[int]()
+        self._has_masks = any(layout.mask for layout in layouts)
         totals = [layout.tokens.size for layout in layouts]
         self.remainder = sum(total % length for total in totals)
         block_tokens = min(max(sum(totals) // _TARGET_BLOCKS, _MIN_BLOCK_TOKENS), _MAX_BLOCK_TOKENS)
         self._block_rows = max(block_tokens // length, 1)
 
         identities, marks, block_rows, block_bytes = [], [], [], []
-        # With documents, a block holds up to two more bits for each token.
-        flag_bytes = 2 / 8 if self.has_documents else 0
+        # With documents or a mask, a block holds up to two more bits for each token.
+        flag_bytes = 2 / 8 if self.has_documents or self._has_masks else 0
         for file, layout in zip(files, layouts, strict=True):
             dtype, total = layout.tokens.dtype, layout.tokens.size
             versions = [block_file_key(each) for each in (file, layout.index, layout.mask) if each]
@@ -64,7 +67,7 @@ class TokenBlocks(BlockRows):
 
     @property
     def columns(self) -> list[str]:
-        return ["input_ids"]
+        return ["input_ids", "loss_mask"] if self._has_masks else ["input_ids"]
 
     def check_ids(self, vocabulary: int | None) -> None:
         """Raise if some ids from the middle of the files are no tokens, as under a wrong dtype."""
@@ -76,10 +79,10 @@ class TokenBlocks(BlockRows):
             ids = np.frombuffer(RangedHeaderReader().read(file, some.offset, some.end), some.dtype)
             check_ids(file, ids, vocabulary)
 
-        map_in_threads(probe, choose_probed_files(len(self._files)))
+        map_in_threads(probe, choose_probed_files(self._layouts))
 
     def read(self, indices: Ints) -> list[Any]:
-        return [{"input_ids": ids.astype(np.int64)} for ids, _, _ in self._rows(indices)]
+        return [token_row(ids, mask, self._has_masks) for ids, _, mask in self._rows(indices)]
 
     def pieces(self, indices: Ints) -> list[Pieces]:
         """Return each row as the pieces of a sample, divided where a document begins."""
@@ -91,8 +94,7 @@ class TokenBlocks(BlockRows):
                 samples.append([ids[begin:end] for begin, end in documents])
             else:
                 lengths = [end - begin for begin, end in documents]
-                spans = mask_to_spans(is_trained)
-                samples.append([LanguageModelSample(ids.astype(np.int64), lengths, spans)])
+                samples.append([masked_sample(ids, is_trained, lengths)])
         return samples
 
     def _rows(self, indices: Ints) -> Iterator[list[Any]]:
@@ -106,17 +108,24 @@ class TokenBlocks(BlockRows):
         """Return a block as a table with one row for each token."""
         begin, end = self._span_of(number, block)
         columns = self._read_tokens(file, number, begin, end)
-        # A file's short last block may well be the end of one document.
-        is_short_tail = begin > 0 and end - begin < self._block_rows * self.length
-        if self.has_documents and self._eos_id is not None:
-            if not (columns["begins"].any() or is_short_tail):
-                warn(
-                    f"{self.where}: a block of {end - begin:,} tokens has no token {self._eos_id}. "
-                    "Unless a document is that long, check load.eos_id and load.dtype."
-                )
+        if self.has_documents and self._eos_id is not None and not columns["begins"].any():
+            self._check_has_separator(file, number)
         if "trained" in columns:
             self._warn_of_untrained_rows(columns["trained"] & ~columns["begins"])
         return pa.table(columns)
+
+    def _check_has_separator(self, file: DataFile, number: int) -> None:
+        """Raise if `load.eos_id` is in none of some blocks from all over a file."""
+        tokens, size = self._layouts[number].tokens, self._block_rows * self.length
+        if number in self._files_with_separator:
+            return
+        with file.open_ranges() as stream:
+            for begin in np.linspace(max(tokens.size - size, 0), 0, _PROBED_BLOCKS, dtype=int):
+                ids = read_array(stream, tokens.part(begin, min(begin + size, tokens.size)))
+                if (ids == self._eos_id).any():
+                    self._files_with_separator.add(number)
+                    return
+        raise file.error(f"has no token {self._eos_id}. Check load.eos_id and load.dtype.")
 
     def _span_of(self, number: int, block: int) -> tuple[int, int]:
         """Return the offsets in its file at which a block begins and ends."""
@@ -131,14 +140,15 @@ class TokenBlocks(BlockRows):
         with file.open_ranges() as stream:
             ids = read_array(stream, layout.tokens.part(begin, end))
         columns = {"ids": ids.astype(ids.dtype.newbyteorder("="), copy=False)}
+        # The index and the mask are retried as often as the file, which may be not at all.
+        index, mask = (f and replace(f, load=file.load) for f in (layout.index, layout.mask))
         if self.has_documents:
-            # The index and the mask are retried as often as the file, which may be not at all.
-            index, mask = (f and replace(f, load=file.load) for f in (layout.index, layout.mask))
             columns["begins"] = self._find_starts(replace(layout, index=index), ids, begin)
-            if mask:
-                flags = StoredArray(np.dtype("u1"), layout.tokens.size).part(begin, end)
-                with mask.open_ranges() as stream:
-                    columns["trained"] = read_array(stream, flags) != 0
+        if mask:
+            columns.setdefault("begins", np.zeros(len(ids), bool))
+            flags = StoredArray(np.dtype("u1"), layout.tokens.size).part(begin, end)
+            with mask.open_ranges() as stream:
+                columns["trained"] = read_array(stream, flags) != 0
         return columns
 
     def _find_starts(self, layout: TokenLayout, ids: NDArray[Any], begin: int) -> NDArray[np.bool_]:

@@ -42,7 +42,7 @@ class Counts:
         partitions: For each source that has partitions, the share of each.
 
     Attributes:
-        warnings: Messages about counts that the user is unlikely to have meant.
+        problems: Messages about counts that contradict the config, with which no run may start.
         notes: Messages for the preview, which explain counts that differ from the weights.
     """
 
@@ -64,7 +64,7 @@ class Counts:
         ]
         self._ceilings = list(map(_ceiling, self._sources, self._sizes))
         self._budgets = list(map(_budget, self._sources, self._sizes))
-        self.warnings: list[str] = []
+        self.problems: list[str] = []
         self.notes: list[str] = []
 
         self._stage_weights = self._weigh_stages(worth)
@@ -189,7 +189,7 @@ class Counts:
         budget = self._require_budget(index)
         if not budget:
             self._check_rows(index)
-            self._warn_no_rows(index)
+            self._note_no_rows(index)
         if not budget or (len(shares) == 1 and not temperature):
             return dict.fromkeys(shares, Fraction(budget))
         samples = {name: share and share / worth(name) for name, share in shares.items()}
@@ -227,10 +227,10 @@ class Counts:
             parts = apportion(count, [weights[name] for name in names], [None] * len(names))
             result |= zip(names, parts, strict=True)
             if count and (idle := [name for name in names if weights[name] and not result[name]]):
-                self.warnings.append(
+                self.problems.append(
                     f"sources.{parent}: the shares of {join_names(idle, 6)} round down to no rows "
-                    "in an epoch, so those are not trained on. Raise the source's count, or their "
-                    "partition_weights."
+                    "in an epoch, so those are never trained on. Raise the source's count, or in "
+                    "partition_weights raise theirs or make them 0."
                 )
         return ints([result[name] for name in self.names])
 
@@ -251,12 +251,12 @@ class Counts:
                 "val_split and test_split, or turn it off with max_samples: 0."
             )
 
-    def _warn_no_rows(self, index: int) -> None:
+    def _note_no_rows(self, index: int) -> None:
         source = self._sources[index]
         option = "fraction" if self._ceilings[index] == 0 else "weight"
         fix = "fraction" if option == "fraction" else "weight or epoch_size"
-        self.warnings.append(
-            f"sources.{source.name}: its share rounds down to no rows in an epoch, so it is not "
+        self.problems.append(
+            f"sources.{source.name}: its share rounds down to no rows in an epoch, so it is never "
             f"trained on. Raise {fix}, or set {option}: 0 to turn it off."
         )
 
@@ -309,7 +309,7 @@ class Counts:
         counts = apportion(self.epoch_size, exact, self._ceilings)
         for index in active:
             if not counts[index]:
-                self._warn_no_rows(index)
+                self._note_no_rows(index)
         plain = exact_shares(self.epoch_size, weights, [None] * len(weights))
         capped = [index for index in active if exact[index] < plain[index]]
         self.notes += [
@@ -317,13 +317,14 @@ class Counts:
             f"for {round(plain[i]):,}" + ("." if where == "sources" else f" in {where}.")
             for i in capped
         ]
-        if capped and all(counts[i] in (self._ceilings[i], self._sizes[i]) for i in active):
+        is_skewed = any(plain[index] - counts[index] >= 1 for index in capped)
+        if is_skewed and all(counts[i] in (self._ceilings[i], self._sizes[i]) for i in active):
             free = [i for i in active if counts[i] != self._ceilings[i]]
             if len(free) <= 1 and not (free and self._config.epoch_size):
-                self.warnings.append(
+                self.problems.append(
                     f"{where}: the weights of {join_names(self._parents[i] for i in active)} have "
                     "no effect, because fraction and max_samples settle every count. Set a smaller "
-                    "epoch_size, or raise those ceilings."
+                    "epoch_size, raise those ceilings, or remove the weights."
                 )
         return counts
 

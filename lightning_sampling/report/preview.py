@@ -102,7 +102,7 @@ def make_preview(
     samples, steps, batcher = _count_epoch(plan, layout, position, epoch)
 
     stages = _list_stages(plan, history, max_changes)
-    notes = list(plan.warnings_of_untrained_sources(layout).values())
+    notes = list(plan.describe_untrained_sources(layout).values())
     if len(history.changes) > max_changes:
         notes.append(
             f"The run has had {len(history.changes):,} changes. The stages are those of "
@@ -112,7 +112,7 @@ def make_preview(
         steps, note = mixed
         notes.append(note)
     notes += waiting_notes + _describe_missing_samples(mixture, position, epoch, samples)
-    notes += [*mixture.notes, *mixture.counts.warnings, *mixture.counts.notes]
+    notes += [*mixture.notes, *mixture.counts.problems, *mixture.counts.notes]
 
     is_steered = bool(history.changes or position.timeline.gaps or waiting_notes)
     sources = _summarize_sources(plan, columns, layout, position, samples, is_steered)
@@ -260,7 +260,7 @@ def _summarize_sources(
     """Return the figures of each source, in which a partition counts as a source."""
     mixture, epoch_size = plan.mixture, sum(samples.values()) or 1
     epochs_to_see_all = {} if is_steered else _count_epochs_by_source(plan, layout)
-    starved, unshared = plan.warnings_of_untrained_sources(layout), columns.unshared()
+    starved, unshared = plan.describe_untrained_sources(layout), columns.unshared()
     token_shares = _compute_token_shares(mixture, samples)
     duplicates = {name: count_drawn_duplicates(uses[0]) for name, uses in mixture.uses.items()}
     sources = {}

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lightning_sampling.cache.entries import is_first_rank
 from lightning_sampling.cache.failures import Failure, Failures, one_too_many
+from lightning_sampling.cache.progress import is_first_rank
 
 logger = logging.getLogger(__name__)
 

@@ -17,6 +17,7 @@ number and None in that of any other value. `UNSEEN` stands where no row has had
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from operator import itemgetter
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,13 @@ def template_of_values(values: Sequence[Any], in_list: bool = False) -> Any:
             return None
         return {key: template_of_values([value.get(key) for value in values]) for key in keys}
     return int if kinds == {int} else float if kinds in ({float}, {int, float}) else None
+
+
+def find_number_columns_with_nulls(rows: Sequence[Any]) -> list[str]:
+    """Return the columns in which some rows have numbers, and some have nulls or nothing."""
+    dicts = [row for row in rows if isinstance(row, dict)]
+    kinds = {key: {type(row.get(key)) for row in dicts} for key in set().union(*dicts)}
+    return [key for key, own in kinds.items() if {NoneType} < own <= {NoneType, int, float, bool}]
 
 
 def fill_unseen(template: Any, found: Any) -> Any:

@@ -20,6 +20,7 @@ from lightning_sampling.errors import SamplingError, join_names, short_repr
 Fields = Mapping[str, str | int | tuple[str | int, ...]]
 """Maps each key of a batch to a column, or to a tuple of columns to stack."""
 
+LARGEST_EXACT_FLOAT32 = 1 << 24
 _NUMBER_OR_NULL = {float, int, bool, type(None)}
 
 
@@ -60,22 +61,39 @@ def _stack(row: Any, key: str, columns: tuple[str | int, ...]) -> NDArray[np.flo
     """Return the numbers of several columns as one float32 vector, with NaN for each null."""
     values = [_look_up(row, key, column) for column in columns]
     if _NUMBER_OR_NULL.issuperset(map(type, values)):
-        return np.array(values, np.float32)
+        return _to_float32(values, key)
     pairs = zip(columns, values, strict=True)
     return np.concatenate([_flatten(value, key, column) for column, value in pairs])
+
+
+def _to_float32(values: Sequence[Any], key: str) -> NDArray[np.float32]:
+    vector = np.array(values, np.float32)
+    for index in np.flatnonzero(np.abs(vector) >= LARGEST_EXACT_FLOAT32).tolist():
+        if type(values[index]) is int and values[index] != float(vector[index]):
+            raise SamplingError(rounded_integer_problem(key, values[index]))
+    return vector
+
+
+def rounded_integer_problem(key: str, value: int) -> str:
+    return (
+        f"fields.{key}: stacks the integer {value}, which float32 would round. Give its column a "
+        "key of its own, or scale it or make a float of it in map."
+    )
 
 
 def _flatten(value: Any, key: str, column: str | int) -> NDArray[np.float32]:
     """Return a value's numbers as a vector. Text is refused, even a postcode that looks numeric."""
     if isinstance(value, torch.Tensor) and not value.is_complex():
-        value = value.detach().float().cpu().numpy()
+        value = (value.detach().float() if value.is_floating_point() else value).cpu().numpy()
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        if value.dtype.kind in "iu" and value.dtype.itemsize > 2:
+            return _to_float32(value.reshape(-1).tolist(), key)
         return value.astype(np.float32).reshape(-1)
     if value is None or isinstance(value, int | float | Decimal):
-        return np.array([value], np.float32)
+        return _to_float32([value], key)
     if isinstance(value, list | tuple):
         if _NUMBER_OR_NULL.issuperset(map(type, value)):
-            return np.array(value, np.float32)
+            return _to_float32(value, key)
         return np.concatenate([_flatten(item, key, column) for item in value])
     shown = f"the text {short_repr(value, 40)}" if isinstance(value, str) else short_repr(value, 40)
     raise SamplingError(
@@ -95,10 +113,15 @@ def _look_up(row: Any, key: str, column: str | int) -> Any:
     if column == ".":
         return row
     value = row
-    for step in str(column).split("."):
+    steps = str(column).split(".")
+    while steps:
         if value is None:
             break
         mapping = as_mapping(value)
+        # A key may have dots of its own, as WebDataset's `info.json` has.
+        names = (".".join(steps[:end]) for end in range(1, len(steps) + 1))
+        step = next((name for name in names if name in (mapping or ())), steps[0])
+        del steps[: step.count(".") + 1]
         if mapping is not None and (step in mapping or isinstance(mapping, Sparse)):
             value = mapping[step]
         elif step.lstrip("-").isdigit() and not isinstance(value, Mapping | str | bytes):

@@ -22,9 +22,10 @@ import pyarrow.compute as pc
 import torch
 import xxhash
 
-from lightning_sampling.cache.entries import CachedArray, cached, progress_bar
+from lightning_sampling.cache.entries import CachedArray, cached
 from lightning_sampling.cache.failures import Failure, Failures, save_failures, saved_failures
 from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.progress import progress_bar
 from lightning_sampling.errors import SamplingError, short_repr
 from lightning_sampling.order.integers import Ints, Keys, ints
 from lightning_sampling.sources.bad_rows import BadRows

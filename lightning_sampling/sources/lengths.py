@@ -4,7 +4,7 @@ import math
 import numbers
 import pkgutil
 from collections.abc import Callable, Sized
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from lightning_sampling.cache.entries import CachedArray, cached, progress_bar
+from lightning_sampling.cache.entries import CachedArray, cached
 from lightning_sampling.cache.failures import attempt
 from lightning_sampling.cache.fingerprint import fingerprint, fingerprint_user_code
+from lightning_sampling.cache.opened_files import OpenedFiles
+from lightning_sampling.cache.progress import progress_bar
 from lightning_sampling.cache.rows import Rows
 from lightning_sampling.errors import SamplingError, safe_cause, short_repr
 from lightning_sampling.order.sorting import Floats
@@ -91,10 +93,11 @@ class LengthMeasurer:
         examined.warn_if_incomplete(_WHERE)
         if self.column is not None:
             rows = rows.with_column(_WHERE, self.column)
-        key = fingerprint(rows.identity, self.column, examined.identity(), bool(bad_rows.limit))
-        return Lengths(rows.where, key, lambda: self._measure(rows, bad_rows))
+        opened = OpenedFiles.of(rows.where, examined.identity())
+        key = fingerprint(rows.identity, self.column, opened.key, bool(bad_rows.limit))
+        return Lengths(rows.where, key, lambda: self._measure(rows, bad_rows, opened))
 
-    def _measure(self, rows: Selection, bad_rows: BadRows) -> Floats:
+    def _measure(self, rows: Selection, bad_rows: BadRows, opened: OpenedFiles) -> Floats:
         """Return the length of each row: from a whole column if there is one, or row by row."""
         if rows.rows not in self._table_lengths:
             self._table_lengths[rows.rows] = self._measure_table(rows)
@@ -108,9 +111,11 @@ class LengthMeasurer:
         with progress_bar(f"{rows.where}: measuring", len(rows)) as bar, fork_generators(0):
             for addresses in rows.chunks(_CHUNK_ROWS):
                 origins = rows.origin_rows(addresses).tolist()
-                for row, number in zip(rows.read_tolerantly(addresses), origins, strict=True):
-                    length = attempt(self._measure_row, row, rows.where, number)
-                    found.append(math.nan if failures.add_if_bad(length, number) else length)
+                loaded = rows.read_tolerantly(addresses)
+                with opened.recording() if self._function else nullcontext():
+                    for row, number in zip(loaded, origins, strict=True):
+                        length = attempt(self._measure_row, row, rows.where, number)
+                        found.append(math.nan if failures.add_if_bad(length, number) else length)
                 bar.update(len(addresses))
         # A bad row is counted when it is drawn, and its replacement needs room.
         lengths = np.array(found, np.float64)

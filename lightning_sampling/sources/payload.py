@@ -21,8 +21,9 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from lightning_sampling.cache.entries import cache_root, explain_os_errors, scratch_folder
+from lightning_sampling.cache.entries import explain_os_errors, scratch_folder
 from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.folders import cache_root
 from lightning_sampling.cache.outcome import Outcome, record_outcome
 from lightning_sampling.cache.packages import is_installed
 from lightning_sampling.cache.shards import CacheShard, Task, unshared_cache_error

@@ -15,6 +15,7 @@ from lightning_sampling.cache.fingerprint import (
     fingerprint,
     fingerprint_user_code,
 )
+from lightning_sampling.cache.opened_files import OpenedFiles
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, safe_cause
 from lightning_sampling.sources.batched import call_batched, filter_batch, map_batch
@@ -49,8 +50,8 @@ class RowPipeline:
     change its own globals as it runs."""
     digest: str
     """A digest that stays the same while the functions seem to. It is empty if there are none."""
-    identity: str
-    """The digest, or a value unique to this run if the functions could change unnoticed."""
+    opened_files: OpenedFiles
+    """Work whose result is cached must record here the files that the functions read."""
 
     @classmethod
     def of(cls, source: SourceConfig, split_seed: int) -> "RowPipeline":
@@ -58,11 +59,13 @@ class RowPipeline:
         keep = resolve(source.filter, f"{source.where}.filter")
         change = resolve(source.map, f"{source.where}.map")
         if keep is None and change is None:
-            return cls(source.where, None, None, False, source.max_bad_rows, {}, "", "")
+            no_files = OpenedFiles(source.where, "")
+            return cls(source.where, None, None, False, source.max_bad_rows, {}, "", no_files)
         # The modules that the functions import are imported now, and may draw or seed.
         with fork_generators(0):
             examined = {"filter": fingerprint_user_code(keep), "map": fingerprint_user_code(change)}
         settings = (split_seed, "batched") if source.batched else (split_seed,)
+        identity = fingerprint([each.identity() for each in examined.values()], *settings)
         return cls(
             where=source.where,
             filter=keep,
@@ -71,21 +74,27 @@ class RowPipeline:
             max_bad_rows=source.max_bad_rows,
             examined=examined,
             digest=fingerprint([each.digest for each in examined.values()], *settings),
-            identity=fingerprint([each.identity() for each in examined.values()], *settings),
+            opened_files=OpenedFiles.of(source.where, identity),
         )
+
+    @property
+    def identity(self) -> str:
+        """A key for the functions and their files. It is new if they could change unnoticed."""
+        return self.opened_files.key
 
     @cached_property
     def generators(self) -> HeldGenerators:
         """The random generators that `map` holds."""
         return HeldGenerators(self.map)
 
-    def has_changed(self) -> bool:
-        """Return whether a function is no longer what it was before any call."""
+    def examine(self) -> list[str]:
+        """Return each function's fingerprint as it is now."""
         with fork_generators(0):
-            return any(
-                fingerprint_user_code(getattr(self, option)).digest != before.digest
-                for option, before in self.examined.items()
-            )
+            return [fingerprint_user_code(getattr(self, option)).digest for option in self.examined]
+
+    def has_changed(self, before: list[str] | None = None) -> bool:
+        """Return whether a function is no longer as `examine` found it, or as it was at first."""
+        return self.examine() != (before or [each.digest for each in self.examined.values()])
 
     def key(self, *rows: object) -> str:
         """Return the cache key of what the functions make of the rows that the arguments name."""

@@ -1,6 +1,6 @@
 """The functions that a sample passes through each time that it is drawn."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -32,6 +32,8 @@ class Postprocess:
     """The files of the rows, if `fields` names `__file__`."""
     template: Any = None
     """The types that `batch_types.conform` gives the result, where the cache has not done so."""
+    keys_with_nulls: tuple[str, ...] = ()
+    """The keys under which such a source is known to have nulls."""
 
     @cached_property
     def generators(self) -> HeldGenerators:
@@ -57,11 +59,13 @@ class Postprocess:
     def user_objects(self) -> dict[str, Any]:
         return {**self.transforms, self.collate_option: self.collate_fn}
 
-    def with_types(self, template: Any) -> "Postprocess":
+    def with_types(self, template: Any, null_columns: Collection[str]) -> "Postprocess":
         """Return a copy that gives rows a template's types, unless a user's function gets them."""
         if self.has_functions:
             return self
-        return replace(self, template=pick_template(template, self.fields))
+        fields = self.fields or {name: name for name in null_columns}
+        keys = tuple(key for key, column in fields.items() if column in null_columns)
+        return replace(self, template=pick_template(template, self.fields), keys_with_nulls=keys)
 
     def __call__(self, row: Any, file: str = "") -> Any:
         """Return a sample as it is given to the collate function. `file` is its `__file__`."""

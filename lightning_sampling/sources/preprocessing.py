@@ -4,22 +4,37 @@ The result is always that of one pass in batches of `BATCH_ROWS`, each seeded by
 and by where the batch begins. Most functions depend on neither, so the first attempt has shards
 that end with each file and that all sources share. A shard in which the functions draw a random
 number ends that attempt. The work is then split at whole batches, and keyed by its seeds.
+
+A function that changes its own state as it runs, as one that drops duplicates does, must see all
+rows in turn. Once that has been seen of it, its shards are no longer used (see `Passes`).
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
-from lightning_sampling.cache.entries import CachedArray, build_entry, cached, entry_path, is_built
+from lightning_sampling.cache.entries import (
+    CachedArray,
+    build_entry,
+    cached,
+    cached_value,
+    entry_path,
+    is_built,
+    scratch_folder,
+)
 from lightning_sampling.cache.failures import BadRow, Failure, Failures
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.cache.rows import Rows
 from lightning_sampling.cache.shards import Advance, CacheShard, PreparationStep, ShardRunner
 from lightning_sampling.cache.stored import StoredRows, write_shard
-from lightning_sampling.errors import SamplingError, warn
+from lightning_sampling.errors import SamplingError
 from lightning_sampling.order.integers import Ints, ints, make_key
 from lightning_sampling.sources.media import ReferringRows, has_media
 from lightning_sampling.sources.pipeline import BATCH_ROWS, Mapped, RowPipeline
@@ -37,13 +52,13 @@ _ROWS_CHECKED_FOR_MEDIA = 8
 
 
 def preprocess_cached(
-    functions: RowPipeline, rows: Selection, runner: ShardRunner
+    functions: RowPipeline, rows: Selection, runner: ShardRunner, passes: "Passes"
 ) -> tuple[Selection, list[Failure]]:
     """Return the rows that `filter` keeps, as `map` changes them, and the bad rows."""
     if not functions.identity or not len(rows):
         return rows, []
     where = functions.where
-    folder, failures = _run_jobs(functions, rows, runner)
+    folder, failures = passes.run(functions, rows, runner)
     addresses = numbers = CachedArray(folder / _KEPT)
     size = len(addresses.values)
     if rows.to_address or rows.to_origin:
@@ -56,18 +71,94 @@ def preprocess_cached(
     return Selection(where, mapped, size, to_origin=numbers), failures
 
 
-def _run_jobs(
-    functions: RowPipeline, rows: Selection, runner: ShardRunner
-) -> tuple[Path, list[Failure]]:
-    """Run the shared job, and then the seeded one if the functions turn out to be random."""
-    where, key = functions.where, functions.key(rows.identity)
-    user_objects = {
-        f"{where}.filter": functions.filter,
-        f"{where}.map": functions.map,
-        f"{where}.dataset": rows,
-    }
-    step = runner.add_step(where, "filter and map", user_objects)
-    folder, failures = _SharedJob(functions, rows).run(
+@dataclass
+class Passes:
+    """Runs the jobs of one opening of the sources, and those with state as a fresh build would.
+
+    Sources and splits may share such a function, so a pass depends on all passes before it.
+    """
+
+    keys: list[str] = field(default_factory=list)
+    """The key of each pass so far."""
+    skipped: list["_OnePassJob"] = field(default_factory=list)
+    """The passes that the cache had, so that their functions have not seen the rows."""
+
+    def run(
+        self, functions: RowPipeline, rows: Selection, runner: ShardRunner
+    ) -> tuple[Path, list[Failure]]:
+        """Return the folder with what the functions make of some rows, and the bad rows."""
+        where = functions.where
+        user_objects = {
+            f"{where}.filter": functions.filter,
+            f"{where}.map": functions.map,
+            f"{where}.dataset": rows,
+        }
+        step = runner.add_step(where, "filter and map", user_objects)
+        key = functions.key(rows.identity)
+        pass_key = fingerprint(key, where, self.keys)
+        if not _has_state(functions):
+            with suppress(_StateInWorkerError):
+                folder, failures, is_one_pass = _run_shards(functions, rows, runner, step, key)
+                if not _has_state(functions):
+                    return folder, failures
+                if not is_one_pass or self.skipped:
+                    raise SamplingError(
+                        f"{where}: its filter or map has turned out to change its own state, after "
+                        "it was given only some rows. Start again, and it is given all in turn."
+                    )
+                cached_value(where, "pass", pass_key, lambda: (folder.name, failures))
+        if runner.is_remote and not is_built(where, entry_path(where, "pass", pass_key)):
+            raise SamplingError(
+                f"{where}: its filter or map changes its own state as it runs, so it must see all "
+                "rows in turn, and an executor cannot do that. Leave out executor. If that state "
+                "is only a cache, keep it in a functools.cache, or drop it in __getstate__."
+            )
+        self.keys.append(pass_key)
+        return self._run_one_pass(_OnePassJob(functions, rows, pass_key), step)
+
+    def _run_one_pass(
+        self, job: "_OnePassJob", step: PreparationStep
+    ) -> tuple[Path, list[Failure]]:
+        """Return a pass's result from the cache, or run it in this process after earlier ones."""
+        has_run = bool(step.ran) and job.functions.has_changed()
+
+        def run() -> tuple[str, list[Failure]]:
+            nonlocal has_run
+            while self.skipped:
+                self.skipped.pop(0).replay()
+            has_run, (folder, failures) = True, job.run(ShardRunner(), step, job.joined)
+            return folder.name, failures
+
+        name, failures = cached_value(job.where, "pass", job.key, run)
+        if not is_built(job.where, job.joined.with_name(name)):
+            name, failures = run()
+        if not has_run:
+            self.skipped.append(job)
+        return job.joined.with_name(name), [Failure(*failure) for failure in failures]
+
+
+class _StateInWorkerError(SamplingError):
+    """A function has changed its state in another process, whose shard is then worthless."""
+
+
+def _state_mark(functions: RowPipeline) -> Path:
+    """Return the entry whose presence says that some functions change their own state."""
+    return entry_path(functions.where, "stateful", functions.identity)
+
+
+def _has_state(functions: RowPipeline) -> bool:
+    return is_built(functions.where, _state_mark(functions))
+
+
+def _run_shards(
+    functions: RowPipeline, rows: Selection, runner: ShardRunner, step: PreparationStep, key: str
+) -> tuple[Path, list[Failure], bool]:
+    """Run the shared job, and then the seeded one if the functions turn out to be random.
+
+    The last result says whether the functions were given each row once, and in turn.
+    """
+    where, is_in_turn = functions.where, runner.width == 1
+    folder, failures = _SharedJob(functions, rows, is_in_turn).run(
         runner, step, entry_path(where, "prepared", key)
     )
     has_repeated_rows = False
@@ -77,12 +168,10 @@ def _run_jobs(
         has_repeated_rows = step.ran > 0 and not has_moved_first
         step.found = 0
         joined = entry_path(where, "prepared", fingerprint(key, where))
-        folder, failures = _SeededJob(functions, rows).run(runner, step, joined)
+        folder, failures = _SeededJob(functions, rows, is_in_turn).run(runner, step, joined)
         if has_moved_first and step.found:
             step.found -= 1
-    if step.ran or step.found:
-        _warn_if_stateful(functions, key, step, is_one_pass=not (step.found or has_repeated_rows))
-    return folder, failures
+    return folder, failures, bool(step.ran) and not (step.found or has_repeated_rows)
 
 
 class _PreprocessJob(RowJob):
@@ -90,9 +179,12 @@ class _PreprocessJob(RowJob):
 
     flags = (_HAS_REFERENCES,)
 
-    def __init__(self, functions: RowPipeline, rows: Selection, alignment: int) -> None:
+    def __init__(
+        self, functions: RowPipeline, rows: Selection, alignment: int, is_in_turn: bool
+    ) -> None:
+        """`is_in_turn` says that this process builds the shards, one after another."""
         super().__init__(rows, functions.max_bad_rows, alignment)
-        self.functions = functions
+        self.functions, self._is_in_turn = functions, is_in_turn
 
     def seeded_entry(self, span: Span) -> Path:
         """Return the path of the entry for a range of whole batches, keyed by their seeds."""
@@ -102,6 +194,8 @@ class _PreprocessJob(RowJob):
 
     def write(self, given: Span, folder: Path, failures: Failures, advance: Advance) -> None:
         begin, kept = given[0], list[int]()
+        # A worker's copy of a function may have another fingerprint than the original has.
+        before = None if self._is_in_turn else self.functions.examine()
 
         def mapped_batches() -> Iterator[list[Any]]:
             for results in self._process(given, folder, failures, advance):
@@ -116,6 +210,10 @@ class _PreprocessJob(RowJob):
             for _ in mapped_batches():
                 pass
         np.save(folder / _KEPT, ints(kept))
+        if not _has_state(self.functions) and self.functions.has_changed(before):
+            build_entry(self.where, _state_mark(self.functions), lambda _: None)
+        if not self._is_in_turn and _has_state(self.functions):
+            raise _StateInWorkerError(self.where)
 
     def _process(
         self, span: Span, folder: Path, failures: Failures, advance: Advance
@@ -142,13 +240,14 @@ class _PreprocessJob(RowJob):
                     may_refer = has_pictures and not has_drawn()
                     numbers = self.rows.origin_rows(addresses).tolist()
                     processed = self.functions.run(loaded, numbers, may_refer)
-                    for position, result in enumerate(processed, first):
-                        if isinstance(result, BadRow):
-                            failures.add_if_bad(result, numbers[position - first])
-                        elif result:
-                            results[position] = result
-                        if position + 1 == end and not (is_random or has_drawn()):
-                            break
+                    with self.functions.opened_files.recording():
+                        for position, result in enumerate(processed, first):
+                            if isinstance(result, BadRow):
+                                failures.add_if_bad(result, numbers[position - first])
+                            elif result:
+                                results[position] = result
+                            if position + 1 == end and not (is_random or has_drawn()):
+                                break
                 finally:
                     is_random = is_random or has_drawn()
                     if is_random and self.stop_flag:
@@ -172,11 +271,31 @@ class _PreprocessJob(RowJob):
 class _SeededJob(_PreprocessJob):
     """The job for random functions. Its shards are whole batches, and belong to one source."""
 
-    def __init__(self, functions: RowPipeline, rows: Selection) -> None:
-        super().__init__(functions, rows, BATCH_ROWS)
+    def __init__(self, functions: RowPipeline, rows: Selection, is_in_turn: bool) -> None:
+        super().__init__(functions, rows, BATCH_ROWS, is_in_turn)
 
     def shard_entry(self, span: Span) -> Path:
         return self.seeded_entry(span)
+
+
+class _OnePassJob(_PreprocessJob):
+    """The job for functions with state, whose one shard has all rows."""
+
+    def __init__(self, functions: RowPipeline, rows: Selection, key: str) -> None:
+        super().__init__(functions, rows, BATCH_ROWS, is_in_turn=True)
+        self.key, self.joined = key, entry_path(self.where, "prepared", fingerprint(key, "joined"))
+
+    def shard_entry(self, span: Span) -> Path:
+        return entry_path(self.where, "prepared", self.key)
+
+    def split(self, runner: ShardRunner) -> list[CacheShard]:
+        span = 0, len(self.rows)
+        return [CacheShard(self.shard_entry(span), partial(self.build_shard, span), span[1])]
+
+    def replay(self) -> None:
+        """Give the functions all rows again, only so that they reach the state that they had."""
+        with TemporaryDirectory(dir=scratch_folder(self.where)) as folder:
+            self.build_shard((0, len(self.rows)), Path(folder), lambda _: None)
 
 
 class _SharedJob(_PreprocessJob):
@@ -184,8 +303,8 @@ class _SharedJob(_PreprocessJob):
 
     stop_flag = _IS_RANDOM
 
-    def __init__(self, functions: RowPipeline, rows: Selection) -> None:
-        super().__init__(functions, rows, BATCH_ROWS if functions.batched else 1)
+    def __init__(self, functions: RowPipeline, rows: Selection, is_in_turn: bool) -> None:
+        super().__init__(functions, rows, BATCH_ROWS if functions.batched else 1, is_in_turn)
 
     def shard_entry(self, span: Span) -> Path:
         key = fingerprint(self.functions.identity, self.identify(span))
@@ -197,9 +316,9 @@ class _SharedJob(_PreprocessJob):
         flag, has_right_seeds = folder / _IS_RANDOM, begin % BATCH_ROWS == 0
         try:
             super().build_shard(given, folder, advance)
-        except SamplingError:
+        except SamplingError as error:
             # A row that fails under the wrong seeds may pass under the right ones.
-            if has_right_seeds or not flag.exists():
+            if has_right_seeds or not flag.exists() or isinstance(error, _StateInWorkerError):
                 raise
         if not flag.exists():
             return
@@ -215,26 +334,6 @@ class _SharedJob(_PreprocessJob):
             build_entry(self.where, self.seeded_entry(whole_batches), move_files)
         for path in files:
             path.unlink(missing_ok=True)
-
-
-def _warn_if_stateful(
-    functions: RowPipeline, key: str, step: PreparationStep, is_one_pass: bool
-) -> None:
-    """Warn if a function remembers rows, and its shards do not all come from a single pass."""
-    where = functions.where
-    # Both facts are cached, since leaving a file out reuses the others' shards and calls nothing.
-    stateful_mark = entry_path(where, "stateful", functions.identity)
-    one_pass_mark = entry_path(where, "pass", key)
-    if step.ran and functions.has_changed():
-        build_entry(where, stateful_mark, lambda _: None)
-        if is_one_pass:
-            build_entry(where, one_pass_mark, lambda _: None)
-    if is_built(where, stateful_mark) and not (is_one_pass or is_built(where, one_pass_mark)):
-        warn(
-            f"{where}: its filter or map changes its own state as it runs, and was not given each "
-            "row once and in turn, since the cache had some shards. If a row's result depends on "
-            "earlier rows, as in dropping duplicates, change its cache_version to run it again."
-        )
 
 
 def _locate_kept(rows: Selection, positions: CachedArray) -> tuple[CachedArray, CachedArray]:

@@ -38,6 +38,7 @@ class SourceRunner(ShardRunner):
     ) -> None:
         super().__init__()
         self._engine, self._labels = lazy_executor, labels
+        self.is_remote = lazy_executor.is_given
         self.width = _EXECUTOR_WIDTH if lazy_executor.is_given else num_proc or 1
 
     @contextmanager

@@ -23,7 +23,7 @@ import pyarrow.compute as pc
 import torch
 
 from lightning_sampling.cache.arrow import ArrowReader
-from lightning_sampling.cache.columns import ARROW_ERRORS
+from lightning_sampling.cache.columns import ARROW_ERRORS, is_number
 from lightning_sampling.cache.fingerprint import fingerprint, fingerprint_user_code
 from lightning_sampling.cache.rows import ArrowView, Rows
 from lightning_sampling.config.datasets import is_column, is_instance_of, is_series
@@ -170,12 +170,6 @@ def _as_exact_array(column: Any) -> Any:
         return column if column.itemsize <= 8 else None
     is_exact = column.dtype.kind in "iu" or column.dtype == np.float32
     return column if column.ndim == 2 and column.flags.c_contiguous and is_exact else None
-
-
-def is_number(arrow_type: pa.DataType) -> bool:
-    """Return whether an Arrow type holds integers, floats or booleans."""
-    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
-    return any(is_kind(arrow_type) for is_kind in kinds)
 
 
 def _convert_array(given: Any) -> Any:

@@ -14,8 +14,7 @@ import torch.distributed as dist
 
 from lightning_sampling.errors import SamplingError, describe_cause
 from lightning_sampling.order.integers import make_key
-from lightning_sampling.state.rank_store import RankStore
-from lightning_sampling.state.ranks import is_distributed
+from lightning_sampling.rank_store import RankStore, is_distributed
 
 T = TypeVar("T")
 

@@ -12,9 +12,8 @@ from typing import Any
 
 from lightning_sampling.cache.failures import Failure
 from lightning_sampling.errors import warn
+from lightning_sampling.rank_store import RankStore, is_distributed
 from lightning_sampling.sources.bad_rows import BadRowLog, BadRows, Draw, RowKey
-from lightning_sampling.state.rank_store import RankStore
-from lightning_sampling.state.ranks import is_distributed
 
 
 def open_shared_log(name: str, log: BadRowLog) -> None:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from lightning_sampling.errors import SamplingError, describe_cause, join_names
 from lightning_sampling.order.integers import make_key
-from lightning_sampling.state.rank_store import RankStore
+from lightning_sampling.rank_store import RankStore, is_distributed
 from lightning_sampling.state.signature import list_differences
 
 T = TypeVar("T")
@@ -29,10 +29,6 @@ _FIRST_RANK_TIMEOUT = 1800.0
 
 _cpu_groups: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
 """Our group for each default group. Weak references let `destroy_process_group` free both."""
-
-
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def join_store() -> None:

@@ -17,9 +17,8 @@ from itertools import accumulate, zip_longest
 import torch.distributed as dist
 
 from lightning_sampling.errors import escape_controls, join_names
+from lightning_sampling.rank_store import RankStore, is_distributed
 from lightning_sampling.state.position import Position
-from lightning_sampling.state.rank_store import RankStore
-from lightning_sampling.state.ranks import is_distributed
 from lightning_sampling.streams.lanes import LaneState
 from lightning_sampling.streams.position import StreamPosition
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_sampling.cache.entries import cached, cached_value, progress_bar
+from lightning_sampling.cache.entries import cached, cached_value
 from lightning_sampling.cache.failures import (
     Failure,
     Failures,
@@ -16,6 +16,8 @@ from lightning_sampling.cache.failures import (
     saved_failures,
 )
 from lightning_sampling.cache.fingerprint import fingerprint
+from lightning_sampling.cache.folders import check_may_unpickle
+from lightning_sampling.cache.progress import progress_bar
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.sources.pipeline import RowPipeline
 from lightning_sampling.sources.randomness import fork_generators
@@ -66,7 +68,8 @@ def read_head(
         return head._replace(failures=list(failures))
 
     def build(folder: Path) -> None:
-        head = read()
+        with pipeline.opened_files.recording():
+            head = read()
         (folder / "value").write_bytes(pickle.dumps(head[:3]))
         save_failures(folder, head.failures, lambda _: pipeline.where)
 
@@ -77,6 +80,7 @@ def read_head(
         seeded_by = [pipeline.where] if pipeline.batched else []
         key = pipeline.key(identity, size, limit, *seeded_by)
         folder = cached(pipeline.where, "first-rows", key, build)
+        check_may_unpickle(folder / "value")
         saved = pickle.loads((folder / "value").read_bytes())
         return Head(*saved)._replace(failures=saved_failures(folder, lambda _: pipeline.where))
 

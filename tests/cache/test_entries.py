@@ -55,7 +55,7 @@ DAMAGE = {
 @pytest.mark.mostly_slow
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_any_damaged_file_of_any_entry_is_built_again(kind, expected):
-    files = list(Path(".cache/v1").glob("*/*"))
+    files = list(Path(".cache/v2").glob("*/*"))
     assert len({file.parent for file in files}) == 4
     for file in files:
         DAMAGE[kind](file)
@@ -95,7 +95,7 @@ def test_a_touched_entry_is_read_whole_once_and_kept(monkeypatch):
 
 
 def test_an_entry_of_an_earlier_release_is_neither_read_nor_removed():
-    (old := Path(".cache/v1/test-key")).mkdir(parents=True)
+    (old := Path(".cache/v2/test-key")).mkdir(parents=True)
     assert large_entry().parent.name != old.name and old.is_dir()
 
 
@@ -136,7 +136,7 @@ def test_a_full_disk_is_named_and_nothing_is_left_on_it():
             read_all("a.jsonl")
 
     in_child(read)
-    assert not list(Path(".cache/v1").glob("*/*")) and len(read_all("a.jsonl")) == 2000
+    assert not list(Path(".cache/v2").glob("*/*")) and len(read_all("a.jsonl")) == 2000
 
 
 def test_a_process_that_dies_in_map_is_named():
@@ -186,7 +186,7 @@ def test_a_moved_file_is_not_converted_again():
     read_all(alike("a.jsonl", 1))
     Path("moved").mkdir(), os.rename("a.jsonl", "moved/b.jsonl")
     assert read_all({"path": "moved", "load": {"retries": 1}}) == [{"id": 1}]
-    assert len(list(Path(".cache/v1").glob("files-*/rows.arrow"))) == 1
+    assert len(list(Path(".cache/v2").glob("files-*/rows.arrow"))) == 1
 
 
 def test_large_files_are_hashed_once(monkeypatch):

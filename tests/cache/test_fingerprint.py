@@ -128,7 +128,7 @@ def kept(keep):
 
 
 def entries(kind="prepared"):
-    return [path for path in Path(".cache/v1").glob(f"{kind}-*") if path.is_dir()]
+    return [path for path in Path(".cache/v2").glob(f"{kind}-*") if path.is_dir()]
 
 
 @pytest.mark.mostly_slow
@@ -219,13 +219,13 @@ def test_entries_that_no_later_run_can_use_leave_the_disk():
         process = multiprocessing.get_context("fork").Process(None, tokens_of_table, args=arguments)
         process.start(), process.join(60)
         assert process.exitcode == -sum(arguments[1:])
-        return set(Path(".cache/v1").rglob("*"))
+        return set(Path(".cache/v2").rglob("*"))
 
     assert not files_after("abcde")
     assert files_after("axcde", signal.SIGKILL)
     assert not files_after("aycde")
     tokens_of_table("abcde")
-    in_use = set(Path(".cache/v1").rglob("*"))
+    in_use = set(Path(".cache/v2").rglob("*"))
     assert files_after("azcde") == in_use
 
 
@@ -249,7 +249,7 @@ def train_on_table():
 def test_ranks_that_each_do_the_work_get_the_same_rows():
     first, second = on_ranks(2, train_on_table, timeout=100)
     assert first == second and len(first) == 3
-    assert not list(Path(".cache/v1").iterdir())
+    assert not list(Path(".cache/v2").iterdir())
 
 
 class Pairs(torch.utils.data.Dataset):

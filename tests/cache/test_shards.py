@@ -14,14 +14,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lightning_sampling import SamplingError
+from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.cache import stored
 from lightning_sampling.files import convert
 from lightning_sampling.order.integers import make_key
 from lightning_sampling.sources import row_job
 
 from support.chats import tokenizer
-from support.data import Numbers, read_all, write_jsonl, write_shards
+from support.data import Numbers, flat, read_all, write_jsonl, write_shards
 from support.shards import BYTES, Logged, is_not_seventh, logged, module, noisy, outcome, parts_run
 
 
@@ -168,7 +168,7 @@ def test_limit_comes_first_and_shards_are_found_whatever_ran_them():
     assert parts_run(module(source | {"num_proc": 2})) == {"filter and map": 3}
     ids, processes = logged()
     assert len(set(ids)) == len(ids) == 600 and os.getpid() not in processes
-    shutil.rmtree(next(Path(".cache/v1").glob("prepared-*/parts.json")).parent)
+    shutil.rmtree(next(Path(".cache/v2").glob("prepared-*/parts.json")).parent)
     assert [row["id"] for row in read_all(source)] == ids and logged()[0] == []
 
 
@@ -210,7 +210,7 @@ def test_a_killed_job_keeps_its_finished_shards(small_shards):
 def test_a_damaged_shard_is_the_only_one_to_run_again():
     write_shards("data", [30, 40])
     rows = read_all(source := {"path": "data", "map": Logged()})
-    min(Path(".cache/v1").glob("prepared-*/rows.arrow"), key=os.path.getsize).write_bytes(b"")
+    min(Path(".cache/v2").glob("prepared-*/rows.arrow"), key=os.path.getsize).write_bytes(b"")
     logged()
     with pytest.warns(UserWarning, match="is damaged"):
         assert read_all(source) == rows
@@ -231,18 +231,36 @@ def test_bad_rows_are_counted_over_all_shards_in_turn(limit, row):
             data.prepare_data()
 
 
-def test_a_function_that_remembers_rows_is_warned_of_once_shards_are_reused():
-    def source(path):
-        seen = set()
-        return {"path": path, "filter": lambda row: not (row["id"] in seen or seen.add(row["id"]))}
+def distinct(path, seen=None, **options):
+    seen = set() if seen is None else seen
+    keep = lambda row: not (row["id"] in seen or seen.add(row["id"]))  # noqa: E731
+    return {"path": path, "filter": keep, **options}
 
-    paths = [write_jsonl(f"{name}.jsonl", [{"id": 1}, {"id": ord(name)}]) for name in "ab"]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        for _ in range(2):
-            assert [row["id"] for row in read_all(source(paths))] == [1, 97, 98]
-    with pytest.warns(UserWarning, match="sources.s: .*changes its own state.*cache_version"):
-        read_all(source(paths[1:]))
+
+@pytest.mark.parametrize("num_proc", [None, 2])
+def test_a_function_that_remembers_rows_sees_them_all_in_turn(num_proc):
+    paths = [write_jsonl(f"{name}.jsonl", [{"id": 1}, {"id": ord(name)}]) for name in "abc"]
+    for own in paths[:2], paths[:2], paths[1:], paths:
+        expected = [1, *(ord(path[0]) for path in map(str, own))]
+        assert [row["id"] for row in read_all(distinct(own, num_proc=num_proc))] == expected
+
+
+def test_a_function_that_remembers_rows_is_refused_under_an_executor():
+    paths = [write_jsonl(f"{name}.jsonl", [{"id": 1}]) for name in "ab"]
+    with ThreadPoolExecutor(1) as executor, pytest.raises(SamplingError, match="its own state"):
+        read_all(distinct(paths), executor=executor)
+
+
+def test_sources_that_share_such_a_function_get_the_rows_of_a_fresh_build():
+    def read(later):
+        seen = set()
+        write_jsonl("a.jsonl", [{"id": 1}]), write_jsonl("b.jsonl", [{"id": 1}, {"id": later}])
+        sources = {name: distinct(f"{name}.jsonl", seen) for name in "ab"}
+        return sorted(
+            flat(b["id"].tolist() for b in SamplingDataModule(sources).train_dataloader())
+        )
+
+    assert [read(2), read(2), read(3)] == [[1, 2], [1, 2], [1, 3]]
 
 
 @pytest.mark.slow

@@ -166,8 +166,8 @@ def test_what_comes_late_in_a_large_file_is_kept(monkeypatch):
     first, *_, last = read_all(write_jsonl("a.jsonl", [early] * 3000 + [late]))
     assert first == {**early, "new": None} and first["meta"]["b"] is None
     assert math.isnan(last.pop("new")) and {**last, "new": late["new"]} == late
-    lines = ("a,b\n" + "1,2\n" * 9000 + "é,2.5\n").encode()
-    assert read_all(write("a.csv", lines))[::9000] == [{"a": "1", "b": 2.0}, {"a": "é", "b": 2.5}]
+    lines = ("a,b\n" + "1,2\n" * 9000 + "07,2.5\n").encode()
+    assert read_all(write("a.csv", lines))[::9000] == [{"a": "1", "b": 2.0}, {"a": "07", "b": 2.5}]
     assert streamed({"path": "a.csv"}, 9001) == read_all("a.csv")
 
 
@@ -384,8 +384,11 @@ def test_a_folder_and_a_glob_read_each_data_file_once():
         write_jsonl(f"set/{name}.jsonl", [{"id": number}])
     write_jsonl("set/.ipynb_checkpoints/a.jsonl", [{"id": 0}]), write("set/_SUCCESS", "")
     write("set/plot.png", "")
-    with pytest.warns(match="not reading plot.png,"):
-        assert read_all("set") == read_all("set/**/*.jsonl") == [{"id": n} for n in range(3)]
+    write("set/make.py", "")
+    assert read_all("set") == read_all("set/**/*.jsonl") == [{"id": n} for n in range(3)]
+    write_jsonl("set/more.jsonl.1", [{"id": 3}])
+    with pytest.raises(SamplingError, match="would not read more.jsonl.1.*glob"):
+        read_all("set")
 
 
 def test_split_names_in_a_folder():
@@ -486,9 +489,14 @@ def test_a_null_load_option_is_its_default(name, server):
         assert read_all({"path": path, "load": dict.fromkeys(keys)}) == ROWS
 
 
-def test_a_quote_that_joins_lines_of_a_tsv_is_announced():
-    with pytest.warns(match="a quote on line 2 joins"):
-        read_all(write("a.tsv", 'a\tb\n1\t"I begin\n2\tI end"\n'))
+@pytest.mark.parametrize("mark", "\t|")
+def test_a_quote_that_joins_whole_rows_is_an_error(mark):
+    path = write("a.tsv", 'a\tb\n1\t"I begin\n2\tI end"\n'.replace("\t", mark))
+    with pytest.raises(SamplingError, match="line 2: has a quote that joins 2 lines"):
+        read_all(path)
+    assert len(read_all({"path": path, "load": {"quotechar": ""}})) == 2
+    assert len(read_all({"path": path, "load": {"quotechar": '"'}})) == 1
+    assert read_all(write("b.tsv", 'a\tb\n1\t"I begin\nI end"\n'))[0]["b"] == "I begin\nI end"
 
 
 def test_tool_calls_come_back_exactly_and_a_missing_key_is_null_in_a_stream_too():
@@ -498,3 +506,17 @@ def test_tool_calls_come_back_exactly_and_a_missing_key_is_null_in_a_stream_too(
     ]
     path = write_jsonl("a.jsonl", [{k: v for k, v in row.items() if v is not None} for row in rows])
     assert json.dumps(read_all(path)) == json.dumps(streamed({"path": path}, 3)) == json.dumps(rows)
+
+
+def test_an_arrow_file_with_a_union_column_and_an_empty_batch():
+    children = [pa.array([1, 2]), pa.array(["a", "b"])]
+    batch = pa.record_batch({"u": pa.UnionArray.from_sparse(pa.array([0, 1], pa.int8()), children)})
+    with pa.ipc.new_file("u.arrow", batch.schema) as writer:
+        writer.write_batch(batch.take(pa.array([], pa.int64()))), writer.write_batch(batch)
+    assert read_all("u.arrow") == [{"u": 1}, {"u": "b"}]
+
+
+def test_a_column_that_sources_spell_in_two_ways_is_an_error():
+    data = SamplingDataModule({"a": [{"x": 1, "label": 0}], "b": [{"x": 2, "Label": 1}]}, 2)
+    with pytest.raises(SamplingError, match="a has label, b has Label"):
+        data.train_dataloader()

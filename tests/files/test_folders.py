@@ -7,11 +7,10 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image
 
 from lightning_sampling import SamplingDataModule, SamplingError
 
-from support.data import flat, ids, read_all, write_jsonl
+from support.data import ids, read_all, write_jsonl
 
 
 def write(path, *numbers):
@@ -148,15 +147,6 @@ def test_partitions_of_other_formats_yield_to_the_files_own_column():
     assert read_all("run=1/d") == [{"id": 0, "part": "a"}, {"id": 1, "part": None}]
 
 
-def test_a_folder_of_pictures_says_if_some_give_no_row():
-    for name in ("train/cat/0", "train/dog/1", "val/cat/2", "val/dog/3", "more/cat/4"):
-        Path("d", name).parent.mkdir(parents=True)
-        Image.new("L", (2, 2), int(name[-1])).save(f"d/{name}.png")
-    data = SamplingDataModule({"a": {"path": "d/", "val_split": "val"}})
-    with pytest.warns(match="Pictures or sounds in no split: more/cat/4.png"):
-        assert flat(b["image"].unique().tolist() for b in data.val_dataloader()) == [2, 3]
-
-
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_folder_of_sounds_names_its_missing_decoder(streaming, monkeypatch):
     monkeypatch.setattr(datasets.config, "TORCHCODEC_AVAILABLE", False)
@@ -165,27 +155,6 @@ def test_a_folder_of_sounds_names_its_missing_decoder(streaming, monkeypatch):
     with pytest.raises(SamplingError, match="sources.s.*install 'torchcodec'") as raised:
         read_all({"path": "d/", "streaming": streaming, "max_samples": 2})
     assert "spelling" not in str(raised.value)
-
-
-@pytest.mark.parametrize(
-    ("names", "doubt"),
-    [
-        (["bus/0.png", "train/0.png"], "in no split: bus/0.png"),
-        (["cat/0.png", "cat/1.png"], "gives no label column"),
-        (["0.png", "1.png", "metadata.jsonl"], "1 of its pictures or sounds give no row"),
-        (["_background_/0.png", "cat/0.png", "cat/1.ppm", "cat/.2.png"], "Not read: cat/.2.png."),
-    ],
-)
-def test_the_preview_of_a_folder_of_pictures(names, doubt):
-    for path in (Path("d", name) for name in names):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.suffix == ".jsonl":
-            write_jsonl(path, [{"file_name": "0.png", "text": "a"}])
-        else:
-            Image.new("L", (2, 2)).save(path)
-    data = SamplingDataModule({"a": "d/"})
-    (note,) = data.preview().to_dict()["sources"]["a"]["notes"][:1]
-    assert doubt in note
 
 
 def test_partitions_of_listed_folders_and_of_several_splits():

@@ -86,7 +86,7 @@ def test_a_table_has_the_cells_that_were_written(monkeypatch):
 
 @pytest.mark.parametrize(
     ("late", "first"),
-    [("2.5", 1.0), ("1e5", 1.0), *((cell, "1") for cell in ["007", "+7", "1_0", "9" * 19, "٣"])],
+    [("2.5", 1.0), ("1e5", 1.0), *((cell, "1") for cell in ["007", "9" * 19, "٣"])],
 )
 def test_a_late_cell_sets_the_type_of_all_rows(late, first, monkeypatch):
     monkeypatch.setattr(delimited, "_CHUNK_ROWS", 4)

@@ -51,7 +51,7 @@ def test_a_server_that_compresses_on_the_way(server, url, insists, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("asked", "wait"), [("60", 60), ("date", 100), ("86400", 300), ("0", 0.25), ("soon", 0.25)]
+    ("asked", "wait"), [("60", 60), ("date", 100), ("900", 900), ("0", 0.25), ("soon", 0.25)]
 )
 def test_retry_after_is_honoured(server, url, waits, asked, wait):
     asked = formatdate(time.time() + 100, usegmt=True) if asked == "date" else asked

@@ -97,9 +97,9 @@ def test_documents_are_packed_as_listed_ones_are(packing, is_masked, monkeypatch
         [not is_masked or (n != 2 and (n == 4 or t % 3 > 0)) for t in each]
         for n, each in enumerate(DOCUMENTS)
     ]
-    data = packed(datatrove(mask=flat(masks) if is_masked else None), packing, val_split=1)
+    data = packed(datatrove(mask=flat(masks) if is_masked else None), packing, val_split=2)
     rows = [{"input_ids": d, "loss_mask": m} for d, m in zip(DOCUMENTS, masks, strict=True)]
-    listed = packed(None, packing, dataset=rows, load=None, val_split=1)
+    listed = packed(None, packing, dataset=rows, load=None, val_split=2)
     for ours, theirs in zip(data.train_dataloader(), listed.train_dataloader(), strict=True):
         assert data.origin == listed.origin
         for key in ("input_ids", "labels", "position_ids"):
@@ -118,9 +118,53 @@ def test_every_resume_and_a_new_index():
 
 def test_the_preview_says_that_rows_run_across_documents():
     data = SamplingDataModule({"s": datatrove(mask=[1] * 34)}, lm={"max_length": 8})
-    with pytest.warns(match="0.ds.loss is used only with load.documents"):
-        assert "Rows run across documents" in str(data.preview())
+    assert "Rows run across documents" in str(data.preview())
     assert "across" not in str(packed(megatron()).preview())
+
+
+@pytest.mark.parametrize("on_demand", [False, True])
+def test_a_mask_is_applied_without_documents(on_demand):
+    mask = [number % 8 > 3 for number in range(34)]
+    source = {"path": datatrove(mask=mask), "on_demand": on_demand}
+    data = SamplingDataModule({"s": source}, 4, shuffle=False, lm={"max_length": 8})
+    expected = np.where(mask, TOKENS, -100)[:32].reshape(4, 8)
+    assert next(iter(data.train_dataloader()))["labels"].tolist() == expected.tolist()
+    assert read_all(source | {"load": {"row_length": 8}})[0]["loss_mask"].tolist() == mask[:8]
+
+
+def test_a_row_that_its_mask_leaves_no_label_is_left_out():
+    source = datatrove(mask=[number >= 8 for number in range(34)])
+    assert SamplingDataModule({"s": source}, lm={"max_length": 8}).preview().counts == {"s": 3}
+
+
+@pytest.mark.parametrize("on_demand", [False, True])
+@pytest.mark.parametrize("documents", [False, True])
+def test_an_empty_datatrove_file_has_no_rows(documents, on_demand):
+    def count():
+        source = {"path": "trove", "load": {"documents": documents}, "on_demand": on_demand}
+        lm = {"max_length": 8, "packing": "concat"}
+        return len(list(SamplingDataModule({"s": source}, lm=lm).train_dataloader()))
+
+    before = datatrove() and count()
+    Path("trove/1.ds").touch(), Path("trove/1.ds.index").touch()
+    assert count() == before
+
+
+def test_a_megatron_prefix_finds_its_bin():
+    path = megatron()
+    assert ids(path.removesuffix(".bin"), row_length=17) == ids(path, row_length=17)
+
+
+@pytest.mark.parametrize(
+    ("written", "given", "start"),
+    [("uint32", "uint16", 1000), ("uint32", "uint16", 130_000), ("int64", "uint32", 1)],
+)
+def test_ids_that_are_read_in_halves_are_an_error(written, given, start):
+    np.arange(start, start + 64, dtype=written).tofile("t.bin")
+    for load in ({"dtype": given}, {}):
+        with pytest.raises(SamplingError, match=f"looks like {written}"):
+            ids("t.bin", row_length=8, **load)
+    assert ids("t.bin", row_length=8, dtype=written)[0][0] == start
 
 
 def edited(path, at, content, returns=None):

@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 import shutil
@@ -103,10 +104,11 @@ def test_splits_and_hold_outs(streaming):
 
 def test_paths_that_hold_other_data_load_as_that():
     write_tars("set/%d.tar", [2]), write_jsonl("set/rows.jsonl", [{"cls": 7}])
-    with pytest.warns(UserWarning, match="not reading 0.tar"):
-        assert labels("set", False, 1) == [7]
-    with pytest.warns(UserWarning, match="not reading rows.jsonl"):
-        assert labels("set", False, 2, load={"format": "webdataset"}) == [0, 1]
+    with pytest.raises(SamplingError, match="would not read 0.tar"):
+        labels("set", False, 1)
+    assert labels("set", False, 2, load={"format": "webdataset"}) == [0, 1]
+    write_tars("shards/%d.tar", [2]), Path("shards/sizes.json").write_text('{"0.tar": 2}')
+    assert labels("shards", False, 2) == [0, 1]
     with pytest.raises(SamplingError, match="mixes jsonl, webdataset"):
         labels("set/*", False, 1)
     Path("{1..2}").mkdir(), write_jsonl("{1..2}/{a,b}.jsonl", [{"cls": 8}])
@@ -147,9 +149,9 @@ def test_a_damaged_shard_is_an_error(streaming):
 def test_samples_with_other_files_keep_them(streaming):
     late = [("9.cls", "9"), ("9.seg.jpg", picture(9)), ("9.txt", "é"), ("9.pth", b"raw")]
     np.savez(buffer := io.BytesIO(), a=[1, 2])
-    others = [("README", "x"), ("._9.txt", "x"), ("__meta__/a.txt", "x")]
+    others = [("README", "x"), ("stray", "x"), ("._9.txt", "x"), ("__meta__/a.txt", "x")]
     files = [*flat(map(sample, range(8))), *late, *others, ("__x.npz", buffer.getvalue())]
-    with pytest.warns(UserWarning, match="not reading README, with no extension"):
+    with pytest.warns(UserWarning, match="no sample of stray, with no extension"):
         rows = rows_of(write_tar("a.tar", files), streaming, 10)
     assert [row["txt"] for row in rows] == [None] * 8 + ["é", None]
     assert (rows[8]["png"], rows[8]["seg.jpg"].size, rows[8]["pth"]) == (None, (4, 3), b"raw")
@@ -224,3 +226,25 @@ def test_two_ranks_with_workers_stream_a_range_stop_and_resume(server):
     # The resume gets new processes, so that it can rely on nothing but the checkpoint.
     rest = flat(on_ranks(2, on_a_rank, path, {"ckpt_path": "stop.ckpt"}))
     assert [a + b for a, b in zip(first, rest, strict=True)] == list(whole)
+
+
+@BOTH
+def test_names_are_read_in_lower_case_and_fields_reach_through_their_dots(streaming):
+    files = [
+        ("0.txt", "a"),
+        ("0.info.json", '{"n": 1}'),
+        ("1.TXT", "b"),
+        ("1.Info.JSON", '{"n": 2}'),
+    ]
+    rows = rows_of(write_tar("a.tar", files), streaming, 2, fields={"t": "txt", "n": "info.json.n"})
+    assert rows == [{"t": "a", "n": 1}, {"t": "b", "n": 2}]
+
+
+@pytest.mark.parametrize("name", ["0.txt.gz", "0.npz"])
+def test_the_row_limit_holds_for_a_compressed_member(name):
+    np.savez_compressed(buffer := io.BytesIO(), a=np.zeros(10**5, np.uint8))
+    content = buffer.getvalue() if name == "0.npz" else gzip.compress(b"a" * 10**5)
+    path = write_tar("a.tar", [(name, content)])
+    assert rows_of(path, False, 1, load={"max_row_bytes": 2 * 10**5})
+    with pytest.raises(SamplingError, match="larger than 10,000 bytes"):
+        rows_of(path, False, 1, load={"max_row_bytes": 10**4})

@@ -248,8 +248,8 @@ def test_a_ceiling_holds_in_every_epoch():
 
 def test_ceilings_that_settle_every_count_are_pointed_out():
     data = mixture(dict.fromkeys(NAMES, {"max_samples": 34, "weight": None}), epoch_size=None)
-    with pytest.warns(UserWarning, match="no effect, because fraction and max_samples"):
-        assert learn(data, max_steps=14).shares[-1] == dict.fromkeys(NAMES, 1 / 3)
+    with pytest.raises(SamplingError, match="no effect, because fraction and max_samples"):
+        learn(data, max_steps=14)
 
 
 @pytest.mark.mostly_slow

@@ -5,7 +5,7 @@ import time
 import pytest
 from test_setups import Prefetching, ReadAhead
 
-from lightning_sampling import SamplingDataModule
+from lightning_sampling import SamplingDataModule, SamplingError
 
 from support.data import Numbers
 from support.training import Recorder, fit
@@ -21,22 +21,22 @@ def test_a_hidden_loader_gets_a_warning():
         fit(Hiding({"a": Numbers(9)}), max_steps=1)
 
 
-def test_a_batch_size_that_is_set_before_the_constructor_gets_a_warning():
+def test_a_batch_size_that_is_set_before_the_constructor_is_an_error():
     class Early(SamplingDataModule):
         def __init__(self):
             self.batch_size = 4
             super().__init__({"a": Numbers(20)})
 
-    with pytest.warns(match="batch_size was 4"):
+    with pytest.raises(SamplingError, match="batch_size was 4"):
         Early()
 
 
-def test_sources_that_are_set_in_setup_get_a_warning():
+def test_sources_that_are_set_in_setup_are_an_error():
     class Late(SamplingDataModule):
         def setup(self, stage):
             self.sources = {"b": Numbers(3)}
 
-    with pytest.warns(match="data.sources is"):
+    with pytest.raises(SamplingError, match="data.sources is"):
         fit(Late({"a": Numbers(20)}), max_steps=1)
 
 

@@ -440,9 +440,10 @@ def test_origin_at_follows_a_resume_with_another_batch_size(batching):
         assert data.origin_at(0, step["at"][1]).rows == [row for _, row in step["origin"]]
 
 
-def test_uneven_epochs_warn_of_estimated_stepping_batches():
-    with pytest.warns(match="6 from epoch 1.*estimated_stepping_batches"):
-        fit(mixture(batching="per_source", **SCHEDULE), Recorder(scheduled=True), max_steps=1)
+def test_estimated_stepping_batches_counts_uneven_epochs():
+    model = Recorder(scheduled=True)
+    fit(mixture(batching="per_source", **SCHEDULE), model, max_epochs=3)
+    assert model.trainer.estimated_stepping_batches == model.trainer.global_step
 
 
 @pytest.mark.slow

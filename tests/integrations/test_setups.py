@@ -245,12 +245,26 @@ def test_loader_options_can_be_set():
         data.train_dataloader()
 
 
-def test_another_option_that_is_set_gets_a_warning():
+def test_another_option_that_is_set_is_an_error():
     data = mixture(seed=3)
     data.seed, data.shuffle = 3, False
-    with pytest.warns(match="data.shuffle is False, but only the constructor reads") as said:
+    with pytest.raises(SamplingError, match="data.shuffle is False, but only the constructor"):
         data.train_dataloader()
-    assert len(said) == 1
+
+
+def test_a_seed_that_is_set_before_the_first_loader_takes_effect():
+    data, given = (
+        SamplingDataModule({"a": range(9)}, 9),
+        SamplingDataModule({"a": range(9)}, 9, seed=5),
+    )
+    data.preview()
+    data.seed = 5
+    assert (
+        next(iter(data.train_dataloader())).tolist()
+        == next(iter(given.train_dataloader())).tolist()
+    )
+    with pytest.raises(SamplingError, match="data.seed: 6 comes too late"):
+        data.seed = 6
 
 
 def saved(data, **options):

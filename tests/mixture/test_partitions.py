@@ -173,11 +173,10 @@ def test_each_is_packed_by_itself_and_weighed_in_tokens(packing):
     assert "web/sw" in str(data.preview()) and "sw" in str(data.show("web/sw"))
 
 
-def test_one_with_too_few_tokens_is_named():
+def test_one_with_too_few_tokens_is_an_error():
     lm = {"tokenizer": "bytes", "max_length": 64, "packing": "concat"}
-    with pytest.warns(match="web/sw have too few tokens"):
-        counts = web({"fields": {"text": "text"}}, lm=lm).preview().counts
-    assert counts["web/sw"] == 0 < counts["web/de"]
+    with pytest.raises(SamplingError, match="web/sw have too few tokens"):
+        web({"fields": {"text": "text"}}, lm=lm).preview()
 
 
 def test_classes_go_by_name_in_all_splits():

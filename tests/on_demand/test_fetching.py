@@ -142,12 +142,12 @@ def test_a_cache_that_is_damaged_or_deleted_is_filled_again(size):
 def test_blocks_may_have_a_disk_of_their_own_where_abandoned_ones_are_removed(size, monkeypatch):
     monkeypatch.setenv("LIGHTNING_SAMPLING_BLOCKS", "scratch")
     for node, age in [("idle", 2 * 86400), ("busy", 60)]:
-        Path(f"scratch/blocks-v1@{node}").mkdir(parents=True)
-        Path(total := f"scratch/blocks-v1@{node}/total").touch()
+        Path(f"scratch/blocks-v2@{node}").mkdir(parents=True)
+        Path(total := f"scratch/blocks-v2@{node}/total").touch()
         os.utime(total, (time.time() - age,) * 2)
     ids(on_demand(max_samples=8).train_dataloader())
     assert not cached_blocks() and len(list(Path("scratch").glob("*/*.arrow"))) == 1
-    assert Path("scratch/blocks-v1@busy").exists() and not Path("scratch/blocks-v1@idle").exists()
+    assert Path("scratch/blocks-v2@busy").exists() and not Path("scratch/blocks-v1@idle").exists()
 
 
 @pytest.mark.slow

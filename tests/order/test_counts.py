@@ -99,17 +99,19 @@ def test_zero_turns_a_source_off_quietly(option, recwarn):
     assert not recwarn.list
 
 
-def test_a_request_that_rounds_to_nothing_warns():
-    with pytest.warns(match="sources.b.*no rows"):
-        assert counts({"a": 5, "b": 5}, {"b": {"fraction": 0.1}}) == {"a": 5, "b": 0}
-    with pytest.warns(match="sources.b.*no rows"):
-        counts({"a": 5, "b": 5}, {"a": {"weight": 1e9}, "b": {"weight": 1e-9}})
+def test_a_request_that_rounds_to_nothing_is_an_error():
+    for options in {"b": {"fraction": 0.1}}, {"a": {"weight": 1e9}, "b": {"weight": 1e-9}}:
+        with pytest.raises(SamplingError, match="sources.b.*no rows"):
+            counts({"a": 5, "b": 5}, options)
 
 
-def test_weights_with_no_effect_warn():
+def test_weights_with_no_effect_stop_a_fresh_run_but_no_resume():
     options = {"a": {"weight": 9, "fraction": 1}, "b": {"weight": 1, "fraction": 1}}
-    with pytest.warns(match="weights of a, b have no effect"):
-        assert counts({"a": 10, "b": 10}, options) == {"a": 10, "b": 10}
+    loader = numbered({"a": 10, "b": 10}, options).train_dataloader()
+    with pytest.raises(SamplingError, match="weights of a, b have no effect"):
+        next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    assert len(list(loader)) == len(loader)
 
 
 def test_impossible_epochs_name_their_sources():

@@ -108,12 +108,13 @@ def all_seen(data, **layout):
 
 def test_a_source_whose_batches_are_all_too_short_is_named():
     data = numbered({"a": 16, "b": 3, "c": 9}, batch_size=4, batching="per_source", drop_last=True)
+    with pytest.raises(SamplingError, match="sources.b: is never trained on.* needs 4 of its"):
+        batches(data)
+    data.load_state_dict(data.state_dict())
     assert all_seen(data) == {"a": 1, "b": None, "c": None}
     lines = str(data.preview()).splitlines()
     assert [line.split()[-1] for line in lines[3:6]] == ["epoch", "never", "-"]
     assert "sources.b: is never trained on" in str(data.preview())
-    with pytest.warns(match="sources.b: is never trained on.* needs 4 of its samples"):
-        assert "b" not in {name for batch in batches(data) for name, _ in batch}
 
 
 @pytest.mark.mostly_slow
@@ -140,7 +141,9 @@ def test_lanes_do_not_promise_to_see_all_of_a_stream():
 
 def test_a_long_schedule_prints_a_few_lines():
     stages = [{"from_epoch": n, "weights": {"a": n + 50, "b": 1}} for n in range(300)]
-    preview = numbered({"a": 50, "b": 50}, {"a": {"max_samples": 40}}, schedule=stages).preview()
+    preview = numbered(
+        {"a": 50, "b": 50}, {"a": {"max_samples": 40}}, schedule=stages, epoch_size=60
+    ).preview()
     assert len(str(preview).splitlines()) < 45 and "291 more stages" in str(preview)
     assert len(preview.to_dict()["stages"]) == 300
 

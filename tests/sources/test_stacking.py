@@ -149,16 +149,17 @@ def filled(row):
 
 def note(source, **module):
     text = " ".join(str(SamplingDataModule({"s": source}, **module).preview()).split())
-    return text.partition("Numbers with nulls: ")[2].partition(".")[0]
+    return text.partition("floats with NaN in a batch: ")[2].partition(".")[0]
 
 
 @pytest.mark.parametrize("name", ["t.jsonl", "t.csv", "t.parquet", "hugging face"])
 def test_the_preview_names_numbers_with_nulls_while_they_reach_a_batch(name):
     source = SOURCES[name]
-    assert [type(batch["age"]) for batch in batches(source)] == [torch.Tensor, list, torch.Tensor]
+    assert [batch["age"].dtype for batch in batches(source)] == [torch.float64] * 3
+    assert [batch["age"].isnan().item() for batch in batches(source)] == [False, True, False]
     assert note(source) == note({**source, "val_split": 2}) == "age, height"
     assert note({**source, "map": filled}) == "height"
-    assert note({**source, "fields": {"x": ["height"], "y": "age"}}) == "age"
+    assert note({**source, "fields": {"x": ["height"], "y": "age"}}) == "y"
     assert not note({**source, "fields": FIELDS})
     assert not note({**source, "filter": is_complete})
     assert not note(source, collate_fn=list)
@@ -170,3 +171,12 @@ def test_the_preview_is_silent_where_nulls_do_no_harm():
     assert not note("texts.csv", lm={"tokenizer": "bytes", "max_length": 8})
     assert not note(TABLE)
     assert not note(datasets.Dataset(TABLE).select([0, 0]))
+
+
+@pytest.mark.parametrize("make", [list, datasets.Dataset.from_list])
+def test_an_integer_that_float32_would_round_is_an_error(make):
+    rows = [{"t": 1, "u": 2**30}, {"t": 1700000001, "u": 2}]
+    source = {"dataset": make(rows), "fields": {"x": ["t", "u"]}}
+    with pytest.raises(SamplingError, match="fields.x: stacks the integer 1700000001"):
+        batches(source)
+    assert batches(source | {"filter": lambda row: row["t"] == 1})[0]["x"].tolist() == [[1, 2**30]]

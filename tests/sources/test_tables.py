@@ -3,7 +3,6 @@
 import datetime
 import math
 import pickle
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -336,7 +335,7 @@ def test_a_memory_map_that_changes_is_an_error():
         list(loader)
 
 
-def test_a_pair_is_two_rows_and_is_warned_of():
+def test_a_pair_of_columns_is_an_error():
     x, y = np.zeros((5, 3)), np.arange(5)
     for pair in (
         (x, y),
@@ -344,16 +343,12 @@ def test_a_pair_is_two_rows_and_is_warned_of():
         (x, y.tolist()),
         {"dataset": {"_target_": "sklearn.datasets.load_iris", "return_X_y": True}},
     ):
-        data = SamplingDataModule({"s": pair}, collate_fn=list)
-        with pytest.warns(UserWarning, match='s.dataset: .* as 2 rows.* write {"x": X, "y": y}'):
-            assert len(data.train_dataloader()) == 2
-        assert "For (X, y), write" in " ".join(str(data.preview()).split())
-    with pytest.warns(UserWarning, match=r"X.to_numpy\(\)"):
+        with pytest.raises(SamplingError, match='s.dataset: .* 2 rows.* write {"x": X, "y": y}'):
+            read_all(pair)
+    with pytest.raises(SamplingError, match=r"X.to_numpy\(\)"):
         read_all((pd.DataFrame(x), pd.Series(y)))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*rows, and not as columns")
-        for rows in ([y, y], (y, y[:2]), ({"a": 1}, {"a": 2})):
-            assert len(read_all(rows)) == 2
+    for rows in ([y, y], (y, y[:2]), ({"a": 1}, {"a": 2})):
+        assert len(read_all(rows)) == 2
 
 
 @pytest.mark.slow

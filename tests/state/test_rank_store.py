@@ -3,8 +3,8 @@
 import pytest
 import torch.distributed as dist
 
+from lightning_sampling.rank_store import RankStore
 from lightning_sampling.state import ranks
-from lightning_sampling.state.rank_store import RankStore
 
 from support.ranks import on_ranks
 

@@ -625,14 +625,18 @@ def test_random_edits_never_leak_a_row(seed):
         if has_twin:
             sources["twin"] = {"path": "set", "test_split": 3}
         data = module(sources, on_mismatch=rng.choice(["continue", "next_epoch"]))
+        if type(options.get("val_split")) is dict and ids_in(files).isdisjoint(range(110, 125)):
+            with pytest.raises(SamplingError, match="no row meets"):
+                data.train_dataloader()
+            return
         loader = data.train_dataloader()
         try:
             if state:
                 loader.load_state_dict(state)
         except SamplingError as error:
-            assert "hold_out_by" in str(error) and (
-                options.get("streaming") or options.get("on_demand")
-            )
+            is_unknown = options.get("streaming") or options.get("on_demand")
+            assert "hold_out_by" in str(error)
+            assert is_unknown or held["val"].isdisjoint(ids_in(files))
             return
         present = ids_in(files)
         for role in ("val", "test"):

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from contextlib import contextmanager
-from urllib.parse import parse_qs, unquote
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from support.server import Handler, serve
 
@@ -17,9 +17,11 @@ class HubHandler(Handler):
         server = self.server
         server.asked.append((self.command, self.path, self.headers))
         if status := server.fault(self.path, len(server.asked)):
-            return self.send_error(status)
+            return self.reply(
+                status, {"RateLimit": '"api";r=0;t=200'} if status == 429 else {}, b""
+            )
         route = r"(?:/api)?/datasets/lab/corpus(?:/([\w-]+)/([^/]+)/?(.*))?"
-        if not (asked := re.fullmatch(route, self.path.partition("?")[0])):
+        if not (asked := re.fullmatch(route, urlsplit(self.path).path)):
             return self.reply(404, {"X-Error-Code": "RepoNotFound"}, b"")
         action, revision, path = asked[1], unquote(asked[2] or "main"), unquote(asked[3] or "")
         commit = server.branches.get(revision, revision)
@@ -54,7 +56,12 @@ class HubHandler(Handler):
         ]
         if not entries:
             return self.reply(404, {"X-Error-Code": "EntryNotFound"}, b"")
-        self.reply(200, {}, json.dumps(entries).encode())
+        start = int(parse_qs(urlsplit(self.path).query).get("cursor", [0])[0])
+        end, headers = start + server.page_size, {}
+        if end < len(entries):
+            page = f"{urlsplit(self.path).path}?recursive={is_recursive}&cursor={end}"
+            headers["Link"] = f'<{server.url}{page}>; rel="next"'
+        self.reply(200, headers, json.dumps(entries[start:end]).encode())
 
 
 @contextmanager
@@ -66,5 +73,6 @@ def serve_hub():
             server.commits[server.branches[branch]] = files
 
         server.commits, server.branches, server.push = {}, {}, push
+        server.page_size = 1000
         server.load = {"storage_options": {"endpoint": server.url, "token": False}}
         yield server

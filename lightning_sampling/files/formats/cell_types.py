@@ -20,13 +20,22 @@ from lightning_sampling.files.data_file import DataFile
 
 Columns = Sequence[Sequence[str]]
 
-_MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "NaN", "nan"})
+_MISSING = frozenset(
+    ["", *r"NA N/A n/a #N/A <NA> null NULL \N None NaN nan ? #DIV/0! #NUM! #VALUE!".split()]
+)
 _DTYPES = {
     "str": "text", "string": "text", "int": "int", "int64": "int", "bool": "bool",
     "float": "float", "float64": "float",
 }  # fmt: skip
 _INTEGER = r"(?:0|[1-9]\d{0,17})"
 """Digits with a leading zero, or more than fit in int64, are a code and must stay as written."""
+_LIMIT = str(2**63)
+_LONG_INTEGER = "|".join(
+    rf"{_LIMIT[:at]}[{0 if at else 1}-{int(digit) - 1}]\d{{{18 - at}}}"
+    for at, digit in enumerate(_LIMIT)
+    if digit != "0"
+)
+"""The numbers of 19 digits that are below 2**63."""
 _LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -49,7 +58,8 @@ class ColumnTypes:
         options = file.options(DelimitedOptions)
         self._file, self._delimiter = file, delimiter
         self._decimal, self._thousands = options.decimal, options.thousands
-        patterns = {"int": f"-?{_INTEGER}", "bool": "(?i:true|false)"}
+        self._missing = _MISSING.union(options.na_values or ())
+        patterns = {"int": f"-?(?:{_INTEGER}|{_LONG_INTEGER})|-{_LIMIT}", "bool": "(?i:true|false)"}
         for mark in self._decimal or ".,":
             fraction = re.escape(mark) + r"\d+"
             exponent = r"(?:[eE][-+]?\d{1,2})?"
@@ -64,7 +74,7 @@ class ColumnTypes:
     def observe(self, columns: Columns) -> None:
         """Rule out the kinds that these cells do not fit."""
         for column, cells in zip(self._columns, columns, strict=True):
-            if not column.kinds or not (values := set(self._strip(cells)) - _MISSING):
+            if not column.kinds or not (values := set(self._strip(cells)) - self._missing):
                 continue
             column.kinds = [
                 kind for kind in column.kinds if all(map(self._patterns[kind].fullmatch, values))
@@ -87,21 +97,22 @@ class ColumnTypes:
         """Return whether a column could take one more cell without becoming text."""
         (value,) = self._strip([cell])
         patterns = (self._patterns[kind] for kind in self._columns[index].kinds)
-        return value in _MISSING or any(pattern.fullmatch(value) for pattern in patterns)
+        return value in self._missing or any(pattern.fullmatch(value) for pattern in patterns)
 
     def find_non_numbers(
         self, index: int, mark: str, cells: Sequence[str]
     ) -> tuple[int, list[int]]:
         """Return how many observed cells have a value, and where those are that are no numbers.
 
-        `mark` is the decimal mark to assume. A code such as `007` passes as a number.
+        `mark` is the decimal mark to assume.
         """
         values = self._strip(cells)
-        filled = len(values) - sum(map(_MISSING.__contains__, values))
+        filled = len(values) - sum(map(self._missing.__contains__, values))
         if mark in self._columns[index].kinds:
             return filled, []
-        is_number = self._patterns[mark].fullmatch
-        others = {v for v in set(values) - _MISSING if not (v.isdigit() or is_number(v))}
+        is_number, is_integer = (self._patterns[kind].fullmatch for kind in (mark, "int"))
+        cells_with_values = set(values) - self._missing
+        others = {v for v in cells_with_values if not (is_number(v) or is_integer(v))}
         return filled, [position for position, value in enumerate(values) if value in others]
 
     def resolve(self, known: Mapping[str, str]) -> dict[str, str]:
@@ -163,7 +174,7 @@ class ColumnTypes:
         values: list[Any] = []
         for value, line in zip(self._strip(cells), lines, strict=True):
             try:
-                if value in _MISSING:
+                if value in self._missing:
                     values.append(None)
                 elif fits(value):
                     values.append(parse(value))

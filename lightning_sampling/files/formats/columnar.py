@@ -32,6 +32,7 @@ class ParquetSummary(NamedTuple):
     """The least that each row group takes once it is decoded."""
     value_counts: dict[str, int]
     """The number of values in each column. An empty list counts as one."""
+    null_columns: set[str]
 
 
 @contextmanager
@@ -108,13 +109,15 @@ def summarize_parquet(file: DataFile, footer: bytes) -> ParquetSummary:
         leaves, paths = _leaf_indices(parquet, columns), parquet.reader.column_paths
     names = schema.names if columns is None else columns
     schema = pa.schema(map(schema.field, names), schema.metadata)
-    summary = ParquetSummary(schema, [], [], dict.fromkeys(names, 0))
+    summary = ParquetSummary(schema, [], [], dict.fromkeys(names, 0), set())
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         stored = list(map(group.column, leaves))
         summary.group_rows.append(group.num_rows)
         summary.group_bytes.append(_decoded_bytes(stored))
         for leaf, column in zip(leaves, stored, strict=True):
             summary.value_counts[paths[leaf][0]] += column.num_values
+            if len(paths[leaf]) == 1 and column.is_stats_set and column.statistics.null_count:
+                summary.null_columns.add(paths[leaf][0])
     return summary
 
 
@@ -146,7 +149,7 @@ def read_arrow(file: DataFile) -> Iterator[Chunk]:
             batch.validate(full=True)
             batch = batch.select(columns) if columns else batch
             _check_row_sizes(file, batch, row, limit)
-            size = _rows_per_chunk(len(batch), batch.nbytes)
+            size = _rows_per_chunk(len(batch), _count_bytes(batch))
             for begin in range(0, len(batch), size):
                 yield Chunk(batch.slice(begin, size))
             row += len(batch)
@@ -234,9 +237,13 @@ def _check_mean_row_size(file: DataFile, rows: int, size: int, first_row: int, l
         raise _too_large(file, f"a row from row {first_row} on", limit)
 
 
+def _count_bytes(batch: pa.RecordBatch) -> int:
+    """Return the size of a batch's rows. Its `nbytes` ends the process on an empty union."""
+    return int(pa.ipc.get_record_batch_size(batch) - pa.ipc.get_record_batch_size(batch[:0]))
+
+
 def _check_row_sizes(file: DataFile, batch: pa.RecordBatch, first_row: int, limit: int) -> None:
-    # What an empty slice still counts, such as a dictionary, belongs to no one row.
-    if batch.get_total_buffer_size() <= limit or batch.nbytes - batch[:0].nbytes <= limit:
+    if batch.get_total_buffer_size() <= limit or _count_bytes(batch) <= limit:
         return
     if len(batch) == 1:
         raise _too_large(file, f"row {first_row}", limit)

@@ -6,6 +6,7 @@ the first rows for a stream. The second converts the cells to those types.
 
 import csv
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -16,13 +17,13 @@ from lightning_sampling.errors import SamplingError, join_names, short_repr
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.cell_types import ColumnTypes
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
+from lightning_sampling.files.formats.table_checks import TableChecks
 from lightning_sampling.files.formats.table_layout import (
     Dialect,
     TableLayout,
     find_layout,
     trim_cells,
 )
-from lightning_sampling.files.formats.table_warnings import TableWarnings, warn_once
 from lightning_sampling.files.formats.text import (
     Lines,
     RowBuffer,
@@ -58,7 +59,7 @@ def read_delimited(file: DataFile, *, whole: bool) -> Iterator[Chunk]:
     if layout is None:
         return
     if (first := next(chunks, None)) is None:
-        _report_no_rows(file, layout, whole)
+        _check_header_alone(file, layout, whole)
         return
     characters = math.inf if whole else 0
     types, chunks_read = _infer_types(file, layout, chain([first], chunks), characters)
@@ -102,16 +103,15 @@ def _open_table(file: DataFile) -> tuple[TableLayout | None, Iterator[_Cells]]:
     return layout, _read_cells(file, layout, chain(held, blocks))
 
 
-def _report_no_rows(file: DataFile, layout: TableLayout, whole: bool) -> None:
-    if file.options(DelimitedOptions).column_names:
-        return
-    problem = (
-        f"has a header ({join_names(layout.names)}) but no rows. Leave it out of path, or set "
-        "load.column_names if that line is a row."
-    )
-    if whole:
-        raise file.error(problem)
-    warn_once(file, "no rows", problem)
+def _check_header_alone(file: DataFile, layout: TableLayout, whole: bool) -> None:
+    """Raise for a file of one line, unless a stream's other files show that it is a header."""
+    schema = file.stream_schema
+    is_known = not whole and (schema is None or set(layout.names) <= set(schema.names))
+    if not (is_known or file.options(DelimitedOptions).column_names):
+        raise file.error(
+            f"has a header ({join_names(layout.names)}) but no rows. Leave it out of path, or set "
+            "load.column_names if that line is a row."
+        )
 
 
 def _infer_types(
@@ -122,37 +122,36 @@ def _infer_types(
     They come from at least `_CHUNK_ROWS` rows and the given number of characters.
     """
     types = ColumnTypes(file, layout.names, layout.dialect["delimiter"])
-    warnings = TableWarnings(file, types, layout)
+    checks = TableChecks(file, types, layout)
     chunks_read = rows_read = characters_read = 0
     for chunk in chunks:
         if chunk.lines:
             types.observe(chunk.columns)
-            warnings.observe(chunk.columns, chunk.lines)
+            checks.observe(chunk.columns, chunk.lines)
         chunks_read += 1
         rows_read += len(chunk.lines) + len(chunk.bad_rows)
         characters_read += chunk.characters
         if rows_read >= _CHUNK_ROWS and characters_read >= characters:
             break
-    warnings.emit(is_whole_file=characters == math.inf)
+    checks.check_numbers()
     return types, chunks_read
 
 
 def _read_cells(file: DataFile, layout: TableLayout, blocks: Iterable[Lines]) -> Iterator[_Cells]:
     """Yield the rows in chunks, leaving out blank records and checking the width of the others."""
     width = len(layout.names)
-    # Many tab-separated files are not quoted at all.
-    warns_of_quotes = (
-        layout.dialect["delimiter"] == "\t" and file.options(DelimitedOptions).quotechar is None
-    )
+    # Many files with tabs or pipes are not quoted at all.
+    delimiter = layout.dialect["delimiter"]
+    may_be_unquoted = delimiter in "\t|" and file.options(DelimitedOptions).quotechar is None
     rows, lines, bad_rows, characters = [], [], dict[int, BadRow](), 0
     for line, last_line, cells in _read_records(file, layout, blocks):
-        if warns_of_quotes and last_line > line:
-            warns_of_quotes = False
-            problem = (
-                f"a quote on line {line} joins several lines into one row. Set load.quotechar to "
-                "'\"' to confirm, or to '' if quotes are text."
+        if may_be_unquoted and last_line > line and _has_whole_rows(cells, delimiter, width):
+            raise file.error(
+                f"has a quote that joins {last_line - line + 1:,} lines into one row, though each "
+                "is as wide as a row. Set load.quotechar to '' if quotes are text, or to '\"' to "
+                "confirm.",
+                line,
             )
-            warn_once(file, "quotes", problem)
         if not (text := "".join(cells)).strip(_BLANKS):
             continue
         try:
@@ -169,6 +168,12 @@ def _read_cells(file: DataFile, layout: TableLayout, blocks: Iterable[Lines]) ->
             rows, lines, bad_rows, characters = [], [], {}, 0
     if rows or bad_rows:
         yield _Cells(list(zip(*rows, strict=True)), lines, bad_rows, characters)
+
+
+def _has_whole_rows(cells: list[str], delimiter: str, width: int) -> bool:
+    """Return whether each line of a record would be a row if its quotes were text."""
+    lines = re.split("[\r\n]+", delimiter.join(cells))
+    return all(line.count(delimiter) == width - 1 for line in lines if line)
 
 
 def _fit_width(file: DataFile, layout: TableLayout, cells: list[str], line: int) -> list[str]:

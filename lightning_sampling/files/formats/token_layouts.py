@@ -118,6 +118,8 @@ def find_layout(
     """Return a token file's layout, having checked it against the file's size."""
     given = file.options(TokenOptions).dtype
     if not content.size(file):
+        if file.suffix == ".ds":
+            return _empty_datatrove_layout(file, find_companion, content)
         raise file.error("is empty. Write it again, or leave it out.")
     start = content.read(file, 0, HEADER_BYTES)
     if start.startswith(b"\x93NUMPY"):
@@ -187,11 +189,35 @@ def _numpy_layout(file: DataFile, start: bytes, content: HeaderReader) -> TokenL
 
 
 def _bare_layout(file: DataFile, dtype: Any, content: HeaderReader) -> TokenLayout:
+    start = content.read(file, 0, HEADER_BYTES)
     if dtype is None:
-        raise file.error("has no header to give its type. Set load.dtype, such as uint16.")
+        wider = _find_wider_type(start, np.dtype("<u2"))
+        raise file.error(
+            "has no header to give its type. Set load.dtype to the type that it was written with"
+            + (f", which looks like {wider}." if wider else ". Its writer's config says which.")
+        )
+    if dtype.kind in "iu" and (wider := _find_wider_type(start, dtype)):
+        raise file.error(
+            f"looks like {wider}: read as {dtype}, every second id is 0 or nearly so. Set "
+            f"load.dtype: {wider}."
+        )
     if (size := content.size(file)) % dtype.itemsize:
         raise file.error(f"has {size:,} bytes, no whole number of {dtype}. Check load.dtype.")
     return TokenLayout(StoredArray(dtype, size // dtype.itemsize))
+
+
+def _find_wider_type(start: bytes, dtype: np.dtype[Any]) -> str | None:
+    """Return a type of two or four times the width, if a file's first ids are plainly of that."""
+    if dtype.itemsize > 4 or dtype.byteorder == ">":
+        return None
+    pairs = len(start) // (2 * dtype.itemsize)
+    low, high = np.frombuffer(start, f"<u{dtype.itemsize}", 2 * pairs).reshape(-1, 2).T
+    # No vocabulary has a million ids, so the upper half of a 32-bit id is below 16.
+    has_small_half = dtype.itemsize == 2 and high.max(initial=0) < 16 < 256 <= low.max(initial=0)
+    if pairs < 16 or len(np.unique(low)) < 4 or not (has_small_half or not high.any()):
+        return None
+    wider = np.dtype(f"<u{2 * dtype.itemsize}")
+    return _find_wider_type(start, wider) or ("int64" if wider.itemsize == 8 else wider.name)
 
 
 def _check_size(file: DataFile, tokens: StoredArray, by: str, content: HeaderReader) -> None:
@@ -228,6 +254,16 @@ def _megatron_layout(file: DataFile, index: DataFile, content: HeaderReader) -> 
         )
     _check_size(file, tokens := StoredArray(dtype, count), index.name, content)
     return TokenLayout(tokens, index=index, index_arrays=MegatronIndex(lengths, offsets, documents))
+
+
+def _empty_datatrove_layout(
+    file: DataFile, find_companion: FindCompanion, content: HeaderReader
+) -> TokenLayout:
+    """Return the layout of the file that a task of datatrove leaves if it gets no document."""
+    index = find_companion(file, ".ds.index")
+    if index and content.size(index):
+        raise file.error(f"is empty, but {index.name} is not. Copy or write it again.")
+    return TokenLayout(StoredArray(np.dtype("<u4"), 0))
 
 
 def _datatrove_layout(

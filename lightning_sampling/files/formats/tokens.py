@@ -1,5 +1,6 @@
 """Read token files through memory maps. A row is a document, or a cut of one fixed length."""
 
+from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
@@ -15,7 +16,6 @@ from lightning_sampling.cache.mapped import FileWatcher, map_array
 from lightning_sampling.cache.rows import Rows
 from lightning_sampling.config.load import TokenOptions
 from lightning_sampling.config.options import Options
-from lightning_sampling.errors import warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.token_layouts import (
     FindCompanion,
@@ -41,7 +41,10 @@ MaskedTokens = tuple[NDArray[Any], NDArray[np.bool_] | None]
 
 
 class TokenFiles(Rows):
-    """Rows of the form `{"input_ids": array}`. No row crosses from one file into the next."""
+    """Rows of the form `{"input_ids": array}`. No row crosses from one file into the next.
+
+    If any file has a mask, every row has a `loss_mask`.
+    """
 
     remainder = 0
     """The number of tokens at the ends of files that fill no row."""
@@ -50,6 +53,7 @@ class TokenFiles(Rows):
         self._data_files, self._layouts = files, layouts
         self._paths = list(map(ensure_local, files))
         self._masks = [layout.mask and ensure_local(layout.mask) for layout in layouts]
+        self.has_masks = any(self._masks)
         self._maps: dict[int, MaskedTokens] = {}
         self._starts = list(accumulate(rows, initial=0))
         blocks = [
@@ -77,11 +81,37 @@ class TokenFiles(Rows):
 
     def check_ids(self, vocabulary: int | None) -> None:
         """Check a sample of the ids against the vocabulary. A wrong dtype shows in nearly any."""
-        for number in choose_probed_files(len(self._layouts)):
+        for number in choose_probed_files(self._layouts):
             tokens = self._layouts[number].tokens.memory_map(self._paths[number])
             begins = np.linspace(0, max(len(tokens) - _PROBED_TOKENS, 0), _PROBES, dtype=np.int64)
             ids = np.concatenate([tokens[at : at + _PROBED_TOKENS] for at in begins.tolist()])
             check_ids(self._data_files[number], ids, vocabulary)
+
+    def read(self, indices: Ints) -> list[Any]:
+        return [token_row(ids, mask, self.has_masks) for ids, mask in self.in_place(indices)]
+
+    @abstractmethod
+    def in_place(self, indices: Ints) -> Iterator[MaskedTokens]:
+        """Yield each row's tokens and mask as views of their files."""
+
+    def measure(self) -> tuple[Ints, Ints, Ints]:
+        """Return the numbers of tokens, trained tokens and labels in each row."""
+        parts = []
+        for file, (first, end) in enumerate(zip(self._starts, self._starts[1:], strict=False)):
+            if first == end:
+                continue
+            edges, mask = self._edges_of(file), self._map_file(file)[1]
+            lengths = np.diff(edges)
+            trained = lengths if mask is None else np.diff(_count_trained_before(mask, edges))
+            # Nothing predicts a document's first token, so that one is never a label.
+            is_first_trained = True if mask is None else mask.take(edges[:-1], mode="clip")
+            parts.append((lengths, trained, trained - (is_first_trained & (lengths > 0))))
+        lengths, trained, labelled = map(np.concatenate, zip(*parts, strict=True))
+        return lengths, trained, labelled
+
+    @abstractmethod
+    def _edges_of(self, file: int) -> Ints:
+        """Return the token at which each row of a file starts, and then the end."""
 
     def _map_file(self, file: int) -> MaskedTokens:
         if file not in self._maps:
@@ -101,7 +131,7 @@ class TokenRows(TokenFiles):
     def __init__(
         self, files: list[DataFile], layouts: list[TokenLayout], default_length: int | None
     ) -> None:
-        self._identity = fingerprint(files_identity(files), default_length)
+        self._identity = fingerprint(_identify_with_companions(files, layouts), default_length)
         self.length = row_length(files, layouts, default_length)
         sizes = [layout.tokens.size for layout in layouts]
         self.remainder = sum(size % self.length for size in sizes)
@@ -111,29 +141,24 @@ class TokenRows(TokenFiles):
     def identity(self) -> str:
         return self._identity
 
-    def read(self, indices: Ints) -> list[Any]:
-        return [{"input_ids": ids.astype(np.int64)} for ids in self.in_place(indices)]
-
-    def in_place(self, indices: Ints) -> Iterator[NDArray[Any]]:
-        """Yield each row as a view of its file."""
+    def in_place(self, indices: Ints) -> Iterator[MaskedTokens]:
         size, starts = self.length, self._starts
         for index in indices.tolist():
             file = bisect_right(starts, index) - 1
             begin = (index - starts[file]) * size
-            yield self._map_file(file)[0][begin : begin + size]
+            tokens, mask = self._map_file(file)
+            yield tokens[begin : begin + size], None if mask is None else mask[begin : begin + size]
+
+    def _edges_of(self, file: int) -> Ints:
+        return np.arange(self._starts[file + 1] - self._starts[file] + 1) * self.length
 
 
 class TokenDocuments(TokenFiles):
-    """Token files whose rows are documents. If any file has a `loss_mask`, every row has one."""
+    """Token files whose rows are documents."""
 
     def __init__(self, files: list[DataFile], layouts: list[TokenLayout]) -> None:
         eos_id = files[0].options(TokenOptions).eos_id
-        others = [file for layout in layouts for file in (layout.index, layout.mask) if file]
-        self._identity = fingerprint(
-            files_identity(files),
-            [(bool(layout.index), bool(layout.mask)) for layout in layouts],
-            [files_identity([file]) for file in others],
-        )
+        self._identity = _identify_with_companions(files, layouts)
 
         def build(folder: Path) -> None:
             edges = [_find_edges(*pair, eos_id) for pair in zip(files, layouts, strict=True)]
@@ -144,41 +169,37 @@ class TokenDocuments(TokenFiles):
         self._edges = CachedArray(folder / "edges.npy")
         """The edges of each file in turn. A file has one more edge than it has documents."""
         super().__init__(files, layouts, np.load(folder / "rows.npy").tolist())
-        self.has_masks, self._ends = any(self._masks), ints(self._starts[1:])
+        self._ends = ints(self._starts[1:])
 
     @property
     def identity(self) -> str:
         return self._identity
 
-    def read(self, indices: Ints) -> list[Any]:
-        rows = []
-        for ids, mask in self.in_place(indices):
-            row: dict[str, NDArray[Any]] = {"input_ids": ids.astype(np.int64)}
-            if self.has_masks:
-                row["loss_mask"] = np.ones(len(ids), bool) if mask is None else mask.copy()
-            rows.append(row)
-        return rows
-
     def in_place(self, indices: Ints) -> Iterator[MaskedTokens]:
-        """Yield each document's tokens and mask as views of their files."""
         files = self._ends.searchsorted(indices, "right")
         begins, ends = (self._edges.values[indices + files + side] for side in (0, 1))
         for file, begin, end in zip(files.tolist(), begins.tolist(), ends.tolist(), strict=True):
             tokens, mask = self._map_file(file)
             yield tokens[begin:end], None if mask is None else mask[begin:end]
 
-    def measure(self) -> tuple[Ints, Ints, Ints]:
-        """Return the numbers of tokens, trained tokens and labels in each document."""
-        parts = []
-        for file, (first, end) in enumerate(zip(self._starts, self._starts[1:], strict=False)):
-            edges, mask = self._edges.values[first + file : end + file + 1], self._map_file(file)[1]
-            lengths = np.diff(edges)
-            trained = lengths if mask is None else np.diff(_count_trained_before(mask, edges))
-            # Nothing predicts a document's first token, so that one is never a label.
-            is_first_trained = True if mask is None else mask.take(edges[:-1], mode="clip")
-            parts.append((lengths, trained, trained - (is_first_trained & (lengths > 0))))
-        lengths, trained, labelled = map(np.concatenate, zip(*parts, strict=True))
-        return lengths, trained, labelled
+    def _edges_of(self, file: int) -> Ints:
+        return self._edges.values[self._starts[file] + file : self._starts[file + 1] + file + 1]
+
+
+def token_row(ids: NDArray[Any], mask: NDArray[np.bool_] | None, has_masks: bool) -> dict[str, Any]:
+    row = {"input_ids": ids.astype(np.int64)}
+    if not has_masks:
+        return row
+    return row | {"loss_mask": np.ones(len(ids), bool) if mask is None else mask.copy()}
+
+
+def _identify_with_companions(files: list[DataFile], layouts: list[TokenLayout]) -> str:
+    others = [file for layout in layouts for file in (layout.index, layout.mask) if file]
+    return fingerprint(
+        files_identity(files),
+        [(bool(layout.index), bool(layout.mask)) for layout in layouts],
+        [files_identity([file]) for file in others],
+    )
 
 
 def open_tokens(
@@ -202,15 +223,13 @@ def find_layouts(
         options.refuse(["eos_id"], "is for finding documents. Set load.documents: true too.")
     layouts = map_in_threads(lambda file: find_layout(file, find_companion, content), files)
     for file, layout in zip(files, layouts, strict=True):
-        if given.documents and given.eos_id is None and layout.index is None:
+        if given.documents and given.eos_id is None and layout.index is None and layout.tokens.size:
             raise file.error(
                 "has no index beside it that says where documents end. Set load.eos_id to the "
                 "token that separates them."
             )
         if (given.eos_id or 0) > np.iinfo(dtype := layout.tokens.dtype).max:
             raise file.error(f"holds {dtype}, and so no token {given.eos_id}. Check load.eos_id.")
-    if not given.documents and (mask := next((each.mask for each in layouts if each.mask), None)):
-        warn(f"{mask.where}: {mask.name} is used only with load.documents: true.")
     return layouts
 
 
@@ -226,9 +245,10 @@ def row_length(files: list[DataFile], layouts: list[TokenLayout], default: int |
     return lengths.pop()
 
 
-def choose_probed_files(count: int) -> list[int]:
+def choose_probed_files(layouts: list[TokenLayout]) -> list[int]:
     """Return the indices of evenly spread files whose ids are checked."""
-    return sorted(set(np.linspace(0, count - 1, _PROBED_FILES, dtype=int).tolist()))
+    spread = set(np.linspace(0, len(layouts) - 1, _PROBED_FILES, dtype=int).tolist())
+    return [number for number in sorted(spread) if layouts[number].tokens.size]
 
 
 def check_ids(file: DataFile, ids: NDArray[Any], vocabulary: int | None) -> None:
@@ -244,6 +264,8 @@ def check_ids(file: DataFile, ids: NDArray[Any], vocabulary: int | None) -> None
 
 def _find_edges(file: DataFile, layout: TokenLayout, eos_id: int | None) -> Ints:
     """Return the token at which each document of a file starts, and then the end."""
+    if not layout.tokens.size:
+        return ints([0])
     if eos_id is None:
         return read_document_edges(layout)
     tokens = layout.tokens.memory_map(ensure_local(file))

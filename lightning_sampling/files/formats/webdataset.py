@@ -9,7 +9,9 @@ five samples, and takes a shard that is cut between two files for a whole one.
 import io
 import re
 import tarfile
+import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -20,10 +22,12 @@ from lightning_sampling.cache.encoded import EncodedMedia, decode_media
 from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.config.load import ColumnarOptions
 from lightning_sampling.errors import SamplingError, describe_cause, join_names, safe_cause, warn
+from lightning_sampling.files import compression
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
 
 _HIDDEN = re.compile(r"(^|/)\.[^/]*$|^(\./)?__[^/]*__(/|$)")
+_NOTICE = re.compile(r"(^|/)(readme|licen[sc]e|notice|copying)$", re.I)
 _MEDIA = {
     **dict.fromkeys(WebDataset.VIDEO_EXTENSIONS, "Video"),
     **dict.fromkeys(WebDataset.AUDIO_EXTENSIONS, "Audio"),
@@ -68,7 +72,7 @@ def shard_name(file: DataFile) -> str:
 
 def read_webdataset(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator[Chunk]:
     """Yield a shard's rows from a bookmark on. With `whole`, media stay encoded for the cache."""
-    columns = file.options(ColumnarOptions).columns
+    columns = _wanted_columns(file)
     rows: list[Any] = []
     bookmark, size = start, 0
     for number, members in enumerate(_read_samples(file, start), start.row):
@@ -79,6 +83,12 @@ def read_webdataset(file: DataFile, start: Bookmark, *, whole: bool) -> Iterator
         size += sum(member.size + tarfile.BLOCKSIZE for member in members)
     if rows:
         yield Chunk(_fill_columns(rows, columns), bookmark)
+
+
+def _wanted_columns(file: DataFile) -> list[str] | None:
+    """Return `load.columns`. As in WebDataset, a column's name is in lower case."""
+    columns = file.options(ColumnarOptions).columns
+    return columns and [name if name in file.partition else name.lower() for name in columns]
 
 
 def _read_samples(file: DataFile, start: Bookmark) -> Iterator[list[_Member]]:
@@ -97,7 +107,7 @@ def _read_samples(file: DataFile, start: Bookmark) -> Iterator[list[_Member]]:
         by_key[key] = columns
         seen_columns |= columns
         yield members
-    wanted = file.options(ColumnarOptions).columns or ()
+    wanted = _wanted_columns(file) or ()
     if (
         by_key
         and not start.row
@@ -112,7 +122,7 @@ def _read_samples(file: DataFile, start: Bookmark) -> Iterator[list[_Member]]:
 def _read_members(file: DataFile, offset: int) -> Iterator[_Member]:
     """Yield the files in a tar shard from an offset on, without hidden ones."""
     options, nameless = file.options(ColumnarOptions), []
-    last_key, size = None, 0
+    last_key, size, wanted = None, 0, _wanted_columns(file)
     with file.open(offset) as stream:
         tar: Any = tarfile.open(fileobj=stream, mode="r|", tarinfo=_Header, encoding="utf-8")
         while (header := tar.next()) is not None:
@@ -121,19 +131,21 @@ def _read_members(file: DataFile, offset: int) -> Iterator[_Member]:
                 continue
             key, column = base_plus_ext(header.name)
             if key is None:
-                nameless.append(header.name)
+                nameless += [] if _NOTICE.search(header.name) else [header.name]
                 continue
-            is_read = header.isreg() and column in (options.columns or [column])
+            column = column.lower()
+            is_read = header.isreg() and column in (wanted or [column])
             if key != last_key:
                 last_key, size = key, 0
+            content, room = None, options.max_row_bytes - size
             if is_read:
-                size += header.size
+                content = tar.extractfile(header).read() if header.size <= room else b""
+                size += max(header.size, _count_unpacked_bytes(column, content, room))
             if size > options.max_row_bytes:
                 raise file.error(
                     f"sample {key!r} is larger than {options.max_row_bytes:,} bytes. Leave a file "
                     "of it out of load.columns, or raise load.max_row_bytes."
                 )
-            content = tar.extractfile(header).read() if is_read else None
             yield _Member(key, column, offset + header.offset, header.size, content)
         while rest := tar.fileobj.read(CHUNK_BYTES):
             if rest.strip(b"\0"):
@@ -143,8 +155,23 @@ def _read_members(file: DataFile, offset: int) -> Iterator[_Member]:
                 )
     if nameless:
         warn(
-            f"{file.where}: {file.name}: not reading {join_names(nameless, 4)}, with no extension."
+            f"{file.where}: {file.name}: WebDataset makes no sample of {join_names(nameless, 4)}, "
+            "with no extension."
         )
+
+
+def _count_unpacked_bytes(column: str, content: bytes, most: int) -> int:
+    """Return the size of a compressed member once unpacked, counting until it passes `most`."""
+    suffix, count = "." + column.rpartition(".")[2], 0
+    # A member that cannot be unpacked is reported when its sample is decoded.
+    with suppress(Exception):
+        if suffix == ".npz":
+            return sum(each.file_size for each in zipfile.ZipFile(io.BytesIO(content)).infolist())
+        if suffix in compression.SUFFIXES and (codec := compression.find_codec(content, suffix)):
+            stream = compression.decompress(io.BytesIO(content), codec)
+            while count <= most and (block := stream.read(CHUNK_BYTES)):
+                count += len(block)
+    return count
 
 
 def _decode_sample(

@@ -28,8 +28,13 @@ _BRIEF_TIMEOUT = 1.0
 """The seconds to wait for a request that need not be complete before this rank goes on."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 0.1
 _KEYS_PER_REQUEST = 128
+_VALUE_LENGTH = 1 << 20
 
 _times_opened = Counter[str]()
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,24 @@ class RankStore:
         if not self._wait_until(lambda store: store.check([key]), timeout):
             return None
         return self._request_one(lambda store: store.get(key).decode())
+
+    def compute_once(self, compute: Callable[[], str], timeout: float) -> str:
+        """Return a text that the first rank to ask computes for all.
+
+        A rank computes it itself if that one fails, or takes longer than some seconds.
+        """
+        own, chunks = uuid.uuid4().hex, list[str]()
+        if self.set_default("claim", own) not in (own, None):
+            count = int(self.wait_for_value("chunks", timeout) or 0)
+            chunks = [chunk for number in range(count) for chunk in self.read([str(number)])]
+            return "".join(chunks) if count and len(chunks) == count else compute()
+        try:
+            text = compute()
+            chunks = [text[at : at + _VALUE_LENGTH] for at in range(0, len(text), _VALUE_LENGTH)]
+            return text
+        finally:
+            for key, value in (*enumerate(chunks), ("chunks", str(len(chunks)))):
+                self.set_default(str(key), value)
 
     def write(self, values: Mapping[str, str]) -> bool:
         """Send several values without waiting for an answer. Return whether they were sent."""
