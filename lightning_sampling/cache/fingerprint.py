@@ -124,6 +124,14 @@ def fingerprint_user_code(value: object) -> CodeFingerprint:
     return CodeFingerprint(digest, [] if has_version else hasher.unseen())
 
 
+def find_memoized(value: object) -> list[Any]:
+    """Return the functions under `functools.cache` or `lru_cache` that a value's code uses."""
+    hasher = _Hasher()
+    with suppress(Exception):
+        hasher.digest(value)
+    return hasher.memoized
+
+
 class _Hasher(pickle.Pickler):
     """Hashes a pickle. Nobody loads that pickle, so any description may replace an object.
 
@@ -143,6 +151,7 @@ class _Hasher(pickle.Pickler):
         self._reads_environment = False
         self._opaque: dict[int, object] = {}
         self._computed_lookups: list[str] = []
+        self.memoized: list[Any] = []
 
     def digest(self, value: object) -> str:
         """Return the hash of a value, its code, and the environment variables that it reads."""
@@ -191,6 +200,8 @@ class _Hasher(pickle.Pickler):
             kinds = set(map(type, obj))
             members = sorted(obj) if kinds in ({str}, {int}, {bytes}) else self._sort_members(obj)
             return [type(obj), members, getattr(obj, "__dict__", None)]
+        if hasattr(type(obj), "cache_clear"):
+            self.memoized.append(obj)
         if obj is os.environ:
             self._reads_environment = True
             return [type(obj)]

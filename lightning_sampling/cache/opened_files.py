@@ -4,7 +4,7 @@ The files are recorded under the function's fingerprint, and not under an entry'
 function may read a file once and then use it for many entries. When one of them has changed, the
 function gets the next revision, which has its own records and its own entries.
 
-    opened = OpenedFiles.of("sources.web", function_key)
+    opened = OpenedFiles.of("sources.web", function_key, function)
     with opened.recording():
         build(entry_path("sources.web", "kept", fingerprint(opened.key, rows)))
 """
@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from lightning_sampling.cache.entries import explain_os_errors
-from lightning_sampling.cache.fingerprint import ONE_RUN, fingerprint
+from lightning_sampling.cache.fingerprint import ONE_RUN, find_memoized, fingerprint
 from lightning_sampling.cache.folders import cache_root, make_private_folder
 from lightning_sampling.cache.manifest import content_hash
 
@@ -42,6 +42,8 @@ class _Recording:
 
 
 _recording: ContextVar[_Recording | None] = ContextVar("recording", default=None)
+_recorded: set[Path] = set()
+"""The folders of the revisions for which this process has begun to record."""
 
 
 class OpenedFiles(NamedTuple):
@@ -50,17 +52,23 @@ class OpenedFiles(NamedTuple):
     where: str
     key: str
     """The function's fingerprint with its revision, for the keys of its entries."""
+    function: object = None
 
     @classmethod
-    def of(cls, where: str, function_key: str) -> "OpenedFiles":
+    def of(cls, where: str, function_key: str, function: object) -> "OpenedFiles":
         """Return the first revision whose files are all as they were."""
-        revisions = (cls(where, fingerprint(function_key, number)) for number in count())
+        revisions = (cls(where, fingerprint(function_key, number), function) for number in count())
         return next(revision for revision in revisions if revision._is_current())
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Record the files that this thread reads, except for Python's own modules."""
         _add_audit_hook()
+        if self._folder not in _recorded:
+            _recorded.add(self._folder)
+            # A memoized loader may have read its file already, and would not open it again.
+            for memoized in find_memoized(self.function):
+                memoized.cache_clear()
         token = _recording.set(own := _Recording())
         try:
             yield
@@ -98,7 +106,7 @@ def _add_audit_hook() -> None:
 
 
 def _note_event(event: str, arguments: tuple[Any, ...]) -> None:
-    """Note a file that is being opened. Python calls this for all audited events, for good."""
+    """Note a file that is being opened. Once added, this hook sees all of Python's events."""
     if event not in _EVENTS or (own := _recording.get()) is None:
         return
     if not isinstance(arguments[0], str | bytes | os.PathLike):

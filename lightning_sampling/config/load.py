@@ -29,6 +29,12 @@ def _read_optional_text(options: Options, key: str) -> str | None:
     return options.text(key) if options.get(key) else None
 
 
+def _read_class_folder(options: Options, key: str) -> str:
+    if options.get(key) not in ("first", "last"):
+        options.fail(key, "names no folder. Give first or last.")
+    return str(options.get(key))
+
+
 def _read_encoding(options: Options, key: str) -> str | None:
     encoding = options.text(key)
     try:
@@ -105,6 +111,7 @@ class MediaOptions:
     """The options of a folder of pictures, sounds or films."""
 
     drop_labels: bool | None = option(Options.flag)
+    class_folder: str | None = option(_read_class_folder)
     drop_metadata: bool = option(Options.flag, False)
 
 

@@ -84,7 +84,7 @@ class Repository:
         return cls(match["spelling"], kind, match["name"], revision, endpoint, given.get("token"))
 
     def at_commit(self, heads: dict[str, str], earlier: str | None = None) -> "Repository":
-        """Return the repository at an earlier commit if it still has that, or else at its head.
+        """Return the repository at the commit `earlier`, or at its head if there is none such.
 
         `heads` remembers the commits of branches.
         """
@@ -135,7 +135,7 @@ class Repository:
         return from_json(store.compute_once(lambda: to_json(compute()), _LONGEST_SHARED_CALL))
 
     def recall(self, kind: str, purpose: str, compute: Callable[[], Any]) -> Any:
-        """Return a value that this commit decides: from the cache, or else as `share` does."""
+        """Return a value that is fixed for this commit: from the cache, or else by `share`."""
         share = functools.partial(self.share, f"{kind} {purpose}", compute)
         with suppress(CacheError):
             return cached_value(

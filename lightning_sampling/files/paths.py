@@ -32,7 +32,9 @@ from lightning_sampling.files.threads import map_in_threads
 
 _MOST_PATHS = 1_000_000
 _NOT_DATA = re.compile(
-    r"(^|/)(\.|_[^/]*/|_[^/.]*$|(readme|licen[sc]e)(\.txt)?$|dataset_infos?\.json$)|\.md$", re.I
+    r"(^|/)(\.|_[^/]*/|_[^/.]*$|(readme|licen[sc]e)(\.txt)?$|dataset_infos?\.json$)|\.md$"
+    r"|(^|/)(sample_?submission\.csv|dataset-metadata\.json)$",
+    re.I,
 )
 MEDIA_SUFFIXES = ".jpg .jpeg .png .bmp .gif .webp .tif .tiff .wav .flac .mp3 .ogg .mp4".split()
 _NOTICE = re.compile(

@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 from torch.utils.data import default_collate, get_worker_info
 
 from lightning_sampling.cache.arrow import Column
-from lightning_sampling.errors import SamplingError
+from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.loader.pictures import (
     in_one_mode,
     is_image,
@@ -217,7 +217,10 @@ def _stack(tensors: list[torch.Tensor], path: str) -> Any:
     except RuntimeError:
         shapes = sorted({tuple(tensor.shape) for tensor in tensors})
         if len(shapes) == 1:
-            raise
+            dtypes = join_names(sorted({str(tensor.dtype) for tensor in tensors}))
+            raise SamplingError(
+                f"the column {path!r} has {dtypes}, which do not stack. Convert it in transform."
+            ) from None
     subject = f"the column {path!r}" if path else "a row"
     raise SamplingError(
         f"{subject} has the shapes {shapes[0]} and {shapes[1]}, which do not stack. Leave it out "

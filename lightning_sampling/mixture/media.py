@@ -63,7 +63,7 @@ def open_media_folder(
     if not (bool(tables) if options.drop_labels is None else options.drop_labels):
         for indices in by_split.values():
             own = [rests[index] for index in indices]
-            classes = find_class_names(source.where, own, is_wanted=options.drop_labels is False)
+            classes = find_class_names(source.where, own, options)
             labels |= zip((media[index].file.path for index in indices), classes, strict=False)
     _check_others(source, media, others, has_labels=bool(labels or tables))
     unread += (entry.relative_path for entry in others)
@@ -172,7 +172,7 @@ def _check_others(
 def _drop_links(
     files: list[FoundFile], labels: dict[str, str], unread: list[str]
 ) -> list[FoundFile]:
-    """Return each file once for each class that it is in, and add its other names to `unread`."""
+    """Return the files without further links to one in the same class, which go to `unread`."""
     kept: dict[tuple[str, str | None], FoundFile] = {}
     for entry in sorted(files, key=lambda entry: not entry.is_unlinked):
         first = kept.setdefault((entry.place, labels.get(entry.file.path)), entry)
@@ -184,7 +184,7 @@ def _drop_links(
 def _make_dataset(
     table: pa.Table, kind: str, columns: list[str], labels: dict[str, str], files: list[FoundFile]
 ) -> datasets.Dataset:
-    """Return a dataset that decodes the paths in some columns, with the classes of the first."""
+    """Return a table as a dataset that decodes the paths in `columns`. `labels` are by path."""
     paths = table[columns[0]].to_pylist()
     features = datasets.Features.from_arrow_schema(table.schema.remove_metadata())
     for column in columns:

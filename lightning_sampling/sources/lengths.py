@@ -93,7 +93,7 @@ class LengthMeasurer:
         examined.warn_if_incomplete(_WHERE)
         if self.column is not None:
             rows = rows.with_column(_WHERE, self.column)
-        opened = OpenedFiles.of(rows.where, examined.identity())
+        opened = OpenedFiles.of(rows.where, examined.identity(), self._function)
         key = fingerprint(rows.identity, self.column, opened.key, bool(bad_rows.limit))
         return Lengths(rows.where, key, lambda: self._measure(rows, bad_rows, opened))
 

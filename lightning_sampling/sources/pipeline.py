@@ -27,6 +27,9 @@ from lightning_sampling.sources.selection import row_error
 BATCH_ROWS = 256
 """The rows in one call of a batched function. Seeds and saved results depend on this number."""
 
+_filters_before_use: dict[str, CodeFingerprint] = {}
+"""For the digest of each filter that has remembered rows in this process, its first fingerprint."""
+
 
 class Mapped(NamedTuple):
     """A row after `map`."""
@@ -52,6 +55,9 @@ class RowPipeline:
     """A digest that stays the same while the functions seem to. It is empty if there are none."""
     opened_files: OpenedFiles
     """Work whose result is cached must record here the files that the functions read."""
+    has_used_filter: bool = False
+    """Whether the filter still remembers rows from an earlier opening. Its key is then that of
+    the filter as it was before, so that it finds its entries, but it must not run."""
 
     @classmethod
     def of(cls, source: SourceConfig, split_seed: int) -> "RowPipeline":
@@ -64,6 +70,8 @@ class RowPipeline:
         # The modules that the functions import are imported now, and may draw or seed.
         with fork_generators(0):
             examined = {"filter": fingerprint_user_code(keep), "map": fingerprint_user_code(change)}
+        unused = _filters_before_use.get(examined["filter"].digest)
+        examined["filter"] = unused or examined["filter"]
         settings = (split_seed, "batched") if source.batched else (split_seed,)
         identity = fingerprint([each.identity() for each in examined.values()], *settings)
         return cls(
@@ -74,7 +82,8 @@ class RowPipeline:
             max_bad_rows=source.max_bad_rows,
             examined=examined,
             digest=fingerprint([each.digest for each in examined.values()], *settings),
-            opened_files=OpenedFiles.of(source.where, identity),
+            opened_files=OpenedFiles.of(source.where, identity, (keep, change)),
+            has_used_filter=unused is not None,
         )
 
     @property
@@ -95,6 +104,12 @@ class RowPipeline:
     def has_changed(self, before: list[str] | None = None) -> bool:
         """Return whether a function is no longer as `examine` found it, or as it was at first."""
         return self.examine() != (before or [each.digest for each in self.examined.values()])
+
+    def note_used_filter(self) -> None:
+        """Remember the filter's state if it has changed, so that a later opening knows it again."""
+        before, (now, _) = self.examined["filter"], self.examine()
+        if now != before.digest and not before.unseen:
+            _filters_before_use[now] = before
 
     def key(self, *rows: object) -> str:
         """Return the cache key of what the functions make of the rows that the arguments name."""

@@ -1,8 +1,8 @@
 """Apply `filter` and `map` to a whole source, in shards, and cache the result.
 
 The result is always that of one pass in batches of `BATCH_ROWS`, each seeded by the source's name
-and by where the batch begins. Most functions depend on neither, so the first attempt has shards
-that end with each file and that all sources share. A shard in which the functions draw a random
+and by where the batch begins. Most functions depend on neither, so the first attempt cuts shards
+at the files' ends, and any source may reuse them. A shard in which the functions draw a random
 number ends that attempt. The work is then split at whole batches, and keyed by its seeds.
 
 A function that changes its own state as it runs, as one that drops duplicates does, must see all
@@ -73,9 +73,10 @@ def preprocess_cached(
 
 @dataclass
 class Passes:
-    """Runs the jobs of one opening of the sources, and those with state as a fresh build would.
+    """Runs `filter` and `map` for each split while a module's sources are opened.
 
-    Sources and splits may share such a function, so a pass depends on all passes before it.
+    A function with state gets one pass over all rows of a split. Several splits may share that
+    state, so each pass is keyed by all passes before it.
     """
 
     keys: list[str] = field(default_factory=list)
@@ -96,6 +97,11 @@ class Passes:
         step = runner.add_step(where, "filter and map", user_objects)
         key = functions.key(rows.identity)
         pass_key = fingerprint(key, where, self.keys)
+        if functions.has_used_filter and not is_built(where, entry_path(where, "pass", pass_key)):
+            raise SamplingError(
+                f"{where}.filter: still remembers the rows that it was given earlier in this "
+                "process, so it could drop those. Give it a fresh state, or start a new process."
+            )
         if not _has_state(functions):
             with suppress(_StateInWorkerError):
                 folder, failures, is_one_pass = _run_shards(functions, rows, runner, step, key)
@@ -132,7 +138,9 @@ class Passes:
         name, failures = cached_value(job.where, "pass", job.key, run)
         if not is_built(job.where, job.joined.with_name(name)):
             name, failures = run()
-        if not has_run:
+        if has_run:
+            job.functions.note_used_filter()
+        else:
             self.skipped.append(job)
         return job.joined.with_name(name), [Failure(*failure) for failure in failures]
 
@@ -155,7 +163,8 @@ def _run_shards(
 ) -> tuple[Path, list[Failure], bool]:
     """Run the shared job, and then the seeded one if the functions turn out to be random.
 
-    The last result says whether the functions were given each row once, and in turn.
+    Returns:
+        The folder, the bad rows, and whether the functions were given each row once and in turn.
     """
     where, is_in_turn = functions.where, runner.width == 1
     folder, failures = _SharedJob(functions, rows, is_in_turn).run(
@@ -218,7 +227,7 @@ class _PreprocessJob(RowJob):
     def _process(
         self, span: Span, folder: Path, failures: Failures, advance: Advance
     ) -> Iterator[dict[int, Mapped]]:
-        """Yield each batch's kept rows by position, each with whether it refers to the source.
+        """Yield each batch's kept rows by position, as `map` has changed them.
 
         A shard that starts at a whole batch has the right seeds. If it draws, it goes on to the
         end of its last batch, so that its result can serve as a seeded shard. Any other shard

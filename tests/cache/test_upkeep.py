@@ -69,6 +69,29 @@ def test_so_are_a_missing_file_a_folders_names_and_a_database():
     assert ids(source) == [0, 4, 5]
 
 
+def test_a_memoized_loader_that_has_run_already_is_followed_too():
+    blocked = cache(lambda: Path("blocklist.txt").read_text())
+    source = {
+        "path": write_jsonl("a.jsonl", ROWS),
+        "filter": lambda r: str(r["id"]) not in blocked(),
+    }
+    for text, expected in ("012", [3, 4, 5]), ("345", [0, 1, 2]):
+        Path("blocklist.txt").write_text(text), blocked()
+        assert ids(source) == expected
+
+
+def test_a_filter_that_remembers_an_earlier_modules_rows_does_not_run_again():
+    seen = set()
+    source = {"path": "a.jsonl", "filter": lambda r: not (r["id"] in seen or seen.add(r["id"]))}
+    write_jsonl("a.jsonl", ROWS[:2] * 2)
+    assert ids(source) == ids(source) == [0, 1]
+    write_jsonl("a.jsonl", ROWS[:3] * 2)
+    with pytest.raises(SamplingError, match="filter: still remembers the rows"):
+        ids(source)
+    seen.clear()
+    assert ids(source) == [0, 1, 2]
+
+
 def test_a_block_whose_bytes_were_overwritten_is_fetched_again():
     pq.write_table(pa.table({"id": range(1, 201)}), "a.parquet", row_group_size=100)
     source = {"path": "a.parquet", "on_demand": True}

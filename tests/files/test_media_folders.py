@@ -57,6 +57,10 @@ def test_the_classes_of_the_training_rows(names, classes):
     ("names", "message"),
     [
         (["train/cat/0.png", "val/cat/0.png", "more/cat/0.png"], "may be a split or a class"),
+        (["seg_train/sea/0.png", "seg_test/sea/0.png", "seg_pred/0.png"], "may be a split"),
+        (["trainA/0.png", "trainB/0.png", "testA/0.png", "testB/0.png"], "may be a split"),
+        (["images/0.png", "masks/0.png"], "look like pictures and their masks"),
+        (["cat/v1/0.png", "dog/v2/0.png"], "could be cat or v1.*class_folder"),
         (["photos/0.png", "test/0.png"], "test may be a split or a class"),
         (["cat/0.png", "dog/0.png", "cover.png"], "also cover.png in none.*drop_labels"),
         (["0.png", "1.png", "labels.csv"], "would not read labels.csv.*metadata.csv"),
@@ -68,6 +72,12 @@ def test_what_is_in_doubt_is_an_error_and_a_glob_reads_the_pictures(names, messa
         read_all(folder(*names))
     rows = read_all({"path": "d/**/*.png", "load": {"drop_labels": True}})
     assert len(rows) == sum(name.endswith(".png") for name in names)
+
+
+def test_class_folder_picks_the_level():
+    path = folder("cat/v1/0.png", "dog/v2/0.png")
+    assert labelled(path, load={"class_folder": "first"}) == ["cat", "dog"]
+    assert labelled(path, load={"class_folder": "last"}) == ["v1", "v2"]
 
 
 @pytest.mark.parametrize("has_metadata", [False, True])

@@ -38,6 +38,7 @@ def refusal(tables, streaming, **load):
         ("wavs/1.wav|A sentence.\nwavs/2.wav|Another one, too.\n", "wavs/1.wav"),
         ("LJ001-0001|Printing\nLJ001-0002|in being\n", "LJ001-0001"),
         ("hello there,bonjour\ngood night,bonne nuit\nthanks,merci\n", "hello there"),
+        ("Go.\tVa !\nHi.\tSalut !\n", "Go."),
         ("Is it raining?,No\nWhat is that?,A cat\n", "Is it raining?"),
     ],
 )
@@ -61,6 +62,7 @@ def test_a_header_that_looks_like_a_row(content, cell, streaming):
         "text,empty\nx,\ny,\n",
         "audio|transcript\nwavs/1.wav|A sentence.\n",
         "first name,last name\nMary Ann,van Dyke\nJo,Li\n",
+        "What do you like?,What would you change?\nThe food is good.,Nothing at all\n",
         "en,fr\nhello there,bonjour\n",
         "Who are you?,How old are you?\nAnn,7\nBo,9\n",
         "ticket,n\n113803,1\nA/5 21171,2\n373450,3\nPC 17599,4\n330877,5\n",
@@ -76,7 +78,6 @@ def test_an_honest_table(content, streaming):
 @pytest.mark.parametrize(
     ("content", "example"),
     [
-        ('text,score\na,0.5\nb,"1,200.75"\n', "line 3: '1,200.75'"),
         ('text,score\na,950\n"b\nc",7\nd,"1,200"\n', "line 5: '1,200'"),
         ("text;score\na;0,5\nb;-\nc;2,25\nd;\ne;\nf;\n", "line 3: '-'"),
         ("text;score\na;0,5\nb;1.5\nc;2,25\n", "line 3: '1.5'"),
@@ -110,3 +111,16 @@ def test_a_table_of_one_line_is_a_header_only_if_a_stream_knows_it(streaming):
     assert "has a header (x, y) but no rows" in refusal(["x,y\n", "a,n\nx,1\n"], streaming)
     if streaming:
         assert read(["a,n\n", "a,n\nx,1\n"], streaming)[0] == {"a": "x", "n": 1}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'a,b,c\n"1,200.75","1,200","1,2"\n2,3,x\n',
+        "a;b;c\n1.200,75;1.200;1,2\n2;3;x\n",
+        "a;b;c\n1\xa0200,75;1\xa0200;1,2\n2;3;x\n",
+    ],
+)
+def test_a_thousands_mark_that_leaves_no_doubt_needs_no_option(content, streaming):
+    rows = read([content], streaming, dtype={"c": "str"})
+    assert rows[0] == {"a": 1200.75, "b": 1200, "c": "1,2"}

@@ -11,6 +11,7 @@ A column is text unless every cell that is not missing has one other kind:
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from lightning_sampling.cache.failures import BadRow
@@ -37,6 +38,11 @@ _LONG_INTEGER = "|".join(
 )
 """The numbers of 19 digits that are below 2**63."""
 _LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+_SURE_THOUSANDS = re.compile(
+    r"-?[1-9]\d{0,2}(?:(,)\d{3})+\.\d+|-?[1-9]\d{0,2}(?:(\.)\d{3})+,\d+"
+    "|-?[1-9]\\d{0,2}(?:([\xa0\u202f])\\d{3})+(?:[.,]\\d+)?"
+)
+"""A number whose thousands mark can be nothing else."""
 
 
 @dataclass
@@ -65,7 +71,8 @@ class ColumnTypes:
             exponent = r"(?:[eE][-+]?\d{1,2})?"
             patterns[mark] = f"-?(?:{_INTEGER}(?:{fraction})?|{fraction}){exponent}|-?inf"
         self._patterns = {kind: re.compile(pattern, re.ASCII) for kind, pattern in patterns.items()}
-        self._names = names
+        self._names, self._has_observed = names, False
+        self._grouped: re.Pattern[str] | None = None
         self._columns = [_Evidence(list(patterns)) for _ in names]
         self.declared = self._read_dtype_option(options.dtype or {})
         """The kinds that `load.dtype` sets, by column name."""
@@ -73,6 +80,9 @@ class ColumnTypes:
 
     def observe(self, columns: Columns) -> None:
         """Rule out the kinds that these cells do not fit."""
+        if not self._has_observed and not (self._thousands or self._decimal):
+            self._find_thousands_mark(columns)
+        self._has_observed = True
         for column, cells in zip(self._columns, columns, strict=True):
             if not column.kinds or not (values := set(self._strip(cells)) - self._missing):
                 continue
@@ -188,8 +198,19 @@ class ColumnTypes:
                 values.append(self._file.bad_row(self._file.error(problem, line)))
         return values
 
+    def _find_thousands_mark(self, columns: Columns) -> None:
+        """Take the file's thousands mark from its first rows, if one of them leaves no doubt."""
+        found = filter(None, map(_SURE_THOUSANDS.fullmatch, chain.from_iterable(columns)))
+        if len(marks := {mark for match in found for mark in match.groups() if mark}) == 1:
+            self._thousands = marks.pop()
+            group = re.escape(self._thousands) + r"\d{3}"
+            self._grouped = re.compile(rf"-?[1-9]\d{{0,2}}({group})+([.,]\d+)?")
+
     def _strip(self, cells: Sequence[str]) -> list[str]:
         """Return the cells without surrounding spaces and thousands marks."""
+        if (grouped := self._grouped) and (mark := self._thousands):
+            values = map(str.strip, cells)
+            return [each.replace(mark, "") if grouped.fullmatch(each) else each for each in values]
         if self._thousands:
             return [cell.strip().replace(self._thousands, "") for cell in cells]
         return list(map(str.strip, cells))

@@ -25,7 +25,8 @@ _KINDS_OF_TEXT = {
     "path": re.compile(r"\S*[/\\]\S*\d\S*"),
     "date": re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b.*"),
     "code": re.compile(r"[\w-]*\d{3}[\w-]*"),
-    "sentence": re.compile(r"(?s).*\s.*[^\W\d]{2}[.!?][\"')]?|.*[。！？]|(\S+\s+){5}.*"),
+    "question": re.compile(r"(?s).*[?？]"),
+    "sentence": re.compile(r"(?s).*[^\W\d]{2}\s?[.!][\"')]?|.*[。！]|(\S+\s+){5}.*"),
 }
 _COLUMN_WORDS = frozenset(
     "answer caption category chosen class code comment completion content context date description"
@@ -59,7 +60,7 @@ class _NumberStats:
 
 
 class TableChecks:
-    """Collects the evidence for both errors. It must observe each chunk after `types` has."""
+    """Collects the evidence for both errors. Give each chunk to `types` first."""
 
     def __init__(self, file: DataFile, types: ColumnTypes, layout: TableLayout) -> None:
         self._file, self._types, self._layout = file, types, layout
@@ -143,7 +144,7 @@ def _find_row_like_text(columns: Sequence[tuple[str, list[str]]]) -> str | None:
         words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
         has_column_word = not _COLUMN_WORDS.isdisjoint(w.lower().removesuffix("s") for w in words)
         own, kinds = _kind_of_text(name), list(map(_kind_of_text, cells[:_COMPARED_ROWS]))
-        is_phrase = " " in name and not name.istitle()
+        is_phrase = " " in name and not (own or name.istitle())
         if own and own in kinds:
             found.append(name)
         elif not own and has_column_word:

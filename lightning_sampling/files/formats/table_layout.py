@@ -71,7 +71,7 @@ def find_layout(file: DataFile, head: list[str]) -> TableLayout | None:
     if not is_confirmed and all(re.fullmatch(r"-?\d+[.,]\d+|-?\d{1,3}", name) for name in header):
         raise file.error(
             f"{short_repr(header)} looks like a row, not a header. Set load.column_names, or "
-            "load.skiprows to the number of lines above the header.",
+            f"confirm the header with load.skiprows: {line - 1}.",
             line,
         )
     names = [name or f"column_{position}" for position, name in enumerate(header)]
