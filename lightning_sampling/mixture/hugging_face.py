@@ -4,11 +4,13 @@ Under `on_demand`, `datasets` only says which Parquet files a name stands for, a
 """
 
 import os
+import pickle
 import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from multiprocessing.util import register_after_fork
 from typing import Any, NamedTuple
 
 import datasets
@@ -66,18 +68,38 @@ def load_splits(source: SourceConfig, path: str) -> Mapping[str, Any]:
     if not (repository := _find_repository(source, path)):
         return dict(load_by_name(source, path))
     pinned = replace(source, load={**source.load, "revision": repository.revision})
+    if source.streaming:
+        return _load_streams(pinned, path, repository)
 
     def list_files() -> dict[str, list[str]]:
         splits = load_by_name(pinned, path).items()
         return {str(name): [file["filename"] for file in own.cache_files] for name, own in splits}
 
-    files = {} if source.streaming else repository.recall("tables", _load_key(source), list_files)
+    files = repository.recall("tables", _load_key(source), list_files)
     if not (files and all(own and all(map(os.path.isfile, own)) for own in files.values())):
         return dict(load_by_name(pinned, path))
     return {
         name: datasets.concatenate_datasets(list(map(datasets.Dataset.from_file, own)))
         for name, own in files.items()
     }
+
+
+def _load_streams(source: SourceConfig, path: str, repository: Repository) -> Mapping[str, Any]:
+    """Return the streamed splits of a Hub name, which one process resolves for all.
+
+    A stream's pickle holds the listing of its files, and loading it spares a process those calls.
+    """
+
+    def resolve() -> bytes:
+        return pickle.dumps(dict(load_by_name(source, path)))
+
+    # The pickle would hold a token that is given here, which must not go through the ranks' store.
+    has_secret = source.load.get("token") or source.load.get("storage_options")
+    pickled = resolve() if has_secret else repository.share(_load_key(source), resolve)
+    splits: Mapping[str, Any] = pickle.loads(pickled)
+    for stream in splits.values():
+        register_after_fork(stream, lambda _: pickle.loads(pickled))
+    return splits
 
 
 def _find_repository(source: SourceConfig, path: str) -> Repository | None:

@@ -5,6 +5,7 @@ import json
 import os
 import time
 
+import datasets
 import huggingface_hub
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.files import remote
 
-from support.data import read_all
+from support.data import flat, read_all
 from support.hub import serve_hub
 from support.ranks import on_ranks
 
@@ -107,3 +108,20 @@ def test_proxies_are_obeyed(hub, monkeypatch, is_exempt):
             monkeypatch.setenv(name, "127.0.0.1" if is_exempt else "")
         rows = read_all(f"{hub.url}/datasets/lab/corpus/resolve/main/a.jsonl")
     assert rows == [{"id": 1 if is_exempt else 2}]
+
+
+@pytest.mark.parametrize("way", [{}, {"on_demand": True}, {"streaming": True, "max_samples": 40}])
+def test_a_hub_name_is_not_resolved_again_by_workers_or_a_second_start(hub, monkeypatch, way):
+    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", hub.url)
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", hub.url)
+    template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", "hub")
+    pq.write_table(pa.table({"id": range(40)}), buffer := io.BytesIO())
+    hub.push({"data/train-00000-of-00001.parquet": buffer.getvalue()})
+    sources = {"s": {"path": "lab/corpus", **way}}
+    loader = SamplingDataModule(sources, 8, num_workers=2).train_dataloader()
+    assert api_calls(hub)
+    assert sorted(flat(b["id"].tolist() for b in loader)) == list(range(40)) and not api_calls(hub)
+    if "streaming" not in way:
+        assert len(read_all(sources["s"])) == 40 and api_calls(hub) == 1
