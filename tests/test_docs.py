@@ -21,6 +21,7 @@ from omegaconf import OmegaConf
 from PIL import Image
 
 from lightning_sampling import SamplingDataModule, preview
+from lightning_sampling.cache.__main__ import main as cache_command
 from lightning_sampling.config import Config, LanguageModelConfig, SourceConfig, load
 from lightning_sampling.config.batches import BucketingConfig
 from lightning_sampling.config.schedule import SkipConfig, StageConfig
@@ -103,7 +104,11 @@ def test_a_pages_examples_run_and_print_what_it_shows(page, capsys, monkeypatch,
             for _ in data.train_dataloader():
                 drawn.update(data.origin.sources)
             assert drawn == +Counter(preview_counts)
-        for line in re.findall(r"^python -m lightning_sampling\.\w+ (?!.*ckpt)(.*)", text, re.M):
+        for line in re.findall(r"^python -m lightning_sampling\.cache\b(.*)", text, re.M):
+            cache_command(shlex.split(line))
+            assert " in all." in capsys.readouterr().out
+        commands = r"^python -m lightning_sampling\.(?!cache)\w+ (?!.*ckpt)(.*)"
+        for line in re.findall(commands, text, re.M):
             # Training and checkpoints have their own tests. Here the data must load.
             monkeypatch.setattr(sys, "argv", ["preview", *shlex.split(line)])
             preview.main()

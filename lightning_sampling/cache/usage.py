@@ -12,6 +12,7 @@ import time
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -19,19 +20,29 @@ from filelock import FileLock, Timeout
 from lightning_sampling.cache.folders import cache_root, make_private_folder
 
 _JOBS_FOLDER = "jobs"
+_MOST_CACHES = 4
+"""A lock takes a file descriptor, so a process that moves on to other caches frees the oldest."""
 _LONGEST_JOB_SECONDS = 60 * 24 * 3600
 """A lock may not show on another node, so a job there counts as running for this long."""
+
+
+@dataclass(eq=False)
+class _Job:
+    """The file in which this process lists its entries, and the names in it."""
+
+    file: Path
+    names: set[str] = field(default_factory=set)
 
 
 def mark_used(entries: Iterable[Path]) -> None:
     """Note that this process uses some entries, which need not exist yet."""
     # A cache may be read-only, and then nothing can be removed from it either.
     with suppress(OSError):
-        job, listed = _open_job(cache_root() / _JOBS_FOLDER, os.getpid())
-        if new := [entry for entry in entries if entry.name not in listed]:
-            with open(job, "a") as file:
+        job = _open_job(cache_root() / _JOBS_FOLDER, os.getpid())
+        if new := [entry for entry in entries if entry.name not in job.names]:
+            with open(job.file, "a") as file:
                 file.writelines(f"{entry.name}\n" for entry in new)
-            listed.update(entry.name for entry in new)
+            job.names.update(entry.name for entry in new)
         for entry in new:
             with suppress(OSError):
                 os.utime(entry)
@@ -60,9 +71,9 @@ def _is_running(job: Path) -> bool:
         return True
 
 
-@functools.cache
-def _open_job(folder: Path, pid: int) -> tuple[Path, set[str]]:
-    """Return this process's file, and the names in it. A forked process gets its own by `pid`."""
+@functools.lru_cache(_MOST_CACHES)
+def _open_job(folder: Path, pid: int) -> _Job:
+    """Return this process's list in one cache. A forked process gets its own by `pid`."""
     make_private_folder(folder)
     job = folder / f"{uuid.uuid4().hex}@{platform.node()}.job"
     (lock := FileLock(f"{job}.lock", thread_local=False)).acquire(timeout=0)
@@ -71,8 +82,8 @@ def _open_job(folder: Path, pid: int) -> tuple[Path, set[str]]:
         lock.release()
         _remove(job)
 
-    multiprocessing.util.Finalize(None, end, exitpriority=-1)
-    return job, set()
+    multiprocessing.util.Finalize(opened := _Job(job), end, exitpriority=-1)
+    return opened
 
 
 def _remove(job: Path) -> None:

@@ -57,6 +57,8 @@ class DataFile:
     """The columns of all files of a stream, from `settle_stream_types`."""
     cell_types: Mapping[str, str] = field(default_factory=dict)
     """The kinds of a streamed CSV file's columns, as far as `settle_stream_types` knows them."""
+    null_columns: Sequence[str] = ()
+    """The columns of numbers in which `settle_stream_types` has seen a null."""
 
     @classmethod
     def local(

@@ -51,40 +51,38 @@ def settle_stream_types(files: list[DataFile]) -> list[DataFile]:
         return files
     indices, chunks = _choose_sample(files)
     sample = [files[index] for index in indices]
-    serialized, own_types, shared_types = _recall(
+    serialized, own_types, shared_types, nulls = _recall(
         sample, chunks, "stream-types", partial(_find_types, sample, chunks)
     )
     schema = pa.ipc.read_schema(pa.py_buffer(serialized))
     by_index = dict(zip(indices, own_types, strict=True))
     return [
-        replace(file, stream_schema=schema, cell_types=by_index.get(index, shared_types))
+        replace(
+            file,
+            stream_schema=schema,
+            cell_types=by_index.get(index, shared_types),
+            null_columns=nulls,
+        )
         for index, file in enumerate(files)
     ]
 
 
 def find_null_columns(files: list[DataFile]) -> list[str]:
     """Return the columns of numbers that have a null in the sample, or by its Parquet footers."""
-    indices, chunks = _choose_sample(files)
-    sample = [files[index] for index in indices]
+    tables = [file for file in files if format_of(file) == "parquet"]
+    if not tables:
+        return list(files[0].null_columns)
+    sample = [tables[index] for index in _choose_sample(tables)[0]]
 
     def find_in(file: DataFile) -> set[str]:
-        if format_of(file) == "parquet":
-            with file.open_ranges(may_download=True) as stream:
-                footer = read_footer(stream)
-            summary = summarize_parquet(without_partition_columns(file), footer)
-            schema, nulls = summary.schema, summary.null_columns
-        else:
-            starts = [
-                b if isinstance(b, list) else b.to_pylist() for b in _read_start(file, chunks)
-            ]
-            schema = find_schema(starts) if file.stream_schema is None else file.stream_schema
-            nulls = {n for n in schema.names if any(r.get(n) is None for r in chain(*starts))}
-        return {field.name for field in schema if field.name in nulls and is_number(field.type)}
+        with file.open_ranges(may_download=True) as stream:
+            found = summarize_parquet(without_partition_columns(file), read_footer(stream))
+        return {name for name in found.null_columns if is_number(found.schema.field(name).type)}
 
     def find() -> list[str]:
-        return sorted(set().union(*map_in_threads(find_in, sample)))
+        return sorted(set(files[0].null_columns).union(*map_in_threads(find_in, sample)))
 
-    return _recall(sample, chunks, "stream-nulls", find)
+    return _recall(sample, 0, "stream-nulls", find)
 
 
 def _choose_sample(files: list[DataFile]) -> tuple[list[int], int]:
@@ -106,8 +104,10 @@ def _recall(sample: list[DataFile], chunks: int, kind: str, find: Callable[[], T
     return find()
 
 
-def _find_types(sample: list[DataFile], chunks: int) -> tuple[bytes, list[_CellTypes], _CellTypes]:
-    """Return the schema, the CSV cell types of each sampled file, and those for any other file."""
+def _find_types(
+    sample: list[DataFile], chunks: int
+) -> tuple[bytes, list[_CellTypes], _CellTypes, list[str]]:
+    """Return the schema, the CSV cell types of sampled files and of others, and `null_columns`."""
     tables = [file for file in sample if format_of(file) in DELIMITED_FORMATS]
     scans = map_in_threads(lambda file: scan_column_types(file, chunks * CHUNK_BYTES), tables)
     scanned = {file.path: types for file, types in zip(tables, scans, strict=True) if types}
@@ -121,7 +121,15 @@ def _find_types(sample: list[DataFile], chunks: int) -> tuple[bytes, list[_CellT
     typed = [replace(file, cell_types=types) for file, types in zip(sample, own, strict=True)]
     starts = map_in_threads(lambda file: list(_read_start(file, chunks)), typed)
     schema = find_schema(batch for batches in starts for batch in batches)
-    return schema.serialize().to_pybytes(), own, shared
+    numbers = [field.name for field in schema if is_number(field.type)]
+    nulls = [name for name in numbers if any(_has_null(batch, name) for batch in chain(*starts))]
+    return schema.serialize().to_pybytes(), own, shared, nulls
+
+
+def _has_null(batch: Batch, name: str) -> bool:
+    if isinstance(batch, list):
+        return any(row.get(name) is None for row in batch)
+    return name not in batch.schema.names or bool(batch[name].null_count)
 
 
 def _read_start(file: DataFile, chunks: int) -> Iterator[Batch]:

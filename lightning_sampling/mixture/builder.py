@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sampling.cache.failures import Failure
+from lightning_sampling.cache.failures import BadRow, Failure
 from lightning_sampling.cache.rows import Rows
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.source import TRANSFORMS, SourceConfig
@@ -31,7 +31,10 @@ from lightning_sampling.mixture.exclusions import excluded_rows, excluded_stream
 from lightning_sampling.mixture.partitions import split_into_partitions
 from lightning_sampling.order.integers import Ints, ints, make_key
 from lightning_sampling.sources.bad_rows import BadRowLog, BadRows
-from lightning_sampling.sources.batch_types import template_of_values
+from lightning_sampling.sources.batch_types import (
+    find_number_columns_with_nulls,
+    template_of_values,
+)
 from lightning_sampling.sources.executor import LazyExecutor
 from lightning_sampling.sources.file_names import FileNames
 from lightning_sampling.sources.functions import Function, resolve
@@ -129,6 +132,24 @@ class SourceBuilder:
             with fork_generators(0), suppress(SamplingError):
                 examples.append(self.pipeline.map_alone(row))
         return template_of_values(examples)
+
+    def find_null_results(
+        self, results: Sequence[Any], rows: Sequence[Any], null_columns: Sequence[str]
+    ) -> list[str]:
+        """Return the columns of numbers that have nulls after `filter` and `map`.
+
+        `results` are some first rows after both. The nulls may all come later, so each column that
+        has any as loaded is made null in some loaded `rows`, to see if the functions let it be.
+        """
+        found = find_number_columns_with_nulls(results)
+        for column in (column for column in null_columns if column not in found):
+            probes = [row | {column: None} for row in rows]
+            kept = []
+            # The functions were not written for these rows, and need not take them.
+            with fork_generators(0), suppress(SamplingError):
+                kept = [each for each in self.pipeline.run(probes, [0] * len(probes)) if each]
+            results = [*results, *(each.value for each in kept if not isinstance(each, BadRow))]
+        return find_number_columns_with_nulls(results)
 
     def for_split(self, name: str) -> "SourceBuilder":
         """Return a builder that logs bad rows under a split's name, and shares all else."""

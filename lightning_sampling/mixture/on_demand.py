@@ -27,7 +27,6 @@ from lightning_sampling.on_demand.selection import BlockSelection
 from lightning_sampling.on_demand.tokens import TokenBlocks
 from lightning_sampling.on_demand.view import BlockView
 from lightning_sampling.on_demand.windows import share_block_cache
-from lightning_sampling.sources.batch_types import find_number_columns_with_nulls
 from lightning_sampling.sources.key_column import KeyColumn
 from lightning_sampling.sources.pipeline import BATCH_ROWS
 from lightning_sampling.sources.selection import Selection
@@ -110,7 +109,7 @@ def settle_mapped_types(use: UsedSplit) -> None:
         uniform_rows = rows.rows.read_uniform(first[:1]) if rows.rows.has_promotions else []
         mapped = rows.read_tolerantly(first)
         template = builder.template_after_map(mapped, uniform_rows)
-        nulls = find_number_columns_with_nulls(mapped)
+        nulls = builder.find_null_results(mapped, rows.rows.read(first[:1]) if nulls else [], nulls)
     for source in sources if builder.source.map or nulls else ():
         source.postprocess = source.postprocess.with_types(template, nulls)
 

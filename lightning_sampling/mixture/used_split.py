@@ -16,9 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_sampling.cache.columns import has_promotions, is_number
+from lightning_sampling.cache.columns import has_promotions
 from lightning_sampling.config.conditions import FILE_COLUMN
-from lightning_sampling.files.formats import format_of
 from lightning_sampling.files.stream_types import find_null_columns
 from lightning_sampling.mixture.builder import SourceBuilder
 from lightning_sampling.mixture.matching import FoundRows
@@ -28,7 +27,6 @@ from lightning_sampling.mixture.split_content import SplitContent
 from lightning_sampling.order.integers import MAX_SIZE, Ints, Keys, ints
 from lightning_sampling.sources.batch_types import (
     conform,
-    find_number_columns_with_nulls,
     template_of_schema,
 )
 from lightning_sampling.sources.file_names import FileNames, no_files_error
@@ -241,14 +239,12 @@ class UsedSplit(ABC):
             return
         schema = files[0].stream_schema if files else None
         template = None if schema is None else template_of_schema(schema)
-        nulls: list[str] = []
-        if self.source.map:
+        nulls = find_null_columns(files) if files else []
+        if self.source.map or (nulls and self.source.filter):
             has_floats = schema is not None and has_promotions(schema)
-            rows, mapped = self.split.sample_rows(1) if has_floats else [], map_rows()
-            template = builder.template_after_map(mapped, [conform(r, template) for r in rows])
-            nulls = find_number_columns_with_nulls(mapped)
-        elif files and (schema is None or any(map(is_number, schema.types))):
-            nulls = [] if format_of(files[0]) == "text" else find_null_columns(files)
-            if nulls and self.source.filter:
-                nulls = find_number_columns_with_nulls(map_rows())
+            rows, mapped = self.split.sample_rows(2) if has_floats or nulls else [], map_rows()
+            if self.source.map:
+                uniform_rows = [conform(row, template) for row in rows[:1] if has_floats]
+                template = builder.template_after_map(mapped, uniform_rows)
+            nulls = builder.find_null_results(mapped, rows, nulls)
         builder.settle_types(template, nulls)

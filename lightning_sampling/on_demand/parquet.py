@@ -197,6 +197,8 @@ def _survey_files(files: list[DataFile], stamps: list[str]) -> _Survey:
         if any(each.group_rows) or not has_rows:
             schemas.setdefault(each.schema.serialize().to_pybytes(), (file, each.schema))
         values.update(each.value_counts)
+    names = [set(schema.names) for _, schema in schemas.values()]
+    missing = set.union(*names) - set.intersection(*names)
     return _Survey(
         _unify_schemas(list(schemas.values())).serialize().to_pybytes(),
         _find_classes(list(schemas.values())),
@@ -205,7 +207,7 @@ def _survey_files(files: list[DataFile], stamps: list[str]) -> _Survey:
         ints(list(chain.from_iterable(each.group_rows for each in summaries))),
         ints(list(chain.from_iterable(each.group_bytes for each in summaries))),
         values,
-        sorted(set().union(*(each.null_columns for each in summaries))),
+        sorted(missing.union(*(each.null_columns for each in summaries))),
     )
 
 

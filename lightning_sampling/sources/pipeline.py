@@ -21,7 +21,12 @@ from lightning_sampling.errors import SamplingError, safe_cause
 from lightning_sampling.sources.batched import call_batched, filter_batch, map_batch
 from lightning_sampling.sources.functions import Function, resolve
 from lightning_sampling.sources.media import map_with_references
-from lightning_sampling.sources.randomness import HeldGenerators, fork_generators, map_seeded
+from lightning_sampling.sources.randomness import (
+    GENERATOR_LOCK,
+    HeldGenerators,
+    fork_generators,
+    map_seeded,
+)
 from lightning_sampling.sources.selection import row_error
 
 BATCH_ROWS = 256
@@ -98,7 +103,8 @@ class RowPipeline:
 
     def examine(self) -> list[str]:
         """Return each function's fingerprint as it is now."""
-        with fork_generators(0):
+        # Another thread's shard would take the seeding for a draw.
+        with GENERATOR_LOCK, fork_generators(0):
             return [fingerprint_user_code(getattr(self, option)).digest for option in self.examined]
 
     def has_changed(self, before: list[str] | None = None) -> bool:

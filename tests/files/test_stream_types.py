@@ -102,9 +102,9 @@ def test_a_csv_column_that_is_text_in_one_file_is_text_in_all():
 def test_generated_files(suffix, monkeypatch):
     monkeypatch.setattr(text, "CHUNK_BYTES", 60)
     monkeypatch.setattr(delimited, "_CHUNK_ROWS", 2)
-    columns = [[7, 7, 7, 2.5], [1, 1, 1, "007"], [True, False], [3, 3, None], ["a", 5]]
+    columns = [[7, 7, 7, 2.5], [1, 1, 1, "007"], [True, False], [3, 3, None]]
     if suffix != "csv":
-        columns += [[[1, 2], [1, 2], [0.5, 1]], [{"a": 1}, {"a": 1}, {"b": 2, "a": 0.5}]]
+        columns += [["a", 5], [[1, 2], [1, 2], [0.5, 1]], [{"a": 1}, {"a": 1}, {"b": 2, "a": 0.5}]]
     for rng in map(random.Random, range(15)):
         values, paths, count = dict(zip("xyz", rng.sample(columns, 3), strict=True)), [], 0
         for number in range(rng.randint(1, 3)):

@@ -7,7 +7,7 @@ from test_setups import Prefetching, ReadAhead
 
 from lightning_sampling import SamplingDataModule, SamplingError
 
-from support.data import Numbers
+from support.data import Numbers, write_jsonl
 from support.training import Recorder, fit
 
 
@@ -60,8 +60,11 @@ def test_a_wrapper_that_cannot_be_followed_gets_a_warning(wrapper, loaders):
             new = super().train_dataloader
             return wrapper(*(new() for _ in range(loaders)))
 
-    with pytest.warns(match=f"{wrapper.__name__} cannot be followed .* repeat or skip rows"):
+    with pytest.warns(match=f"{wrapper.__name__} cannot be followed .* resume is refused"):
         fit(Wrapping({"a": Numbers(20)}), max_steps=1)
+    stream = {"path": write_jsonl("a.jsonl", [{"id": 1}]), "streaming": True, "max_samples": 8}
+    with pytest.raises(SamplingError, match="a stream could repeat or skip rows"):
+        fit(Wrapping({"a": stream}), max_steps=1)
 
 
 def slowly(row):

@@ -168,8 +168,11 @@ def test_columns_give_exactly_the_batch_that_rows_do(oddity):
         loader = SamplingDataModule(sources, rng.choice([1, 5])).train_dataloader()
         reader = loader.dataset
         for task in loader.sampler:
-            plain = outcome(collate, reader.rows(task)[0])
-            assert outcome(lambda task=task, reader=reader: reader.read(task)[0]) == plain
+            plain = outcome(
+                lambda rows, r=reader: r._fill_nulls(collate(rows)), reader.rows(task)[0]
+            )
+            read = outcome(lambda task=task, reader=reader: reader.read(task)[0])
+            assert repr(read) == repr(plain)  # NaN equals nothing.
             gather = reader.table_reader_for(None)
             fast, total = fast + bool(gather and gather(task.sources, task.addresses)), total + 1
     assert fast == total if oddity is None else fast < total

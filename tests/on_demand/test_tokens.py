@@ -153,7 +153,7 @@ def test_damaged_files_and_wrong_options_are_named():
     with pytest.raises(SamplingError, match="0.ds.index: has documents that do not follow"):
         samples({**source, "on_demand": True}, lm=CONCAT)
     source = bare()
-    with pytest.warns(UserWarning, match="has no token 65000. Unless"):
+    with pytest.raises(SamplingError, match="has no token 65000. Check"):
         samples(
             {**source, "on_demand": True, "load": {**source["load"], "eos_id": 65000}}, lm=CONCAT
         )
@@ -172,7 +172,7 @@ def test_a_damaged_stretch_anywhere_in_an_index_is_found(seed):
 def test_a_separator_that_is_not_there_and_samples_with_no_label():
     IDS[3000:4000].astype("<u2").tofile("small.bin")
     source = {**bare(), "path": "small.bin", "on_demand": True}
-    with pytest.warns(UserWarning, match="a block of 960 tokens has no token 9"):
+    with pytest.raises(SamplingError, match="small.bin: has no token 9"):
         samples({**source, "load": {**source["load"], "eos_id": 9}}, lm=CONCAT)
     with pytest.raises(SamplingError, match="holds uint16, and so no token 70000"):
         samples({**source, "load": {**source["load"], "eos_id": 70000}}, lm=CONCAT)

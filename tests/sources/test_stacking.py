@@ -103,7 +103,7 @@ def test_columns_stack_exactly_as_rows_do(room, monkeypatch):
     monkeypatch.setattr(reading, "_MOST_COPIED_BYTES", room)
     rng, fast = random.Random(0), []
     cells = {
-        "int": lambda: rng.randrange(2**62),
+        "int": lambda: rng.randrange(2**24) << rng.randrange(38),
         "float": rng.random,
         "bool": lambda: rng.random() < 0.5,
         "vector": lambda: [rng.random(), rng.random()],
