@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from lightning_sampling.cache.folders import cache_root, make_private_folder
 
@@ -31,6 +31,8 @@ class _Job:
     """The file in which this process lists its entries, and the names in it."""
 
     file: Path
+    lock: BaseFileLock
+    """A forked worker keeps this alive too, since collecting it could free the parent's lock."""
     names: set[str] = field(default_factory=set)
 
 
@@ -82,7 +84,7 @@ def _open_job(folder: Path, pid: int) -> _Job:
         lock.release()
         _remove(job)
 
-    multiprocessing.util.Finalize(opened := _Job(job), end, exitpriority=-1)
+    multiprocessing.util.Finalize(opened := _Job(job, lock), end, exitpriority=-1)
     return opened
 
 

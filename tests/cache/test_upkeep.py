@@ -120,8 +120,8 @@ def test_the_command_lists_entries_and_removes_only_those_that_no_job_uses(capsy
         write_jsonl(f"{name}.jsonl", [{"id": name}])
     job = multiprocessing.Process(target=SamplingDataModule({"old": "a.jsonl"}).prepare_data)
     job.start(), job.join(60)
-    running = SamplingDataModule({"busy": ["b.jsonl", "c.jsonl"]}, collate_fn=list)
-    running.prepare_data()
+    running = SamplingDataModule({"busy": ["b.jsonl", "c.jsonl"]}, collate_fn=list, num_workers=1)
+    list(running.train_dataloader())
 
     main(["--remove-unused", "1"])
     lines = capsys.readouterr().out.splitlines()
