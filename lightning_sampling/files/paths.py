@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -176,13 +177,22 @@ def _describes_shards(entry: FoundFile, shards: set[str]) -> bool:
     return is_twin or bool(_SHARD_LIST.search(entry.relative_path))
 
 
-def drop_duplicate_files(found: list[FoundFile], unread: list[str]) -> list[DataFile]:
-    """Return each file once, preferably by its name without links. Add other names to `unread`."""
-    kept: dict[str, FoundFile] = {}
+def drop_duplicate_files(
+    found: list[FoundFile], unread: list[str], classes: Mapping[str, str] = {}
+) -> list[FoundFile]:
+    """Return each file once, preferably by its name without links. Add other names to `unread`.
+
+    `classes` gives pictures' classes by path. A file that is linked into several is kept in each.
+    """
+
+    def key(entry: FoundFile) -> tuple[str, str | None]:
+        return entry.place, classes.get(entry.file.path)
+
+    kept: dict[tuple[str, str | None], FoundFile] = {}
     for entry in sorted(found, key=lambda entry: not entry.is_unlinked):
-        if (first := kept.setdefault(entry.place, entry)) is not entry:
+        if (first := kept.setdefault(key(entry), entry)) is not entry:
             unread.append(f"{entry.relative_path} (the same file as {first.relative_path})")
-    return [entry.file for entry in found if kept[entry.place] is entry]
+    return [entry for entry in found if kept[key(entry)] is entry]
 
 
 def _expand_braces(source: SourceConfig, path: str) -> list[str]:

@@ -140,7 +140,8 @@ class Contents:
     def open_found(self, found: list[FoundFile]) -> Split:
         """Return the files that a listing found as one split, each of them once."""
         self.opened_places.update(entry.place for entry in found)
-        split = self.open_files(paths.drop_duplicate_files(found, self.unread))
+        distinct = paths.drop_duplicate_files(found, self.unread)
+        split = self.open_files([entry.file for entry in distinct])
         return replace(split, extents=[Extent(entry.place, entry.file.name) for entry in found])
 
     def open_files(self, files: list[DataFile], *, is_cached: bool = False) -> Split:

@@ -27,7 +27,7 @@ from lightning_sampling.files.media_folders import (
     select_media,
     sort_into_splits,
 )
-from lightning_sampling.files.paths import FoundFile
+from lightning_sampling.files.paths import FoundFile, drop_duplicate_files
 from lightning_sampling.sources.selection import evenly_spaced
 
 _PROBED_PICTURES = 256
@@ -84,7 +84,7 @@ def open_media_folder(
             columns, shards = own_tables[0].media_columns, len(own_tables)
             files += [each.entry for each in own_tables]
         else:
-            files = _drop_links(files, labels, unread)
+            files = drop_duplicate_files(files, unread, labels)
             table = pa.table({kind: [entry.file.path for entry in files]})
             columns, shards = [kind], 1
         dataset = _make_dataset(table, kind, columns, labels, files)
@@ -167,18 +167,6 @@ def _check_others(
             f"{media[0].relative_path}. Put labels in a metadata.csv with a column file_name, or "
             "pick the files with a glob such as folder/**/*.png."
         )
-
-
-def _drop_links(
-    files: list[FoundFile], labels: dict[str, str], unread: list[str]
-) -> list[FoundFile]:
-    """Return the files without further links to one in the same class, which go to `unread`."""
-    kept: dict[tuple[str, str | None], FoundFile] = {}
-    for entry in sorted(files, key=lambda entry: not entry.is_unlinked):
-        first = kept.setdefault((entry.place, labels.get(entry.file.path)), entry)
-        if first is not entry:
-            unread.append(f"{entry.relative_path} (the same file as {first.relative_path})")
-    return [entry for entry in files if kept[entry.place, labels.get(entry.file.path)] is entry]
 
 
 def _make_dataset(
