@@ -28,15 +28,17 @@ from lightning_sampling.config.load import DelimitedOptions
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import format_of, read_chunks
+from lightning_sampling.files.formats.cell_types import ColumnSummary
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.files.formats.columnar import count_parquet_rows, open_parquet
-from lightning_sampling.files.formats.delimited import find_text_columns
+from lightning_sampling.files.formats.delimited import scan_column_types
+from lightning_sampling.files.formats.table_checks import find_shared_kinds
 from lightning_sampling.files.identity import files_identity
 
 _ONLY_BAD_ROWS = "blank"
 """A flag for a file that has no good row to hold the places of its bad ones."""
-_TEXT_COLUMNS = "texts.json"
-"""For each column of a CSV file, whether some cell can only be text."""
+_COLUMNS = "column_summaries.json"
+"""The `ColumnSummary` of each column of a CSV file."""
 _SHARD_BYTES = 128 << 20
 
 
@@ -77,7 +79,7 @@ class _ConvertJob(ShardedJob[_FileRange]):
 
     def split(self, runner: ShardRunner) -> list[CacheShard]:
         shards = []
-        for number, (file, keyed_as) in enumerate(self._share_text_columns(runner)):
+        for number, (file, keyed_as) in enumerate(self._share_column_types(runner)):
             file_key = (
                 self._key if len(self._files) == 1 else files_identity([keyed_as], whole=True)
             )
@@ -96,9 +98,9 @@ class _ConvertJob(ShardedJob[_FileRange]):
 
         def parsed_batches() -> Iterator[Batch]:
             nonlocal row_count
-            for rows, _, texts in chunks:
-                if texts is not None:
-                    (folder / _TEXT_COLUMNS).write_text(json.dumps(texts))
+            for rows, _, columns in chunks:
+                if columns is not None:
+                    (folder / _COLUMNS).write_text(json.dumps(columns))
                     continue
                 if self.max_bad_rows and isinstance(rows, list):
                     for position, row in enumerate(rows, row_count):
@@ -143,8 +145,10 @@ class _ConvertJob(ShardedJob[_FileRange]):
 
         join_rows(folder, folders, batches)
 
-    def _share_text_columns(self, runner: ShardRunner) -> list[tuple[DataFile, DataFile]]:
+    def _share_column_types(self, runner: ShardRunner) -> list[tuple[DataFile, DataFile]]:
         """Make a column that is text in one CSV file text in all, even where it has only numbers.
+
+        A column that one file leaves without values is nulls there, if another file has numbers.
 
         Returns:
             For each file, the file as it is to be read, and the file as it is keyed. The second
@@ -159,40 +163,50 @@ class _ConvertJob(ShardedJob[_FileRange]):
         shards = []
         for table in tables:
             key = files_identity([table], whole=True)
-            find = partial(self._find_text_columns, table, entry_path(self.where, "files", key))
-            shards.append(CacheShard(entry_path(self.where, "types", key), find))
+            find = partial(self._summarize_columns, table, entry_path(self.where, "files", key))
+            shards.append(CacheShard(entry_path(self.where, "summaries", key), find))
         folders = runner.run(runner.add_step(self.where, "reading tables"), shards)
-        is_text = {
-            table.path: json.loads((folder / _TEXT_COLUMNS).read_text())
+        summaries = {
+            table.path: _read_summaries(folder)
             for table, folder in zip(tables, folders, strict=True)
         }
-        shared = {name for columns in is_text.values() for name in columns if columns[name]}
+        shared = find_shared_kinds((table, summaries[table.path]) for table in tables)
 
-        def as_text(file: DataFile, names: list[str]) -> DataFile:
-            dtype = dict.fromkeys(names, "str") | (given or {})
-            return replace(file, load={**file.load, "dtype": dtype}) if names else file
+        def with_types(file: DataFile, dtype: dict[str, str]) -> DataFile:
+            return (
+                replace(file, load={**file.load, "dtype": dtype | (given or {})}) if dtype else file
+            )
 
         pairs = []
         for file in files:
-            own = is_text.get(file.path, {})
-            names = [name for name in own if name in shared]
-            changed = [name for name in names if not own[name]]
-            pairs.append((as_text(file, names), as_text(file, changed)))
+            own = summaries.get(file.path, {})
+            dtype = {
+                name: "str" if shared[name] == "text" else "int"
+                for name, column in own.items()
+                if name in shared and (shared[name] == "text" or not column.is_typed)
+            }
+            changed = {name: kind for name, kind in dtype.items() if not own[name].is_text}
+            pairs.append((with_types(file, dtype), with_types(file, changed)))
         return pairs
 
-    def _find_text_columns(
+    def _summarize_columns(
         self, file: DataFile, converted: Path, folder: Path, advance: Advance
     ) -> None:
-        """Find a CSV file's text columns by converting it alone, which most files need anyway."""
+        """Summarize a CSV file's columns by converting it alone, which most files need anyway."""
         # The shared types may do away with an error. If they do not, it is raised again later.
         with suppress(SamplingError):
             shard = CacheShard(converted, partial(self.build_shard, _FileRange(file, 0)))
             shard.build(self.where, advance)
-        if (converted / _TEXT_COLUMNS).exists():
-            shutil.copy(converted / _TEXT_COLUMNS, folder)
+        if (converted / _COLUMNS).exists():
+            shutil.copy(converted / _COLUMNS, folder)
         else:
-            columns = find_text_columns(file)
-            (folder / _TEXT_COLUMNS).write_text(json.dumps(columns))
+            types = scan_column_types(file)
+            (folder / _COLUMNS).write_text(json.dumps(types.summarize() if types else {}))
+
+
+def _read_summaries(folder: Path) -> dict[str, ColumnSummary]:
+    columns = json.loads((folder / _COLUMNS).read_text())
+    return {name: ColumnSummary(*column) for name, column in columns.items()}
 
 
 def _message_prefix(file: DataFile) -> str:

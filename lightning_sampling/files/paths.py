@@ -41,7 +41,7 @@ MEDIA_SUFFIXES = ".jpg .jpeg .png .bmp .gif .webp .tif .tiff .wav .flac .mp3 .og
 _NOTICE = re.compile(
     r"\.(py|pyc|ipynb|sh|r|ya?ml|toml|cfg|ini|log|lock|pdf|html?|rst|docx?|bib|cff|svg|names|crc"
     r"|md5|sha\d*)$|(^|/)(thumbs\.db|makefile|(readme|licen[sc]e|notice|copying|citation|changelog"
-    r"|version|requirements|\w*sums?)(\.\w+)?)$",
+    r"|version|requirements|(md5|sha\d*|b2|check)sums?)(\.\w+)?)$",
     re.I,
 )
 _SHARD_LIST = re.compile(r"(^|/)(sizes|index|info|meta(data)?|shard\w*|wids\w*|.*_stats)\.json$")

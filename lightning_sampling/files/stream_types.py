@@ -31,6 +31,7 @@ from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark
 from lightning_sampling.files.formats.columnar import read_footer, summarize_parquet
 from lightning_sampling.files.formats.delimited import scan_column_types
 from lightning_sampling.files.formats.partitions import without_partition_columns
+from lightning_sampling.files.formats.table_checks import find_shared_kinds
 from lightning_sampling.files.identity import OPENING_BYTES, reading_identity
 from lightning_sampling.files.threads import map_in_threads
 
@@ -52,7 +53,7 @@ def settle_stream_types(files: list[DataFile]) -> list[DataFile]:
     indices, chunks = _choose_sample(files)
     sample = [files[index] for index in indices]
     serialized, own_types, shared_types, nulls = _recall(
-        sample, chunks, "stream-types", partial(_find_types, sample, chunks)
+        sample, chunks, "stream-columns", partial(_find_types, sample, chunks)
     )
     schema = pa.ipc.read_schema(pa.py_buffer(serialized))
     by_index = dict(zip(indices, own_types, strict=True))
@@ -111,12 +112,10 @@ def _find_types(
     tables = [file for file in sample if format_of(file) in DELIMITED_FORMATS]
     scans = map_in_threads(lambda file: scan_column_types(file, chunks * CHUNK_BYTES), tables)
     scanned = {file.path: types for file, types in zip(tables, scans, strict=True) if types}
-    shared = {
-        name: "text"
-        for types in scanned.values()
-        for name, is_text in types.texts().items()
-        if is_text
-    }
+    summaries = [
+        (file, types.summarize()) for file, types in zip(tables, scans, strict=True) if types
+    ]
+    shared = find_shared_kinds(summaries)
     own = [scanned[file.path].resolve(shared) if file.path in scanned else {} for file in sample]
     typed = [replace(file, cell_types=types) for file, types in zip(sample, own, strict=True)]
     starts = map_in_threads(lambda file: list(_read_start(file, chunks)), typed)

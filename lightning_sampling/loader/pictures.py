@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_sampling.sources.media import COLOUR_MODES, EIGHT_BIT_MODES
+
 _MASK_NAME = re.compile("mask|seg|label|annot|trimap|instance|class|(^|_)gt($|_)", re.I)
 _PICTURE_NAME = re.compile("im(a)?g|pic|photo|frame|jpe?g", re.I)
-_PLAIN_MODES = {"L", "LA", "RGB", "RGBA"}
-_COLOUR_MODES = {"P", "PA", "CMYK", "YCbCr", "HSV", "RGBX"}
-EIGHT_BIT_MODES = {"1", *_PLAIN_MODES, *_COLOUR_MODES}
 
 
 def is_image(value: object) -> bool:
@@ -25,7 +24,7 @@ def is_image(value: object) -> bool:
 
 def picture_to_tensor(picture: Any) -> torch.Tensor:
     """Return a picture as `[channels, height, width]`, in shades of grey or in RGB."""
-    if picture.mode in _COLOUR_MODES or picture.mode == "1":
+    if picture.mode in COLOUR_MODES or picture.mode == "1":
         picture = picture.convert("L" if picture.mode == "1" else "RGB")
     return _pixels_of(picture)
 

@@ -28,10 +28,10 @@ from lightning_sampling.files.media_folders import (
     sort_into_splits,
 )
 from lightning_sampling.files.paths import FoundFile, drop_duplicate_files
+from lightning_sampling.sources.media import EIGHT_BIT_MODES
 from lightning_sampling.sources.selection import evenly_spaced
 
 _PROBED_PICTURES = 256
-_DEEP_MODES = {"I", "F", "I;16", "I;16B", "I;16L"}
 
 
 class MediaSplit(NamedTuple):
@@ -47,7 +47,9 @@ def open_media_folder(
 ) -> dict[str, MediaSplit]:
     """Return the splits of some media. Without `has_splits`, all are `train`."""
     tables = list(filter(is_metadata, found))
-    known = [*option_names(MediaOptions), *(option_names(DelimitedOptions) if tables else ())]
+    has_csv = any(table.file.suffix == ".csv" for table in tables)
+    reads_csv = has_csv and not source.load.get("drop_metadata")
+    known = [*option_names(MediaOptions), *(option_names(DelimitedOptions) if reads_csv else ())]
     options = Options(source.load, f"{source.where}.load", known).read(MediaOptions)
     tables = [] if options.drop_metadata else tables
     kind, media, others = select_media(found)
@@ -65,6 +67,11 @@ def open_media_folder(
             own = [rests[index] for index in indices]
             classes = find_class_names(source.where, own, options)
             labels |= zip((media[index].file.path for index in indices), classes, strict=False)
+    if options.class_folder and not labels:
+        raise SamplingError(
+            f"{source.where}.load.class_folder: is {options.class_folder}, but no folder is taken "
+            "for a class. Remove it, or set load.drop_labels: false."
+        )
     _check_others(source, media, others, has_labels=bool(labels or tables))
     unread += (entry.relative_path for entry in others)
 
@@ -203,4 +210,4 @@ def _has_several_modes(paths: list[Any]) -> bool:
 
             with Image.open(paths[index]) as picture:
                 modes.add(picture.mode)
-    return len(modes) > 1 and modes.isdisjoint(_DEEP_MODES)
+    return len(modes) > 1 and modes <= EIGHT_BIT_MODES

@@ -22,7 +22,7 @@ from lightning_sampling.on_demand.documents import DocumentBlocks
 from lightning_sampling.on_demand.mapping import BlockMap
 from lightning_sampling.on_demand.parquet import ParquetRows
 from lightning_sampling.on_demand.rows import BlockRows
-from lightning_sampling.on_demand.samples import language_model_view
+from lightning_sampling.on_demand.samples import TokenBlockView, language_model_view
 from lightning_sampling.on_demand.selection import BlockSelection
 from lightning_sampling.on_demand.tokens import TokenBlocks
 from lightning_sampling.on_demand.view import BlockView
@@ -57,10 +57,13 @@ class OnDemandBuilder(SourceBuilder):
         self, rows: Selection, role: str, is_table: bool, keys: KeyColumn | None = None
     ) -> list[Source]:
         partitions = split_into_partitions(self.source.name, rows, keys)
-        return [
-            self._make_source(name, self._make_view(part, role, is_table), role)
-            for name, part in partitions.items()
-        ]
+        sources: list[Source] = []
+        for name, part in partitions.items():
+            view = self._make_view(part, role, is_table)
+            sources.append(source := self._make_source(name, view, role))
+            if isinstance(view, TokenBlockView) and role == "train":
+                source.replaces_unlabelled = view.has_masks and not self.keeps_release_rules
+        return sources
 
     def _make_view(self, rows: Selection, role: str, is_table: bool) -> BlockView:
         assert isinstance(rows, BlockSelection)

@@ -24,6 +24,8 @@ from lightning_sampling.order.integers import Ints, Keys, ints, keys
 from lightning_sampling.order.log import pack_ascending, unpack_ascending
 
 EVALUATED_ROLES = "test", "val"
+MOST_LISTED_ROWS = 1 << 22
+"""A record lists at most this many rows of a role, which take 50 MB. Of more it has a sample."""
 
 _no_numbers, _no_digests = partial(ints, []), partial(keys, [])
 

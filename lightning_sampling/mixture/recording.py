@@ -7,6 +7,7 @@ import numpy as np
 from lightning_sampling.files.remote_listing import list_commits
 from lightning_sampling.mixture.evaluated_split import EvaluatedSplit
 from lightning_sampling.mixture.record import (
+    MOST_LISTED_ROWS,
     DataRecord,
     DigestRule,
     RowsRecord,
@@ -18,8 +19,6 @@ from lightning_sampling.mixture.used_split import UsedSplit
 from lightning_sampling.order.integers import Ints, ints, keys
 from lightning_sampling.sources.selection import evenly_spaced
 
-MOST_LISTED_ROWS = 1 << 22
-"""A record lists at most this many rows of a role, which take 50 MB. Of more it has a sample."""
 _SAMPLED_ROWS = 32
 
 

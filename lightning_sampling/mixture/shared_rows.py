@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from lightning_sampling.errors import SamplingError, join_names, warn
+from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.files.checksums import FileIndex, FileRecord
 from lightning_sampling.files.paths import MEDIA_SUFFIXES
 from lightning_sampling.mixture.overlap import ExtentIndex
@@ -101,17 +101,17 @@ def _withhold_rows(use: UsedSplit, role: str, training: Training, rows: Ints, pa
     if not len(rows := np.setdiff1d(rows, training.withheld)):
         return
     if training.builder.keeps_release_rules:
-        warn(
-            f"{use.source.where}: evaluates {len(rows):,} rows of {_name_data(use, pairs)} that "
-            f"{training} trains on. The run began on an earlier release, and keeps its order. A "
-            "new run leaves those rows out of training."
-        )
+        # Such a run has trained on the rows, and goes on doing so to keep its order.
+        if use.builder.config.duplicates != "keep":
+            use.recall.refusals.setdefault(
+                role,
+                f"{use.source.where}.{role}_split: evaluates {len(rows):,} rows of "
+                f"{_name_data(use, pairs)} that {training} has trained on, since the run began on "
+                "an earlier release. Start a new run, which leaves them out of training, or set "
+                "duplicates: keep to go on scoring them.",
+            )
         return
-    if (
-        training.recall.was_trained
-        and not training.recall.change
-        and len(use.find_rows_in_doubt(role))
-    ):
+    if training.recall.was_trained and not training.recall.change and use.find_rows_in_doubt(role):
         use.recall.refuse_trained(role, f"{len(rows):,} of them are training rows of {training}")
     training.withhold(rows)
 

@@ -5,20 +5,23 @@ list its training rows, so those in doubt are looked for in the training splits 
 among the few training rows that the checkpoint has as a sample.
 """
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
+from numbers import Number
 
 import numpy as np
 
 from lightning_sampling.files.checksums import FileIndex
-from lightning_sampling.mixture.record import DataRecord, DigestRule, SourceRecord, SplitRecord
+from lightning_sampling.mixture.matching import MOST_SEARCHED_ROWS
+from lightning_sampling.mixture.record import DataRecord, SourceRecord, SplitRecord
 from lightning_sampling.mixture.used_split import UsedSplit
-from lightning_sampling.order.integers import Ints, Keys
-from lightning_sampling.sources.selection import evenly_spaced
+from lightning_sampling.order.integers import Keys, keys
+from lightning_sampling.sources.fields import as_mapping
+from lightning_sampling.sources.selection import Selection, evenly_spaced
 
-_MOST_SEARCHED_ROWS = 1 << 24
-_SAMPLED_ROWS = 256
-_LEAST_COPIED_SHARE = 0.1
+_MOST_COMPARED_ROWS = 1 << 26
+_LEAST_SAMPLED_ROWS = 4096
 
 
 def refuse_trained_rows(saved: DataRecord, uses: Sequence[UsedSplit]) -> None:
@@ -31,8 +34,9 @@ def refuse_trained_rows(saved: DataRecord, uses: Sequence[UsedSplit]) -> None:
     owners = {use.match.saved: use for use in uses if use.option == "split" and use.match}
     for use in uses if trained else ():
         for role in use.held_out:
-            rows = use.find_rows_in_doubt(role)
-            for name, source in trained.items() if len(rows) else ():
+            if (rows := use.find_rows_in_doubt(role)) is None:
+                continue
+            for name, source in trained.items():
                 record = source.splits["split"]
                 owner = owners.get(record)
                 if owner is None and _may_have_trained_groups(use, role, source):
@@ -58,58 +62,96 @@ def _may_have_trained_groups(use: UsedSplit, role: str, gone: SourceRecord) -> b
 
 
 def _may_be_trained(
-    use: UsedSplit, rows: Ints, record: SplitRecord, owner: UsedSplit | None
+    use: UsedSplit, rows: Selection, record: SplitRecord, owner: UsedSplit | None
 ) -> bool:
     """Return whether some rows may be training rows of a record. `owner` is that split today."""
-    has_same_file = any(map(FileIndex(record.files).find, use.content.file_runs))
-    if owner and use.content.has_media:
-        # A picture's file is one row, so an equal file is a copy and says nothing of the others.
-        has_same_file = False
-    is_same_data = has_same_file or (owner is not None and _share_a_place(use, owner))
-    if is_same_data and owner and owner.match and not owner.match.change:
+    # A picture's file is one row, so an equal file is a copy and says nothing of the others.
+    is_same_file = _share_a_file(use, record) and not (owner and use.content.has_media)
+    if not (is_same_file or (owner and _share_a_place(use, owner))):
+        return use.builder.config.duplicates != "keep" and _has_copies(use, rows, record, owner)
+    if owner and owner.match and not owner.match.change:
         if not owner.has_saved_training_rows():
             return True
         if owner.is_trained:
             return False  # `shared_rows.py` compares the very rows.
-    if use.builder.config.duplicates == "keep" and not is_same_data:
-        return False
-    rule, sample = use.content.adapt(record.digest_rule), record.roles.get("train")
-    if rule is None or sample is None:
-        return is_same_data
-    digests = use.content.digest(rows, rule)
-    digests = digests[~np.isin(digests, record.held_out_digests)]
-    if not len(digests):
-        return False
-    is_part = use.source.filter or use.split.spans or use.source.conditions
-    if (has_same_file and not is_part) or (is_same_data and owner and use.split.spans):
+    if not _can_compare(use, record) or len(rows) > _MOST_COMPARED_ROWS:
         return True
-    may_repeat = not (is_same_data or use.builder.config.lm or use.content.has_media)
-    is_own_source = owner is not None and owner.source.name == use.source.name
-    if may_repeat and not is_own_source and len(rule.columns or ()) < 2:
-        return False  # Unrelated sources may well have the same bare numbers.
-    if np.isin(sample.digests, digests).any():
-        if not may_repeat or len(np.unique(digests)) == len(digests):
-            return True
-    return owner is not None and _are_in_training(digests, owner, record.digest_rule, may_repeat)
+    digests = _digest_new_rows(use, rows, record)
+    is_part = use.source.filter or use.split.spans or use.source.conditions
+    if (is_same_file and not is_part) or (owner and use.split.spans):
+        return bool(len(digests))
+    return _are_sampled(digests, record) or _count_copies(digests, record, owner)[0] > 0
 
 
-def _are_in_training(digests: Keys, owner: UsedSplit, saved: DigestRule, may_repeat: bool) -> bool:
-    """Return whether a split's training rows have some digests, and not merely by chance.
-
-    The rows of a table may repeat by right. With `may_repeat`, they count as copies only if many
-    more are found than the table's own repeats explain.
-    """
-    content, rows, size = owner.content, owner.rows.get("train"), owner.split.size
-    rule = content.adapt(saved)
-    if rule is None or rows is None or size is None or size > _MOST_SEARCHED_ROWS:
+def _has_copies(
+    use: UsedSplit, rows: Selection, record: SplitRecord, owner: UsedSplit | None
+) -> bool:
+    """Return whether the rows of other data equal some that a record's run was trained on."""
+    if not _can_compare(use, record) or record.digest_rule.kind == "opaque":
         return False
-    own = content.digest(evenly_spaced(size, _SAMPLED_ROWS), rule)
+    may_repeat = not (use.builder.config.lm or use.content.has_media)
+    is_own_source = owner is not None and owner.source.name == use.source.name
+    if may_repeat and not is_own_source and _holds_bare_numbers(use, rows):
+        return False
+    if len(rows) > _MOST_COMPARED_ROWS:
+        return True
+    digests = _digest_new_rows(use, rows, record)
+    if _are_sampled(digests, record) and not (may_repeat and _has_repeats(digests)):
+        return True
+    copies, by_chance = _count_copies(digests, record, owner)
+    # A table that repeats no row explains no copy. Any other gets five standard deviations.
+    return copies > (by_chance + 5 * math.sqrt(by_chance) if may_repeat else 0)
+
+
+def _can_compare(use: UsedSplit, record: SplitRecord) -> bool:
+    return "train" in record.roles and use.content.adapt(record.digest_rule) is not None
+
+
+def _digest_new_rows(use: UsedSplit, rows: Selection, record: SplitRecord) -> Keys:
+    """Return the digests of some rows, except for those that a record's split held out."""
+    rule = use.content.adapt(record.digest_rule)
+    assert rule is not None
+    digests = use.content.digest(rows.numbers(), rule)
+    return keys(digests[~np.isin(digests, record.held_out_digests)])
+
+
+def _are_sampled(digests: Keys, record: SplitRecord) -> bool:
+    """Return whether one of the training rows that a record lists has one of some digests."""
+    return bool(np.isin(record.roles["train"].digests, digests).any())
+
+
+def _has_repeats(digests: Keys) -> bool:
+    return len(np.unique(digests)) < len(digests)
+
+
+def _holds_bare_numbers(use: UsedSplit, rows: Selection) -> bool:
+    """Return whether a row is a single number, which unrelated sources may well have in common."""
+    (row,) = use.content.read(rows.numbers_at(np.arange(1)))
+    cells = list(row if isinstance(row, list | tuple) else (as_mapping(row) or {0: row}).values())
+    return len(cells) == 1 and (isinstance(cells[0], Number) or getattr(cells[0], "ndim", 1) == 0)
+
+
+def _count_copies(digests: Keys, record: SplitRecord, owner: UsedSplit | None) -> tuple[int, float]:
+    """Return how many digests are those of training rows, and how many chance would explain.
+
+    A new row equals a training row about as often as the split's own rows equal each other.
+    """
+    if not (owner and len(digests) and "train" in owner.rows):
+        return 0, 0
+    content, size = owner.content, owner.split.size
+    rule = content.adapt(record.digest_rule)
+    if rule is None or size is None or size > MOST_SEARCHED_ROWS:
+        return 0, 0
+    own = content.digest(evenly_spaced(size, max(len(digests), _LEAST_SAMPLED_ROWS)), rule)
     numbers, found = content.search(np.append(digests, own), rule, size)
-    share = np.isin(digests, found[np.isin(numbers, rows.among(numbers))]).mean()
-    if not (share and may_repeat):
-        return bool(share)
+    trained = found[np.isin(numbers, owner.rows["train"].among(numbers))]
     values, counts = np.unique(found, return_counts=True)
-    return bool(share >= _LEAST_COPIED_SHARE + 2 * np.isin(own, values[counts > 1]).mean())
+    repeated_share = float(np.isin(own, values[counts > 1]).mean())
+    return int(np.isin(digests, trained).sum()), repeated_share * len(digests)
+
+
+def _share_a_file(use: UsedSplit, record: SplitRecord) -> bool:
+    return any(map(FileIndex(record.files).find, use.content.file_runs))
 
 
 def _share_a_place(use: UsedSplit, other: UsedSplit) -> bool:

@@ -22,6 +22,7 @@ from lightning_sampling.files.stream_types import find_null_columns
 from lightning_sampling.mixture.builder import SourceBuilder
 from lightning_sampling.mixture.matching import FoundRows
 from lightning_sampling.mixture.recall import SourceRecall
+from lightning_sampling.mixture.record import MOST_LISTED_ROWS
 from lightning_sampling.mixture.split import SizedSplit, StreamedSplit
 from lightning_sampling.mixture.split_content import SplitContent
 from lightning_sampling.order.integers import MAX_SIZE, Ints, Keys, ints
@@ -39,7 +40,6 @@ from lightning_sampling.streams.head import Head, read_head
 
 WITHHELD = "rows that are held out elsewhere"
 
-_MOST_DOUBTED_ROWS = 1 << 16
 _PROBED_LABELS = 64
 _LEAST_UNCHANGED_LABELS = 0.75
 """A `map` that leaves this share of the labels alone corrects some, and does not renumber them."""
@@ -109,17 +109,21 @@ class UsedSplit(ABC):
         sample = saved.roles["train"].numbers if "train" in saved.roles else ints([])
         return len(rows) == saved.training_size and len(rows.among(sample)) == len(sample)
 
-    def find_rows_in_doubt(self, role: str) -> Ints:
-        """Return a role's rows that the checkpoint did not hold out, or a sample of very many."""
+    def find_rows_in_doubt(self, role: str) -> Selection | None:
+        """Return a role's rows that the checkpoint did not hold out, or None if there are none."""
         rows, saved = self.held_out[role], self.recall.saved_rows(self.option, role)
         if self.match and saved:
             is_unlisted = not (saved.is_complete or self.match.change) and len(rows) == saved.size
             # Any other rows of a kept hold-out belong to its groups or meet its condition.
             if is_unlisted or (self.option == "split" and self.recall.was_trained):
-                return ints([])
+                return None
             if found := self.match.find(role):
                 rows = rows.without(rows.indices_of(found.numbers))
-        return rows.numbers_at(evenly_spaced(len(rows), _MOST_DOUBTED_ROWS))
+        if len(rows) > MOST_LISTED_ROWS:
+            rows = self.rows[
+                role
+            ]  # No checkpoint will list them, so only the evaluated ones count.
+        return rows or None
 
     @cached_property
     def first_rows(self) -> Ints:

@@ -122,13 +122,16 @@ class TokenBlockView(LanguageModelBlockView):
     def __init__(self, selection: BlockSelection, window: int) -> None:
         super().__init__(selection, window)
         assert isinstance(selection.rows, TokenBlocks)
-        self._tokens = selection.rows
+        self._tokens, self.has_masks = selection.rows, selection.rows.has_masks
         if not self._tokens.has_documents:
             self.stats = stats_of_equal_rows(self.size, self._tokens.length)
 
     def load_addresses(self, addresses: Ints, for_collate: bool) -> list[Any]:
         samples = self._tokens.pieces(addresses)
         return samples if for_collate else list(map(join_pieces, samples))
+
+    def has_label(self, sample: LanguageModelSample) -> bool:
+        return has_label(sample)
 
     def row_ids(self, request: Request) -> RowIds:
         """Return each row once for every document in it, as any packed sample's origin does."""

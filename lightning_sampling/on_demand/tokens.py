@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.config.load import TokenOptions
-from lightning_sampling.errors import warn
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats.token_layouts import HEADER_BYTES, StoredArray, TokenLayout
 from lightning_sampling.files.formats.tokens import check_ids, choose_probed_files, token_row
@@ -42,7 +41,7 @@ class TokenBlocks(BlockRows):
         self._layouts, self.length = layouts, length
         self.has_documents, self._eos_id = options.documents, options.eos_id
         self._files_with_separator = set[int]()
-        self._has_masks = any(layout.mask for layout in layouts)
+        self.has_masks = any(layout.mask for layout in layouts)
         totals = [layout.tokens.size for layout in layouts]
         self.remainder = sum(total % length for total in totals)
         block_tokens = min(max(sum(totals) // _TARGET_BLOCKS, _MIN_BLOCK_TOKENS), _MAX_BLOCK_TOKENS)
@@ -50,7 +49,7 @@ class TokenBlocks(BlockRows):
 
         identities, marks, block_rows, block_bytes = [], [], [], []
         # With documents or a mask, a block holds up to two more bits for each token.
-        flag_bytes = 2 / 8 if self.has_documents or self._has_masks else 0
+        flag_bytes = 2 / 8 if self.has_documents or self.has_masks else 0
         for file, layout in zip(files, layouts, strict=True):
             dtype, total = layout.tokens.dtype, layout.tokens.size
             versions = [block_file_key(each) for each in (file, layout.index, layout.mask) if each]
@@ -67,7 +66,7 @@ class TokenBlocks(BlockRows):
 
     @property
     def columns(self) -> list[str]:
-        return ["input_ids", "loss_mask"] if self._has_masks else ["input_ids"]
+        return ["input_ids", "loss_mask"] if self.has_masks else ["input_ids"]
 
     def check_ids(self, vocabulary: int | None) -> None:
         """Raise if some ids from the middle of the files are no tokens, as under a wrong dtype."""
@@ -82,7 +81,7 @@ class TokenBlocks(BlockRows):
         map_in_threads(probe, choose_probed_files(self._layouts))
 
     def read(self, indices: Ints) -> list[Any]:
-        return [token_row(ids, mask, self._has_masks) for ids, _, mask in self._rows(indices)]
+        return [token_row(ids, mask, self.has_masks) for ids, _, mask in self._rows(indices)]
 
     def pieces(self, indices: Ints) -> list[Pieces]:
         """Return each row as the pieces of a sample, divided where a document begins."""
@@ -110,8 +109,6 @@ class TokenBlocks(BlockRows):
         columns = self._read_tokens(file, number, begin, end)
         if self.has_documents and self._eos_id is not None and not columns["begins"].any():
             self._check_has_separator(file, number)
-        if "trained" in columns:
-            self._warn_of_untrained_rows(columns["trained"] & ~columns["begins"])
         return pa.table(columns)
 
     def _check_has_separator(self, file: DataFile, number: int) -> None:
@@ -160,12 +157,3 @@ class TokenBlocks(BlockRows):
             shift = 0 if layout.separator_comes_first else 1
             is_start[shift:] = ids[: len(ids) - shift] == self._eos_id
         return is_start
-
-    def _warn_of_untrained_rows(self, has_label: NDArray[np.bool_]) -> None:
-        # Nothing predicts the first token of a row.
-        if not has_label.reshape(-1, self.length)[:, 1:].any(1).all():
-            warn(
-                f"{self.where}: its loss masks leave some samples no token to train on, and "
-                "on_demand cannot leave those out. A batch of them alone has a mean loss of NaN. "
-                "Use larger batches, or remove on_demand."
-            )

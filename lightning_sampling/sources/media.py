@@ -16,6 +16,10 @@ from lightning_sampling.cache.rows import ArrowView, Rows, StoredShard
 from lightning_sampling.order.integers import Ints
 from lightning_sampling.sources.in_memory import copy_row
 
+COLOUR_MODES = {"P", "PA", "CMYK", "YCbCr", "HSV", "RGBX"}
+"""Pillow's modes whose numbers must be converted to give a picture's red, green and blue."""
+EIGHT_BIT_MODES = {"1", "L", "LA", "RGB", "RGBA", *COLOUR_MODES}
+
 
 @dataclass(frozen=True)
 class _Reference:

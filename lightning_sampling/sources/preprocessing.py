@@ -102,6 +102,8 @@ class Passes:
                 f"{where}.filter: still remembers the rows that it was given earlier in this "
                 "process, so it could drop those. Give it a fresh state, or start a new process."
             )
+        if self.keys and not _has_state(functions) and self._shares_state(functions):
+            _mark_state(functions)
         if not _has_state(functions):
             with suppress(_StateInWorkerError):
                 folder, failures, is_one_pass = _run_shards(functions, rows, runner, step, key)
@@ -122,6 +124,20 @@ class Passes:
         self.keys.append(pass_key)
         return self._run_one_pass(_OnePassJob(functions, rows, pass_key), step)
 
+    def _shares_state(self, functions: RowPipeline) -> bool:
+        """Return whether the passes so far change something that these functions read."""
+
+        def find_out() -> bool:
+            self._replay_skipped()
+            return functions.has_changed()
+
+        key = fingerprint(functions.identity, self.keys)
+        return cached_value(functions.where, "shares-state", key, find_out)
+
+    def _replay_skipped(self) -> None:
+        while self.skipped:
+            self.skipped.pop(0).replay()
+
     def _run_one_pass(
         self, job: "_OnePassJob", step: PreparationStep
     ) -> tuple[Path, list[Failure]]:
@@ -130,8 +146,7 @@ class Passes:
 
         def run() -> tuple[str, list[Failure]]:
             nonlocal has_run
-            while self.skipped:
-                self.skipped.pop(0).replay()
+            self._replay_skipped()
             has_run, (folder, failures) = True, job.run(ShardRunner(), step, job.joined)
             return folder.name, failures
 
@@ -152,6 +167,10 @@ class _StateInWorkerError(SamplingError):
 def _state_mark(functions: RowPipeline) -> Path:
     """Return the entry whose presence says that some functions change their own state."""
     return entry_path(functions.where, "stateful", functions.identity)
+
+
+def _mark_state(functions: RowPipeline) -> None:
+    build_entry(functions.where, _state_mark(functions), lambda _: None)
 
 
 def _has_state(functions: RowPipeline) -> bool:
@@ -220,7 +239,7 @@ class _PreprocessJob(RowJob):
                 pass
         np.save(folder / _KEPT, ints(kept))
         if not _has_state(self.functions) and self.functions.has_changed(before):
-            build_entry(self.where, _state_mark(self.functions), lambda _: None)
+            _mark_state(self.functions)
         if not self._is_in_turn and _has_state(self.functions):
             raise _StateInWorkerError(self.where)
 
@@ -305,6 +324,7 @@ class _OnePassJob(_PreprocessJob):
         """Give the functions all rows again, only so that they reach the state that they had."""
         with TemporaryDirectory(dir=scratch_folder(self.where)) as folder:
             self.build_shard((0, len(self.rows)), Path(folder), lambda _: None)
+        self.functions.note_used_filter()
 
 
 class _SharedJob(_PreprocessJob):

@@ -59,7 +59,7 @@ class SourceReader:
         failures: Sequence[Failure] = ()
         if self._keep_going:
             values, failures = self._replace_failed(drawn, given, list(values))
-        if drawn.lane is None and self._source.held_out is None:
+        if drawn.lane is None and not self._source.bars_by_content:
             return ReadResult(values, None, failures)
         if failures:
             given = avoid_barred_rows(self._source, drawn, failures)

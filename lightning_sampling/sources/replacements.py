@@ -105,15 +105,15 @@ def _find_padding(
     if has_failed:
         row_ids = zip(shards, rows, strict=True)
         is_barred |= np.fromiter(map(has_failed, row_ids, draws.repeat(counts).tolist()), bool)
-    if len(rows) == len(counts):
+    if len(rows) == len(counts) and not source.replaces_unlabelled:
         return is_barred, {}
     lost, padded = np.zeros(len(counts), bool), dict[int, Entries]()
     for index, (begin, end) in enumerate(pairwise(accumulate(counts, initial=0))):
         entries = frozenset(is_barred[begin:end].nonzero()[0].tolist())
         if len(entries) == end - begin:
             lost[index] = True
-        elif entries:
-            padded[int(draws[index])] = entries
+        elif entries or source.replaces_unlabelled:
+            padded |= {int(draws[index]): entries} if entries else {}
             # A batch of samples without labels would have a mean loss of NaN. A sample that fails
             # to load is not lost yet, since loading it again will find its bad row.
             rest = replace(samples.only([index]), padded=padded)

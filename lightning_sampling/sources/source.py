@@ -189,6 +189,8 @@ class Source(ABC):
     """The excluded rows in ascending order, numbered as `replacements.exclusion_keys` does."""
     held_out: HeldOutDigests | None = None
     """What rows are compared with as they are drawn, if setup has not read them all."""
+    replaces_unlabelled: bool = False
+    """Whether a drawn sample may have no token to train on, and is then replaced."""
     lengths: Lengths | None = None
     """The length of each sample, under `bucketing`."""
     order: BlockOrder | None = None
@@ -260,8 +262,13 @@ class Source(ABC):
 
     @property
     def has_barred_rows(self) -> bool:
-        """Whether some rows are excluded, or may turn out to be duplicates."""
-        return bool(len(self.excluded) or self.held_out)
+        """Whether some rows are excluded, or may turn out to be barred once they are read."""
+        return bool(len(self.excluded)) or self.bars_by_content
+
+    @property
+    def bars_by_content(self) -> bool:
+        """Whether a drawn row may turn out to be a duplicate, or to have no label."""
+        return bool(self.held_out or self.replaces_unlabelled)
 
     def excluding(self: S, rows: Ints) -> S:
         """Return a copy that excludes these rows instead. It shares the log of bad rows."""

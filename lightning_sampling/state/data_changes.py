@@ -38,12 +38,12 @@ def find_refusals(state: Mapping[str, Any], mixture: Mixture) -> dict[str, str]:
 
     The mixture must be open for the state's record. The key `classes` refuses every role.
     """
-    if state["version"] < 3:
-        return find_release_refusals(state, mixture)
-    if mixture.saved.text != state["data"]:
+    is_from_release = state["version"] < 3
+    if not is_from_release and mixture.saved.text != state["data"]:
         return {}
     recalls = reversed(mixture.recalls.values())
-    return {role: message for recall in recalls for role, message in recall.refusals.items()}
+    refusals = {role: message for recall in recalls for role, message in recall.refusals.items()}
+    return refusals | (find_release_refusals(state, mixture) if is_from_release else {})
 
 
 def find_changes(state: Mapping[str, Any], mixture: Mixture) -> DataChanges:

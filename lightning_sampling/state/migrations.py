@@ -141,8 +141,9 @@ def _describe_widened_column(name: str, mixture: Mixture) -> str | None:
     files = (shard.file for shard in source.stream.shards if isinstance(shard, FileShard))
     for file in islice((file for file in files if file.cell_types), _MAX_CHECKED_FILES):
         if types := scan_column_types(file, characters=0):
+            now = types.resolve(file.cell_types)
             for column, kind in types.resolve({}).items():
-                if kind not in ("text", file.cell_types.get(column, kind)):
+                if kind not in ("text", now[column]):
                     dtype = kind if kind in ("int", "bool") else "float"
                     return (
                         f"reads the column {column!r} of {file.name} in a wider type than when it "

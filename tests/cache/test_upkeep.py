@@ -92,6 +92,21 @@ def test_a_filter_that_remembers_an_earlier_modules_rows_does_not_run_again():
     assert ids(source) == [0, 1, 2]
 
 
+def test_a_function_that_reads_what_a_cached_source_has_filled_gets_it_filled():
+    def rows(first, has_second):
+        seen = set()
+        sources = {"a": {"path": write_jsonl(f"{first}.jsonl", [{"id": first}, {"id": 9}])}}
+        sources["a"]["map"] = lambda row: seen.add(row["id"]) or row
+        if has_second:
+            sources["b"] = {"path": "b.jsonl", "filter": lambda row: row["id"] not in seen}
+        data = SamplingDataModule(sources, 9, collate_fn=list)
+        return sorted(row["id"] for row in next(iter(data.train_dataloader())))
+
+    write_jsonl("b.jsonl", [{"id": number} for number in (1, 2, 3)])
+    assert rows(1, has_second=False) == [1, 9]
+    assert rows(1, has_second=True) == rows(2, has_second=True) == [1, 2, 3, 9]
+
+
 def test_a_block_whose_bytes_were_overwritten_is_fetched_again():
     pq.write_table(pa.table({"id": range(1, 201)}), "a.parquet", row_group_size=100)
     source = {"path": "a.parquet", "on_demand": True}
@@ -135,6 +150,19 @@ def test_the_command_lists_entries_and_removes_only_those_that_no_job_uses(capsy
     output = capsys.readouterr().out
     assert "Removed 1 entry" in output and "sources.old" not in output
     assert output.count("in use") == 2 and len(list(running.train_dataloader())) == 2
+
+
+def test_the_command_keeps_what_a_job_on_another_node_uses(capsys):
+    write_jsonl("a.jsonl", [{"id": 1}])
+    job = multiprocessing.Process(target=SamplingDataModule({"s": "a.jsonl"}).prepare_data)
+    job.start(), job.join(60)
+    (entry,) = Path(".cache").rglob("files-*/")
+    (listed := Path(".cache/jobs/0@elsewhere.job")).write_text(f"{entry.name}\n")
+    main(["--remove-unused", "0"])
+    assert entry.exists()
+    os.utime(listed, (0, 0))
+    main(["--remove-unused", "0"])
+    assert not entry.exists()
 
 
 @pytest.mark.parametrize("disabled", ["", "1"])

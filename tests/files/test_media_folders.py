@@ -1,5 +1,6 @@
 """A folder of pictures gives each picture once, with its class or its metadata, or an error."""
 
+from collections import Counter
 from pathlib import Path
 
 import datasets
@@ -10,7 +11,9 @@ from PIL import Image
 
 from lightning_sampling import SamplingDataModule, SamplingError
 
+from support.changing import Model, trainer
 from support.data import flat, read_all, write_jsonl
+from support.ranks import on_ranks
 
 
 def folder(*names, mode="L"):
@@ -155,3 +158,46 @@ def test_pictures_show_their_colours_and_masks_keep_their_numbers():
     assert named["mask"].item() == named["png"].item() == batch([(red, palette)])[1].item() == 3
     depth = Image.fromarray(np.array([[70000]], np.int32))
     assert batch([{"image": depth}])["image"].equal(torch.tensor([[[[70000]]]], dtype=torch.int32))
+
+
+@pytest.mark.parametrize(
+    ("load", "message"),
+    [
+        ({"class_folder": "last"}, "class_folder: is last, but no folder is taken for a class"),
+        ({"drop_metadata": True, "na_values": ["-"]}, "load.*na_values"),
+    ],
+)
+def test_an_option_that_would_do_nothing_is_an_error(load, message):
+    path = folder("cat/0.png", "dog/0.png")
+    Path("d/metadata.csv").write_text("file_name,age\ncat/0.png,1\ndog/0.png,2\n")
+    with pytest.raises(SamplingError, match=message):
+        labelled(path, load=load)
+
+
+def test_a_name_that_merely_ends_in_sum_is_no_checksum():
+    assert labelled(folder("cat/0.png", "SHA256SUMS", "md5sum.asc")) == ["cat"]
+    with pytest.raises(SamplingError, match="would not read xsum.xlsx"):
+        labelled(folder("cat/0.png", "xsum.xlsx"))
+
+
+def fit_on_a_folder_and_a_table():
+    class Seen(Model):
+        def training_step(self, batch):
+            self.trained += [(row["label"], row.get("age")) for row in batch]
+            return self.weight * 0
+
+    sources = {
+        "pictures": {"path": "./d", "load": {"class_folder": "last"}},
+        "table": {"path": "a.csv", "load": {"na_values": ["-"]}},
+    }
+    data = SamplingDataModule(sources, 1, collate_fn=list, num_workers=1)
+    trainer(max_epochs=1, devices=2, strategy="ddp").fit(model := Seen(), data)
+    return [(data.class_names()[label], age) for label, age in model.trained]
+
+
+@pytest.mark.slow
+def test_two_ranks_with_workers_agree_on_classes_and_nulls():
+    folder("2023/cat/0.png", "2023/dog/0.png", "2024/cat/0.png", "2024/elk/0.png")
+    Path("a.csv").write_text("label,age\ndog,3\nelk,-\n")
+    rows = flat(on_ranks(2, fit_on_a_folder_and_a_table))
+    assert Counter(rows) == {("cat", None): 2, ("dog", None): 1, ("dog", 3): 1, ("elk", None): 2}

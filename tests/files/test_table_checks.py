@@ -124,3 +124,17 @@ def test_a_table_of_one_line_is_a_header_only_if_a_stream_knows_it(streaming):
 def test_a_thousands_mark_that_leaves_no_doubt_needs_no_option(content, streaming):
     rows = read([content], streaming, dtype={"c": "str"})
     assert rows[0] == {"a": 1200.75, "b": 1200, "c": "1,2"}
+
+
+def test_a_file_of_placeholders_does_not_make_a_column_of_numbers_text(streaming):
+    tables = ["text,label\na,0\nb,1\n", "text,label\nc,unknown\nd,unknown\n"]
+    assert "1.csv: has only 'unknown' in the column 'label'" in refusal(tables, streaming)
+    assert {row["label"] for row in read(tables, streaming, na_values=["unknown"])} == {0, 1, None}
+    as_text = read(tables, streaming, dtype={"label": "str"})
+    assert {row["label"] for row in as_text} == {"0", "1", "unknown"}
+
+
+@pytest.mark.parametrize("missing", ["", "NA", "?"])
+def test_a_file_with_no_value_in_a_column_of_numbers_has_nulls(missing, streaming):
+    tables = [f"text,label\nc,{missing}\nd,{missing}\n", "text,label\na,0.5\nb,1\n"]
+    assert {row["label"] for row in read(tables, streaming)} == {0.5, 1, None}

@@ -146,6 +146,12 @@ def test_a_damaged_shard_is_an_error(streaming):
 
 
 @BOTH
+def test_a_samples_file_with_no_extension_is_an_error(streaming):
+    with pytest.raises(SamplingError, match="a.tar: has 7 with no extension"):
+        rows_of(write_tar("a.tar", [("7", picture(7)), ("7.cls", "7")]), streaming, 1)
+
+
+@BOTH
 def test_samples_with_other_files_keep_them(streaming):
     late = [("9.cls", "9"), ("9.seg.jpg", picture(9)), ("9.txt", "é"), ("9.pth", b"raw")]
     np.savez(buffer := io.BytesIO(), a=[1, 2])

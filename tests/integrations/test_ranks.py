@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -91,6 +92,7 @@ def test_tensor_parallel_peers_get_the_same_rows():
 
 SCRIPT = """
 import json, os, sys
+import torch.distributed as dist
 from test_ranks import Recorder, fit, mixture, origins
 
 class Saving(Recorder):
@@ -99,6 +101,10 @@ class Saving(Recorder):
 
 if __name__ == "__main__":
     fit(mixture(), Saving(), max_epochs=2, **json.loads(sys.argv[1]))
+    # Lightning leaves a Gloo group open, and its threads can abort a process that exits at once.
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
 """
 
 
@@ -128,8 +134,10 @@ def test_two_nodes_under_torchrun():
         start("-m", "torch.distributed.run", *shared, f"--node-rank={node}", "script.py", options)
         for node in (0, 1)
     ]
-    for node in nodes:
-        finish(node)
+    # If one node fails, the other waits for it. Both outputs are needed to see why.
+    with ThreadPoolExecutor(2) as pool:
+        errors = [each.exception() for each in [pool.submit(finish, node) for node in nodes]]
+    assert not any(errors), "\n".join(map(str, errors))
     check_saved_ranks()
 
 

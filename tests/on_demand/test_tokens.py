@@ -17,9 +17,7 @@ from support.blocks import cached_blocks, on_demand
 from support.data import ROOT, flat, order, read_all
 from support.training import check_every_resume
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*too few (blocks|row groups)|.*no token to train on, and on"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*too few (blocks|row groups)")
 
 CONCAT = {"max_length": 64, "packing": "concat"}
 # Sorted in part, so that interpolating in the index guesses badly.
@@ -79,8 +77,14 @@ def test_documents_are_kept_apart_as_concat_does_with_a_plan(write, server):
     ids, labels, positions = (
         np.concatenate(batches).ravel() for batches in zip(*found, strict=True)
     )
-    begins = np.isin(np.arange(len(ids)), ENDS) | (np.arange(len(ids)) % 64 == 0)
-    assert (ids == IDS[: len(IDS) // 64 * 64]).all() and ((positions == 0) == begins).all()
+    whole, first = (
+        IDS[: len(ids)],
+        np.isin(np.arange(len(ids)), ENDS) | (np.arange(len(ids)) % 64 == 0),
+    )
+    stays = ((whole % 7 > 1) & ~first).reshape(-1, 64).any(1).repeat(64)
+    begins = positions == 0
+    assert len(ids) == len(IDS) // 64 * 64 and stays.any()
+    assert (ids == whole)[stays].all() and (begins == first)[stays].all()
     assert (labels == np.where((ids % 7 > 1) & ~begins, ids, -100)).all()
 
 
@@ -169,15 +173,25 @@ def test_a_damaged_stretch_anywhere_in_an_index_is_found(seed):
         samples({**source, "on_demand": True}, lm=CONCAT)
 
 
-def test_a_separator_that_is_not_there_and_samples_with_no_label():
+def test_a_separator_that_is_not_there():
     IDS[3000:4000].astype("<u2").tofile("small.bin")
     source = {**bare(), "path": "small.bin", "on_demand": True}
     with pytest.raises(SamplingError, match="small.bin: has no token 9"):
         samples({**source, "load": {**source["load"], "eos_id": 9}}, lm=CONCAT)
     with pytest.raises(SamplingError, match="holds uint16, and so no token 70000"):
         samples({**source, "load": {**source["load"], "eos_id": 70000}}, lm=CONCAT)
-    with pytest.warns(UserWarning, match="leave some samples no token to train on"):
-        samples({**datatrove(), "on_demand": True}, lm=CONCAT)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sample_that_its_mask_leaves_no_label_is_replaced(workers):
+    source = {**datatrove(), "on_demand": True}
+    data = SamplingDataModule({"s": source}, 1, lm=CONCAT, num_workers=workers)
+    length, rows = CONCAT["max_length"], []
+    for batch in data.train_dataloader():
+        rows.append(row := data.origin.rows[0])
+        assert batch.input_ids[0].tolist() == IDS[row * length : (row + 1) * length].tolist()
+        assert (batch.labels[0, 1:] != -100).any()
+    assert len(set(rows)) < len(rows) == len(IDS) // length
 
 
 def write_texts(path, texts):

@@ -393,6 +393,35 @@ def test_a_new_test_table_may_repeat_rows_as_the_training_table_does():
     assert len(read(data.val_dataloader())) == 50
 
 
+@pytest.mark.parametrize(
+    "make",
+    [row_of, lambda number: {"text": f"Row {number}"}, lambda number: (number, number % 3)],
+    ids=["table", "one column", "tuple"],
+)
+def test_one_copy_among_many_new_rows_is_found(make):
+    trained = list(map(make, range(1000)))
+    state = module({"s": trained}).train_dataloader().state_dict()
+    new = list(map(make, range(1000, 3000)))
+    resume({"s": trained, "b": {"dataset": new, "split": None}}, state, "error")
+    with pytest.raises(SamplingError, match="rows of its sources.s.*duplicates: keep"):
+        resume(
+            {"s": trained, "b": {"dataset": [*new[:9], trained[1], *new[9:]], "split": None}}, state
+        )
+
+
+def test_a_few_repeats_in_a_table_explain_a_few_copies_and_not_many():
+    trained = [row_of(number % 990) for number in range(1000)]
+    state = stop({"s": trained})[2]
+
+    def add(copies):
+        rows = list(map(row_of, [*range(2000, 2300), 2000, *range(copies)]))
+        return resume({"s": trained, "b": {"dataset": rows, "split": None}}, state, "error")
+
+    assert len(read(add(5)[0].val_dataloader())) == 306
+    with pytest.raises(SamplingError, match="rows of its sources.s"):
+        add(25)
+
+
 def test_a_copy_of_a_trained_picture_is_scored_only_under_duplicates_keep():
     trained = write("pictures", FILES)
     state = stop({"s": trained})[2]

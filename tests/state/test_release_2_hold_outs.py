@@ -1,6 +1,7 @@
 """A checkpoint of the second release keeps that release's rows, and stops where they may move."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -23,10 +24,10 @@ RECORDED = json.loads((ROOT / "tests/fixtures/release_2/hold_outs.json").read_te
 GROWN = {"0": range(60, 70)} | FILES
 
 
-@pytest.mark.filterwarnings("ignore:.*began on an earlier release")
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_keeps_its_samples_through_later_saves(name):
     make, recorded = RUNS[name], RECORDED[name]
+    make = partial(make, duplicates="keep") if name == "two_views" else make
     first, validation, state = go_on(make(), recorded["state"], 3)
     rest, later_validation, _ = go_on(make(), json.loads(json.dumps(state)))
     assert first + rest == recorded["rest"]
@@ -34,9 +35,11 @@ def test_a_run_keeps_its_samples_through_later_saves(name):
     assert go_on(make(), {})[0][2:] != recorded["rest"]
 
 
-def test_a_run_that_leaks_between_its_sources_says_so():
-    with pytest.warns(UserWarning, match="that y trains on. The run began on an earlier release"):
-        go_on(two_views(), RECORDED["two_views"]["state"])
+def test_a_run_that_leaks_between_its_sources_stops_also_after_a_later_save():
+    state = RECORDED["two_views"]["state"]
+    for saved in state, go_on(two_views(duplicates="keep"), state, 1)[2]:
+        with pytest.raises(SamplingError, match="that y has trained on.*duplicates: keep"):
+            go_on(two_views(), saved)
 
 
 def test_duplicates_are_dropped_if_the_option_says_so():

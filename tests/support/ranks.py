@@ -106,6 +106,9 @@ def finish(process, timeout=200, fails=False):
     """Its output, or its errors if it is meant to fail."""
     try:
         output, errors = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired as error:
+        printed = b"".join(filter(None, (error.stdout, error.stderr))).decode(errors="replace")
+        raise AssertionError(f"It hung for {timeout} s, after printing:\n{printed}") from None
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -10,9 +10,9 @@ A column is text unless every cell that is not missing has one other kind:
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.config.load import DelimitedOptions
@@ -20,6 +20,9 @@ from lightning_sampling.errors import join_names
 from lightning_sampling.files.data_file import DataFile
 
 Columns = Sequence[Sequence[str]]
+
+TYPED = "typed"
+"""The kind of a column that has numbers or booleans in some file of a source."""
 
 _MISSING = frozenset(
     ["", *r"NA N/A n/a #N/A <NA> null NULL \N None NaN nan ? #DIV/0! #NUM! #VALUE!".split()]
@@ -55,6 +58,18 @@ class _Evidence:
     """A cell that is not missing. It has a decimal mark if any cell has."""
     may_be_thousands: bool = True
     """Whether every mark so far could also be a thousands mark, as in `1,234`."""
+    values: set[str] = field(default_factory=set)
+    """Up to two of the values."""
+
+
+class ColumnSummary(NamedTuple):
+    """What one file says of a column, to the other files of its source."""
+
+    is_text: bool
+    is_typed: bool
+    """Whether it has values, all are numbers or all are booleans, and `load.dtype` has no say."""
+    only_value: str | None
+    """The value of all cells that have one, if they are all the same."""
 
 
 class ColumnTypes:
@@ -84,8 +99,10 @@ class ColumnTypes:
             self._find_thousands_mark(columns)
         self._has_observed = True
         for column, cells in zip(self._columns, columns, strict=True):
-            if not column.kinds or not (values := set(self._strip(cells)) - self._missing):
+            is_settled = not column.kinds and len(column.values) > 1
+            if is_settled or not (values := set(self._strip(cells)) - self._missing):
                 continue
+            column.values.update(islice(values - column.values, 2 - len(column.values)))
             column.kinds = [
                 kind for kind in column.kinds if all(map(self._patterns[kind].fullmatch, values))
             ]
@@ -94,10 +111,16 @@ class ColumnTypes:
             if not all(map(_LIKE_THOUSANDS.fullmatch, marked)):
                 column.may_be_thousands = False
 
-    def texts(self) -> dict[str, bool]:
-        """Return whether each column has a cell that makes it text."""
-        pairs = zip(self._names, self._columns, strict=True)
-        return {name: not column.kinds for name, column in pairs}
+    def summarize(self) -> dict[str, ColumnSummary]:
+        """Return what the cells so far say of each column."""
+        return {
+            name: ColumnSummary(
+                is_text=not column.kinds,
+                is_typed=self.is_typed(index) and name not in self.declared,
+                only_value=min(column.values) if len(column.values) == 1 else None,
+            )
+            for index, (name, column) in enumerate(zip(self._names, self._columns, strict=True))
+        }
 
     def is_typed(self, index: int) -> bool:
         """Return whether a column has values so far, and all are numbers or all are booleans."""
@@ -129,10 +152,14 @@ class ColumnTypes:
         """Return the kind of each column, or raise if a decimal mark is ambiguous.
 
         `load.dtype` decides first, then the kinds that are `known` from other rows or files, and
-        then the observed cells.
+        then the observed cells. A known kind of `TYPED` decides only for a column without values.
         """
-        fixed = {**known, **self.declared}
         columns = dict(zip(self._names, self._columns, strict=True))
+        fixed = {
+            name: "int" if kind == TYPED else kind
+            for name, kind in known.items()
+            if kind != TYPED or (name in columns and not columns[name].values)
+        } | self.declared
         kinds = {
             name: fixed.get(name) or (column.kinds[0] if self.is_typed(index) else "text")
             for index, (name, column) in enumerate(columns.items())

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from lightning_sampling.cache.stored import Batch
+from lightning_sampling.files.formats.cell_types import ColumnSummary
 
 CHUNK_BYTES = 1 << 20
 
@@ -28,5 +29,5 @@ class Chunk(NamedTuple):
     rows: Batch
     bookmark: Bookmark | None = None
     """The position of the first row, if the reader can resume there."""
-    texts: Mapping[str, bool] | None = None
-    """Whether each column of a CSV file must be text. Only an empty last chunk carries this."""
+    columns: Mapping[str, ColumnSummary] | None = None
+    """What a CSV file's cells say of each column. Only an empty last chunk carries this."""

@@ -74,19 +74,13 @@ def read_delimited(file: DataFile, *, whole: bool) -> Iterator[Chunk]:
             rows.insert(index, bad_row)
         yield Chunk(rows)
     if whole:
-        yield Chunk([], texts=types.texts())
+        yield Chunk([], columns=types.summarize())
 
 
 def scan_column_types(file: DataFile, characters: float = math.inf) -> ColumnTypes | None:
     """Return the types that about so much of a table's text allows, or None for an empty file."""
     layout, chunks = _open_table(file)
     return None if layout is None else _infer_types(file, layout, chunks, characters)[0]
-
-
-def find_text_columns(file: DataFile) -> dict[str, bool]:
-    """Return whether each column of a table must be text."""
-    types = scan_column_types(file)
-    return types.texts() if types else {}
 
 
 def _open_table(file: DataFile) -> tuple[TableLayout | None, Iterator[_Cells]]:

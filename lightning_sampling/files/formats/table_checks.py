@@ -1,17 +1,19 @@
 """Refuse a CSV file that could be misread in one of two ways.
 
 - The first line is taken for the header, but looks like a row.
-- A column would be read as text, but all of its cells are numbers except for a few strays.
+- A column would be read as text, but all of its cells are numbers except for a few strays, or
+  except for one file that has a placeholder in all its rows.
 """
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from lightning_sampling.errors import short_repr
 from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.files.formats.cell_types import Columns, ColumnTypes
+from lightning_sampling.files.formats.cell_types import TYPED, Columns, ColumnSummary, ColumnTypes
 from lightning_sampling.files.formats.table_layout import TableLayout
 
 _YEAR = re.compile(r"(1[89]|20)\d\d")
@@ -135,6 +137,31 @@ class TableChecks:
             if len(classes) <= max(len(rows) // 2, _FEW_CLASSES) and name in classes:
                 return name
         return None if typed else _find_row_like_text(texts)
+
+
+def find_shared_kinds(
+    tables: Iterable[tuple[DataFile, Mapping[str, ColumnSummary]]],
+) -> dict[str, str]:
+    """Return `text` for a column that is text in some file, and else `TYPED` if it has values."""
+    by_name = defaultdict[str, list[tuple[DataFile, ColumnSummary]]](list)
+    for file, columns in tables:
+        for name, column in columns.items():
+            by_name[name].append((file, column))
+    kinds = {}
+    for name, pairs in by_name.items():
+        texts = [(file, column.only_value) for file, column in pairs if column.is_text]
+        numeric = next((file for file, column in pairs if column.is_typed), None)
+        # A code such as `007` makes its column text by right.
+        if numeric and texts and all(value and not value.isdigit() for _, value in texts):
+            file, value = texts[0]
+            raise file.error(
+                f"has only {short_repr(value)} in the column {name!r}, where {numeric.name} has "
+                "numbers. Name it in load.na_values, or read the column as text with "
+                f"load.dtype: {{{name}: str}}."
+            )
+        if texts or numeric:
+            kinds[name] = "text" if texts else TYPED
+    return kinds
 
 
 def _find_row_like_text(columns: Sequence[tuple[str, list[str]]]) -> str | None:

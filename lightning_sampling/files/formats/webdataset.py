@@ -122,7 +122,7 @@ def _read_samples(file: DataFile, start: Bookmark) -> Iterator[list[_Member]]:
 def _read_members(file: DataFile, offset: int) -> Iterator[_Member]:
     """Yield the files in a tar shard from an offset on, without hidden ones."""
     options, nameless = file.options(ColumnarOptions), []
-    last_key, size, wanted = None, 0, _wanted_columns(file)
+    last_key, size, wanted, keys = None, 0, _wanted_columns(file), set[str]()
     with file.open(offset) as stream:
         tar: Any = tarfile.open(fileobj=stream, mode="r|", tarinfo=_Header, encoding="utf-8")
         while (header := tar.next()) is not None:
@@ -137,6 +137,7 @@ def _read_members(file: DataFile, offset: int) -> Iterator[_Member]:
             is_read = header.isreg() and column in (wanted or [column])
             if key != last_key:
                 last_key, size = key, 0
+                keys.add(key)
             content, room = None, options.max_row_bytes - size
             if is_read:
                 content = tar.extractfile(header).read() if header.size <= room else b""
@@ -153,6 +154,11 @@ def _read_members(file: DataFile, offset: int) -> Iterator[_Member]:
                     "goes on after its end mark, so rows would be lost. If it is not damaged, join "
                     "shards with tar --concatenate and not with cat."
                 )
+    if lost := [name for name in nameless if name in keys]:
+        raise file.error(
+            f"has {join_names(lost, 4)} with no extension, so its sample would lack that file. "
+            "Write the shard with an extension on every file."
+        )
     if nameless:
         warn(
             f"{file.where}: {file.name}: WebDataset makes no sample of {join_names(nameless, 4)}, "
