@@ -13,7 +13,6 @@ import os
 import re
 import sys
 import tempfile
-import warnings
 from collections import Counter
 from importlib.util import find_spec
 from itertools import groupby, product
@@ -36,7 +35,8 @@ GEMMA_4_HEADERS = {"thought", "model"}
 TAG = re.compile(r"""<[^<>\s'"{}=]+>|\[/?[A-Z_]+\]""")
 DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d [A-Z][a-z]{2} \d{4}")
 
-RIGHT, WARNED = "right", "right, and warned of what is dropped"
+RIGHT, COUNTED = "right", "right, with earlier reasoning dropped and counted"
+ACCEPTED = "stops, and is right with `allow_dropped`"
 UNRENDERABLE, REFUSED = "refused: the template cannot render it", "refused, though it can"
 WRONG = "wrong"
 
@@ -83,7 +83,7 @@ def marked_by_twin(case: Case, tokenizer: PreTrainedTokenizerFast, twin: str, id
     return None
 
 
-def fault(case: Case, name: str, tokenizer, twin: str | None, batch, warned: str) -> str | None:
+def fault(case: Case, name: str, tokenizer, twin: str | None, batch, counted: str) -> str | None:
     ids, is_trained = batch.input_ids[0].tolist(), (batch.labels[0] != -100).tolist()
     runs = groupby(zip(ids, is_trained, strict=True), key=lambda pair: pair[1])
     answers = [tokenizer.decode([token for token, _ in run]) for trained, run in runs if trained]
@@ -108,8 +108,8 @@ def fault(case: Case, name: str, tokenizer, twin: str | None, batch, warned: str
         if sum(map(last.count, stops)) != 1 or not answer.endswith(tuple(stops)):
             return f"does not end in one stop token: {answer!r}"
     for what, words in (("reasoning", case.reasoning), ("schemas", case.schemas)):
-        if any(word not in text for word in words) != (what in warned):
-            return f"is wrong about dropped {what}: {warned!r}"
+        if any(word not in text for word in words) != (what in counted):
+            return f"is wrong about dropped {what}: {counted!r}"
     if twin and (marked := marked_by_twin(case, tokenizer, twin, ids)):
         differing = (t for t, a, b in zip(ids, is_trained, marked, strict=False) if a != bool(b))
         rest = set(re.findall(r"\w+", TAG.sub(" ", tokenizer.decode(list(differing)))))
@@ -120,18 +120,25 @@ def fault(case: Case, name: str, tokenizer, twin: str | None, batch, warned: str
     return None
 
 
-def judge(case: Case, name: str, tokenizer, twin: str | None) -> tuple[str, str]:
-    data = SamplingDataModule({"s": [case.row]}, lm={"tokenizer": tokenizer, "max_length": 8192})
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            batch = next(iter(data.train_dataloader()))
-        except SamplingError as error:
-            return REFUSED if native_renderings(case, tokenizer) else UNRENDERABLE, str(error)
-    warned = " ".join(str(warning.message) for warning in caught)
-    if found := fault(case, name, tokenizer, twin, batch, warned):
+def judge(case: Case, name: str, tokenizer, twin: str | None, allowed=()) -> tuple[str, str]:
+    lm = {"tokenizer": tokenizer, "max_length": 8192, "allow_dropped": list(allowed)}
+    data = SamplingDataModule({"s": [case.row]}, lm=lm)
+    try:
+        batch = next(iter(data.train_dataloader()))
+    except SamplingError as error:
+        if named := re.search(r"allow_dropped: \[(.*)\]", str(error)):
+            return judge(case, name, tokenizer, twin, named[1].split(", "))
+        return REFUSED if native_renderings(case, tokenizer) else UNRENDERABLE, str(error)
+    stats = data.preview().to_dict()["sources"]["s"]["lm"]["train"]
+    counted = " ".join(key for key, count in stats.items() if key.endswith("_rows") and count)
+    if found := fault(case, name, tokenizer, twin, batch, counted):
         return WRONG, found
-    return WARNED if warned else RIGHT, ""
+    text = tokenizer.decode(batch.input_ids[0])
+    if any(word not in text for word in case.schemas) != ("tools" in allowed):
+        return WRONG, f"is wrong to stop, or not to stop, for its schemas: {allowed}"
+    if "reasoning" in allowed and all(word in text for word in case.reasoning[-1:]):
+        return WRONG, "stops although the last reasoning is there"
+    return ACCEPTED if allowed else COUNTED if counted else RIGHT, ""
 
 
 def main() -> None:
@@ -152,12 +159,13 @@ def main() -> None:
         if verdict in (WRONG, REFUSED) or (why and options.verbose):
             print(f"{name}, {case.name}: {verdict}: {why}", file=sys.stderr)
 
-    columns = RIGHT, WARNED, UNRENDERABLE, REFUSED, WRONG
+    columns = RIGHT, COUNTED, ACCEPTED, UNRENDERABLE, REFUSED, WRONG
     total = sum(verdicts.values(), Counter())
     print(f"| conversation | {' | '.join(columns)} |\n|---|{'---:|' * len(columns)}")
     for title, counts in (verdicts | {"**all**": total}).items():
         print(f"| {title} | {' | '.join(f'{counts[column]:,}' for column in columns)} |")
-    right, renderable = total[RIGHT] + total[WARNED], total.total() - total[UNRENDERABLE]
+    right = total[RIGHT] + total[COUNTED] + total[ACCEPTED]
+    renderable = total.total() - total[UNRENDERABLE]
     print(json.dumps({"templates": len(names), "right": right, "renderable": renderable}))
     sys.exit(bool(total[WRONG]) or right < 0.95 * renderable)
 

@@ -217,6 +217,7 @@ class Data:
                 describe_stage(stage) for stage in self.config.step_stages
             ]
             summary["skip"] = [(skip.at_step, skip.steps) for skip in self.config.skip]
+            summary["repeat_each"] = self.config.repeat_each
             summary["weights"] = dict(self.pending.weights)
         for role in ("val", "test", "predict"):
             sources = self.mixture.sources(role).values()
@@ -229,11 +230,23 @@ class Data:
         `has_own_sizes` is false where `eval_batch_size` replaces the sources' own batch sizes and
         `bucketing.max_total`.
         """
-        config, bucketing = self.config, self.config.bucketing
+        config = self.config
+        if trains and config.repeat_each > 1:
+            size = 1
+            if config.uses_batch_size:
+                size = config.count_different_samples("batch_size", given.batch_size)
+            given = replace(given, batch_size=size, repeats=config.repeat_each)
+        return self._add_batching(given, trains, has_own_sizes)
+
+    def _add_batching(self, given: Layout, trains: bool, has_own_sizes: bool) -> Layout:
+        """Do the work of `layout`, for one whose `batch_size` no longer counts any repeats."""
+        config, bucketing, repeats = self.config, self.config.bucketing, given.repeats
         if config.quotas and (trains or (has_own_sizes and given.batch_size == 1)):
-            return replace(given, batch_size=sum(config.quotas.values()))
+            size = sum(config.quotas.values())
+            return replace(given, batch_size=size if trains else size * config.repeat_each)
         if config.batching == "per_source" and has_own_sizes:
-            own = tuple((s.name, s.batch_size) for s in config.sources.values() if s.batch_size)
+            sizes = {name: source.batch_size for name, source in config.sources.items()}
+            own = tuple((name, max(size // repeats, 1)) for name, size in sizes.items() if size)
             given = replace(given, own_sizes=own)
         if not bucketing:
             return given
@@ -241,7 +254,7 @@ class Data:
         per_rank = _WINDOW_STEPS * largest_batch
         max_total = None
         if bucketing.max_total and has_own_sizes:
-            per_rank, max_total = _WINDOW_SAMPLES_PER_RANK, float(bucketing.max_total)
+            per_rank, max_total = _WINDOW_SAMPLES_PER_RANK, float(bucketing.max_total / repeats)
         window = bucketing.window or max(_MIN_WINDOW, per_rank * given.world_size)
         digests = self.mixture.digests_of_lengths if trains else ()
         return replace(given, buckets=Buckets(max_total, window, digests))
@@ -352,7 +365,8 @@ class Data:
 
     def _decode(self, state: Mapping[str, Any], layout: Layout) -> Position:
         if self._decoded is None or self._decoded[0] is not state:
-            saved_layout = self.layout(replace(layout, **state["layout"]))
+            saved_layout = replace(layout, **{"repeats": 1, **state["layout"]})
+            saved_layout = self._add_batching(saved_layout, trains=True, has_own_sizes=True)
             self._decoded = (
                 state,
                 restore_position(state, self.codec, Steering(self.plan, saved_layout)),

@@ -94,7 +94,7 @@ def _set_up_run(data: Any, config: DictConfig, selection: _Selection) -> tuple[L
     state = _read_state(Path(selection.ckpt_path)) if selection.ckpt_path else None
     overrides = HydraConfig.get().overrides.task
     if state and not any(override.startswith("data.batch_size=") for override in overrides):
-        data.batch_size = state["layout"]["batch_size"]
+        data.batch_size = Layout(**state["layout"]).rows_per_batch
     if (world_size := selection.world_size) is None:
         world_size = state["layout"]["world_size"] if state else _count_ranks(config)
     core = core_of(data)
@@ -130,7 +130,7 @@ def _render_step(
     steps = f"{first} to {last}" if last > first else f"{first}"
     title = (
         f"Epoch {epoch}, step {steps}, world size {layout.world_size}, "
-        f"batch size {layout.batch_size}"
+        f"batch size {layout.rows_per_batch}"
     )
     values = {"epoch": epoch, "step": first, "world_size": layout.world_size, "rows": rows}
     if global_step is not None:

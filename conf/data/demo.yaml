@@ -9,10 +9,16 @@ lm:
   max_length: 128
   packing: best_fit
   overflow: null
+  train_on: all
+  prompts_only: false
+  keep: null
+  keep_per_token: null
   pad_id: null
-  pad_side: right
+  pad_side: null
   pad_to_multiple_of: null
   chat_template: null
   template_args: null
   stop_token: null
   varlen: auto
+  allow_leaks: false
+  allow_dropped: null

@@ -9,6 +9,7 @@ _recursive_: false
 sources: {}
 batch_size: 1
 eval_batch_size: null
+repeat_each: 1
 seed: null
 split_seed: 0
 shuffle: true

@@ -10,6 +10,8 @@ data:
     tokenizer: ${model.name}
     # A row holds both answers of a pair, each with the prompt.
     max_length: 2048
+    # A longer pair is left out and counted, since a cut could remove what sets its answers apart.
+    overflow: drop
 
 trainer:
   max_epochs: 1

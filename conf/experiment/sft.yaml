@@ -9,6 +9,8 @@ data:
   lm:
     tokenizer: ${model.name}
     max_length: 1024
+    # A longer row is left out and counted, since a cut answer would teach the model not to stop.
+    overflow: drop
 
 trainer:
   max_epochs: 1

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.config.options import Options, option, option_names
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, short_repr
@@ -51,19 +50,20 @@ def check_batches(
     options: Options,
     sources: Mapping[str, SourceConfig],
     bucketing: BucketingConfig | None,
-    lm: LanguageModelConfig | None,
+    has_lm: bool,
+    is_packed: bool,
 ) -> None:
     """Raise if `batching`, `bucketing` or a source's `batch_size` conflicts with another option."""
     batching = options.get("batching", "mixed")
     if bucketing:
         if batching == "quota":
             options.fail("bucketing", "cannot sort batches whose rows are set by quota. Keep one.")
-        if lm and lm.packing != "none":
+        if is_packed:
             options.fail(
                 "bucketing",
                 "has nothing to sort, since packed sequences are equally long. Remove it.",
             )
-        if bucketing.by is None and not lm:
+        if bucketing.by is None and not has_lm:
             options.fail("bucketing", "needs lengths. Set bucketing.by to a column or a function.")
         if bucketing.max_total and options.get("drop_last"):
             options.fail("drop_last", "has no short batch to drop under max_total. Remove it.")

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from lightning_sampling.config.batches import BucketingConfig, check_batches, read_bucketing
 from lightning_sampling.config.datasets import is_stream
 from lightning_sampling.config.executor import GivenExecutor, read_executor
-from lightning_sampling.config.lm import LanguageModelConfig, read_lm
+from lightning_sampling.config.lm import LanguageModelConfig, check_prompt_options, read_lm
 from lightning_sampling.config.options import Options, choice, option, option_names, to_builtin
 from lightning_sampling.config.reading import check_reading
 from lightning_sampling.config.schedule import (
@@ -75,6 +75,7 @@ class Config(LoaderConfig):
     sources: Mapping[str, SourceConfig] = option(Options.get)
     batch_size: int = option(Options.whole, 1, least=1)
     eval_batch_size: int | None = option(Options.whole, least=1)
+    repeat_each: int = option(Options.whole, 1, least=1)
     seed: int = option(Options.whole, 0, least=None)
     split_seed: int = option(Options.whole, 0, least=None)
     shuffle: bool = option(Options.flag, True)
@@ -107,11 +108,37 @@ class Config(LoaderConfig):
 
     @property
     def quotas(self) -> dict[str, int]:
-        """Each source's rows in a rank's batch under `batching: quota`, and else nothing."""
+        """Each source's different samples in a rank's batch under `batching: quota`, if any."""
         if self.batching != "quota":
             return {}
         trained = (source for source in self.sources.values() if not source.is_off)
-        return {source.name: source.batch_size or 0 for source in trained}
+        return {source.name: (source.batch_size or 0) // self.repeat_each for source in trained}
+
+    def lm_of(self, source: SourceConfig) -> LanguageModelConfig | None:
+        """Return the module's `lm`, with a source's own options in place of the module's."""
+        return self.lm and self.lm.with_own(source.lm)
+
+    def is_packed(self, sources: Iterable[SourceConfig] | None = None) -> bool:
+        """Return whether any of some sources, by default of all, packs its documents."""
+        options = map(self.lm_of, self.sources.values() if sources is None else sources)
+        return any(lm and lm.packing != "none" for lm in options)
+
+    def count_different_samples(self, where: str, batch_size: int) -> int:
+        """Return how many different samples a training batch has under `repeat_each`."""
+        count, rest = divmod(batch_size, self.repeat_each)
+        if rest:
+            raise SamplingError(
+                f"{where}: {batch_size} is no multiple of repeat_each {self.repeat_each}, whose "
+                f"repeats it counts. Use {(count + 1) * self.repeat_each}."
+            )
+        return count
+
+    @property
+    def uses_batch_size(self) -> bool:
+        """Whether the module's `batch_size` decides the size of any training batch."""
+        if self.bucketing and self.bucketing.max_total:
+            return False
+        return not all(source.batch_size or source.is_off for source in self.sources.values())
 
     def has_collate_fn(self, role: str) -> bool:
         """Return whether a function of the user's collates the mixed batches of a role."""
@@ -151,10 +178,12 @@ def parse(values: Mapping[str, Any]) -> Config:
         skip=read_skips(options),
     )
     _check_workers(config, options)
-    check_batches(options, sources, config.bucketing, config.lm)
+    check_batches(options, sources, config.bucketing, config.lm is not None, config.is_packed())
     _check_weights(config, options)
     for source in sources.values():
         _check_source(source, config)
+    if config.uses_batch_size:
+        config.count_different_samples("batch_size", config.batch_size)
     if config.lm:
         options.refuse(["classes"], "conflicts with lm, whose batches hold tokens. Remove it.")
     if not any(source.on_demand for source in sources.values()):
@@ -202,6 +231,12 @@ def _check_source(source: SourceConfig, config: Config) -> None:
         check_reading(source, config, is_stream=bool(source.streaming))
     elif not isinstance(source.dataset, Mapping):
         check_reading(source, config, is_stream=is_stream(source.dataset))
+    if source.lm and config.lm is None:
+        raise SamplingError(f"{source.where}.lm: needs the module's lm. Set that, or remove it.")
+    if lm := config.lm_of(source):
+        check_prompt_options(f"{source.where}.lm", lm)
+    if source.batch_size and not source.is_off:
+        config.count_different_samples(f"{source.where}.batch_size", source.batch_size)
     if source.as_chat and not (config.lm and config.lm.tokenizer is not None):
         raise SamplingError(
             f"{source.where}.as_chat: True needs a tokenizer. Set lm.tokenizer, or remove it."
@@ -242,6 +277,8 @@ def _check_weights(config: Config, options: Options) -> None:
     if config.weigh_by != "samples":
         if config.lm is None:
             options.fail("weigh_by", "needs lm, which makes the tokens. Set lm, or remove it.")
+        if config.weigh_by == "trained_tokens" and config.lm.prompts_only:
+            options.fail("weigh_by", "has none to count under lm.prompts_only. Use tokens.")
         has_stages = config.schedule or config.step_stages
         is_partitioned = any(source.partition_by is not None for source in trained)
         if not (positive or config.temperature or has_stages or is_partitioned):

@@ -124,13 +124,13 @@ def _first_rows_of_shards(source: SourceConfig, config: "Config") -> str | None:
 
 
 def _length_under_packing(source: SourceConfig, config: "Config") -> str | None:
-    if config.lm is None or config.lm.packing == "none" or source.split is None:
+    if not config.is_packed([source]) or source.split is None:
         return None
     return _any_of("fraction", "num_rows", when=bool)(source, config)
 
 
 def _documents_without_concat(source: SourceConfig, config: "Config") -> str | None:
-    lm = config.lm
+    lm = config.lm_of(source)
     if lm and lm.packing == "concat" and lm.overflow in (None, "split"):
         return None
     return _documents(source)

@@ -15,6 +15,7 @@ from lightning_sampling.config.datasets import (
     is_bare_table,
     is_split_mapping,
 )
+from lightning_sampling.config.lm import SourceLanguageModelConfig, read_source_lm
 from lightning_sampling.config.options import (
     Options,
     choice,
@@ -248,6 +249,7 @@ class SourceConfig:
     eval_transform: Any = option(Options.function)
     fields: Mapping[str, str | int | tuple[str | int, ...]] | None = option(_read_fields)
     as_chat: bool = option(Options.flag, False)
+    lm: SourceLanguageModelConfig | None = option(read_source_lm)
     collate_fn: Any = option(Options.function)
     val_split: HoldOut = option(_read_hold_out)
     test_split: HoldOut = option(_read_hold_out)
@@ -327,7 +329,12 @@ def read_source(name: str, value: Any, shared_columns: Sequence[Any] = ()) -> So
     elif is_bare_table(value):
         value = {"dataset": value}
     known = option_names(SourceConfig)
-    options = Options(value, where, known, column_hints(value, known) | FOREIGN_OPTION_HINTS)
+    hints = {
+        key: f"Put it under lm: {{{key}: ...}}." for key in option_names(SourceLanguageModelConfig)
+    }
+    options = Options(
+        value, where, known, column_hints(value, known) | hints | FOREIGN_OPTION_HINTS
+    )
     if "path" in options:
         options.refuse(["dataset"], "conflicts with path. Keep one of them.")
         options.refuse(["self_sharding"], "only applies to an iterable dataset. Remove it.")

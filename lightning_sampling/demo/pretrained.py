@@ -35,14 +35,15 @@ class FineTuning(LanguageModelTask):
         return _list_layers_then_model(self.model)
 
     def on_train_start(self) -> None:
-        lm = core_of(self._data).config.lm
-        if lm and self._packs_documents(lm.packing):
+        config = core_of(self._data).config
+        lm = config.lm
+        if lm and not lm.allow_leaks and self._packs_documents(config.is_packed()):
             with self.trainer.precision_plugin.forward_context():
                 check_packing(self.model, varlen="auto" if lm.varlen is None else lm.varlen)
 
-    def _packs_documents(self, packing: str) -> bool:
+    def _packs_documents(self, is_packed: bool) -> bool:
         """Return whether one sequence may hold documents that the model must keep apart."""
-        return packing != "none"
+        return is_packed
 
     def forward(self, batch: LanguageModelBatch) -> Tensor:
         return _compute_logits(self.model, batch)
@@ -64,7 +65,7 @@ class DirectPreference(FineTuning):
     def configure_callbacks(self) -> Callback:
         return StepMean(count=_count_pairs)
 
-    def _packs_documents(self, packing: str) -> bool:
+    def _packs_documents(self, is_packed: bool) -> bool:
         """Return True, since a pair's two answers share a sequence under any packing."""
         return True
 

@@ -74,6 +74,7 @@ class SamplingDataModule(LightningDataModule):
         batch_size: int = 1,
         *,
         eval_batch_size: int | None = None,
+        repeat_each: int = 1,
         seed: int | Literal["global"] | None = None,
         split_seed: int = 0,
         shuffle: bool = True,
@@ -123,8 +124,7 @@ class SamplingDataModule(LightningDataModule):
                 )
             if name.endswith("batch_size") or not hasattr(self, name):
                 setattr(self, name, value)
-        varlen = config.lm.varlen if config.lm else False
-        self._add_varlen_keys = VarlenKeys(varlen, partial(getattr, self, "_running_trainer"))
+        self._add_varlen_keys = VarlenKeys(config.lm, partial(getattr, self, "_running_trainer"))
         self._core = Data(config, is_seed_unset=seed is None)
         if self._global_seed:
             self._core.find_default_seed = self._global_seed.read_own
@@ -236,6 +236,7 @@ class SamplingDataModule(LightningDataModule):
             self._global_seed = None
             self._core.set_seed(data_seed)
         attach(trainer, self.train_dataloader, self.val_dataloader())
+        self._add_varlen_keys.follow(trainer)
 
     def prepare_data(self) -> None:
         """Download and fill the cache. Lightning calls this on one rank of each node."""

@@ -96,7 +96,7 @@ class ExactMetrics(Callback):
         _set_batch_size(trainer, batch)
         sampler = self._follow_training()
         task = sampler.last_task if sampler else None
-        self.training.batch = RunningBatch(len(task.sources)) if task else None
+        self.training.batch = RunningBatch(task.size) if task else None
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any
@@ -188,7 +188,7 @@ def _set_batch_size(trainer: Trainer, batch: Any) -> None:
     It would take the size of each value, and warn that `use_cache` and `cu_seq_lens_q` have others.
     """
     if isinstance(batch, LanguageModelBatch):
-        internals.set_logged_batch_size(trainer, len(batch.input_ids))
+        internals.set_logged_batch_size(trainer, batch.sequences or len(batch.input_ids))
 
 
 def _report(trainer: Trainer, values: LoggedValues, ranks: DataRanks, resumed: Totals) -> None:

@@ -24,6 +24,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lightning_sampling.errors import SamplingError
+from lightning_sampling.lm.kept import stack_column
 from lightning_sampling.lm.sample import (
     IGNORE_INDEX,
     LanguageModelSample,
@@ -31,6 +33,7 @@ from lightning_sampling.lm.sample import (
     Span,
     check_padding,
     count_documents,
+    lost_column_error,
     make_padding,
 )
 from lightning_sampling.order.integers import Ints, ints
@@ -39,6 +42,7 @@ PLAIN_KEYS = ("input_ids", "labels", "position_ids", "use_cache")
 VARLEN_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 _TENSOR_KEYS = ("input_ids", "labels", "position_ids", "attention_mask")
+_GENERATION_KEYS = ("input_ids", "attention_mask")
 _ATTRIBUTE_OF_KEY = {
     "cu_seq_lens_q": "cu_seqlens",
     "cu_seq_lens_k": "cu_seqlens",
@@ -68,6 +72,11 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         rejected_spans: The same for the worse answers, with the pairs in the same order.
         origin_index: Each token's entry in `data.origin`, or -1 on padding.
         unscored: Which tokens of an answer of several turns are not the assistant's, if any are.
+        columns: The values of `lm.keep`, with one for each entry of `data.origin`, and those of
+            `lm.keep_per_token`, in the shape of `input_ids` and with 0 on padding.
+        sequences: The number of samples, which `as_one_row` does not change.
+        is_for_generation: Whether the keys are only `input_ids` and `attention_mask`, as under
+            `lm.prompts_only`.
         extras: The keys that are not attributes, with their values.
     """
 
@@ -81,6 +90,9 @@ class LanguageModelBatch(MutableMapping[str, Any]):
     rejected_spans: Tensor
     origin_index: Tensor
     unscored: Tensor | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+    sequences: int = 0
+    is_for_generation: bool = False
     extras: dict[str, Any] = field(default_factory=lambda: {"use_cache": False})
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -114,6 +126,7 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         pad_side: str,
         pad_to_multiple_of: int,
         length: int | None,
+        is_for_generation: bool = False,
     ) -> "LanguageModelBatch":
         """Do the same as `from_samples`, for samples whose pieces have not been joined."""
         longest = length or max(sum(map(len, pieces)) for pieces in rows)
@@ -129,6 +142,7 @@ class LanguageModelBatch(MutableMapping[str, Any]):
             return torch.from_numpy(ints(spans).reshape(-1, 3))
 
         origin_index, unscored = flat.origin_index(), flat.unscored_mask()
+        token_columns = {name: to_rows(values) for name, values in flat.token_columns().items()}
         return cls(
             input_ids=to_rows(flat.tokens),
             labels=to_rows(flat.labels()),
@@ -140,10 +154,14 @@ class LanguageModelBatch(MutableMapping[str, Any]):
             rejected_spans=to_row_spans("rejected_spans"),
             origin_index=to_rows(origin_index),
             unscored=None if unscored is None else to_rows(unscored),
+            columns=flat.columns(origin_index) | token_columns,
+            sequences=len(rows),
+            is_for_generation=is_for_generation,
+            extras={} if is_for_generation else {"use_cache": False},
         )
 
     def __getitem__(self, key: str) -> Any:
-        tensor = getattr(self, key) if key in _TENSOR_KEYS else None
+        tensor = getattr(self, key) if key in self._tensor_keys else None
         return self.extras[key] if tensor is None else tensor
 
     def __iter__(self) -> Iterator[str]:
@@ -153,7 +171,7 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         return len(self._model_inputs())
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if key in _TENSOR_KEYS:
+        if key in self._tensor_keys:
             setattr(self, key, value)
         else:
             # The dict is replaced, since a shallow copy of the batch shares the old one.
@@ -181,6 +199,28 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         """A mask of the tokens that count, among those in `chosen_spans` and `rejected_spans`."""
         predicted = self.position_ids > 0
         return predicted if self.unscored is None else predicted & ~self.unscored
+
+    @property
+    def pair_index(self) -> Tensor:
+        """Each pair's entry in `data.origin`, and so in the columns of `lm.keep`."""
+        return self.origin_index[self.chosen_spans[:, 0], self.chosen_spans[:, 1]]
+
+    def as_one_row(self) -> "LanguageModelBatch":
+        """Return a packed batch with its sequences laid end to end, in the shape `[1, tokens]`."""
+        if self.attention_mask is not None:
+            raise SamplingError("as_one_row: this batch is not packed, and has an attention_mask.")
+        shape = self.input_ids.shape
+
+        def join_spans(spans: Tensor) -> Tensor:
+            rows = spans[:, :1]
+            return torch.cat([torch.zeros_like(rows), spans[:, 1:] + rows * shape[1]], 1)
+
+        joined = self._map_tensors(
+            lambda each: each.reshape(1, -1) if each.shape == shape else each
+        )
+        joined.chosen_spans = join_spans(self.chosen_spans)
+        joined.rejected_spans = join_spans(self.rejected_spans)
+        return joined.with_keys(self.extras.keys() & {"seq_idx"})
 
     def with_keys(self, keys: Iterable[str]) -> "LanguageModelBatch":
         """Return a batch with more keys, out of `cu_seq_lens_q/k`, `max_length_q/k`, `seq_idx`."""
@@ -227,8 +267,12 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         targets = self.input_ids[wanted]
         return -torch.nn.functional.cross_entropy(predictions, targets, reduction="none")
 
+    @property
+    def _tensor_keys(self) -> tuple[str, ...]:
+        return _GENERATION_KEYS if self.is_for_generation else _TENSOR_KEYS
+
     def _model_inputs(self) -> dict[str, Any]:
-        tensors = ((key, getattr(self, key)) for key in _TENSOR_KEYS)
+        tensors = ((key, getattr(self, key)) for key in self._tensor_keys)
         return {key: tensor for key, tensor in tensors if tensor is not None} | self.extras
 
     def _map_tensors(self, function: Callable[[Tensor], Tensor]) -> "LanguageModelBatch":
@@ -237,7 +281,8 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         def apply(values: dict[str, Any]) -> dict[str, Any]:
             return {k: function(v) if isinstance(v, Tensor) else v for k, v in values.items()}
 
-        return replace(self, **apply(vars(self) | {"extras": apply(self.extras)}))
+        nested = {"extras": apply(self.extras), "columns": apply(self.columns)}
+        return replace(self, **apply(vars(self) | nested))
 
 
 class _FlatBatch:
@@ -305,6 +350,41 @@ class _FlatBatch:
             entries = starts_entry.cumsum() - 1
             entries[padding] = -1
         return ints(entries.repeat(self.lengths))
+
+    def columns(self, origin_index: Ints) -> dict[str, Any]:
+        """Return the columns of `lm.keep`, with one value for each entry of the origin."""
+        by_entry: dict[int, Mapping[str, Any]] = {}
+        for offset, sample in self._samples:
+            starts = accumulate(sample.lengths, initial=offset)
+            for start, own in zip(starts, sample.columns, strict=False):
+                by_entry.setdefault(int(origin_index[start]), own)
+        if not by_entry:
+            return {}
+        entries = [by_entry.get(entry, {}) for entry in range(origin_index.max() + 1)]
+        names = dict.fromkeys(name for entry in entries for name in entry)
+        for name in names:
+            if not all(name in entry for entry in entries):
+                raise lost_column_error(name)
+        return {name: stack_column(name, entries) for name in names}
+
+    def token_columns(self) -> dict[str, NDArray[Any]]:
+        """Return the columns of `lm.keep_per_token`, with 0 on padding."""
+        columns = {}
+        for name in dict.fromkeys(n for _, each in self._samples for n in each.token_columns):
+            parts = [
+                (offset, sample.token_columns[name].cpu().numpy())
+                for offset, sample in self._samples
+                if name in sample.token_columns
+            ]
+            values = np.zeros(len(self.tokens), np.result_type(*{part.dtype for _, part in parts}))
+            is_given = self.origin_index() < 0
+            for offset, part in parts:
+                values[offset : offset + len(part)] = part
+                is_given[offset : offset + len(part)] = True
+            if not is_given.all():
+                raise lost_column_error(name)
+            columns[name] = values
+        return columns
 
     def unscored_mask(self) -> NDArray[np.bool_] | None:
         """Return which tokens lie in `unscored_spans`, or None if there are no such spans."""

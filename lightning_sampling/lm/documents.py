@@ -30,6 +30,7 @@ from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.formats.tokens import MaskedTokens, TokenDocuments, TokenRows
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.forms import MASK_COLUMNS
+from lightning_sampling.lm.kept import KeptColumns
 from lightning_sampling.lm.sample import (
     LanguageModelSample,
     Pieces,
@@ -38,6 +39,7 @@ from lightning_sampling.lm.sample import (
     mask_to_spans,
     train_both_answers,
 )
+from lightning_sampling.lm.unused import CHECKED_COLUMNS
 from lightning_sampling.order.integers import Ints, ints
 from lightning_sampling.sources.selection import Selection
 
@@ -87,10 +89,18 @@ class DocumentView:
     """The whole document, if it has been made into a sample already."""
     unchecked_row: tuple[Selection, int] | None = None
     """The rows and this document's number among them, if its ids must be checked when read."""
+    columns: Mapping[str, Any] | None = None
+    token_columns: Mapping[str, NDArray[Any]] | None = None
+    """The values of `lm.keep` and of `lm.keep_per_token`, if there are any."""
     _span_bounds: tuple[Ints, Ints] | None = field(default=None, init=False)
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def is_only_tokens(self) -> bool:
+        """Whether every token is trained on, and no column goes with them."""
+        return self.spans is None and not (self.columns or self.token_columns)
 
     def crop(self, begin: int, end: int) -> LanguageModelSample:
         """Return a range of tokens as a sample. A pair must be taken whole."""
@@ -108,7 +118,7 @@ class DocumentView:
         ids = self._ids(head_begin, head_end).astype(np.int64)
         if tail_begin < tail_end:
             ids = np.concatenate([ids, self._ids(tail_begin, tail_end).astype(np.int64)])
-        if self.spans is None:
+        if self.is_only_tokens:
             return LanguageModelSample(ids)
 
         def kept_before(position: int) -> int:
@@ -116,8 +126,16 @@ class DocumentView:
             in_tail = min(max(position, tail_begin), tail_end) - tail_begin
             return in_head + in_tail
 
-        spans = self.spans_near(head_begin, tail_end)
-        return LanguageModelSample(ids, None, [(kept_before(a), kept_before(b)) for a, b in spans])
+        spans = [(0, len(self))] if self.spans is None else self.spans_near(head_begin, tail_end)
+        return LanguageModelSample(
+            ids,
+            loss_spans=[(kept_before(a), kept_before(b)) for a, b in spans],
+            columns=[self.columns] if self.columns and len(ids) else (),
+            token_columns={
+                name: np.concatenate([values[head_begin:head_end], values[tail_begin:tail_end]])
+                for name, values in (self.token_columns or {}).items()
+            },
+        )
 
     def spans_near(self, begin: int, end: int) -> list[Span]:
         """Return all spans that overlap a range of tokens, and perhaps a few others."""
@@ -155,10 +173,15 @@ def _check_ids(ids: NDArray[Any], rows: Selection, document: int) -> None:
 
 def view_sample(sample: LanguageModelSample) -> DocumentView:
     """Return a view of a sample that holds one document or one preference pair."""
-    if not sample.chosen_spans:
-        return DocumentView(sample.tokens.numpy(), ints(sample.loss_spans), None, sample)
-    spans = ints(train_both_answers(sample).loss_spans)
-    return DocumentView(sample.tokens.numpy(), spans, sample.lengths[0], sample)
+    is_pair = bool(sample.chosen_spans)
+    return DocumentView(
+        sample.tokens.numpy(),
+        ints((train_both_answers(sample) if is_pair else sample).loss_spans),
+        sample.lengths[0] if is_pair else None,
+        sample,
+        columns=sample.columns[0] if sample.columns else None,
+        token_columns={name: values.numpy() for name, values in sample.token_columns.items()},
+    )
 
 
 class Documents(ABC):
@@ -185,7 +208,7 @@ class Documents(ABC):
             opened = dict(zip(distinct, self.read(ints(list(distinct))), strict=True))
             views = map(opened.__getitem__, listed)
         return [
-            view.tokens[begin:end] if view.spans is None else view.crop(begin, end)
+            view.tokens[begin:end] if view.is_only_tokens else view.crop(begin, end)
             for view, begin, end in zip(views, begins.tolist(), ends.tolist(), strict=True)
         ]
 
@@ -300,6 +323,23 @@ class FileDocuments(Documents):
         return self._files.in_place(addresses)
 
 
+class DocumentsWithColumns(Documents):
+    """Documents that take their kept columns from their rows, so that the cache has no copy."""
+
+    def __init__(self, documents: Documents, rows: Selection, kept: KeptColumns) -> None:
+        self._documents, self._rows, self._kept = documents, rows, kept
+
+    def measure(self) -> Measures:
+        return self._documents.measure()
+
+    def read(self, numbers: Ints) -> Iterable[DocumentView]:
+        views = list(self._documents.read(numbers))
+        rows = self._rows.read(self._rows.locate(numbers), is_uniform=True)
+        for view, row in zip(views, rows, strict=True):
+            view.columns, view.token_columns = self._kept.read(row)
+        return views
+
+
 def open_documents(
     rows: Selection, encoder: Encoder, tokenize: Callable[[Selection], Documents]
 ) -> tuple[Documents, str]:
@@ -308,6 +348,8 @@ def open_documents(
     Token files and plain columns of ids are read where they lie. Other rows go to `tokenize`.
     """
     key = fingerprint(rows.identity, encoder.identity)
+    if not encoder.takes_ids_as_they_are:
+        return tokenize(rows), key
     if isinstance(rows.rows, TokenRows | TokenDocuments):
         # Where there is a loss mask, `fields` could leave it out.
         is_plain = isinstance(rows.rows, TokenRows) and not rows.rows.has_masks
@@ -376,7 +418,7 @@ def _find_plain_ids_column(rows: Selection, encoder: Encoder) -> str | None:
     if view is None:
         return None
     fields = encoder.fields or {name: name for name in view.all_columns}
-    if fields.keys() & {"labels", "loss_spans", *MASK_COLUMNS}:
+    if fields.keys() & {"labels", "loss_spans", *MASK_COLUMNS, *CHECKED_COLUMNS}:
         return None
     if not _is_integer_list_column(view.table, fields.get("input_ids")):
         return None

@@ -15,13 +15,14 @@ from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.chat.turns import Conversation
 from lightning_sampling.lm.forms import Completion, Document, FormReader
-from lightning_sampling.lm.row_warnings import RowWarning
+from lightning_sampling.lm.kept import KeptColumns, find_gap, gap_error
+from lightning_sampling.lm.row_warnings import RowWarning, refuse_losses
 from lightning_sampling.lm.sample import LanguageModelSample, Span, make_pair, normalize_spans
-from lightning_sampling.lm.tokenizer import Tokenizer
+from lightning_sampling.lm.tokenizer import Encoded, Tokenizer
 from lightning_sampling.sources.fields import Fields, pick
 from lightning_sampling.sources.selection import row_error
 
-ENCODING = 2
+ENCODING = 3
 """The version of the encoding, for cache keys and checkpoints.
 
 Raise it when any row would get other tokens, spans or warnings.
@@ -47,13 +48,22 @@ class Encoder:
     fields: Fields | None
     forms: FormReader
     tokenizer: Tokenizer | None
+    kept: KeptColumns
+    allowed_losses: tuple[str, ...]
+    """What `lm.allow_dropped` lets the chat template drop."""
     _surrogate_warnings: list[str] = field(default_factory=list, init=False, compare=False)
 
     @property
     def identity(self) -> str:
         """A key that changes when any row would be encoded differently."""
         tokenizer = self.tokenizer and self.tokenizer.identity
-        return fingerprint(ENCODING, self.fields, vars(self.forms), tokenizer)
+        options = vars(self.forms), vars(self.kept), self.allowed_losses
+        return fingerprint(ENCODING, self.fields, options, tokenizer)
+
+    @property
+    def takes_ids_as_they_are(self) -> bool:
+        """Whether plain token ids make their sample without passing through this encoder."""
+        return not (self.kept or self.forms.prompts_only)
 
     def __call__(
         self, rows: list[Any], row_names: Sequence[object], *, keep_going: bool = False
@@ -98,13 +108,28 @@ class Encoder:
         with _pause_garbage_collection():
             try:
                 read = list(map(self._read, rows))
-                encoded = self._tokenize(read)
+                samples, warnings = self._tokenize(read)
+                if self.kept:
+                    samples = list(map(self._attach_columns, samples, rows))
             except Exception:
                 for row, row_name in zip(rows, row_names, strict=True):
                     self._check_alone(row, str(row_name))
                 raise
             self._warn_of_surrogates(read, row_names)
-        return encoded
+        self._check_kept_numbers(samples, row_names)
+        return samples, warnings
+
+    def _attach_columns(self, encoded: Any, row: Any) -> Any:
+        sample = _to_sample(encoded)
+        return self.kept.attach(sample, row) if len(sample) else sample
+
+    def _check_kept_numbers(self, samples: list[Any], row_names: Sequence[object]) -> None:
+        """Raise if a kept column is null in some of these rows, and a number in the others."""
+        for name in self.kept.per_document:
+            pairs = [pair for pair in zip(samples, row_names, strict=True) if len(pair[0])]
+            gap = find_gap([sample.columns[0][name] for sample, _ in pairs])
+            if gap is not None:
+                raise row_error(self.where, str(pairs[gap][1]), "encoding it", gap_error(name))
 
     def _read(self, row: Any) -> _ReadRow:
         return self.forms.read(pick(row, self.fields))
@@ -114,7 +139,8 @@ class Encoder:
         documents: Sequence[Document] = ()
         try:
             documents, warnings = self._read(row)
-            self._tokenize([(documents, warnings)])
+            (sample,), _ = self._tokenize([(documents, warnings)])
+            self._attach_columns(sample, row)
         except Exception as error:
             problem = _describe_lone_surrogate(documents)
             reason = SamplingError(problem) if problem else error
@@ -132,8 +158,10 @@ class Encoder:
         flat = [document for documents, _ in read for document in documents]
         texts = [document for document in flat if isinstance(document, Completion)]
         chats = [document for document in flat if isinstance(document, Conversation)]
-        encoded_texts = iter(self._require_tokenizer().encode_completions(texts) if texts else ())
-        encoded_chats = iter(self._require_tokenizer().encode_chats(chats) if chats else ())
+        encoded_texts, encoded_chats = (
+            iter(self._encode_texts(texts)),
+            iter(self._encode_chats(chats)),
+        )
 
         def take_encoded(
             document: Document, warnings: set[RowWarning]
@@ -141,7 +169,9 @@ class Encoder:
             if isinstance(document, LanguageModelSample):
                 return document
             encoded = next(encoded_texts if isinstance(document, Completion) else encoded_chats)
-            warnings |= encoded.warnings
+            if encoded.warnings:
+                refuse_losses(encoded.warnings, self.allowed_losses)
+                warnings |= encoded.warnings
             return ListSample(
                 encoded.ids, normalize_spans("loss_spans", encoded.spans, len(encoded.ids))
             )
@@ -154,6 +184,20 @@ class Encoder:
             else:
                 samples.append(parts[0] if parts else ListSample([], ()))
         return samples, [warnings for _, warnings in read]
+
+    def _encode_texts(self, texts: list[Completion]) -> list[Encoded]:
+        if not texts:
+            return []
+        if self.forms.prompts_only:
+            return self._require_tokenizer().encode_prompts([text.prompt for text in texts])
+        return self._require_tokenizer().encode_completions(texts)
+
+    def _encode_chats(self, chats: list[Conversation]) -> list[Encoded]:
+        if not chats:
+            return []
+        if self.forms.prompts_only:
+            return self._require_tokenizer().encode_prompts([*chats])
+        return self._require_tokenizer().encode_chats(chats)
 
     def _require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -213,7 +257,7 @@ def _document_strings(document: Document) -> Iterable[str]:
     if document.tools or document.template_args:
         strings += _nested_strings([document.tools, document.template_args])
     for turn in document.turns:
-        strings += turn.role, turn.reasoning, *turn.parts
+        strings += turn.role, turn.reasoning, *turn.parts, *turn.call_parts
         if turn.calls or turn.extras:
             calls = [[call.name, call.arguments] for call in turn.calls]
             strings += _nested_strings([turn.extras, calls])

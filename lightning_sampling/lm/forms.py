@@ -20,10 +20,12 @@ from lightning_sampling.lm.chat.turns import (
     Conversation,
     Turn,
     drop_null_arguments,
+    drop_null_results,
     parse_json,
     to_tools,
     to_turns,
     without_nulls,
+    wrap_schema,
 )
 from lightning_sampling.lm.row_warnings import RowWarning
 from lightning_sampling.lm.sample import (
@@ -31,6 +33,12 @@ from lightning_sampling.lm.sample import (
     LanguageModelSample,
     mask_to_spans,
     normalize_spans,
+)
+from lightning_sampling.lm.unused import (
+    check_label,
+    check_media,
+    check_weights,
+    unused_system_error,
 )
 from lightning_sampling.sources.fields import as_mapping
 
@@ -46,6 +54,9 @@ _FORMS = (
     ("prompt", "completion"),
     ("text",),
     ("instruction", "output"),
+)
+_PROMPT_FORMS = tuple(
+    (key,) for key in ("input_ids", "prompt", "messages", "conversations", "instruction", "text")
 )
 _PROMPT_KEYS = ("prompt", "messages", "conversations")
 _MAY_BE_EMPTY = ("prompt", "instruction")
@@ -71,28 +82,69 @@ class FormReader:
     """Whether a prompt and an answer that are strings go through the chat template."""
     is_table: bool
     """Whether the rows come from Arrow, which fills in a null for each key that a mapping lacks."""
+    train_on: str = "all"
+    prompts_only: bool = False
+    """Whether a row gives only its prompt: as a chat, or as a `Completion` with no answer."""
+    kept: tuple[str, ...] = ()
+    """The columns that reach the batch, and so are not lost if the tokens leave them out."""
+    keeps_release_rules: bool = False
+    """Whether schemas stay bare, and lose their nulls as results do, as in an earlier release."""
 
     def read(self, given: Any) -> tuple[Sequence[Document], set[RowWarning]]:
         """Return a row's documents, of which an empty row has none, and its warnings."""
         if isinstance(given, LanguageModelSample):
             if len(given.lengths) > 1 or given.padding_spans:
                 raise SamplingError("is a sample that is joined or padded. Give single documents.")
-            return [given], set()
-        row = _as_row(given)
-        form = _find_form(row, given)
+            return [_as_prompt(given) if self.prompts_only else given], set()
+        row, forms = _as_row(given), _PROMPT_FORMS if self.prompts_only else _FORMS
+        form = _find_form(row, given, forms)
         warnings: set[RowWarning] = set()
-        if form is None or any(_is_empty(row[key]) for key in form if key not in _MAY_BE_EMPTY):
+        may_be_empty = () if self.prompts_only else _MAY_BE_EMPTY
+        if form is None or any(_is_empty(row[key]) for key in form if key not in may_be_empty):
             return [], warnings
-        if isinstance(row.get("label"), (bool, np.bool_)) and not row["label"]:
-            warnings.add(RowWarning.FALSE_LABEL)
+        check_media(row, self.kept)
         if self.as_chat and form in (("input_ids",), ("text",)):
             warnings.add(RowWarning.NOT_A_CHAT)
         if form == ("input_ids",):
-            return [_read_token_ids(row)], warnings
-        documents = self._read_text(row, form, warnings)
-        if _has_unused_system(row, documents[0]):
-            warnings.add(RowWarning.UNUSED_SYSTEM)
+            sample = _read_token_ids(row)
+            if self.prompts_only:
+                return [_as_prompt(sample)], warnings
+            check_label(row, self.kept, has_answer=not _is_unmasked(sample))
+            return [sample], warnings
+        if self.prompts_only:
+            documents = self._read_prompt(row, form[0], warnings)
+        else:
+            check_label(row, self.kept, has_answer=form != ("text",))
+            documents = self._read_text(row, form, warnings)
+        if "system" not in self.kept and _has_unused_system(row, documents[0]):
+            raise unused_system_error()
         return documents, warnings
+
+    def _read_prompt(
+        self, row: Row, key: str, warnings: set[RowWarning]
+    ) -> Sequence[Completion | Conversation]:
+        """Return the prompt of a row whose form has this key, and add to `warnings`."""
+        if key == "text" or (key == "prompt" and isinstance(row[key], str) and not self.as_chat):
+            return [Completion(_get_text(row, key), "")]
+        if key == "instruction":
+            turns = _alpaca_prompt(row)
+        elif key == "prompt" and isinstance(row[key], str | Mapping):
+            turns = to_turns(row[key])
+        else:
+            turns = _get_turns(row, key)
+        if key == "prompt" and turns[-1].role == "assistant":
+            raise SamplingError(
+                "prompt ends with a turn of the assistant, which could be an answer or the start "
+                "of one. Remove it in map, or call the column messages to have it left out."
+            )
+        while turns and turns[-1].role == "assistant":
+            turns.pop()
+        if not turns:
+            raise SamplingError(
+                f"{key} has only answers, and so no prompt. Leave it out with filter."
+            )
+        turns = [replace(turn, is_trained=False) for turn in turns]
+        return [self._make_conversation(row, turns, warnings)]
 
     def _read_text(
         self, row: Row, form: tuple[str, ...], warnings: set[RowWarning]
@@ -103,12 +155,7 @@ class FormReader:
         if form == ("instruction", "output"):
             turns = _alpaca_prompt(row) + to_turns(_get_text(row, "output"), "assistant")
         elif len(form) == 1:
-            if not isinstance(row[form[0]], list | tuple):
-                raise SamplingError(
-                    f"{form[0]} is {short_repr(row[form[0]])}, not a list of turns. Parse it in "
-                    "map."
-                )
-            turns = to_turns(row[form[0]])
+            turns = _get_turns(row, form[0])
         else:
             return self._read_answers(row, form, warnings)
         return [self._make_conversation(row, turns, warnings)]
@@ -151,19 +198,53 @@ class FormReader:
             turn if turn.number == number else replace(turn, number=number)
             for number, turn in enumerate(turns)
         ]
-        if any(turn.calls for turn in turns) and (self.is_table or _was_saved_from_table(row)):
+        if self.train_on == "last":
+            turns = _train_only_last_answer(turns)
+        check_weights(row, turns, self.kept)
+        # `functions` is OpenAI's older name.
+        given_tools = row["tools"] if _has_value(row, "tools") else row.get("functions")
+        has_tools = _has_value(row, "tools") or isinstance(given_tools, list)
+        has_data = has_tools or any(turn.calls or turn.result is not None for turn in turns)
+        has_filled_nulls = has_data and (self.is_table or _was_saved_from_table(row))
+        if has_filled_nulls:
             given, turns = turns, list(map(drop_null_arguments, turns))
             if turns != given:
                 warnings.add(RowWarning.DROPPED_NULLS)
+        drops_nulls = has_filled_nulls or self.keeps_release_rules
+        if drops_nulls:
+            turns = list(map(drop_null_results, turns))
         if _has_value(row, "system") and turns[0].role != "system":
             turns = _system_turns(row) + turns
         args = without_nulls(parse_json(row.get("chat_template_kwargs")) or {})
         check_template_args(args, "chat_template_kwargs")
-        # `functions` is OpenAI's older name.
-        given_tools = row["tools"] if _has_value(row, "tools") else row.get("functions")
-        has_tools = _has_value(row, "tools") or isinstance(given_tools, list)
-        tools = to_tools(given_tools) if has_tools else ()
-        return Conversation(turns, tools, args)
+        if not has_tools:
+            return Conversation(turns, (), args)
+        is_release = self.keeps_release_rules
+        tools = to_tools(given_tools, drops_nulls=drops_nulls, drops_nulls_in_text=is_release)
+        return Conversation(turns, tools if is_release else list(map(wrap_schema, tools)), args)
+
+
+def _train_only_last_answer(turns: list[Turn]) -> list[Turn]:
+    """Turn off all answers but the last, which may be several turns of the assistant in a row."""
+    begin = max((index for index, turn in enumerate(turns) if turn.is_answer), default=0)
+    while begin and turns[begin - 1].role == "assistant":
+        begin -= 1
+    return [replace(turn, is_trained=False) for turn in turns[:begin]] + turns[begin:]
+
+
+def _is_unmasked(sample: LanguageModelSample) -> bool:
+    """Return whether all of a document is trained on. Its first token never is."""
+    return sample.loss_spans in (((0, len(sample)),), ((1, len(sample)),))
+
+
+def _as_prompt(sample: LanguageModelSample) -> LanguageModelSample:
+    """Return token ids as a prompt, unless a mask shows that they hold an answer."""
+    if sample.loss_spans and not _is_unmasked(sample):
+        raise SamplingError(
+            "has a mask that marks an answer, which lm.prompts_only would put in the prompt. Cut "
+            "the ids in map, and leave the mask out with fields."
+        )
+    return replace(sample, loss_spans=())
 
 
 def _as_row(given: Any) -> Row:
@@ -175,17 +256,21 @@ def _as_row(given: Any) -> Row:
     return {"text": given} if isinstance(given, str | None) else {}
 
 
-def _find_form(row: Row, given: Any) -> tuple[str, ...] | None:
+def _find_form(row: Row, given: Any, forms: Sequence[tuple[str, ...]]) -> tuple[str, ...] | None:
     """Return the keys of a row's form, or None if it has a form's keys but not their values."""
-    for form in _FORMS:
+    for form in forms:
         if row.get(form[0]) is not None and row.get(form[-1]) is not None:
             return form
-    if not any(all(key in row for key in keys) for keys in _FORMS):
+    if not any(all(key in row for key in keys) for keys in forms):
         has = f"the columns {join_names(row)}" if row else short_repr(given)
+        known = (
+            "a prompt, messages, an instruction, text or input_ids"
+            if forms is _PROMPT_FORMS
+            else "text; input_ids; prompt and completion; messages; instruction and output; or "
+            "prompt, chosen and rejected"
+        )
         raise SamplingError(
-            f"has {has}, which is no known form. Use fields or map to give it text; input_ids; "
-            "prompt and completion; messages; instruction and output; or prompt, chosen and "
-            "rejected."
+            f"has {has}, which is no known form. Use fields or map to give it {known}."
         )
     return None
 
@@ -317,6 +402,14 @@ def _was_saved_from_table(row: Row) -> bool:
     lists = (value for value in row.values() if isinstance(value, list))
     turns = (turn for value in lists for turn in value if isinstance(turn, Mapping))
     return any("tool_calls" in turn and turn.get("role") == "user" for turn in turns)
+
+
+def _get_turns(row: Row, key: str) -> list[Turn]:
+    if not isinstance(row[key], list | tuple):
+        raise SamplingError(
+            f"{key} is {short_repr(row[key])}, not a list of turns. Parse it in map."
+        )
+    return to_turns(row[key])
 
 
 def _get_text(row: Row, key: str) -> str:

@@ -41,8 +41,12 @@ def find_needed_keys(model: Any, varlen: bool | None) -> tuple[str, ...]:
     if varlen is False:
         return ()
     inner = list(find_transformers_models(model))
-    # Without these kernels, transformers refuses `seq_idx` or ignores it.
-    has_kernels = varlen or (torch.cuda.is_available() and find_spec("causal_conv1d") is not None)
+    # Without these kernels, transformers refuses the keys or ignores them.
+    is_gated = any(map(_has_gated_delta_net, inner))
+    packages = ("causal_conv1d", "fla") if is_gated else ("causal_conv1d",)
+    has_kernels = varlen or (torch.cuda.is_available() and all(map(is_installed, packages)))
+    if is_gated and not has_kernels:
+        return ()
     takes_seq_idx = any(
         "seq_idx" in _parameters(found)
         or (has_kernels and _has_convolution(found) and _accepts(found, "seq_idx"))
@@ -55,6 +59,25 @@ def find_needed_keys(model: Any, varlen: bool | None) -> tuple[str, ...]:
         return ()
     callers = [module for module in _modules(model) if _is_given_batches(module)] + inner
     return tuple(key for key in keys if all(_accepts(caller, key) for caller in callers))
+
+
+def prepare_batch(
+    batch: LanguageModelBatch, keys: tuple[str, ...], *, as_one_row: bool
+) -> LanguageModelBatch:
+    """Return a packed batch with the keys, and in the shape, that a model needs."""
+    return (batch.as_one_row() if as_one_row and batch.sequences > 1 else batch).with_keys(keys)
+
+
+def needs_one_row(model: Any, keys: tuple[str, ...]) -> bool:
+    """Return whether a model gives `cu_seq_lens_q` to a kernel that takes only a single row."""
+    return VARLEN_KEYS[0] in keys and any(
+        map(_has_gated_delta_net, find_transformers_models(model))
+    )
+
+
+def is_installed(package: str) -> bool:
+    """Return whether a package can be imported, without importing it."""
+    return package in sys.modules or find_spec(package) is not None
 
 
 def find_transformers_models(model: Any) -> Iterator[nn.Module]:
@@ -97,17 +120,20 @@ def leaks(model: Any, keys: tuple[str, ...]) -> bool:
 
     def run(rows: list[list[LanguageModelSample]]) -> Tensor:
         batch = LanguageModelBatch.from_samples(list(map(LanguageModelSample.join, rows)))
-        batch = batch.with_keys(keys).to(tensors[0].device if tensors else "cpu")
+        shape = batch.input_ids.shape
+        batch = prepare_batch(batch, keys, as_one_row=needs_one_row(model, keys))
+        batch = batch.to(tensors[0].device if tensors else "cpu")
         output = model(
             **{key: batch[key] for key in batch if key not in omitted and _accepts(model, key)}
         )
-        if isinstance(output, Tensor):
-            return output
-        values = output.values() if isinstance(output, Mapping) else output
-        return next(value for value in values if isinstance(value, Tensor) and value.ndim > 1)
+        if not isinstance(output, Tensor):
+            values = output.values() if isinstance(output, Mapping) else output
+            output = next(each for each in values if isinstance(each, Tensor) and each.ndim > 1)
+        return output.reshape(*shape, *output.shape[2:])
 
     rows = [list(map(document, lengths)) for lengths in _TRIAL_LENGTHS]
-    with _eval_mode(model):
+    # Compiled code would be built again for each trial's shape, and then for any shape.
+    with _eval_mode(model), torch.compiler.set_stance("force_eager"):
         packed = run(rows)
         swapped = run([[document(len(row[0])), *row[1:]] for row in rows])
         alone = torch.cat([run([[sample]])[0] for row in rows for sample in row])
@@ -138,16 +164,17 @@ def may_leak(model: nn.Module, keys: tuple[str, ...]) -> bool:
 
 def leak_message(model: Any, verb: str, keys: tuple[str, ...]) -> str:
     """Return the message for a model that leaks. `verb` is "lets" or "may let"."""
-    lacks_keys = VARLEN_KEYS[0] not in keys and any(
-        map(_uses_flash, find_transformers_models(model))
-    )
-    fix = (
-        "Flash attention needs lm.varlen: true, and a forward that passes those keys on."
-        if lacks_keys
-        else "Set lm.packing: none, and run each answer of a preference pair by itself."
-    )
+    inner = list(find_transformers_models(model))
+    fix = "Set lm.packing: none, and run each answer of a preference pair by itself"
+    if VARLEN_KEYS[0] not in keys and any(map(_has_gated_delta_net, inner)):
+        fix += ", or run it on a GPU with causal-conv1d and flash-linear-attention"
+    elif VARLEN_KEYS[0] not in keys and any(map(_uses_flash, inner)):
+        fix = (
+            "Flash attention needs lm.varlen: true, and a forward that passes those keys on. "
+            "Otherwise set lm.packing: none"
+        )
     name = getattr(model, "__name__", type(model).__name__)
-    return f"{name} {verb} the documents in a packed sequence see each other. {fix}"
+    return f"{name} {verb} the documents in a packed sequence see each other. {fix}."
 
 
 def _distance(first: Tensor, second: Tensor) -> float:
@@ -184,6 +211,11 @@ def _eval_mode(model: Any) -> Iterator[None]:
 def _has_convolution(model: nn.Module) -> bool:
     """Return whether a model has the convolution that opens state-space and linear attention."""
     return any(isinstance(module, nn.Conv1d) and module.groups > 1 for module in model.modules())
+
+
+def _has_gated_delta_net(model: nn.Module) -> bool:
+    """Return whether a model has the linear attention of Qwen3.5, whose kernel is in `fla`."""
+    return any(type(module).__name__.endswith("GatedDeltaNet") for module in model.modules())
 
 
 def _is_given_batches(module: nn.Module) -> bool:

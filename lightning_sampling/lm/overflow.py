@@ -21,6 +21,12 @@ from lightning_sampling.lm.documents import (
     count_trained_tokens,
     kind_of,
 )
+from lightning_sampling.lm.long_rows import (
+    find_bound_to_fit,
+    find_masked,
+    find_splittable,
+    find_unusable,
+)
 from lightning_sampling.lm.sample import LanguageModelSample, Span, make_pair
 from lightning_sampling.order.integers import Ints, ints
 from lightning_sampling.order.layout import join_ranges
@@ -30,52 +36,52 @@ TRUNCATED = -1
 
 
 def cut_into_pieces(
-    documents: Documents, lm: LanguageModelConfig, name_document: Callable[[int], str]
+    documents: Documents, lm: LanguageModelConfig, make_error: Callable[[], SamplingError]
 ) -> tuple[Ints, Counter[str]]:
     """Return the pieces to pack, and the stats of what was kept and lost.
 
-    The pieces are an array of shape `[3, pieces]`: document, first token and length. With
-    `lm.overflow` unset, a long document is split if all of it is trained on, and else truncated.
+    The pieces are an array of shape `[3, pieces]`: document, first token and length. `make_error`
+    is called if a document is too long, and `lm.overflow` does not say what becomes of it.
     """
-    lengths, kinds, trained, encoding_stats = documents.measure()
+    lengths, kinds, trained, encoding_stats = measures = documents.measure()
     stats = Counter(encoding_stats)
     stats.update(documents=len(lengths), tokens=int(lengths.sum()))
     stats["pairs"] = int((kinds == DocumentKind.PAIR).sum())
     stats["empty_documents"] = int((lengths == 0).sum()) - stats["bad_documents"]
 
-    is_untrained = (lengths > 0) & (kinds == DocumentKind.UNTRAINED)
-    if lm.packing == "none":
-        # A single token has no label, and would be a whole sample.
-        is_untrained |= lengths == 1
+    is_untrained = find_unusable(measures, lm)
     is_long = (lengths > lm.max_length) & ~is_untrained
-    if lm.overflow == "error" and is_long.any():
-        first = int(is_long.argmax())
-        raise SamplingError(
-            f"{name_document(first)}: has {lengths[first]:,} tokens, more than lm.max_length "
-            f"{lm.max_length:,}. Raise that, or set lm.overflow to split, truncate or drop."
-        )
+    if (is_long & find_bound_to_fit(measures, lm)).any():
+        raise make_error()
     is_dropped = is_long & (lm.overflow == "drop")
-    is_split = is_long & np.isin(kinds, _kinds_to_split(lm.overflow))
+    is_split = is_long & find_splittable(measures, lm)
     is_truncated = is_long & ~is_dropped & ~is_split
 
     # What truncation leaves of a masked document or a pair is known only by trying it.
     kept, trained = np.where(is_truncated, lm.max_length, lengths), trained.copy()
+    is_tied = np.zeros_like(is_long)
     for number in np.flatnonzero(is_truncated & (kinds != DocumentKind.PLAIN)):
         (document,) = documents.read(ints([number]))
         sample = truncate_document(document, lm)
         kept[number], trained[number] = len(sample), count_trained_tokens(sample)
-        is_untrained[number] = kind_of(sample) == DocumentKind.UNTRAINED
+        is_untrained[number] = kind_of(sample) == DocumentKind.UNTRAINED and not lm.prompts_only
+        is_tied[number] = has_lost_its_difference(sample, lm)
     stats["long_prompt_documents"] = int((is_truncated & is_untrained).sum())
-    is_truncated &= ~is_untrained
+    is_truncated &= ~is_untrained & ~is_tied
+    if is_tied.any():
+        stats["tied_pairs"] = int(is_tied.sum())
     stats["untrainable_documents"] = int(is_untrained.sum())
     stats["dropped_documents"] = int(is_dropped.sum())
-    stats["dropped_tokens"] = int(lengths[is_dropped | is_untrained].sum())
+    stats["dropped_tokens"] = int(lengths[is_dropped | is_untrained | is_tied].sum())
     stats["truncated_documents"] = int(is_truncated.sum())
     stats["truncated_tokens"] = int((lengths - kept)[is_truncated].sum())
 
-    kept[is_dropped | is_untrained] = 0
+    kept[is_dropped | is_untrained | is_tied] = 0
+    may_cut_masked = lm.packing != "concat" or lm.cuts_masked_rows or lm.keeps_release_rules
+    if not may_cut_masked and (masked := int((find_masked(measures, lm) & (kept > 0)).sum())):
+        stats["uncut_documents"] = masked
     # `concat` cuts documents wherever a sequence ends, so it takes each as one piece.
-    is_concatenated = lm.packing == "concat" and not stats["pairs"]
+    is_concatenated = choose_packing(lm, stats) == "concat"
     pieces = _split(kept, int(kept.max(initial=1)) if is_concatenated else lm.max_length)
     pieces[1, is_truncated[pieces[0]]] = TRUNCATED
 
@@ -94,6 +100,20 @@ def cut_into_pieces(
     return pieces[:, ~is_useless], stats
 
 
+def choose_packing(lm: LanguageModelConfig, stats: Counter[str]) -> str:
+    """Return the packing to use. `concat` would cut through pairs and masked documents."""
+    is_whole = stats["pairs"] or stats["uncut_documents"]
+    return "best_fit" if lm.packing == "concat" and is_whole else lm.packing
+
+
+def has_lost_its_difference(truncated: LanguageModelSample, lm: LanguageModelConfig) -> bool:
+    """Return whether a truncated sample is a pair whose two sides agree for as far as both go."""
+    if not truncated.chosen_spans or lm.keeps_release_rules:
+        return False
+    chosen, rejected = truncated.tokens.tensor_split([truncated.lengths[0]])
+    return bool(chosen[: len(rejected)].equal(rejected[: len(chosen)]))
+
+
 def truncate_document(document: DocumentView, lm: LanguageModelConfig) -> LanguageModelSample:
     """Truncate a document or a preference pair to `lm.max_length`, by the rule in `lm.overflow`."""
     rule = lm.overflow or "truncate"
@@ -101,12 +121,6 @@ def truncate_document(document: DocumentView, lm: LanguageModelConfig) -> Langua
         return _truncate_pair(document, document.rejected_start, lm.max_length, rule)
     gap = _range_to_remove(len(document), len(document) - lm.max_length, rule)
     return _take(document, 0, gap, lm.max_length)
-
-
-def _kinds_to_split(overflow: str | None) -> list[DocumentKind]:
-    if overflow == "split":
-        return [DocumentKind.PLAIN, DocumentKind.MASKED]
-    return [DocumentKind.PLAIN] if overflow is None else []
 
 
 def _split(lengths: Ints, max_length: int) -> Ints:

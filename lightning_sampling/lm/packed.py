@@ -23,6 +23,7 @@ from lightning_sampling.errors import SamplingError
 from lightning_sampling.lm.batch import has_label, replace_with_padding
 from lightning_sampling.lm.documents import (
     Documents,
+    DocumentsWithColumns,
     DocumentView,
     FileDocuments,
     ListedDocuments,
@@ -33,7 +34,18 @@ from lightning_sampling.lm.documents import (
     view_sample,
 )
 from lightning_sampling.lm.encoder import Encoder
-from lightning_sampling.lm.overflow import TRUNCATED, cut_into_pieces, truncate_document
+from lightning_sampling.lm.kept import KeptColumns
+from lightning_sampling.lm.long_rows import (
+    find_bound_to_fit,
+    too_long_error,
+    unstated_overflow_error,
+)
+from lightning_sampling.lm.overflow import (
+    TRUNCATED,
+    choose_packing,
+    cut_into_pieces,
+    truncate_document,
+)
 from lightning_sampling.lm.packing import PACKINGS, BestFit, Concat, PackingPlan, Unpacked
 from lightning_sampling.lm.row_warnings import RowWarningLog
 from lightning_sampling.lm.sample import (
@@ -64,7 +76,7 @@ class _Sequences:
         documents: Documents,
         lm: LanguageModelConfig,
         plan: PackingPlan,
-        stats: Mapping[str, int],
+        stats: Counter[str],
         keeps_tail: bool,
     ) -> None:
         self._documents, self._lm, self.pieces = documents, lm, plan["pieces"]
@@ -102,16 +114,18 @@ class _Sequences:
         return layout.by_sequence(pieces)
 
 
-def _packing_class(lm: LanguageModelConfig, stats: Mapping[str, int]) -> Any:
-    """Return the packing to use. `concat` would cut through pairs, so those are packed whole."""
-    return PACKINGS["best_fit" if lm.packing == "concat" and stats["pairs"] else lm.packing]
+def _packing_class(lm: LanguageModelConfig, stats: Counter[str]) -> Any:
+    return PACKINGS[choose_packing(lm, stats)]
 
 
 def _make_plan(
-    documents: Documents, lm: LanguageModelConfig, key: int | None, name_of: Callable[[int], str]
+    documents: Documents,
+    lm: LanguageModelConfig,
+    key: int | None,
+    make_error: Callable[[], SamplingError],
 ) -> tuple[PackingPlan | None, Counter[str]]:
     """Return the plan for some documents and its stats. There is no plan if no token is left."""
-    pieces, stats = cut_into_pieces(documents, lm, name_of)
+    pieces, stats = cut_into_pieces(documents, lm, make_error)
     stats["kept_tokens"] = int(pieces[2].sum())
     if not pieces.size:
         return None, stats
@@ -151,6 +165,7 @@ class PackedView(RowView):
         self,
         selection: Selection,
         documents: Documents,
+        kept: KeptColumns,
         lm: LanguageModelConfig,
         folder: Path,
         is_reshuffled: bool,
@@ -158,6 +173,7 @@ class PackedView(RowView):
     ) -> None:
         super().__init__(selection)
         self._documents, self._folder, self._keeps_tail = documents, folder, keeps_tail
+        self._kept = kept
         # The tokenizer's work is done, and a worker need not be sent it.
         self._lm = replace(lm, tokenizer=None)
         self.stats = Counter(json.loads((folder / "stats.json").read_text()))
@@ -168,7 +184,10 @@ class PackedView(RowView):
     @cached_property
     def _sequences(self) -> _Sequences:
         plan = {path.stem: CachedArray(path).values for path in self._folder.glob("*.npy")}
-        return _Sequences(self._documents, self._lm, plan, self.stats, self._keeps_tail)
+        documents = self._documents
+        if self._kept:
+            documents = DocumentsWithColumns(documents, self.selection, self._kept)
+        return _Sequences(documents, self._lm, plan, self.stats, self._keeps_tail)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the plan, which each process maps from the cache."""
@@ -291,8 +310,12 @@ def pack(
     seed: int | None,
     *,
     keeps_tail: bool,
+    of_all_roles: Sequence[Selection],
 ) -> PackedView | TokenRowView:
-    """Tokenize and pack some rows. With a `seed` their documents are shuffled first."""
+    """Tokenize and pack some rows. With a `seed` their documents are shuffled first.
+
+    The error for a row that is too long counts over `of_all_roles`, which `rows` are a part of.
+    """
     encoder = tokenizing.encoder
     documents, identity = open_documents(rows, encoder, tokenizing)
     if isinstance(documents, FileDocuments) and 1 < documents.length <= lm.max_length:
@@ -301,17 +324,26 @@ def pack(
             if (labels := documents.count_labels_of_full_rows(identity)) is not None:
                 return TokenRowView(rows, documents, lm, labels)
 
+    def make_error() -> SamplingError:
+        parts = [
+            (open_documents(each, encoder, tokenizing)[0], partial(name_document, each))
+            for each in of_all_roles
+            if len(each)
+        ]
+        return too_long_error(parts, lm)
+
     def build(folder: Path) -> None:
-        plan, stats = _make_plan(documents, lm, key, partial(name_document, rows))
+        plan, stats = _make_plan(documents, lm, key, make_error)
         (folder / "stats.json").write_text(json.dumps(stats))
         for array_name, array in (plan or {}).items():
             np.save(folder / f"{array_name}.npy", np.ascontiguousarray(array))
 
     key = None if seed is None or lm.packing == "none" else make_key(seed, "pack", name)
-    settings = fingerprint(identity, lm.max_length, lm.packing, lm.overflow, key)
+    rules = lm.packing, lm.overflow, lm.cuts_masked_rows, lm.truncates_the_rest
+    settings = fingerprint(identity, lm.max_length, rules, key)
     folder = cached(f"sources.{name}", "packed", settings, build)
     lm = replace(lm, pad_id=choose_pad_id(lm, encoder.tokenizer))
-    return PackedView(rows, documents, lm, folder, key is not None, keeps_tail)
+    return PackedView(rows, documents, encoder.kept, lm, folder, key is not None, keeps_tail)
 
 
 def nothing_to_train(
@@ -323,6 +355,7 @@ def nothing_to_train(
         "empty_documents": "are empty",
         "untrainable_documents": "have no trained token (within lm.max_length)",
         "long_prompt_documents": "of these lose their answer to a long prompt",
+        "tied_pairs": "are pairs whose answers are the same once truncated",
         "dropped_documents": "are too long, and lm.overflow drops them",
     }
     found = [f"{stats[key]:,} {reason}" for key, reason in reasons.items() if stats[key]]
@@ -365,8 +398,8 @@ class WindowPacker:
             if pass_over and isinstance(sample, BadRow):
                 pass_over(index, sample)
         documents = ListedDocuments(blank_bad_rows(encoded), notes)
-        where = self.encoder.where
-        plan, stats = _make_plan(documents, self.lm, None, lambda at: f"{where}, row {places[at]}")
+        named = [(documents, lambda at: f"{self.encoder.where}, row {places[at]}")]
+        plan, stats = _make_plan(documents, self.lm, None, lambda: too_long_error(named, self.lm))
         if plan is None:
             return [], stats, []
         sequences = _Sequences(documents, self.lm, plan, stats, keeps_tail=True)
@@ -378,6 +411,12 @@ class WindowPacker:
         if self.held_out:
             duplicates = np.flatnonzero(self.held_out.find(map(digest_tokens, encoded))).tolist()
         return list(zip(samples, sequences.documents_in(order, 0), strict=True)), stats, duplicates
+
+    def check_overflow(self, examples: list[Any]) -> None:
+        """Raise if `lm.overflow` is unset, and rows like these encoded ones are never split."""
+        measures = ListedDocuments(blank_bad_rows(examples), {}).measure()
+        if self.lm.overflow is None and find_bound_to_fit(measures, self.lm).any():
+            raise unstated_overflow_error(self.encoder.where, can_drop=True)
 
     def with_padding(self, sample: LanguageModelSample, entries: Entries) -> Any:
         return replace_with_padding(sample, entries, choose_pad_id(self.lm, self.encoder.tokenizer))

@@ -10,7 +10,7 @@ plain array unless a user's function is to see it, and goes from its file to the
 """
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -48,6 +48,8 @@ class LanguageModelSample:
         rejected_spans: Each pair's worse answer, in the document after the better one.
         padding_spans: The padding. Each span of it counts as a document in `lengths`.
         unscored_spans: The tokens inside an answer of several turns that are not the assistant's.
+        columns: For each document, the values of `lm.keep` by name. Padding has none.
+        token_columns: The values of `lm.keep_per_token` by name, each with one for every token.
     """
 
     tokens: torch.Tensor
@@ -57,6 +59,8 @@ class LanguageModelSample:
     rejected_spans: tuple[Span, ...]
     padding_spans: tuple[Span, ...]
     unscored_spans: tuple[Span, ...]
+    columns: tuple[Mapping[str, Any], ...]
+    token_columns: dict[str, torch.Tensor]
 
     def __init__(
         self,
@@ -67,6 +71,8 @@ class LanguageModelSample:
         rejected_spans: Iterable[Sequence[int]] = (),
         padding_spans: Iterable[Sequence[int]] = (),
         unscored_spans: Iterable[Sequence[int]] = (),
+        columns: Iterable[Mapping[str, Any]] = (),
+        token_columns: Mapping[str, Any] | None = None,
     ) -> None:
         self.tokens = torch.as_tensor(tokens, dtype=torch.int64)
         if self.tokens.ndim != 1:
@@ -88,6 +94,20 @@ class LanguageModelSample:
                 f"chosen_spans {short_repr(self.chosen_spans)} and rejected_spans "
                 f"{short_repr(self.rejected_spans)} do not pair up. Keep both answers of a pair."
             )
+        self.columns = tuple(columns)
+        if self.columns and len(self.columns) != len(self.lengths):
+            raise SamplingError(
+                f"columns: has {len(self.columns)} entries for {len(self.lengths)} documents. "
+                "Give one each."
+            )
+        self.token_columns = {}
+        for name, values in (token_columns or {}).items():
+            self.token_columns[name] = tensor = torch.as_tensor(values)
+            if tensor.shape != self.tokens.shape:
+                raise SamplingError(
+                    f"{name} has {tensor.numel():,} values for {size:,} tokens. Give one each, or "
+                    "move it from lm.keep_per_token to lm.keep."
+                )
 
     def __len__(self) -> int:
         return self.tokens.shape[0]
@@ -99,6 +119,9 @@ class LanguageModelSample:
             and all(
                 getattr(self, name) == getattr(other, name) for name in ("lengths", *_SPAN_FIELDS)
             )
+            and self.columns == other.columns
+            and self.token_columns.keys() == other.token_columns.keys()
+            and all(torch.equal(v, other.token_columns[k]) for k, v in self.token_columns.items())
         )
 
     def crop(self, begin: int, end: int) -> "LanguageModelSample":
@@ -110,9 +133,14 @@ class LanguageModelSample:
             clipped = ((max(a, begin) - begin, min(b, end) - begin) for a, b in spans)
             return [(a, b) for a, b in clipped if a < b]
 
-        documents = clip(pairwise(accumulate(self.lengths, initial=0)))
-        spans = (clip(getattr(self, name)) for name in _SPAN_FIELDS)
-        return LanguageModelSample(self.tokens[begin:end], [b - a for a, b in documents], *spans)
+        edges = list(pairwise(accumulate(self.lengths, initial=0)))
+        return LanguageModelSample(
+            self.tokens[begin:end],
+            [b - a for a, b in clip(edges)],
+            **{name: clip(getattr(self, name)) for name in _SPAN_FIELDS},
+            columns=[own for own, edge in zip(self.columns, edges, strict=False) if clip([edge])],
+            token_columns={name: each[begin:end] for name, each in self.token_columns.items()},
+        )
 
     @staticmethod
     def join(samples: Sequence["LanguageModelSample"]) -> "LanguageModelSample":
@@ -131,7 +159,9 @@ class LanguageModelSample:
         return LanguageModelSample(
             torch.cat([sample.tokens for sample in samples]),
             [length for sample in samples for length in sample.lengths],
-            *map(shift, _SPAN_FIELDS),
+            **{name: shift(name) for name in _SPAN_FIELDS},
+            columns=_join_columns(samples),
+            token_columns=_join_token_columns(samples),
         )
 
     def pad(self, length: int, pad_id: int, side: str = "right") -> "LanguageModelSample":
@@ -144,12 +174,45 @@ class LanguageModelSample:
         return self.join([self, padding] if side == "right" else [padding, self])
 
     def to(self, *args: Any, **kwargs: Any) -> "LanguageModelSample":
-        """Return a copy whose tokens have gone through `Tensor.to`."""
-        return replace(self, tokens=self.tokens.to(*args, **kwargs))
+        """Return a copy whose tokens and `token_columns` have gone through `Tensor.to`."""
+        return self._map_tensors(lambda tensor: tensor.to(*args, **kwargs))
 
     def pin_memory(self) -> "LanguageModelSample":
-        """Return a copy whose tokens are in pinned memory."""
-        return replace(self, tokens=self.tokens.pin_memory())
+        """Return a copy whose tokens and `token_columns` are in pinned memory."""
+        return self._map_tensors(lambda tensor: tensor.pin_memory())
+
+    def _map_tensors(
+        self, function: Callable[[torch.Tensor], torch.Tensor]
+    ) -> "LanguageModelSample":
+        token_columns = {name: function(each) for name, each in self.token_columns.items()}
+        return replace(self, tokens=function(self.tokens), token_columns=token_columns)
+
+
+def _join_columns(samples: Sequence[LanguageModelSample]) -> list[Mapping[str, Any]]:
+    if not any(sample.columns for sample in samples):
+        return []
+    return [own for sample in samples for own in sample.columns or [{}] * len(sample.lengths)]
+
+
+def _join_token_columns(samples: Sequence[LanguageModelSample]) -> dict[str, torch.Tensor]:
+    """Concatenate the `token_columns` of some samples, with zeros for those that are padding."""
+    examples = {name: each for sample in samples for name, each in sample.token_columns.items()}
+
+    def values_of(sample: LanguageModelSample, name: str) -> torch.Tensor:
+        if name in sample.token_columns:
+            return sample.token_columns[name]
+        if count_documents([sample]):
+            raise lost_column_error(name)
+        return examples[name].new_zeros(len(sample))
+
+    return {name: torch.cat([values_of(each, name) for each in samples]) for name in examples}
+
+
+def lost_column_error(name: str) -> SamplingError:
+    return SamplingError(
+        f"only some of the samples have the column {name!r}. A transform that makes a new sample "
+        "must pass on its columns and token_columns, as dataclasses.replace does."
+    )
 
 
 Piece = NDArray[Any] | LanguageModelSample
@@ -196,13 +259,12 @@ def make_pair(better: LanguageModelSample, worse: LanguageModelSample) -> Langua
     if not (chosen and rejected):
         return LanguageModelSample(both.tokens, loss_spans=())
     gaps = [(a[1], b[0]) for spans in (chosen, rejected) for a, b in pairwise(spans)]
-    return LanguageModelSample(
-        both.tokens,
-        both.lengths,
+    return replace(
+        both,
         loss_spans=chosen,
-        chosen_spans=[(chosen[0][0], chosen[-1][1])],
-        rejected_spans=[(rejected[0][0], rejected[-1][1])],
-        unscored_spans=gaps,
+        chosen_spans=((chosen[0][0], chosen[-1][1]),),
+        rejected_spans=((rejected[0][0], rejected[-1][1]),),
+        unscored_spans=tuple(gaps),
     )
 
 

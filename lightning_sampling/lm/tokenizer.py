@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Protocol
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.errors import SamplingError, describe_cause
-from lightning_sampling.lm.chat.renderer import ChatRenderer
+from lightning_sampling.lm.chat.renderer import ChatRenderer, RenderedChat
 from lightning_sampling.lm.chat.template import read_template
-from lightning_sampling.lm.chat.turns import Conversation
+from lightning_sampling.lm.chat.turns import Conversation, write_call_parts
 from lightning_sampling.lm.forms import Completion
-from lightning_sampling.lm.row_warnings import RowWarning
+from lightning_sampling.lm.row_warnings import RowWarning, note_dropped_reasoning
 from lightning_sampling.lm.sample import Span
 from lightning_sampling.sources.functions import build
 
@@ -62,6 +62,9 @@ class Tokenizer(Protocol):
     def encode_chats(self, chats: list[Conversation]) -> list[Encoded]:
         """Render and tokenize chats, with the assistant's turns as the trained spans."""
 
+    def encode_prompts(self, prompts: list[str | Conversation]) -> list[Encoded]:
+        """Tokenize texts and chats to generate from. A chat ends in its generation prompt."""
+
     def decode(self, ids: Ids) -> str:
         """Return the text of some tokens, special ones included."""
 
@@ -86,20 +89,30 @@ class ByteTokenizer:
         for chat in chats:
             ids, spans = list[int](), []
             warnings = {RowWarning.DROPPED_SCHEMAS} if chat.tools else set()
-            for turn in chat.turns:
+            for index, turn in enumerate(map(write_call_parts, chat.turns)):
                 if turn.calls:
                     raise SamplingError(
                         f"{turn.name} has tool_calls, and the bytes tokenizer takes only turns of "
                         "plain text. Use a tokenizer with a chat template."
                     )
                 if turn.reasoning:
-                    warnings.add(RowWarning.DROPPED_REASONING)
+                    warnings.add(note_dropped_reasoning(chat.turns, index))
                 ids += self._to_bytes(f"{turn.role}: ")
                 begin = len(ids)
                 ids += [*self._to_bytes(turn.text), self.eos_id]
                 if turn.role == "assistant" and turn.text and turn.is_trained:
                     spans.append((begin, len(ids)))
             results.append(Encoded(ids, spans, frozenset(warnings)))
+        return results
+
+    def encode_prompts(self, prompts: list[str | Conversation]) -> list[Encoded]:
+        results = []
+        for prompt in prompts:
+            if isinstance(prompt, str):
+                results.append(Encoded(list(self._to_bytes(prompt)), []))
+            else:
+                ((ids, _, warnings),) = self.encode_chats([prompt])
+                results.append(Encoded([*ids, *self._to_bytes("assistant: ")], [], warnings))
         return results
 
     def decode(self, ids: Ids) -> str:
@@ -183,6 +196,21 @@ class TransformersTokenizer:
             Encoded(ids, _to_token_spans(chat.spans, encoding), frozenset(chat.warnings))
             for ids, encoding, chat in results
         ]
+
+    def encode_prompts(self, prompts: list[str | Conversation]) -> list[Encoded]:
+        rendered = [
+            RenderedChat(each, [], set())
+            if isinstance(each, str)
+            else self.renderer(each, as_prompt=True)
+            for each in prompts
+        ]
+        results, encoded = [], self.encode([each.text for each in rendered])
+        for prompt, ids, (_, _, warnings) in zip(prompts, encoded, rendered, strict=True):
+            # A template writes the BOS itself.
+            if isinstance(prompt, str) and ids[: len(self._bos_ids)] != self._bos_ids:
+                ids = self._bos_ids + ids
+            results.append(Encoded(ids, [], frozenset(warnings)))
+        return results
 
     def decode(self, ids: Ids) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))

@@ -97,7 +97,7 @@ class SamplingLoader(DataLoader[Any]):
         )
         numbers = swapped.get("batch_sampler")
         if getattr(numbers, "sampler", None) is not step_sampler:
-            batch_size = step_sampler.layout.batch_size
+            batch_size = step_sampler.layout.rows_per_batch
             numbers = SampleNumbers(step_sampler, batch_size, step_sampler.drop_last)
         # A DataLoader refuses to have this attribute set in the usual way.
         vars(self)["batch_sampler"] = numbers

@@ -82,7 +82,7 @@ def origin_of(
     entries = [
         (source.name, row, samples[index][1], source.file_of(shard))
         for index, source in enumerate(drawn)
-        for shard, row in samples[index][0]
+        for shard, row in samples[index][0] * task.repeats
     ]
     origin = Origin(*map(list, zip(*entries, strict=True)))
     vars(origin)["_parents"] = {source.name: source.parent for source in drawn}

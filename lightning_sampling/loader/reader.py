@@ -20,6 +20,7 @@ from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.nulls import find_keys_with_nulls
 from lightning_sampling.mixture.plans import Plan
 from lightning_sampling.order.integers import Ints, make_key
+from lightning_sampling.sources.in_memory import copy_row
 from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.reading import SourceReader, look_up_samples
 from lightning_sampling.sources.source import Source
@@ -39,13 +40,19 @@ class BatchReader(Dataset[Any]):
         self._seed = config.seed if self._trains else make_key(config.split_seed, plan.role)
         self._per_source = config.batching == "per_source"
         self._padding: dict[str, Any] | None = None
+        self._lengths: dict[str, int | None] = {}
+        """The width to which a batch is padded, by its first source. None means its longest row."""
         if lm:
             self._padding = {
                 "pad_id": choose_pad_id(lm, mixture.tokenizer),
                 "pad_side": lm.pad_side,
                 "pad_to_multiple_of": lm.pad_to_multiple_of,
-                "length": None if lm.packing == "none" else lm.max_length,
+                "is_for_generation": lm.prompts_only,
             }
+            is_any_packed = config.is_packed()
+            for name, source in config.sources.items():
+                is_packed = config.is_packed([source]) if self._per_source else is_any_packed
+                self._lengths[name] = lm.max_length if is_packed else None
         self._find_keys_of_numbers()
         self._table_readers: dict[str | None, TableBatchReader | None] = {}
         self._readers: dict[int, SourceReader] = {}
@@ -87,15 +94,17 @@ class BatchReader(Dataset[Any]):
     def read(self, task: Task) -> Result:
         """Return a task's batch, what its streams reported, and the rows that failed."""
         table_reader = self.table_reader_for(int(task.sources[0]) if self._per_source else None)
-        if (
-            table_reader
-            and (batch := table_reader(task.sources, self._addresses(task))) is not None
-        ):
-            return self._fill_nulls(batch), {}, {}
+        if table_reader:
+            wanted = (each.repeat(task.repeats) for each in (task.sources, self._addresses(task)))
+            if (batch := table_reader(*wanted)) is not None:
+                return self._fill_nulls(batch), {}, {}
         rows, reader_states, failures = self.rows(task)
         if failures and not self._trains:
             # A replacement would count twice. One stays only if the batch would else be empty.
             rows = [rows[index] for index in good_samples(task, self._sources, failures) or [0]]
+        if task.repeats > 1:
+            # A collate_fn may edit each row in place.
+            rows = [copy_row(row) for row in rows for _ in range(task.repeats)]
         return self._collate(rows, task), reader_states, failures
 
     def rows(self, task: Task) -> tuple[Any, ReaderStates, BatchFailures]:
@@ -159,7 +168,9 @@ class BatchReader(Dataset[Any]):
             if self._padding is None:
                 return self._fill_nulls(collate(rows, self._columns))
             pieces = [row if type(row) is list else [row] for row in rows]
-            return LanguageModelBatch._from_pieces(pieces, **self._padding)
+            return LanguageModelBatch._from_pieces(
+                pieces, length=self._lengths[first.parent], **self._padding
+            )
         except Exception as error:
             reason = error if isinstance(error, SamplingError) else describe_cause(error)
             raise SamplingError(

@@ -31,6 +31,13 @@ class Task(NamedTuple):
     """The read arguments of the sources that have any, by source."""
     fillers: tuple[int, ...]
     """The indices of the samples that are only there so that every rank has a batch."""
+    repeats: int = 1
+    """How often each of the samples comes in a row, under `repeat_each`."""
+
+    @property
+    def size(self) -> int:
+        """The number of samples in the batch, with their repeats."""
+        return len(self.sources) * self.repeats
 
     def requests(self) -> Iterator[tuple[int, list[int], Request]]:
         """Yield each source's number, the indices that it fills in the batch, and its request."""
@@ -79,7 +86,7 @@ def make_tasks(
             arguments: dict[int, Any] = {}
             batch = block.sources[begin:end], addresses[begin:end], block.draws[begin:end]
             fillers = tuple(at - begin for at in block.fillers if begin <= at < end)
-            task = Task(*batch, batcher.epoch, arguments, fillers)
+            task = Task(*batch, batcher.epoch, arguments, fillers, batcher.layout.repeats)
             for number in sorted(with_arguments and with_arguments & set(task.sources.tolist())):
                 source, chosen = sources[number], task.sources == number
                 seeds = (

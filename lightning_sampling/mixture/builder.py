@@ -8,7 +8,7 @@ Rows go through these steps, each of which narrows a `Selection`:
 import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -23,6 +23,7 @@ from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.files.formats.tokens import TokenFiles
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.forms import FormReader
+from lightning_sampling.lm.kept import KeptColumns
 from lightning_sampling.lm.packed import WindowPacker, nothing_to_train, pack
 from lightning_sampling.lm.row_warnings import RowWarningLog
 from lightning_sampling.lm.tokenized import SplitTokenizer
@@ -82,6 +83,9 @@ class SourceBuilder:
         """The name that seeds the choice of rows. A renamed source keeps that of its checkpoint."""
         self.keeps_release_rules = False
         """Whether the run began on an earlier release, whose choice of rows it must go on with."""
+        self.lm = config.lm_of(source)
+        """The options of `lm` as they hold for this source."""
+        self._template: Any = None
         self.unused = Counter[str]()
         """How many rows are neither trained on nor evaluated, by reason."""
         self.problems: list[str] = []
@@ -107,8 +111,16 @@ class SourceBuilder:
         has_plain_role = not all(each.has_functions for each in self.postprocesses.values())
         return has_plain_role and not self.config.lm
 
+    @property
+    def keeps_columns(self) -> bool:
+        """Whether some columns reach a language model's batch, and so need one type each."""
+        return bool(self.lm and (self.lm.keep or self.lm.keep_per_token))
+
     def settle_types(self, template: Any, null_columns: Sequence[str]) -> None:
         """Have the sources that are made from now on give their rows the types of a template."""
+        if self.lm:
+            self._template = template
+            return
         self.postprocesses = {
             role: each.with_types(template, null_columns)
             for role, each in self.postprocesses.items()
@@ -227,19 +239,20 @@ class SourceBuilder:
 
     def encoder(self, is_table: bool) -> Encoder:
         """Return the encoder that makes language-model samples of this source's rows."""
-        source = self.source
-        return Encoder(
-            source.where, source.fields, FormReader(source.as_chat, is_table), self._tokenizer
+        source, lm = self.source, self.lm
+        assert lm is not None
+        kept = KeptColumns(lm.keep, lm.keep_per_token, source.fields)
+        if kept and self._template is not None:
+            kept = kept.with_types(self._template)
+        forms = FormReader(
+            source.as_chat,
+            is_table,
+            lm.train_on,
+            lm.prompts_only,
+            kept.keys,
+            lm.keeps_release_rules,
         )
-
-    def make_tokenizer(
-        self, is_table: bool, all_rows: Selection | None, used: int
-    ) -> SplitTokenizer:
-        """Return a tokenizer for `all_rows`, of which `used` will be asked for."""
-        has_spare_rows = all_rows is not None and used < len(all_rows)
-        return SplitTokenizer(
-            self.encoder(is_table), self.bad_rows, self.runner, all_rows, has_spare_rows
-        )
+        return Encoder(source.where, source.fields, forms, self._tokenizer, kept, lm.allow_dropped)
 
     def excluding(self, source: Source, rows: Ints) -> Source:
         """Return a training source or partition that excludes these rows."""
@@ -266,8 +279,7 @@ class SourceBuilder:
         self, rows: Selection, role: str, is_table: bool, keys: KeyColumn | None = None
     ) -> list[Source]:
         """Return a source for each partition of one role's rows."""
-        with closing(self.make_tokenizer(is_table, rows, len(rows))) as tokenizing:
-            return self._make_partitions(rows, role, tokenizing, keys)
+        return self._make_together(rows, {role: rows}, is_table, keys)[role]
 
     def make_role_sources(
         self,
@@ -285,25 +297,48 @@ class SourceBuilder:
             return {
                 role: self.make_sources(rows, role, is_table, keys) for role, rows in roles.items()
             }
-        with closing(
-            self.make_tokenizer(is_table, all_rows, sum(map(len, roles.values())))
-        ) as tokenizing:
-            return {
-                role: self._make_partitions(rows, role, tokenizing, keys)
-                for role, rows in roles.items()
-            }
+        return self._make_together(all_rows, roles, is_table, keys)
 
-    def _make_partitions(
-        self, rows: Selection, role: str, tokenizing: SplitTokenizer, keys: KeyColumn | None
+    def _make_together(
+        self,
+        all_rows: Selection,
+        roles: Mapping[str, Selection],
+        is_table: bool,
+        keys: KeyColumn | None,
+    ) -> dict[str, list[Source]]:
+        """Return a source for each partition of each role, packed if there is an `lm`."""
+        sources, tokenizing = {}, None
+        if self.lm:
+            has_spare_rows = sum(map(len, roles.values())) < len(all_rows)
+            encoder = self.encoder(is_table)
+            tokenizing = SplitTokenizer(
+                encoder, self.bad_rows, self.runner, all_rows, has_spare_rows
+            )
+        for role, rows in roles.items():
+            parts = split_into_partitions(self.source.name, rows, keys)
+            if tokenizing and len(rows) and not (role == "train" and self.source.is_off):
+                sources[role] = self._pack(parts, role, tokenizing, [*roles.values()])
+            else:
+                sources[role] = [self._make_plain_source(*part, role) for part in parts.items()]
+        if tokenizing:
+            tokenizing.close()
+        return sources
+
+    def _pack(
+        self,
+        parts: Mapping[str, Selection],
+        role: str,
+        tokenizing: SplitTokenizer,
+        of_all_roles: Sequence[Selection],
     ) -> list[Source]:
-        """Return a source for each partition of some rows, packed if there is an `lm`."""
-        parts = split_into_partitions(self.source.name, rows, keys)
-        lm, trains = self.config.lm, role == "train"
-        if lm is None or not len(rows) or (trains and self.source.is_off):
-            return [self._make_plain_source(name, part, role) for name, part in parts.items()]
+        """Return a source of packed samples for each partition of one role's rows."""
+        lm, trains = self.lm, role == "train"
+        assert lm is not None
         seed = self.config.seed if trains and self.config.shuffle else None
         views = {
-            name: pack(name, part, tokenizing, lm, seed, keeps_tail=not trains)
+            name: pack(
+                name, part, tokenizing, lm, seed, keeps_tail=not trains, of_all_roles=of_all_roles
+            )
             for name, part in parts.items()
         }
         stats = sum((view.stats for view in views.values()), Counter[str]())
@@ -334,7 +369,7 @@ class SourceBuilder:
         self, stream: Stream, size: int | None, first_row: list[Any], is_table: bool
     ) -> Source:
         """Return the training source of a stream. `first_row` is empty unless setup read one."""
-        source, lm = self.source, self.config.lm
+        source, lm = self.source, self.lm
         if lm and lm.packing != "none":
             # A window's last sequence is not full, so even short documents must fill several.
             window = max(stream.window, _SMALLEST_PACKING_WINDOW, lm.max_length // 2)
@@ -342,11 +377,12 @@ class SourceBuilder:
         if lm:
             encoder = self.encoder(is_table)
             # A row of no known form fails now, and not in a worker. A bad one is counted there.
-            stats = encoder(first_row, [0] * len(first_row), keep_going=bool(source.max_bad_rows))[
-                1
-            ]
+            keep_going = bool(source.max_bad_rows)
+            examples, stats = encoder(first_row, [0] * len(first_row), keep_going=keep_going)
             self._warn_of(stats)
             packer = WindowPacker(encoder, replace(lm, tokenizer=None), self._warn_of)
+            if not source.is_off:
+                packer.check_overflow(examples)
             stream = replace(stream, packer=packer)
         rows_to_estimate = 1 if self.config.weigh_by == "samples" else _ROWS_TO_ESTIMATE
         return StreamedSource(

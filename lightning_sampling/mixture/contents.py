@@ -182,7 +182,7 @@ class Contents:
 
     def _open_token_files(self, files: list[DataFile]) -> SizedSplit:
         """Return token files as a split, memory-mapped or read on demand."""
-        source, lm = self._source, self._config.lm
+        source, lm = self._source, self._config.lm_of(self._source)
         if source.streaming:
             subject = f"{source.where}: the token file {files[0].name}"
             raise TOKEN_FILES.error(Reading.STREAMED, subject)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.schedule import StageConfig
 from lightning_sampling.errors import SamplingError, warn
@@ -164,15 +165,24 @@ class Mixture:
     def settings(self) -> dict[str, Any]:
         """The module's options that may decide what a source's samples are."""
         config, keys = self.config, ("max_length", "packing", "overflow")
-        lm = config.lm and {key: getattr(config.lm, key) for key in keys}
+        options = config.lm and self.saved.restore_release_rules(config.lm)
+        lm = options and {key: getattr(options, key) for key in keys}
         return {"seed": config.seed, "shuffle": config.shuffle, "lm": lm}
 
     def signature(self, source: Source) -> dict[str, Any]:
         """Return the plain values on which a source's order depends."""
         opened = self.opened[source.name]
         signature = source.signature(opened.loaded_rows)
+        if own_lm := opened.lm and self._describe_own_lm(opened.lm):
+            signature = signature | {"lm": own_lm}
         # Data may change and keep its sizes, and a sample's number then means another sample.
         return signature | {"revision": opened.revision} if opened.revision else signature
+
+    def _describe_own_lm(self, lm: LanguageModelConfig) -> dict[str, Any]:
+        """Return those options of a source that decide its samples, and that `settings` lacks."""
+        usual = {"train_on": "all", "prompts_only": False, "cuts_masked_rows": False}
+        usual |= self.settings["lm"]
+        return {key: getattr(lm, key) for key in usual if getattr(lm, key) != usual[key]}
 
     def with_schedule(self, schedule: tuple[StageConfig, ...]) -> "Mixture":
         """Return a mixture of the same open sources under another schedule."""

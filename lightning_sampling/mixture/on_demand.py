@@ -22,7 +22,11 @@ from lightning_sampling.on_demand.documents import DocumentBlocks
 from lightning_sampling.on_demand.mapping import BlockMap
 from lightning_sampling.on_demand.parquet import ParquetRows
 from lightning_sampling.on_demand.rows import BlockRows
-from lightning_sampling.on_demand.samples import TokenBlockView, language_model_view
+from lightning_sampling.on_demand.samples import (
+    LanguageModelBlockView,
+    cut_masks_error,
+    language_model_view,
+)
 from lightning_sampling.on_demand.selection import BlockSelection
 from lightning_sampling.on_demand.tokens import TokenBlocks
 from lightning_sampling.on_demand.view import BlockView
@@ -61,17 +65,17 @@ class OnDemandBuilder(SourceBuilder):
         for name, part in partitions.items():
             view = self._make_view(part, role, is_table)
             sources.append(source := self._make_source(name, view, role))
-            if isinstance(view, TokenBlockView) and role == "train":
-                source.replaces_unlabelled = view.has_masks and not self.keeps_release_rules
+            if isinstance(view, LanguageModelBlockView) and role == "train":
+                source.replaces_unlabelled = view.may_lack_labels and not self.keeps_release_rules
         return sources
 
     def _make_view(self, rows: Selection, role: str, is_table: bool) -> BlockView:
         assert isinstance(rows, BlockSelection)
         source, config, shuffles = self.source, self.config, role == "train" and self.config.shuffle
         window = (source.shuffle_blocks or _SHUFFLE_BLOCKS) if shuffles else 1
-        if config.lm is None or not len(rows) or (role == "train" and source.is_off):
+        if self.lm is None or not len(rows) or (role == "train" and source.is_off):
             return BlockView(rows, window, is_uniform=not self.postprocesses[role].has_functions)
-        view = language_model_view(rows, window, self.encoder(is_table), config.lm)
+        view = language_model_view(rows, window, self.encoder(is_table), self.lm)
         view.is_weighed_by_tokens = config.weigh_by != "samples"
         return view
 
@@ -129,4 +133,6 @@ def open_token_blocks(
         return TokenBlocks(files, layouts, length)
     assert lm is not None
     kind = DocumentBlocks if source.map or source.fields else TokenBlocks
+    if any(layout.mask for layout in layouts) and not lm.cuts_masked_rows:
+        raise cut_masks_error(source.where)
     return kind(files, layouts, lm.max_length)

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from lightning_sampling.config.conditions import Condition
+from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.reading import check_reading
 from lightning_sampling.config.source import Rule, SourceConfig
@@ -62,7 +63,9 @@ class OpenSource:
     unused: Mapping[str, int]
     """How many rows are neither trained on nor evaluated, by reason."""
     notes: list[str]
-    encoder: Encoder
+    lm: LanguageModelConfig | None
+    """The options of `lm` as they hold for this source."""
+    encoder: Encoder | None
     """The encoder of the training rows, under `lm`."""
     bad_row_log: BadRowLog
 
@@ -170,6 +173,8 @@ class _Opening:
         else:
             # Such a checkpoint names only the sources that it has trained on.
             builder.keeps_release_rules = saved.is_from_release and builder.source.is_off
+        if builder.lm and builder.keeps_release_rules:
+            builder.lm = saved.restore_release_rules(builder.lm)
         evaluated = [
             EvaluatedSplit(
                 builder,
@@ -200,6 +205,7 @@ class _Opening:
         """Return the source, or else its partitions, by name."""
         builder, source, first = self._builder, self._builder.source, uses[0]
         has_training_split = first.option == "split"
+        is_table = has_training_split and first.split.is_table
         opened = OpenSource(
             config=source,
             sources={},
@@ -207,7 +213,8 @@ class _Opening:
             revision=find_revision(first),
             unused=dict(+builder.unused),
             notes=self._splits.notes() + null_notes(uses),
-            encoder=builder.encoder(has_training_split and first.split.is_table),
+            lm=builder.lm,
+            encoder=builder.encoder(is_table) if builder.lm else None,
             bad_row_log=builder.bad_rows.log,
         )
         by_name = defaultdict[str, dict[str, Source]](dict)

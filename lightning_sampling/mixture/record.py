@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.files.checksums import FileRecord
 from lightning_sampling.order.integers import Ints, Keys, ints, keys
 from lightning_sampling.order.log import pack_ascending, unpack_ascending
@@ -131,18 +132,33 @@ class DataRecord:
     earlier release can have several lists under one key."""
     is_from_release: bool = False
     """Whether it stands in for a checkpoint of an earlier release, which has no record."""
+    release_lm: Mapping[str, Any] = field(default_factory=dict)
+    """The `lm` in the signature of a run that began on an earlier release."""
+
+    def restore_release_rules(self, lm: LanguageModelConfig) -> LanguageModelConfig:
+        """Return the options under which a run of an earlier release keeps its samples.
+
+        That release truncated the long rows that it did not split. This one stops at those, and
+        names `truncate`. Given to such a run, that option must still split what the release split.
+        """
+        lm = replace(lm, keeps_release_rules=True, cuts_masked_rows=False)
+        before = self.release_lm.get("overflow", "truncate")
+        if lm.overflow == "truncate" and before in (None, "split"):
+            return replace(lm, overflow=before, truncates_the_rest=True)
+        return lm
 
     @cached_property
     def text(self) -> str:
         """The record as a state holds it."""
         plain = {"sources": self.sources, "classes": self.classes}
+        plain |= {"release_lm": self.release_lm} if self.release_lm else {}
         return json.dumps(plain, default=_to_plain, separators=(",", ":"), sort_keys=True)
 
     @classmethod
     def from_text(cls, text: str) -> "DataRecord":
         plain = json.loads(text)
         sources = {name: _read_source(source) for name, source in plain["sources"].items()}
-        record = cls(sources, plain["classes"])
+        record = cls(sources, plain["classes"], release_lm=plain.get("release_lm", {}))
         vars(record)["text"] = text
         return record
 

@@ -31,7 +31,7 @@ def make_record(
     recalled = {uses[0].recall.saved_name for uses in uses_by_source.values()}
     gone = {name: source for name, source in saved.sources.items() if name not in recalled}
     present = {name: _record_source(uses) for name, uses in uses_by_source.items()}
-    return DataRecord(gone | present, classes)
+    return DataRecord(gone | present, classes, release_lm=saved.release_lm)
 
 
 def find_revision(use: UsedSplit) -> int:

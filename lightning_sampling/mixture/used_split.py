@@ -239,7 +239,7 @@ class UsedSplit(ABC):
     def _settle_stream_types(self, map_rows: Callable[[], list[Any]]) -> None:
         """Give each column of streamed files one type. `map_rows` returns some results of `map`."""
         builder, files = self.builder, self.split.files
-        if self.source.path is None or not builder.collates_rows:
+        if self.source.path is None or not (builder.collates_rows or builder.keeps_columns):
             return
         schema = files[0].stream_schema if files else None
         template = None if schema is None else template_of_schema(schema)

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 
 from lightning_sampling.cache.blocks import BlockCache
 from lightning_sampling.errors import SamplingError, join_names
-from lightning_sampling.on_demand.samples import EncodedBlockView
 from lightning_sampling.on_demand.view import BlockView
 from lightning_sampling.sources.pipeline import BATCH_ROWS
 
@@ -49,15 +48,10 @@ def describe_windows(
     """Return a note and any warnings for a source that gives `count` samples in an epoch."""
     rows, order = view.selection.rows, view.order
     kind, blocks, size = rows.kind, len(order.blocks.sizes), _size(view.window_bytes)
-    note, warnings = f"{where}: is read on demand from {blocks:,} {kind}", []
+    note, warnings = f"{where}: is read on demand from {blocks:,} {kind}", list[str]()
     mapping = view.selection.map
     if mapping and mapping.pipeline.batched and (rows.blocks.begins % BATCH_ROWS).any():
         note += f" (and their neighbours, where a batch of {BATCH_ROWS} rows for map spans two)"
-    if isinstance(view, EncodedBlockView) and view.truncates_unasked:
-        warnings.append(
-            f"{where}: under on_demand a row is one sample, so one that is longer than "
-            "lm.max_length is truncated and not split. Set lm.overflow to truncate or error."
-        )
     if not (shuffles and count):
         return f"{note}.", warnings
     # With keys of its own, so that the figure is the same for every seed and epoch.

@@ -41,9 +41,10 @@ class Layout:
     """All that decides how an order is cut into batches.
 
     Attributes:
-        batch_size: The number of samples in one rank's batch.
+        batch_size: The number of different samples in one rank's batch.
         workers: The number of workers on each rank. It decides a stream's lanes, and no step.
         own_sizes: The name and `batch_size` of each source that has its own, under `per_source`.
+        repeats: How often each sample comes in a row. The order knows nothing of that.
     """
 
     batch_size: int
@@ -52,20 +53,30 @@ class Layout:
     workers: int = field(default=0, compare=False)
     own_sizes: tuple[tuple[str, int], ...] = ()
     buckets: Buckets | None = None
+    repeats: int = 1
 
     @property
     def plain(self) -> tuple[Any, ...]:
         """The layout without its workers, as values that `json` can write."""
-        extras = (self.own_sizes, self.buckets) if self.own_sizes or self.buckets else ()
+        extras: tuple[Any, ...] = ()
+        if self.repeats > 1:
+            extras = self.own_sizes, self.buckets, self.repeats
+        elif self.own_sizes or self.buckets:
+            extras = self.own_sizes, self.buckets
         return self.batch_size, self.world_size, self.drop_last, *extras
 
     @classmethod
     def from_plain(cls, plain: Sequence[Any]) -> "Layout":
         size, ranks, drop_last, *extras = plain
-        own_sizes, buckets = extras or ([], None)
+        own_sizes, buckets, *repeats = extras or ([], None)
         if buckets:
             buckets = Buckets(buckets[0], buckets[1], tuple(map(tuple, buckets[2])))
-        return cls(size, ranks, drop_last, 0, tuple(map(tuple, own_sizes)), buckets)
+        return cls(size, ranks, drop_last, 0, tuple(map(tuple, own_sizes)), buckets, *repeats)
+
+    @property
+    def rows_per_batch(self) -> int:
+        """The samples in one rank's batch, with their repeats. This is the user's `batch_size`."""
+        return self.batch_size * self.repeats
 
     @property
     def global_batch(self) -> int:

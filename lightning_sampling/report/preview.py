@@ -43,7 +43,7 @@ _SUMMED_OVER_PARTITIONS = {
 _LM_STATS = (
     "documents", "tokens", "rows", "kept_tokens", "truncated_documents", "truncated_tokens",
     "dropped_documents", "untrainable_documents", "dropped_tokens", "empty_documents",
-    "tail_tokens", "trained_tokens", "long_prompt_documents", "bad_documents",
+    "tail_tokens", "trained_tokens", "long_prompt_documents", "bad_documents", "tied_pairs",
     *(note.value for note in RowWarning),
 )  # fmt: skip
 
@@ -112,6 +112,8 @@ def make_preview(
         steps, note = mixed
         notes.append(note)
     notes += waiting_notes + _describe_missing_samples(mixture, position, epoch, samples)
+    if layout.repeats > 1:
+        notes.append(f"Each sample comes {layout.repeats:,} times in a row, and is counted once.")
     notes += [*mixture.notes, *mixture.counts.problems, *mixture.counts.notes]
 
     is_steered = bool(history.changes or position.timeline.gaps or waiting_notes)
@@ -121,15 +123,16 @@ def make_preview(
         parents[parent] = _sum_partitions({name: sources[name] for name in names}, mixture)
         for name in names:
             sources[name] = _without_parents_figures(sources[name])
+    own_sizes = dict(layout.own_sizes) or mixture.config.quotas
     figures = {
         "epoch": epoch,
         "seed": mixture.config.seed,
         "epoch_size": sum(samples.values()),
         "world_size": layout.world_size,
-        "batch_size": layout.batch_size,
+        "batch_size": layout.rows_per_batch,
         "steps": steps,
         "counts": samples,
-        "batch_sizes": dict(layout.own_sizes) or mixture.config.quotas,
+        "batch_sizes": {name: size * layout.repeats for name, size in own_sizes.items()},
         "bucketing": _measure_bucketing(batcher),
         "left_out_samples": batcher.left_out,
         "sources": sources,
@@ -246,7 +249,8 @@ def _measure_bucketing(batcher: TrainingBatcher) -> dict[str, Any] | None:
         return None
     padding = batcher.padding(1 + max(_PADDING_SAMPLES // buckets.window, 1))._asdict()
     padding["padding"] = padding.pop("share")
-    return {"max_total": buckets.max_total, "window": buckets.window, **padding}
+    max_total = buckets.max_total and buckets.max_total * batcher.layout.repeats
+    return {"max_total": max_total, "window": buckets.window, **padding}
 
 
 def _summarize_sources(

@@ -79,6 +79,7 @@ def describe_left_out(stats: Mapping[str, Any]) -> list[str]:
             "documents or pairs whose prompt is too long to leave room for an answer "
             "(lm.overflow: truncate_left keeps them)"
         ),
+        "tied_pairs": "pairs whose answers are the same once truncated",
         "dropped_tokens": "tokens dropped",
         "bad_documents": "rows that could not be encoded",
         "empty_documents": "empty rows",
@@ -181,10 +182,11 @@ def _format_packing_cells(stats: Figures) -> list[str]:
 
 def _format_share_cells(source: Figures) -> list[str]:
     about = "~" if source["is_stream"] else ""  # A stream's tokens are estimated from its start.
+    trained = source["trained_token_share"]  # Prompts have none.
     return [
         f"{source['share']:.1%}",
         f"{about}{source['token_share']:.1%}",
-        f"{about}{source['trained_token_share']:.1%}",
+        "-" if trained is None else f"{about}{trained:.1%}",
     ]
 
 

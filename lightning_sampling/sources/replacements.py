@@ -1,10 +1,10 @@
 """Keep excluded, duplicate and bad rows out of a batch without moving any other sample.
 
-A row is barred at a draw if it is excluded, if it is a duplicate of a held-out row, or if it has
-failed at that draw. In a packed sample the barred documents become padding. A sample that has
-nothing left to train on is lost, and its source offers candidates until one is not lost. The
-outcome depends only on which rows are barred, so the rank can work out what a worker gave, and a
-lookup what a past step held.
+A row is barred at a draw if it is excluded, if it is a duplicate of a held-out row, if it is found
+to have no label, or if it has failed at that draw. In a packed sample the barred documents become
+padding. A sample that has nothing left to train on is lost, and its source offers candidates until
+one is not lost. The outcome depends only on which rows are barred, so the rank can work out what a
+worker gave, and a lookup what a past step held.
 """
 
 from collections.abc import Callable, Iterable
@@ -105,15 +105,17 @@ def _find_padding(
     if has_failed:
         row_ids = zip(shards, rows, strict=True)
         is_barred |= np.fromiter(map(has_failed, row_ids, draws.repeat(counts).tolist()), bool)
-    if len(rows) == len(counts) and not source.replaces_unlabelled:
+    if source.replaces_unlabelled:
+        is_barred |= samples.find_unlabelled().repeat(counts)
+    if len(rows) == len(counts):
         return is_barred, {}
     lost, padded = np.zeros(len(counts), bool), dict[int, Entries]()
     for index, (begin, end) in enumerate(pairwise(accumulate(counts, initial=0))):
         entries = frozenset(is_barred[begin:end].nonzero()[0].tolist())
         if len(entries) == end - begin:
             lost[index] = True
-        elif entries or source.replaces_unlabelled:
-            padded |= {int(draws[index]): entries} if entries else {}
+        elif entries:
+            padded[int(draws[index])] = entries
             # A batch of samples without labels would have a mean loss of NaN. A sample that fails
             # to load is not lost yet, since loading it again will find its bad row.
             rest = replace(samples.only([index]), padded=padded)

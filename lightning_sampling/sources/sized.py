@@ -89,6 +89,9 @@ class _SizedSamples(Samples):
         digests = self.source.view.digest_rows(self.request.addresses, held_out.are_decoded)
         return held_out.find(digests).repeat(self.row_ids().counts)
 
+    def find_unlabelled(self) -> Flags:
+        return self.source.view.find_unlabelled(self.request.addresses)
+
     def seeds(self) -> Iterator[tuple[int, ...]]:
         epoch, addresses = self.request.epoch, self.request.addresses.tolist()
         for draw, address in zip(self.request.draws.tolist(), addresses, strict=True):

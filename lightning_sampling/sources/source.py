@@ -152,6 +152,10 @@ class Samples(ABC):
     def has_label(self) -> bool:
         """Return whether a single packed sample has a token to train on beside its padding."""
 
+    def find_unlabelled(self) -> Flags:
+        """Return which samples have no token to train on, if their source `replaces_unlabelled`."""
+        raise NotImplementedError("a stream leaves such samples out as it packs")
+
     def padded_by_sample(self) -> list[Entries]:
         """Return the padded documents of each sample, or an empty list if there are none."""
         if not self.padded:

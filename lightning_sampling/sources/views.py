@@ -72,6 +72,10 @@ class RowView:
         """Return whether a sample that has padding still has a token to train on."""
         raise NotImplementedError("only a packed sample has padding")
 
+    def find_unlabelled(self, addresses: Ints) -> Flags:
+        """Return which of some drawn samples have no token to train on."""
+        raise NotImplementedError("setup leaves such samples out, unless they are read on demand")
+
     def read_documents(self, indices: Ints) -> list[Any]:
         """Return the `DocumentView` or the `BadRow` at each of some indices of the selection."""
         raise NotImplementedError("only a language model's rows are documents")

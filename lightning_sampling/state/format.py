@@ -144,7 +144,8 @@ class StateCodec:
                 }
                 for name, stream in position.streams.items()
             },
-            "layout": {"batch_size": layout.batch_size, "world_size": layout.world_size},
+            "layout": {"batch_size": layout.batch_size, "world_size": layout.world_size}
+            | ({"repeats": layout.repeats} if layout.repeats > 1 else {}),
             "mixture": copy.deepcopy(self.signature),
             "history": dump_history(history, position),
             "data": self._record,

@@ -269,6 +269,7 @@ def _find_retokenized(
         return []
     for source in mixture.sources("train").values():
         name, encoder = source.name, mixture.opened[source.name].encoder
+        assert encoder is not None
         if isinstance(source, StreamedSource) and _is_continued(name, streams, steering):
             rows = _read_open_windows(
                 source.stream, read_stream({**streams[name], "replaces in turn": True})

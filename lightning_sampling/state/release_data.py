@@ -39,7 +39,7 @@ def make_release_record(state: Mapping[str, Any], present: Collection[str]) -> D
     """
     names = _list_sources(state, present)
     sources = {name: SourceRecord(name, True, keeps_release_rules=True) for name in names}
-    return DataRecord(sources, is_from_release=True)
+    return DataRecord(sources, is_from_release=True, release_lm=state["mixture"]["lm"] or {})
 
 
 def find_release_refusals(state: Mapping[str, Any], mixture: Mixture) -> dict[str, str]:

@@ -30,7 +30,7 @@ from support.chats import (
 )
 from support.data import write_jsonl
 from support.ranks import on_ranks
-from support.training import check_every_resume, fit
+from support.training import check_every_resume
 
 pytestmark = pytest.mark.filterwarnings("error:sources.s", "error:lm\\.")
 
@@ -126,7 +126,7 @@ def test_the_nulls_that_a_table_fills_in_are_not_trained(stored):
     pq.write_table(table, "rows.parquet")
     source = {
         "parquet": "rows.parquet",
-        "streamed": {"path": "rows.parquet", "streaming": True},
+        "streamed": {"path": "rows.parquet", "streaming": True, "lm": {"overflow": "error"}},
         "dataset": datasets.Dataset(table),
         "exported": write_jsonl("rows.jsonl", table.to_pylist()),
     }[stored]
@@ -327,21 +327,22 @@ def test_rendered_reasoning_is_trained_and_dropped_reasoning_is_counted(answer):
     for habit in (template(LAST_THINKS), never):
         rows = [chat(user(), answer, user(), assistant())] * 2 + [TWO]
         data = module({"dataset": rows}, habit)
-        with pytest.warns(UserWarning, match="reasoning that the chat template drops") as caught:
-            assert "<assistant>[A<end>]<user>" in brackets(first_batch(data))
-            assert "In s: 2 rows have reasoning" in str(data.preview())
-        assert len(caught) == 1
+        assert "<assistant>[A<end>]<user>" in brackets(first_batch(data))
+        assert "In s: 2 rows have earlier reasoning" in str(data.preview())
+    with pytest.raises(SamplingError, match=r"row 0: has a last answer .*dropped: \[reasoning\]"):
+        marked(chat(user(), answer), never)
+    data = module([chat(user(), answer)], never, allow_dropped="reasoning")
+    assert brackets(first_batch(data)).endswith("[A<end>]")
+    assert "1 row has a last answer whose reasoning" in str(data.preview())
 
 
 def test_reasoning_in_other_tags_or_before_a_call_is_reasoning_too():
     other_tags = template("{{ m.content.split('[/THINK]')[-1] }}")
     while_last = template("{{ m.content if loop.last or not m.tool_calls }}" + CALLS)
-    for row, habit in (
-        (chat(user(), assistant("[THINK]Hmm[/THINK]A")), other_tags),
-        (chat(user(), call(content="Hmm"), *TRIP[2:]), while_last),
-    ):
-        with pytest.warns(UserWarning, match="reasoning that the chat template drops"):
-            assert "Hmm" not in marked(row, habit)
+    with pytest.raises(SamplingError, match="last answer whose reasoning"):
+        marked(chat(user(), assistant("[THINK]Hmm[/THINK]A")), other_tags)
+    data = module([chat(user(), call(content="Hmm"), *TRIP[2:])], while_last)
+    assert "Hmm" not in brackets(first_batch(data)) and "earlier reasoning" in str(data.preview())
 
 
 @pytest.mark.parametrize(
@@ -354,46 +355,62 @@ def test_schemas_get_the_templates_shape_or_are_counted(tools):
         head += f"{{{{ {function}.parameters.properties | join }}}}{{% endfor %}}"
         assert marked(row, template(head=head)).startswith("fFinds.x<user>")
     for head in ("", "{% for t in tools or [] %}{{ (t.function or t).name }}{% endfor %}"):
-        with pytest.warns(UserWarning, match="tool schemas that the chat template drops"):
-            assert "1 row has tool schemas" in str(module([row], template(head=head)).preview())
+        with pytest.raises(SamplingError, match=r"row 0: has tool schemas .*dropped: \[tools\]"):
+            marked(row, template(head=head), allow_dropped=[])
+        data = module([row], template(head=head), allow_dropped=["tools"])
+        assert "1 row has tool schemas" in str(data.preview())
 
 
-@pytest.mark.slow
-def test_a_streams_warnings_are_shown_once_and_counted_with_workers(caplog):
-    rows = [TWO] * 30 + [chat(user(), assistant(reasoning_content="T"))] * 3
-    source = {"path": write_jsonl("rows.jsonl", rows), "streaming": True, "max_samples": 33}
-    options = {"num_workers": 2, "batch_size": 3, "shuffle": True}
-    data = module(source | {"shuffle_buffer": 4}, options=options)
-    with pytest.warns(UserWarning, match="reasoning that the chat template drops") as caught:
-        fit(data, max_epochs=1)
-    assert sum("reasoning" in str(warning.message) for warning in caught) == 1
-    assert "In s so far: 3 rows have reasoning" in caplog.text
+@pytest.mark.parametrize("tool", [SCHEMA, {"type": "function", **SCHEMA}, {"function": SCHEMA}])
+def test_a_template_that_prints_any_schema_gets_the_standard_form(tool):
+    standard = json.dumps({"type": "function", "function": SCHEMA})
+    assert marked(chat(user(), assistant(), tools=[tool])).startswith(standard)
+
+
+@pytest.mark.parametrize("stored", ["list", "jsonl", "streamed", "text in parquet", "parquet"])
+def test_nulls_in_schemas_and_results_stay_unless_a_table_may_have_filled_them_in(stored):
+    tools = [SCHEMA | {"parameters": {"properties": {"x": {"default": None, "type": "integer"}}}}]
+    found = {"x": 1, "error": None}
+    row = chat(user(), call(), result(found), assistant(), tools=tools)
+    if "parquet" in stored:
+        row = chat(user(), assistant(), tools=json.dumps(tools) if "text" in stored else tools)
+        pq.write_table(pa.Table.from_pylist([row]), source := "a.parquet")
+    else:
+        source = [row] if stored == "list" else {"path": write_jsonl("a.jsonl", [row])}
+    if stored == "streamed":
+        source |= {"streaming": True, "max_samples": 1}
+    text = brackets(first_batch(module(source, overflow="error")))
+    assert ('"default": null' in text) == (stored != "parquet")
+    assert "parquet" in stored or json.dumps(found) in text
 
 
 @pytest.mark.parametrize(
-    ("habit", "lm", "expected"),
+    "part",
     [
-        ({"end": "<end>\n"}, {}, "[A<end>]\n<user>Q2<end>\n<assistant>[A2<end>]\n"),
-        ({"end": "<go><end>"}, {}, "[A<go><end>]<user>Q2<go><end><assistant>[A2<go><end>]"),
-        (
-            {"end": "<end>{{ eos_token if loop.last }}"},
-            {},
-            "[A<end>]<user>Q2<end><assistant>[A2<end>]<eos>",
-        ),
-        (
-            {"end": "<end>{{ '<assistant>' if loop.last }}", "prompt": ""},
-            {},
-            "[A<end>]<user>Q2<end><assistant>[A2<end>]<assistant>",
-        ),
-        ({"end": ""}, {}, "[A<user>]Q2<assistant>[A2<user>]"),
-        ({"end": ""}, {"stop_token": "<user>"}, "[A<user>]Q2<assistant>[A2<user>]"),
-        ({"end": ""}, {"stop_token": "<halt>"}, "[A<halt>]<user>Q2<assistant>[A2<halt>]"),
-        ({"end": "{{ eos_token if loop.last }}"}, {}, "[A<user>]Q2<assistant>[A2<eos>]"),
-        ({"end": "{{ '\n' }}"}, {}, "[A\n<user>]Q2\n<assistant>[A2\n<user>]\n"),
+        {"type": "tool_call", "value": '{"name": "f", "arguments": {"x": 1}}'},
+        {"type": "tool_call", "tool_call": {"name": "f", "arguments": {"x": 1}}},
+        {"type": "tool_use", "name": "f", "input": {"x": 1}},
     ],
+    ids=["text", "mapping", "flat"],
 )
-def test_every_answer_ends_in_exactly_one_trained_stop(habit, lm, expected):
-    assert marked(TWO, template(**habit), **lm).partition("<assistant>")[2] == expected
+def test_a_call_in_a_content_part_is_trained_on(part):
+    assert marked(chat(user(), assistant([part]), *TRIP[2:])) == TRIP_TEXT
+    row = chat(user(), assistant([*parts("So"), part]))
+    assert marked(row).endswith(f"[So{CALLED}<end>]")
+    assert '<assistant>[So\n{"name": "f", "' in marked(row, template("{{ m.content }}"))
+    with pytest.raises(SamplingError, match="row 0: tool_calls is 'f.1.'"):
+        marked(chat(user(), assistant([{"type": "tool_call", "value": "f(1)"}])))
+
+
+def test_train_on_last_trains_the_last_answer_alone():
+    assert (
+        marked(TWO, train_on="last")
+        == "<user>Q<end><assistant>A<end><user>Q2<end><assistant>[A2<end>]"
+    )
+    ends_in_question = chat(*TRIP, user())
+    own = marked(ends_in_question, source={"lm": {"train_on": "last"}})
+    assert own.count("[") == 1 and "<assistant>[A<end>]" in own
+    assert marked(TWO, source={"lm": {"train_on": "all"}}, train_on="last") == marked(TWO)
 
 
 def test_stops_after_a_call_in_plain_text_and_in_the_data():
@@ -450,8 +467,13 @@ def test_bad_options(lm, message):
 
 
 def test_options_that_can_have_no_effect():
-    with pytest.warns(UserWarning, match="lm.template_args.thinking: the chat template does not"):
-        marked(TWO, template_args={"thinking": True})
+    switch = template(head="{% generation %}{{ enable_thinking }}{% endgeneration %}thinking")
+    assert marked(TWO, switch, template_args={"enable_thinking": "yes"}).startswith("yes")
+    for name in ("thinking", "content", "enable_thinkng"):
+        with pytest.raises(
+            SamplingError, match=f"template_args.{name}: .* never reads.*enable_thinking"
+        ):
+            marked(TWO, switch, template_args={name: True})
     with pytest.warns(UserWarning, match="lm.stop_token: '<halt>' is not used"):
         assert marked(TWO, stop_token="<halt>") == marked(TWO)
     with pytest.raises(SamplingError, match="sources.s.as_chat: True needs a tokenizer"):
@@ -487,8 +509,7 @@ def test_a_tag_that_is_no_token_stays_whole_and_gets_an_eos_and_a_warning():
 def test_what_follows_the_prompt_is_trained_after_a_turn_that_is_rewritten():
     body = "{{ m.reasoning_content if loop.revindex < 3 }}{{ '<go>' if m.role == 'assistant' }}"
     row = chat(user(), call(reasoning_content="T"), *TRIP[2:])
-    with pytest.warns(UserWarning, match="reasoning"):
-        text = marked(row, template(body + "{{ m.content }}" + CALLS))
+    text = marked(row, template(body + "{{ m.content }}" + CALLS))
     assert text.endswith("<assistant>[<go>A<end>]")
 
 
@@ -525,7 +546,7 @@ def chats_on_two_ranks():
             "t": {"path": "rows.jsonl", "weight": 2, "streaming": True},
         }
         lm = {"tokenizer": tokenizer(), "max_length": 64, "packing": "best_fit", "varlen": True}
-        lm["chat_template"] = template(LAST_THINKS, end="")
+        lm |= {"chat_template": template(LAST_THINKS, end=""), "overflow": "truncate"}
         options = {"epoch_size": 8, "weigh_by": "trained_tokens", "num_workers": 2}
         return SamplingDataModule(sources, 2, lm=lm, **options)
 

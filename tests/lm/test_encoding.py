@@ -15,6 +15,7 @@ from lightning_sampling.lm.chat.template import Template
 from lightning_sampling.lm.chat.turns import to_turns
 from lightning_sampling.lm.encoder import Encoder, ListSample
 from lightning_sampling.lm.forms import FormReader
+from lightning_sampling.lm.kept import KeptColumns
 from lightning_sampling.lm.tokenizer import TransformersTokenizer
 
 from support.chats import assistant, call, chat, result, template, tokenizer, turn, user
@@ -49,7 +50,8 @@ def wrapped(words, source=None):
 
 
 def encoder(source=None, words=None):
-    return Encoder("s", None, FormReader(False, False), wrapped(words or tokenizer(), source))
+    words, kept = wrapped(words or tokenizer(), source), KeptColumns((), (), None)
+    return Encoder("s", None, FormReader(False, False), words, kept, ("reasoning", "tools"))
 
 
 def random_chat(rng):

@@ -6,16 +6,28 @@ import sys
 
 import pytest
 import torch
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from lightning_sampling import LanguageModelSample, SamplingDataModule, SamplingError, preview
 
-from support.chats import assistant, brackets, chat, first_batch, marked, module, tokenizer, user
+from support.chats import (
+    assistant,
+    brackets,
+    chat,
+    first_batch,
+    marked,
+    module,
+    tokenizer,
+    turn,
+    user,
+)
 from support.data import write_jsonl
 
 pytestmark = pytest.mark.filterwarnings("error:sources.s")
 
+ANSWERED = {"prompt": "Q", "completion": "A"}
 JOINS = [
     ("The opposite is un", "happy"),
     ("Answer:\n", "Yes"),
@@ -105,7 +117,9 @@ def parting(answer):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-@pytest.mark.parametrize("lm", [{}, {"max_length": 80, "overflow": "truncate_left"}], ids=str)
+@pytest.mark.parametrize(
+    "lm", [{"overflow": "error"}, {"max_length": 80, "overflow": "truncate_left"}], ids=str
+)
 def test_a_pair_is_scored_on_the_assistants_turns_from_where_its_chats_part(streaming, lm):
     rows = [{"chosen": parting("Four"), "rejected": parting("Five")}]
     source = {"path": write_jsonl("rows.jsonl", rows), "streaming": streaming, "max_samples": 1}
@@ -121,32 +135,50 @@ def test_a_pair_is_scored_on_the_assistants_turns_from_where_its_chats_part(stre
 
 def test_a_pair_that_is_dropped_for_its_prompt_is_reported_as_that():
     rows = [{"prompt": "Q" * length, "chosen": "a", "rejected": "b"} for length in (1, 30)]
-    text = " ".join(str(module(rows, max_length=20).preview()).split())
+    text = " ".join(str(module(rows, max_length=20, overflow="truncate").preview()).split())
     assert "prompt is too long" in text and "truncate_left keeps them): 1" in text
     assert "nothing to train on" not in text
     assert module(rows, max_length=20, overflow="truncate_left").preview().counts == {"s": 2}
 
 
 @pytest.mark.parametrize(
-    ("row", "message"),
+    ("row", "column", "message"),
     [
-        ({"prompt": "Q", "completion": "A", "label": False}, "label: false"),
-        (chat(user(), assistant(), label=False), "label: false"),
-        ({"prompt": "Q", "completion": "A", "system": "S"}, "a system text that is not used"),
-        ({"prompt": "Q", "chosen": "A", "rejected": "B", "system": "S"}, "a system text"),
-        (
-            chat({"role": "system", "content": "T"}, user(), assistant(), system="S"),
-            "a system text",
-        ),
+        ({**ANSWERED, "label": False}, "label", "label is False, which marks a bad answer"),
+        ({**ANSWERED, "label": 0}, "label", "label is 0"),
+        (chat(user(), assistant(), kto_tag=False), "kto_tag", "kto_tag is False"),
+        ({"input_ids": [1, 2], "label": False}, "label", "label is False"),
+        ({"input_ids": [1, 2, 3], "loss_mask": [0, 0, 1], "label": 0.0}, "label", "label is 0.0"),
+        ({**ANSWERED, "system": "S"}, "system", "has a system text that is not used"),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B", "system": "S"}, "system", "has a system"),
+        (chat(turn("system", "T"), user(), assistant(), system="S"), "system", "has a system"),
+        (chat(user(), assistant(), images=["a.png"]), "images", "has a picture.* in images"),
+        ({"text": "A", "scan": Image.new("L", (1, 1))}, "scan", "has a picture.* in scan"),
+        ({"text": "A", "clip": {"array": [0.0], "sampling_rate": 8}}, "clip", "has a picture"),
+        (chat(user(), assistant(weight=0.1)), "messages", "turn 1 has the weight 0.1"),
+        (chat(user(), assistant(loss_weight=-1)), "messages", "turn 1 has the loss_weight -1"),
     ],
 )
-def test_columns_that_would_be_ignored_get_a_warning(row, message):
-    with pytest.warns(UserWarning, match=f"sources.s: some rows have {message}"):
-        assert "[A" in marked(row)
-    # Also when the tokens come from the cache.
-    with pytest.warns(UserWarning, match=message):
-        assert f"In s: 1 row has {message}" in str(module([row]).preview())
-    marked(row | {"label": True, "system": ""})
+def test_a_column_that_would_be_ignored_is_an_error_until_it_is_kept(row, column, message):
+    with pytest.raises(SamplingError, match=f"sources.s, row 0: {message}.*{column} to lm.keep"):
+        marked(row)
+    (kept,) = first_batch(module([row], keep=[column])).columns[column]
+    assert kept == row[column]
+    if column != "messages":
+        fields = {key: key for key in row if key != column}
+        assert not first_batch(module({"dataset": [row], "fields": fields})).columns
+
+
+def test_such_columns_are_no_error_where_they_lose_nothing():
+    harmless = {"label": True, "kto_tag": None, "system": "", "images": [], "audio": None}
+    assert marked(chat(user(weight=0.5), assistant(weight=1), **harmless)).endswith("[A<end>]")
+    assert marked({"text": "Dull.", "label": 0}) == "D[ull.<eos>]"
+
+
+def test_a_bad_label_beside_stored_ids_is_seen_too():
+    path = write_jsonl("a.jsonl", [{"input_ids": [1, 2], "label": flag} for flag in (True, False)])
+    with pytest.raises(SamplingError, match="row 1: label is False"):
+        first_batch(module(path))
 
 
 def test_as_chat():
@@ -182,7 +214,7 @@ SHOWN = [
 @pytest.mark.parametrize("streaming", [False, True])
 def test_show_marks_the_trained_tokens_and_keeps_text_as_text(streaming):
     source = {"path": write_jsonl("rows.jsonl", SHOWN), "streaming": streaming, "max_samples": 3}
-    shown = module(source, tokenizer="bytes").show("s", 2)
+    shown = module(source, tokenizer="bytes", overflow="error").show("s", 2)
     assert re.sub(r" of \S*rows.jsonl", "", shown).split("\n") == [
         "s, sample 0, row 0: 15 tokens, 5 trained",
         "    é\\u27e6\\x1b[2J",

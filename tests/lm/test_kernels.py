@@ -2,9 +2,9 @@
 
 import copy
 import sys
-import warnings
 from collections.abc import Mapping, MutableMapping
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +16,7 @@ from transformers import modeling_flash_attention_utils as flash_utils
 from lightning_sampling import LanguageModelBatch, SamplingDataModule, SamplingError, check_packing
 from lightning_sampling.demo.pretrained import DirectPreference, FineTuning
 from lightning_sampling.demo.tiny import Transformer
+from lightning_sampling.lm import models
 from lightning_sampling.lm.models import may_leak
 
 from support.data import write_jsonl
@@ -23,7 +24,7 @@ from support.models import small_model
 from support.ranks import fsdp2, on_ranks
 from support.training import fit, trainer
 
-pytestmark = pytest.mark.filterwarnings("error:.*see each other", "error:.*ambiguous collection")
+pytestmark = pytest.mark.filterwarnings("error:.*ambiguous collection")
 
 PLAIN = ["input_ids", "labels", "position_ids", "use_cache"]
 VARLEN = ["cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"]
@@ -134,8 +135,9 @@ def test_the_keys_are_added_only_where_needed_and_taken(flash_model):
     assert keys(Task(small_model("llama")), varlen=True) == PLAIN + VARLEN
     assert "cu_seq_lens_q" not in keys(Task(flash_model), packing="none")
     for task, lm in ((Strict(flash_model), {}), (Task(flash_model), {"varlen": False})):
-        with pytest.warns(UserWarning, match="see each other. Flash attention needs lm.varlen"):
-            assert keys(task, **lm) == PLAIN
+        with pytest.raises(SamplingError, match="each other. Flash attention needs lm.varlen"):
+            keys(task, **lm)
+        assert keys(task, allow_leaks=True, **lm) == PLAIN
 
 
 def test_a_model_that_takes_seq_idx_gets_it():
@@ -149,14 +151,12 @@ def test_a_model_that_takes_seq_idx_gets_it():
     assert batch["seq_idx"].flatten().unique_consecutive(return_counts=True)[1].tolist() == lengths
 
 
-def test_outside_a_trainer_an_installed_flash_attention_gets_one_warning(monkeypatch):
+def test_outside_a_trainer_an_installed_flash_attention_brings_the_keys(monkeypatch):
     assert list(next(iter(module().train_dataloader()))) == PLAIN
     Path("flash_attn.py").write_text("")
     monkeypatch.syspath_prepend(".")
-    data = module()
-    with pytest.warns(UserWarning, match="lm.varlen: true") as caught:
-        list(data.train_dataloader()), list(data.train_dataloader())
-    assert len(caught) == 1 and "flash_attn" not in sys.modules
+    assert list(next(iter(module().train_dataloader()))) == PLAIN + VARLEN
+    assert "flash_attn" not in sys.modules
     assert list(next(iter(module(varlen=False).train_dataloader()))) == PLAIN
     assert list(next(iter(module(varlen=True).train_dataloader()))) == PLAIN + VARLEN
 
@@ -188,32 +188,100 @@ def test_check_packing_on_flash_attention_and_on_models_of_ones_own(flash_model)
         check_packing(lambda input_ids: model(input_ids, torch.arange(input_ids.shape[1])[None]))
 
 
-def test_a_trainer_warns_once_when_packed_rows_meet_a_model_that_leaks():
-    with pytest.warns(UserWarning, match="Lfm2ForCausalLM lets the documents") as caught:
-        fit(module(), Task(small_model("lfm2")), max_epochs=2)
-    assert sum("see each other" in str(warning.message) for warning in caught) == 1
-    fit(module(packing="none"), Task(small_model("lfm2")), max_steps=1)
+def test_a_trainer_stops_before_packed_rows_meet_a_model_that_leaks():
+    task = Task(small_model("lfm2"))
+    with pytest.raises(SamplingError, match="Lfm2ForCausalLM lets.*packing: none.*allow_leaks"):
+        fit(module(), task, max_steps=1)
+    assert not task.seen
+    for lm in {"packing": "none"}, {"allow_leaks": True}:
+        assert fit(module(**lm), Task(task.model), max_steps=1).seen
+
+
+def test_so_does_an_attached_hugging_face_trainer():
+    arguments = transformers.TrainingArguments("out", use_cpu=True, report_to=[], max_steps=1)
+    module().attach(running := transformers.Trainer(small_model("lfm2"), arguments))
+    with pytest.raises(SamplingError, match="Lfm2ForCausalLM lets the documents"):
+        running.train()
+
+
+def test_the_trial_leaves_compiled_code_alone():
+    graphs, model = [], small_model("llama")
+
+    def backend(graph, inputs):
+        graphs.append(any(isinstance(each, torch.SymInt) for each in inputs))
+        return graph.forward
+
+    model.model.layers[0].mlp.compile(backend=backend)
+    fit(module(), Task(model), max_steps=2)
+    torch._dynamo.reset()
+    assert graphs == [False]
+
+
+@pytest.fixture
+def gated_model(monkeypatch):
+    """Qwen3.5 as on a GPU. PyTorch runs each document alone in place of the two kernels."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+
+    convolve, recur = qwen.causal_conv1d_forward, qwen.torch_chunk_gated_delta_rule
+
+    def convolve_apart(layer, states, *arguments, seq_idx, activation, **_):
+        rows = []
+        for row, numbers in zip(states, seq_idx, strict=True):
+            documents = row[None].split(numbers.bincount().tolist(), 2)
+            own = [convolve(layer, each, *arguments, activation=activation) for each in documents]
+            rows.append(torch.cat(own, 2))
+        return torch.cat(rows)
+
+    def recur_apart(query, key, value, g, beta, cu_seqlens, **_):
+        if len(query) != 1:
+            raise ValueError("The kernel takes cu_seqlens only for a single row.")
+        split = (each.split(cu_seqlens.diff().tolist(), 1) for each in (query, key, value, g, beta))
+        outputs = [recur(*own, use_qk_l2norm_in_kernel=True)[0] for own in zip(*split, strict=True)]
+        return torch.cat(outputs, 1), None
+
+    monkeypatch.setattr(qwen, "causal_conv1d_forward", convolve_apart)
+    monkeypatch.setattr(qwen, "torch_chunk_gated_delta_rule", recur_apart)
+    return small_model("qwen3_5_text")
+
+
+def pretend_a_gpu(monkeypatch, *packages):
+    monkeypatch.setattr(models, "is_installed", packages.__contains__)
+    cuda = SimpleNamespace(is_available=lambda: True)
+    monkeypatch.setattr(models, "torch", SimpleNamespace(**vars(torch) | {"cuda": cuda}))
+
+
+def test_a_kernel_that_takes_one_row_gets_the_batch_as_one(gated_model, monkeypatch):
+    pretend_a_gpu(monkeypatch, "causal_conv1d", "fla")
+    check_packing(gated_model)
+    rows = [pair | {"number": number} for number, pair in enumerate(PAIRS)]
+    batch, logits = fit(module(rows, keep="number"), Task(gated_model), max_steps=1).seen[0]
+    plain = next(iter(module(rows, keep="number").train_dataloader()))
+    assert batch.input_ids.shape == (1, 96) and batch.sequences == 2
+    assert batch["seq_idx"].flatten().bincount().tolist() == batch.cu_seqlens.diff().tolist()
+    assert batch.columns["number"][batch.pair_index].tolist() == plain.columns["number"].tolist()
+    expected = plain.pair_log_probs(logits.reshape(2, 48, -1))
+    torch.testing.assert_close(batch.pair_log_probs(logits), expected)
+
+
+def test_with_one_of_its_two_kernels_such_a_model_gets_no_key_and_is_refused(monkeypatch):
+    pretend_a_gpu(monkeypatch, "causal_conv1d")
+    with pytest.raises(SamplingError, match="lets the documents.*flash-linear-attention"):
+        check_packing(small_model("qwen3_5_text"))
 
 
 def sharded_fine_tuning(folder):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        data = module({"dataset": DOCUMENTS, "val_split": 8})
-        try:
-            fit(data, FineTuning(folder, 0.1), devices=2, strategy=fsdp2(), max_steps=1)
-        except SamplingError as error:
-            warnings.warn(f"refused: {error}", stacklevel=1)
-    return [str(warning.message) for warning in caught if "see each other" in str(warning.message)]
+    data = module({"dataset": DOCUMENTS, "val_split": 8})
+    with pytest.raises(SamplingError, match="may let the documents .* see each other"):
+        fit(data, FineTuning(folder, 0.1), devices=2, strategy=fsdp2(), max_steps=1)
 
 
 @pytest.mark.slow
 def test_the_shipped_tasks_refuse_a_model_that_leaks():
     small_model("lfm2").save_pretrained("leaky")
-    for warned, refused in on_ranks(2, sharded_fine_tuning, "leaky"):
-        assert "may let the documents" in warned and refused.startswith("refused: ")
+    on_ranks(2, sharded_fine_tuning, "leaky")
     fit(module(packing="none"), FineTuning("leaky", 0.1), max_steps=1)
-    with pytest.raises(SamplingError, match="see each other"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    fit(module(allow_leaks=True), FineTuning("leaky", 0.1), max_steps=1)
+    with pytest.raises(SamplingError, match="see each other"):
         fit(module(PAIRS, packing="none"), DirectPreference("leaky", 0.1, 0.1), max_steps=1)
 
 
@@ -244,10 +312,12 @@ def pin_as_torch_before_2_11(value):
     "pin", [pin_as_torch_before_2_11, torch.utils.data._utils.pin_memory.pin_memory]
 )
 def test_pinning_keeps_the_type_and_the_copy_does_not_block(pinning, monkeypatch, pin):
-    batch = next(iter(module(PAIRS, varlen=True).train_dataloader()))
+    batch = next(iter(module([PAIRS[0] | {"n": 1}] * 4, varlen=True, keep="n").train_dataloader()))
     pinned = pin(batch)
     tensors = [
-        value for value in (*vars(pinned).values(), *pinned.values()) if torch.is_tensor(value)
+        value
+        for value in (*vars(pinned).values(), *pinned.values(), pinned.columns["n"])
+        if torch.is_tensor(value)
     ]
     assert isinstance(pinned, LanguageModelBatch) and list(pinned) == PLAIN + VARLEN
     assert all(tensor.is_pinned() for tensor in tensors)
@@ -255,5 +325,6 @@ def test_pinning_keeps_the_type_and_the_copy_does_not_block(pinning, monkeypatch
 
     monkeypatch.setattr(torch.Tensor, "to", lambda _, device, non_blocking: non_blocking)
     cuda = torch.device("cuda")
+    assert pinned.to(cuda).columns == {"n": True}
     assert pinned.to(cuda).labels and pinned.to(cuda)["cu_seq_lens_k"]
     assert not (batch.to(cuda).labels or pinned.to("mps").labels or pinned.to(cuda, False).labels)

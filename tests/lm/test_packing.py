@@ -234,7 +234,7 @@ def test_all_forms_mix_in_one_file_and_a_real_eos_is_trained_on():
     assert "attention_mask" not in batch and data.origin.rows == list(range(10))
 
 
-@pytest.mark.parametrize("overflow", [None, "split", "truncate_left", "truncate_middle"])
+@pytest.mark.parametrize("overflow", ["truncate", "truncate_left", "truncate_middle"])
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_a_pair_stays_whole_and_both_answers_see_one_prompt(packing, overflow):
     rng = random.Random(0)
@@ -264,7 +264,7 @@ def test_a_pair_stays_whole_and_both_answers_see_one_prompt(packing, overflow):
 def test_empty_and_untrainable_rows_are_skipped_and_counted():
     rows = [{"text": "ok"}, {"text": None}, {"text": ""}, {"prompt": "x" * 9, "completion": "lost"}]
     rows.append({"messages": [{"role": "user", "content": "hi"}]})
-    batch, figures = whole_batch(rows, tokenizer="bytes", max_length=8)
+    batch, figures = whole_batch(rows, tokenizer="bytes", max_length=8, overflow="truncate")
     assert len(batch.input_ids) == 1
     assert [
         figures[key] for key in ("empty_documents", "untrainable_documents", "dropped_tokens")

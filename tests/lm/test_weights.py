@@ -28,6 +28,7 @@ def sources(streaming=False):
             "path": write_jsonl(f"{name}.jsonl", texts),
             "weight": weight,
             "streaming": streaming,
+            "lm": {"overflow": "truncate"} if name == "masked" else None,
         }
         for (name, texts), weight in zip(rows.items(), (1, 1, 2), strict=True)
     }

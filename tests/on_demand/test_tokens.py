@@ -40,7 +40,7 @@ def llm_c():
 def datatrove():
     IDS.astype("<u2").tofile("0.ds"), ENDS.astype("<u8").tofile("0.ds.index")
     (IDS % 7 > 1).tofile("0.ds.loss")
-    return {"path": "0.ds", "load": {"documents": True}}
+    return {"path": "0.ds", "load": {"documents": True}, "lm": {"packing": "concat"}}
 
 
 def megatron():
@@ -151,6 +151,8 @@ def test_damaged_files_and_wrong_options_are_named():
     Path("m.bin").write_bytes(Path("m.bin").read_bytes()[:-2])
     with pytest.raises(SamplingError, match="m.bin: is cut short"):
         samples({**source, "on_demand": True}, lm=CONCAT)
+    with pytest.raises(SamplingError, match="may part a masked prompt.*s.lm.packing: concat"):
+        samples({**datatrove(), "on_demand": True, "lm": None}, lm=CONCAT)
     source, ends = datatrove(), ENDS.copy()
     ends[[3400, 3401]] = ends[[3401, 3400]]
     ends.tofile("0.ds.index")
@@ -203,7 +205,7 @@ def test_text_is_tokenized_as_it_is_drawn():
     source = write_texts("a.parquet", ["word " * (1 + n % 9) for n in range(40)])
     lm = {"tokenizer": "bytes", "max_length": 32, "overflow": "truncate_middle"}
     assert samples(source, lm=lm) == samples({"path": "a.parquet"}, lm=lm)
-    with pytest.warns(UserWarning, match="is truncated and not split"):
+    with pytest.raises(SamplingError, match="is not read at setup.*set lm.overflow"):
         samples(source, lm={**lm, "overflow": None})
     with pytest.raises(SamplingError, match="s, row 5: has 34 tokens, more than lm.max_length 32"):
         samples(source, lm={**lm, "overflow": "error"})
@@ -252,12 +254,15 @@ def train_on_second_half(row):
 def test_map_gets_each_whole_document_as_in_a_cached_source(write, monkeypatch):
     monkeypatch.setattr(documents, "_FIRST_MARGIN", 8)
     # The first 3,000 documents have one token each, and so nothing to train on.
-    source = {**write(), "map": train_on_second_half}
+    source = {**write(), "map": train_on_second_half, "lm": None}
+    with pytest.raises(SamplingError, match="may part a masked prompt"):
+        samples({**source, "on_demand": True, "split": "train[48:]"}, lm=CONCAT)
+    source["lm"] = {"packing": "concat"}
     data = SamplingDataModule(
         {"s": {**source, "on_demand": True, "split": "train[48:]"}}, 64, shuffle=False, lm=CONCAT
     )
     found = [(batch, data.origin) for batch in data.train_dataloader()]
-    cached = read_all(source)
+    cached = read_all(source | {"lm": None})
     expected = np.concatenate([row["input_ids"] for row in cached])[48 * 64 :]
     is_trained = np.concatenate([row["loss_mask"] for row in cached])[48 * 64 :]
     ids, labels, positions = (

@@ -8,6 +8,7 @@ from transformers import Trainer
 
 from lightning_sampling.errors import SamplingError, short_repr
 from lightning_sampling.integrations.hugging_face import evaluation, training
+from lightning_sampling.lm.batch import LanguageModelBatch
 from lightning_sampling.loader.loader import SamplingLoader
 
 
@@ -29,6 +30,7 @@ def attach(trainer: Any, make_loader: Callable[[], SamplingLoader], validation: 
         trainer.eval_dataset = validation
     for name in ("get_eval_dataloader", "get_test_dataloader"):
         setattr(trainer, name, partial(_get_evaluation_loader, trainer, name))
+    trainer._prepare_input = partial(_prepare_input, trainer)
     trainer.evaluation_loop = partial(evaluation.evaluation_loop, trainer)
 
 
@@ -36,6 +38,26 @@ def _start_training(trainer: Any, args: Any, dataloader: SamplingLoader) -> Any:
     """Follow the call of `train` that has just asked for its loader."""
     training.follow(trainer, dataloader)
     return type(trainer).set_initial_training_values(trainer, args, dataloader)
+
+
+class _ModelInputs(dict[str, Any]):
+    """The dict that a trainer makes of a language-model batch, with that batch's attributes."""
+
+    batch: LanguageModelBatch
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "batch" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.batch, name)
+
+
+def _prepare_input(trainer: Any, data: Any) -> Any:
+    """Prepare a batch as the trainer does, and keep its columns and spans for `compute_loss`."""
+    prepared = type(trainer)._prepare_input(trainer, data)
+    if isinstance(data, LanguageModelBatch):
+        prepared = _ModelInputs(prepared)
+        prepared.batch = data.to(trainer.args.device)
+    return prepared
 
 
 def _get_evaluation_loader(trainer: Any, name: str, dataset: Any = None) -> Any:

@@ -35,7 +35,7 @@ from lightning_sampling.lm.chat.message_format import (
 )
 from lightning_sampling.lm.chat.template import Message
 from lightning_sampling.lm.chat.turns import Call, Conversation, Turn
-from lightning_sampling.lm.row_warnings import RowWarning
+from lightning_sampling.lm.row_warnings import RowWarning, note_dropped_reasoning
 from lightning_sampling.lm.sample import Span
 
 # A marker is made of digits, which no filter escapes, strips or changes the case of.
@@ -117,7 +117,7 @@ class AlignedChat:
     def check_nothing_lost(self) -> set[RowWarning]:
         """Raise if the template lost any of the conversation.
 
-        Templates may drop reasoning and schemas by design, so such a loss is returned as a warning.
+        A loss of reasoning or schemas is only returned, since the user may have accepted it.
         """
         warnings: set[RowWarning] = set()
         calls = (call for turn in self.chat.turns for call in turn.calls)
@@ -133,7 +133,7 @@ class AlignedChat:
                 turn = self.chat.turns[segment.turn]
                 if not self._is_reasoning(turn, segment, shown):
                     raise _lost_text_error(turn, segment.text, bool(span))
-                warnings.add(RowWarning.DROPPED_REASONING)
+                warnings.add(note_dropped_reasoning(self.chat.turns, segment.turn))
         for turn in self.chat.turns:
             if not all(_has_words(self.text, value) for value in _scalars(turn.result)):
                 raise _lost_text_error(turn, turn.text, False)

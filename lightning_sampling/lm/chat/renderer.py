@@ -13,12 +13,18 @@ from itertools import islice
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from lightning_sampling.errors import SamplingError, warn
+from lightning_sampling.errors import SamplingError, suggest, warn
 from lightning_sampling.lm.chat.alignment import AlignedChat, Aligner, MarkedText, Run
 from lightning_sampling.lm.chat.message_format import ANSWER, FOLLOW_UP, QUESTION, MessageFormat
 from lightning_sampling.lm.chat.stop_tokens import StopTokens, find_stop_tokens
 from lightning_sampling.lm.chat.template import Template, check_template_args
-from lightning_sampling.lm.chat.turns import Conversation, Turn, parse_written_calls, to_json
+from lightning_sampling.lm.chat.turns import (
+    Conversation,
+    Turn,
+    parse_written_calls,
+    to_json,
+    write_call_parts,
+)
 from lightning_sampling.lm.row_warnings import RowWarning
 from lightning_sampling.lm.sample import Span
 
@@ -60,15 +66,26 @@ class ChatRenderer:
         self._stop_token = stop_token
         self._profiles: dict[tuple[bool, str], _Profile] = {}
 
-    def __call__(self, chat: Conversation) -> RenderedChat:
-        """Render a conversation, and raise if the template refuses it or loses part of it."""
+    def __call__(self, chat: Conversation, *, as_prompt: bool = False) -> RenderedChat:
+        """Render a conversation, and raise if the template refuses it or loses part of it.
+
+        A prompt ends in the generation prompt, and has no trained span.
+        """
         message_format, stop_tokens, aligner = self._profile(bool(chat.tools), chat.template_args)
-        turns = parse_written_calls(chat.turns) if message_format.renders_calls else chat.turns
+        turns = (
+            parse_written_calls(chat.turns)
+            if message_format.renders_calls
+            else list(map(write_call_parts, chat.turns))
+        )
         stripped = [_strip_stop_tokens(turn, stop_tokens) for turn in turns]
         aligned = aligner.render(Conversation(stripped, chat.tools, chat.template_args))
         warnings = aligned.check_nothing_lost()
         if message_format.renders_calls and any(turn.is_written_call for turn in turns):
             warnings.add(RowWarning.UNPARSED_CALLS)
+        if as_prompt:
+            messages, tools = message_format.messages(stripped), message_format.tools(chat.tools)
+            text = message_format.template.render(messages, tools, generation_prompt=True)
+            return RenderedChat(text, [], warnings)
         return RenderedChat(*_AnswerFinder(aligned, stop_tokens).find(warnings), warnings)
 
     def template(self, has_tools: bool) -> Template:
@@ -84,9 +101,13 @@ class ChatRenderer:
         sources = [self.template(has_tools).source for has_tools in (False, True)]
         if self._source:
             message_format.template.check_syntax()
-        for key in self._args:
-            if not any(("strftime_now" if key == "today" else key) in text for text in sources):
-                warn(f"lm.template_args.{key}: the chat template does not use it. Check its name.")
+        if self._args:
+            variables = self.template(False).variables | self.template(True).variables
+            for key in sorted(self._args.keys() - variables):
+                raise SamplingError(
+                    f"lm.template_args.{key}: the chat template never reads it. "
+                    f"{suggest(key, sorted(variables))}"
+                )
         if stop := self._stop_token:
             if len(self._tokenizer.encode(stop, add_special_tokens=False)) != 1:
                 if not any(stop in text for text in sources):

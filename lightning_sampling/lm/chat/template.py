@@ -40,6 +40,17 @@ class Template:
         """Whether the template prints a date that the user has not chosen."""
         return "strftime_now" in self.source and not self.args.keys() & {"today", "date_string"}
 
+    @property
+    def variables(self) -> set[str]:
+        """The names that the template reads, and that its arguments may set."""
+        from jinja2 import Environment, meta
+
+        # Only transformers knows this tag, which reads nothing.
+        source = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", self.source)
+        syntax = Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
+        names = meta.find_undeclared_variables(syntax) - {*_RESERVED_ARGS, "raise_exception"}
+        return names | ({"today"} if "strftime_now" in source else set())
+
     def render(
         self, messages: list[Message], tools: Sequence[Any] = (), *, generation_prompt: bool = False
     ) -> str:

@@ -26,9 +26,10 @@ _ROLE_ALIASES = {
     ),
 }  # fmt: skip
 _ROLES = {name: role for role, names in _ROLE_ALIASES.items() for name in names}
-_TRAIN_KEYS = ("weight", "loss_weight", "train", "training", "loss", "step_loss_mask")
+TRAIN_KEYS = ("weight", "loss_weight", "train", "training", "loss", "step_loss_mask")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _MEDIA_KEYS = ("url", "path", "source", "data")
+_CALL_PARTS = (*_CALL_ROLES, "tool_use")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -68,6 +69,8 @@ class Turn:
     """The turn's text, in the content parts that the row gave."""
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
+    call_parts: tuple[str, ...] = ()
+    """The calls that the row gave as content parts, each as JSON text."""
     result: Any = None
     """What a tool returned, where that is a mapping or a list. `parts` has it as JSON."""
     is_trained: bool = True
@@ -92,7 +95,9 @@ class Turn:
     @property
     def is_answer(self) -> bool:
         """Whether this is a turn of the assistant that is not empty."""
-        return self.role == "assistant" and bool(self.text or self.calls or self.reasoning)
+        return self.role == "assistant" and bool(
+            self.text or self.calls or self.call_parts or self.reasoning
+        )
 
     @property
     def is_written_call(self) -> bool:
@@ -116,12 +121,37 @@ def to_turns(value: Any, role: str = "user") -> list[Turn]:
     return list(map(_read_turn, [value] if isinstance(value, Mapping) else value, count()))
 
 
-def to_tools(value: Any) -> list[Mapping[str, Any]]:
-    """Read a row's tool schemas, which may be JSON text."""
+def to_tools(
+    value: Any, *, drops_nulls: bool, drops_nulls_in_text: bool
+) -> list[Mapping[str, Any]]:
+    """Read a row's tool schemas, which may be JSON text, with or without their nulls."""
     tools = _to_mappings(value)
     if tools is None:
         raise SamplingError(f"tools is {short_repr(value)}. Give a list of JSON schemas, or null.")
-    return [without_nulls(tool) for tool in tools]
+    items = value if isinstance(value, list | tuple) else [value]
+    is_text = any(isinstance(item, str) for item in items)
+    return without_nulls(tools) if (drops_nulls_in_text if is_text else drops_nulls) else tools
+
+
+def wrap_schema(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a function's schema in the standard form, which servers give a template.
+
+    >>> wrap_schema({"name": "tide"})
+    {'type': 'function', 'function': {'name': 'tide'}}
+    """
+    if "function" in tool:
+        return tool if "type" in tool else {"type": "function", **tool}
+    if not isinstance(tool.get("name"), str) or tool.get("type", "function") != "function":
+        return tool
+    return {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
+
+
+def write_call_parts(turn: Turn) -> Turn:
+    """Return a turn whose calls in content parts are lines of its text."""
+    if not turn.call_parts:
+        return turn
+    text = "\n".join(filter(None, (turn.text, *turn.call_parts)))
+    return replace(turn, parts=(text,), call_parts=())
 
 
 def parse_written_calls(turns: Sequence[Turn]) -> list[Turn]:
@@ -140,6 +170,10 @@ def parse_written_calls(turns: Sequence[Turn]) -> list[Turn]:
                 turn = replace(turn, parts=())
             turn = replace(turn, calls=turn.calls + calls, speaker="assistant")
             unanswered = list(turn.calls)
+        elif turn.call_parts:
+            given = (call for part in turn.call_parts for call in _read_calls(part))
+            calls = tuple(Call(call.function, call.envelope or {}) for call in given)
+            turn, unanswered = replace(turn, calls=turn.calls + calls, call_parts=()), list(calls)
         elif turn.role == "tool" and unanswered:
             turn = replace(turn, extras={"name": unanswered.pop(0).name, **turn.extras})
         result.append(turn)
@@ -150,6 +184,14 @@ def drop_null_arguments(turn: Turn) -> Turn:
     """Return a turn whose calls have no keys with null values."""
     calls = (replace(call, function=without_nulls(call.function)) for call in turn.calls)
     return replace(turn, calls=tuple(calls))
+
+
+def drop_null_results(turn: Turn) -> Turn:
+    """Return a turn whose tool's result has no keys with null values."""
+    if turn.result is None:
+        return turn
+    result = without_nulls(turn.result)
+    return replace(turn, result=result, parts=(to_json(result),))
 
 
 def without_nulls(value: Any) -> Any:
@@ -180,8 +222,10 @@ def _read_turn(given: Any, number: int) -> Turn:
         # Most turns are only text, and none of the work below would change them.
         return Turn(role, (content,), speaker=speaker, given=given, number=number)
     is_data = (role == "tool" or speaker in _CALL_ROLES) and _is_json_data(content)
-    if is_data and role == "tool":
-        content = without_nulls(content)
+    call_parts: list[str] = []
+    if role == "assistant" and not is_data and isinstance(content, list | tuple):
+        call_parts = [_read_call_part(part) for part in content if _is_call_part(part)]
+        content = [part for part in content if not _is_call_part(part)]
     parts, thoughts = ([to_json(content)], []) if is_data else _read_parts(content)
     reasoning = next(filter(None, [keys.pop(key, "") for key in REASONING_KEYS]), "")
     if not isinstance(reasoning, str):
@@ -194,8 +238,9 @@ def _read_turn(given: Any, number: int) -> Turn:
         parts=tuple(parts),
         reasoning=reasoning or "".join(thoughts),
         calls=calls,
+        call_parts=tuple(call_parts),
         result=content if is_data and role == "tool" else None,
-        is_trained=not (keys.get("masked") or any(keys.get(key) == 0 for key in _TRAIN_KEYS)),
+        is_trained=not (keys.get("masked") or any(keys.get(key) == 0 for key in TRAIN_KEYS)),
         speaker=speaker,
         extras=without_nulls(keys),
         given=given,
@@ -222,6 +267,20 @@ def _is_content_part(item: Mapping[str, Any]) -> bool:
     return any(medium in kind for medium in ("image", "audio", "video")) and (
         keys <= {kind, "image_url", *_MEDIA_KEYS}
     )
+
+
+def _is_call_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _CALL_PARTS
+
+
+def _read_call_part(part: Mapping[str, Any]) -> str:
+    """Return the call in a content part as JSON text. The part holds it, or is that call."""
+    keys = _non_null(part)
+    kind = keys.pop("type")
+    call = next((keys[key] for key in ("value", kind, "text", "content") if key in keys), keys)
+    if not _read_calls(call):
+        raise SamplingError(f"the content part {short_repr(part)} holds no call. Remove it in map.")
+    return call if isinstance(call, str) else to_json(call)
 
 
 def _read_parts(content: Any) -> tuple[list[str], list[str]]:
