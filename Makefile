@@ -23,10 +23,10 @@ test: .venv/installed-dev
 test-quick: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 -m "not slow and not network" $(ARGS)
 
-# The tests of random mixtures, with ten times as many seeds.
+# The tests of random mixtures, with ten to twenty times as many seeds.
 test-random: .venv/installed-dev
-	BATCH_SEEDS=100 EDIT_SEEDS=400 LOOKUP_SEEDS=200 MIXTURE_SEEDS=200 STEERING_SEEDS=60 \
-		$(BIN)/python -m pytest -n 2 -k random $(ARGS)
+	BATCH_SEEDS=100 COLUMN_SEEDS=180 EDIT_SEEDS=400 LOOKUP_SEEDS=200 MIXTURE_SEEDS=200 \
+		STEERING_SEEDS=60 $(BIN)/python -m pytest -n 2 -k random $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -49,12 +49,13 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.hold_outs
 	.venv-bench/bin/python -m benchmarks.bucketing
 	.venv-bench/bin/python -m benchmarks.on_demand
+	.venv-bench/bin/python -m benchmarks.grpo_batches
 
 chat-matrix: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.chat_matrix $(ARGS)
 
 notebooks: .venv/installed-dev
-	PATH=$(CURDIR)/$(BIN):$$PATH jupyter execute --inplace notebooks/*.ipynb
+	TQDM_DISABLE=1 PATH=$(CURDIR)/$(BIN):$$PATH jupyter execute --inplace notebooks/*.ipynb
 
 .venv/installed: pyproject.toml $(PINS)
 	$(python) -m venv .venv

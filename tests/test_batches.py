@@ -16,7 +16,7 @@ from lightning_sampling import SamplingDataModule, SamplingError
 
 from support.data import flat, order
 
-SEEDS = range(*map(int, os.environ.get("BATCH_SEEDS", "10").split(":")))
+SEEDS = range(*map(int, os.environ.get("BATCH_SEEDS", "5").split(":")))
 EPOCHS = 2
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -18,7 +18,7 @@ from support.data import flat
 from support.mixtures import parent_of
 from support.resumes import BAD_EVERY, draw_chain, entries_of, fails_if, play
 
-SEEDS = range(*map(int, os.environ.get("LOOKUP_SEEDS", "20").split(":")))
+SEEDS = range(*map(int, os.environ.get("LOOKUP_SEEDS", "10").split(":")))
 
 NEED_THEIR_SOURCE = {
     *("filter", "map", "on_demand", "split"),

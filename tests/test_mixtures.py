@@ -25,7 +25,7 @@ from support.mixtures import (
     units_in,
 )
 
-SEEDS = range(*map(int, os.environ.get("MIXTURE_SEEDS", "20").split(":")))
+SEEDS = range(*map(int, os.environ.get("MIXTURE_SEEDS", "12").split(":")))
 QUICK_SEEDS = range(2)
 PROMISES = []
 

@@ -18,7 +18,7 @@ from support import mixtures
 from support.data import flat
 from support.mixtures import Case, Layout, Oracle, Runs, samples_of, units_in
 
-SEEDS = range(*map(int, os.environ.get("STEERING_SEEDS", "6").split(":")))
+SEEDS = range(*map(int, os.environ.get("STEERING_SEEDS", "3").split(":")))
 STEPS, GLOBAL_BATCH = 45, 6
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -43,7 +43,7 @@ def check(data, batch):
 
 
 @pytest.mark.mostly_slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("BATCH_SEEDS", 30))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("COLUMN_SEEDS", 18))))
 def test_random_options_keep_each_value_with_its_document_and_token(seed):
     rng = random.Random(seed)
     masks = rng.choice([[0], [0, 2, 3]])

@@ -170,7 +170,7 @@ def every_kind(url):
     tokens = {
         "text": {"path": "set", "filter": lambda row: row["id"] % 3},
         "stream": STREAM,
-        "chats": {**STREAM, "path": "chats.jsonl"},
+        "chats": {**STREAM, "path": "chats.jsonl", "lm": {"overflow": "truncate"}},
         "ids": "saved",
         "tokens": {"path": "tokens.bin", "load": {"dtype": "uint16"}},
     }

@@ -7,9 +7,17 @@ import pytest
 from lightning_sampling import SamplingError
 
 from support.data import ROOT
-from support.first_encoding import ROWS, UNCHANGED, make, rest
+from support.first_encoding import ROWS, UNCHANGED, rest
+from support.first_encoding import make as make_as_recorded
 
 SAVED = json.loads((ROOT / "tests/fixtures/first_encoding.json").read_text())
+
+
+def make(case, streaming, **options):
+    """The recorded module, with the options that its errors now name."""
+    lm = {"overflow": "truncate"} if streaming else {}
+    lm |= {"keep": ["messages"]} if case == "plain" else {}
+    return make_as_recorded(case, streaming, lm, **options)
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -23,13 +23,13 @@ ROWS = {
 UNCHANGED = ["plain", "completions"]
 
 
-def make(case, streaming, **options):
+def make(case, streaming, lm=None, **options):
     words = copy.deepcopy(tokenizer())
     words.chat_template = template(end="" if case == "no stop" else "<end>")
     words.chat_template += "{{ strftime_now('%B') }}" * (case == "date")
     path = write_jsonl("rows.jsonl", map(ROWS[case], range(1, 25)))
     source = {"path": path, "streaming": streaming, "max_samples": 8 if streaming else None}
-    lm = {"tokenizer": words, "max_length": 70, "packing": "best_fit"}
+    lm = {"tokenizer": words, "max_length": 70, "packing": "best_fit", **(lm or {})}
     return SamplingDataModule({"s": source}, lm=lm, **options)
 
 

@@ -60,6 +60,8 @@ class _Evidence:
     """Whether every mark so far could also be a thousands mark, as in `1,234`."""
     values: set[str] = field(default_factory=set)
     """Up to two of the values."""
+    count: int = 0
+    """The number of cells that have a value. It is exact while they all have the same."""
 
 
 class ColumnSummary(NamedTuple):
@@ -69,7 +71,7 @@ class ColumnSummary(NamedTuple):
     is_typed: bool
     """Whether it has values, all are numbers or all are booleans, and `load.dtype` has no say."""
     only_value: str | None
-    """The value of all cells that have one, if they are all the same."""
+    """The value of all cells that have one, if there are several and all are the same."""
 
 
 class ColumnTypes:
@@ -102,6 +104,8 @@ class ColumnTypes:
             is_settled = not column.kinds and len(column.values) > 1
             if is_settled or not (values := set(self._strip(cells)) - self._missing):
                 continue
+            if len(values) == 1:
+                column.count += self._strip(cells).count(*values)
             column.values.update(islice(values - column.values, 2 - len(column.values)))
             column.kinds = [
                 kind for kind in column.kinds if all(map(self._patterns[kind].fullmatch, values))
@@ -117,7 +121,7 @@ class ColumnTypes:
             name: ColumnSummary(
                 is_text=not column.kinds,
                 is_typed=self.is_typed(index) and name not in self.declared,
-                only_value=min(column.values) if len(column.values) == 1 else None,
+                only_value=min(column.values) if len(column.values) == 1 < column.count else None,
             )
             for index, (name, column) in enumerate(zip(self._names, self._columns, strict=True))
         }

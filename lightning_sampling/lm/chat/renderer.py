@@ -104,9 +104,13 @@ class ChatRenderer:
         if self._args:
             variables = self.template(False).variables | self.template(True).variables
             for key in sorted(self._args.keys() - variables):
+                fix = (
+                    f"{suggest(key, sorted(variables))} Or remove it."
+                    if variables
+                    else "Remove it."
+                )
                 raise SamplingError(
-                    f"lm.template_args.{key}: the chat template never reads it. "
-                    f"{suggest(key, sorted(variables))}"
+                    f"lm.template_args.{key}: the chat template never reads it. {fix}"
                 )
         if stop := self._stop_token:
             if len(self._tokenizer.encode(stop, add_special_tokens=False)) != 1:
