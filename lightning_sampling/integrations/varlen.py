@@ -97,7 +97,7 @@ class VarlenKeys:
 
 
 def _refuse_leaks(running: _RunningModel, keys: tuple[str, ...]) -> None:
-    """Raise if a model that reads tokens lets packed documents see each other, or seems to."""
+    """Raise if a trial shows that a model leaks, or if none can run and its layers suggest it."""
     is_sharded = any(hasattr(weight, "placements") for weight in running.module.parameters())
     for model in models.find_transformers_models(running.module):
         if getattr(model, "main_input_name", None) != "input_ids":

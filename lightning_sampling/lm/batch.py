@@ -16,7 +16,7 @@ from collections.abc import (
     Sequence,
 )
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ from lightning_sampling.lm.sample import (
     Span,
     check_padding,
     count_documents,
+    join_columns,
     lost_column_error,
     make_padding,
 )
@@ -50,6 +51,16 @@ _ATTRIBUTE_OF_KEY = {
     "max_length_k": "max_seqlen",
     "seq_idx": "seq_idx",
 }
+
+
+class _KeptValues:
+    """Hides a batch's columns from Lightning, which rounds floats under `bf16-true`."""
+
+    def __init__(self, by_name: dict[str, Any]) -> None:
+        self.by_name = by_name
+
+    def __repr__(self) -> str:
+        return repr(self.by_name)
 
 
 # This is a dataclass because Lightning rebuilds any other mapping from its keys, which drops the
@@ -71,13 +82,13 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         chosen_spans: The row, begin and end of each pair's better answer, as `[pairs, 3]`.
         rejected_spans: The same for the worse answers, with the pairs in the same order.
         origin_index: Each token's entry in `data.origin`, or -1 on padding.
-        unscored: Which tokens of an answer of several turns are not the assistant's, if any are.
-        columns: The values of `lm.keep`, with one for each entry of `data.origin`, and those of
-            `lm.keep_per_token`, in the shape of `input_ids` and with 0 on padding.
+        unscored: The user's and the tools' tokens inside a pair's answers, or None if there are
+            none. `scored` leaves these out.
+        kept: Holds `columns`.
         sequences: The number of samples, which `as_one_row` does not change.
         is_for_generation: Whether the keys are only `input_ids` and `attention_mask`, as under
             `lm.prompts_only`.
-        extras: The keys that are not attributes, with their values.
+        extras: The other inputs of the model, such as `use_cache` and the `varlen` keys.
     """
 
     input_ids: Tensor
@@ -90,13 +101,16 @@ class LanguageModelBatch(MutableMapping[str, Any]):
     rejected_spans: Tensor
     origin_index: Tensor
     unscored: Tensor | None = None
-    columns: dict[str, Any] = field(default_factory=dict)
+    kept: _KeptValues = field(default_factory=lambda: _KeptValues({}))
     sequences: int = 0
     is_for_generation: bool = False
     extras: dict[str, Any] = field(default_factory=lambda: {"use_cache": False})
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Return a dict for `type(batch)(items)`, which transformers and Accelerate call."""
+        """Return a dict for `type(batch)(items)`, since the keys alone do not make a batch.
+
+        transformers and Accelerate make that call to rebuild any mapping.
+        """
         if len(args) == 1 and not kwargs and isinstance(args[0], Mapping):
             return dict(args[0])
         return super().__new__(cls)
@@ -142,6 +156,8 @@ class LanguageModelBatch(MutableMapping[str, Any]):
             return torch.from_numpy(ints(spans).reshape(-1, 3))
 
         origin_index, unscored = flat.origin_index(), flat.unscored_mask()
+        listed = join_columns(list(chain.from_iterable(rows)))
+        columns = {name: stack_column(name, values) for name, values in listed.items()}
         token_columns = {name: to_rows(values) for name, values in flat.token_columns().items()}
         return cls(
             input_ids=to_rows(flat.tokens),
@@ -154,7 +170,7 @@ class LanguageModelBatch(MutableMapping[str, Any]):
             rejected_spans=to_row_spans("rejected_spans"),
             origin_index=to_rows(origin_index),
             unscored=None if unscored is None else to_rows(unscored),
-            columns=flat.columns(origin_index) | token_columns,
+            kept=_KeptValues(columns | token_columns),
             sequences=len(rows),
             is_for_generation=is_for_generation,
             extras={} if is_for_generation else {"use_cache": False},
@@ -188,6 +204,15 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         if self.input_ids.is_pinned() and not was_pinned:
             # torch before 2.11 has pinned the keys, and knows nothing of the attributes.
             vars(self).update(vars(self.pin_memory()))
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The kept columns by name.
+
+        Those of `lm.keep` have a value for each entry of `data.origin`. Those of
+        `lm.keep_per_token` have the shape of `input_ids`, and are 0 on padding.
+        """
+        return self.kept.by_name
 
     @property
     def seq_idx(self) -> Tensor:
@@ -281,7 +306,7 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         def apply(values: dict[str, Any]) -> dict[str, Any]:
             return {k: function(v) if isinstance(v, Tensor) else v for k, v in values.items()}
 
-        nested = {"extras": apply(self.extras), "columns": apply(self.columns)}
+        nested = {"extras": apply(self.extras), "kept": _KeptValues(apply(self.columns))}
         return replace(self, **apply(vars(self) | nested))
 
 
@@ -350,22 +375,6 @@ class _FlatBatch:
             entries = starts_entry.cumsum() - 1
             entries[padding] = -1
         return ints(entries.repeat(self.lengths))
-
-    def columns(self, origin_index: Ints) -> dict[str, Any]:
-        """Return the columns of `lm.keep`, with one value for each entry of the origin."""
-        by_entry: dict[int, Mapping[str, Any]] = {}
-        for offset, sample in self._samples:
-            starts = accumulate(sample.lengths, initial=offset)
-            for start, own in zip(starts, sample.columns, strict=False):
-                by_entry.setdefault(int(origin_index[start]), own)
-        if not by_entry:
-            return {}
-        entries = [by_entry.get(entry, {}) for entry in range(origin_index.max() + 1)]
-        names = dict.fromkeys(name for entry in entries for name in entry)
-        for name in names:
-            if not all(name in entry for entry in entries):
-                raise lost_column_error(name)
-        return {name: stack_column(name, entries) for name in names}
 
     def token_columns(self) -> dict[str, NDArray[Any]]:
         """Return the columns of `lm.keep_per_token`, with 0 on padding."""

@@ -89,7 +89,7 @@ class DocumentView:
     """The whole document, if it has been made into a sample already."""
     unchecked_row: tuple[Selection, int] | None = None
     """The rows and this document's number among them, if its ids must be checked when read."""
-    columns: Mapping[str, Any] | None = None
+    columns: Mapping[str, list[Any]] | None = None
     token_columns: Mapping[str, NDArray[Any]] | None = None
     """The values of `lm.keep` and of `lm.keep_per_token`, if there are any."""
     _span_bounds: tuple[Ints, Ints] | None = field(default=None, init=False)
@@ -130,7 +130,7 @@ class DocumentView:
         return LanguageModelSample(
             ids,
             loss_spans=[(kept_before(a), kept_before(b)) for a, b in spans],
-            columns=[self.columns] if self.columns and len(ids) else (),
+            columns=self.columns if len(ids) else None,
             token_columns={
                 name: np.concatenate([values[head_begin:head_end], values[tail_begin:tail_end]])
                 for name, values in (self.token_columns or {}).items()
@@ -179,7 +179,7 @@ def view_sample(sample: LanguageModelSample) -> DocumentView:
         ints((train_both_answers(sample) if is_pair else sample).loss_spans),
         sample.lengths[0] if is_pair else None,
         sample,
-        columns=sample.columns[0] if sample.columns else None,
+        columns=sample.columns,
         token_columns={name: values.numpy() for name, values in sample.token_columns.items()},
     )
 

@@ -15,7 +15,7 @@ from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.chat.turns import Conversation
 from lightning_sampling.lm.forms import Completion, Document, FormReader
-from lightning_sampling.lm.kept import KeptColumns, find_gap, gap_error
+from lightning_sampling.lm.kept import KeptColumns, find_gaps, gap_error
 from lightning_sampling.lm.row_warnings import RowWarning, refuse_losses
 from lightning_sampling.lm.sample import LanguageModelSample, Span, make_pair, normalize_spans
 from lightning_sampling.lm.tokenizer import Encoded, Tokenizer
@@ -87,7 +87,10 @@ class Encoder:
         A row of one text or chat is returned in plain lists, and not as a `LanguageModelSample`.
         """
         if not keep_going:
-            return self._encode_rows(rows, row_names)
+            samples, warnings = self._encode_rows(rows, row_names)
+            for _, error in self._find_nulls_among_numbers(samples, row_names):
+                raise error
+            return samples, warnings
         good = [index for index, row in enumerate(rows) if type(row) is not BadRow]
 
         def encode(some: slice) -> list[Any]:
@@ -101,6 +104,8 @@ class Encoder:
                 samples[index] = result
             else:
                 samples[index], warnings[index] = result
+        for index, error in list(self._find_nulls_among_numbers(samples, row_names)):
+            samples[index] = BadRow(error)
         return samples, warnings
 
     def _encode_rows(self, rows: list[Any], row_names: Sequence[object]) -> _EncodedRows:
@@ -116,20 +121,21 @@ class Encoder:
                     self._check_alone(row, str(row_name))
                 raise
             self._warn_of_surrogates(read, row_names)
-        self._check_kept_numbers(samples, row_names)
         return samples, warnings
 
     def _attach_columns(self, encoded: Any, row: Any) -> Any:
         sample = _to_sample(encoded)
         return self.kept.attach(sample, row) if len(sample) else sample
 
-    def _check_kept_numbers(self, samples: list[Any], row_names: Sequence[object]) -> None:
-        """Raise if a kept column is null in some of these rows, and a number in the others."""
+    def _find_nulls_among_numbers(
+        self, samples: list[Any], row_names: Sequence[object]
+    ) -> Iterator[tuple[int, SamplingError]]:
+        """Yield the index and the error of each row with a null in a kept column of numbers."""
         for name in self.kept.per_document:
-            pairs = [pair for pair in zip(samples, row_names, strict=True) if len(pair[0])]
-            gap = find_gap([sample.columns[0][name] for sample, _ in pairs])
-            if gap is not None:
-                raise row_error(self.where, str(pairs[gap][1]), "encoding it", gap_error(name))
+            filled = [at for at, each in enumerate(samples) if getattr(each, "columns", None)]
+            for gap in find_gaps([samples[at].columns[name][0] for at in filled]):
+                row_name = str(row_names[filled[gap]])
+                yield filled[gap], row_error(self.where, row_name, "encoding it", gap_error(name))
 
     def _read(self, row: Any) -> _ReadRow:
         return self.forms.read(pick(row, self.fields))

@@ -37,6 +37,7 @@ from lightning_sampling.lm.sample import (
 from lightning_sampling.lm.unused import (
     check_label,
     check_media,
+    check_tools,
     check_weights,
     unused_system_error,
 )
@@ -56,7 +57,7 @@ _FORMS = (
     ("instruction", "output"),
 )
 _PROMPT_FORMS = tuple(
-    (key,) for key in ("input_ids", "prompt", "messages", "conversations", "instruction", "text")
+    (key,) for key in ("input_ids", "messages", "conversations", "prompt", "instruction", "text")
 )
 _PROMPT_KEYS = ("prompt", "messages", "conversations")
 _MAY_BE_EMPTY = ("prompt", "instruction")
@@ -117,7 +118,9 @@ class FormReader:
             check_label(row, self.kept, has_answer=form != ("text",))
             documents = self._read_text(row, form, warnings)
         if "system" not in self.kept and _has_unused_system(row, documents[0]):
-            raise unused_system_error()
+            raise unused_system_error(is_chat=isinstance(documents[0], Conversation))
+        if isinstance(documents[0], Completion) and "tools" in row:
+            check_tools(row, "".join(documents[0]), self.kept)
         return documents, warnings
 
     def _read_prompt(
@@ -156,6 +159,9 @@ class FormReader:
             turns = _alpaca_prompt(row) + to_turns(_get_text(row, "output"), "assistant")
         elif len(form) == 1:
             turns = _get_turns(row, form[0])
+            is_unanswered = turns[-1].role != "assistant" and _has_value(row, "completion")
+            if is_unanswered and not self.keeps_release_rules:
+                (turns,) = _append_answers(turns, [row["completion"]])
         else:
             return self._read_answers(row, form, warnings)
         return [self._make_conversation(row, turns, warnings)]

@@ -3,10 +3,10 @@
 >>> kept = KeptColumns(("label",), ("weight",), fields=None)
 >>> columns, token_columns = kept.read({"input_ids": [5, 6], "label": True, "weight": [0, 2]})
 >>> columns, token_columns["weight"].tolist()
-({'label': True}, [0, 2])
+({'label': [True]}, [0, 2])
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,29 +35,28 @@ class KeptColumns:
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """The kept names, with the keys that `fields` gives to kept columns."""
+        """The kept names. Where `fields` renames a kept column, its new name is here too."""
         names = *self.per_document, *self.per_token
         return *names, *(key for key, column in (self.fields or {}).items() if column in names)
 
     def with_types(self, template: Any) -> "KeptColumns":
-        """Return a copy for rows whose columns have the types of a template."""
+        """Return a copy that knows a stream's float columns, from its `batch_types` template."""
         names = *self.per_document, *self.per_token
         types = pick_template(template, {name: self._column_of(name) for name in names}) or {}
         return replace(
             self, floats=tuple(name for name in names if types[name] in (float, [float]))
         )
 
-    def read(self, row: Any) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
-        """Return a row's values for its document, and those for its tokens."""
-        columns = {name: self._look_up(row, "keep", name) for name in self.per_document}
+    def read(self, row: Any) -> tuple[dict[str, list[Any]], dict[str, NDArray[Any]]]:
+        """Return the `columns` and the `token_columns` of the sample that a row becomes."""
+        columns = {name: [self._look_up(row, "keep", name)] for name in self.per_document}
         return columns, {name: self._read_per_token(row, name) for name in self.per_token}
 
     def attach(self, sample: LanguageModelSample, row: Any) -> LanguageModelSample:
         """Return the sample that a row was encoded into, with that row's kept values."""
         columns, token_columns = self.read(row)
-        by_document = (columns,) * len(sample.lengths) if columns else ()
         tensors = {name: torch.from_numpy(values) for name, values in token_columns.items()}
-        return replace(sample, columns=by_document, token_columns=tensors)
+        return replace(sample, columns=columns, token_columns=tensors)
 
     def _column_of(self, name: str) -> Any:
         return (self.fields or {}).get(name, name)
@@ -102,11 +101,10 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.ndim == 0)
 
 
-def find_gap(values: Sequence[Any]) -> int | None:
-    """Return the index of the first null in a column that otherwise holds numbers, if any."""
+def find_gaps(values: Sequence[Any]) -> list[int]:
+    """Return the indices of a column's nulls if all of its other values are numbers."""
     nulls = [index for index, value in enumerate(values) if value is None]
-    is_numeric = 0 < sum(map(_is_number, values)) == len(values) - len(nulls)
-    return nulls[0] if nulls and is_numeric else None
+    return nulls if 0 < sum(map(_is_number, values)) == len(values) - len(nulls) else []
 
 
 def gap_error(name: str) -> SamplingError:
@@ -116,10 +114,9 @@ def gap_error(name: str) -> SamplingError:
     )
 
 
-def stack_column(name: str, entries: Sequence[Mapping[str, Any]]) -> torch.Tensor | list[Any]:
+def stack_column(name: str, values: list[Any]) -> torch.Tensor | list[Any]:
     """Return one column of some documents: a tensor if it holds numbers, and else a list."""
-    values = [entry[name] for entry in entries]
-    if find_gap(values) is not None:
+    if find_gaps(values):
         raise gap_error(name)
     if not all(map(_is_number, values)):
         return values

@@ -18,7 +18,7 @@ _TRUNCATIONS = "truncate, truncate_left or truncate_middle"
 
 
 def find_masked(measures: Measures, lm: LanguageModelConfig) -> Flags:
-    """Return which documents are trained on in part. A first token has no label in any case."""
+    """Return which documents have a mask. One that masks only the first token does not count."""
     is_masked: Flags = measures.kinds == DocumentKind.MASKED
     if lm.keeps_release_rules:
         return is_masked
@@ -50,7 +50,7 @@ def find_bound_to_fit(measures: Measures, lm: LanguageModelConfig) -> Flags:
 
 
 def too_long_error(parts: Sequence[NamedDocuments], lm: LanguageModelConfig) -> SamplingError:
-    """Return the error for a source's documents, of which some must fit and do not."""
+    """Return the error that counts a source's long rows, and gives the lengths that would fit."""
     examples, lengths, sides, has_masked = [], [], [], False
     for documents, name_of in parts:
         measures = documents.measure()
@@ -67,7 +67,7 @@ def too_long_error(parts: Sequence[NamedDocuments], lm: LanguageModelConfig) -> 
     message = (
         f"{name}: has {length:,} tokens, more than lm.max_length {lm.max_length:,}. That holds for "
         f"{(all_lengths > lm.max_length).sum():,} of {len(all_lengths):,} rows. A max_length of "
-        f"{most:,} would fit 99% of them, and {all_lengths.max():,} all."
+        f"{most:,} would fit 99% of them, and {all_lengths.max():,} would fit all."
     )
     if sides:
         message += (

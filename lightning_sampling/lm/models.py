@@ -165,7 +165,10 @@ def may_leak(model: nn.Module, keys: tuple[str, ...]) -> bool:
 def leak_message(model: Any, verb: str, keys: tuple[str, ...]) -> str:
     """Return the message for a model that leaks. `verb` is "lets" or "may let"."""
     inner = list(find_transformers_models(model))
-    fix = "Set lm.packing: none, and run each answer of a preference pair by itself"
+    fix = (
+        "Set lm.packing: none, also in a source's own lm, and give the answers of any preference "
+        "pair as rows of their own"
+    )
     if VARLEN_KEYS[0] not in keys and any(map(_has_gated_delta_net, inner)):
         fix += ", or run it on a GPU with causal-conv1d and flash-linear-attention"
     elif VARLEN_KEYS[0] not in keys and any(map(_uses_flash, inner)):

@@ -5,6 +5,8 @@ The result is a table of pieces. With `max_length: 4`, documents of 3 and 9 toke
     document      0  1  1  1
     first token   0  0  4  7
     length        3  4  3  2
+
+The last piece takes a token from the one before it, since a single token has nothing to predict.
 """
 
 from collections import Counter
@@ -107,7 +109,7 @@ def choose_packing(lm: LanguageModelConfig, stats: Counter[str]) -> str:
 
 
 def has_lost_its_difference(truncated: LanguageModelSample, lm: LanguageModelConfig) -> bool:
-    """Return whether a truncated sample is a pair whose two sides agree for as far as both go."""
+    """Return whether a truncated sample is a pair of which one side begins with the other."""
     if not truncated.chosen_spans or lm.keeps_release_rules:
         return False
     chosen, rejected = truncated.tokens.tensor_split([truncated.lengths[0]])

@@ -12,7 +12,7 @@ plain array unless a user's function is to see it, and goes from its file to the
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,8 @@ class LanguageModelSample:
         rejected_spans: Each pair's worse answer, in the document after the better one.
         padding_spans: The padding. Each span of it counts as a document in `lengths`.
         unscored_spans: The tokens inside an answer of several turns that are not the assistant's.
-        columns: For each document, the values of `lm.keep` by name. Padding has none.
+        columns: The columns of `lm.keep` by name, each with a value for every document. A pair has
+            one value, and padding has none.
         token_columns: The values of `lm.keep_per_token` by name, each with one for every token.
     """
 
@@ -59,7 +60,7 @@ class LanguageModelSample:
     rejected_spans: tuple[Span, ...]
     padding_spans: tuple[Span, ...]
     unscored_spans: tuple[Span, ...]
-    columns: tuple[Mapping[str, Any], ...]
+    columns: dict[str, list[Any]]
     token_columns: dict[str, torch.Tensor]
 
     def __init__(
@@ -71,7 +72,7 @@ class LanguageModelSample:
         rejected_spans: Iterable[Sequence[int]] = (),
         padding_spans: Iterable[Sequence[int]] = (),
         unscored_spans: Iterable[Sequence[int]] = (),
-        columns: Iterable[Mapping[str, Any]] = (),
+        columns: Mapping[str, Iterable[Any]] | None = None,
         token_columns: Mapping[str, Any] | None = None,
     ) -> None:
         self.tokens = torch.as_tensor(tokens, dtype=torch.int64)
@@ -94,19 +95,20 @@ class LanguageModelSample:
                 f"chosen_spans {short_repr(self.chosen_spans)} and rejected_spans "
                 f"{short_repr(self.rejected_spans)} do not pair up. Keep both answers of a pair."
             )
-        self.columns = tuple(columns)
-        if self.columns and len(self.columns) != len(self.lengths):
-            raise SamplingError(
-                f"columns: has {len(self.columns)} entries for {len(self.lengths)} documents. "
-                "Give one each."
-            )
+        self.columns = {name: list(values) for name, values in (columns or {}).items()}
+        for name, values in self.columns.items():
+            if len(values) != (count := count_entries([self])):
+                raise SamplingError(
+                    f"columns: {name} has {len(values)} values for {count} documents. Give one "
+                    "each."
+                )
         self.token_columns = {}
-        for name, values in (token_columns or {}).items():
-            self.token_columns[name] = tensor = torch.as_tensor(values)
+        for name, given in (token_columns or {}).items():
+            self.token_columns[name] = tensor = torch.as_tensor(given)
             if tensor.shape != self.tokens.shape:
                 raise SamplingError(
-                    f"{name} has {tensor.numel():,} values for {size:,} tokens. Give one each, or "
-                    "move it from lm.keep_per_token to lm.keep."
+                    f"{name} has {tensor.numel():,} values for {size:,} tokens. Give one each, "
+                    "also for any EOS that is added, or move it from lm.keep_per_token to lm.keep."
                 )
 
     def __len__(self) -> int:
@@ -134,13 +136,24 @@ class LanguageModelSample:
             return [(a, b) for a, b in clipped if a < b]
 
         edges = list(pairwise(accumulate(self.lengths, initial=0)))
+        stays = [bool(clip([span])) for span in self._entry_spans(edges)] if self.columns else []
         return LanguageModelSample(
             self.tokens[begin:end],
             [b - a for a, b in clip(edges)],
             **{name: clip(getattr(self, name)) for name in _SPAN_FIELDS},
-            columns=[own for own, edge in zip(self.columns, edges, strict=False) if clip([edge])],
+            columns={name: compress(values, stays) for name, values in self.columns.items()},
             token_columns={name: each[begin:end] for name, each in self.token_columns.items()},
         )
+
+    def _entry_spans(self, documents: list[Span]) -> list[Span]:
+        """Return the spans of the documents, without any padding and with each pair as one."""
+        spans: list[Span] = []
+        for begin, end in documents:
+            if any(begin <= start < end for start, _ in self.rejected_spans):
+                spans[-1] = spans[-1][0], end
+            elif (begin, end) not in self.padding_spans:
+                spans.append((begin, end))
+        return spans
 
     @staticmethod
     def join(samples: Sequence["LanguageModelSample"]) -> "LanguageModelSample":
@@ -160,7 +173,7 @@ class LanguageModelSample:
             torch.cat([sample.tokens for sample in samples]),
             [length for sample in samples for length in sample.lengths],
             **{name: shift(name) for name in _SPAN_FIELDS},
-            columns=_join_columns(samples),
+            columns=join_columns(samples),
             token_columns=_join_token_columns(samples),
         )
 
@@ -188,10 +201,17 @@ class LanguageModelSample:
         return replace(self, tokens=function(self.tokens), token_columns=token_columns)
 
 
-def _join_columns(samples: Sequence[LanguageModelSample]) -> list[Mapping[str, Any]]:
-    if not any(sample.columns for sample in samples):
-        return []
-    return [own for sample in samples for own in sample.columns or [{}] * len(sample.lengths)]
+def join_columns(pieces: Sequence[Any]) -> dict[str, list[Any]]:
+    """Concatenate the `columns` of some samples, among which plain arrays of tokens have none."""
+    samples = [piece for piece in pieces if isinstance(piece, LanguageModelSample)]
+    columns: dict[str, list[Any]] = {}
+    for sample in samples:
+        for name, values in sample.columns.items():
+            columns.setdefault(name, []).extend(values)
+    for name, values in columns.items():
+        if len(values) != count_entries(pieces):
+            raise lost_column_error(name)
+    return columns
 
 
 def _join_token_columns(samples: Sequence[LanguageModelSample]) -> dict[str, torch.Tensor]:
@@ -229,12 +249,18 @@ def join_pieces(pieces: Pieces) -> LanguageModelSample:
     return LanguageModelSample.join(samples)
 
 
-def count_documents(pieces: Pieces) -> int:
+def count_documents(pieces: Sequence[Piece]) -> int:
     """Return how many documents some pieces hold, without their padding."""
     return sum(
         1 if isinstance(piece, np.ndarray) else len(piece.lengths) - len(piece.padding_spans)
         for piece in pieces
     )
+
+
+def count_entries(pieces: Sequence[Piece]) -> int:
+    """Return how many entries some pieces have in an origin, where a pair has only one."""
+    pairs = sum(len(each.chosen_spans) for each in pieces if isinstance(each, LanguageModelSample))
+    return count_documents(pieces) - pairs
 
 
 def make_padding(length: int, pad_id: int) -> LanguageModelSample:
@@ -265,6 +291,7 @@ def make_pair(better: LanguageModelSample, worse: LanguageModelSample) -> Langua
         chosen_spans=((chosen[0][0], chosen[-1][1]),),
         rejected_spans=((rejected[0][0], rejected[-1][1]),),
         unscored_spans=tuple(gaps),
+        columns=better.columns,
     )
 
 

@@ -1,7 +1,7 @@
-"""Refuse a row that says more than its tokens do, unless `lm.keep` passes that on to the loss.
+"""Refuse a row that has something which training on its tokens alone would ignore.
 
-Such a row marks its answer as bad, has a picture or a sound, has a system text that its form does
-not use, or gives an answer a weight.
+That is a mark on a bad answer, a picture or a sound, a system text or tool schemas that the row's
+form does not use, or a weight on an answer. A column that `lm.keep` names is never refused.
 """
 
 from collections.abc import Collection, Mapping
@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_sampling.cache.encoded import is_media_file
 from lightning_sampling.errors import SamplingError, short_repr
-from lightning_sampling.lm.chat.turns import TRAIN_KEYS, Turn
+from lightning_sampling.lm.chat.turns import TRAIN_KEYS, Turn, parse_json
 from lightning_sampling.sources.media import is_decoded_media
 
 _LABEL_COLUMNS = ("label", "kto_tag")
@@ -33,7 +33,8 @@ def check_label(row: Row, kept: Collection[str], *, has_answer: bool) -> None:
             continue
         value = value.item() if getattr(value, "ndim", None) == 0 else value
         word = str(value).strip().lower() if isinstance(value, str | int | float) else ""
-        if word == "false" or (word in ("0", "0.0") and (has_answer or column == "kto_tag")):
+        is_zero_or_less = word in ("0", "0.0", "-1", "-1.0")
+        if word == "false" or (is_zero_or_less and (has_answer or column == "kto_tag")):
             raise SamplingError(
                 f"{column} is {short_repr(value)}, which marks a bad answer, and it would be "
                 f"trained on as a good one. Add {column} to lm.keep for a loss such as KTO, leave "
@@ -55,11 +56,24 @@ def check_media(row: Row, kept: Collection[str]) -> None:
             )
 
 
-def unused_system_error() -> SamplingError:
+def unused_system_error(*, is_chat: bool) -> SamplingError:
+    reason = "Its chat has another system turn." if is_chat else "Only as_chat: true renders it."
     return SamplingError(
-        "has a system text that is not used. For a string prompt set as_chat: true. Otherwise "
-        "join it to the text in map, leave it out with fields, or add system to lm.keep."
+        f"has a system text that is not used. {reason} Join it to the text in map, leave it out "
+        "with fields, or add system to lm.keep."
     )
+
+
+def check_tools(row: Row, text: str, kept: Collection[str]) -> None:
+    """Raise if a row that is trained on as plain text has tool schemas which that text lacks."""
+    tools = None if "tools" in kept else parse_json(row.get("tools"))
+    for tool in tools if isinstance(tools, list) else ():
+        function = (tool.get("function") or tool) if isinstance(tool, Mapping) else None
+        if isinstance(function, Mapping) and str(function.get("name") or "") not in text:
+            raise SamplingError(
+                "has tool schemas that are not used. Set as_chat: true to render them, leave them "
+                "out with fields, or add tools to lm.keep."
+            )
 
 
 def check_weights(row: Row, turns: Collection[Turn], kept: Collection[str]) -> None:

@@ -1,8 +1,11 @@
 """Refuse to evaluate a checkpoint on rows that it may have trained on.
 
-Only the evaluated rows that the checkpoint did not hold out are in doubt. A checkpoint does not
-list its training rows, so those in doubt are looked for in the training splits as they are now, and
-among the few training rows that the checkpoint has as a sample.
+A role is `val` or `test`, and a record is what a checkpoint remembers of one split. The record's
+owner is the split of the present config that was matched with it, if there is one.
+
+Only the evaluated rows that the checkpoint did not hold out are in doubt. A record lists just 32 of
+its training rows. So the rows in doubt are looked for among those, and among the owner's training
+rows as they are now.
 """
 
 import math
@@ -47,7 +50,7 @@ def refuse_trained_rows(saved: DataRecord, uses: Sequence[UsedSplit]) -> None:
 
 
 def _may_have_trained_groups(use: UsedSplit, role: str, gone: SourceRecord) -> bool:
-    """Return whether a role holds out groups that a source which has been removed did not."""
+    """Return whether a source that has left the config may have trained on a role's groups."""
     source, held = use.source, gone.splits["split"].roles.get(role)
     if role not in use.held_groups or gone.hold_out_by != str(source.hold_out_by):
         return False
@@ -132,9 +135,10 @@ def _holds_bare_numbers(use: UsedSplit, rows: Selection) -> bool:
 
 
 def _count_copies(digests: Keys, record: SplitRecord, owner: UsedSplit | None) -> tuple[int, float]:
-    """Return how many digests are those of training rows, and how many chance would explain.
+    """Return how many of some digests belong to training rows, and how many are to be expected.
 
-    A new row equals a training row about as often as the split's own rows equal each other.
+    Some are expected if the table repeats its own rows: a new row then equals a training row about
+    as often as one training row equals another.
     """
     if not (owner and len(digests) and "train" in owner.rows):
         return 0, 0

@@ -395,6 +395,8 @@ def test_nulls_in_schemas_and_results_stay_unless_a_table_may_have_filled_them_i
 )
 def test_a_call_in_a_content_part_is_trained_on(part):
     assert marked(chat(user(), assistant([part]), *TRIP[2:])) == TRIP_TEXT
+    answered = user([{"type": "tool_result", "tool_use_id": "1", "content": parts("R")}])
+    assert marked(chat(user(), assistant([part]), answered, assistant())) == TRIP_TEXT
     row = chat(user(), assistant([*parts("So"), part]))
     assert marked(row).endswith(f"[So{CALLED}<end>]")
     assert '<assistant>[So\n{"name": "f", "' in marked(row, template("{{ m.content }}"))

@@ -146,6 +146,8 @@ def test_a_pair_that_is_dropped_for_its_prompt_is_reported_as_that():
     [
         ({**ANSWERED, "label": False}, "label", "label is False, which marks a bad answer"),
         ({**ANSWERED, "label": 0}, "label", "label is 0"),
+        ({**ANSWERED, "label": -1}, "label", "label is -1"),
+        ({**ANSWERED, "tools": [{"name": "tide"}]}, "tools", "has tool schemas that are not used"),
         (chat(user(), assistant(), kto_tag=False), "kto_tag", "kto_tag is False"),
         ({"input_ids": [1, 2], "label": False}, "label", "label is False"),
         ({"input_ids": [1, 2, 3], "loss_mask": [0, 0, 1], "label": 0.0}, "label", "label is 0.0"),
@@ -173,6 +175,11 @@ def test_such_columns_are_no_error_where_they_lose_nothing():
     harmless = {"label": True, "kto_tag": None, "system": "", "images": [], "audio": None}
     assert marked(chat(user(weight=0.5), assistant(weight=1), **harmless)).endswith("[A<end>]")
     assert marked({"text": "Dull.", "label": 0}) == "D[ull.<eos>]"
+
+
+def test_a_completion_answers_a_chat_that_ends_in_a_question():
+    row = chat(user(), assistant(), user(), completion="B")
+    assert marked(row).endswith("<assistant>A<end><user>Q<end><assistant>[B<end>]")
 
 
 def test_a_bad_label_beside_stored_ids_is_seen_too():

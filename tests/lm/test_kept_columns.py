@@ -3,7 +3,7 @@
 import os
 import random
 from dataclasses import replace
-from itertools import islice
+from itertools import groupby, islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -30,6 +30,12 @@ def row_of(number, length, masked=0):
     mask = [int(place >= masked) for place in range(length)]
     row = {"input_ids": ids, "loss_mask": mask, "half": [id / 2 for id in ids]}
     return row | {"number": number, "name": f"row {number}"}
+
+
+def check_sample(sample):
+    rows = (sample.tokens[sample.tokens >= 1000] // 1000 - 1).unique_consecutive().tolist()
+    assert [number for number, _ in groupby(sample.columns["number"])] == rows
+    return replace(sample)
 
 
 def check(data, batch):
@@ -59,7 +65,7 @@ def test_random_options_keep_each_value_with_its_document_and_token(seed):
     if lm.get("packing") == "concat" and rng.random() < 0.5:
         source["lm"] = {"packing": "concat"}
     if rng.random() < 0.3:
-        source["transform"] = replace
+        source["transform"] = check_sample
     lm |= KEEP | {"max_length": 16, "pad_id": 7, "pad_side": rng.choice(["left", "right"])}
 
     def make(**options):
@@ -76,6 +82,7 @@ def test_random_options_keep_each_value_with_its_document_and_token(seed):
     resumed.load_state_dict(loader.state_dict())
     assert first + [check(data, batch) for batch in resumed] == whole
     lm = {key: value for key, value in lm.items() if key not in KEEP}
+    source["transform"] = None
     assert [batch.input_ids.tolist() for batch in make(num_workers=seed % 2)[1]] == whole
 
 
@@ -139,6 +146,26 @@ def test_a_name_is_a_key_of_fields_or_a_column_that_fields_leaves_out():
 def test_padding_that_a_rows_mask_marks_is_removed_from_its_values_too():
     row = {"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1], "w": torch.tensor([9.0, 1, 2])}
     assert first_batch([row], keep_per_token="w").columns["w"].tolist() == [[1, 2]]
+
+
+def test_true_half_precision_does_not_round_them():
+    class Noting(Model):
+        def training_step(self, batch):
+            self.trained += [batch.columns["ref"].item(), batch.columns["w"][0, 0].item()]
+            return self.weight * 0
+
+    lm = {"max_length": 2, "keep": "ref", "keep_per_token": "w"}
+    data = SamplingDataModule({"s": [{"input_ids": [1, 2], "ref": -301.7, "w": [0.1, 0]}]}, lm=lm)
+    trainer(max_steps=1, precision="bf16-true").fit(model := Noting(), data)
+    assert model.trained == [-301.7, 0.1]
+
+
+def test_a_null_among_numbers_is_a_bad_row():
+    rows = [{"text": "a", "w": weight} for weight in (1.0, None, 2.0)]
+    assert first_batch({"dataset": rows, "max_bad_rows": 1}, keep="w").columns["w"].tolist() == [
+        1,
+        2,
+    ]
 
 
 def test_to_moves_the_columns():

@@ -39,7 +39,8 @@ def test_the_error_counts_over_all_roles_and_partitions(packing, overflow):
     source = {"dataset": rows, "val_split": 0.5, "partition_by": "kind"}
     message = (
         r"sources.s, row 19\d: has .* That holds for 4 of 200 rows. A max_length of 41 would fit "
-        "99% of them, and 1,200 all. Raise lm.max_length, or set lm.overflow to drop, split, trunc"
+        "99% of them, and 1,200 would fit all. Raise lm.max_length, "
+        "or set lm.overflow to drop, split, trunc"
     )
     with pytest.raises(SamplingError, match=message):
         module({"s": source}, packing=packing, overflow=overflow).setup("fit")
@@ -48,7 +49,7 @@ def test_the_error_counts_over_all_roles_and_partitions(packing, overflow):
 @pytest.mark.parametrize("overflow", [None, "split"])
 def test_the_error_for_pairs_says_that_both_answers_must_fit(overflow):
     rows = [{"prompt": "q" * size, "chosen": "a", "rejected": "b"} for size in (1, 20, 25, 40)]
-    message = "3 of 4 rows.* 84 all. A pair must fit with both answers.* In 1 of the 3 long pairs"
+    message = "3 of 4 rows.* 84 would fit all. A pair must fit with both.* 1 of the 3 long pairs"
     with pytest.raises(SamplingError, match=f"{message}.* to drop, truncate,"):
         module({"s": rows}, overflow=overflow).setup("fit")
 

@@ -14,7 +14,7 @@ from lightning_sampling import SamplingDataModule
 def as_values(batch):
     return {
         name: (value.dtype, value.tolist()) if torch.is_tensor(value) else value
-        for name, value in vars(batch).items()
+        for name, value in (vars(batch) | {"kept": batch.columns}).items()
     }
 
 

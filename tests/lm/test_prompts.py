@@ -26,6 +26,7 @@ ASKED = "<user>Q<end><assistant>"
         ({"prompt": [user()], "chosen": "A", "rejected": "B"}, {}, ASKED),
         ({"instruction": "Q", "output": "A"}, {}, ASKED),
         (chat(user()), {}, ASKED),
+        (chat(user(), assistant(), prompt="Q"), {}, ASKED),
         (chat(user(), assistant(reasoning_content="T")), {}, ASKED),
         (chat(user(), assistant(), user()), {}, f"{ASKED}A<end>{ASKED}"),
         (

@@ -118,7 +118,10 @@ def to_turns(value: Any, role: str = "user") -> list[Turn]:
     """Read turns with role and content, or from and value. A string is one turn of `role`."""
     if isinstance(value, str):
         return [Turn(role, (value,), speaker=role)]
-    return list(map(_read_turn, [value] if isinstance(value, Mapping) else value, count()))
+    given = chain.from_iterable(
+        map(_split_off_results, [value] if isinstance(value, Mapping) else value)
+    )
+    return list(map(_read_turn, given, count()))
 
 
 def to_tools(
@@ -202,6 +205,23 @@ def without_nulls(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _split_off_results(given: Any) -> list[Any]:
+    """Return a turn for each `tool_result` part of a turn, and then one for what is left."""
+    content = given.get("content") if isinstance(given, Mapping) else None
+    if not isinstance(content, list) or given.get("role") != "user":
+        return [given]
+    results, others = [], []
+    for part in content:
+        if isinstance(part, Mapping) and part.get("type") == "tool_result":
+            keys = {"content": part.get("content") or "", "tool_call_id": part.get("tool_use_id")}
+            results.append({"role": "tool", **keys})
+        else:
+            others.append(part)
+    if not results:
+        return [given]
+    return [*results, {**given, "content": others}] if others else results
 
 
 def _read_turn(given: Any, number: int) -> Turn:
