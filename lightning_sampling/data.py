@@ -38,7 +38,7 @@ from lightning_sampling.state.agreement import agree_on_change
 from lightning_sampling.state.data_changes import find_refusals, is_open_for, read_record
 from lightning_sampling.state.format import VERSION, StateCodec, check_format
 from lightning_sampling.state.position import Position
-from lightning_sampling.state.ranks import join_store
+from lightning_sampling.state.ranks import agree_on, gather, join_store
 from lightning_sampling.state.restore import restore_position
 from lightning_sampling.state.run_state import (
     LoopRun,
@@ -170,6 +170,32 @@ class Data:
         for sampler in self._evaluation_samplers:
             sampler.plan = self._make_evaluation_plan(sampler.purpose, sampler.source)
 
+    @property
+    def is_reload_due(self) -> bool:
+        return "codec" in vars(self) and self.codec.is_reload_due
+
+    def reopen(self, run: RunState | None) -> Mapping[str, Any]:
+        """Open the sources again with the hold-outs that they had. Every rank must call this.
+
+        Returns:
+            The state from which a run goes on under the new data. It is empty without a run.
+        """
+        if "mixture" not in vars(self):
+            return {}
+        # One rank may still be writing a file, or posting where its streams have come.
+        gather(None)
+        state = run.state_dict() | {"reload": self.codec.options_digest} if run else {}
+        record = state or {"version": VERSION, "data": self.mixture.record.text}
+        self._close()
+
+        def open_and_summarize() -> dict[str, Any]:
+            self._adopt_record(record)
+            self.check(trains=True)
+            return self.summary(trains=True)
+
+        agree_on(open_and_summarize)
+        return state
+
     def _close(self) -> None:
         """Have the sources opened again when they are next needed."""
         if "mixture" in vars(self):
@@ -255,6 +281,9 @@ class Data:
         max_total = None
         if bucketing.max_total and has_own_sizes:
             per_rank, max_total = _WINDOW_SAMPLES_PER_RANK, float(bucketing.max_total / repeats)
+            given = replace(
+                given, max_rows=bucketing.max_rows and max(bucketing.max_rows // repeats, 1)
+            )
         window = bucketing.window or max(_MIN_WINDOW, per_rank * given.world_size)
         digests = self.mixture.digests_of_lengths if trains else ()
         return replace(given, buckets=Buckets(max_total, window, digests))
@@ -294,7 +323,11 @@ class Data:
         """Return a run that goes on from a state, under that state's seed if ours is unset."""
         self.adopt(state)
         if steering.plan.mixture is not self.mixture:
-            steering = replace(steering, plan=self.plan, probe=self.codec.probe)
+            layout = steering.layout
+            if layout.buckets:
+                digests = self.mixture.digests_of_lengths
+                layout = replace(layout, buckets=layout.buckets._replace(digests=digests))
+            steering = replace(steering, plan=self.plan, layout=layout, probe=self.codec.probe)
         return LoopRun(steering, self.codec, restore_position(state, self.codec, steering))
 
     def present(self, layout: Layout) -> Position:

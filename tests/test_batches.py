@@ -27,6 +27,7 @@ class Setting(NamedTuple):
     batch_size: int
     max_total: float | None
     window: int
+    max_rows: int | None = None
 
 
 class Step(NamedTuple):
@@ -56,10 +57,12 @@ class Case:
     def setting(self):
         rng = self.rng
         most = None if self.drop_last else rng.choice([None, 20, 33.3, 90])
-        return Setting(rng.randint(1, 3), rng.randint(1, 4), most, rng.choice([1, 9, 25, 40, 999]))
+        sizes = rng.randint(1, 3), rng.randint(1, 4), most, rng.choice([1, 9, 25, 40, 999])
+        return Setting(*sizes, most and rng.choice([None, 1, 3]))
 
     def module(self, setting, **more):
         bucketing = {"by": "length", "max_total": setting.max_total, "window": setting.window}
+        bucketing["max_rows"] = setting.max_rows
         options = {"bucketing": bucketing, "drop_last": self.drop_last, **self.options}
         options["batching"] = "per_source" if self.per_source else "mixed"
         return SamplingDataModule(self.sources, setting.batch_size, **options | more)
@@ -99,7 +102,7 @@ def play(case, settings, reweights=None, **more):
 
 def reference(case, setting, epoch):
     """Return an epoch's global batches, as one list for each window."""
-    ranks, batch_size, most, width = setting
+    ranks, batch_size, most, width, max_rows = setting
     samples, windows, carried = case.plain(epoch), [], []
     while samples:
         size = len(samples) if len(samples) - width < width // 2 else width
@@ -113,7 +116,7 @@ def reference(case, setting, epoch):
             own, cut = sorted(own, key=case.length, reverse=True), []
             while own:
                 fits = (n for n in range(len(own), 0, -1) if n * case.length(own[0]) <= most)
-                size = ranks * (next(fits) if most else batch_size)
+                size = ranks * (min(next(fits), max_rows or len(own)) if most else batch_size)
                 cut.append(own[:size])
                 own = own[size:]
             if cut and len(cut[-1]) < ranks:
@@ -137,6 +140,7 @@ def check_steps(case, steps, settings, reweights=()):
         for samples in step.by_rank:
             if setting.max_total:
                 assert len(samples) * max(map(case.length, samples)) <= setting.max_total
+                assert len(samples) <= (setting.max_rows or len(samples))
             else:
                 assert len(samples) <= setting.batch_size
                 assert len(samples) == setting.batch_size or not case.drop_last
@@ -248,3 +252,14 @@ def test_max_total_does_not_limit_rows_that_eval_batch_size_batches():
         SamplingDataModule(**options).setup("fit")
     loader = SamplingDataModule(**options, eval_batch_size=2).val_dataloader()
     assert [batch["n"].tolist() for batch in loader] == [[50, 50]] * 2
+
+
+def test_max_rows_caps_the_batches_of_training_and_evaluation():
+    source = {"dataset": [{"n": 1}] * 24 + [{"n": 5}] * 4, "val_split": 12}
+    bucketing = {"by": "n", "max_total": 10, "max_rows": 3}
+    data = SamplingDataModule({"s": source}, bucketing=bucketing)
+    for loader, rows in ((data.train_dataloader(), 16), (data.val_dataloader(), 12)):
+        sizes = [len(batch["n"]) for batch in loader]
+        assert (max(sizes), sum(sizes), len(sizes)) == (3, rows, len(loader))
+    with pytest.raises(SamplingError, match=r"bucketing\.max_rows: .*Use batch_size"):
+        SamplingDataModule({"s": source}, bucketing={"by": "n", "max_rows": 3})

@@ -31,19 +31,26 @@ class BucketingConfig:
     Attributes:
         by: The column or function that gives a row's length. Under `lm` it may be None, for tokens.
         max_total: The most that rows times the longest length may be in one rank's batch.
+        max_rows: The most rows in one rank's batch, under `max_total`.
         window: The number of samples, over all ranks, that are sorted together.
     """
 
     by: Any = option(_read_by)
     max_total: Fraction | None = option(_read_max_total)
+    max_rows: int | None = option(Options.whole, least=1)
     window: int | None = option(Options.whole, least=1)
 
 
 def read_bucketing(module: Options, key: str) -> BucketingConfig | None:
     """Read `bucketing`, which is a mapping of options, or true for the defaults."""
     if isinstance(given := module.get(key), bool):
-        return BucketingConfig(by=None, max_total=None, window=None) if given else None
-    return Options(given, key, option_names(BucketingConfig), _HINTS).read(BucketingConfig)
+        return (
+            BucketingConfig(by=None, max_total=None, max_rows=None, window=None) if given else None
+        )
+    options = Options(given, key, option_names(BucketingConfig), _HINTS)
+    if "max_total" not in options:
+        options.refuse(["max_rows"], "only caps the batches of max_total. Use batch_size.")
+    return options.read(BucketingConfig)
 
 
 def check_batches(

@@ -21,6 +21,7 @@ from lightning_sampling.config.schedule import (
     read_skips,
 )
 from lightning_sampling.config.source import FOREIGN_OPTION_HINTS, SourceConfig, read_source
+from lightning_sampling.config.tokens import Tokens, read_count
 from lightning_sampling.errors import SamplingError, join_names, short_repr
 
 _BYTE_SIZE = re.compile(r"(\d[\d_]*\.?\d*(?:e\+?\d\d?)?) *(?:([KMGT])(i?))?B?", re.I)
@@ -79,7 +80,7 @@ class Config(LoaderConfig):
     seed: int = option(Options.whole, 0, least=None)
     split_seed: int = option(Options.whole, 0, least=None)
     shuffle: bool = option(Options.flag, True)
-    epoch_size: int | None = option(Options.whole, least=1)
+    epoch_size: int | None = option(read_count, least=1)
     temperature: Fraction | None = option(Options.number, least=Fraction(1, 100))
     schedule: tuple[StageConfig, ...] = option(Options.get)
     """The stages that start at an epoch or a sample, and so are part of the plan."""
@@ -113,6 +114,19 @@ class Config(LoaderConfig):
             return {}
         trained = (source for source in self.sources.values() if not source.is_off)
         return {source.name: (source.batch_size or 0) // self.repeat_each for source in trained}
+
+    @property
+    def counts_in_tokens(self) -> list[str]:
+        """The config paths of the counts that are written in tokens."""
+        counts = {"epoch_size": self.epoch_size}
+        counts |= {f"{each.where}.max_samples": each.max_samples for each in self.sources.values()}
+        counts |= {f"{stage.where}.from_sample": stage.from_sample for stage in self.schedule}
+        return [where for where, count in counts.items() if isinstance(count, Tokens)]
+
+    @property
+    def needs_mean_lengths(self) -> bool:
+        """Whether the counts depend on how many tokens each source's samples have."""
+        return self.weigh_by != "samples" or bool(self.counts_in_tokens)
 
     def lm_of(self, source: SourceConfig) -> LanguageModelConfig | None:
         """Return the module's `lm`, with a source's own options in place of the module's."""
@@ -182,8 +196,15 @@ def parse(values: Mapping[str, Any]) -> Config:
     _check_weights(config, options)
     for source in sources.values():
         _check_source(source, config)
+    if config.bucketing and config.bucketing.max_rows:
+        config.count_different_samples("bucketing.max_rows", config.bucketing.max_rows)
     if config.uses_batch_size:
         config.count_different_samples("batch_size", config.batch_size)
+    if config.counts_in_tokens and not config.lm:
+        raise SamplingError(
+            f"{config.counts_in_tokens[0]}: is in tokens, which only lm makes. Set lm, or give a "
+            "number of samples."
+        )
     if config.lm:
         options.refuse(["classes"], "conflicts with lm, whose batches hold tokens. Remove it.")
     if not any(source.on_demand for source in sources.values()):

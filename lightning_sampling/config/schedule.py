@@ -1,15 +1,21 @@
 """The options that act during a run: the stages under `schedule`, and the jumps under `skip`."""
 
-from collections.abc import Mapping
+import math
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import pairwise
 from typing import Any
 
 from lightning_sampling.config.options import Options, option, option_names
 from lightning_sampling.config.source import SourceConfig
+from lightning_sampling.config.tokens import Tokens, read_count
 from lightning_sampling.errors import SamplingError, short_repr, suggest
 
 _STARTS = "from_epoch", "from_sample", "from_step"
+UNKNOWN_STEP = 1 << 62
+"""The `from_step` of a stage at a share of the steps, until a trainer has said how many it has."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,9 +24,11 @@ class StageConfig:
 
     where: str
     from_epoch: int | None = option(Options.whole)
-    from_sample: int | None = option(Options.whole)
+    from_sample: int | None = option(read_count)
     from_step: int | None = option(Options.whole)
     weights: Mapping[str, Fraction] = option(Options.get)
+    share_of_steps: Fraction | None = None
+    """The share of the run's optimizer steps that `from_step` was given as, if it was."""
 
     def start(self, epoch_size: int) -> int:
         """Return the sample of the run at which the stage starts, or 0 under `from_step`."""
@@ -39,7 +47,7 @@ class SkipConfig:
 def read_schedule(options: Options, sources: Mapping[str, SourceConfig]) -> list[StageConfig]:
     """Return the stages. One that starts at 0, in any unit, gets `from_sample: 0`."""
     removed = {name for name, source in options.get("sources").items() if source is None}
-    stages, latest = [], dict.fromkeys(_STARTS, -1)
+    stages, latest = [], dict[tuple[str, bool, bool], Any]()
     for where, value in _list_items(options, "schedule", "{from_epoch: 2, weights: {web: 1}}"):
         stage_options = Options(value, where, option_names(StageConfig))
         if len(keys := [key for key in _STARTS if key in stage_options]) != 1:
@@ -47,16 +55,66 @@ def read_schedule(options: Options, sources: Mapping[str, SourceConfig]) -> list
                 f"{where}: {short_repr(value)} needs either from_epoch or from_sample or from_step."
             )
         weights = read_weights(stage_options, "weights", sources, removed)
-        stage = stage_options.read(StageConfig, where=where, weights=weights)
-        if (start := getattr(stage, keys[0])) <= latest[keys[0]]:
+        share = _read_share_of_steps(stage_options, "from_step")
+        unknown_step = {} if share is None else {"from_step": UNKNOWN_STEP}
+        stage = stage_options.read(
+            StageConfig, where=where, weights=weights, share_of_steps=share, **unknown_step
+        )
+        start = getattr(stage, keys[0]) if stage.share_of_steps is None else stage.share_of_steps
+        # Starts in different units are compared once they are known in one.
+        unit = keys[0], isinstance(start, Tokens), isinstance(start, Fraction)
+        if start <= latest.get(unit, -1):
             stage_options.fail(
                 keys[0], "is not after the stages before it. List them in the order they start."
             )
-        latest[keys[0]] = start
+        latest[unit] = start
         if start == 0:
-            stage = replace(stage, from_step=None, from_sample=0, from_epoch=None)
+            stage = replace(
+                stage, from_step=None, from_sample=0, from_epoch=None, share_of_steps=None
+            )
         stages.append(stage)
     return stages
+
+
+def _read_share_of_steps(options: Options, key: str) -> Fraction | None:
+    """Return the share if an option is a percentage, and otherwise None."""
+    value = options.get(key)
+    if not (isinstance(value, str) and value.endswith("%")):
+        return None
+    if not re.fullmatch(r"\d\d?(\.\d+)? *%", value):
+        options.fail(key, "is no share of the steps. Write it as 80%, below 100%.")
+    return Fraction(value[:-1].strip()) / 100
+
+
+def place_stages(stages: Sequence[StageConfig], total_steps: int | None) -> tuple[StageConfig, ...]:
+    """Return stages in which each share of the run's optimizer steps has become a step."""
+    if total_steps is None:
+        return tuple(replace(s, from_step=UNKNOWN_STEP) if s.share_of_steps else s for s in stages)
+    placed, step = list(stages), 0
+    for index, stage in enumerate(stages):
+        if stage.share_of_steps:
+            # In a very short run, such as a `fast_dev_run`, two shares may fall on one step.
+            step = max(math.ceil(stage.share_of_steps * total_steps), step + 1)
+            placed[index] = replace(stage, from_step=step)
+    for earlier, later in pairwise(placed):
+        if (later.from_step or 0) <= (earlier.from_step or 0):
+            raise SamplingError(
+                f"{later.where}.from_step: is step {later.from_step:,} of {total_steps:,}, which "
+                f"is not after the stage before it ({earlier.from_step:,}). List the stages in "
+                "the order in which they start."
+            )
+    return tuple(placed)
+
+
+def require_placed_stages(stages: Sequence[StageConfig]) -> None:
+    """Raise if a stage is at a share of the steps, and no trainer has said how many it has."""
+    for stage in stages:
+        if stage.from_step == UNKNOWN_STEP:
+            raise SamplingError(
+                f"{stage.where}.from_step: is a share of the optimizer steps, whose number only a "
+                "Lightning or Hugging Face Trainer that has started, or its checkpoint, can tell. "
+                "Give the step as a number."
+            )
 
 
 def read_weights(

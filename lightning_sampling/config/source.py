@@ -24,6 +24,7 @@ from lightning_sampling.config.options import (
     option_names,
     to_builtin,
 )
+from lightning_sampling.config.tokens import read_tokens
 from lightning_sampling.errors import SamplingError, short_repr
 
 
@@ -123,6 +124,8 @@ def _read_fields(options: Options, key: str) -> dict[str, str | int | tuple[str 
 
 
 def _read_max_samples(options: Options, key: str) -> int | None:
+    if (tokens := read_tokens(options, key)) is not None:
+        return tokens
     return options.cap(
         key, f" of rows. For a part of the source, use fraction: {options.get(key)}."
     )

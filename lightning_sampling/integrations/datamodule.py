@@ -191,6 +191,22 @@ class SamplingDataModule(LightningDataModule):
         if trainer and resume and resume.training_run:
             resume.update_epoch_length(trainer)
 
+    def reload(self) -> None:
+        """Open the sources again before the next epoch, to train on what they hold by then.
+
+        Unchanged sources go on where they were, and held-out rows stay held out. Every rank must
+        make the call in the same epoch.
+        """
+        core, resume = self._core, self._resume
+        if core.run is None or core.pending.state:
+            core.reopen(None)
+            return
+        core.codec.is_reload_due = True
+        if self.trainer and resume and resume.run is core.run:
+            resume.request_reload(self.trainer)
+        elif core.latest_sampler and isinstance(core.run, LoopRun):
+            core.latest_sampler.reload_if_due()
+
     def origin_at(self, epoch: int, batch_idx: int, world_size: int | None = None) -> Origin:
         """Return the origin of a global training batch, rank by rank, without reading any row."""
         layout, present = self._layout(1 if world_size is None else world_size), self._present()
@@ -255,6 +271,8 @@ class SamplingDataModule(LightningDataModule):
         trainer, trains = self._running_trainer, stage == "fit"
         if trains:
             self._checkpoint_core = None
+            if self._core.is_reload_due and not self._resume:
+                self._core.reopen(None)  # The run that asked for it belongs to another Trainer.
         if self._global_seed and trainer:
             self._seed_fit(partial(self._global_seed.read_shared, trainer))
 
@@ -293,6 +311,8 @@ class SamplingDataModule(LightningDataModule):
         core, trainer, seed = self._core, self._running_trainer, self._global_seed
         if seed and not (trainer or self._resume):
             self._use_seed(seed.read_shared_once() if is_distributed() else seed.read_if_changed())
+        if trainer and self._resume and self._resume.training_run:
+            self._resume.reload_if_due(trainer)
         steering = self._make_steering(rank, world_size)
         if trainer and self._resume:
             # Lightning reads the length, which depends on the history, before it drives the loader.

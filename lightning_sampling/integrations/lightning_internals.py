@@ -175,6 +175,11 @@ def reload_train_loader(trainer: Trainer) -> None:
     trainer.fit_loop._combined_loader = None
 
 
+def reload_validation_loader(trainer: Trainer) -> None:
+    """Have Lightning ask for the validation loaders again, before it next validates in `fit`."""
+    trainer.fit_loop.epoch_loop.val_loop._combined_loader = None
+
+
 # The length of an epoch and of a run
 
 

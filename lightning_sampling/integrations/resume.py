@@ -130,6 +130,29 @@ class ExactResume(Callback):
         """Make the module answer for this Trainer's run, which is started if there is none."""
         self._data.trainer_run = self.run or self._start_run(Position())
 
+    def request_reload(self, trainer: Trainer) -> None:
+        """Act on a reload that has become due: now, or when Lightning asks for its next loader."""
+        if not self.training_run:
+            self.reload_if_due(trainer)
+        elif self.training_run.has_ended_epoch:
+            internals.reload_train_loader(trainer)
+
+    def reload_if_due(self, trainer: Trainer) -> None:
+        """Open the sources again if that is due, and Lightning has not begun the next epoch."""
+        run, data = self.run, self._data
+        if run is None or run.committed.cursor.position:
+            return
+        is_between_epochs = run.is_active and run.epoch < trainer.current_epoch
+        is_due = data.is_reload_due or (is_between_epochs and _reloads_by_itself(trainer))
+        if not is_due or (run.is_active and not is_between_epochs):
+            return
+        state = data.reopen(run)
+        self._signature, self._record = _make_signature(data), data.mixture.record
+        reloaded = self._start_run(restore_position(state, data.codec, self._make_steering()))
+        if run.is_active:
+            reloaded.start_training(partial(_find_step_rate, trainer))
+            internals.reload_validation_loader(trainer)
+
     def update_epoch_length(self, trainer: Trainer) -> None:
         if self.run:
             self._length.update(trainer, self.run.committed.cursor)
@@ -150,11 +173,13 @@ class ExactResume(Callback):
         state["trainer"] = counters._asdict()
 
         loaded, due = self._loaded_state or {}, self._find_due_work(trainer)
+        awaits_reload = _reloads_by_itself(trainer) and not position.cursor.position
         optional = {
             "due": due._asdict() if due else None,
             "monitored": loaded.get("monitored") or internals.read_monitored(trainer, due),
             "validated": self._validated_batch if self._validated_batch > counters.batches else 0,
             "hidden": self._is_hidden,
+            "reload": run.codec.options_digest if awaits_reload else None,
             "cycled": _is_loader_cycled(trainer),
         }
         return state | {key: value for key, value in optional.items() if value}
@@ -306,6 +331,7 @@ class ExactResume(Callback):
             return
         cursor, self._is_starting_epoch = self.run.committed.cursor, False
         if sampler := self._find_sampler(trainer):
+            sampler.run.steering.place_stages(trainer.global_step, partial(_count_run, trainer))
             run = self._start_epoch(trainer, sampler)
             if weights := self._data.pending.take_weights():
                 run.prepare_reweight(weights)()
@@ -359,6 +385,8 @@ class ExactResume(Callback):
         if self.training_run and (trainer.is_last_batch or not is_stopping):
             self._commit(trainer, self.training_run, inside_step=False)
             self.update_epoch_length(trainer)
+            if self._data.is_reload_due:
+                internals.reload_train_loader(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.run:
@@ -417,6 +445,23 @@ def estimate_steps(trainer: Trainer) -> int | None:
     if plan.repeats_first_epoch or (trainer.max_epochs or 0) <= 0:
         return None
     return count_steps(trainer, Steering(plan, layout)) if has_uneven_epochs(plan, layout) else None
+
+
+def _count_run(trainer: Trainer, where: str) -> int:
+    """Return the optimizer steps that a learning-rate schedule would be given for the run."""
+    steps = trainer.estimated_stepping_batches
+    # Under manual optimization, Lightning cannot tell how many steps an epoch makes.
+    is_counted = trainer.lightning_module.automatic_optimization or steps == trainer.max_steps
+    if not (is_counted and 0 <= steps < math.inf):
+        raise SamplingError(
+            f"{where}: is a share of the optimizer steps, and the Trainer cannot tell how many it "
+            "will make. Set its max_steps, or give the step as a number."
+        )
+    return int(steps)
+
+
+def _reloads_by_itself(trainer: Trainer) -> bool:
+    return getattr(trainer, "reload_dataloaders_every_n_epochs", 0) > 0
 
 
 def _find_step_rate(trainer: Trainer, position: Position) -> StepRate:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple, cast
 
+from lightning_sampling.config.schedule import require_placed_stages
 from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.loader.tasks import Task, make_tasks
 from lightning_sampling.mixture.mixture import duplicates_entry
@@ -44,6 +45,7 @@ class Lookup:
     """The past and future steps of a run that stands at a position."""
 
     def __init__(self, plan: TrainingPlan, position: Position) -> None:
+        require_placed_stages(plan.mixture.config.step_stages)
         self._plan, self._position = plan, position
 
     def batch(

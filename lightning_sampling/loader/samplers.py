@@ -11,6 +11,7 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 
 from lightning_sampling.config.options import check_whole_number
+from lightning_sampling.config.schedule import require_placed_stages
 from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.loader.tasks import ReaderStates, Task, make_tasks
 from lightning_sampling.mixture.plans import Plan, TrainingPlan
@@ -105,6 +106,8 @@ class RunOwner(Protocol):
 
     def resume_run(self, state: Mapping[str, Any], steering: Steering) -> LoopRun: ...
 
+    def reopen(self, run: RunState | None) -> Mapping[str, Any]: ...
+
 
 class TrainingSampler(StepSampler):
     """Yields the tasks of a training loader, from the position of its run."""
@@ -153,6 +156,9 @@ class TrainingSampler(StepSampler):
         return _tasks_of(self.run.next_segment(), self.rank)
 
     def begin_iteration(self) -> "TaskFeed":
+        if isinstance(self.run, LoopRun):
+            self.reload_if_due()
+            require_placed_stages(self.plan.mixture.config.step_stages)
         self._owner.check_counts(self.plan, self.layout)
         return TrainingTaskFeed(self)
 
@@ -164,10 +170,21 @@ class TrainingSampler(StepSampler):
             return
         accumulator = self.run.accumulator if isinstance(self.run, LoopRun) else None
         self.run = self._owner.resume_run(state, self.run.steering)
-        self.plan = self.run.plan  # The state may have brought another seed.
+        # The sources may have been opened again, for another seed or other data.
+        self.plan, self.layout = self.run.plan, self.run.layout
         if accumulator:
             self.run.use_accumulator(accumulator)
             self.run.restart_accumulator()
+
+    def reload_if_due(self) -> bool:
+        """Open the sources again if that is due between two epochs. Return whether it was."""
+        run = self.run
+        if not run.codec.is_reload_due or run.committed.cursor.position:
+            return False
+        requested = run.requested_epoch
+        self.load_state_dict(self._owner.reopen(run))
+        self.run.requested_epoch = requested
+        return True
 
     def use_accumulator(self, accumulator: Accumulator) -> None:
         """Have a loop's run count the optimizer steps of a framework that accumulates gradients."""

@@ -384,7 +384,7 @@ class SourceBuilder:
             if not source.is_off:
                 packer.check_overflow(examples)
             stream = replace(stream, packer=packer)
-        rows_to_estimate = 1 if self.config.weigh_by == "samples" else _ROWS_TO_ESTIMATE
+        rows_to_estimate = _ROWS_TO_ESTIMATE if self.config.needs_mean_lengths else 1
         return StreamedSource(
             source.name,
             self.postprocesses["train"],

@@ -14,7 +14,7 @@ import numpy as np
 
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.config.module import Config
-from lightning_sampling.config.schedule import StageConfig
+from lightning_sampling.config.schedule import StageConfig, place_stages
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.tokenizer import open_tokenizer
 from lightning_sampling.mixture.builder import SourceBuilder
@@ -24,6 +24,7 @@ from lightning_sampling.mixture.opening import open_sources
 from lightning_sampling.mixture.partitions import partition_shares
 from lightning_sampling.mixture.record import DataRecord
 from lightning_sampling.mixture.recording import make_record
+from lightning_sampling.mixture.token_counts import convert_token_counts
 from lightning_sampling.on_demand.windows import describe_windows
 from lightning_sampling.order.counts import Counts
 from lightning_sampling.order.integers import make_key
@@ -53,6 +54,10 @@ class Mixture:
             saved: What a checkpoint remembers of the data, which is nothing in a fresh run.
         """
         self.config, self.saved = config, saved
+        self.given_config = config
+        """The config as it was written, before its tokens and shares of steps were converted."""
+        self.total_steps: int | None = None
+        """The optimizer steps of the run, once a stage at a share of them has been placed."""
         keys = "collate_fn", "eval_collate_fn"
         collate_fns = {key: resolve(getattr(config, key), key) for key in keys}
         self.tokenizer = open_tokenizer(config.lm) if config.lm else None
@@ -77,6 +82,8 @@ class Mixture:
         # A split by itself has nothing to agree with, and asking it may take a request.
         must_agree = sum(map(len, self.uses.values())) > 1 or config.classes or saved.classes
         self.notes = self.numbering.notes if must_agree else []
+        if config.counts_in_tokens:
+            self.config = convert_token_counts(config, self._make_counts, self._mean_tokens)
 
     @cached_property
     def partitions(self) -> dict[str, list[str]]:
@@ -184,6 +191,11 @@ class Mixture:
         usual |= self.settings["lm"]
         return {key: getattr(lm, key) for key in usual if getattr(lm, key) != usual[key]}
 
+    def place_stages(self, total_steps: int | None) -> None:
+        """Give each stage at a share of the run's optimizer steps its step, or with None none."""
+        stages = place_stages(self.config.step_stages, total_steps)
+        self.config, self.total_steps = replace(self.config, step_stages=stages), total_steps
+
     def with_schedule(self, schedule: tuple[StageConfig, ...]) -> "Mixture":
         """Return a mixture of the same open sources under another schedule."""
         other = copy.copy(self)
@@ -215,14 +227,7 @@ class Mixture:
         """Work out the samples of each source in each stage, with any notes and problems."""
         for message in filter(None, (uses[0].training_error for uses in self.uses.values())):
             raise SamplingError(message)
-        sizes = {name: opened.training_samples for name, opened in self.opened.items()}
-        partitions = {
-            parent: partition_shares(
-                self.config.sources[parent], {n: sizes[n] or 0 for n in of}, self.sample_size
-            )
-            for parent, of in self.partitions.items()
-        }
-        counts = Counts(self.config, sizes, self.sample_size, partitions)
+        counts = self._make_counts(self.config)
         for number, source in self.trainable.items():
             if view := block_view_of(source):
                 most = max(int(stage.counts[number]) for stage in counts.stages)
@@ -233,6 +238,32 @@ class Mixture:
         for uses in self.uses.values():
             counts.problems += uses[0].builder.problems
         return counts
+
+    def _make_counts(self, config: Config) -> Counts:
+        sizes = {name: opened.training_samples for name, opened in self.opened.items()}
+        partitions = {
+            parent: partition_shares(
+                config.sources[parent], {n: sizes[n] or 0 for n in of}, self.sample_size
+            )
+            for parent, of in self.partitions.items()
+        }
+        return Counts(config, sizes, self.sample_size, partitions)
+
+    def _mean_tokens(self, name: str) -> Fraction:
+        """Return the mean tokens in a drawn sample of a source or of a partition."""
+        if partitions := self.partitions.get(name):
+            sizes = {each: self.opened[each].training_samples or 0 for each in partitions}
+            shares = partition_shares(self.config.sources[name], sizes, self.sample_size)
+            samples = {n: share / self.sample_size(n) for n, share in shares.items() if share}
+            tokens = sum(share * self._mean_tokens(n) for n, share in samples.items())
+            return Fraction(tokens) / (sum(samples.values()) or 1) or Fraction(1)
+        if self.opened[name].config.self_sharding:
+            raise SamplingError(
+                f"{self.given_config.counts_in_tokens[0]}: is in tokens, and under self_sharding "
+                f"no reader sees how long all samples of sources.{name} are. Give it in samples."
+            )
+        # A source with no rows gets its own error from the counts.
+        return (self.tokens_per_sample(name) or {}).get("tokens") or Fraction(1)
 
     def sample_size(self, name: str) -> Fraction:
         """Return the size of a source's mean sample, in the unit of `weigh_by`."""

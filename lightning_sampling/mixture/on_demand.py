@@ -76,7 +76,7 @@ class OnDemandBuilder(SourceBuilder):
         if self.lm is None or not len(rows) or (role == "train" and source.is_off):
             return BlockView(rows, window, is_uniform=not self.postprocesses[role].has_functions)
         view = language_model_view(rows, window, self.encoder(is_table), self.lm)
-        view.is_weighed_by_tokens = config.weigh_by != "samples"
+        view.is_weighed_by_tokens = config.needs_mean_lengths
         return view
 
 

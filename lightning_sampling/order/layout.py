@@ -45,6 +45,7 @@ class Layout:
         workers: The number of workers on each rank. It decides a stream's lanes, and no step.
         own_sizes: The name and `batch_size` of each source that has its own, under `per_source`.
         repeats: How often each sample comes in a row. The order knows nothing of that.
+        max_rows: The most different samples in one rank's batch, under `buckets.max_total`.
     """
 
     batch_size: int
@@ -54,24 +55,24 @@ class Layout:
     own_sizes: tuple[tuple[str, int], ...] = ()
     buckets: Buckets | None = None
     repeats: int = 1
+    max_rows: int | None = None
 
     @property
     def plain(self) -> tuple[Any, ...]:
         """The layout without its workers, as values that `json` can write."""
-        extras: tuple[Any, ...] = ()
-        if self.repeats > 1:
-            extras = self.own_sizes, self.buckets, self.repeats
-        elif self.own_sizes or self.buckets:
-            extras = self.own_sizes, self.buckets
+        extras: tuple[Any, ...] = self.own_sizes, self.buckets, self.repeats, self.max_rows
+        # Checkpoints of earlier releases are compared with this, and hold fewer values.
+        if extras[2:] == (1, None):
+            extras = extras[:2] if self.own_sizes or self.buckets else ()
         return self.batch_size, self.world_size, self.drop_last, *extras
 
     @classmethod
     def from_plain(cls, plain: Sequence[Any]) -> "Layout":
         size, ranks, drop_last, *extras = plain
-        own_sizes, buckets, *repeats = extras or ([], None)
+        own_sizes, buckets, *others = extras or ([], None)
         if buckets:
             buckets = Buckets(buckets[0], buckets[1], tuple(map(tuple, buckets[2])))
-        return cls(size, ranks, drop_last, 0, tuple(map(tuple, own_sizes)), buckets, *repeats)
+        return cls(size, ranks, drop_last, 0, tuple(map(tuple, own_sizes)), buckets, *others)
 
     @property
     def rows_per_batch(self) -> int:

@@ -36,7 +36,7 @@ def batches_by_length(
     if buckets.max_total is None:
         room = global_batches[groups[order]]
     else:
-        room = ranks * _rows_that_fit(lengths[order], buckets.max_total)
+        room = ranks * _rows_that_fit(lengths[order], buckets.max_total).clip(1, layout.max_rows)
     bounds = [0, *(np.flatnonzero(np.diff(groups[order])) + 1).tolist(), len(order)]
     is_kept, sizes = np.ones(len(order), bool), []
     for begin, end in pairwise(bounds):

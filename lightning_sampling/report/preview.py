@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lightning_sampling.config.schedule import UNKNOWN_STEP
 from lightning_sampling.errors import join_names
 from lightning_sampling.lm.row_warnings import RowWarning
 from lightning_sampling.mixture.columns import BatchColumns
@@ -153,12 +154,16 @@ def _apply_step_events(
     config, ahead = steering.plan.mixture.config, replace(position, streams={})
     horizon = max(epoch, position.cursor.epoch + _MAX_EPOCHS_AHEAD)
     while (due := steering.next_due(ahead)) is not None and ahead.cursor.epoch <= horizon:
+        if due == UNKNOWN_STEP:
+            break
         ahead = steering.simulate(ahead, horizon + 1, max(due, ahead.step) + 1)
-    notes = [
-        f"{where} waits for step {step:,}."
-        for where, step in config.at_steps.items()
-        if step > ahead.step
-    ]
+    waiting = {
+        where: f"step {step:,}" for where, step in config.at_steps.items() if step > ahead.step
+    }
+    for stage in config.step_stages:
+        if stage.share_of_steps and stage.from_step == UNKNOWN_STEP:
+            waiting[stage.where] = f"{float(stage.share_of_steps) * 100:g}% of a trainer's steps"
+    notes = [f"{where} waits for {start}." for where, start in waiting.items()]
     return replace(ahead, streams=position.streams), notes
 
 

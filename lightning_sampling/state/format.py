@@ -22,7 +22,7 @@ from lightning_sampling.order.layout import Layout
 from lightning_sampling.state.bad_rows import BadRowLogs
 from lightning_sampling.state.position import Position
 from lightning_sampling.state.shared_lanes import SharedLanes
-from lightning_sampling.state.signature import make_signature
+from lightning_sampling.state.signature import digest_options, make_signature
 from lightning_sampling.state.timeline import Timeline
 from lightning_sampling.streams.lanes import LaneState
 from lightning_sampling.streams.position import StreamPosition
@@ -97,8 +97,13 @@ def _find_missing_keys(state: Mapping[str, Any]) -> list[str]:
 class StateCodec:
     """Write the states of one mixture, and keep what a state needs beside the position."""
 
+    is_reload_due = False
+    """Whether the sources are to be opened again when the next epoch begins."""
+
     def __init__(self, mixture: Mixture) -> None:
         self._mixture = mixture
+        self.options_digest = digest_options(mixture.given_config)
+        """A state that awaits a reload holds this, since only its data may differ on a resume."""
         # This reads rows, so it must not wait for a save, which may come in a signal handler.
         self._record = mixture.record.text
         self._probes: dict[str, Probe] = {}
@@ -150,6 +155,10 @@ class StateCodec:
             "history": dump_history(history, position),
             "data": self._record,
         }
+        if self._mixture.total_steps:
+            state["total_steps"] = self._mixture.total_steps
+        if self.is_reload_due:
+            state["reload"] = self.options_digest
         if self._mixture.config.lm:
             state["encoding"] = ENCODING
         return state | self.bad_row_logs.save()

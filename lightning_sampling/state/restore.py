@@ -4,13 +4,14 @@ If the config is as it was, that is the saved position. If not, `on_mismatch` de
 stops with an error, or the new config enters the history as a change, there or at the epoch's end.
 """
 
+import logging
 import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from lightning_sampling.errors import SamplingError, join_names, warn
+from lightning_sampling.errors import SamplingError, escape_controls, join_names, warn
 from lightning_sampling.mixture.changes import (
     add_change,
     shares_at,
@@ -38,12 +39,16 @@ from lightning_sampling.state.timeline import Gap
 from lightning_sampling.streams.position import StreamPosition
 from lightning_sampling.streams.probe import Probe
 
+log = logging.getLogger(__name__)
+
 
 def restore_position(state: Mapping[str, Any], codec: StateCodec, steering: Steering) -> Position:
     """Return the position to go on from, and add the state's bad rows to the sources' logs."""
     state = upgrade(state, steering)
+    steering.plan.mixture.place_stages(state.get("total_steps"))
     position = _Resume(state, codec, steering).find_position()
     codec.bad_row_logs.load(state)
+    codec.is_reload_due = bool(state.get("reload") and state["position"])
     return position
 
 
@@ -86,6 +91,11 @@ class _Resume:
             cursor = with_added_stages(self._plan, self._steering.layout, position.cursor)
             return replace(position, cursor=self._keep_batch_idx(cursor))
 
+        if self._is_reload():
+            position = self._switch_to_config(position, ends_epoch=False)
+            log.info(escape_controls(self._describe_switch(position)))
+            return position
+
         on_mismatch = self._mixture.config.on_mismatch
         if on_mismatch == "error":
             raise SamplingError(
@@ -102,6 +112,11 @@ class _Resume:
         position = self._switch_to_config(position, ends_epoch)
         warn(self._describe_switch(position))
         return position
+
+    def _is_reload(self) -> bool:
+        """Return whether the run was to read its data again here, and only that has changed."""
+        is_due = self._state.get("reload") == self._codec.options_digest
+        return is_due and not self._saved.cursor.position
 
     def _check_held_out_rows(self) -> None:
         """Refuse to go on if rows that the run may have trained on would be evaluated."""

@@ -460,14 +460,14 @@ class TrainerRun(RunState):
 
     @property
     def present(self) -> Position:
-        if self._has_ended_epoch:
+        if self.has_ended_epoch:
             return self._with_step_rate(self.committed)
         reached = self._trained_on.progress if self._trained_on else self.start
         return self._with_step_rate(self._position_of(reached))
 
     @property
     def segment_start(self) -> Position:
-        return self.committed if self._has_ended_epoch else super().segment_start
+        return self.committed if self.has_ended_epoch else super().segment_start
 
     @property
     def is_active(self) -> bool:
@@ -519,7 +519,7 @@ class TrainerRun(RunState):
 
     def commit(self, step: int, *, ends_epoch: bool) -> None:
         """Commit the batches that were trained on, after which the trainer stands at `step`."""
-        if not self._has_ended_epoch:
+        if not self.has_ended_epoch:
             trained = self._trained_on or self.yielded
             last_step, last_batch = self._logged_until
             if trained and trained.batch > last_batch:
@@ -534,7 +534,7 @@ class TrainerRun(RunState):
         self.committed_step = step
 
     @property
-    def _has_ended_epoch(self) -> bool:
+    def has_ended_epoch(self) -> bool:
         """Whether an epoch's end is committed, and the next epoch has not been started."""
         return isinstance(self._committed, Position) and self._committed is not self.start
 
@@ -550,7 +550,7 @@ class TrainerRun(RunState):
         return position.cursor.epoch == epoch
 
     def _prepare_update(self, update: PositionUpdate) -> Callable[[], None]:
-        if not self._has_ended_epoch:
+        if not self.has_ended_epoch:
             return super()._prepare_update(update)
         position = update(self.committed, self.epoch)
 

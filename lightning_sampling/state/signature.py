@@ -8,20 +8,33 @@ setup.
 ['seed was 0, now 1', 'sources.web: training rows was 90, now 95']
 """
 
+import json
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
 from lightning_sampling.config.conditions import Condition
+from lightning_sampling.config.module import Config
 from lightning_sampling.config.schedule import StageConfig
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.order.batchers import Cursor
+from lightning_sampling.order.integers import make_key
 from lightning_sampling.order.spec import StageSpec
 from lightning_sampling.state.steering import Steering
 
 _SOURCE_OPTIONS = ("fraction", "max_samples", "weight", "limit", "val_split", "test_split")
+_MODULE_OPTIONS = (
+    "seed",
+    "split_seed",
+    "shuffle",
+    "order_kind",
+    "epoch_size",
+    "temperature",
+    "weigh_by",
+)
+_LM_OPTIONS = "max_length", "packing", "overflow", "train_on", "prompts_only"
 _DIGEST_MEANINGS = {
     "selection": "other rows are trained on (the data, limit, filter or a hold-out changed)",
     "blocks": "its files have other blocks, or on_demand was switched",
@@ -61,6 +74,23 @@ def extract_source_signature(entry: Mapping[str, Any]) -> dict[str, Any]:
     """Return a source's entry in a mixture's signature, without what the mixture added to it."""
     added = "samples per epoch", "resample", "options"
     return {key: value for key, value in entry.items() if key not in added}
+
+
+def digest_options(config: Config) -> str:
+    """Return a digest of the options that decide how the data is sampled, whatever it holds."""
+    source_keys = *_SOURCE_OPTIONS, "resample", "partition_weights", "batch_size"
+    sources = []
+    for name, source in sorted(config.sources.items()):
+        lm = config.lm_of(source)
+        own_lm = lm and [getattr(lm, key) for key in _LM_OPTIONS]
+        sources.append([name, own_lm, *(getattr(source, key) for key in source_keys)])
+    stages = [
+        (stage.from_epoch, stage.from_sample, stage.share_of_steps or stage.from_step, weights)
+        for stage in (*config.schedule, *config.step_stages)
+        for weights in sorted(stage.weights.items())
+    ]
+    module = [getattr(config, key) for key in _MODULE_OPTIONS]
+    return f"{make_key(json.dumps([module, sources, stages], sort_keys=True, default=str)):x}"
 
 
 def list_differences(old: Mapping[str, Any], new: Mapping[str, Any], path: str = "") -> list[str]:

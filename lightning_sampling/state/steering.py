@@ -94,6 +94,26 @@ class Steering:
             cursor = add_change(self.plan, self.layout, cursor, weights, "weights")
         return self.localize(replace(position, cursor=cursor))
 
+    def place_stages(self, step: int, count_steps: Callable[[str], int]) -> None:
+        """Fix the step of each stage at a share of the steps, unless the run has done so before.
+
+        Args:
+            step: The optimizer step at which the trainer stands.
+            count_steps: Returns the steps of the whole run, given a config path for its errors.
+        """
+        mixture = self.plan.mixture
+        shares = [stage for stage in mixture.config.step_stages if stage.share_of_steps]
+        if not shares or (step and mixture.total_steps):
+            return
+        mixture.place_stages(count_steps(f"{shares[0].where}.from_step"))
+        first = next(stage for stage in mixture.config.step_stages if stage.share_of_steps)
+        if (first.from_step or 0) < step and mixture.config.on_mismatch == "error":
+            raise SamplingError(
+                f"{first.where}.from_step: is step {first.from_step:,}, and the run has come to "
+                f"step {step:,} without it. Resume from an earlier checkpoint, or set on_mismatch: "
+                "continue to start the stage now."
+            )
+
     def next_due(self, position: Position) -> int | None:
         """Return the optimizer step of the next stage or skip that waits for one, if any does."""
         config, timeline = self.plan.mixture.config, position.timeline

@@ -1,6 +1,7 @@
 """The real Hugging Face Trainer, through `attach` and through a subclass."""
 
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from accelerate.state import AcceleratorState, GradientState
 from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.integrations.hugging_face import training
 
-from support.data import Numbers, flat, write_shards
+from support.data import Numbers, flat, write_jsonl, write_shards
 from support.ranks import on_ranks
 from support.training import fit
 
@@ -240,3 +241,32 @@ def test_two_ranks_resume_and_evaluate_as_one():
         loader = mixture(True).train_dataloader(rank, 2)
         expected = [batch["id"].tolist() for _ in range(2) for batch in loader]
         assert [event for event in events if isinstance(event, list)] == expected
+
+
+@pytest.mark.slow
+def test_a_stage_at_a_share_of_the_steps_starts_there_and_resumes():
+    def annealed(start):
+        return {"schedule": [{"from_step": start, "weights": {"a": 0}}]}
+
+    events = check_resumes(annealed("50%"), {"gradient_accumulation_steps": 2}, every=3)
+    assert events == train(mixture(**annealed(5)), gradient_accumulation_steps=2)[0].events
+    assert min(flat(events[10:])) >= 2000 > min(flat(events[8:10]))
+
+
+@pytest.mark.parametrize("hook", ["on_step_end", "on_epoch_end"])
+def test_a_reload_brings_the_new_rows_with_the_next_epoch(hook):
+    def write(version):
+        rows = [{"id": 1000 * version + n} for n in range(4 + 2 * version)]
+        return write_jsonl("mined.jsonl", rows)
+
+    def mine(self, args, state, control, **_):
+        write(math.ceil(state.epoch))
+        data.reload()
+
+    data = SamplingDataModule({"mined": {"path": write(0)}}, 2)
+    callback = type("Mining", (transformers.TrainerCallback,), {hook: mine})
+    trainer = new_trainer(data, callbacks=[callback()], num_train_epochs=3)
+    trainer.train()
+    trained = flat(trainer.model.events)
+    assert [n // 1000 for n in trained] == [0] * 4 + [1] * 6 + [2] * 8
+    assert len(set(trained)) == 18

@@ -166,9 +166,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             layouts = {each.layout for each in start.timeline.starts.latest}
             accumulation = max(pace.batches for pace in start.timeline.paces.latest)
             is_same_pace = layouts == {sampler.layout.plain} and accumulation == self._rate[0]
-            self._run = sampler.hand_to_trainer(start)
-            self._replacements.callback(sampler.take_from_trainer, self._run)
-            self._run.start_training(lambda position: self._rate)
+            self._start_run(start)
             self._run.start_epoch(start.cursor.epoch, state.global_step)
             if trainer.args.max_steps < 0:
                 # Counting from the run's start, where possible, gives the unbroken run's schedule.
@@ -178,7 +176,13 @@ class _Training(TrainerCallback):  # type: ignore[misc]
                 state.max_steps = max_steps = self._count_steps(first)
                 state.compute_steps(trainer.args, max_steps)
                 self._allow_whole_epochs(start.cursor.epoch)
+            self._run.steering.place_stages(state.global_step, lambda where: max_steps)
             return prepare(max_steps, loader, folder)
+
+    def _start_run(self, start: Position) -> None:
+        self._run = self._sampler.hand_to_trainer(start)
+        self._replacements.callback(self._sampler.take_from_trainer, self._run)
+        self._run.start_training(lambda position: self._rate)
 
     @contextmanager
     def _leave_on_error(self) -> Iterator[None]:
@@ -248,6 +252,8 @@ class _Training(TrainerCallback):  # type: ignore[misc]
 
     def _next_epoch(self, epochs: float) -> int | None:
         """Make any skips that are due, and return the next batch's epoch, or None at the end."""
+        if self._sampler.reload_if_due():
+            self._start_run(self._sampler.run.start)
         trainer, run, state = self._trainer, self._run, self._trainer.state
         while not trainer.control.should_training_stop and state.global_step < state.max_steps:
             epoch = run.present.cursor.epoch

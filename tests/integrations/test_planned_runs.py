@@ -1,0 +1,195 @@
+"""Runs that are planned in tokens, and stages at a share of a trainer's steps."""
+
+from collections import Counter
+
+import pytest
+
+from lightning_sampling import SamplingDataModule, SamplingError
+from lightning_sampling.integrations.namespaces import Callback
+
+from support.chats import tokenizer
+from support.data import flat, numbered, write_jsonl
+from support.ranks import on_ranks
+from support.training import Recorder, check_every_resume, fit
+
+# Counts as tokens
+
+
+def texts(letter, count, tokens):
+    """Rows of so many tokens each, with the end token."""
+    rows = [{"text": f"{n:03}".ljust(tokens - 1, letter)} for n in range(count)]
+    return {"path": write_jsonl(f"{letter}.jsonl", rows)}
+
+
+def planned(packing="none", long=None, short=None, **module):
+    sources = {
+        "long": texts("l", 60, 20) | (long or {}),
+        "short": texts("s", 60, 10) | (short or {}),
+    }
+    lm = {"tokenizer": tokenizer(), "max_length": 20, "packing": packing}
+    return SamplingDataModule(sources, 1, lm=lm, **module)
+
+
+def tokens_by_sample(data):
+    return [
+        (data.origin.sources[0], batch["input_ids"].numel()) for batch in data.train_dataloader()
+    ]
+
+
+@pytest.mark.parametrize("packing", ["none", "concat"])
+@pytest.mark.parametrize("count", ["600 tokens", "0.6k tokens", "6e2 tokens", "0.0006M tokens"])
+def test_an_epoch_has_the_tokens_asked_for(packing, count):
+    data = planned(packing, {"weight": 1}, {"weight": 1}, epoch_size=count)
+    assert sum(tokens for _, tokens in tokens_by_sample(data)) == 600
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_source_gives_at_most_its_tokens(streaming):
+    short = {"max_samples": "200 tokens", "streaming": streaming}
+    data = planned(long={"max_samples": "200 tokens"}, short=short)
+    assert Counter(tokens_by_sample(data)) == {("long", 20): 10, ("short", 10): 20}
+
+
+def test_a_stage_starts_after_its_tokens_and_the_epoch_counts_each_stage_at_its_lengths():
+    schedule = [{"from_sample": "400 tokens", "weights": {"long": 0, "short": 1}}]
+    data = planned("none", {"weight": 1}, {"weight": 0}, epoch_size="500 tokens", schedule=schedule)
+    assert tokens_by_sample(data) == [("long", 20)] * 20 + [("short", 10)] * 10
+
+
+def test_a_run_in_tokens_is_the_run_in_samples_and_resumes_from_it():
+    in_samples = planned("concat", {"weight": 1}, {"weight": 1}, epoch_size=30).train_dataloader()
+    batches = iter(in_samples)
+    next(batches)
+    state = in_samples.state_dict()
+    data = planned("concat", {"weight": 1}, {"weight": 1}, epoch_size="600 tokens")
+    loader = data.train_dataloader()
+    loader.load_state_dict(state)
+    assert [b["input_ids"].tolist() for b in loader] == [b["input_ids"].tolist() for b in batches]
+
+
+def test_no_tokens_turn_a_source_off():
+    data = planned(long={"max_samples": "0 tokens"})
+    assert set(tokens_by_sample(data)) == {("short", 10)}
+
+
+@pytest.mark.parametrize(
+    ("count", "message"),
+    [
+        ("2G tokens", "is no count of tokens"),
+        ("1,000 tokens", "is no count of tokens"),
+        ("1.5 tokens", "not a whole number of tokens"),
+        ("0 tokens", "is too small"),
+        ("2B tokens", "which only lm makes"),
+    ],
+)
+def test_bad_counts_of_tokens(count, message):
+    with pytest.raises(SamplingError, match=f"epoch_size: .*{message}"):
+        numbered({"a": 5}, epoch_size=count)
+
+
+def test_stages_in_tokens_and_in_samples_must_be_in_order():
+    starts = "400 tokens", 10
+    schedule = [{"from_sample": start, "weights": {"long": 2}} for start in starts]
+    with pytest.raises(SamplingError, match=r"schedule.1.*not after the stage before"):
+        planned("none", {"weight": 1}, {"weight": 0}, schedule=schedule).setup("fit")
+
+
+# A share of the steps
+
+
+def annealed(*starts, **module):
+    weights = [{"web": 0, "books": 1}, {"web": 1, "books": 0}]
+    schedule = [{"from_step": s, "weights": w} for s, w in zip(starts, weights, strict=False)]
+    options = {"web": {"weight": 1}, "books": {"weight": 0}}
+    module = {"batch_size": 2, "epoch_size": 10, "schedule": schedule} | module
+    return numbered({"web": 30, "books": 30}, options, **module)
+
+
+class StopAt(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_step >= self.step
+
+
+def first_step_of_books(steps):
+    sources = [(step["at"][2], step["origin"][0][0]) for step in steps]
+    first = min(step for step, source in sources if source == "books")
+    assert all((source == "books") == (step >= first) for step, source in sources)
+    return first
+
+
+@pytest.mark.parametrize(
+    ("options", "step"),
+    [
+        ({"max_epochs": 2}, 8),
+        ({"max_steps": 20}, 16),
+        ({"max_steps": 12, "max_epochs": 1}, 4),
+        ({"max_epochs": 5, "accumulate_grad_batches": 2}, 12),
+        ({"max_epochs": 5, "limit_train_batches": 2}, 8),
+    ],
+)
+def test_a_stage_starts_at_its_share_of_the_steps(options, step):
+    steps = fit(annealed("80%"), **options).steps
+    assert first_step_of_books(steps) == step
+    assert steps == fit(annealed(step), **options).steps
+
+
+def test_a_share_resumes_exactly():
+    assert first_step_of_books(check_every_resume(lambda: annealed("60%"))) == 6
+
+
+def test_a_checkpoint_keeps_the_step_and_a_new_run_has_its_own():
+    data = annealed("60%")
+    fit(data, max_steps=10, callbacks=[StopAt(3)]).trainer.save_checkpoint("a.ckpt")
+    assert first_step_of_books(fit(annealed("60%"), None, "a.ckpt", max_steps=30).steps) == 6
+    assert first_step_of_books(fit(data, max_steps=30).steps) == 18
+
+
+def test_a_share_may_be_added_on_resume_unless_it_has_passed():
+    fit(annealed(), max_steps=4).trainer.save_checkpoint("a.ckpt")
+    assert first_step_of_books(fit(annealed("60%"), None, "a.ckpt", max_steps=10).steps) == 6
+    with pytest.raises(SamplingError, match="is step 2, and the run has come to step 4"):
+        fit(annealed("20%"), None, "a.ckpt", max_steps=10)
+
+
+def anneal_on_a_rank():
+    data = annealed("50%", batch_size=1, num_workers=1)
+    model = fit(data, max_epochs=2, devices=2, strategy="ddp", callbacks=[StopAt(7)])
+    model.trainer.save_checkpoint("a.ckpt")
+    return model.steps
+
+
+def test_two_ranks_start_the_stage_together_and_one_rank_goes_on():
+    whole = [step["values"] for step in fit(annealed("50%"), max_epochs=2).steps]
+    ranks = on_ranks(2, anneal_on_a_rank)
+    assert list(map(first_step_of_books, ranks)) == [5, 5]
+    rest = fit(annealed("50%"), None, "a.ckpt", max_epochs=2).steps
+    steps = [flat(step["values"] for step in both) for both in zip(*ranks, strict=True)]
+    assert steps + [step["values"] for step in rest] == whole
+
+
+def test_two_shares_fit_into_a_fast_dev_run():
+    assert len(fit(annealed("50%", "80%"), fast_dev_run=True).steps) == 1
+
+
+class Manual(Recorder):
+    automatic_optimization = False
+
+
+def test_a_share_needs_a_known_number_of_steps():
+    for model, options in ((None, {"max_epochs": -1}), (Manual(), {"max_epochs": 2})):
+        with pytest.raises(SamplingError, match=r"schedule.0.from_step: .*Set its max_steps"):
+            fit(annealed("80%"), model, **options)
+    data = annealed("80%")
+    assert "waits for 80% of a trainer's steps" in str(data.preview())
+    for use in (lambda: next(iter(data.train_dataloader())), lambda: data.origin_at_step(3)):
+        with pytest.raises(SamplingError, match="Give the step as a number"):
+            use()
+
+
+@pytest.mark.parametrize("starts", [["100%"], ["-5%"], ["half%"], ["80%", "50%"], ["80%", 3]])
+def test_bad_shares(starts):
+    with pytest.raises(SamplingError, match=r"schedule.*from_step"):
+        fit(annealed(*starts), max_steps=10)
