@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+from lightning_sampling.config.groups import SourceTree
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.options import Options
 from lightning_sampling.config.schedule import read_weights
@@ -355,7 +356,8 @@ class Data:
 
         def prepare() -> tuple[tuple[Mapping[str, Any], list[Callable[[], None]]], str]:
             options = Options({"weights": given}, "", ["weights"])
-            weights = read_weights(options, "weights", self.config.sources, set())
+            tree = SourceTree(self.config.sources, self.config.groups, set())
+            weights = read_weights(options, "weights", tree)
             self._check_weights(weights, "weights")
             updates = [run.prepare_reweight(weights) for run in runs]
             if not runs:
@@ -409,7 +411,13 @@ class Data:
     def _check_weights(self, weights: Mapping[str, Any], where: str) -> None:
         """Raise if the sources that these weights turn on cannot share a batch with the others."""
         by_name = to_sample_weights(self.mixture, weights, where)
-        self._columns.check_added_sources(filter(by_name.get, by_name), where)
+        spec = self.mixture.spec
+        raised = [
+            name
+            for name in spec.sources
+            if any(map(by_name.get, (name, *spec.groups.path_to(name))))
+        ]
+        self._columns.check_added_sources(raised, where)
 
     # Loaders
 

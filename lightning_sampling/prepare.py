@@ -18,8 +18,9 @@ def main(config: DictConfig) -> None:
     data = seed_and_create_data(config)
     data.prepare_data()
     mixture = core_of(data).mixture
+    names = {source.where: name for name, source in mixture.config.sources.items()}
     lines = [
-        (work.where.removeprefix("sources."), work.name, _describe_work(work))
+        (names.get(work.where, work.where), work.name, _describe_work(work))
         for work in mixture.work
     ]
     lines += [(name, "samples", _describe_sizes(opened)) for name, opened in mixture.opened.items()]

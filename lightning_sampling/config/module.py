@@ -3,13 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
 from lightning_sampling.config.batches import BucketingConfig, check_batches, read_bucketing
 from lightning_sampling.config.datasets import is_stream
 from lightning_sampling.config.executor import GivenExecutor, read_executor
+from lightning_sampling.config.groups import GroupConfig, Member, read_sources
 from lightning_sampling.config.lm import LanguageModelConfig, check_prompt_options, read_lm
 from lightning_sampling.config.options import Options, choice, option, option_names, to_builtin
 from lightning_sampling.config.reading import check_reading
@@ -20,7 +21,7 @@ from lightning_sampling.config.schedule import (
     read_schedule,
     read_skips,
 )
-from lightning_sampling.config.source import FOREIGN_OPTION_HINTS, SourceConfig, read_source
+from lightning_sampling.config.source import FOREIGN_OPTION_HINTS, SourceConfig
 from lightning_sampling.config.tokens import Tokens, read_count
 from lightning_sampling.errors import SamplingError, join_names, short_repr
 
@@ -77,6 +78,8 @@ class Config(LoaderConfig):
     batch_size: int = option(Options.whole, 1, least=1)
     eval_batch_size: int | None = option(Options.whole, least=1)
     repeat_each: int = option(Options.whole, 1, least=1)
+    groups: Mapping[str, GroupConfig] = field(default_factory=dict)
+    """The groups, whose members are among `sources` and `groups` under their whole names."""
     seed: int = option(Options.whole, 0, least=None)
     split_seed: int = option(Options.whole, 0, least=None)
     shuffle: bool = option(Options.flag, True)
@@ -128,6 +131,12 @@ class Config(LoaderConfig):
         """Whether the counts depend on how many tokens each source's samples have."""
         return self.weigh_by != "samples" or bool(self.counts_in_tokens)
 
+    def members(self, group: GroupConfig | None) -> list[Member]:
+        """Return the sources and groups directly in a group, or with None those in no group."""
+        path = (*group.groups, group.name) if group else ()
+        entries: list[Member] = [*self.sources.values(), *self.groups.values()]
+        return [entry for entry in entries if entry.groups == path]
+
     def lm_of(self, source: SourceConfig) -> LanguageModelConfig | None:
         """Return the module's `lm`, with a source's own options in place of the module's."""
         return self.lm and self.lm.with_own(source.lm)
@@ -170,7 +179,7 @@ class Config(LoaderConfig):
     @property
     def shares_epoch(self) -> bool:
         """Whether counts are shares of `epoch_size`, and not each source's own budget."""
-        weighted = any(source.weight for source in self.sources.values())
+        weighted = any(member.weight for member in self.members(None))
         return bool(weighted or self.temperature or self.schedule or self.epoch_size)
 
 
@@ -180,20 +189,29 @@ def parse(values: Mapping[str, Any]) -> Config:
     hints |= {key: f"{fix[:-1]} on a source." for key, fix in FOREIGN_OPTION_HINTS.items()}
     hints |= dict.fromkeys(option_names(LanguageModelConfig), "Put it under lm.")
     options = Options(values, "", option_names(Config), hints)
-    sources = _read_sources(options)
-    stages = read_schedule(options, sources)
+    sources, groups, _ = tree = read_sources(options)
+    stages = read_schedule(options, tree)
     schedule = tuple(stage for stage in stages if stage.from_step is None)
     step_stages = tuple(stage for stage in stages if stage.from_step is not None)
     config = options.read(
         Config,
         sources=sources,
+        groups=groups,
         schedule=schedule,
         step_stages=step_stages,
         skip=read_skips(options),
     )
     _check_workers(config, options)
     check_batches(options, sources, config.bucketing, config.lm is not None, config.is_packed())
-    _check_weights(config, options)
+    if config.batching == "quota":
+        for group in groups.values():
+            raise SamplingError(
+                f"{group.where}: shares a count by weight, and batching: quota has no weights. "
+                "Move its sources out of the group."
+            )
+    _check_weigh_by(config, options)
+    for holder in (None, *groups.values()):
+        _check_weights(config, options, holder)
     for source in sources.values():
         _check_source(source, config)
     if config.bucketing and config.bucketing.max_rows:
@@ -223,27 +241,6 @@ def _check_workers(config: LoaderConfig, options: Options) -> None:
     for key in ("persistent_workers", "prefetch_factor"):
         if options.get(key) and not config.num_workers:
             options.fail(key, "needs workers. Set num_workers to 1 or more, or remove it.")
-
-
-def _read_sources(options: Options) -> dict[str, SourceConfig]:
-    """Return the sources in the order of their names, without those that are `null`."""
-    given = options.get("sources", {})
-    if not isinstance(given, Mapping):
-        options.fail("sources", "is not a mapping. Name each source: {web: {path: web.jsonl}}.")
-    for name in given:
-        if not isinstance(name, str) or not name:
-            raise SamplingError(f"sources: {name!r} is not a name. Use a non-empty string.")
-    columns = [each.get("hold_out_by") for each in given.values() if isinstance(each, Mapping)]
-    columns = [column for column in columns if type(column) in (str, int)]
-    shared = [column for column, count in Counter(columns).items() if count > 1]
-    sources = {
-        name: read_source(name, given[name], shared)
-        for name in sorted(given)
-        if given[name] is not None
-    }
-    if not sources:
-        options.fail("sources", "has no source. Add one, such as {web: {path: web.jsonl}}.")
-    return sources
 
 
 def _check_source(source: SourceConfig, config: Config) -> None:
@@ -281,41 +278,60 @@ def _check_source(source: SourceConfig, config: Config) -> None:
             )
 
 
-def _check_weights(config: Config, options: Options) -> None:
-    """Raise unless the weights, the temperature and the stages give each source one share."""
-    trained = [source for source in config.sources.values() if not source.is_off]
-    weighted = [source.name for source in trained if source.weight is not None]
+def _check_weigh_by(config: Config, options: Options) -> None:
+    if config.weigh_by == "samples":
+        return
+    if config.lm is None:
+        options.fail("weigh_by", "needs lm, which makes the tokens. Set lm, or remove it.")
+    if config.weigh_by == "trained_tokens" and config.lm.prompts_only:
+        options.fail("weigh_by", "has none to count under lm.prompts_only. Use tokens.")
+    sources = [source for source in config.sources.values() if not source.is_off]
+    has_shares = (
+        config.temperature
+        or config.schedule
+        or config.step_stages
+        or any(source.weight or source.partition_by is not None for source in sources)
+        or any(group.weight or group.temperature for group in config.groups.values())
+    )
+    if not has_shares:
+        options.fail("weigh_by", "has no weights to apply to. Give each source a weight.")
+
+
+def _check_weights(config: Config, options: Options, group: GroupConfig | None) -> None:
+    """Raise unless each member of a group, or of the module, gets one share.
+
+    That share may come from a weight, the temperature or a stage.
+    """
+    members = {member.name: member for member in config.members(group)}
+    trained = [member for member in members.values() if not member.is_off]
+    weighted = [member.name for member in trained if member.weight is not None]
     # Zero turns a source off, and so does not oblige the others to have a weight.
-    missing = [source.name for source in trained if source.weight is None]
-    positive = [source.name for source in trained if source.weight]
-    starts_with_stage = bool(config.schedule) and config.schedule[0].from_sample == 0
-    if config.temperature and (positive or starts_with_stage):
-        options.fail(
-            "temperature",
-            f"conflicts with the weights of {join_names(positive or config.schedule[0].weights)}. "
-            "Use weights or temperature, not both.",
-        )
-    if config.weigh_by != "samples":
-        if config.lm is None:
-            options.fail("weigh_by", "needs lm, which makes the tokens. Set lm, or remove it.")
-        if config.weigh_by == "trained_tokens" and config.lm.prompts_only:
-            options.fail("weigh_by", "has none to count under lm.prompts_only. Use tokens.")
-        has_stages = config.schedule or config.step_stages
-        is_partitioned = any(source.partition_by is not None for source in trained)
-        if not (positive or config.temperature or has_stages or is_partitioned):
-            options.fail("weigh_by", "has no weights to apply to. Give each source a weight.")
+    missing = [member.name for member in trained if member.weight is None]
+    positive = [member.name for member in trained if member.weight]
+
+    def named_by(stage: StageConfig) -> set[str]:
+        owners = (config.groups.get(n) or parent_source(n, config.sources) for n in stage.weights)
+        return {owner.name for owner in owners if owner and owner.name in members}
+
+    first_stages = [stage for stage in config.schedule if named_by(stage)][:1]
+    starts_with_stage = bool(first_stages) and first_stages[0].from_sample == 0
+    if (temperature := (group or config).temperature) and (positive or starts_with_stage):
+        names = join_names(positive or sorted(named_by(first_stages[0])))
+        problem = f"conflicts with the weights of {names}. Use weights or temperature, not both."
+        if group is None:
+            options.fail("temperature", problem)
+        raise SamplingError(f"{group.where}.temperature: {float(temperature):g} {problem}")
     if positive and missing:
         raise SamplingError(
-            f"sources.{missing[0]}.weight: is missing. There is a weight on {join_names(weighted)} "
-            f"but not on {join_names(missing)}. Give every source a weight, or none."
+            f"{members[missing[0]].where}.weight: is missing. There is a weight on "
+            f"{join_names(weighted)} but not on {join_names(missing)}. Give every source a weight, "
+            "or none."
         )
     # Which kind of stage comes first is not known in advance, unless one starts the run.
-    first_stages = config.schedule[:1]
     if not starts_with_stage:
-        first_stages += config.step_stages[:1]
+        first_stages += [stage for stage in config.step_stages if named_by(stage)][:1]
     for stage in first_stages:
-        named = {s.name for name in stage.weights if (s := parent_source(name, config.sources))}
-        if unset := [name for name in missing if name not in named]:
+        if unset := sorted(set(missing) - named_by(stage)):
             raise SamplingError(
                 f"{stage.where}.weights: leaves out {join_names(unset)}, with no weight to keep. "
                 "Name every source in the first stage, or give every source a weight."

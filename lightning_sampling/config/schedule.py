@@ -8,10 +8,11 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import Any
 
+from lightning_sampling.config.groups import SourceTree
 from lightning_sampling.config.options import Options, option, option_names
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.config.tokens import Tokens, read_count
-from lightning_sampling.errors import SamplingError, short_repr, suggest
+from lightning_sampling.errors import SamplingError, join_names, short_repr, suggest
 
 _STARTS = "from_epoch", "from_sample", "from_step"
 UNKNOWN_STEP = 1 << 62
@@ -44,9 +45,8 @@ class SkipConfig:
     steps: int = option(Options.whole, least=1)
 
 
-def read_schedule(options: Options, sources: Mapping[str, SourceConfig]) -> list[StageConfig]:
+def read_schedule(options: Options, tree: SourceTree) -> list[StageConfig]:
     """Return the stages. One that starts at 0, in any unit, gets `from_sample: 0`."""
-    removed = {name for name, source in options.get("sources").items() if source is None}
     stages, latest = [], dict[tuple[str, bool, bool], Any]()
     for where, value in _list_items(options, "schedule", "{from_epoch: 2, weights: {web: 1}}"):
         stage_options = Options(value, where, option_names(StageConfig))
@@ -54,7 +54,7 @@ def read_schedule(options: Options, sources: Mapping[str, SourceConfig]) -> list
             raise SamplingError(
                 f"{where}: {short_repr(value)} needs either from_epoch or from_sample or from_step."
             )
-        weights = read_weights(stage_options, "weights", sources, removed)
+        weights = read_weights(stage_options, "weights", tree)
         share = _read_share_of_steps(stage_options, "from_step")
         unknown_step = {} if share is None else {"from_step": UNKNOWN_STEP}
         stage = stage_options.read(
@@ -117,19 +117,33 @@ def require_placed_stages(stages: Sequence[StageConfig]) -> None:
             )
 
 
-def read_weights(
-    options: Options, key: str, sources: Mapping[str, SourceConfig], removed: set[str]
-) -> dict[str, Fraction]:
-    """Return weights by source or partition, without those of the sources that `null` removed."""
-    named = options.get(key)
+def read_weights(options: Options, key: str, tree: SourceTree) -> dict[str, Fraction]:
+    """Return weights by group, source or partition, without those that `null` removed."""
+    named, (sources, groups, removed) = options.get(key), tree
     if not (isinstance(named, Mapping) and named):
         options.fail(key, "does not map sources to weights. Write it as {web: 1}.")
-    gone = {n for n in named if n not in sources and {n, str(n).partition("/")[0]} & removed}
+    prefixes = tuple(f"{name}/" for name in removed)
+    known = sources.keys() | groups.keys()
+    gone = {n for n in named if n not in known and f"{n}/".startswith(prefixes)}
     named = {name: weight for name, weight in named.items() if name not in gone}
-    for name in named:
+    covered = set()
+    for name in (name for name in named if name not in groups):
         if (source := parent_source(name, sources)) is None or source.split is None:
             trained = [other for other, source in sources.items() if source.split]
-            options.fail(key, f"names {name}, no training source. {suggest(name, trained)}")
+            options.fail(
+                key, f"names {name}, no training source. {suggest(name, [*trained, *groups])}"
+            )
+        covered.add(source.name)
+    on = [source for source in sources.values() if not source.is_off]
+    outermost = {(*source.groups, source.name)[0] for source in on}
+    if len(outermost) > 1 and covered >= {source.name for source in on}:
+        # This is how the shares of a mixture without groups are given.
+        if groups.keys().isdisjoint(named) and (unnamed := sorted(outermost & groups.keys())):
+            options.fail(
+                key,
+                "names every source and no group, but a member's weight counts only within its "
+                f"group. Name {join_names(unnamed)} too.",
+            )
     weights = Options(named, options.where(key), named)
     return {name: number for name in named if (number := weights.number(name)) is not None}
 

@@ -227,6 +227,8 @@ class SourceConfig:
     """The options of one source. docs/options.md says what each means."""
 
     name: str
+    groups: tuple[str, ...] = ()
+    """The groups that the source is in, from the outermost one on."""
     path: Mapping[str, list[str]] | list[str] | None = option(_read_path)
     dataset: Any = option(_read_dataset)
     load: Mapping[str, Any] = option(Options.mapping, {}, example="{delimiter: ';'}")
@@ -280,7 +282,7 @@ class SourceConfig:
     @property
     def where(self) -> str:
         """The source's config path, with which its errors begin."""
-        return f"sources.{self.name}"
+        return config_path(self.name, self.groups)
 
     @property
     def is_off(self) -> bool:
@@ -318,12 +320,25 @@ class SourceConfig:
         return fold or getattr(self, f"{role}_split"), getattr(self, f"max_{role}_samples")
 
 
-def read_source(name: str, value: Any, shared_columns: Sequence[Any] = ()) -> SourceConfig:
+def config_path(name: str, groups: Sequence[str]) -> str:
+    """Return the config path of a source or a group that is in these groups.
+
+    >>> config_path("web/books", ["web"])
+    'sources.web.sources.books'
+    """
+    if not groups:
+        return f"sources.{name}"
+    return f"{config_path(groups[-1], groups[:-1])}.sources.{name[len(groups[-1]) + 1 :]}"
+
+
+def read_source(
+    name: str, value: Any, shared_columns: Sequence[Any] = (), groups: tuple[str, ...] = ()
+) -> SourceConfig:
     """Check one entry of `sources`: a mapping of options, or a bare path or dataset.
 
     `shared_columns` are those that several sources name in `hold_out_by`.
     """
-    where = f"sources.{name}"
+    where = config_path(name, groups)
     value = to_builtin(value, where)
     if _is_paths(value):
         value = {"path": value}
@@ -350,7 +365,7 @@ def read_source(name: str, value: Any, shared_columns: Sequence[Any] = ()) -> So
         options.fail("batched", "has no filter or map to run. Remove it.")
     if "partition_by" not in options:
         options.refuse(["partition_weights"], "has no partitions to weigh. Set partition_by too.")
-    source = options.read(SourceConfig, name=name)
+    source = options.read(SourceConfig, name=name, groups=groups)
     if source.on_demand and source.streaming:
         options.fail("streaming", "conflicts with on_demand. Keep one of them.")
     if options.is_null("split"):

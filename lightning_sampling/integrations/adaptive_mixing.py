@@ -4,6 +4,7 @@ The ranks add up their losses at every optimizer step. So each holds the whole s
 and saving needs no other rank. The sums stay on the device until an interval ends.
 """
 
+from collections.abc import Mapping
 from fractions import Fraction
 from itertools import compress
 from typing import Any
@@ -15,7 +16,6 @@ from torch import Tensor
 from lightning_sampling.adaptive.curve import MIN_SPANS, Span, extend_curve, fit
 from lightning_sampling.adaptive.policy import Policy, SourceWeights
 from lightning_sampling.config.options import Options
-from lightning_sampling.data import Data
 from lightning_sampling.errors import SamplingError, join_names, short_repr, warn
 from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.datamodule import SamplingDataModule, core_of
@@ -23,7 +23,7 @@ from lightning_sampling.integrations.namespaces import Callback
 from lightning_sampling.integrations.resume import ExactResume
 from lightning_sampling.loader.origin import Origin
 from lightning_sampling.mixture.changes import weights_at
-from lightning_sampling.order.batchers import Cursor
+from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.report.metric import check_weights
 
 _HOW_TO_UPDATE = "Call its update(losses, origin) in training_step."
@@ -202,7 +202,9 @@ class AdaptiveMixing(Callback):
     def _reweight(self, trainer: Trainer) -> None:
         data, resume = _find_module(trainer)
         core = core_of(data)
-        weights = _weights_in_force(core, core.present(resume.steering().layout).cursor)
+        cursor = core.present(resume.steering().layout).cursor
+        in_force = weights_at(core.plan.order_since_change(cursor).schedule, cursor)
+        weights = _weigh_sources(core.mixture, in_force)
         falls = {
             name: fit(curve).fall(self._samples)
             for name, curve in self._curves.items()
@@ -212,15 +214,14 @@ class AdaptiveMixing(Callback):
             policy = self._policy.update(weights, data.weights, falls, self._every)
             # Rank 0's policy counts, since the last bit of a power differs between kinds of CPU.
             self._policy = trainer.strategy.broadcast(policy)
-            data.reweight(weights | self._policy.weights)
+            amounts = {n: Fraction(w) for n, w in (weights | self._policy.weights).items()}
+            nested = core.mixture.spec.groups.nest(amounts, in_force)
+            data.reweight({name: float(weight) for name, weight in nested.items()})
 
 
-def _weights_in_force(data: Data, cursor: Cursor) -> dict[str, float]:
-    """Return the weights as `reweight` takes them, which unlike the shares ignore ceilings."""
-    in_samples, mixture = (
-        weights_at(data.plan.order_since_change(cursor).schedule, cursor),
-        data.mixture,
-    )
+def _weigh_sources(mixture: Mixture, in_force: Mapping[str, Fraction]) -> dict[str, float]:
+    """Return each source's weight among all, which unlike its share ignores ceilings."""
+    in_samples = mixture.spec.groups.spread(in_force)
     weights = {n: in_samples.get(n, 0) * mixture.sample_size(n) for n in mixture.spec.sources}
     excess = max(Fraction(1), max(weights.values()) / _LARGEST_WEIGHT)
     return {name: float(weight / excess) for name, weight in weights.items()}

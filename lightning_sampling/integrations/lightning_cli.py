@@ -35,18 +35,16 @@ def _add_merging(store: Callable[..., Any]) -> Callable[..., Any]:
         first, *inner = flag.removeprefix(f"{option}.").split(".")
         before = config.get(action.dest)
         before = before.get(first) if isinstance(before, Mapping) else None
-        if inner and action.dest.endswith("sources") and isinstance(before, str | list):
-            before = {"path": before}  # A bare path is short for this.
         # Stored under the first key alone, the value is read by the parser's own rules.
         store(action, parser, config, value, f"{option}.{first}")
         after = config[action.dest]
-        after[first] = _set_at_path(before, inner, after[first])
+        after[first] = _set_at_path(before, inner, after[first], action.dest.endswith("sources"))
         return None
 
     return store_merged
 
 
-def _set_at_path(options: Any, keys: list[str], value: Any) -> Any:
+def _set_at_path(options: Any, keys: list[str], value: Any, is_source: bool = False) -> Any:
     """Return a copy of some options that has a value at a path of keys.
 
     >>> _set_at_path({"fraction": 0.5, "load": {"sep": ";"}}, ["load", "format"], "csv")
@@ -54,6 +52,12 @@ def _set_at_path(options: Any, keys: list[str], value: Any) -> Any:
     """
     if not keys:
         return value
+    if is_source and isinstance(options, str | list):
+        options = {"path": options}  # A bare path is short for this.
+    if is_source and keys[0] == "sources" and len(keys) > 1:
+        members = dict((options or {}).get("sources") or {})
+        members[keys[1]] = _set_at_path(members.get(keys[1]), keys[2:], value, is_source)
+        return {**(options or {}), "sources": members}
     if isinstance(options, list) and keys[0].isdecimal() and int(keys[0]) < len(options):
         at = int(keys[0])
         return [*options[:at], _set_at_path(options[at], keys[1:], value), *options[at + 1 :]]

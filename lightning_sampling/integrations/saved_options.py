@@ -48,14 +48,15 @@ def _to_plain(value: Any, path: tuple[Any, ...], is_passed_on: bool, places: lis
     `is_passed_on` says that the value goes to another library, which may take it for a credential.
     """
     value = to_builtin(value, where := ".".join(map(str, path)))
+    own_path = _without_groups(path)
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if type(value) is dict and all(type(key) in (str, int) for key in value):
-        is_passed_on |= "_target_" in value or (len(path) == 3 and path[2] == "load")
+        is_passed_on |= "_target_" in value or (len(own_path) == 3 and own_path[2] == "load")
         return {k: _to_plain(v, (*path, k), is_passed_on, places) for k, v in value.items()}
-    if type(value) in (list, tuple) and not _holds_rows(value, path, is_passed_on):
+    if type(value) in (list, tuple) and not _holds_rows(value, own_path, is_passed_on):
         return [_to_plain(v, (*path, at), is_passed_on, places) for at, v in enumerate(value)]
     if isinstance(value, str):
-        is_credential = is_passed_on and any(map(is_secret, path[2:] or path))
+        is_credential = is_passed_on and any(map(is_secret, own_path[2:] or path))
         if not is_credential and redact_known_secrets(value) == value:
             return str(value)
     elif value is None or isinstance(value, bool):
@@ -69,6 +70,11 @@ def _to_plain(value: Any, path: tuple[Any, ...], is_passed_on: bool, places: lis
         return float(value) if isinstance(value, float) else str(value)
     places.append(where)
     return None
+
+
+def _without_groups(path: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the path that an option of a group's source would have outside any group."""
+    return _without_groups(path[2:]) if path[:3:2] == ("sources", "sources") else path
 
 
 def _holds_rows(value: Any, path: tuple[Any, ...], is_passed_on: bool) -> bool:

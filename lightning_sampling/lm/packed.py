@@ -307,12 +307,12 @@ def pack(
     rows: Selection,
     tokenizing: SplitTokenizer,
     lm: LanguageModelConfig,
-    seed: int | None,
+    key: int | None,
     *,
     keeps_tail: bool,
     of_all_roles: Sequence[Selection],
 ) -> PackedView | TokenRowView:
-    """Tokenize and pack some rows. With a `seed` their documents are shuffled first.
+    """Tokenize and pack some rows. With a `key` their documents are shuffled first.
 
     The error for a row that is too long counts over `of_all_roles`, which `rows` are a part of.
     """
@@ -338,7 +338,6 @@ def pack(
         for array_name, array in (plan or {}).items():
             np.save(folder / f"{array_name}.npy", np.ascontiguousarray(array))
 
-    key = None if seed is None or lm.packing == "none" else make_key(seed, "pack", name)
     rules = lm.packing, lm.overflow, lm.cuts_masked_rows, lm.truncates_the_rest
     settings = fingerprint(identity, lm.max_length, rules, key)
     folder = cached(f"sources.{name}", "packed", settings, build)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
-from itertools import chain
+from itertools import accumulate, chain
 from typing import ClassVar
 
 from lightning_sampling.loader.bad_rows import BatchFailures
@@ -29,19 +29,19 @@ class Origin:
     is_filler: list[bool] = field(default_factory=list)
     files: list[str | None] = field(default_factory=list)
 
-    _parents: ClassVar[Mapping[str, str]] = {}
-    """The parent of each source in the origin. It is no field, so that an origin is four lists."""
+    _parents: ClassVar[Mapping[str, Sequence[str]]] = {}
+    """Each source's groups and parent. It is no field, so that an origin is four lists."""
 
     def __len__(self) -> int:
         return len(self.sources)
 
 
-def parent_in(origin: Origin, name: str) -> str:
-    """Return the source of which a name is a partition, or else that name.
+def names_of(origin: Origin, name: str) -> set[str]:
+    """Return a source's name with those of its groups, and of its parent if it is a partition.
 
-    An origin that a user made has no record of this, so the name's form decides.
+    An origin that a user made has no record of these, so the name's form decides.
     """
-    return origin._parents.get(name) or name.partition("/")[0]
+    return {name, *(origin._parents.get(name) or accumulate(name.split("/"), "{}/{}".format))}
 
 
 def join_origins(origins: Sequence[Origin]) -> Origin:
@@ -85,7 +85,7 @@ def origin_of(
         for shard, row in samples[index][0] * task.repeats
     ]
     origin = Origin(*map(list, zip(*entries, strict=True)))
-    vars(origin)["_parents"] = {source.name: source.parent for source in drawn}
+    vars(origin)["_parents"] = {each.name: (*each.groups, each.parent) for each in drawn}
     return origin
 
 

@@ -65,7 +65,7 @@ def label_user_objects(sources: Iterable[Source], config: Config) -> Labelled:
     for source in sources:
         given = _module_objects(config) | config.sources[source.parent].objects
         for key, value in source.user_objects.items():
-            own_option = f"sources.{source.parent}.{key}"
+            own_option = f"{config.sources[source.parent].where}.{key}"
             option = own_option if own_option in given else key
             if option in given:
                 labelled.append((label_option(option, given[option]), value))

@@ -324,6 +324,10 @@ class SourceBuilder:
             tokenizing.close()
         return sources
 
+    def seed_name_of(self, name: str) -> str:
+        """Return the name that seeds the shuffles of the source, or of one of its partitions."""
+        return self.seed_name + name.removeprefix(self.source.name)
+
     def _pack(
         self,
         parts: Mapping[str, Selection],
@@ -334,13 +338,12 @@ class SourceBuilder:
         """Return a source of packed samples for each partition of one role's rows."""
         lm, trains = self.lm, role == "train"
         assert lm is not None
-        seed = self.config.seed if trains and self.config.shuffle else None
-        views = {
-            name: pack(
-                name, part, tokenizing, lm, seed, keeps_tail=not trains, of_all_roles=of_all_roles
+        shuffles, views = trains and self.config.shuffle and lm.packing != "none", {}
+        for name, part in parts.items():
+            key = make_key(self.config.seed, "pack", self.seed_name_of(name)) if shuffles else None
+            views[name] = pack(
+                name, part, tokenizing, lm, key, keeps_tail=not trains, of_all_roles=of_all_roles
             )
-            for name, part in parts.items()
-        }
         stats = sum((view.stats for view in views.values()), Counter[str]())
         if len(empty := [name for name, view in views.items() if not view.size]) < len(views):
             if empty and trains:
@@ -363,7 +366,7 @@ class SourceBuilder:
         return self._make_source(name, RowView(rows, is_uniform=is_uniform), role)
 
     def _make_source(self, name: str, view: RowView, role: str) -> SizedSource:
-        return SizedSource(name, self.postprocesses[role], self.bad_rows, view)
+        return SizedSource(name, self.source.name, self.postprocesses[role], self.bad_rows, view)
 
     def make_stream_source(
         self, stream: Stream, size: int | None, first_row: list[Any], is_table: bool

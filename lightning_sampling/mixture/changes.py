@@ -5,14 +5,16 @@ A history holds weights as shares of samples. The user gives them in the unit of
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from fractions import Fraction
+from itertools import chain
 
 from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.order.batchers import Cursor
+from lightning_sampling.order.ceilings import ROOT
 from lightning_sampling.order.history import Change
 from lightning_sampling.order.layout import Layout
 from lightning_sampling.order.schedule import Schedule
@@ -22,9 +24,9 @@ def to_sample_weights(
     mixture: Mixture, weights: Mapping[str, Fraction], where: str
 ) -> dict[str, float]:
     """Convert the user's weights to shares of samples, by partition, as a history holds them."""
-    weights = mixture.counts.by_partition(weights, where)
+    weights, known = mixture.counts.by_partition(weights, where), set(mixture.spec.weighted_names)
     for name in weights:
-        if weights[name] and name not in mixture.spec.sources:
+        if weights[name] and name not in known:
             raise SamplingError(
                 f"{where}.{name}: {float(weights[name]):g} cannot draw on a source that has no "
                 "training rows, or a fraction, max_samples or limit of 0. For a source that is to "
@@ -34,7 +36,7 @@ def to_sample_weights(
         return {
             name: float(weight and weight / mixture.sample_size(name))
             for name, weight in weights.items()
-            if name in mixture.spec.sources
+            if name in known
         }
     except OverflowError:
         raise SamplingError(f"{where}: has a weight beyond 1e308. Scale them all down.") from None
@@ -53,32 +55,53 @@ def reweight_at(
     If it has those weights already, the same object is returned. So a call may be made again after
     a resume.
     """
-    schedule, config = plan.order_since_change(cursor).schedule, plan.mixture.config
-    kept = schedule.reweighted_at(cursor.point)
-    stages = plan.order_since_change(cursor).spec.stages[1:]
-    is_staged = any(schedule.start_of(stage) <= cursor.point for stage in stages)
-    if not (is_staged or (config.schedule and not config.schedule[0].start(1))):
-        opened = plan.mixture.opened
-        unweighted = (n for n in plan.mixture.spec.sources if opened[n].config.weight is None)
-        if unset := [name for name in unweighted if name not in {**kept, **weights}]:
-            raise SamplingError(
-                f"{where}: leaves out {join_names(unset)}, with no weight to keep. Name every "
-                "source the first time, or give every source a weight."
-            )
+    schedule = plan.order_since_change(cursor).schedule
+    kept, levels = schedule.reweighted_at(cursor.point), plan.mixture.spec.groups.levels(weights)
+    by_budget = [name for name in _list_by_budget(plan, cursor, levels) if name not in kept]
+    if unset := [name for name in by_budget if name not in weights]:
+        raise SamplingError(
+            f"{where}: leaves out {join_names(unset)}, with no weight to keep. Name every "
+            "source the first time, or give every source a weight."
+        )
     now = weights_at(schedule, cursor)
     is_same = all(float(min(now.get(n, 0), sys.float_info.max)) == weights[n] for n in weights)
     # Budgets that happen to equal the new weights must still be replaced by them.
-    if is_same and (is_staged or kept or any(each.weight for each in config.sources.values())):
+    if is_same and not by_budget:
         return cursor
     moved = add_change(plan, layout, cursor, {**kept, **weights}, where, keeps_steps=keeps_steps)
     schedule = plan.order_since_change(moved).schedule
-    limits = schedule.ceilings.limits_in_use(list(schedule.weights[0].values()))
-    if len(limits) > 1 and None not in limits and sum(filter(None, limits)) == plan.size:
+    tree, spread = schedule.ceilings, list(schedule.source_weights(0).values())
+    asked, rooms, counts = (
+        tree.sums(spread),
+        tree.rooms(spread),
+        tree.sums(schedule.exact_counts(0)),
+    )
+    active = [[name for name in tree.members[level] if asked[name]] for level in levels]
+    if active and all(len(of) > 1 and all(counts[n] == rooms[n] for n in of) for of in active):
         raise SamplingError(
             f"{where}: have no effect, because fraction and max_samples settle every count. Set a "
             "smaller epoch_size, or raise those ceilings."
         )
     return moved
+
+
+def _list_by_budget(plan: TrainingPlan, cursor: Cursor, levels: Collection[str]) -> list[str]:
+    """List the members of some groups that neither the config nor a stage has given a weight."""
+    mixture, order = plan.mixture, plan.order_since_change(cursor)
+    config, spec = mixture.config, mixture.spec
+    passed = [
+        s.weights for s in order.spec.stages[1:] if order.schedule.start_of(s) <= cursor.point
+    ]
+    if config.schedule and not (first := config.schedule[0]).start(1):
+        passed.append(mixture.counts.by_partition(first.weights, first.where))
+    staged = spec.groups.levels(chain.from_iterable(passed))
+    return [
+        name
+        for level, names in spec.groups.levels(spec.weighted_names).items()
+        if level in levels and level not in staged
+        for name in names
+        if (config.groups.get(name) or mixture.opened[name].config).weight is None
+    ]
 
 
 def add_change(
@@ -106,12 +129,18 @@ def add_change(
         is_coming: Whether the cursor lies ahead of the run, so an earlier change replaces this one.
     """
     batcher, spec = plan.batcher(layout, cursor), plan.mixture.spec
-    weights = {name: weight for name, weight in weights.items() if name in spec.sources}
+    known = set(spec.weighted_names)
+    weights = {name: weight for name, weight in weights.items() if name in known}
     if spec.batching == "quota":
         # The quotas alone set the shares, whatever an earlier config was reweighted to.
         weights = {}
     change = batcher.order.order_since_change.make_change(
-        *cursor.point, batcher.drawn(0), spec, weights, ends_epoch=ends_epoch
+        *cursor.point,
+        batcher.drawn(0),
+        spec,
+        weights,
+        ends_epoch=ends_epoch,
+        renamed=plan.mixture.renamed,
     )
     # The change comes after an open window, whose samples have been drawn.
     window = cursor.window._replace(left=None) if cursor.window and not ends_epoch else None
@@ -171,7 +200,7 @@ def check_step_stages(plan: TrainingPlan) -> None:
 
 
 def weights_at(schedule: Schedule, cursor: Cursor) -> Mapping[str, Fraction]:
-    """Return the weights that are in force at a cursor, as shares of samples."""
+    """Return the weights of the sources and groups that are in force at a cursor."""
     return schedule.weights[schedule.stage_at(cursor.point)]
 
 
@@ -191,16 +220,17 @@ def shares_at(plan: TrainingPlan, cursor: Cursor) -> dict[str, float]:
 
 def _check_stages(schedule: Schedule, where: str) -> None:
     """Raise unless the sources that have a weight can fill an epoch in every stage."""
-    size = schedule.epoch_size
-    for start, weights in zip(schedule.starts, schedule.weights, strict=True):
+    size, tree = schedule.epoch_size, schedule.ceilings
+    for stage, start in enumerate(schedule.starts):
+        weights = list(schedule.source_weights(stage).values())
         when = "" if start == schedule.starts[0] else f" at the stage in epoch {start[0]}"
-        if not any(weights.values()):
+        if not any(weights):
             raise SamplingError(
                 f"{where}: would leave no source a weight{when}. Raise one above 0."
             )
-        if not schedule.ceilings.can_fill(size, list(weights.values())):
-            ceilings = zip(weights.items(), schedule.ceilings.limits, strict=True)
-            allowed = join_names(f"{name}: {most:,}" for (name, weight), most in ceilings if weight)
+        if not tree.can_fill(size, weights):
+            asked, rooms = tree.sums(weights), tree.rooms(weights)
+            allowed = join_names(f"{n}: {rooms[n]:,}" for n in tree.members[ROOT] if asked[n])
             raise SamplingError(
                 f"{where}: cannot fill an epoch of {size:,} samples{when} from the sources that "
                 f"have a weight ({allowed}). Give another a weight, lower epoch_size, or raise a "

@@ -76,6 +76,9 @@ class Mixture:
         """The steps of preparation that ran, or were found in the cache."""
         self.names = sorted(by_name)
         self.opened = {name: by_name[name] for name in self.names}
+        for opened in by_name.values():
+            for own in opened.sources.values():
+                own.groups = opened.config.groups
         self.bad_row_logs = {opened.config.name: opened.bad_row_log for opened in by_name.values()}
         """The logs by source. Loading a state adds those of sources that the config has lost."""
         self.recalls = {name: uses[0].recall for name, uses in self.uses.items()}
@@ -152,14 +155,26 @@ class Mixture:
         return self.counts.make_spec(self._identities)
 
     @cached_property
-    def _identities(self) -> dict[str, tuple[str, Any]]:
-        return {
-            source.name: (
+    def renamed(self) -> dict[str, str]:
+        """The name in the checkpoint of each source or partition that has another one now."""
+        renamed = {}
+        for source in self.trainable.values():
+            before = self.recalls[source.parent].saved_name
+            if before and before not in self.config.sources:
+                renamed[source.name] = before + source.name.removeprefix(source.parent)
+        return renamed
+
+    @cached_property
+    def _identities(self) -> dict[str, tuple[str, Any, str | None]]:
+        identities = {}
+        for source in self.trainable.values():
+            seed_name = self.uses[source.parent][0].builder.seed_name_of(source.name)
+            identities[source.name] = (
                 identify_source(source, self.signature(source), self.settings),
                 source.subsets,
+                None if seed_name == source.name else seed_name,
             )
-            for source in self.trainable.values()
-        }
+        return identities
 
     @cached_property
     def _drawn(self) -> set[str]:
@@ -266,8 +281,11 @@ class Mixture:
         return (self.tokens_per_sample(name) or {}).get("tokens") or Fraction(1)
 
     def sample_size(self, name: str) -> Fraction:
-        """Return the size of a source's mean sample, in the unit of `weigh_by`."""
-        if self.config.weigh_by == "samples":
+        """Return the size of a source's mean sample, in the unit of `weigh_by`.
+
+        A group gives 1, since the order keeps its weight in that unit.
+        """
+        if self.config.weigh_by == "samples" or name in self.config.groups:
             return Fraction(1)
         if self.opened[name].config.self_sharding:
             raise SamplingError(

@@ -107,7 +107,8 @@ def open_sources(
     by_name: dict[str, OpenSource] = {}
     for name, opening in openings.items():
         for partition, opened in opening.finish(uses_by_source[name]).items():
-            if partition in by_name or (partition != name and partition in config.sources):
+            is_taken = partition in config.sources or partition in config.groups
+            if partition in by_name or (partition != name and is_taken):
                 raise SamplingError(
                     f"{opened.config.where}.partition_by: makes a source {partition}, and there is "
                     "one of that name. Rename it."

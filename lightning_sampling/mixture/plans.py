@@ -93,7 +93,7 @@ class TrainingPlan(Plan):
         if cursor.window:
             # It may hold samples of a source that the change has turned off.
             return self.mixture.trainable
-        stages = since_change.schedule.weights
+        stages = map(since_change.spec.groups.spread, since_change.schedule.weights)
         weighted = {name for weights in stages for name in weights if weights[name]}
         return {
             number: source

@@ -57,7 +57,9 @@ class TrainingStream(UsedSplit):
             where=source.where,
             shards=shards[first_shard:],
             pipeline=builder.pipeline,
-            seed=make_key(config.seed, "stream", source.name) if config.shuffle else None,
+            seed=make_key(config.seed, "stream", self.builder.seed_name)
+            if config.shuffle
+            else None,
             window=max(buffer, 1),
             self_sharding=bool(source.self_sharding),
             first_shard=first_shard,
@@ -137,7 +139,9 @@ class TrainingStream(UsedSplit):
                 split.shards, split.stored_identity, source.where, source.limit
             )
             return split.shards[: last + 1], last_row, total
-        has_share = source.weight is not None and self.builder.config.epoch_size is not None
+        config = self.builder.config
+        weights = [source.weight, *(config.groups[name].weight for name in source.groups)]
+        has_share = None not in weights and config.epoch_size is not None
         has_count = source.max_samples is not None or has_share or source.is_off
         # Counting may take a request for each file, so it is done only where an epoch needs it.
         if source.num_rows is None and (source.fraction or not has_count):

@@ -1,91 +1,111 @@
-"""Share samples out under ceilings, each of which holds for all of a source's partitions together.
+"""Share samples out down a tree of groups, sources and partitions, each under its ceiling.
 
->>> Ceilings(parents=["a", "b", "b"], limits=[None, 4, 4]).apportion(10, [Fraction(1), 3, 1])
+>>> tree = Ceilings(paths=[["a"], ["b", "b/x"], ["b", "b/y"]], limits={"b": 4})
+>>> tree.apportion(10, [Fraction(1), Fraction(3), Fraction(1)])
 [6, 3, 1]
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
+from itertools import pairwise
 from typing import Any
 
 from lightning_sampling.order.shares import apportion, exact_shares
 
+ROOT = ""
+"""The name of the whole mixture, which no source or group can have."""
+
 
 class Ceilings:
-    """The most samples that each source may give.
+    """The most samples that each group and source may give.
+
+    The methods take and return one value for each path, in the order of the paths.
 
     Args:
-        parents: Each source's parent. A source that is no partition is its own.
-        limits: The limit of each source's parent, or None where it has none.
+        paths: For each source that is drawn on, the names that lead to it: its groups, its parent
+            if it is a partition, and its own.
+        limits: The ceiling of each name that has one.
+
+    Attributes:
+        members: The names directly under each name that has any, from the root downwards.
     """
 
-    def __init__(self, parents: Sequence[Hashable], limits: Sequence[int | None]) -> None:
-        self._parents, self.limits = parents, limits
-        members: dict[Hashable, list[int]] = {}
-        for index, parent in enumerate(parents):
-            members.setdefault(parent, []).append(index)
-        self._members = list(members.values())
-        self._parent_limits = [limits[first] for first, *_ in self._members]
+    def __init__(self, paths: Iterable[Sequence[str]], limits: Mapping[str, int | None]) -> None:
+        self.names, self.limits = list[str](), limits
+        found: dict[str, dict[str, None]] = {ROOT: {}}
+        for path in paths:
+            self.names.append(path[-1])
+            for above, name in pairwise((ROOT, *path)):
+                found.setdefault(above, {})[name] = None
+        self.members = {above: list(names) for above, names in found.items()}
 
     def exact_shares(self, total: int, weights: Sequence[Fraction]) -> list[Fraction]:
         """Share `total` out by weight, unrounded."""
-        sums = self._sum_by_parent(weights)
-        shares = exact_shares(total, sums, self._parent_limits)
-        return self._by_source(
-            [share] if len(members) == 1 else [share * weights[at] / (of or 1) for at in members]
-            for members, share, of in zip(self._members, shares, sums, strict=True)
-        )
+        return self._divide(total, weights, lambda _, *of_level: exact_shares(*of_level))
 
     def apportion(
         self, total: int, weights: Sequence[Fraction], owed: Sequence[Fraction] = ()
     ) -> list[int]:
-        """Share `total` out in whole numbers. A parent gets what it would without partitions."""
+        """Share `total` out in whole numbers. A name gets what it would without any under it."""
+        debts = self.sums(owed) if owed else {}
 
-        def divide(members: list[int], count: int) -> list[int]:
-            if len(members) == 1:
-                return [count]
-            own = [Fraction(weights[at]) for at in members]
-            return apportion(count, own, [None] * len(own), owed and [owed[at] for at in members])
+        def divide(members: list[str], *of_level: Any) -> list[int]:
+            count, own_weights, rooms = of_level
+            return apportion(count, own_weights, rooms, [debts[n] for n in members if debts])
 
-        owed_to_parents = self._sum_by_parent(owed) if owed else ()
-        counts = apportion(
-            total, self._sum_by_parent(weights), self._parent_limits, owed_to_parents
-        )
-        return self._by_source(map(divide, self._members, counts))
+        return self._divide(total, weights, divide)
 
-    def limits_in_use(self, weights: Sequence[Fraction]) -> list[int | None]:
-        """Return the limit of each parent that has a weight."""
-        pairs = zip(self._parent_limits, self._sum_by_parent(weights), strict=True)
-        return [limit for limit, weight in pairs if weight]
+    def rooms(self, weights: Sequence[Fraction]) -> dict[str, int | None]:
+        """Return the most that each name can give from its sources that have a weight."""
+        rooms = {
+            name: self.limits.get(name) if weight else 0
+            for name, weight in zip(self.names, weights, strict=True)
+        }
+        for above, members in reversed(self.members.items()):
+            inner = [rooms[name] for name in members]
+            together = None if None in inner else sum(filter(None, inner))
+            bounds = (each for each in (together, self.limits.get(above)) if each is not None)
+            rooms[above] = min(bounds, default=None)
+        return rooms
 
     def can_fill(self, total: int, weights: Sequence[Fraction]) -> bool:
         """Return whether the sources that have a weight may give `total` samples together."""
-        limits = self.limits_in_use(weights)
-        return sum(total if limit is None else limit for limit in limits) >= total
+        room = self.rooms(weights)[ROOT]
+        return room is None or room >= total
 
     def minus(self, counts: Sequence[int]) -> "Ceilings":
         """Return the room that is left once each source has given its count."""
-        taken = zip(self._members, self._parent_limits, self._sum_by_parent(counts), strict=True)
-        left = ([limit and max(limit - count, 0)] * len(members) for members, limit, count in taken)
-        return Ceilings(self._parents, self._by_source(left))
+        taken = self.sums(counts)
+        return self._with_limits(lambda name, limit: max(limit - taken[name], 0))
 
     def in_batches(self, sizes: Sequence[int]) -> "Ceilings":
         """Return the limits as numbers of whole batches, given each source's batch size."""
-        pairs = zip(self.limits, sizes, strict=True)
-        return Ceilings(self._parents, [limit and limit // size for limit, size in pairs])
+        largest = self.sums(sizes, max)
+        return self._with_limits(lambda name, limit: limit // largest[name])
 
     def without_limits(self) -> "Ceilings":
-        return Ceilings(self._parents, [None] * len(self.limits))
+        return self._with_limits(lambda name, limit: None)
 
-    def _sum_by_parent(self, values: Sequence[Any]) -> list[Any]:
-        return [
-            sum((values[at] for at in others), values[first]) for first, *others in self._members
-        ]
+    def sums(self, values: Sequence[Any], combine: Callable[..., Any] = sum) -> dict[str, Any]:
+        """Return each source's value, and for any other name the sum of those under it."""
+        sums = dict(zip(self.names, values, strict=True))
+        for above, members in reversed(self.members.items()):
+            sums[above] = combine(sums[name] for name in members)
+        return sums
 
-    def _by_source(self, by_parent: Iterable[Sequence[Any]]) -> list[Any]:
-        """Turn one list for each parent's members into one value for each source."""
-        result: list[Any] = [None] * len(self.limits)
-        for members, values in zip(self._members, by_parent, strict=True):
-            for at, value in zip(members, values, strict=True):
-                result[at] = value
-        return result
+    def _divide(
+        self, total: int, weights: Sequence[Fraction], divide: Callable[..., Sequence[Any]]
+    ) -> list[Any]:
+        """Share `total` out from the root down. `divide` does so among the members of one name."""
+        sums, rooms, shares = self.sums(weights), self.rooms(weights), {ROOT: total}
+        for above, members in self.members.items():
+            of_level = shares[above], [sums[n] for n in members], [rooms[n] for n in members]
+            shares |= zip(members, divide(members, *of_level), strict=True)
+        return [shares[name] for name in self.names]
+
+    def _with_limits(self, change: Callable[[str, int], int | None]) -> "Ceilings":
+        other = copy.copy(self)
+        limits = self.limits.items()
+        other.limits = {name: change(name, limit) for name, limit in limits if limit is not None}
+        return other

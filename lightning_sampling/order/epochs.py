@@ -108,17 +108,22 @@ class OrderSinceChange:
         reweighted: Mapping[str, float],
         *,
         ends_epoch: bool = False,
+        renamed: Mapping[str, str] = {},
     ) -> Change:
         """Return the change that goes on from a point under another spec or other weights.
 
         Args:
             drawn: How many draws each source has had in the epoch up to that point.
             ends_epoch: Whether to give up the rest of the epoch, and go on with the next.
+            renamed: The earlier name of each source that is to go on under another.
         """
         progress, owed = dict(self.epoch_order(epoch).progress), self._owed_after(epoch, drawn)
         for name, count in zip(self.names, drawn.tolist(), strict=True):
             if name in progress:
                 progress[name] = progress[name]._replace(drawn=count)
+        for name, before in renamed.items():
+            if before in self.spec.sources and name not in self.spec.sources:
+                progress[name] = progress[before]
         if ends_epoch:
             epoch, position = epoch + 1, 0
             progress = {name: each.in_next_epoch() for name, each in progress.items()}
@@ -126,7 +131,8 @@ class OrderSinceChange:
         length = self.schedule.length(epoch) if position else spec.epoch_size
         start = ScheduleStart(epoch, position, self.schedule.first_sample(epoch), length)
         schedule = Schedule(spec, start, reweighted)
-        owed = {name: samples for name, samples in owed.items() if schedule.weights[0].get(name)}
+        weights = schedule.source_weights(0)
+        owed = {name: samples for name, samples in owed.items() if weights.get(name)}
         if position and self._keeps_counts(spec, schedule):
             stages = len(schedule.shares_from(start.point))
             start = start._replace(kept_counts=self.epoch_order(epoch).counts_left(drawn, stages))

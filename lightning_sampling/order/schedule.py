@@ -62,7 +62,7 @@ class Schedule:
 
     Attributes:
         starts: The point at which each stage starts. Stage 0 is the one in force at `start`.
-        weights: The weights of all sources in each stage.
+        weights: The weights of all sources and groups in each stage.
         eras: The epochs whose counts may differ from those of the epoch before.
     """
 
@@ -76,12 +76,12 @@ class Schedule:
     ) -> None:
         self.start = start = start or ScheduleStart(0, 0, 0, spec.epoch_size)
         self.epoch_size, self._reweighted = spec.epoch_size, reweighted
-        self.ceilings = spec.ceilings
+        self.ceilings, self.groups = spec.ceilings, spec.groups
         self._names, self._parents = list(spec.sources), spec.parents(spec.sources)
         self._drawn = drawn or [0] * len(self._names)
         self._owed = [Fraction(repr(owed.get(name, 0))) for name in self._names] if owed else []
 
-        weights, self._later = dict.fromkeys(self._names, Fraction(0)), []
+        weights, self._later = dict.fromkeys(spec.weighted_names, Fraction(0)), []
         for stage in spec.stages:
             if self.start_of(stage) <= start.point:
                 weights |= stage.weights
@@ -98,6 +98,7 @@ class Schedule:
         self.boundary_epochs = sorted(firsts | {epoch + 1 for epoch in firsts})
         self._totals_before = [[0] * len(self._names)]
         self._counts_by_stage: dict[int, list[Ints]] = {}
+        self._exact_counts: dict[int, list[Fraction]] = {}
 
     def start_of(self, stage: StageSpec) -> Point:
         """Return the point at which a stage starts. A past one may have a negative position."""
@@ -130,13 +131,20 @@ class Schedule:
         named = {name for stage in self._later[: self.stage_at(point)] for name in stage.weights}
         return {name: weight for name, weight in self._reweighted.items() if name not in named}
 
+    def source_weights(self, stage: int) -> dict[str, Fraction]:
+        """Return each source's weight in a stage among all sources, whatever groups they are in."""
+        return self.groups.spread(self.weights[stage])
+
     def exact_counts(self, stage: int) -> list[Fraction]:
         """Return each source's unrounded count in a whole epoch under a stage's weights."""
-        return self.ceilings.exact_shares(self.epoch_size, list(self.weights[stage].values()))
+        if stage not in self._exact_counts:
+            counts = self.groups.exact_counts(self.epoch_size, self.weights[stage], self.ceilings)
+            self._exact_counts[stage] = counts
+        return self._exact_counts[stage]
 
     def counts(self, stage: int) -> list[int]:
         """Return each source's count in a whole epoch under a stage's weights."""
-        return self.ceilings.apportion(self.epoch_size, list(self.weights[stage].values()))
+        return self.ceilings.apportion(self.epoch_size, self.exact_counts(stage))
 
     def shares_from(self, point: Point) -> list[tuple[Point, dict[str, Fraction]]]:
         """Return the start and the sources' shares of each stage in the rest of a point's epoch."""

@@ -77,6 +77,7 @@ def shuffle_for_epoch(
 ) -> ShuffleSpec:
     """Return a fresh shuffle spec for a source that gives `count` samples after `earlier` ones."""
     source, seed = spec.sources[name], spec.seed
+    name = source.seed_name or name
     size, rotates = source.size or MAX_SIZE, source.resample == "rotate"
     cycle = epoch if source.resample == "random" else 0
     if rotates and count and len(spec.stages) == 1:
@@ -98,7 +99,8 @@ def continue_shuffle(shuffle: ShuffleSpec, spec: MixtureSpec, name: str, drawn: 
     """Return a shuffle spec that finishes the pass under way, then follows a new mixture spec."""
 
     def later_key(pass_key: int) -> int:
-        return make_key(spec.seed, "later", name, pass_key) if spec.shuffle else 0
+        seed_name = spec.sources[name].seed_name or name
+        return make_key(spec.seed, "later", seed_name, pass_key) if spec.shuffle else 0
 
     if shuffle.later_key == later_key(shuffle.pass_key):
         return shuffle

@@ -4,12 +4,13 @@ A history keeps every spec that a run has had, so its past can be worked out wit
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from lightning_sampling.order.ceilings import Ceilings
+from lightning_sampling.order.groups import Groups
 
 
 class SourceSpec(NamedTuple):
@@ -23,6 +24,7 @@ class SourceSpec(NamedTuple):
         subsets: The fields of each `Subset` that leads from a sample's number to its row, or None
             if it takes more than subsets. They let a lookup name rows once the source is gone.
         parent: The source of which this one is a partition.
+        seed_name: The name that it had when the run began, if that was another. It seeds shuffles.
     """
 
     size: int | None
@@ -31,6 +33,7 @@ class SourceSpec(NamedTuple):
     identity: str
     subsets: tuple[tuple[int, int, int, bool], ...] | None = None
     parent: str | None = None
+    seed_name: str | None = None
 
     @classmethod
     def from_plain(cls, plain: Iterable[Any]) -> "SourceSpec":
@@ -47,7 +50,7 @@ class StageSpec(NamedTuple):
     from_epoch: int | None
     from_sample: int | None
     weights: Mapping[str, Fraction]
-    """The weights, as shares of samples. An unnamed source keeps its weight, which begins at 0."""
+    """The weights, as `Groups` has them. An unnamed source keeps its weight, which begins at 0."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class MixtureSpec:
     epoch_size: int
     sources: Mapping[str, SourceSpec]
     stages: tuple[StageSpec, ...]
+    groups: Groups = field(default_factory=Groups)
 
     @property
     def per_source(self) -> bool:
@@ -77,8 +81,14 @@ class MixtureSpec:
 
     @cached_property
     def ceilings(self) -> Ceilings:
-        limits = [source.ceiling for source in self.sources.values()]
-        return Ceilings(self.parents(self.sources), limits)
+        parents = dict(zip(self.sources, self.parents(self.sources), strict=True))
+        limits = {parents[name]: source.ceiling for name, source in self.sources.items()}
+        return self.groups.make_tree(parents, limits)
+
+    @cached_property
+    def weighted_names(self) -> list[str]:
+        """The names that have a weight: those of the sources, and then those of the groups."""
+        return [*self.sources, *self.groups.ceilings]
 
     @cached_property
     def plain(self) -> dict[str, Any]:
@@ -88,7 +98,11 @@ class MixtureSpec:
             for epoch, sample, weights in self.stages
         ]
         scalars = {key: getattr(self, key) for key in ("seed", "shuffle", "batching", "epoch_size")}
-        return {**scalars, "sources": dict(self.sources), "stages": stages}
+        plain = {**scalars, "sources": dict(self.sources), "stages": stages}
+        if self.groups.ceilings:
+            sizes = {name: _write_fraction(n) for name, n in self.groups.sample_sizes.items()}
+            plain["groups"] = vars(self.groups) | {"sample_sizes": sizes}
+        return plain
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "MixtureSpec":
@@ -97,7 +111,10 @@ class MixtureSpec:
         for epoch, sample, texts in plain["stages"]:
             weights = {name: _read_fraction(text) for name, text in texts.items()}
             stages.append(StageSpec(epoch, sample, weights))
-        return cls(**{**plain, "sources": sources, "stages": tuple(stages)})
+        saved = plain.get("groups", {})
+        sizes = {name: _read_fraction(text) for name, text in saved.get("sample_sizes", {}).items()}
+        groups = Groups(**{**saved, "sample_sizes": sizes})
+        return cls(**{**plain, "sources": sources, "stages": tuple(stages), "groups": groups})
 
 
 def _write_fraction(number: Fraction) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_sampling.errors import SamplingError, join_names
-from lightning_sampling.loader.origin import Origin, parent_in
+from lightning_sampling.loader.origin import Origin, names_of
 
 OVERALL = "overall"
 
@@ -25,8 +25,8 @@ class SourceMean(Metric):
     A source with no samples since the last reset is left out of the result.
 
     Args:
-        sources: The names to report, such as `data.source_names`. A partitioned source's name
-            stands for all of its partitions together.
+        sources: The names to report, such as `data.source_names`. The name of a group or of a
+            partitioned source stands for all that it holds together.
         prefix: A text to put before every key of the result, such as `val_loss/`.
     """
 
@@ -35,8 +35,8 @@ class SourceMean(Metric):
     sums: Tensor
     weights: Tensor
     doubled: Tensor
-    """The sum and the weight of the values that count for both a partition and its parent. They are
-    subtracted from `overall`, which would otherwise have them twice."""
+    """The sum and the weight of the values that count for a source and also for what holds it. They
+    are subtracted from `overall`, which would otherwise have them more than once."""
 
     def __init__(self, sources: Iterable[str], prefix: str = "", **options: Any) -> None:
         super().__init__(**options)
@@ -56,9 +56,9 @@ class SourceMean(Metric):
         """Add one value for each entry of `origin`. `weights` may give each one's tokens, say."""
         weights = check_weights("SourceMean", values, origin, weights)
         known, device = self._numbers, self.sums.device
-        # An entry counts for its own source and for that source's parent, where they are known.
+        # An entry counts for its own source, its parent and its groups, where they are known.
         slots = {
-            name: [known[each] for each in {name, parent_in(origin, name)} if each in known]
+            name: [known[each] for each in names_of(origin, name) if each in known]
             for name in set(origin.sources)
         }
         if unknown := [name for name in sorted(slots) if not slots[name]]:
@@ -73,8 +73,8 @@ class SourceMean(Metric):
         weighted = torch.where(weights != 0, values.detach().to(self.sums) * weights, 0)
         self.sums = self.sums.index_add(0, numbers, weighted[entries])
         self.weights = self.weights.index_add(0, numbers, weights[entries])
-        if twice := [at for at, name in enumerate(origin.sources) if len(slots[name]) > 1]:
-            self.doubled = self.doubled + torch.stack([weighted[twice], weights[twice]]).sum(1)
+        if again := [at for at, name in enumerate(origin.sources) for _ in slots[name][1:]]:
+            self.doubled = self.doubled + torch.stack([weighted[again], weights[again]]).sum(1)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         """Follow the model's device but not its precision, in which sums would soon stall."""

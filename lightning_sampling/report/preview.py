@@ -124,6 +124,7 @@ def make_preview(
         parents[parent] = _sum_partitions({name: sources[name] for name in names}, mixture)
         for name in names:
             sources[name] = _without_parents_figures(sources[name])
+    groups = {name: _sum_group(name, sources | parents, mixture) for name in mixture.config.groups}
     own_sizes = dict(layout.own_sizes) or mixture.config.quotas
     figures = {
         "epoch": epoch,
@@ -138,6 +139,7 @@ def make_preview(
         "left_out_samples": batcher.left_out,
         "sources": sources,
         "partitioned": parents,
+        "groups": groups,
         "stages": stages,
         "notes": list(dict.fromkeys(notes)),
     }
@@ -381,14 +383,30 @@ def _summarize_lm_stats(stats: Counter[str], max_length: int) -> dict[str, Any]:
     return {key: stats[key] for key in _LM_STATS} | {"fill": fill}
 
 
+def _sum_group(
+    name: str, figures: Mapping[str, dict[str, Any]], mixture: Mixture
+) -> dict[str, Any]:
+    """Return the figures of a group, given those of every source of the config."""
+    held = {n: figures[n] for n, source in mixture.config.sources.items() if name in source.groups}
+    group = _without_parents_figures(_sum_partitions(held, mixture))
+    del group["partitions"]
+    rows = [source["rows"] for source in held.values()]
+    return group | {
+        "sources": list(held),
+        "rows": None if None in rows else sum(rows),
+        "is_stream": any(source["is_stream"] for source in held.values()),
+        "resample": None,
+    }
+
+
 def _sum_partitions(by_name: Mapping[str, dict[str, Any]], mixture: Mixture) -> dict[str, Any]:
     """Return the figures of a partitioned source, given those of its partitions."""
     partitions = list(by_name.values())
     parent = {**partitions[0], "partitions": list(by_name)}
     for key in parent.keys() & _SUMMED_OVER_PARTITIONS:
-        if parent[key] is not None:
-            parent[key] = sum(partition[key] for partition in partitions)
-    epochs = [each["epochs_to_see_all"] for each in partitions if each["available_samples"]]
+        values = [partition[key] for partition in partitions]
+        parent[key] = None if None in values else sum(values)
+    epochs = [each["epochs_to_see_all"] for each in partitions if each["available_samples"] != 0]
     parent["epochs_to_see_all"] = None if None in epochs else max(epochs, default=None)
     size = parent["available_samples"]
     parent["repeats"] = size and parent["samples"] / size
@@ -403,5 +421,5 @@ def _sum_partitions(by_name: Mapping[str, dict[str, Any]], mixture: Mixture) -> 
 
 def _without_parents_figures(partition: Mapping[str, Any]) -> dict[str, Any]:
     """Return a partition's figures without those that only repeat its parent's."""
-    rows = partition["train_rows"] + partition["val_rows"] + partition["test_rows"]
+    rows = (partition["train_rows"] or 0) + partition["val_rows"] + partition["test_rows"]
     return {**partition, "rows": rows, "unused": {}, "notes": [], "unshared_columns": []}

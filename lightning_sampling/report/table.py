@@ -95,15 +95,16 @@ def join_sentence(phrases: list[str]) -> str:
 
 
 def _group_partitions(figures: Figures) -> Figures:
-    """List each partitioned source among the sources, followed by its partitions.
+    """List each group and partitioned source among the sources, followed by what it holds.
 
     Of many partitions, only the largest and the smallest are kept.
     """
     sources, notes = dict(figures["sources"]), []
+    sources |= {name: {**group, "is_described": True} for name, group in figures["groups"].items()}
     for name, parent in figures["partitioned"].items():
         by_size = sorted(parent["partitions"], key=lambda partition: -sources[partition]["rows"])
         for partition in by_size:
-            sources[partition] = {**sources[partition], "is_partition": True}
+            sources[partition] = {**sources[partition], "is_described": True}
         sources[name] = parent
         if hidden := by_size[_MAX_PARTITIONS // 2 : -_MAX_PARTITIONS // 2]:
             for partition in hidden:
@@ -217,7 +218,8 @@ def _make_notes(figures: Figures) -> list[str]:
             f"Samples left out, in a last batch that is too short: {figures['left_out_samples']:,}."
         )
     for name, source in figures["sources"].items():
-        if "is_partition" not in source:
+        # A partition's notes are its parent's, and a group's are those of its sources.
+        if "is_described" not in source:
             notes += _describe_source(name, source)
     return notes
 

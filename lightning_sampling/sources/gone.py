@@ -35,4 +35,4 @@ def gone_source(name: str, spec: SourceSpec, log: BadRowLog | None) -> SizedSour
     log = log or BadRowLog(0)
     # Only training rows are logged with their draws, so such a row names the training split.
     split = next((row[0] for row, draws in log.failed_draws.items() if draws), "")
-    return SizedSource(name, Postprocess({}, None, None), BadRows(log, split), view)
+    return SizedSource(name, name, Postprocess({}, None, None), BadRows(log, split), view)

@@ -39,9 +39,8 @@ class SizedSource(Source):
     """Another partition of the same rows, which gives replacements when this one has none left."""
 
     def __init__(
-        self, name: str, postprocess: Postprocess, bad_rows: BadRows, view: RowView
+        self, name: str, parent: str, postprocess: Postprocess, bad_rows: BadRows, view: RowView
     ) -> None:
-        parent = view.selection.where.removeprefix("sources.")
         super().__init__(name, parent, postprocess, bad_rows, view.user_objects)
         self.view, self.selection = view, view.selection
         self.size, self.rows = view.size, len(view.selection)

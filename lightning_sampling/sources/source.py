@@ -205,6 +205,8 @@ class Source(ABC):
     """The random subsets that lead to the rows as loaded, if nothing else lies in between."""
     known_columns: list[str] | None = None
     """The samples' columns, if they are known and reading a sample would cost a download."""
+    groups: tuple[str, ...] = ()
+    """The groups that the source is in."""
     custom_dataset: Any = None
     """The user's map-style dataset, if reading a row runs its code."""
 

@@ -69,6 +69,10 @@ class _Resume:
         self._state, self._codec, self._steering = state, codec, steering
         self._plan, self._mixture = steering.plan, steering.plan.mixture
         self._saved = read_position(state)
+        self._saved_streams = dict(self._saved.paused_streams)
+        for name, before in self._mixture.renamed.items():
+            if before in self._saved_streams:
+                self._saved_streams[name] = self._saved_streams.pop(before)
         self._caveats: Caveats = state.get("caveats", Caveats())
         changes = find_changes(state, self._mixture)
         self._mismatches = changes.mismatches + [
@@ -139,7 +143,7 @@ class _Resume:
         A stream that has left the config stays paused. One that has changed will start afresh.
         """
         sources, streams, paused = self._mixture.spec.sources, {}, {}
-        for name, saved in self._saved.paused_streams.items():
+        for name, saved in self._saved_streams.items():
             if name not in sources:
                 paused[name] = saved
             elif resharding := describe_resharding(name, saved["lanes"], self._steering):
@@ -212,8 +216,10 @@ class _Resume:
         order = self._plan.order_since_change(self._saved.cursor)
         if not order.change:
             return
-        for name, weight in order.change.reweighted.items():
-            if weight and name not in self._state["mixture"]["sources"]:
+        for name in order.spec.sources:
+            names = name, *order.spec.groups.path_to(name)
+            is_raised = any(map(order.change.reweighted.get, names))
+            if is_raised and name not in self._state["mixture"]["sources"]:
                 if order.spec.sources[name] != self._mixture.spec.sources.get(name):
                     self._mismatches.append(
                         f"sources.{name}, which was turned on, is not as it was"
@@ -284,17 +290,23 @@ class _Resume:
         cursor, spec, config = self._saved.cursor, self._mixture.spec, self._mixture.config
         schedule = self._plan.order_since_change(cursor).schedule
         reweighted = schedule.reweighted_at(cursor.point)
-        kept = {name: weight for name, weight in reweighted.items() if name in spec.sources}
+        known = set(spec.weighted_names)
+        kept = {name: weight for name, weight in reweighted.items() if name in known}
         if not kept or self._were_weights_edited():
             return {}
         configured = weights_at(Schedule(spec, schedule.start), cursor)
-        has_weights = config.schedule or any(source.weight for source in config.sources.values())
-        if not has_weights and configured.keys() - kept.keys() and any(kept.values()):
-            # A new source is weighted by its budget, so the others must add up to their budgets.
-            budgets = float(min(sum(configured[name] for name in kept), sys.float_info.max))
-            kept = {name: weight / sum(kept.values()) * budgets for name, weight in kept.items()}
-        weights = list(weights_at(Schedule(spec, schedule.start, kept), cursor).values())
-        return kept if spec.ceilings.can_fill(spec.epoch_size, weights) else {}
+        for level, names in spec.groups.levels(configured).items():
+            members = config.members(config.groups.get(level))
+            has_weights = any(member.weight for member in members) or any(
+                level in spec.groups.levels(stage.weights) for stage in config.schedule
+            )
+            own = {name: kept[name] for name in names if name in kept}
+            if not has_weights and len(own) < len(names) and (total := sum(own.values())):
+                # A new source is weighted by its budget, so the others must add up to theirs.
+                budgets = float(min(sum(configured[name] for name in own), sys.float_info.max))
+                kept |= {name: weight / total * budgets for name, weight in own.items()}
+        weights = spec.groups.spread(weights_at(Schedule(spec, schedule.start, kept), cursor))
+        return kept if spec.ceilings.can_fill(spec.epoch_size, list(weights.values())) else {}
 
     def _were_weights_edited(self) -> bool:
         """Return whether the config gives a source another weight than the saved config did."""
@@ -304,7 +316,12 @@ class _Resume:
         now = weights_at(Schedule(spec, order.schedule.start), cursor)
         saved, current = self._state["mixture"]["sources"], self._codec.signature["sources"]
         for name in before.keys() & now.keys():
-            if order.spec.sources[name].identity == spec.sources[name].identity:
+            if name not in order.spec.sources or name not in spec.sources:
+                # A group without a weight has one from its budget, which moves with its members.
+                group = self._mixture.config.groups.get(name)
+                if group and group.weight is not None and before[name] != now[name]:
+                    return True
+            elif order.spec.sources[name].identity == spec.sources[name].identity:
                 if before[name] != now[name]:
                     return True
             # A weight in samples moves with a source's size and with its tokens in a sample. So for
@@ -343,8 +360,7 @@ class _Resume:
         saved = self._saved.cursor
         before = self._plan.order_since_change(saved).schedule.reweighted_at(saved.point)
         now = self._plan.order_since_change(cursor).schedule.reweighted_at(cursor.point)
-        sources = self._mixture.spec.sources
-        return sorted(name for name in before if name in sources and name not in now)
+        return sorted((before.keys() & self._mixture.spec.weighted_names) - now.keys())
 
     def _find_restarted_sources(self, position: Position) -> list[str]:
         """List the sources that are drawn on at this position, and do not go on where they were."""
@@ -352,9 +368,10 @@ class _Resume:
         progress = self._plan.order_since_change(saved).epoch_order(saved.epoch).progress
 
         def keep_going(name: str) -> bool:
-            if name in self._saved.paused_streams:
+            if name in self._saved_streams:
                 return name in position.streams
-            return name in progress and progress[name].identity == spec.sources[name].identity
+            before = progress.get(self._mixture.renamed.get(name, name))
+            return bool(before and before.identity == spec.sources[name].identity)
 
         drawn = self._plan.sources_at(position.cursor).values()
         return [source.name for source in drawn if not keep_going(source.name)]

@@ -89,7 +89,7 @@ def digest_options(config: Config) -> str:
         for stage in (*config.schedule, *config.step_stages)
         for weights in sorted(stage.weights.items())
     ]
-    module = [getattr(config, key) for key in _MODULE_OPTIONS]
+    module = [getattr(config, key) for key in _MODULE_OPTIONS] + [*config.groups.values()]
     return f"{make_key(json.dumps([module, sources, stages], sort_keys=True, default=str)):x}"
 
 

@@ -397,3 +397,18 @@ def test_two_ranks_agree_to_the_bit_also_after_one_has_saved_alone():
 def test_two_sharded_ranks_agree():
     first, second = on_ranks(2, on_two_ranks, None, None, True, timeout=90)
     assert first == second and is_ranked(first[0][-1])
+
+
+def test_sources_in_a_group_get_the_shares_that_they_would_outside_it():
+    def loss(name, row, step):
+        return known_loss(name.rpartition("/")[2], 0, step)
+
+    def shares(data):
+        weights = learn(data, model=Learner(loss)).trainer.datamodule.weights
+        return {name.rpartition("/")[2]: share for name, share in weights.items()}
+
+    fast, noise, slow = ({"dataset": Numbers(900, 1000 * n), "weight": 1} for n in range(3))
+    sources = {"g": {"sources": {"fast": fast, "noise": noise}, "weight": 2}, "slow": slow}
+    grouped = shares(SamplingDataModule(sources, batch_size=6, epoch_size=102))
+    assert grouped["fast"] > 0.4 > grouped["noise"]
+    assert grouped == pytest.approx(shares(mixture()), abs=0.01)

@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from PIL import Image
 
-from lightning_sampling import SamplingDataModule
+from lightning_sampling import LanguageModelSample, SamplingDataModule
 
 from support.data import flat, write_jsonl
 
@@ -58,6 +58,8 @@ def write(kind, files, folder="set"):
 
 
 def id_of(row):
+    if isinstance(row, LanguageModelSample):
+        return int(row.tokens[0])
     if "image" in row:
         high, low = np.asarray(row["image"])[0].tolist()
         return high * 256 + low
