@@ -3,7 +3,7 @@
 import difflib
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from lightning_sampling.config.options import is_target
@@ -43,6 +43,13 @@ def is_array(value: Any) -> bool:
 
 def is_column(value: object) -> bool:
     return is_array(value) or isinstance(value, list | tuple | range)
+
+
+def measure_lengths(dataset: object) -> tuple[int, ...]:
+    """Return the length of a map-style dataset, or those of the lists in a mapping."""
+    if isinstance(dataset, Mapping):
+        return tuple(len(each) for each in dataset.values() if isinstance(each, list))
+    return (len(dataset),) if isinstance(dataset, Sized) and not is_stream(dataset) else ()
 
 
 def has_columns(value: object) -> bool:

@@ -33,7 +33,7 @@ class GroupConfig:
     groups: tuple[str, ...]
     """The groups that this one is in, from the outermost one on."""
     is_off: bool = False
-    """Whether none of its sources is ever trained on, whatever the weights."""
+    """Whether all of its sources are off."""
     weight: Fraction | None = option(Options.number)
     fraction: Fraction | None = option(Options.number)
     max_samples: int | None = option(_read_max_samples)

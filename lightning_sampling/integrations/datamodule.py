@@ -21,7 +21,7 @@ from lightning_sampling.integrations.framework_loader import FrameworkLoader, Fr
 from lightning_sampling.integrations.hook_order import AfterCallbacks, BeforeCallbacks
 from lightning_sampling.integrations.lightning_cli import Nested, merge_overrides
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
-from lightning_sampling.integrations.resume import ExactResume, estimate_steps
+from lightning_sampling.integrations.resume import ExactResume, estimate_steps, reloads_by_itself
 from lightning_sampling.integrations.saved_options import check_restored, select_saved_options
 from lightning_sampling.integrations.seed import GlobalSeed
 from lightning_sampling.integrations.varlen import VarlenKeys
@@ -271,8 +271,8 @@ class SamplingDataModule(LightningDataModule):
         trainer, trains = self._running_trainer, stage == "fit"
         if trains:
             self._checkpoint_core = None
-            if self._core.is_reload_due and not self._resume:
-                self._core.reopen(None)  # The run that asked for it belongs to another Trainer.
+            if trainer:
+                self._reload_before_fit(trainer)
         if self._global_seed and trainer:
             self._seed_fit(partial(self._global_seed.read_shared, trainer))
 
@@ -300,6 +300,18 @@ class SamplingDataModule(LightningDataModule):
                 internals.override_step_estimate(trainer, estimate_steps)
             self._is_set_up = True
             self._save_options()
+
+    def _reload_before_fit(self, trainer: Trainer) -> None:
+        """Open the sources again for a further `fit`, if that is asked for or one was resized."""
+        core, resume = self._core, self._resume
+        if core.latest_sampler is None:
+            return
+        if reloads_by_itself(trainer) or core.mixture.has_resized_objects:
+            core.codec.is_reload_due = True
+        if resume and resume.run:
+            resume.reload_if_due(trainer)
+        elif core.is_reload_due:
+            core.reopen(None)  # Any run so far belongs to another Trainer.
 
     def train_dataloader(
         self, rank: int | None = None, world_size: int | None = None

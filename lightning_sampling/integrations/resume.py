@@ -143,7 +143,7 @@ class ExactResume(Callback):
         if run is None or run.committed.cursor.position:
             return
         is_between_epochs = run.is_active and run.epoch < trainer.current_epoch
-        is_due = data.is_reload_due or (is_between_epochs and _reloads_by_itself(trainer))
+        is_due = data.is_reload_due or (is_between_epochs and reloads_by_itself(trainer))
         if not is_due or (run.is_active and not is_between_epochs):
             return
         state = data.reopen(run)
@@ -173,7 +173,7 @@ class ExactResume(Callback):
         state["trainer"] = counters._asdict()
 
         loaded, due = self._loaded_state or {}, self._find_due_work(trainer)
-        awaits_reload = _reloads_by_itself(trainer) and not position.cursor.position
+        awaits_reload = reloads_by_itself(trainer) and not position.cursor.position
         optional = {
             "due": due._asdict() if due else None,
             "monitored": loaded.get("monitored") or internals.read_monitored(trainer, due),
@@ -460,7 +460,8 @@ def _count_run(trainer: Trainer, where: str) -> int:
     return int(steps)
 
 
-def _reloads_by_itself(trainer: Trainer) -> bool:
+def reloads_by_itself(trainer: Trainer) -> bool:
+    """Return whether a Trainer asks for a new training loader between epochs."""
     return getattr(trainer, "reload_dataloaders_every_n_epochs", 0) > 0
 
 

@@ -7,7 +7,7 @@ a checkpoint. After a reweight or a skip, the loader drops what was read ahead a
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_sampling.config.datasets import measure_lengths
 from lightning_sampling.config.module import Config
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.loader.bad_rows import BadRowCounter, BatchFailures, good_samples
@@ -128,7 +129,10 @@ class SamplingLoader(DataLoader[Any]):
                 # A source was turned on, and the workers that are running do not have it.
                 rounds, self._iterator = ChunkDispatcher(self._chunks, start_workers), None
             is_stale = False
+            lengths = {each.parent: each.object_lengths for each in feed.sources.values()}
+            self._check_lengths(lengths)
             for task, (batch, reader_states, failures) in self._read(tasks, rounds, feed.turn):
+                self._check_lengths(lengths)
                 if read_ahead is None:
                     record(task, reader_states, failures)
                 else:
@@ -145,6 +149,17 @@ class SamplingLoader(DataLoader[Any]):
                     is_stale = read_ahead is None
                     break
         feed.finish()
+
+    def _check_lengths(self, lengths: Mapping[str, tuple[int, ...]]) -> None:
+        """Raise if a dataset has grown or shrunk, which may have moved its held-out rows."""
+        for name, then in lengths.items():
+            source = self.config.sources[name]
+            if then and (now := measure_lengths(source.dataset)) != then:
+                raise SamplingError(
+                    f"{source.where}.dataset: had {max(then):,} rows when it was opened, and now "
+                    f"has {max(now):,}. Change it only between epochs, such as in "
+                    "on_train_epoch_end, and then call data.reload()."
+                )
 
     def _seed_workers(self) -> None:
         sampler = self.step_sampler

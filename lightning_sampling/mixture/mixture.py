@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_sampling.config.datasets import measure_lengths
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.schedule import StageConfig, place_stages
@@ -72,6 +73,7 @@ class Mixture:
                     kind(source, config, self.tokenizer, collate_fns, lazy_executor, log, passes)
                 )
             by_name, self.uses = open_sources(builders, config, saved)
+        self._object_lengths = {n: measure_lengths(s.dataset) for n, s in config.sources.items()}
         self.work = [step for builder in builders for step in builder.runner.take_steps()]
         """The steps of preparation that ran, or were found in the cache."""
         self.names = sorted(by_name)
@@ -79,6 +81,7 @@ class Mixture:
         for opened in by_name.values():
             for own in opened.sources.values():
                 own.groups = opened.config.groups
+                own.object_lengths = self._object_lengths[opened.config.name]
         self.bad_row_logs = {opened.config.name: opened.bad_row_log for opened in by_name.values()}
         """The logs by source. Loading a state adds those of sources that the config has lost."""
         self.recalls = {name: uses[0].recall for name, uses in self.uses.items()}
@@ -87,6 +90,12 @@ class Mixture:
         self.notes = self.numbering.notes if must_agree else []
         if config.counts_in_tokens:
             self.config = convert_token_counts(config, self._make_counts, self._mean_tokens)
+
+    @property
+    def has_resized_objects(self) -> bool:
+        """Whether a dataset object has another length than when it was opened."""
+        pairs = self._object_lengths.items()
+        return any(measure_lengths(self.config.sources[n].dataset) != then for n, then in pairs)
 
     @cached_property
     def partitions(self) -> dict[str, list[str]]:
@@ -160,7 +169,7 @@ class Mixture:
         renamed = {}
         for source in self.trainable.values():
             before = self.recalls[source.parent].saved_name
-            if before and before not in self.config.sources:
+            if before and before != source.parent:
                 renamed[source.name] = before + source.name.removeprefix(source.parent)
         return renamed
 

@@ -10,10 +10,14 @@ from fractions import Fraction
 
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.tokens import Tokens
+from lightning_sampling.errors import SamplingError
 from lightning_sampling.order.counts import Counts
 
 _MOST_ROUNDS = 16
-"""The shares depend on the epoch's size through ceilings and rounding, so it is found in rounds."""
+"""The shares depend on the epoch's size through ceilings and rounding, so the size is found in
+rounds. If it goes back and forth between near values, the last one is taken."""
+_MOST_LENGTH_RATIO = Fraction(21, 20)
+"""Sources whose mean samples differ by no more than this count as equally long."""
 
 
 def convert_token_counts(
@@ -46,7 +50,7 @@ def convert_token_counts(
         if not isinstance(tokens, Tokens):
             size = counts.epoch_size
             break
-        # A stage at an epoch lies beyond the first one's end, wherever that is.
+        # With the tokens in place of the size, a stage at `from_epoch` starts too late to count.
         before, size = size, max(_sample_at(tokens, _list_starts(config, means, tokens), means), 1)
         if size == before:
             break
@@ -56,7 +60,24 @@ def convert_token_counts(
         replace(stage, from_sample=start) if isinstance(stage.from_sample, Tokens) else stage
         for stage, start in zip(config.schedule, starts, strict=True)
     )
+    late = [stage for stage in schedule if stage.start(size) >= size and isinstance(tokens, Tokens)]
+    for stage in (*config.step_stages, *late):
+        _require_equal_lengths(config, stage.where, tokens_in)
     return replace(config, schedule=schedule, epoch_size=config.epoch_size and size)
+
+
+def _require_equal_lengths(
+    config: Config, where: str, tokens_in: Callable[[str], Fraction]
+) -> None:
+    """Raise if a stage that the conversion cannot take into account would change the tokens."""
+    means = [tokens_in(name) for name, source in config.sources.items() if not source.is_off]
+    if max(means) > min(means) * _MOST_LENGTH_RATIO:
+        raise SamplingError(
+            f"{config.counts_in_tokens[0]}: is in tokens, but the sources' samples have from "
+            f"{round(min(means)):,} to {round(max(means)):,}, so {where} would change how many "
+            "samples that is. Give it in samples, pack the sources, or start that stage at a "
+            "from_sample within the first epoch."
+        )
 
 
 def _to_samples(tokens: int, mean: Fraction) -> int:
@@ -64,7 +85,7 @@ def _to_samples(tokens: int, mean: Fraction) -> int:
 
 
 def _with_provisional_starts(config: Config, epoch_size: int | None) -> Config:
-    """Return a config whose stages start one sample apart, which gives each the same shares."""
+    """Return a config with valid starts, for working out the stages' shares, which ignore them."""
     first = 0 if config.schedule and not config.schedule[0].start(1) else 1
     schedule = tuple(
         replace(stage, from_epoch=None, from_sample=sample)

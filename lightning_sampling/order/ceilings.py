@@ -47,7 +47,10 @@ class Ceilings:
     def apportion(
         self, total: int, weights: Sequence[Fraction], owed: Sequence[Fraction] = ()
     ) -> list[int]:
-        """Share `total` out in whole numbers. A name gets what it would without any under it."""
+        """Share `total` out in whole numbers, rounding at each level from the root down.
+
+        `owed` is what each source has had too little of, which decides how its count is rounded.
+        """
         debts = self.sums(owed) if owed else {}
 
         def divide(members: list[str], *of_level: Any) -> list[int]:
@@ -88,7 +91,7 @@ class Ceilings:
         return self._with_limits(lambda name, limit: None)
 
     def sums(self, values: Sequence[Any], combine: Callable[..., Any] = sum) -> dict[str, Any]:
-        """Return each source's value, and for any other name the sum of those under it."""
+        """Return each source's value, and for any other name its members' values combined."""
         sums = dict(zip(self.names, values, strict=True))
         for above, members in reversed(self.members.items()):
             sums[above] = combine(sums[name] for name in members)

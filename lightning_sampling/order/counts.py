@@ -72,7 +72,7 @@ class Counts:
 
         self._given = self._list_given_weights()
         for group in reversed([*config.groups.values()]):
-            size = self._sizes[group.name] = self._measure_group(group)
+            size, self._sizes[group.name] = self._measure_group(group)
             self._ceilings[group.name] = _ceiling(group, size)
             self._budgets[group.name] = _budget(group, size)
         self._groups = self._describe_groups(self.names)
@@ -146,8 +146,8 @@ class Counts:
         sizes = {n: self._worth(n) for n in names if ceilings and not sources[n].is_off}
         return Groups(above, ceilings, {name: size for name, size in sizes.items() if size != 1})
 
-    def _measure_group(self, group: GroupConfig) -> int | None:
-        """Return the samples that a group has, as a default `epoch_size` would count them."""
+    def _measure_group(self, group: GroupConfig) -> tuple[int | None, int | None]:
+        """Return a group's samples as a default `epoch_size` counts them, and without repeats."""
         budgets, is_shared = {}, bool(group.temperature)
         for member in self._config.members(group):
             names = self._partition_shares(member.name)
@@ -156,7 +156,9 @@ class Counts:
             if not member.is_off and set(weights) != {0}:
                 budgets[member.name] = self._budgets[member.name]
         known = {name: budget for name, budget in budgets.items() if budget is not None}
-        return self._add_budgets(known, is_shared) if known == budgets else None
+        if known != budgets:
+            return None, None
+        return self._add_budgets(known, is_shared), self._add_budgets(known, is_shared=True)
 
     def _add_budgets(self, budgets: Mapping[str, int], is_shared: bool) -> int:
         """Return the sum of some budgets. Under weights, none counts for more than its rows."""

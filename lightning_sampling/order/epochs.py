@@ -122,8 +122,8 @@ class OrderSinceChange:
             if name in progress:
                 progress[name] = progress[name]._replace(drawn=count)
         for name, before in renamed.items():
-            if before in self.spec.sources and name not in self.spec.sources:
-                progress[name] = progress[before]
+            if before in progress and before in self.spec.sources and name not in self.spec.sources:
+                progress[name] = progress.pop(before)
         if ends_epoch:
             epoch, position = epoch + 1, 0
             progress = {name: each.in_next_epoch() for name, each in progress.items()}

@@ -6,8 +6,9 @@
 >>> {name: int(share) for name, share in shares.items()}
 {'code': 4, 'web/a': 2, 'web/b': 4}
 
-A source's weight is a share of samples, as everywhere in the order. A group's is in the unit of
-`weigh_by`, since the size of its mean sample depends on what its members give.
+An amount is a count in the unit of `weigh_by`, such as tokens. A source's weight has been divided
+by its mean sample's size, and so is a share of samples. A group's weight stays a share of the
+amount. Its mean sample changes with its members' weights and ceilings, so no one size would do.
 """
 
 from bisect import bisect_left
@@ -43,7 +44,12 @@ class Groups:
         return (*self.path_to(group), group) if group else ()
 
     def make_tree(self, parents: Mapping[str, str], limits: Mapping[str, int | None]) -> Ceilings:
-        """Return the tree of some sources, given each one's parent and each parent's ceiling."""
+        """Return the tree of these groups and some sources.
+
+        Args:
+            parents: For each source, the one that it is a partition of, or else itself.
+            limits: The ceiling of each such parent.
+        """
         paths = (
             [*self.path_to(name), *dict.fromkeys([parent, name])]
             for name, parent in parents.items()
@@ -70,10 +76,11 @@ class Groups:
         }
 
     def nest(self, amounts: Weights, before: Weights) -> dict[str, Fraction]:
-        """Return the weights, in the unit of `weigh_by`, that give the sources these amounts.
+        """Undo `spread`: return weights for groups and members from the sources' shares of amount.
 
-        The members of a group keep the sum that they have in `before`, so that a later stage means
-        what it did. A group with no amount is left out, and so is all that it holds.
+        The weights in each group add up to what they do in `before`, the weights so far. A later
+        stage that names one member thus finds its siblings on the scale that the config has. A
+        group with no amount is left out, and so is all that it holds.
         """
         sums, totals = defaultdict(Fraction, amounts), self._sum_members(before)
         for name, amount in amounts.items():
@@ -93,7 +100,7 @@ class Groups:
         if not self.ceilings:
             return tree.exact_shares(total, [weights[name] for name in tree.names])
         # A ceiling changes the mean sample of every group above it, and so the samples that their
-        # weights are worth. Each name therefore gets a curve from its amount to its samples.
+        # weights are worth. Each name therefore gets a curve of what it gives at each rate.
         in_unit = {name: weight * self._size(name) for name, weight in weights.items()}
         curves: dict[str, list[_Corner]] = {}
         for name in (*tree.names, *reversed(tree.members)):
@@ -115,7 +122,10 @@ class Groups:
         return self.sample_sizes.get(name, 1)
 
     def _sum_members(self, weights: Weights) -> dict[str, Fraction]:
-        """Return the sum of each group's weights, without those of groups that can give nothing."""
+        """Return the sum of the members' weights in each group, as shares of the amount.
+
+        An inner group whose own members have no weight adds nothing.
+        """
         totals = dict.fromkeys(self.ceilings, Fraction())
         for name in sorted(self.above, reverse=True):
             if totals.get(name, True):
@@ -124,7 +134,12 @@ class Groups:
 
 
 class _Corner(NamedTuple):
-    """A corner of a curve that is straight in between, and ends where its name can give no more."""
+    """A corner of a group's or a source's curve.
+
+    Raise the rate at which a group's members are drawn from 0. Its amount and its samples grow in
+    straight lines, which bend where a member reaches a ceiling and end where the group is full. A
+    curve is the list of those corners. For a source, the rate is its own amount.
+    """
 
     rate: Fraction
     """The amount that a member gets for each unit of its weight, unless it has run out."""

@@ -207,6 +207,8 @@ class Source(ABC):
     """The samples' columns, if they are known and reading a sample would cost a download."""
     groups: tuple[str, ...] = ()
     """The groups that the source is in."""
+    object_lengths: tuple[int, ...] = ()
+    """The lengths that the user's dataset objects had when the source was opened."""
     custom_dataset: Any = None
     """The user's map-style dataset, if reading a row runs its code."""
 

@@ -67,6 +67,17 @@ def test_a_run_in_tokens_is_the_run_in_samples_and_resumes_from_it():
     assert [b["input_ids"].tolist() for b in loader] == [b["input_ids"].tolist() for b in batches]
 
 
+@pytest.mark.parametrize("start", [{"from_epoch": 1}, {"from_step": 3}, {"from_sample": 99}])
+def test_a_stage_that_would_change_the_tokens_of_an_epoch_is_refused(start):
+    def data(packing):
+        options = {"epoch_size": "600 tokens", "schedule": [start | {"weights": {"short": 9}}]}
+        return planned(packing, {"weight": 1}, {"weight": 0}, **options)
+
+    with pytest.raises(SamplingError, match=r"epoch_size: .* from 10 to 20, so schedule\.0"):
+        data("none").setup("fit")
+    assert sum(tokens for _, tokens in tokens_by_sample(data("concat"))) == 600
+
+
 def test_no_tokens_turn_a_source_off():
     data = planned(long={"max_samples": "0 tokens"})
     assert set(tokens_by_sample(data)) == {("short", 10)}

@@ -69,10 +69,36 @@ def test_a_growing_subset_grows_as_under_a_dataloader():
 
 
 def test_lightning_reloads_only_as_often_as_it_is_asked_to():
-    pool, sources = growing()
     options = {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 4}
-    model = run(module(sources), lambda _: grow(pool), **options)
-    assert list(map(len, model.epochs)) == [20, 20, 60, 60]
+    data = module({"mined": {"path": write_negatives(0)}})
+    model = run(data, lambda model: write_negatives(model.current_epoch + 1), **options)
+    assert [{n // 1000 for n in rows} for rows in model.epochs] == [{0}, {0}, {2}, {2}]
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end"])
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_rows_that_move_while_a_list_is_read_are_an_error(hook, num_workers):
+    rows = [{"id": n} for n in range(40)]
+    data = module({"pool": {"dataset": rows, "val_split": 8}}, num_workers=num_workers)
+    with pytest.raises(SamplingError, match=r"pool\.dataset: had 40 rows .* 41.*data\.reload"):
+        run(data, lambda _: rows.insert(0, {"id": 99}), hook)
+
+
+@pytest.mark.parametrize("is_new_trainer", [False, True])
+@pytest.mark.parametrize("is_file", [False, True])
+def test_a_further_fit_has_the_new_rows_and_the_same_hold_out(is_new_trainer, is_file):
+    rows = [{"id": n} for n in range(30)]
+    source = {"path": write_jsonl("rows.jsonl", rows)} if is_file else {"dataset": rows}
+    options = {"max_epochs": 1, "reload_dataloaders_every_n_epochs": int(is_file)}
+    data, running = module({"pool": source | {"val_split": 6}}), trainer(**options)
+    running.fit(model := Epochs(lambda _: None), data)
+    rows[:0] = [{"id": n} for n in range(30, 50)]
+    write_jsonl("rows.jsonl", rows)
+    running.fit_loop.max_epochs += 1
+    (trainer(**options) if is_new_trainer else running).fit(model, data)
+    held = set(model.validations[0])
+    assert set(model.validations[1]) == held
+    assert list(map(sorted, model.epochs)) == [sorted(set(range(n)) - held) for n in (30, 50)]
 
 
 @pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_validation_epoch_end"])

@@ -4,6 +4,7 @@ import json
 import random
 from collections import Counter
 from fractions import Fraction
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -344,6 +345,32 @@ def test_a_source_that_is_moved_into_a_group_keeps_its_place_and_its_hold_out(ki
     else:
         assert len(set(trained)) == len(trained) == 48
         assert set(trained) <= set(whole + read(unbroken))
+
+
+def test_the_steps_before_a_move_are_looked_up_and_counted_once():
+    data = SamplingDataModule({"a": rows(20), "z": rows(20, 100)}, 4)
+    loader = data.train_dataloader()
+    before = drawn(data, islice(loader, 2))
+    sources = {"g": group({"a": rows(20)}), "z": rows(20, 100)}
+    data, moved = resume(sources, loader.state_dict())
+    read(moved, 2)
+    for batch_idx, pairs in enumerate(before):
+        origin = data.origin_at(0, batch_idx)
+        assert list(zip(origin.sources, origin.rows, strict=True)) == pairs
+    assert +Counter(data.preview().counts) == {"g/a": 20, "z": 20}
+
+
+def test_a_renamed_source_keeps_its_place_when_other_data_takes_its_old_name():
+    old, new = ([{"id": start + n} for n in range(40)] for start in (0, 100))
+    first, _, state = stop({"web": old}, 5)
+    _, loader = resume({"old": old, "web": new}, state)
+    rest = read(loader)
+    assert len(set(first + rest)) == 40 and min(rest) < 100 <= max(rest)
+
+
+def test_repeats_within_a_group_do_not_lengthen_a_shared_epoch():
+    sources = {"g": group({"a": rows(33, fraction=3), "b": rows(50)}), "c": rows(21)}
+    assert counted(SamplingDataModule(sources, temperature=2)).total() == 104
 
 
 # As users' code meets groups
