@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -121,9 +121,12 @@ class OrderSinceChange:
         for name, count in zip(self.names, drawn.tolist(), strict=True):
             if name in progress:
                 progress[name] = progress[name]._replace(drawn=count)
-        for name, before in renamed.items():
-            if before in progress and before in self.spec.sources and name not in self.spec.sources:
-                progress[name] = progress.pop(before)
+        new_names = {
+            before: name
+            for name, before in renamed.items()
+            if before in self.spec.sources and name not in self.spec.sources
+        }
+        progress, owed = _rename(progress, new_names), _rename(owed, new_names)
         if ends_epoch:
             epoch, position = epoch + 1, 0
             progress = {name: each.in_next_epoch() for name, each in progress.items()}
@@ -133,13 +136,16 @@ class OrderSinceChange:
         schedule = Schedule(spec, start, reweighted)
         weights = schedule.source_weights(0)
         owed = {name: samples for name, samples in owed.items() if weights.get(name)}
-        if position and self._keeps_counts(spec, schedule):
+        if position and self._keeps_counts(spec, schedule, new_names):
             stages = len(schedule.shares_from(start.point))
-            start = start._replace(kept_counts=self.epoch_order(epoch).counts_left(drawn, stages))
+            left = self.epoch_order(epoch).counts_left(drawn, stages)
+            start = start._replace(kept_counts=[_rename(counts, new_names) for counts in left])
         progress = _continue_sources(progress, spec, Schedule(spec, start, reweighted, owed=owed))
         return Change(start, 0, reweighted, progress, owed)
 
-    def _keeps_counts(self, spec: MixtureSpec, schedule: Schedule) -> bool:
+    def _keeps_counts(
+        self, spec: MixtureSpec, schedule: Schedule, new_names: Mapping[str, str]
+    ) -> bool:
         """Return whether another spec leaves the shares of the epoch under way as they are.
 
         In mid-epoch a source may be several batches ahead of its share or behind it. To share the
@@ -149,7 +155,8 @@ class OrderSinceChange:
         if spec == self.spec or "quota" in (spec.batching, self.spec.batching):
             return False
         point = schedule.start.point
-        return schedule.shares_from(point) == self.schedule.shares_from(point)
+        before = self.schedule.shares_from(point)
+        return schedule.shares_from(point) == [(at, _rename(of, new_names)) for at, of in before]
 
     def _owed_after(self, epoch: int, drawn: Ints) -> dict[str, float]:
         """Return what each source has had too little of, once an epoch has drawn this much.
@@ -171,6 +178,11 @@ class OrderSinceChange:
             owed = [before + due - count for before, due, count in zip(*columns, strict=True)]
         rounded = (float(round(samples, _OWED_DECIMALS)) for samples in owed)
         return {name: samples for name, samples in zip(names, rounded, strict=True) if samples}
+
+
+def _rename(values: Mapping[str, Any], new_names: Mapping[str, str]) -> dict[str, Any]:
+    kept = {name: value for name, value in values.items() if name not in new_names}
+    return kept | {new: values[name] for name, new in new_names.items() if name in values}
 
 
 def _continue_sources(

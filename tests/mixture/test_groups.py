@@ -338,8 +338,7 @@ def test_a_source_that_is_moved_into_a_group_keeps_its_place_and_its_hold_out(ki
     rest = read(loader) + read(loader, 2)
     _, loader = resume({"web": group({"books": source})}, loader.state_dict(), "error", **options)
     trained = first + rest + read(loader) + read(loader)
-    if kind != "partitions":  # Those share the rest of the epoch out afresh.
-        assert sorted(trained[:16]) == sorted(whole[:16])
+    assert sorted(trained[:16]) == sorted(whole[:16])
     if kind == "never":
         assert set(trained) == set(whole) and len(trained) == 48
     else:
