@@ -45,11 +45,16 @@ def is_column(value: object) -> bool:
     return is_array(value) or isinstance(value, list | tuple | range)
 
 
-def measure_lengths(dataset: object) -> tuple[int, ...]:
-    """Return the length of a map-style dataset, or those of the lists in a mapping."""
+def list_sized_objects(dataset: object) -> list[Sized]:
+    """Return what a user could resize: a map-style dataset, or the lists in a mapping."""
     if isinstance(dataset, Mapping):
-        return tuple(len(each) for each in dataset.values() if isinstance(each, list))
-    return (len(dataset),) if isinstance(dataset, Sized) and not is_stream(dataset) else ()
+        return [each for each in dataset.values() if isinstance(each, list)]
+    return [dataset] if isinstance(dataset, Sized) and not is_stream(dataset) else []
+
+
+def measure_lengths(dataset: object) -> tuple[int, ...]:
+    """Return the length of each object that `list_sized_objects` finds."""
+    return tuple(map(len, list_sized_objects(dataset)))
 
 
 def has_columns(value: object) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_sampling.config.datasets import measure_lengths
+from lightning_sampling.config.datasets import list_sized_objects
 from lightning_sampling.config.module import Config
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.loader.bad_rows import BadRowCounter, BatchFailures, good_samples
@@ -31,6 +31,7 @@ from lightning_sampling.loader.samplers import (
 from lightning_sampling.loader.tasks import ReaderStates, Task
 from lightning_sampling.loader.transport import pickle_reply
 from lightning_sampling.order.integers import make_key
+from lightning_sampling.sources.source import Source
 
 
 @dataclass
@@ -129,10 +130,10 @@ class SamplingLoader(DataLoader[Any]):
                 # A source was turned on, and the workers that are running do not have it.
                 rounds, self._iterator = ChunkDispatcher(self._chunks, start_workers), None
             is_stale = False
-            lengths = {each.parent: each.object_lengths for each in feed.sources.values()}
-            self._check_lengths(lengths)
+            check_lengths = self._watch_lengths(feed.sources)
+            check_lengths()
             for task, (batch, reader_states, failures) in self._read(tasks, rounds, feed.turn):
-                self._check_lengths(lengths)
+                check_lengths()
                 if read_ahead is None:
                     record(task, reader_states, failures)
                 else:
@@ -150,16 +151,26 @@ class SamplingLoader(DataLoader[Any]):
                     break
         feed.finish()
 
-    def _check_lengths(self, lengths: Mapping[str, tuple[int, ...]]) -> None:
-        """Raise if a dataset has grown or shrunk, which may have moved its held-out rows."""
-        for name, then in lengths.items():
-            source = self.config.sources[name]
-            if then and (now := measure_lengths(source.dataset)) != then:
-                raise SamplingError(
-                    f"{source.where}.dataset: had {max(then):,} rows when it was opened, and now "
-                    f"has {max(now):,}. Change it only between epochs, such as in "
-                    "on_train_epoch_end, and then call data.reload()."
-                )
+    def _watch_lengths(self, sources: Mapping[int, Source]) -> Callable[[], None]:
+        """Return a check that no dataset has been resized, which could move its held-out rows."""
+        lengths = {each.parent: each.object_lengths for each in sources.values()}
+        configs = self.config.sources
+        watched = [
+            (configs[name].where, list_sized_objects(configs[name].dataset), then)
+            for name, then in lengths.items()
+            if then
+        ]
+
+        def check() -> None:
+            for where, objects, then in watched:
+                if (now := tuple(map(len, objects))) != then:
+                    raise SamplingError(
+                        f"{where}.dataset: had {max(then):,} rows when it was opened, and now "
+                        f"has {max(now):,}. Change it only between epochs, such as in "
+                        "on_train_epoch_end, and then call data.reload()."
+                    )
+
+        return check
 
     def _seed_workers(self) -> None:
         sampler = self.step_sampler

@@ -216,7 +216,7 @@ class Mixture:
         return {key: getattr(lm, key) for key in usual if getattr(lm, key) != usual[key]}
 
     def place_stages(self, total_steps: int | None) -> None:
-        """Give each stage at a share of the run's optimizer steps its step, or with None none."""
+        """Give each stage at a share of the optimizer steps its step. None undoes that."""
         stages = place_stages(self.config.step_stages, total_steps)
         self.config, self.total_steps = replace(self.config, step_stages=stages), total_steps
 

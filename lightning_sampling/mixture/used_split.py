@@ -120,9 +120,8 @@ class UsedSplit(ABC):
             if found := self.match.find(role):
                 rows = rows.without(rows.indices_of(found.numbers))
         if len(rows) > MOST_LISTED_ROWS:
-            rows = self.rows[
-                role
-            ]  # No checkpoint will list them, so only the evaluated ones count.
+            # No checkpoint will list them, so only the evaluated ones count.
+            rows = self.rows[role]
         return rows or None
 
     @cached_property

@@ -44,7 +44,7 @@ class Layout:
         batch_size: The number of different samples in one rank's batch.
         workers: The number of workers on each rank. It decides a stream's lanes, and no step.
         own_sizes: The name and `batch_size` of each source that has its own, under `per_source`.
-        repeats: How often each sample comes in a row. The order knows nothing of that.
+        repeats: How often each sample comes in a row. The order is the same for any number.
         max_rows: The most different samples in one rank's batch, under `buckets.max_total`.
     """
 
