@@ -28,7 +28,7 @@ from lightning_sampling.mixture.numbering import find_moved_classes
 from lightning_sampling.mixture.plans import EvaluationPlan, TrainingPlan
 from lightning_sampling.mixture.record import DataRecord
 from lightning_sampling.order.integers import make_key
-from lightning_sampling.order.layout import Buckets, Layout
+from lightning_sampling.order.layout import Buckets, Layout, StageSize
 from lightning_sampling.report.excerpts import list_step_rows
 from lightning_sampling.report.preview import Preview, make_preview
 from lightning_sampling.report.samples import ShownSamples, show_samples
@@ -41,6 +41,7 @@ from lightning_sampling.state.format import VERSION, StateCodec, check_format
 from lightning_sampling.state.position import Position
 from lightning_sampling.state.ranks import agree_on, gather, join_store
 from lightning_sampling.state.restore import restore_position
+from lightning_sampling.state.run_length import RunLength, count_steps
 from lightning_sampling.state.run_state import (
     LoopRun,
     Pending,
@@ -243,6 +244,9 @@ class Data:
             summary["stages from a step"] = [
                 describe_stage(stage) for stage in self.config.step_stages
             ]
+            summary["stages' batch sizes"] = [
+                (stage.start(1), stage.batch_size) for stage in self.config.stages_with_batch_size
+            ]
             summary["skip"] = [(skip.at_step, skip.steps) for skip in self.config.skip]
             summary["repeat_each"] = self.config.repeat_each
             summary["weights"] = dict(self.pending.weights)
@@ -275,9 +279,15 @@ class Data:
             sizes = {name: source.batch_size for name, source in config.sources.items()}
             own = tuple((name, max(size // repeats, 1)) for name, size in sizes.items() if size)
             given = replace(given, own_sizes=own)
+        if trains and config.stages_with_batch_size:
+            stage_sizes = (
+                StageSize(stage.from_epoch, stage.from_sample, (stage.batch_size or 0) // repeats)
+                for stage in self.mixture.config.stages_with_batch_size
+            )
+            given = replace(given, stage_sizes=tuple(stage_sizes))
         if not bucketing:
             return given
-        largest_batch = max([given.batch_size, *dict(given.own_sizes).values()])
+        largest_batch = max([*given.batch_sizes, *dict(given.own_sizes).values()])
         per_rank = _WINDOW_STEPS * largest_batch
         max_total = None
         if bucketing.max_total and has_own_sizes:
@@ -300,7 +310,7 @@ class Data:
         """Return the steering for a rank's run. Under `overfits`, each epoch repeats the first."""
         plan = TrainingPlan(self.mixture, repeats_first_epoch=True) if overfits else self.plan
         steering = Steering(plan, layout, rank, self.codec.probe)
-        for where in self.config.at_steps:
+        for where in (*self.config.at_steps, *(stage.where for stage in self.config.size_stages)):
             steering.refuse_overfitting(where)
         return steering
 
@@ -544,10 +554,23 @@ class Data:
         return list_step_rows(self.lookup(position), batch, self.mixture)
 
     def preview(
-        self, layout: Layout, epoch: int, position: Position, max_changes: int = 500
+        self,
+        layout: Layout,
+        epoch: int,
+        position: Position,
+        length: RunLength,
+        max_changes: int = 500,
     ) -> Preview:
         self.check_counts(self.plan, layout)
-        return make_preview(self.plan, self._columns, layout, epoch, position, max_changes)
+        steering, total_steps = Steering(self.plan, layout), self.mixture.total_steps
+        is_running = bool(self.trainer_run and self.trainer_run.is_active)
+        try:
+            if length.has_end and not is_running:
+                steering.place_stages(position.step, lambda where: count_steps(length, steering))
+            return make_preview(steering, self._columns, epoch, position, length, max_changes)
+        finally:
+            # Only a run itself fixes the steps that its stages are shares of.
+            self.mixture.place_stages(total_steps)
 
     def show(self, source: str, count: int) -> ShownSamples:
         return show_samples(self.mixture, source, count)

@@ -23,6 +23,8 @@ from lightning_sampling.report.excerpts import format_rows_html, format_rows_tex
 from lightning_sampling.report.preview import Preview
 from lightning_sampling.state.format import find_state
 from lightning_sampling.state.position import Position
+from lightning_sampling.state.run_length import RunLength, count_steps, read_limits
+from lightning_sampling.state.steering import Steering
 
 _KEYS = ("epoch", "world_size", "step", "global_step", "show", "format", "plot", "ckpt_path")
 
@@ -78,7 +80,7 @@ def _render_epoch_or_step(data: Any, config: DictConfig, options: Options) -> _O
     core = core_of(data)
     batches = _select_batches(Lookup(core.plan, position), layout, position, selection)
     epoch = batches[0].cursor.epoch if batches else selection.epoch or 0
-    preview = core.preview(layout, epoch, position)
+    preview = core.preview(layout, epoch, position, _read_run_length(config))
     _save_plot(preview, options)
     if not batches:
         return str(preview), preview._repr_html_(), preview.to_dict()
@@ -102,8 +104,14 @@ def _set_up_run(data: Any, config: DictConfig, selection: _Selection) -> tuple[L
     if state:
         data.load_state_dict(state)
         return layout, core.present(layout)
-    accumulation = OmegaConf.select(config, "trainer.accumulate_grad_batches", default=1)
-    return layout, core.present(layout).with_step_rate(0, (accumulation, 1))
+    length, steering = _read_run_length(config), Steering(core.plan, layout)
+    if length.has_end:
+        steering.place_stages(0, lambda where: count_steps(length, steering))
+    return layout, core.present(layout).with_step_rate(0, (length.accumulate_grad_batches, 1))
+
+
+def _read_run_length(config: DictConfig) -> RunLength:
+    return read_limits(*(OmegaConf.select(config, f"trainer.{key}") for key in RunLength._fields))
 
 
 def _select_batches(

@@ -86,7 +86,9 @@ class Config(LoaderConfig):
     epoch_size: int | None = option(read_count, least=1)
     temperature: Fraction | None = option(Options.number, least=Fraction(1, 100))
     schedule: tuple[StageConfig, ...] = option(Options.get)
-    """The stages that start at an epoch or a sample, and so are part of the plan."""
+    """The stages with weights that start at an epoch or a sample, and so are part of the order."""
+    size_stages: tuple[StageConfig, ...]
+    """The stages with a `batch_size` that start at an epoch or a sample."""
     step_stages: tuple[StageConfig, ...]
     """The stages that start at an optimizer step, where they act as `reweight` would."""
     skip: tuple[SkipConfig, ...] = option(Options.get)
@@ -111,6 +113,17 @@ class Config(LoaderConfig):
         return stages | {skip.where: skip.at_step for skip in self.skip}
 
     @property
+    def stages(self) -> list[StageConfig]:
+        """Each stage of the option `schedule` once, whatever it sets and wherever it starts."""
+        stages = *self.schedule, *self.size_stages, *self.step_stages
+        return list({stage.where: stage for stage in stages}.values())
+
+    @property
+    def stages_with_batch_size(self) -> list[StageConfig]:
+        """All stages that set a batch size, wherever they start."""
+        return [stage for stage in (*self.size_stages, *self.step_stages) if stage.batch_size]
+
+    @property
     def quotas(self) -> dict[str, int]:
         """Each source's different samples in a rank's batch under `batching: quota`, if any."""
         if self.batching != "quota":
@@ -123,7 +136,8 @@ class Config(LoaderConfig):
         """The config paths of the counts that are written in tokens."""
         counts = {"epoch_size": self.epoch_size}
         counts |= {f"{each.where}.max_samples": each.max_samples for each in self.sources.values()}
-        counts |= {f"{stage.where}.from_sample": stage.from_sample for stage in self.schedule}
+        for stage in (*self.schedule, *self.size_stages):
+            counts[f"{stage.where}.from_sample"] = stage.from_sample
         return [where for where, count in counts.items() if isinstance(count, Tokens)]
 
     @property
@@ -163,6 +177,11 @@ class Config(LoaderConfig):
             return False
         return not all(source.batch_size or source.is_off for source in self.sources.values())
 
+    @property
+    def may_vary_steps(self) -> bool:
+        """Whether epochs of one size may have different numbers of steps."""
+        return bool(self.bucketing or self.stages_with_batch_size) or self.batching == "per_source"
+
     def has_collate_fn(self, role: str) -> bool:
         """Return whether a function of the user's collates the mixed batches of a role."""
         return bool(self.collate_fn or (role != "train" and self.eval_collate_fn))
@@ -191,14 +210,14 @@ def parse(values: Mapping[str, Any]) -> Config:
     options = Options(values, "", option_names(Config), hints)
     sources, groups, _ = tree = read_sources(options)
     stages = read_schedule(options, tree)
-    schedule = tuple(stage for stage in stages if stage.from_step is None)
-    step_stages = tuple(stage for stage in stages if stage.from_step is not None)
+    planned = [stage for stage in stages if stage.from_step is None]
     config = options.read(
         Config,
         sources=sources,
         groups=groups,
-        schedule=schedule,
-        step_stages=step_stages,
+        schedule=tuple(stage for stage in planned if stage.weights or not stage.batch_size),
+        size_stages=tuple(stage for stage in planned if stage.batch_size),
+        step_stages=tuple(stage for stage in stages if stage.from_step is not None),
         skip=read_skips(options),
     )
     _check_workers(config, options)
@@ -218,6 +237,8 @@ def parse(values: Mapping[str, Any]) -> Config:
         config.count_different_samples("bucketing.max_rows", config.bucketing.max_rows)
     if config.uses_batch_size:
         config.count_different_samples("batch_size", config.batch_size)
+    for stage in config.stages_with_batch_size:
+        _check_stage_size(stage, config)
     if config.counts_in_tokens and not config.lm:
         raise SamplingError(
             f"{config.counts_in_tokens[0]}: is in tokens, which only lm makes. Set lm, or give a "
@@ -241,6 +262,16 @@ def _check_workers(config: LoaderConfig, options: Options) -> None:
     for key in ("persistent_workers", "prefetch_factor"):
         if options.get(key) and not config.num_workers:
             options.fail(key, "needs workers. Set num_workers to 1 or more, or remove it.")
+
+
+def _check_stage_size(stage: StageConfig, config: Config) -> None:
+    where, size = f"{stage.where}.batch_size", stage.batch_size or 0
+    if not config.uses_batch_size:
+        raise SamplingError(
+            f"{where}: {size} would size no batch, since bucketing.max_total or each source's own "
+            "batch_size does. Remove one of them."
+        )
+    config.count_different_samples(where, size)
 
 
 def _check_source(source: SourceConfig, config: Config) -> None:
@@ -289,7 +320,7 @@ def _check_weigh_by(config: Config, options: Options) -> None:
     has_shares = (
         config.temperature
         or config.schedule
-        or config.step_stages
+        or any(stage.weights for stage in config.step_stages)
         or any(source.weight or source.partition_by is not None for source in sources)
         or any(group.weight or group.temperature for group in config.groups.values())
     )

@@ -21,13 +21,14 @@ UNKNOWN_STEP = 1 << 62
 
 @dataclass(frozen=True, kw_only=True)
 class StageConfig:
-    """New weights, from the epoch, the sample or the optimizer step that is set."""
+    """New weights or a new batch size, from the epoch, sample or optimizer step that is set."""
 
     where: str
     from_epoch: int | None = option(Options.whole)
     from_sample: int | None = option(read_count)
     from_step: int | None = option(Options.whole)
     weights: Mapping[str, Fraction] = option(Options.get)
+    batch_size: int | None = option(Options.whole, least=1)
     share_of_steps: Fraction | None = None
     """The share of the run's optimizer steps that `from_step` was given as, if it was."""
 
@@ -54,7 +55,8 @@ def read_schedule(options: Options, tree: SourceTree) -> list[StageConfig]:
             raise SamplingError(
                 f"{where}: {short_repr(value)} needs either from_epoch or from_sample or from_step."
             )
-        weights = read_weights(stage_options, "weights", tree)
+        has_weights = "weights" in stage_options or "batch_size" not in stage_options
+        weights = read_weights(stage_options, "weights", tree) if has_weights else {}
         share = _read_share_of_steps(stage_options, "from_step")
         unknown_step = {} if share is None else {"from_step": UNKNOWN_STEP}
         stage = stage_options.read(
@@ -96,14 +98,18 @@ def place_stages(stages: Sequence[StageConfig], total_steps: int | None) -> tupl
             # In a very short run, such as a `fast_dev_run`, two shares may fall on one step.
             step = max(math.ceil(stage.share_of_steps * total_steps), step + 1)
             placed[index] = replace(stage, from_step=step)
-    for earlier, later in pairwise(placed):
+    return tuple(placed)
+
+
+def check_placed_stages(stages: Sequence[StageConfig], total_steps: int) -> None:
+    """Raise unless the stages that `place_stages` gave start in the order of their list."""
+    for earlier, later in pairwise(stages):
         if (later.from_step or 0) <= (earlier.from_step or 0):
             raise SamplingError(
                 f"{later.where}.from_step: is step {later.from_step:,} of {total_steps:,}, which "
                 f"is not after the stage before it ({earlier.from_step:,}). List the stages in "
                 "the order in which they start."
             )
-    return tuple(placed)
 
 
 def require_placed_stages(stages: Sequence[StageConfig]) -> None:

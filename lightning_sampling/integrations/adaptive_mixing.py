@@ -106,9 +106,8 @@ class AdaptiveMixing(Callback):
         data, resume = _find_module(trainer)
         steering, step = resume.steering(), trainer.global_step
         steering.check_reweighting("AdaptiveMixing")
-        self._global_batch = steering.layout.global_batch
         if not 0 < self._step <= step:
-            self._restart(step, step * trainer.accumulate_grad_batches * self._global_batch)
+            self._restart(step, step * _count_step_samples(trainer))
         # A source that was removed or has other rows takes its losses with it.
         now = {name: spec.identity for name, spec in core_of(data).mixture.spec.sources.items()}
         if len(now) < 2:
@@ -137,7 +136,7 @@ class AdaptiveMixing(Callback):
         of_ranks = trainer.strategy.reduce(self._step_sums, reduce_op="sum")
         self._interval_sums = self._interval_sums + of_ranks
         self._step_sums, self._step = torch.zeros_like(self._step_sums), step
-        self._samples += (step - before) * trainer.accumulate_grad_batches * self._global_batch
+        self._samples += (step - before) * _count_step_samples(trainer)
         if (step - self._warmup) // self._every > (before - self._warmup) // self._every:
             if self._end_interval(is_warm=before >= self._warmup):
                 self._reweight(trainer)
@@ -236,6 +235,16 @@ def _find_module(trainer: Trainer) -> tuple[SamplingDataModule, ExactResume]:
         f"AdaptiveMixing: cannot reweight the datamodule {short_repr(data)}. Pass a "
         "SamplingDataModule to fit as datamodule=."
     )
+
+
+def _count_step_samples(trainer: Trainer) -> int:
+    """Return the samples of an optimizer step over all ranks, at the present batch size."""
+    _, resume = _find_module(trainer)
+    steering, run = resume.steering(), resume.run
+    size = steering.layout.batch_size
+    if run and steering.layout.stage_sizes:
+        size = steering.plan.batch_size_at(steering.layout, run.present.cursor)
+    return size * steering.layout.world_size * trainer.accumulate_grad_batches
 
 
 def _read_steps(options: Options, key: str, least: int) -> int:

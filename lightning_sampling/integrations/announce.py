@@ -14,6 +14,7 @@ from lightning_sampling.integrations.namespaces import Callback
 from lightning_sampling.integrations.resume import ExactResume
 from lightning_sampling.lm.row_warnings import describe_warnings
 from lightning_sampling.report.table import describe_left_out, format_preview_text, join_sentence
+from lightning_sampling.state.run_length import RunLength
 
 _MAX_PRINTED_SOURCES = 40
 
@@ -31,7 +32,8 @@ class Announce(Callback):
         if run is None or not trainer.is_global_zero:
             return
         position = replace(run.committed, streams={})
-        preview = self._data.preview(run.layout, trainer.current_epoch, position, max_changes=1)
+        epoch, length = trainer.current_epoch, RunLength.of(trainer)
+        preview = self._data.preview(run.layout, epoch, position, length, max_changes=1)
         text = format_preview_text(preview.to_dict(), _MAX_PRINTED_SOURCES)
         # A terminal that cannot show a source's name must not end the run.
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"

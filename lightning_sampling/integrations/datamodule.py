@@ -36,6 +36,7 @@ from lightning_sampling.report.samples import ShownSamples
 from lightning_sampling.state.format import find_state
 from lightning_sampling.state.position import Position
 from lightning_sampling.state.ranks import agree_on
+from lightning_sampling.state.run_length import read_limits
 from lightning_sampling.state.run_state import LoopRun, Pending
 from lightning_sampling.state.steering import Steering
 
@@ -227,13 +228,27 @@ class SamplingDataModule(LightningDataModule):
         )
         return self._core.origin_of(present, found)
 
-    def preview(self, epoch: int = 0, world_size: int = 1) -> Preview:
-        """Return what an epoch held or will hold, and what is left out. It prints as a table."""
+    def preview(
+        self,
+        epoch: int = 0,
+        world_size: int = 1,
+        *,
+        max_epochs: int | None = None,
+        max_steps: int | None = None,
+        accumulate_grad_batches: int = 1,
+    ) -> Preview:
+        """Return what an epoch held or will hold, and what is left out. It prints as a table.
+
+        With a `schedule`, it also shows the whole run by stage. The last three arguments are the
+        Trainer's. Without them, that run ends with the epoch in which its last stage starts.
+        """
         if self._global_seed and not (self._core.latest_sampler or self._running_trainer):
             self._use_seed(self._global_seed.read_if_changed())
         self._refuse_ignored_attributes()
         layout = self._layout(world_size)
-        return self._core.preview(layout, check_whole_number("epoch", epoch), self._present())
+        length = read_limits(max_epochs, max_steps, accumulate_grad_batches)
+        epoch = check_whole_number("epoch", epoch)
+        return self._core.preview(layout, epoch, self._present(), length)
 
     def show(self, source: str, n: int = 3) -> ShownSamples:
         """Return a source's first samples, as text or HTML that marks what is trained on."""
@@ -294,9 +309,7 @@ class SamplingDataModule(LightningDataModule):
             internals.check_layout(trainer)
             self._add_callbacks(trainer, trains)
             follow_wrappers(trainer)
-            if trains and (
-                self._core.config.bucketing or self._core.config.batching == "per_source"
-            ):
+            if trains and self._core.config.may_vary_steps:
                 internals.override_step_estimate(trainer, estimate_steps)
             self._is_set_up = True
             self._save_options()
@@ -328,10 +341,10 @@ class SamplingDataModule(LightningDataModule):
         steering = self._make_steering(rank, world_size)
         if trainer and self._resume:
             # Lightning reads the length, which depends on the history, before it drives the loader.
-            cursor = self._present().cursor
-            if not cursor.position:
-                cursor = cursor.at_epoch(trainer.current_epoch)
-            run = LoopRun(steering, core.codec, Position(cursor))
+            start = replace(self._present(), streams={})
+            if not start.cursor.position:
+                start = start.at_epoch(trainer.current_epoch)
+            run = LoopRun(steering, core.codec, start, (trainer.accumulate_grad_batches, 1))
         else:
             run = core.start_loop_run(steering, core.pending.take_state())
         return core.training_loader(FrameworkSampler(run, core), self._make_loader_factory())

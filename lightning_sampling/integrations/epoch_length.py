@@ -1,36 +1,16 @@
-"""Keeps Lightning informed of how long each epoch is, and of how many steps a whole run has.
+"""Keeps Lightning informed of how long each epoch is.
 
 Lightning reads a loader's length once, and takes every epoch to be as long as the first. Ours
-differ under bucketing, and a reweight or a changed quota can alter the epoch that is running.
+differ under bucketing, and a reweight or a new batch size can alter the epoch that is running.
 """
-
-import math
-from bisect import bisect_right
-from collections import defaultdict
-from statistics import mean
 
 from lightning.pytorch import Trainer
 
 from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.wrappers import training_samplers
-from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.order.batchers import Cursor
-from lightning_sampling.order.layout import Layout
-from lightning_sampling.state.position import Position
+from lightning_sampling.state.run_length import RunLength
 from lightning_sampling.state.run_state import RunState, TrainerRun
-from lightning_sampling.state.steering import Steering
-
-# `count_steps` goes through this many samples or epochs. It takes further epochs to be like those,
-# with a margin, since a one-cycle schedule fails if the estimate is one step too few.
-_MAX_COUNTED_SAMPLES = 10**7
-_MAX_COUNTED_EPOCHS = 200
-_MARGIN = 1.005
-
-
-def apply_batch_limit(trainer: Trainer, batches: int) -> int:
-    """Return how many of an epoch's batches run under `limit_train_batches`."""
-    limit = trainer.limit_train_batches
-    return min(batches, limit) if isinstance(limit, int) else int(batches * limit)
 
 
 class EpochLength:
@@ -47,7 +27,7 @@ class EpochLength:
             return int(batches) if batches < whole else None
         if isinstance(limit, int):
             return limit  # It may not bind now, but a reweight can lengthen the epoch.
-        return apply_batch_limit(trainer, whole) if limit < 1 else None
+        return RunLength.of(trainer).limit(whole) if limit < 1 else None
 
     def update_running_epoch(self, trainer: Trainer) -> None:
         """Tell the Trainer the present length of the epoch that is running."""
@@ -80,40 +60,3 @@ class EpochLength:
         if run.plan.batcher(run.layout, cursor).steps_before is not None:
             self._has_varied = True
         return self._has_varied and len(internals.train_loaders(trainer)) == 1
-
-
-def count_steps(trainer: Trainer, steering: Steering) -> int:
-    """Return the optimizer steps of an unbroken run of `max_epochs`, with its stages and skips."""
-    plan, position, rate = steering.plan, Position(), (trainer.accumulate_grad_batches, 1)
-    max_steps = math.inf if trainer.max_steps == -1 else trainer.max_steps
-    limit_option = trainer.limit_train_batches
-    is_limited = isinstance(limit_option, int) or limit_option != 1
-    counted_epochs = min(_MAX_COUNTED_SAMPLES // plan.size, _MAX_COUNTED_EPOCHS)
-    eras = plan.order_since_change(position.cursor).schedule.boundary_epochs
-    # Epochs are alike if they have the same stages, and wait for the same stage or skip.
-    lengths_by_kind = defaultdict[tuple[int, int | None], list[int]](list)
-    total = 0.0
-    for epoch in range(trainer.max_epochs or 0):
-        due = steering.next_due(position)
-        lengths = lengths_by_kind[bisect_right(eras, epoch), due]
-        is_change_near = bool(lengths) and due is not None and due < total + 2 * max(lengths)
-        if epoch < counted_epochs or not lengths or is_change_near:
-            position, step = position.at_epoch(epoch), math.floor(total)
-            limit = apply_batch_limit(trainer, plan.steps(steering.layout, position.cursor))
-            position = position.with_step_rate(step, rate, limit if is_limited else None)
-            position = steering.simulate(position, epoch + 1)
-            lengths.append(position.step - step)
-            total += lengths[-1]
-        else:
-            total += mean(lengths) * _MARGIN
-        if total >= max_steps:
-            return int(max_steps)
-    return math.ceil(total)
-
-
-def has_uneven_epochs(plan: TrainingPlan, layout: Layout) -> bool:
-    """Return whether epochs may differ in their steps, which Lightning's estimate ignores."""
-    if layout.buckets:
-        return bool(layout.buckets.max_total) or plan.mixture.config.batching == "per_source"
-    eras = plan.order_since_change(Cursor()).schedule.boundary_epochs
-    return len({plan.steps(layout, Cursor(era)) for era in eras}) > 1

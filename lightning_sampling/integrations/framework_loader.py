@@ -22,7 +22,6 @@ from typing import Any
 from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.accelerate import AccelerateAdapter
-from lightning_sampling.integrations.epoch_length import apply_batch_limit
 from lightning_sampling.integrations.exact_metrics import ExactMetrics
 from lightning_sampling.integrations.resume import ExactResume
 from lightning_sampling.integrations.wrappers import loaders_in, training_samplers
@@ -30,6 +29,7 @@ from lightning_sampling.loader.loader import SamplingLoader
 from lightning_sampling.loader.samplers import EvaluationSampler, TrainingSampler
 from lightning_sampling.state.format import find_state
 from lightning_sampling.state.restore import accept_inexact
+from lightning_sampling.state.run_length import RunLength
 from lightning_sampling.state.run_state import LoopRun
 
 _MAX_FRAMES = 14
@@ -137,8 +137,9 @@ class FrameworkLoader(SamplingLoader):
         if metrics not in callbacks:
             internals.set_callbacks(trainer, [*callbacks, metrics])
         run = self._loop_run
-        if run and run.layout.buckets and internals.is_starting_epoch(trainer, self):
-            internals.set_epoch_length(trainer, apply_batch_limit(trainer, len(self)))
+        may_vary = run and (run.layout.buckets or run.layout.stage_sizes)
+        if may_vary and internals.is_starting_epoch(trainer, self):
+            internals.set_epoch_length(trainer, RunLength.of(trainer).limit(len(self)))
 
     def _check_checkpoint(self, trainer: Any) -> None:
         """Refuse to evaluate a checkpoint on other rows than it held out, if no module chose them.

@@ -19,9 +19,6 @@ from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.epoch_length import (
     EpochLength,
-    apply_batch_limit,
-    count_steps,
-    has_uneven_epochs,
 )
 from lightning_sampling.integrations.lightning_internals import Counters, DueWork
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
@@ -34,6 +31,7 @@ from lightning_sampling.state.migrations import upgrade
 from lightning_sampling.state.position import Position
 from lightning_sampling.state.ranks import report_failure
 from lightning_sampling.state.restore import accept_inexact, restore_position
+from lightning_sampling.state.run_length import RunLength, count_steps, has_uneven_epochs
 from lightning_sampling.state.run_state import StepRate, TrainerRun
 from lightning_sampling.state.signature import list_differences
 from lightning_sampling.state.steering import Steering
@@ -270,7 +268,7 @@ class ExactResume(Callback):
         steering = self._make_steering()
         position = self._data.pending.apply_weights(position, steering)
         plan, layout, cursor = steering.plan, steering.layout, position.cursor
-        batches = apply_batch_limit(trainer, plan.steps(layout, cursor))
+        batches = RunLength.of(trainer).limit(plan.steps(layout, cursor))
         if cursor.position and plan.batch_idx(layout, cursor) >= batches:
             position = position.at_epoch(cursor.epoch + 1)
         self._start_run(position)
@@ -442,9 +440,13 @@ def estimate_steps(trainer: Trainer) -> int | None:
     if not (resume and resume.module is internals.datamodule_of(trainer)):
         return None
     plan, layout = (steering := resume.steering()).plan, steering.layout
-    if plan.repeats_first_epoch or (trainer.max_epochs or 0) <= 0:
+    length, steering = RunLength.of(trainer), Steering(plan, layout)
+    if plan.repeats_first_epoch or not length.max_epochs or not has_uneven_epochs(plan, layout):
         return None
-    return count_steps(trainer, Steering(plan, layout)) if has_uneven_epochs(plan, layout) else None
+    # A model asks before training starts, and the count depends on where the stages start.
+    step = resume.run.committed.step if resume.run else 0
+    steering.place_stages(step, lambda where: count_steps(length, steering))
+    return count_steps(length, steering)
 
 
 def _count_run(trainer: Trainer, where: str) -> int:

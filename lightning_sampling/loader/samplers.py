@@ -139,7 +139,7 @@ class TrainingSampler(StepSampler):
         is_exhausted = run.yielded and run.yielded.is_exhausted and run.is_epoch_over
         if is_exhausted and not self._is_epoch_set_by_caller:
             epoch += 1  # The next iteration will move on by itself.
-        count = plan.steps(layout, run.segment_start.cursor.in_epoch(epoch))
+        count = run.steering.count_batches(run.segment_start, epoch)
         if not count:
             conditions = f"world size {layout.world_size}"
             if layout.drop_last:

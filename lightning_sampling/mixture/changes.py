@@ -147,7 +147,8 @@ def add_change(
 
     def cursor_with(change: Change) -> Cursor:
         history = plan.history(cursor).with_change(change, spec, is_coming=is_coming)
-        return Cursor(*change.point, history=history, window=window)
+        steps = None if ends_epoch else cursor.steps
+        return Cursor(*change.point, history=history, window=window, steps=steps)
 
     result = cursor_with(change)
     _check_stages(plan.order_since_change(result).schedule, where)
@@ -183,6 +184,13 @@ def with_added_stages(plan: TrainingPlan, layout: Layout, cursor: Cursor) -> Cur
     ahead = Cursor(*point, history=cursor.history)
     ahead = add_change(plan, layout, ahead, weights, "schedule", is_coming=True)
     return replace(cursor, history=ahead.history)
+
+
+def with_batch_size(plan: TrainingPlan, cursor: Cursor, size: int) -> Cursor:
+    """Return the cursor at which a stage with a `from_step` sets this batch size."""
+    history, schedule = plan.history(cursor), plan.order_since_change(cursor).schedule
+    entry = schedule.first_sample(cursor.epoch) + cursor.given, size
+    return replace(cursor, history=replace(history, batch_sizes=(*history.batch_sizes, entry)))
 
 
 def check_step_stages(plan: TrainingPlan) -> None:

@@ -44,6 +44,7 @@ from lightning_sampling.sources.bad_rows import BadRowLog
 from lightning_sampling.sources.lengths import LengthMeasurer
 from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
+from lightning_sampling.streams.source import StreamedSource
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,12 @@ class OpenSource:
     def training_samples(self) -> int | None:
         """The size on which the counts are based. It is None for a stream of unknown length."""
         return self.sources["train"].size if "train" in self.sources else 0
+
+    @property
+    def exact_samples(self) -> int | None:
+        """The samples in one pass, if known. A stream's length counts rows before its filter."""
+        is_stream = isinstance(self.sources.get("train"), StreamedSource)
+        return None if is_stream and self.config.filter else self.training_samples
 
 
 def open_sources(

@@ -26,6 +26,7 @@ from lightning_sampling.order.history import History
 from lightning_sampling.order.integers import Ints
 from lightning_sampling.order.layout import Layout, global_batches
 from lightning_sampling.order.sorting import Floats
+from lightning_sampling.order.stage_sizes import StagedBatcher, list_batch_sizes
 from lightning_sampling.sources.source import Source
 
 K = TypeVar("K")
@@ -115,6 +116,12 @@ class TrainingPlan(Plan):
             return batcher.steps_before
         return self.steps(layout, cursor) - batcher.count
 
+    def batch_size_at(self, layout: Layout, cursor: Cursor) -> int:
+        """Return the batch size of the first step after a cursor, without any repeats."""
+        if not layout.stage_sizes:
+            return layout.batch_size
+        return list_batch_sizes(layout, cursor, self.order_since_change(cursor).schedule)[0][1]
+
     def most_left_out(self, layout: Layout) -> Ints:
         """Return, for each source, how many of its last draws in any epoch may be in no step."""
         order = self.order_since_change(Cursor())
@@ -166,6 +173,9 @@ class TrainingPlan(Plan):
         return OrderSinceChange(spec, change, names, in_blocks)
 
     def _new_batcher(self, layout: Layout, cursor: Cursor) -> TrainingBatcher:
+        if layout.stage_sizes:
+            sizes = list_batch_sizes(layout, cursor, self.order_since_change(cursor).schedule)
+            return StagedBatcher(layout, cursor, sizes, self._new_batcher)
         order_at = partial(self._order_at, cursor)
         order = order_at(cursor.position)
         batching = order.order_since_change.spec.batching

@@ -9,6 +9,7 @@ from dataclasses import replace
 from fractions import Fraction
 
 from lightning_sampling.config.module import Config
+from lightning_sampling.config.schedule import StageConfig
 from lightning_sampling.config.tokens import Tokens
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.order.counts import Counts
@@ -55,15 +56,21 @@ def convert_token_counts(
         if size == before:
             break
     assert size is not None
-    starts = _list_starts(config, means, size)[len(means) - len(config.schedule) :]
-    schedule = tuple(
-        replace(stage, from_sample=start) if isinstance(stage.from_sample, Tokens) else stage
-        for stage, start in zip(config.schedule, starts, strict=True)
-    )
+    starts = _list_starts(config, means, size)
+    schedule = tuple(_start_in_samples(stage, starts, means) for stage in config.schedule)
+    size_stages = tuple(_start_in_samples(stage, starts, means) for stage in config.size_stages)
     late = [stage for stage in schedule if stage.start(size) >= size and isinstance(tokens, Tokens)]
     for stage in (*config.step_stages, *late):
-        _require_equal_lengths(config, stage.where, tokens_in)
-    return replace(config, schedule=schedule, epoch_size=config.epoch_size and size)
+        if stage.weights:
+            _require_equal_lengths(config, stage.where, tokens_in)
+    epoch_size = config.epoch_size and size
+    return replace(config, schedule=schedule, size_stages=size_stages, epoch_size=epoch_size)
+
+
+def _start_in_samples(stage: StageConfig, starts: list[int], means: list[Fraction]) -> StageConfig:
+    if not isinstance(stage.from_sample, Tokens):
+        return stage
+    return replace(stage, from_sample=_sample_at(stage.from_sample, starts, means))
 
 
 def _require_equal_lengths(

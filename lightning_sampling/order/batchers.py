@@ -5,6 +5,7 @@ position of its own, and answers for any step at once. Bucketing has its batcher
 """
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,6 +23,7 @@ from lightning_sampling.order.epochs import (
 from lightning_sampling.order.history import History
 from lightning_sampling.order.integers import Ints, Keys, ints
 from lightning_sampling.order.layout import Layout, SizesKey, global_batches, join_ranges
+from lightning_sampling.order.log import unpack_ascending
 
 
 class OpenWindow(NamedTuple):
@@ -52,10 +54,10 @@ class Cursor:
     Attributes:
         position: The epoch's samples, over all ranks, that were given or are in the open window.
         size_segments: The epoch's batch-size segments since its last change, each as its global
-            batch sizes
-            and the batches passed. Under `per_source` the order depends on them.
+            batch sizes and the batches passed. Under `per_source` the order depends on them.
         history: The run's changes, or None if it has only had the config's own mixture spec.
         window: The open window, under bucketing.
+        steps: The epoch's steps so far, where stages set the batch size.
     """
 
     epoch: int = 0
@@ -63,10 +65,16 @@ class Cursor:
     size_segments: tuple[tuple[SizesKey, int], ...] = ()
     history: History | None = None
     window: OpenWindow | None = None
+    steps: int | None = None
 
     @property
     def point(self) -> tuple[int, int]:
         return self.epoch, self.position
+
+    @property
+    def given(self) -> int:
+        """The epoch's samples so far, without those that wait in the open window."""
+        return self.position - (len(unpack_ascending(self.window.positions)) if self.window else 0)
 
     def at_epoch(self, epoch: int) -> "Cursor":
         """Return the cursor at the start of an epoch, with the same history."""
@@ -149,18 +157,23 @@ class TrainingBatcher(Batcher):
         """Return the cursor after `done` steps. After the last, it is in the next epoch."""
         if done >= self.count:
             return self.cursor.at_epoch(self.cursor.epoch + 1)
-        return self._cursor_within(done) if done else self.cursor
+        return self.cursor_within(done) if done else self.cursor
+
+    def count_steps_until(self, samples: int) -> int:
+        """Return after how many steps the epoch has given some samples, or `count + 1` if never."""
+        wanted = samples - self.cursor.given + self.given(0).sum()
+        return bisect_left(range(self.count + 1), wanted, key=lambda done: self.given(done).sum())
 
     def since_cursor(self, source: int, draws: Ints) -> Ints:
-        first = self._without_left_out(source, self._drawn_at_cursor[[source]])
+        first = self._without_left_out(source, self.drawn_at_cursor[[source]])
         return self._without_left_out(source, draws) - first
 
     def rows_at(self, source: int, draws: Ints) -> Ints:
         return self.order.shuffles.locate(np.full_like(draws, source), draws)[0]
 
     @abstractmethod
-    def _cursor_within(self, done: int) -> Cursor:
-        """Return the cursor after some steps, but not all."""
+    def cursor_within(self, done: int) -> Cursor:
+        """Return the cursor after one step or more. It stays in this epoch after the last."""
 
     def _global_batches(self, key: SizesKey) -> Ints:
         """Return each source's global batch size."""
@@ -168,7 +181,8 @@ class TrainingBatcher(Batcher):
         return global_batches(key, since_change.spec.parents(since_change.names))
 
     @cached_property
-    def _drawn_at_cursor(self) -> Ints:
+    def drawn_at_cursor(self) -> Ints:
+        """Each source's number of draws in the epoch before step 0."""
         return self.drawn(0)
 
     def _without_left_out(self, source: int, draws: Ints) -> Ints:
@@ -197,7 +211,7 @@ class MixedBatcher(TrainingBatcher):
     def drawn(self, done: int) -> Ints:
         return self._positions.before(self._position_after(done))
 
-    def _cursor_within(self, done: int) -> Cursor:
+    def cursor_within(self, done: int) -> Cursor:
         return replace(self.cursor, position=self._position_after(done))
 
     def _position_after(self, done: int) -> int:
@@ -259,7 +273,7 @@ class PerSourceBatcher(TrainingBatcher):
         stages = self._ends[:, source].searchsorted(draws, "right")
         return ints(draws - self._too_short_before[stages, source])
 
-    def _cursor_within(self, done: int) -> Cursor:
+    def cursor_within(self, done: int) -> Cursor:
         segment = self.layout.sizes_key, self._slots_passed(done)
         position = self.order.start + int((self.drawn(done) - self.order.drawn).sum())
         return replace(self.cursor, position=position, size_segments=(*self._ended, segment))
@@ -339,6 +353,6 @@ class QuotaBatcher(TrainingBatcher):
     def _next_epoch(self) -> EpochOrder:
         return EpochOrder(self.order.order_since_change, self.epoch + 1)
 
-    def _cursor_within(self, done: int) -> Cursor:
+    def cursor_within(self, done: int) -> Cursor:
         passed = done * self.layout.world_size * self._batch_size
         return replace(self.cursor, position=self.cursor.position + passed)

@@ -146,7 +146,7 @@ class BucketBatcher(TrainingBatcher):
         share = float(1 - total / padded) if padded else 0.0
         return Padding(sum(sizes), share, min(sizes, default=0), max(sizes, default=0))
 
-    def _cursor_within(self, done: int) -> Cursor:
+    def cursor_within(self, done: int) -> Cursor:
         position, waiting = self._place_after(done)
         # No checkpoint holds a change that is ahead, so none may hold a count that depends on it.
         left = None if self._has_change_ahead else (self._layout_key, self.count - done)

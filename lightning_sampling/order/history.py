@@ -5,7 +5,7 @@ had come, so training goes on from the last change alone. The earlier ones serve
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -69,11 +69,14 @@ class History:
         made: The changes, in the order of their points.
         coming: The change at which a stage that was added on resume takes over. Any earlier change
             replaces it.
+        batch_sizes: The sample of the run at which each stage with a `from_step` and a `batch_size`
+            began, and that size. A size of 0 says that those stages have left the config.
     """
 
     specs: tuple[MixtureSpec, ...]
     made: Log[Change] = field(default_factory=lambda: Log(Change.from_plain))
     coming: Change | None = None
+    batch_sizes: tuple[tuple[int, int], ...] = ()
 
     @cached_property
     def changes(self) -> Log[Change]:
@@ -93,7 +96,8 @@ class History:
         if count == len(self.changes) and not self.coming:
             return self
         made = self.changes.first(count)
-        return History(self.specs[: made[-1].spec_number + 1 if made else 1], made)
+        specs = self.specs[: made[-1].spec_number + 1 if made else 1]
+        return replace(self, specs=specs, made=made, coming=None)
 
     def with_change(
         self, change: Change, spec: MixtureSpec, *, is_coming: bool = False
@@ -110,8 +114,8 @@ class History:
         if made and (made[-1].start, made[-1].spec_number) == (change.start, change.spec_number):
             made = made.first(len(made) - 1)
         if is_coming:
-            return History(specs, made, change)
-        return History(specs, made.with_entry(change))
+            return replace(self, specs=specs, made=made, coming=change)
+        return replace(self, specs=specs, made=made.with_entry(change), coming=None)
 
     def cuts_windows_alike(self, earlier: int, later: int) -> bool:
         """Return whether a bucketing window gives the same batches after both numbers of changes.
@@ -130,9 +134,11 @@ class History:
 
     def to_plain(self) -> dict[str, Any]:
         """Return the history as values that `json` can write."""
-        return {"terms": [spec.plain for spec in self.specs], "changes": self.changes.to_plain()}
+        plain = {"terms": [spec.plain for spec in self.specs], "changes": self.changes.to_plain()}
+        return {**plain, "batch_sizes": self.batch_sizes} if self.batch_sizes else plain
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "History":
         specs = tuple(map(MixtureSpec.from_plain, plain["terms"]))
-        return cls(specs, Log.from_plain(Change.from_plain, plain["changes"]))
+        sizes = tuple(map(tuple, plain.get("batch_sizes", ())))
+        return cls(specs, Log.from_plain(Change.from_plain, plain["changes"]), None, sizes)

@@ -7,7 +7,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,17 @@ class Buckets(NamedTuple):
     window: int
     digests: tuple[tuple[str, str], ...] = ()
     """Each source's name and a digest of its lengths, so that a lookup notices other lengths."""
+
+
+class StageSize(NamedTuple):
+    """The `batch_size` of a stage. A checkpoint holds the fields in this order.
+
+    A stage at an optimizer step has neither start. The history says where the run has reached it.
+    """
+
+    from_epoch: int | None
+    from_sample: int | None
+    batch_size: int
 
 
 class Readers(NamedTuple):
@@ -46,6 +57,7 @@ class Layout:
         own_sizes: The name and `batch_size` of each source that has its own, under `per_source`.
         repeats: How often each sample comes in a row. The order is the same for any number.
         max_rows: The most different samples in one rank's batch, under `buckets.max_total`.
+        stage_sizes: The batch sizes that take the place of `batch_size` in the course of the run.
     """
 
     batch_size: int
@@ -56,13 +68,15 @@ class Layout:
     buckets: Buckets | None = None
     repeats: int = 1
     max_rows: int | None = None
+    stage_sizes: tuple[StageSize, ...] = ()
 
     @property
     def plain(self) -> tuple[Any, ...]:
         """The layout without its workers, as values that `json` can write."""
-        extras: tuple[Any, ...] = self.own_sizes, self.buckets, self.repeats, self.max_rows
+        extras: tuple[Any, ...] = self.own_sizes, self.buckets
+        extras += self.repeats, self.max_rows, self.stage_sizes
         # Checkpoints of earlier releases are compared with this, and hold fewer values.
-        if extras[2:] == (1, None):
+        if extras[2:] == (1, None, ()):
             extras = extras[:2] if self.own_sizes or self.buckets else ()
         return self.batch_size, self.world_size, self.drop_last, *extras
 
@@ -72,7 +86,13 @@ class Layout:
         own_sizes, buckets, *others = extras or ([], None)
         if buckets:
             buckets = Buckets(buckets[0], buckets[1], tuple(map(tuple, buckets[2])))
-        return cls(size, ranks, drop_last, 0, tuple(map(tuple, own_sizes)), buckets, *others)
+        layout = cls(size, ranks, drop_last, 0, tuple(map(tuple, own_sizes)), buckets, *others)
+        return replace(layout, stage_sizes=tuple(map(StageSize._make, layout.stage_sizes)))
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """All batch sizes that the run may have, apart from the sources' own."""
+        return [self.batch_size, *(stage.batch_size for stage in self.stage_sizes)]
 
     @property
     def rows_per_batch(self) -> int:

@@ -23,9 +23,12 @@ from lightning_sampling.order.buckets import BucketBatcher
 from lightning_sampling.order.history import History
 from lightning_sampling.order.integers import MAX_SIZE
 from lightning_sampling.order.layout import Layout
+from lightning_sampling.order.stage_sizes import StagedBatcher
 from lightning_sampling.report.plot import draw
+from lightning_sampling.report.run import summarize_run
 from lightning_sampling.report.table import format_preview_html, format_preview_text
 from lightning_sampling.state.position import Position
+from lightning_sampling.state.run_length import RunLength
 from lightning_sampling.state.steering import Steering
 from lightning_sampling.streams.source import streams_among
 
@@ -86,19 +89,19 @@ class _EpochCounts(NamedTuple):
 
 
 def make_preview(
-    plan: TrainingPlan,
+    steering: Steering,
     columns: BatchColumns,
-    layout: Layout,
     epoch: int,
     position: Position,
+    length: RunLength,
     max_changes: int,
 ) -> Preview:
     """Return the preview of an epoch, for a run that stands at a position.
 
     The list of stages shows at most `max_changes` of the changes in the run's history.
     """
-    mixture = plan.mixture
-    position, waiting_notes = _apply_step_events(Steering(plan, layout), position, epoch)
+    plan, layout, mixture = steering.plan, steering.layout, steering.plan.mixture
+    position, waiting_notes = _apply_step_events(steering, position, epoch)
     history = plan.history(position.cursor)
     samples, steps, batcher = _count_epoch(plan, layout, position, epoch)
 
@@ -131,7 +134,7 @@ def make_preview(
         "seed": mixture.config.seed,
         "epoch_size": sum(samples.values()),
         "world_size": layout.world_size,
-        "batch_size": layout.rows_per_batch,
+        "batch_size": plan.batch_size_at(layout, position.cursor.at_epoch(epoch)) * layout.repeats,
         "steps": steps,
         "counts": samples,
         "batch_sizes": {name: size * layout.repeats for name, size in own_sizes.items()},
@@ -141,6 +144,7 @@ def make_preview(
         "partitioned": parents,
         "groups": groups,
         "stages": stages,
+        "run": summarize_run(steering, length),
         "notes": list(dict.fromkeys(notes)),
     }
     return Preview(dict(samples), steps, figures)
@@ -164,7 +168,8 @@ def _apply_step_events(
     }
     for stage in config.step_stages:
         if stage.share_of_steps and stage.from_step == UNKNOWN_STEP:
-            waiting[stage.where] = f"{float(stage.share_of_steps) * 100:g}% of a trainer's steps"
+            share = f"{float(stage.share_of_steps) * 100:g}%"
+            waiting[stage.where] = f"{share} of a trainer's steps (give max_epochs or max_steps)"
     notes = [f"{where} waits for {start}." for where, start in waiting.items()]
     return replace(ahead, streams=position.streams), notes
 
@@ -177,7 +182,8 @@ def _count_epoch(
     # The order after the epoch's last change has the counts of the whole epoch.
     order = plan.order_since_change(replace(start, position=MAX_SIZE)).epoch_order(epoch)
     # Counting an epoch's buckets takes time, so that begins where the run stands.
-    cursor = position.cursor.in_epoch(epoch) if position.cursor.window else start
+    has_own_count = position.cursor.window or position.cursor.steps
+    cursor = position.cursor.in_epoch(epoch) if has_own_count else start
     batcher = plan.batcher(
         layout, cursor if layout.buckets else replace(start, position=order.start)
     )
@@ -252,6 +258,8 @@ def _list_stages(plan: TrainingPlan, history: History, max_changes: int) -> list
 
 def _measure_bucketing(batcher: TrainingBatcher) -> dict[str, Any] | None:
     """Return the padding and the batch sizes over the first windows, or None with no bucketing."""
+    if isinstance(batcher, StagedBatcher):
+        batcher = batcher.parts[0]
     if not (isinstance(batcher, BucketBatcher) and (buckets := batcher.layout.buckets)):
         return None
     padding = batcher.padding(1 + max(_PADDING_SAMPLES // buckets.window, 1))._asdict()
@@ -304,8 +312,6 @@ def _summarize_rows(opened: OpenSource, samples: int, epoch_size: int) -> dict[s
     size, sources = opened.training_samples, opened.sources
     rows = {role: sources[role].rows if role in sources else 0 for role in ("train", "val", "test")}
     is_stream = bool(streams_among(sources.values()))
-    # A stream's length counts the rows before its filter.
-    is_size_exact = not (is_stream and opened.config.filter)
     return {
         "is_stream": is_stream,
         "rows": opened.loaded_rows,
@@ -313,7 +319,7 @@ def _summarize_rows(opened: OpenSource, samples: int, epoch_size: int) -> dict[s
         "available_samples": size,
         "samples": samples,
         "share": samples / epoch_size,
-        "repeats": samples / size if size and is_size_exact else None,
+        "repeats": samples / size if size and opened.exact_samples else None,
         "resample": opened.config.resample,
     }
 

@@ -19,6 +19,7 @@ from lightning_sampling.lm.row_warnings import describe_warnings
 WIDTH = 80
 _COLUMN_GAP = 2
 _MAX_NOTES, _MAX_PARTITIONS = 8, 10
+_MAX_STAGES, _MAX_STAGE_COLUMNS = 12, 5
 
 Figures = Mapping[str, Any]
 """The result of `Preview.to_dict`, or a part of it."""
@@ -152,7 +153,30 @@ def _make_tables(figures: Figures) -> list[Table]:
         tables.append(packing)
     if len(shares) > 2:  # A single source has 100% of everything.
         tables.append(shares)
+    if figures["run"]:
+        tables += _make_run_tables(figures)
     return tables
+
+
+def _make_run_tables(figures: Figures) -> list[Table]:
+    """Return the table of a run's stages, and that of each source's repeats in them."""
+    run, has_batch_size = figures["run"], not (figures["bucketing"] or {}).get("max_total")
+    parts = {f"stage {n}": stage for n, stage in enumerate(run["stages"][:_MAX_STAGES], 1)}
+    parts["whole run" if run["is_whole"] else "so far"] = run
+    unit = "samples" if run["tokens"] is None else "tokens"
+    stages = [["run", "from step", "steps", "batch size", unit]]
+    for label, part in parts.items():
+        size = part.get("batch_size") if has_batch_size else None
+        amount = sum(part["counts"].values()) if run["tokens"] is None else part["tokens"]
+        stages.append(
+            [label, *map(_format_count, (part.get("from_step", 0), part["steps"], size, amount))]
+        )
+    columns = dict(list(parts.items())[:-1][:_MAX_STAGE_COLUMNS] + list(parts.items())[-1:])
+    repeats = [["repeats", *columns]]
+    for name in figures["sources"]:
+        if run["repeats"].get(name) is not None:
+            repeats.append([name, *(f"{part['repeats'][name]:.3g}x" for part in columns.values())])
+    return [stages, repeats] if len(repeats) > 1 else [stages]
 
 
 def _format_mixture_cells(source: Figures) -> list[str]:
@@ -205,6 +229,11 @@ def _make_notes(figures: Figures) -> list[str]:
     """Return the sentences that stand under the tables."""
     notes = _limit_notes(figures["notes"], "notes")
     notes += _limit_notes([_describe_stage(stage) for stage in figures["stages"][1:]], "stages")
+    if run := figures["run"]:
+        if len(run["stages"]) > _MAX_STAGE_COLUMNS:
+            notes.append(f"The run has {len(run['stages']):,} stages, and to_dict() has them all.")
+        if not run["is_whole"]:
+            notes.append(f"The run goes on beyond step {run['steps']:,}, where its table ends.")
     if sizes := figures["batch_sizes"]:
         by_source = join_names(f"{name} {size:,}" for name, size in sizes.items())
         notes.append(f"Samples in a rank's batch: {by_source}.")

@@ -176,6 +176,8 @@ def dump_history(history: History, position: Position) -> str:
     }
     if position.cursor.window:
         plain["window"] = position.cursor.window
+    if position.cursor.steps:
+        plain["steps"] = position.cursor.steps
     return json.dumps(plain)
 
 
@@ -188,8 +190,9 @@ def read_position(state: Mapping[str, Any]) -> Position:
     """Return a state's position with every stream paused. The resume decides which ones go on."""
     plain = json.loads(state["history"])
     window = OpenWindow.from_plain(plain["window"]) if "window" in plain else None
+    history = History.from_plain(plain)
     return Position(
-        replace(read_cursor(state), history=History.from_plain(plain), window=window),
+        replace(read_cursor(state), history=history, window=window, steps=plain.get("steps")),
         state["turn"],
         timeline=Timeline.from_plain(plain["timeline"]),
         paused_streams={**plain["parked"], **state["streams"]},

@@ -45,8 +45,8 @@ log = logging.getLogger(__name__)
 def restore_position(state: Mapping[str, Any], codec: StateCodec, steering: Steering) -> Position:
     """Return the position to go on from, and add the state's bad rows to the sources' logs."""
     state = upgrade(state, steering)
-    steering.plan.mixture.place_stages(state.get("total_steps"))
-    position = _Resume(state, codec, steering).find_position()
+    steering.place_stages_in(state.get("total_steps"))
+    position = steering.follow_step_sizes(_Resume(state, codec, steering).find_position())
     codec.bad_row_logs.load(state)
     codec.is_reload_due = bool(state.get("reload") and state["position"])
     return position
@@ -249,13 +249,18 @@ class _Resume:
         return step <= self._last_step or step in dict(self._saved.timeline.stages)
 
     def _keep_batch_idx(self, cursor: Cursor) -> Cursor:
-        """Have bucketing that is turned on in mid-epoch count on from the run's `batch_idx`."""
-        if not (self._steering.layout.buckets and cursor.position) or cursor.window:
-            return cursor
-        starts = self._saved.timeline.starts
-        layout = Layout.from_plain(starts[-1].layout) if starts else Layout(**self._state["layout"])
-        steps = self._plan.batch_idx(layout, self._saved.cursor)
-        return replace(cursor, window=OpenWindow("", steps))
+        """Have windows and stages' batch sizes count on from the run's `batch_idx` in mid-epoch."""
+        layout, starts = self._steering.layout, self._saved.timeline.starts
+        if not (cursor.position and (layout.buckets or layout.stage_sizes)):
+            return replace(cursor, steps=None)
+        steps = cursor.window.steps if cursor.window else cursor.steps
+        if steps is None:
+            saved = (
+                Layout.from_plain(starts[-1].layout) if starts else Layout(**self._state["layout"])
+            )
+            steps = self._plan.batch_idx(saved, self._saved.cursor)
+        window = cursor.window or (OpenWindow("", steps) if layout.buckets else None)
+        return replace(cursor, window=window, steps=steps if layout.stage_sizes else None)
 
     def _drop_unreadable_samples(self, position: Position) -> Position:
         """Remove from an open bucketing window the samples whose source has changed or gone.

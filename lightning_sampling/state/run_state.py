@@ -279,8 +279,11 @@ class LoopRun(RunState):
     is an optimizer step and is committed at once, unless an `Accumulator` says otherwise.
     """
 
-    def __init__(self, steering: Steering, codec: StateCodec, start: Position) -> None:
-        super().__init__(steering, codec, steering.localize(start).with_step_rate(start.step))
+    def __init__(
+        self, steering: Steering, codec: StateCodec, start: Position, rate: StepRate = (1, 1)
+    ) -> None:
+        """`rate` is that of a trainer which reads the loader's length before it takes over."""
+        super().__init__(steering, codec, steering.localize(start).with_step_rate(start.step, rate))
         self.accumulator: Accumulator | None = None
         self._is_inherited = False
         self._earlier_timeline = start.timeline

@@ -5,13 +5,19 @@ serves training, the preview, and lookups of steps that are still to come.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from lightning_sampling.config.schedule import StageConfig
+from lightning_sampling.config.schedule import StageConfig, check_placed_stages
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.mixture.changes import add_change, reweight_at, to_sample_weights
+from lightning_sampling.mixture.changes import (
+    add_change,
+    reweight_at,
+    to_sample_weights,
+    with_batch_size,
+)
 from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.order.batchers import Cursor
 from lightning_sampling.order.integers import make_key
@@ -92,7 +98,7 @@ class Steering:
         cursor = replace(cursor, history=history.until(cursor.point)) if cursor.epoch else Cursor()
         if cursor.history or weights:
             cursor = add_change(self.plan, self.layout, cursor, weights, "weights")
-        return self.localize(replace(position, cursor=cursor))
+        return self.localize(self.follow_step_sizes(replace(position, cursor=cursor)))
 
     def place_stages(self, step: int, count_steps: Callable[[str], int]) -> None:
         """Fix the step of each stage at a share of the steps, unless the run has done so before.
@@ -105,7 +111,18 @@ class Steering:
         shares = [stage for stage in mixture.config.step_stages if stage.share_of_steps]
         if not shares or (step and mixture.total_steps):
             return
-        mixture.place_stages(count_steps(f"{shares[0].where}.from_step"))
+
+        def count_if_placed_in(total: int | None) -> int:
+            mixture.place_stages(total)
+            return count_steps(f"{shares[0].where}.from_step")
+
+        total = count_if_placed_in(None)
+        if count_if_placed_in(total) != total:
+            # A stage's batch size changes the very number of steps that its start is a share of.
+            while count_if_placed_in(total) > total:
+                total *= 2
+            total = bisect_left(range(total), True, key=lambda n: count_if_placed_in(n) <= n)
+        self.place_stages_in(total)
         first = next(stage for stage in mixture.config.step_stages if stage.share_of_steps)
         if (first.from_step or 0) < step and mixture.config.on_mismatch == "error":
             raise SamplingError(
@@ -113,6 +130,32 @@ class Steering:
                 f"step {step:,} without it. Resume from an earlier checkpoint, or set on_mismatch: "
                 "continue to start the stage now."
             )
+
+    def place_stages_in(self, total_steps: int | None) -> None:
+        """Give each stage at a share of the steps its step, in a run of this many."""
+        self.plan.mixture.place_stages(total_steps)
+        if total_steps is not None:
+            check_placed_stages(self.plan.mixture.config.step_stages, total_steps)
+
+    def follow_step_sizes(self, position: Position) -> Position:
+        """Return the position under the batch size of the last `from_step` stage so far."""
+        reached, size = dict(position.timeline.stages), 0
+        for stage in self.plan.mixture.config.step_stages:
+            if stage.batch_size and stage.from_step in reached:
+                size = stage.batch_size // self.layout.repeats
+        recorded = self.plan.history(position.cursor).batch_sizes
+        if size == (recorded[-1][1] if recorded else 0):
+            return position
+        return replace(position, cursor=with_batch_size(self.plan, position.cursor, size))
+
+    def count_batches(self, position: Position, epoch: int) -> int:
+        """Return the batches of a whole epoch, with the batch sizes that its steps will bring."""
+        cursor, plan = position.cursor.in_epoch(epoch), self.plan
+        if self.layout.stage_sizes and self.next_due(position) is not None:
+            ahead = Steering(plan, self.layout).simulate(replace(position, streams={}), epoch + 1)
+            sizes = plan.history(ahead.cursor).batch_sizes
+            cursor = replace(cursor, history=replace(plan.history(cursor), batch_sizes=sizes))
+        return plan.steps(self.layout, cursor)
 
     def next_due(self, position: Position) -> int | None:
         """Return the optimizer step of the next stage or skip that waits for one, if any does."""
@@ -132,8 +175,13 @@ class Steering:
         for stage in config.step_stages:
             start = stage.from_step or 0
             if start <= step and start not in dict(timeline.stages):
-                where = f"{stage.where}.weights"
-                position = self.reweight(position, stage.weights, where, keeps_steps=True)
+                if stage.weights:
+                    where = f"{stage.where}.weights"
+                    position = self.reweight(position, stage.weights, where, keeps_steps=True)
+                if stage.batch_size:
+                    size = stage.batch_size // self.layout.repeats
+                    cursor = with_batch_size(self.plan, position.cursor, size)
+                    position = replace(position, cursor=cursor)
                 timeline = replace(timeline, stages=(*timeline.stages, describe_stage(stage)))
         for skip in config.skip:
             if skip.at_step <= step and skip.at_step not in dict(timeline.skips):

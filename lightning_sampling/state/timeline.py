@@ -58,7 +58,8 @@ class SegmentStart(NamedTuple):
             if not history.cuts_windows_alike(self.changes, now):
                 # A later change came while the same window was open, and so has the same point.
                 history = history.first(self.changes)
-        return Cursor(self.epoch, self.position, self.size_segments, history, self.window)
+        point = self.epoch, self.position
+        return Cursor(*point, self.size_segments, history, self.window, self.batch_idx)
 
     def is_ambiguous(self, batch_idx: int, history: History | None, gaps: Iterable["Gap"]) -> bool:
         """Return whether a batch may have been cut otherwise than this segment would cut it.

@@ -134,9 +134,7 @@ def test_the_estimate_of_steps_is_exact(options, trainer_options):
 
 @pytest.mark.slow
 def test_epochs_that_are_not_counted_get_a_margin(monkeypatch):
-    monkeypatch.setattr(
-        "lightning_sampling.integrations.epoch_length._MAX_COUNTED_SAMPLES", 200_000
-    )
+    monkeypatch.setattr("lightning_sampling.state.run_length.MAX_COUNTED_SAMPLES", 200_000)
     data, model = speech(epoch_size=100_000, bucketing={"window": None}), Recorder()
     planner = trainer(max_epochs=8)
 

@@ -1,6 +1,7 @@
-"""Runs that are planned in tokens, and stages at a share of a trainer's steps."""
+"""Runs that are planned in tokens, with stages at a share of the steps and with batch sizes."""
 
 from collections import Counter
+from itertools import islice
 
 import pytest
 
@@ -8,7 +9,7 @@ from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.integrations.namespaces import Callback
 
 from support.chats import tokenizer
-from support.data import flat, numbered, write_jsonl
+from support.data import batches, drawn, flat, numbered, order, write_jsonl
 from support.ranks import on_ranks
 from support.training import Recorder, check_every_resume, fit
 
@@ -204,3 +205,145 @@ def test_a_share_needs_a_known_number_of_steps():
 def test_bad_shares(starts):
     with pytest.raises(SamplingError, match=r"schedule.*from_step"):
         fit(annealed(*starts), max_steps=10)
+
+
+# A stage's batch size
+
+
+def ramped(start, size=4, **module):
+    module = {"batch_size": 2, "schedule": [start | {"batch_size": size}]} | module
+    return numbered({"a": 14, "b": 10}, **module)
+
+
+@pytest.mark.parametrize(
+    ("start", "sizes"),
+    [
+        ({"from_sample": 7}, [[2, 2, 2, 2, 4, 4, 4, 4], [4] * 6]),
+        ({"from_step": 3}, [[2, 2, 2, 4, 4, 4, 4, 2], [4] * 6]),
+        ({"from_step": 14}, [[2] * 12, [2, 2, 4, 4, 4, 4, 4]]),
+        ({"from_epoch": 1}, [[2] * 12, [4] * 6]),
+    ],
+)
+def test_a_stage_sets_the_batch_size_and_leaves_the_order(start, sizes):
+    data, plain = ramped(start), numbered({"a": 14, "b": 10})
+    loader, steps = data.train_dataloader(), []
+    ahead = [data.origin_at_step(step).rows for step in range(len(flat(sizes)))]
+    for epoch in range(2):
+        length, given = len(loader), drawn(data, loader)
+        assert (list(map(len, given)), length) == (sizes[epoch], len(sizes[epoch]))
+        assert flat(given) == order(plain, epoch)
+        steps += [[row for _, row in batch] for batch in given]
+    assert ahead == steps == [data.origin_at_step(step).rows for step in range(len(steps))]
+
+
+def test_a_smaller_batch_takes_what_drop_last_would_leave():
+    data = ramped({"from_sample": 20}, 2, batch_size=10, drop_last=True)
+    assert list(map(len, batches(data))) == [10, 10, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("start", "module", "options"),
+    [
+        ({"from_sample": 17}, {}, {}),
+        ({"from_step": 2}, {}, {"accumulate_grad_batches": 2}),
+        ({"from_step": "50%"}, {"batching": "per_source"}, {}),
+        ({"from_step": 3}, {"bucketing": {"by": "id", "window": 10}}, {}),
+    ],
+)
+def test_a_ramp_resumes_exactly_and_has_the_estimated_steps(start, module, options):
+    def make():
+        return ramped(start, 6, **{"batch_size": 3} | module)
+
+    steps = check_every_resume(make, lambda: Recorder(scheduled=True), **options)
+    assert Counter(flat(step["origin"] for step in steps)) == Counter(
+        order(numbered({"a": 14, "b": 10})) * 2
+    )
+    trainer = fit(make(), Recorder(scheduled=True), max_epochs=2, **options).trainer
+    assert trainer.lr_scheduler_configs[0].scheduler.total_iters == trainer.global_step
+
+
+@pytest.mark.parametrize(("size", "step", "total"), [(4, 12, 24), (1, 24, 48)])
+def test_a_share_counts_the_steps_that_its_own_batch_size_gives(size, step, total):
+    steps = fit(ramped({"from_step": "50%"}, size), max_epochs=3).steps
+    assert [len(each["origin"]) for each in steps] == [2] * step + [size] * (total - step)
+
+
+def test_a_ramp_may_be_added_edited_and_removed_on_resume():
+    def go_on(data, state, steps=None):
+        loader = data.train_dataloader()
+        loader.load_state_dict(state)
+        return drawn(data, islice(loader, steps)), loader.state_dict()
+
+    plain = numbered({"a": 14, "b": 10}, batch_size=2)
+    given, state = go_on(plain, plain.train_dataloader().state_dict(), 2)
+    for size in (4, 3):
+        more, state = go_on(ramped({"from_step": 3}, size), state, 2)
+        given += more
+    rest, _ = go_on(last := ramped({"from_step": 3}, 3, batch_size=1), state)
+    assert list(map(len, given + rest)) == [2, 2, 2, 4, 3, 3, 3, 3, 2]
+    assert [last.origin_at_step(n).rows for n in range(9)] == [
+        [row for _, row in batch] for batch in given + rest
+    ]
+    assert flat(given + rest) == order(numbered({"a": 14, "b": 10}))
+
+
+def planned_run(batch_size):
+    schedule = [
+        {"from_sample": "240 tokens", "batch_size": 2 * batch_size},
+        {"from_step": "80%", "weights": {"long": 0, "short": 1}},
+    ]
+    module = {"epoch_size": "1200 tokens", "schedule": schedule, "num_workers": 1}
+    data = planned("concat", {"weight": 1, "streaming": True}, {"weight": 0}, **module)
+    data.batch_size = batch_size
+    return data
+
+
+class OnTokens(Recorder):
+    def forward(self, batch):
+        return super().forward({"ids": batch["input_ids"]})
+
+
+def run_the_plan_on_a_rank():
+    model = fit(
+        planned_run(1), OnTokens(), max_epochs=1, devices=2, strategy="ddp", callbacks=[StopAt(9)]
+    )
+    model.trainer.save_checkpoint("a.ckpt")
+    return model.steps
+
+
+def test_a_planned_run_goes_on_from_two_ranks_on_one():
+    whole = [step["values"] for step in fit(planned_run(2), OnTokens(), max_epochs=1).steps]
+    assert list(map(len, whole)) == [2] * 6 + [4] * 12
+    ranks = on_ranks(2, run_the_plan_on_a_rank)
+    rest = fit(planned_run(2), OnTokens(), "a.ckpt", max_epochs=1).steps
+    steps = [flat(step["values"] for step in both) for both in zip(*ranks, strict=True)]
+    assert steps + [step["values"] for step in rest] == whole
+
+
+def test_the_preview_shows_the_run_by_stage():
+    data = planned_run(2)
+    assert data.preview().to_dict()["run"] is None
+    preview = data.preview(max_epochs=1)
+    run = preview.to_dict()["run"]
+    keys = "from_step", "steps", "batch_size", "tokens"
+    assert [[stage[key] for key in keys] for stage in run["stages"]] == [
+        [0, 6, 2, 240],
+        [6, 9, 4, 720],
+        [15, 3, 4, 240],
+    ]
+    assert (run["steps"], run["tokens"], run["repeats"]) == (18, 1200, {"long": None, "short": 0.4})
+    assert "whole run          0     18           -   1,200" in str(preview)
+    assert data.preview(max_steps=100).to_dict()["run"]["stages"][-1]["from_step"] == 80
+    assert data.preview().to_dict()["run"] is None
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        ({"bucketing": {"by": "id", "max_total": 99}}, "would size no batch"),
+        ({"repeat_each": 3, "batch_size": 3}, "no multiple of repeat_each"),
+    ],
+)
+def test_bad_batch_sizes_of_stages(module, message):
+    with pytest.raises(SamplingError, match=f"schedule.0.batch_size: 4 .*{message}"):
+        ramped({"from_epoch": 1}, **module)

@@ -168,15 +168,13 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             is_same_pace = layouts == {sampler.layout.plain} and accumulation == self._rate[0]
             self._start_run(start)
             self._run.start_epoch(start.cursor.epoch, state.global_step)
+            # Counting from the run's start, where possible, gives the unbroken run's schedule.
+            first = Position().with_step_rate(0, self._rate) if is_same_pace else self._run.start
+            self._run.steering.place_stages(state.global_step, lambda _: self._count_steps(first))
             if trainer.args.max_steps < 0:
-                # Counting from the run's start, where possible, gives the unbroken run's schedule.
-                first = (
-                    Position().with_step_rate(0, self._rate) if is_same_pace else self._run.start
-                )
                 state.max_steps = max_steps = self._count_steps(first)
                 state.compute_steps(trainer.args, max_steps)
                 self._allow_whole_epochs(start.cursor.epoch)
-            self._run.steering.place_stages(state.global_step, lambda where: max_steps)
             return prepare(max_steps, loader, folder)
 
     def _start_run(self, start: Position) -> None:
@@ -221,7 +219,9 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         return sampler.run.start
 
     def _count_steps(self, position: Position) -> int:
-        """Return the optimizer step at which `num_train_epochs` is reached."""
+        """Return the optimizer step at which `max_steps` or `num_train_epochs` is reached."""
+        if self._trainer.args.max_steps >= 0:
+            return int(self._trainer.args.max_steps)
         steering = Steering(self._sampler.plan, self._sampler.layout)
         epochs: float = self._trainer.args.num_train_epochs
         position = steering.localize(position)
