@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+from lightning_sampling.config.batch_rules import check_class_rows
 from lightning_sampling.config.groups import SourceTree
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.options import Options
@@ -21,12 +22,20 @@ from lightning_sampling.loader.lookup import FoundBatch, Lookup
 from lightning_sampling.loader.origin import LatestOrigin, Origin, join_origins, origin_of
 from lightning_sampling.loader.reader import BatchReader
 from lightning_sampling.loader.samplers import EvaluationSampler, StepSampler, TrainingSampler
-from lightning_sampling.mixture.changes import check_step_stages, shares_at, to_sample_weights
+from lightning_sampling.mixture.changes import (
+    check_batch_rule,
+    check_step_stages,
+    shares_at,
+    to_sample_weights,
+)
 from lightning_sampling.mixture.columns import BatchColumns
+from lightning_sampling.mixture.given_weights import GivenWeights, check_given_weights
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.numbering import find_moved_classes
 from lightning_sampling.mixture.plans import EvaluationPlan, TrainingPlan
 from lightning_sampling.mixture.record import DataRecord
+from lightning_sampling.mixture.row_weights import RowWeights
+from lightning_sampling.order.batchers import Cursor
 from lightning_sampling.order.integers import make_key
 from lightning_sampling.order.layout import Buckets, Layout, StageSize
 from lightning_sampling.report.excerpts import list_step_rows
@@ -57,6 +66,9 @@ from lightning_sampling.streams.source import streams_among
 _MIN_WINDOW = 10_000
 _WINDOW_SAMPLES_PER_RANK = 2_000
 _WINDOW_STEPS = 100
+# A rule alone gives the same batches from any window, and a small one lets a reweight act soon.
+_MIN_RULE_WINDOW = 1024
+_RULE_WINDOW_STEPS = 4
 
 _MAX_COUNTED_SAMPLES = 10**10
 """Counting the steps of an epoch with this many samples takes about an hour."""
@@ -83,6 +95,8 @@ class Data:
         self._evaluation_samplers = PicklableWeakSet[EvaluationSampler]()
         self._record = DataRecord()
         """What a loaded state remembers of the data, under which the sources are opened."""
+        self._given_weights = GivenWeights()
+        """The row weights from `reweight_rows`, under which they are opened too."""
         self._loaded: Mapping[str, Any] | None = None
         """That state."""
         self._latest_origin = LatestOrigin()
@@ -103,7 +117,7 @@ class Data:
     def mixture(self) -> Mixture:
         if self.find_default_seed:
             self.config = replace(self.config, seed=self.find_default_seed())
-        return Mixture(self.config, self._bad_row_logs, self._record)
+        return Mixture(self.config, self._bad_row_logs, self._record, self._given_weights)
 
     @cached_property
     def codec(self) -> StateCodec:
@@ -158,19 +172,31 @@ class Data:
     def adopt_if_compatible(self, record: DataRecord) -> None:
         """Keep the held-out rows of another module's run, unless the options ask for others."""
         other = copy.copy(self)
-        other._adopt_record(state := {"version": VERSION, "data": record.text})
+        other._adopt_record(state := self._state_of(record))
         recalls = other.mixture.recalls.values()
         if not any(recall.refusals or recall.overridden for recall in recalls):
             self._adopt_record(state)
+
+    def _state_of(self, record: DataRecord) -> dict[str, Any]:
+        """Return as much of a state as the sources are opened under."""
+        given = self.mixture.given_weights if "mixture" in vars(self) else self._given_weights
+        return {"version": VERSION, "data": record.text, **given.to_state()}
 
     def _adopt_record(self, state: Mapping[str, Any]) -> None:
         if state is self._loaded:
             return
         self._loaded, self._record = state, read_record(state, self.config.sources)
-        if "mixture" in vars(self) and not is_open_for(self.mixture, self._record):
-            self._close()
+        given = self._given_weights = GivenWeights.from_state(state)
+        if "mixture" in vars(self):
+            if given != self.mixture.given_weights or not is_open_for(self.mixture, self._record):
+                self._close()
         for sampler in self._evaluation_samplers:
             sampler.plan = self._make_evaluation_plan(sampler.purpose, sampler.source)
+
+    @property
+    def awaits_resume(self) -> bool:
+        """Whether a state has been loaded, and no run goes on from it yet."""
+        return bool(self.pending.state) and not isinstance(self.run, LoopRun)
 
     @property
     def is_reload_due(self) -> bool:
@@ -187,7 +213,7 @@ class Data:
         # One rank may still be writing a file, or posting where its streams have come.
         gather(None)
         state = run.state_dict() | {"reload": self.codec.options_digest} if run else {}
-        record = state or {"version": VERSION, "data": self.mixture.record.text}
+        record = state or self._state_of(self.mixture.record)
         self._close()
 
         def open_and_summarize() -> dict[str, Any]:
@@ -211,7 +237,7 @@ class Data:
         """Whether the next loader goes on from a state or a history, which fixes the seed."""
         return bool(self.pending.state or self._has_loop_with_history())
 
-    def check(self, trains: bool) -> None:
+    def check(self, trains: bool, layout: Layout | None = None) -> None:
         """Raise now the errors that the first batch or a later stage would raise."""
         for role in ("train", "val") if trains else ("val", "test", "predict"):
             self._columns.shared(role)
@@ -219,6 +245,8 @@ class Data:
             for stage in self.config.step_stages:
                 self._check_weights(stage.weights, f"{stage.where}.weights")
             check_step_stages(self.plan)
+        if layout:
+            check_batch_rule(self.plan, layout, Cursor())
 
     def check_counts(self, plan: TrainingPlan, layout: Layout) -> None:
         """Raise if a source would never be drawn, or if the weights would have no effect.
@@ -239,8 +267,8 @@ class Data:
                 summary[f"{source.where}'s digest of first rows"] = source.check_repeatable()
             for name, rows in self.mixture.exclusions.items():
                 summary[f"sources.{name}'s digest of excluded rows"] = f"{make_key(rows):x}"
-            if self.config.bucketing:
-                summary["digests of lengths"] = self.mixture.digests_of_lengths
+            if self.config.has_windows:
+                summary["digests of lengths and values"] = self.mixture.digests_of_lengths
             summary["stages from a step"] = [
                 describe_stage(stage) for stage in self.config.step_stages
             ]
@@ -285,9 +313,16 @@ class Data:
                 for stage in self.mixture.config.stages_with_batch_size
             )
             given = replace(given, stage_sizes=tuple(stage_sizes))
+        largest_batch = max([*given.batch_sizes, *dict(given.own_sizes).values()])
+        if trains and config.batch_rule:
+            if config.class_batches and config.uses_batch_size:
+                check_class_rows("batch_size", given.rows_per_batch, config)
+            assert self.mixture.batch_rule is not None
+            window = max(_MIN_RULE_WINDOW, _RULE_WINDOW_STEPS * largest_batch * given.world_size)
+            buckets = Buckets(None, window, self.mixture.digests_of_lengths)
+            given = replace(given, buckets=buckets, rule=self.mixture.batch_rule.rule)
         if not bucketing:
             return given
-        largest_batch = max([*given.batch_sizes, *dict(given.own_sizes).values()])
         per_rank = _WINDOW_STEPS * largest_batch
         max_total = None
         if bucketing.max_total and has_own_sizes:
@@ -334,10 +369,7 @@ class Data:
         """Return a run that goes on from a state, under that state's seed if ours is unset."""
         self.adopt(state)
         if steering.plan.mixture is not self.mixture:
-            layout = steering.layout
-            if layout.buckets:
-                digests = self.mixture.digests_of_lengths
-                layout = replace(layout, buckets=layout.buckets._replace(digests=digests))
+            layout = self._add_batching(steering.layout, trains=True, has_own_sizes=True)
             steering = replace(steering, plan=self.plan, layout=layout, probe=self.codec.probe)
         return LoopRun(steering, self.codec, restore_position(state, self.codec, steering))
 
@@ -377,12 +409,30 @@ class Data:
             description = f"{shown} at epoch {present.cursor.epoch}, batch {present.batch:,}"
             return (weights, updates), description
 
-        # Within two optimizer steps, all ranks have been through a collective of the model's.
-        weights, updates = agree_on_change(prepare, 2 * present.timeline.rate[0] + 1)
+        weights, updates = agree_on_change("reweight", prepare, _count_agreeing_batches(present))
         for apply in updates:
             apply()
         if not is_training:
             self.pending.weights = {**self.pending.weights, **weights}
+
+    def reweight_rows(self, name: str, given: Any, layout: Layout) -> None:
+        """Keep new row weights for the next opening of the sources, once all ranks have agreed."""
+        if self.awaits_resume:
+            raise SamplingError(
+                "reweight_rows: comes between the loading of a state and its run. Make the "
+                "training loader first, or make the call in a hook of the Trainer."
+            )
+        mixture = self.mixture
+
+        def prepare() -> tuple[RowWeights, str]:
+            weights = check_given_weights(mixture.uses, name, given)
+            return weights, f"weights for {name} with the digest {weights.digest}"
+
+        batches = _count_agreeing_batches(self.present(layout))
+        weights = agree_on_change("reweight_rows", prepare, batches)
+        mixture.given_weights = self._given_weights = mixture.given_weights.with_coming(
+            name, weights
+        )
 
     def state_dict(self, layout: Layout) -> dict[str, Any]:
         """Return the state of the module's run, or else the state that the next run would have."""
@@ -437,12 +487,14 @@ class Data:
         self.latest_sampler, self.pending.lookup_state = sampler, None
         self._samplers.add(sampler)
         buckets, size = sampler.layout.buckets, sampler.plan.size
-        if buckets and buckets.max_total and size > _MAX_COUNTED_SAMPLES:
+        if sampler.layout.has_varying_steps and size > _MAX_COUNTED_SAMPLES:
+            option = self.config.batch_rule or "bucketing.max_total"
             raise SamplingError(
-                f"epoch_size: {size:,} samples are too many for bucketing.max_total, which goes "
+                f"epoch_size: {size:,} samples are too many for {option}, which goes "
                 f"through an epoch to count its steps. Set epoch_size to {_MAX_COUNTED_SAMPLES:,} "
                 "or less, and train for more epochs."
             )
+        check_batch_rule(sampler.plan, sampler.layout, sampler.run.start.cursor)
         # Counting a large epoch's buckets takes seconds, and a resume may yet make it needless.
         if not buckets or size <= buckets.window:
             len(sampler)  # Raises if the epoch has no batch.
@@ -562,6 +614,7 @@ class Data:
         max_changes: int = 500,
     ) -> Preview:
         self.check_counts(self.plan, layout)
+        check_batch_rule(self.plan, layout, position.cursor)
         steering, total_steps = Steering(self.plan, layout), self.mixture.total_steps
         is_running = bool(self.trainer_run and self.trainer_run.is_active)
         try:
@@ -574,6 +627,11 @@ class Data:
 
     def show(self, source: str, count: int) -> ShownSamples:
         return show_samples(self.mixture, source, count)
+
+
+def _count_agreeing_batches(position: Position) -> int:
+    """Return within how many batches all ranks have been through a collective of the model's."""
+    return 2 * position.timeline.rate[0] + 1
 
 
 def _describe_evaluation(mixture: Mixture, role: str) -> list[Any]:

@@ -20,6 +20,8 @@ skip: null
 weigh_by: samples
 batching: mixed
 bucketing: null
+distinct_by: null
+class_batches: null
 drop_last: false
 eval_loaders: combined
 on_mismatch: error

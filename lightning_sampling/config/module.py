@@ -7,6 +7,12 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
+from lightning_sampling.config.batch_rules import (
+    ClassBatchesConfig,
+    check_batch_rules,
+    read_class_batches,
+    read_distinct_by,
+)
 from lightning_sampling.config.batches import BucketingConfig, check_batches, read_bucketing
 from lightning_sampling.config.datasets import is_stream
 from lightning_sampling.config.executor import GivenExecutor, read_executor
@@ -95,6 +101,8 @@ class Config(LoaderConfig):
     weigh_by: str = choice("samples", "tokens", "trained_tokens")
     batching: str = choice("mixed", "per_source", "quota")
     bucketing: BucketingConfig | None = option(read_bucketing)
+    distinct_by: tuple[str | int, ...] | None = option(read_distinct_by)
+    class_batches: ClassBatchesConfig | None = option(read_class_batches)
     eval_loaders: str = choice("combined", "per_source")
     on_mismatch: str = choice("error", "next_epoch", "continue")
     duplicates: str | None = option(Options.choice, choices=("drop", "keep"))
@@ -178,9 +186,23 @@ class Config(LoaderConfig):
         return not all(source.batch_size or source.is_off for source in self.sources.values())
 
     @property
+    def batch_rule(self) -> str | None:
+        """The option that sets a rule for what a training batch holds, if one does."""
+        return (
+            "distinct_by" if self.distinct_by else "class_batches" if self.class_batches else None
+        )
+
+    @property
+    def has_windows(self) -> bool:
+        """Whether training batches are cut from windows of the order."""
+        return bool(self.bucketing or self.batch_rule)
+
+    @property
     def may_vary_steps(self) -> bool:
         """Whether epochs of one size may have different numbers of steps."""
-        return bool(self.bucketing or self.stages_with_batch_size) or self.batching == "per_source"
+        return (
+            bool(self.has_windows or self.stages_with_batch_size) or self.batching == "per_source"
+        )
 
     def has_collate_fn(self, role: str) -> bool:
         """Return whether a function of the user's collates the mixed batches of a role."""
@@ -190,10 +212,10 @@ class Config(LoaderConfig):
     def order_kind(self) -> str:
         """The kind of order that the batches are cut from, as a checkpoint names it.
 
-        This is `batching`, except that `per_source` has another order with bucketing than without.
+        This is `batching`, except that `per_source` has another order with windows than without.
         """
-        is_sorted = self.batching == "per_source" and self.bucketing
-        return "per_source in buckets" if is_sorted else self.batching
+        is_in_windows = self.batching == "per_source" and self.has_windows
+        return "per_source in buckets" if is_in_windows else self.batching
 
     @property
     def shares_epoch(self) -> bool:
@@ -222,6 +244,7 @@ def parse(values: Mapping[str, Any]) -> Config:
     )
     _check_workers(config, options)
     check_batches(options, sources, config.bucketing, config.lm is not None, config.is_packed())
+    check_batch_rules(config, options)
     if config.batching == "quota":
         for group in groups.values():
             raise SamplingError(
@@ -296,6 +319,8 @@ def _check_source(source: SourceConfig, config: Config) -> None:
             f"{source.where}.num_proc: {source.num_proc} has no files to convert, no filter or "
             "map to run and nothing to tokenize. Remove it."
         )
+    if source.row_weights is not None:
+        check_row_weights(f"{source.where}.row_weights", source, config)
     if source.collate_fn is not None and config.batching != "per_source":
         raise SamplingError(
             f"{source.where}.collate_fn: {short_repr(source.collate_fn)} cannot collate a batch "
@@ -307,6 +332,19 @@ def _check_source(source: SourceConfig, config: Config) -> None:
                 f"{source.where}.{key}: {getattr(source, key)} conflicts with shuffle: false. "
                 "Remove one of them."
             )
+
+
+def check_row_weights(where: str, source: SourceConfig, config: Config) -> None:
+    """Raise if the other options leave a source's rows no way to have weights."""
+    if config.is_packed([source]):
+        raise SamplingError(
+            f"{where}: cannot weigh rows that are packed together. Set lm.packing: none, on the "
+            "module or on this source."
+        )
+    if config.class_batches:
+        raise SamplingError(
+            f"{where}: conflicts with class_batches, which draws all classes evenly. Keep one."
+        )
 
 
 def _check_weigh_by(config: Config, options: Options) -> None:

@@ -13,6 +13,7 @@ from enum import Enum
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lightning_sampling.config.batch_rules import ROW
 from lightning_sampling.config.conditions import FILE_COLUMN, Condition
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError, short_repr
@@ -114,6 +115,22 @@ def _any_of(*keys: str, when: Callable[[Any], bool] = lambda value: True) -> Fin
 def _bucketing(source: SourceConfig, config: "Config") -> str | None:
     # A stream that is only evaluated is read at setup, so its lengths are known.
     return "bucketing:" if config.bucketing and not source.is_off else None
+
+
+def _batch_rule(source: SourceConfig, config: "Config") -> str | None:
+    return f"{config.batch_rule}:" if config.batch_rule and not source.is_off else None
+
+
+def _class_batches(source: SourceConfig, config: "Config") -> str | None:
+    return _batch_rule(source, config) if config.class_batches else None
+
+
+def _weights_or_values_after_map(source: SourceConfig, config: "Config") -> str | None:
+    if not source.map:
+        return None
+    if set(config.distinct_by or ()) - {ROW, FILE_COLUMN}:
+        return _batch_rule(source, config)
+    return _any_of("row_weights", when=lambda value: isinstance(value, str | int))(source, config)
 
 
 def _first_rows_of_shards(source: SourceConfig, config: "Config") -> str | None:
@@ -286,6 +303,23 @@ LENGTHS_OF_WHOLE_ROWS = Feature(
     },
 )
 
+ROW_WEIGHTS = Feature(
+    "`row_weights`, `reweight_rows`",
+    {
+        Reading.STREAMED: Refusal(
+            "needs random access, which a stream has not",
+            "Remove streaming: true, or make sources of the rows that are to weigh more.",
+        )
+    },
+    _any_of("row_weights"),
+)
+_NO_VALUES = {
+    Reading.STREAMED: Refusal(
+        "needs the values of each row in advance, and {source} is a stream",
+        "Remove its streaming: true.",
+    )
+}
+
 FEATURES = (
     Feature(
         "`dataset`",
@@ -386,6 +420,24 @@ FEATURES = (
     EXCLUDE_IN_HUB_SLICE,
     Feature("`bucketing` by a column", _NO_LENGTHS, _bucketing),
     LENGTHS_OF_WHOLE_ROWS,
+    ROW_WEIGHTS,
+    Feature("`distinct_by`", _NO_VALUES, _batch_rule),
+    Feature(
+        "A column in `row_weights` or `distinct_by`, after `map`",
+        _NOT_IN_ADVANCE | _NOT_MAPPED_IN_ADVANCE,
+        _weights_or_values_after_map,
+    ),
+    Feature(
+        "`class_batches`",
+        {
+            **_NO_VALUES,
+            Reading.ON_DEMAND: Refusal(
+                "takes a class's rows from all over {source}, and so needs all blocks at once",
+                "Remove its on_demand.",
+            ),
+        },
+        _class_batches,
+    ),
     PACKING,
     RESIZING_OVERFLOW,
     Feature(

@@ -24,6 +24,7 @@ from lightning_sampling.config.options import (
     option_names,
     to_builtin,
 )
+from lightning_sampling.config.row_weights import RowWeightsOption, read_row_weights
 from lightning_sampling.config.tokens import read_tokens
 from lightning_sampling.errors import SamplingError, short_repr
 
@@ -69,6 +70,7 @@ FOREIGN_OPTION_HINTS = {
     "max_val_set": "Use max_val_samples.",
     "val_max_samples": "Use max_val_samples.",
     "probability": "Use weight.",
+    **dict.fromkeys(("weights", "sample_weights"), "Use weight, or for each row row_weights."),
     "data_files": "Use path.",
     "_target_": "Put a dataset's config under dataset: {_target_: ...}.",
     **{key: f"Put it under load: {{{key}: ...}}." for key in ("name", "revision", "delimiter")},
@@ -268,6 +270,7 @@ class SourceConfig:
     fraction: Fraction | None = option(Options.number)
     max_samples: int | None = option(_read_max_samples)
     weight: Fraction | None = option(Options.number)
+    row_weights: RowWeightsOption | None = option(read_row_weights)
     partition_by: str | int | None = option(read_column)
     partition_weights: PartitionWeights = option(_read_partition_weights, PartitionWeights())
     batch_size: int | None = option(Options.whole, least=1)
@@ -421,5 +424,5 @@ def _check_splits(source: SourceConfig, options: Options, shared_columns: Sequen
         options.fail("test_split", "and val_split leave no rows to train on. Lower them.")
     if source.split is None:
         keys = "fraction", "max_samples", "weight", "exclude", "train_transform"
-        given = [key for key in keys if getattr(source, key)] + ["partition_weights"]
+        given = [key for key in keys if getattr(source, key)] + ["partition_weights", "row_weights"]
         options.refuse(given, "conflicts with split: null, which is never trained on. Remove it.")

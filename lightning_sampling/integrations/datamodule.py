@@ -86,6 +86,8 @@ class SamplingDataModule(LightningDataModule):
         weigh_by: str = "samples",
         batching: str = "mixed",
         bucketing: Nested | None = None,
+        distinct_by: Any = None,
+        class_batches: Nested | None = None,
         drop_last: bool = False,
         eval_loaders: str = "combined",
         on_mismatch: str = "error",
@@ -192,6 +194,18 @@ class SamplingDataModule(LightningDataModule):
         if trainer and resume and resume.training_run:
             resume.update_epoch_length(trainer)
 
+    def reweight_rows(self, source: str, weights: Any) -> None:
+        """Draw a source's rows by new weights from the next epoch on.
+
+        The sources are opened again for that, as by `reload`. Every rank must make the same call.
+
+        Args:
+            weights: A list, an array or a tensor, with a number of 0 or more for each row as
+                loaded. So `origin.rows` are indices into it. A row of weight 0 is not drawn.
+        """
+        self._core.reweight_rows(source, weights, self._own_layout())
+        self.reload()
+
     def reload(self) -> None:
         """Open the sources again before the next epoch, to train on what they hold by then.
 
@@ -199,7 +213,7 @@ class SamplingDataModule(LightningDataModule):
         make the call in the same epoch.
         """
         core, resume = self._core, self._resume
-        if core.run is None or core.pending.state:
+        if core.run is None or core.awaits_resume:
             core.reopen(None)
             return
         core.codec.is_reload_due = True
@@ -295,7 +309,8 @@ class SamplingDataModule(LightningDataModule):
             error, self._prepare_error = self._prepare_error, None
             if error:
                 raise error
-            self._core.check(trains)
+            has_rule = trains and self._core.config.batch_rule
+            self._core.check(trains, self._own_layout() if has_rule else None)
 
         def check_and_summarize() -> dict[str, Any]:
             check()

@@ -132,6 +132,7 @@ class ExactResume(Callback):
         """Act on a reload that has become due: now, or when Lightning asks for its next loader."""
         if not self.training_run:
             self.reload_if_due(trainer)
+            self._replace_stale_loader(trainer)
         elif self.training_run.has_ended_epoch:
             internals.reload_train_loader(trainer)
 
@@ -256,12 +257,15 @@ class ExactResume(Callback):
         data = self._data
         data.adopt(state)
         self._signature, self._record = _make_signature(data), data.mixture.record
-        if any(each.plan.mixture is not data.mixture for each in training_samplers(trainer)):
-            # Lightning has asked for the loader early, and the sources have been opened again.
-            internals.reload_train_loader(trainer)
+        self._replace_stale_loader(trainer)
         position = restore_position(state, data.codec, self._make_steering())
         self._counters = Counters(**state["trainer"]) if "trainer" in state else None
         return position
+
+    def _replace_stale_loader(self, trainer: Trainer) -> None:
+        """Have Lightning ask for a new loader, if the sources were opened again since its last."""
+        if any(each.plan.mixture is not self._data.mixture for each in training_samplers(trainer)):
+            internals.reload_train_loader(trainer)
 
     def _resume_at(self, trainer: Trainer, position: Position) -> tuple[int, bool]:
         """Start the run at a position. Return its epoch, and whether that epoch has begun."""

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lightning_sampling.cache.entries import CachedArray, cached
 from lightning_sampling.cache.failures import BadRow
@@ -66,6 +67,9 @@ from lightning_sampling.sources.lengths import LengthMeasurer, Lengths
 from lightning_sampling.sources.selection import Selection
 from lightning_sampling.sources.source import Entries, ReadContext, Request, RowIds
 from lightning_sampling.sources.views import RowView
+
+_WEIGHT_STEPS = 1 << 20
+"""Weights are rounded to this many steps, so that all ranks get the same sums of them."""
 
 
 class _Sequences:
@@ -226,6 +230,17 @@ class PackedView(RowView):
 
     def first_rows(self) -> Ints:
         return ints(super().first_rows()[self._sequences.pieces[0]])
+
+    def weigh_stats(self, weights: NDArray[np.float32]) -> Counter[str]:
+        (documents, _, tokens), measures = self._sequences.pieces, self._documents.measure()
+        # Each piece of a long document is taken to have its share of the trained tokens.
+        trained = measures.trained[documents] * tokens / measures.lengths[documents]
+        counts = ints(np.ceil(weights / weights.max() * _WEIGHT_STEPS))
+        return Counter(
+            rows=int(counts.sum()),
+            kept_tokens=int(counts @ tokens),
+            trained_tokens=int(counts @ ints(trained.round())),
+        )
 
     def measure(self, measurer: LengthMeasurer | None, bad_rows: BadRows) -> Lengths:
         """Return the samples' lengths. Bucketing needs `packing: none`, so each is one piece."""

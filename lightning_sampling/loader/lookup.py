@@ -5,6 +5,7 @@ it again. Where the present config lacks something that this needs, the lookup r
 names other rows than were trained on.
 """
 
+import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from operator import attrgetter
@@ -16,10 +17,10 @@ from lightning_sampling.loader.tasks import Task, make_tasks
 from lightning_sampling.mixture.mixture import duplicates_entry
 from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.order.batchers import Cursor
+from lightning_sampling.order.epochs import OrderSinceChange
 from lightning_sampling.order.integers import ints
 from lightning_sampling.order.layout import Layout
 from lightning_sampling.order.log import unpack_ascending
-from lightning_sampling.order.spec import MixtureSpec
 from lightning_sampling.sources.gone import gone_source
 from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
@@ -113,7 +114,7 @@ class Lookup:
     def task(self, found: FoundBatch, rank: int | None = None) -> tuple[Task, Mapping[int, Source]]:
         """Return a batch's task for one rank or for all, and its sources as they were then."""
         batcher = self._plan.batcher(found.layout, found.cursor)
-        self._check_lengths(found.layout, batcher.order.order_since_change.spec)
+        self._check_windows(found.layout, batcher.order.order_since_change)
         steps = range(found.steps, found.steps + 1)
         # A stage that was added on resume may have brought a newer mixture spec since the cursor.
         taken = int((batcher.drawn(steps.stop) - batcher.order.drawn).sum())
@@ -122,7 +123,7 @@ class Lookup:
         sources, gone = {}, []
         for number in sorted(set(batcher.step_samples(ints(steps), rank).sources.tolist())):
             name = order.names[number]
-            source = self._source_as_it_was(number, name, order.spec)
+            source = self._source_as_it_was(number, name, order)
             if source is None:
                 gone.append(f"sources.{name}")
                 continue
@@ -130,8 +131,8 @@ class Lookup:
         if gone:
             raise SamplingError(
                 f"{join_names(gone)}: has changed or gone since this step, and the rows of a "
-                "filtered, mapped, packed, streamed or on-demand source cannot be named without "
-                "it. Load a checkpoint from before that change, under its own config."
+                "filtered, mapped, weighted, packed, streamed or on-demand source cannot be named "
+                "without it. Load a checkpoint from before that change, under its own config."
             )
         return next(make_tasks(batcher, sources, Position(found.cursor), rank, steps)), sources
 
@@ -169,28 +170,31 @@ class Lookup:
         is_earlier = (epoch, batch_idx) < (known.epoch, self._plan.batch_idx(layout, known))
         return layout if is_earlier else None
 
-    def _check_lengths(self, layout: Layout, spec: MixtureSpec) -> None:
-        """Raise unless every source still has the lengths by which a layout sorted its samples."""
+    def _check_windows(self, layout: Layout, order: OrderSinceChange) -> None:
+        """Raise unless every source still has the lengths and values by which a window was cut."""
         if not layout.buckets:
             return
         mixture, before = self._plan.mixture, dict(layout.buckets.digests)
         now = dict(mixture.digests_of_lengths)
         # A digest covers all partitions of a source, but not their names.
-        for name, parent in zip(spec.sources, spec.parents(spec.sources), strict=True):
-            if name not in mixture.spec.sources:
-                now.pop(parent, None)
+        for number, (name, then) in zip(order.numbers, order.spec.sources.items(), strict=True):
+            has_lost_order = then.row_order and number not in order.own_orders.row_orders
+            if name not in mixture.spec.sources or has_lost_order:
+                now.pop(then.parent or name, None)
         if changed := [f"sources.{name}" for name in before if now.get(name) != before[name]]:
             raise SamplingError(
-                f"{join_names(changed)}: no longer has the lengths by which this step was "
-                "bucketed. Load a checkpoint from before that change, under its own config."
+                f"{join_names(changed)}: no longer has the lengths or values by which this step's "
+                "rows were chosen. Load a checkpoint from before that change, under its own config."
             )
 
-    def _source_as_it_was(self, number: int, name: str, spec: MixtureSpec) -> Source | None:
-        """Return a source that names the rows that it had under a spec, or None if none can."""
+    def _source_as_it_was(self, number: int, name: str, order: OrderSinceChange) -> Source | None:
+        """Return a source that names the rows that it had in an order, or None if none can."""
         mixture = self._plan.mixture
-        then, now = spec.sources[name], mixture.spec.sources.get(name)
+        then, now = order.spec.sources[name], mixture.spec.sources.get(name)
         if now and then.identity == now.identity:
-            return mixture.trainable[number]
+            source = copy.copy(mixture.trainable[number])
+            source.row_order = order.own_orders.row_orders.get(number)
+            return None if then.row_order and not source.row_order else source
         if then.subsets is not None:
             return gone_source(name, then, mixture.bad_row_logs.get(name))
         return None

@@ -5,7 +5,7 @@ A history holds weights as shares of samples. The user gives them in the unit of
 """
 
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from itertools import chain
@@ -151,7 +151,9 @@ def add_change(
         return Cursor(*change.point, history=history, window=window, steps=steps)
 
     result = cursor_with(change)
-    _check_stages(plan.order_since_change(result).schedule, where)
+    _check_stages(schedule := plan.order_since_change(result).schedule, where)
+    if plan.mixture.batch_rule:
+        plan.mixture.batch_rule.check(schedule, layout)
     after = plan.batcher(layout, result)
     has_fixed_steps = after.steps_before is None and (keeps_steps or result.position > 0)
     if has_fixed_steps and after.count != batcher.count:
@@ -193,18 +195,32 @@ def with_batch_size(plan: TrainingPlan, cursor: Cursor, size: int) -> Cursor:
     return replace(cursor, history=replace(history, batch_sizes=(*history.batch_sizes, entry)))
 
 
+def check_batch_rule(plan: TrainingPlan, layout: Layout, cursor: Cursor) -> None:
+    """Raise if `distinct_by` or `class_batches` cannot be met in some stage from a cursor on."""
+    if rule := plan.mixture.batch_rule:
+        rule.check(plan.order_since_change(cursor).schedule, layout)
+        for _, schedule in _list_step_schedules(plan.mixture):
+            rule.check(schedule, layout)
+
+
 def check_step_stages(plan: TrainingPlan) -> None:
-    """Raise at setup what the stages with a `from_step` would raise at their step.
+    """Raise at setup what the stages with a `from_step` would raise at their step."""
+    for where, schedule in _list_step_schedules(plan.mixture):
+        _check_stages(schedule, where)
+
+
+def _list_step_schedules(mixture: Mixture) -> Iterator[tuple[str, Schedule]]:
+    """Yield the config path and the schedule of each stage with a `from_step`.
 
     If there are stages at epochs or samples too, the weights that such a stage meets are not known
-    yet, and only its own are checked.
+    yet, and its own are only converted.
     """
-    mixture, weights = plan.mixture, dict[str, float]()
+    weights = dict[str, float]()
     for stage in mixture.config.step_stages:
         where = f"{stage.where}.weights"
         weights |= to_sample_weights(mixture, stage.weights, where)
         if len(mixture.spec.stages) == 1:
-            _check_stages(Schedule(mixture.spec, None, weights), where)
+            yield where, Schedule(mixture.spec, None, weights)
 
 
 def weights_at(schedule: Schedule, cursor: Cursor) -> Mapping[str, Fraction]:

@@ -14,39 +14,46 @@ import numpy as np
 
 from lightning_sampling.config.datasets import measure_lengths
 from lightning_sampling.config.lm import LanguageModelConfig
-from lightning_sampling.config.module import Config
+from lightning_sampling.config.module import Config, check_row_weights
 from lightning_sampling.config.schedule import StageConfig, place_stages
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.tokenizer import open_tokenizer
+from lightning_sampling.mixture.batch_rule import BatchRule
 from lightning_sampling.mixture.builder import SourceBuilder
+from lightning_sampling.mixture.given_weights import GivenWeights
 from lightning_sampling.mixture.numbering import ClassNumbering
 from lightning_sampling.mixture.on_demand import OnDemandBuilder, block_view_of
 from lightning_sampling.mixture.opening import open_sources
 from lightning_sampling.mixture.partitions import partition_shares
 from lightning_sampling.mixture.record import DataRecord
 from lightning_sampling.mixture.recording import make_record
+from lightning_sampling.mixture.row_weights import RowWeights, read_configured_weights
 from lightning_sampling.mixture.token_counts import convert_token_counts
+from lightning_sampling.mixture.used_split import UsedSplit
 from lightning_sampling.on_demand.windows import describe_windows
 from lightning_sampling.order.counts import Counts
 from lightning_sampling.order.integers import make_key
 from lightning_sampling.order.log import pack_ascending
 from lightning_sampling.order.schedule import Schedule
+from lightning_sampling.order.shuffles import RowOrder
 from lightning_sampling.order.spec import MixtureSpec
 from lightning_sampling.sources.bad_rows import BadRowLog
 from lightning_sampling.sources.executor import LazyExecutor
 from lightning_sampling.sources.functions import resolve
 from lightning_sampling.sources.preprocessing import Passes
+from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
-
-"""At most this many warnings are shown, since each stage or partition may have one. The preview
-holds them all."""
 
 
 class Mixture:
     """The open sources, numbered in the order of their names. Partitions replace their parent."""
 
     def __init__(
-        self, config: Config, bad_row_logs: Mapping[str, BadRowLog], saved: DataRecord
+        self,
+        config: Config,
+        bad_row_logs: Mapping[str, BadRowLog],
+        saved: DataRecord,
+        given_weights: GivenWeights,
     ) -> None:
         """Open the sources.
 
@@ -54,7 +61,7 @@ class Mixture:
             bad_row_logs: The bad rows that were met while the sources were open before.
             saved: What a checkpoint remembers of the data, which is nothing in a fresh run.
         """
-        self.config, self.saved = config, saved
+        self.config, self.saved, self.given_weights = config, saved, given_weights
         self.given_config = config
         """The config as it was written, before its tokens and shares of steps were converted."""
         self.total_steps: int | None = None
@@ -84,12 +91,40 @@ class Mixture:
                 own.object_lengths = self._object_lengths[opened.config.name]
         self.bad_row_logs = {opened.config.name: opened.bad_row_log for opened in by_name.values()}
         """The logs by source. Loading a state adds those of sources that the config has lost."""
+        self._configured_weights: dict[str, RowWeights | None] = {}
+        for uses in self.uses.values():
+            if uses[0].is_trained:
+                self._weigh_rows(uses[0])
+        self.batch_rule = BatchRule(config, self.uses, self.names) if config.batch_rule else None
         self.recalls = {name: uses[0].recall for name, uses in self.uses.items()}
         # A split by itself has nothing to agree with, and asking it may take a request.
         must_agree = sum(map(len, self.uses.values())) > 1 or config.classes or saved.classes
         self.notes = self.numbering.notes if must_agree else []
         if config.counts_in_tokens:
             self.config = convert_token_counts(config, self._make_counts, self._mean_tokens)
+
+    def _weigh_rows(self, use: UsedSplit) -> None:
+        """Give the sources of a training split the order of its row weights, if it has any."""
+        configured = self._configured_weights[use.source.name] = read_configured_weights(use)
+        weights, self.given_weights = self.given_weights.choose(use, configured)
+        if weights is None:
+            return
+        check_row_weights(f"{use.source.where}'s row weights", use.source, self.config)
+        for source in use.sources["train"]:
+            assert isinstance(source, SizedSource)
+            if source.size:
+                source.row_order = weights.order_for(source)
+
+    def find_row_order(self, source: Source, digest: str | None) -> RowOrder | None:
+        """Return the order that a source has or had under a digest, if that is still known."""
+        if digest is None or not isinstance(source, SizedSource):
+            return None
+        if source.row_order and source.row_order.digest == digest:
+            return source.row_order
+        weights = self._configured_weights.get(source.parent)
+        if digest in self.given_weights.packed:
+            weights = self.given_weights.unpack(digest)
+        return weights.order_for(source) if weights and weights.digest == digest else None
 
     @property
     def has_resized_objects(self) -> bool:
@@ -148,12 +183,13 @@ class Mixture:
 
     @cached_property
     def digests_of_lengths(self) -> tuple[tuple[str, str], ...]:
-        """A digest of the training samples' lengths for each source of the config."""
+        """For each source of the config, a digest of what its samples are put in batches by."""
         digests: dict[str, list[str]] = {}
-        for source in self.trainable.values():
-            digests.setdefault(source.parent, []).append(
-                source.lengths.digest if source.lengths else ""
-            )
+        for number, source in self.trainable.items():
+            own = digests.setdefault(source.parent, [])
+            own.append(source.lengths.digest if source.lengths else "")
+            if self.batch_rule:
+                own.append(self.batch_rule.digest_of(number))
         return tuple(
             (name, f"{make_key(*of_partitions):x}") for name, of_partitions in digests.items()
         )
@@ -174,15 +210,16 @@ class Mixture:
         return renamed
 
     @cached_property
-    def _identities(self) -> dict[str, tuple[str, Any, str | None]]:
+    def _identities(self) -> dict[str, dict[str, Any]]:
         identities = {}
         for source in self.trainable.values():
             seed_name = self.uses[source.parent][0].builder.seed_name_of(source.name)
-            identities[source.name] = (
-                identify_source(source, self.signature(source), self.settings),
-                source.subsets,
-                None if seed_name == source.name else seed_name,
-            )
+            identities[source.name] = {
+                "identity": identify_source(source, self.signature(source), self.settings),
+                "subsets": None if source.row_order else source.subsets,
+                "seed_name": None if seed_name == source.name else seed_name,
+                "row_order": source.row_order.digest if source.row_order else None,
+            }
         return identities
 
     @cached_property
@@ -242,6 +279,8 @@ class Mixture:
         """Return the mean `tokens` and `trained_tokens` of a training sample, if they are known."""
         source = self.opened[name].sources.get("train")
         stats = (source.estimate_stats() or source.stats) if source else None
+        if isinstance(source, SizedSource):
+            stats = source.weighted_stats or stats
         if not (stats and stats["rows"]):
             return None
         totals = {"tokens": stats["kept_tokens"], "trained_tokens": stats["trained_tokens"]}

@@ -73,7 +73,9 @@ class OpenSource:
     @property
     def training_samples(self) -> int | None:
         """The size on which the counts are based. It is None for a stream of unknown length."""
-        return self.sources["train"].size if "train" in self.sources else 0
+        if (source := self.sources.get("train")) is None:
+            return 0
+        return source.row_order.size if source.row_order else source.size
 
     @property
     def exact_samples(self) -> int | None:

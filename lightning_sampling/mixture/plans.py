@@ -23,8 +23,9 @@ from lightning_sampling.order.buckets import BucketBatcher
 from lightning_sampling.order.epochs import EpochOrder, OrderSinceChange, Positions
 from lightning_sampling.order.evaluation import BucketedEvaluation, EvaluationBatcher
 from lightning_sampling.order.history import History
-from lightning_sampling.order.integers import Ints
+from lightning_sampling.order.integers import Ints, Keys
 from lightning_sampling.order.layout import Layout, global_batches
+from lightning_sampling.order.shuffles import Mask, SourceOrders
 from lightning_sampling.order.sorting import Floats
 from lightning_sampling.order.stage_sizes import StagedBatcher, list_batch_sizes
 from lightning_sampling.sources.source import Source
@@ -164,13 +165,16 @@ class TrainingPlan(Plan):
         # Sources that have left the config are numbered after the others.
         known = (name for each in history.specs for name in each.sources)
         names = list(dict.fromkeys([*self.mixture.names, *known]))
-        in_blocks = {}
+        in_blocks, row_orders = {}, {}
         for number, source in self.mixture.trainable.items():
             then, now = spec.sources.get(source.name), self.mixture.spec.sources[source.name]
             # A source that has changed since has other blocks, and a lookup refuses its steps.
-            if source.order and then and then.identity == now.identity:
-                in_blocks[number] = source.order
-        return OrderSinceChange(spec, change, names, in_blocks)
+            if then and then.identity == now.identity:
+                if row_order := self.mixture.find_row_order(source, then.row_order):
+                    row_orders[number] = row_order
+                elif source.order and not then.row_order:
+                    in_blocks[number] = source.order
+        return OrderSinceChange(spec, change, names, SourceOrders(in_blocks, row_orders))
 
     def _new_batcher(self, layout: Layout, cursor: Cursor) -> TrainingBatcher:
         if layout.stage_sizes:
@@ -185,7 +189,9 @@ class TrainingPlan(Plan):
             return PerSourceBatcher(order, layout, cursor)
         if batching == "mixed" and not (cursor.window or layout.buckets):
             return MixedBatcher(order_at, layout, cursor)
-        return BucketBatcher(order_at, layout, cursor, partial(_lengths_of, self.mixture.trainable))
+        lengths_of, rule = partial(_lengths_of, self.mixture.trainable), self.mixture.batch_rule
+        values_of = rule.values_of if rule else _values_of_rows
+        return BucketBatcher(order_at, layout, cursor, lengths_of, values_of)
 
     def _order_at(self, cursor: Cursor, position: int) -> EpochOrder:
         """Return the order that is in force at some position of a cursor's epoch."""
@@ -241,6 +247,11 @@ def _lengths_of(sources: Mapping[int, Source], numbers: Ints, rows: Ints) -> Flo
         if source and source.lengths:
             lengths[chosen] = source.lengths.values.take(rows[chosen], mode="clip")
     return lengths
+
+
+def _values_of_rows(numbers: Ints, rows: Ints) -> tuple[Keys, Mask]:
+    """Stand in for a batch rule that has left the config. A lookup refuses the steps it cuts."""
+    return np.arange(len(rows), dtype=np.uint64)[:, None], np.ones(len(rows), bool)
 
 
 def _cached(cache: dict[K, T], key: K, make: Callable[[], T]) -> T:

@@ -1,7 +1,7 @@
-"""Training batches of similar lengths, cut from one window of the order at a time.
+"""Training batches that are cut from one window of the order at a time, by length or by a rule.
 
-A window holds the order's next positions, and what the window before it left over: the latest
-samples that filled no whole batch. A cursor lists the positions that its window has not given yet.
+A window holds the order's next positions, and what the window before it left over: the samples that
+filled no whole batch. A cursor lists the positions that its window has not given yet.
 Cutting those again gives the same batches on the same layout, and on any other it loses none.
 """
 
@@ -18,6 +18,7 @@ from lightning_sampling.order.epochs import EpochOrder, Positions, Samples
 from lightning_sampling.order.integers import Ints, hashed, ints, make_key
 from lightning_sampling.order.layout import Buckets, Layout, join_ranges, sizes_by_rank
 from lightning_sampling.order.log import pack_ascending, unpack_ascending
+from lightning_sampling.order.rules import ValuesOf, batches_by_class, batches_by_values
 from lightning_sampling.order.sorting import Floats, LengthsOf, batches_by_length
 
 
@@ -64,7 +65,7 @@ class Padding(NamedTuple):
 
 
 class BucketBatcher(TrainingBatcher):
-    """Sorts each window by length, cuts it into batches, and shuffles those.
+    """Cuts each window into batches. Under bucketing it sorts the samples and shuffles the batches.
 
     It also finishes an epoch whose bucketing was turned off, as if all lengths were equal.
     """
@@ -75,9 +76,11 @@ class BucketBatcher(TrainingBatcher):
         layout: Layout,
         cursor: Cursor,
         lengths_of: LengthsOf,
+        values_of: ValuesOf,
     ) -> None:
         super().__init__(order_at(cursor.position), layout, cursor)
         self._positions, self._lengths_of = Positions(order_at), lengths_of
+        self._values_of = values_of
         self._buckets = layout.buckets or Buckets(None, layout.global_batch)
         self._per_source = self.order.order_since_change.spec.per_source
         self._sizes = self._global_batches(layout.sizes_key)
@@ -90,7 +93,7 @@ class BucketBatcher(TrainingBatcher):
 
     @cached_property
     def count(self) -> int:  # type: ignore[override]
-        if self._buckets.max_total is None:
+        if not self.layout.has_varying_steps:
             whole, rests = np.divmod(self._samples_to_come(), self._sizes)
             return int(whole.sum() + (rests >= self.layout.smallest_of(self._sizes)).sum())
         saved = self._open.left
@@ -100,11 +103,11 @@ class BucketBatcher(TrainingBatcher):
 
     @cached_property
     def left_out(self) -> int:  # type: ignore[override]
-        if self._buckets.max_total is None:
+        if not self.layout.has_varying_steps:
             rests = self._samples_to_come() % self._sizes
             return int(rests[rests < self.layout.smallest_of(self._sizes)].sum())
         # A single rank can take any batch, so the epoch need not be cut to know that.
-        return len(self._end.carried) if self.layout.world_size > 1 else 0
+        return len(self._end.carried) if self.layout.world_size > 1 or self.layout.rule else 0
 
     def step_samples(self, steps: Ints, rank: int | None) -> StepSamples:
         found, sizes = [], []
@@ -210,22 +213,45 @@ class BucketBatcher(TrainingBatcher):
         return self._latest[1]
 
     def _cut(self, positions: Ints, end: int) -> _Window:
-        """Cut the samples at some positions into batches, and shuffle the batches."""
-        samples = sources, _, rows, _ = self._positions.locate(positions)
-        lengths = self._lengths_of(sources, rows) if self.layout.buckets else np.zeros(len(rows))
-        groups = sources if self._per_source else np.zeros_like(sources)
-        used = self._usable(groups, is_last=end == self.order.size)
-        members, sizes = batches_by_length(lengths[used], groups[used], self._sizes, self.layout)
-        members, begins, spec = (
-            used[members],
-            sizes.cumsum() - sizes,
-            self.order.order_since_change.spec,
+        """Cut the samples at some positions into batches, in the order in which they are given."""
+        samples, layout, is_last = (
+            self._positions.locate(positions),
+            self.layout,
+            end == self.order.size,
         )
+        if layout.rule:
+            # An excluded sample is passed over, since its replacement could break the rule.
+            values, is_kept = self._values_of(samples.sources, samples.rows)
+            positions, values = positions[is_kept], values[is_kept]
+            samples = Samples._make(column[is_kept] for column in samples)
+        is_sorted = layout.rule.is_sorted if layout.rule else bool(layout.buckets)
+        sources, _, rows, _ = samples
+        lengths = self._lengths_of(sources, rows) if is_sorted else np.zeros(len(rows))
+        groups, fixed = sources if self._per_source else np.zeros_like(sources), 0
+        if not layout.rule:
+            used = self._usable(groups, is_last)
+            members, sizes = batches_by_length(lengths[used], groups[used], self._sizes, layout)
+            members = used[members]
+        elif layout.rule.class_rows:
+            members, sizes = batches_by_class(values, samples, groups, self._sizes, layout)
+        else:
+            members, sizes, fixed = batches_by_values(
+                values, lengths, groups, self._sizes, layout, is_last
+            )
+        if is_sorted or not layout.rule:
+            members, sizes = self._shuffle_batches(positions, members, sizes, fixed)
+        return _Window(end, positions, samples, lengths, members, sizes)
+
+    def _shuffle_batches(
+        self, positions: Ints, members: Ints, sizes: Ints, fixed: int
+    ) -> tuple[Ints, Ints]:
+        """Return the members and the sizes with all batches but the first `fixed` shuffled."""
+        begins, spec = sizes.cumsum() - sizes, self.order.order_since_change.spec
         varying = (spec.seed, self.epoch) if spec.shuffle else ()
         # A batch's turn depends only on its own first sample, so the others may be taken away.
-        turns = hashed(make_key(*varying, "buckets"), positions[members[begins]]).argsort()
-        members = members[join_ranges(begins[turns], sizes[turns])]
-        return _Window(end, positions, samples, lengths, members, sizes[turns])
+        keys = hashed(make_key(*varying, "buckets"), positions[members[begins[fixed:]]])
+        turns = np.append(np.arange(fixed), fixed + keys.argsort())
+        return members[join_ranges(begins[turns], sizes[turns])], sizes[turns]
 
     def _usable(self, groups: Ints, is_last: bool) -> Ints:
         """Return the indices of all samples but each group's latest, which make a short batch.

@@ -113,17 +113,15 @@ class Counts:
                 )
         return dict(sorted((shared | named).items()))
 
-    def make_spec(self, identities: Mapping[str, tuple[str, Any, str | None]]) -> MixtureSpec:
-        """Return the spec, given each trainable source's `identity`, `subsets` and `seed_name`."""
+    def make_spec(self, identities: Mapping[str, Mapping[str, Any]]) -> MixtureSpec:
+        """Return the spec, given the fields of each trainable source that only its data tells."""
         config, sources = self._config, {}
         for name in filter(identities.__contains__, self.names):
             parent = self._parent_of.get(name)
             source = config.sources[parent or name]
             size, ceiling = self._sizes[name], self._ceilings[source.name]
-            identity, subsets, seed_name = identities[name]
-            sources[name] = SourceSpec(
-                size, source.resample, ceiling, identity, subsets, parent, seed_name
-            )
+            own = identities[name]
+            sources[name] = SourceSpec(size, source.resample, ceiling, parent=parent, **own)
         groups = self._describe_groups(list(sources))
         names = dict.fromkeys([*sources, *groups.ceilings])
         first, *later = (weights for _, weights in self._stage_weights)

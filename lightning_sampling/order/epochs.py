@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_sampling.order.blocks import BlockOrder
 from lightning_sampling.order.history import Change, SourceProgress
 from lightning_sampling.order.integers import MAX_SIZE, Ints, Keys, ints, make_key
 from lightning_sampling.order.interleave import Interleave
@@ -21,6 +20,7 @@ from lightning_sampling.order.schedule import Schedule, ScheduleStart
 from lightning_sampling.order.shuffles import (
     NO_SHUFFLE,
     Shuffles,
+    SourceOrders,
     continue_shuffle,
     shuffle_for_epoch,
 )
@@ -44,7 +44,6 @@ class OrderSinceChange:
 
     Args:
         names: The names of all sources, by their numbers. The spec may have only some of them.
-        in_blocks: The block order of each source that is read on demand, by its number.
 
     Attributes:
         numbers: The numbers of the spec's sources, in the order of their names.
@@ -55,9 +54,9 @@ class OrderSinceChange:
         spec: MixtureSpec,
         change: Change | None,
         names: Sequence[str],
-        in_blocks: Mapping[int, BlockOrder],
+        own_orders: SourceOrders,
     ) -> None:
-        self.spec, self.change, self.names, self.in_blocks = spec, change, names, in_blocks
+        self.spec, self.change, self.names, self.own_orders = spec, change, names, own_orders
         self._progress = change.progress if change else {}
         if change is None:
             self.schedule = Schedule(spec)
@@ -90,13 +89,16 @@ class OrderSinceChange:
         counts, totals = schedule.epoch_counts(epoch).tolist(), schedule.counts_before(epoch)
         sources = self.spec.sources.items()
         for (name, source), count, earlier in zip(sources, counts, totals, strict=True):
-            if name in result and (is_first or source.resample == "rotate"):
+            if source.row_order and not (is_first and schedule.start.position):
+                earlier += result[name].shuffle.offset if name in result else 0
+                shuffle, drawn = shuffle_for_epoch(self.spec, name, epoch, count, earlier), 0
+            elif name in result and (is_first or source.resample == "rotate"):
                 _, shuffle, drawn = result[name]
                 if earlier:
                     shuffle = shuffle._replace(offset=shuffle.offset + earlier)
             else:
                 shuffle, drawn = shuffle_for_epoch(self.spec, name, epoch, count, earlier), 0
-            result[name] = SourceProgress(source.identity, shuffle, drawn)
+            result[name] = SourceProgress(source.order_identity, shuffle, drawn)
         return result
 
     def make_change(
@@ -199,9 +201,12 @@ def _continue_sources(
     for name, source in spec.sources.items():
         identity, shuffle, drawn = progress.pop(name, None) or (None, NO_SHUFFLE, 0)
         rotates = source.resample == "rotate"
-        if identity != source.identity:
+        if identity != source.order_identity:
             shuffle = shuffle_for_epoch(spec, name, epoch, 0, 0)._replace(offset=-drawn)
-        elif rotates and not shuffle.offset + drawn:
+        if source.row_order:
+            progress[name] = SourceProgress(source.order_identity, shuffle, drawn)
+            continue
+        if rotates and not shuffle.offset + drawn:
             # Nothing was taken yet, and the slice might lie across the end of the base permutation.
             shuffle = shuffle._replace(size=0)
         taken, size = shuffle.offset + drawn, source.size or MAX_SIZE
@@ -276,7 +281,7 @@ class EpochOrder:
         sizes = [
             sources[name].size if name in sources else 1 for name in self.order_since_change.names
         ]
-        return Shuffles(shuffles, sizes, self.order_since_change.in_blocks)
+        return Shuffles(shuffles, sizes, self.order_since_change.own_orders)
 
 
 class StageMixes:

@@ -19,12 +19,26 @@ SizesKey = int | str
 
 
 class Buckets(NamedTuple):
-    """The options of `bucketing`. A checkpoint holds the fields in this order."""
+    """The windows of `bucketing` or of a `Rule`. A checkpoint holds the fields in this order."""
 
     max_total: float | None
     window: int
     digests: tuple[tuple[str, str], ...] = ()
-    """Each source's name and a digest of its lengths, so that a lookup notices other lengths."""
+    """Each source's name and a digest of its lengths and values, which a lookup compares."""
+
+
+class Rule(NamedTuple):
+    """How `distinct_by` or `class_batches` cuts a window. A checkpoint holds these in this order.
+
+    Attributes:
+        is_sorted: Whether the samples are sorted by length first, under `bucketing`.
+        class_rows: The rows of each class under `class_batches`, or 0 under `distinct_by`.
+        fewest_classes: The number of classes in the source that has the fewest.
+    """
+
+    is_sorted: bool
+    class_rows: int = 0
+    fewest_classes: int = 0
 
 
 class StageSize(NamedTuple):
@@ -69,14 +83,15 @@ class Layout:
     repeats: int = 1
     max_rows: int | None = None
     stage_sizes: tuple[StageSize, ...] = ()
+    rule: Rule | None = None
 
     @property
     def plain(self) -> tuple[Any, ...]:
         """The layout without its workers, as values that `json` can write."""
         extras: tuple[Any, ...] = self.own_sizes, self.buckets
-        extras += self.repeats, self.max_rows, self.stage_sizes
+        extras += self.repeats, self.max_rows, self.stage_sizes, self.rule
         # Checkpoints of earlier releases are compared with this, and hold fewer values.
-        if extras[2:] == (1, None, ()):
+        if extras[2:] == (1, None, (), None):
             extras = extras[:2] if self.own_sizes or self.buckets else ()
         return self.batch_size, self.world_size, self.drop_last, *extras
 
@@ -87,7 +102,13 @@ class Layout:
         if buckets:
             buckets = Buckets(buckets[0], buckets[1], tuple(map(tuple, buckets[2])))
         layout = cls(size, ranks, drop_last, 0, tuple(map(tuple, own_sizes)), buckets, *others)
-        return replace(layout, stage_sizes=tuple(map(StageSize._make, layout.stage_sizes)))
+        stage_sizes = tuple(map(StageSize._make, layout.stage_sizes))
+        return replace(layout, stage_sizes=stage_sizes, rule=layout.rule and Rule(*layout.rule))
+
+    @property
+    def has_varying_steps(self) -> bool:
+        """Whether an epoch's steps can be counted only by cutting all of its windows."""
+        return bool(self.rule or (self.buckets and self.buckets.max_total))
 
     @property
     def batch_sizes(self) -> list[int]:

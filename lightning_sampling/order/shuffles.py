@@ -11,6 +11,7 @@ whole passes one after the other, wherever the epochs end. So a change repeats n
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -72,6 +73,42 @@ class ShuffleSpec(NamedTuple):
 NO_SHUFFLE = ShuffleSpec(0, Kind.IN_ORDER, 0, 0, 0, 0, 0)
 
 
+class RowOrder(ABC):
+    """An order that draws some samples more often than others, by their weights or their classes.
+
+    It gets a shuffle spec for each epoch, whose `size` is the source's count. Under `resample:
+    rotate`, its `start` is the epoch, and its `offset` the source's samples in all earlier epochs.
+
+    Attributes:
+        digest: A text that changes when the order does.
+        size: The number of samples that count in the source's budget.
+    """
+
+    digest: str
+    size: int
+
+    @property
+    @abstractmethod
+    def drawable(self) -> Ints:
+        """The numbers of the samples that can be drawn, in ascending order."""
+
+    @abstractmethod
+    def locate(self, shuffle: ShuffleSpec, draws: Ints) -> Ints:
+        """Return the sample of each of an epoch's draws."""
+
+    def find_replacements(self, numbers: Ints) -> Iterator[tuple[Mask, Ints]]:
+        """Yield some of these samples, with the samples that may take their place."""
+        yield np.ones(len(numbers), bool), self.drawable
+
+
+class SourceOrders(NamedTuple):
+    """The sources that have an order of their own, by their numbers."""
+
+    in_blocks: Mapping[int, BlockOrder] = {}
+    """The sources that are read on demand."""
+    row_orders: Mapping[int, RowOrder] = {}
+
+
 def shuffle_for_epoch(
     spec: MixtureSpec, name: str, epoch: int, count: int, earlier: int
 ) -> ShuffleSpec:
@@ -80,11 +117,11 @@ def shuffle_for_epoch(
     name = source.seed_name or name
     size, rotates = source.size or MAX_SIZE, source.resample == "rotate"
     cycle = epoch if source.resample == "random" else 0
-    if rotates and count and len(spec.stages) == 1:
+    if rotates and count and len(spec.stages) == 1 and not source.row_order:
         # Once the slice is back at the start it would revisit the same subsets.
         cycle = earlier // math.lcm(size, count)
     in_order = Kind.SUBSET_IN_ORDER if source.resample == "random" else Kind.IN_ORDER
-    return ShuffleSpec(
+    shuffle = ShuffleSpec(
         offset=0,
         kind=Kind.SHUFFLED if spec.shuffle else in_order,
         start=earlier % size if rotates else 0,
@@ -92,6 +129,9 @@ def shuffle_for_epoch(
         pass_key=make_key(seed, "lap", name, epoch),
         base_key=make_key(seed, "subset", name, cycle),
         packing_seed=0 if count % size else make_key(seed, "deal", name, epoch) or 1,
+    )
+    return (
+        shuffle._replace(offset=earlier, start=epoch) if source.row_order and rotates else shuffle
     )
 
 
@@ -127,16 +167,15 @@ class Shuffles:
     Args:
         shuffles: Each source's shuffle spec.
         sizes: Each source's number of samples, or None for a stream of unknown length.
-        in_blocks: The block order of each source that is read on demand, by its number.
     """
 
     def __init__(
         self,
         shuffles: Sequence[ShuffleSpec],
         sizes: Sequence[int | None],
-        in_blocks: Mapping[int, BlockOrder],
+        own_orders: SourceOrders,
     ) -> None:
-        self._in_blocks = in_blocks
+        self._shuffles, (self._in_blocks, self._row_orders) = shuffles, own_orders
         columns = list(zip(*shuffles, strict=True))
         self._offsets, self._kinds, self._starts, self._covered = map(ints, columns[:4])
         self._pass_keys, self._base_keys, self._seeds, self._later_keys = map(_keys, columns[4:])
@@ -145,6 +184,19 @@ class Shuffles:
 
     def locate(self, sources: Ints, draws: Ints) -> tuple[Ints, Keys]:
         """Return each draw's number among its source's training samples, and its packing seed."""
+        if not self._row_orders:
+            return self._locate_in_passes(sources, draws)
+        rows, seeds = np.empty_like(draws), np.zeros(len(draws), np.uint64)
+        is_usual = np.ones(len(draws), bool)
+        for source in self._row_orders.keys() & set(np.unique(sources).tolist()):
+            chosen = sources == source
+            rows[chosen] = self._row_orders[source].locate(self._shuffles[source], draws[chosen])
+            is_usual &= ~chosen
+        rows[is_usual], seeds[is_usual] = self._locate_in_passes(sources[is_usual], draws[is_usual])
+        return rows, seeds
+
+    def _locate_in_passes(self, sources: Ints, draws: Ints) -> tuple[Ints, Keys]:
+        """Do the work of `locate` for sources that give all their samples equally often."""
         taken = draws + self._offsets[sources]
         seeds, is_later = self._seeds[sources], taken >= self._covered[sources]
         if not is_later.any():

@@ -1,5 +1,6 @@
 """Sort some samples by length, and cut them into global batches.
 
+>>> from lightning_sampling.order.layout import Buckets
 >>> lengths, layout = np.array([2, 9, 3, 4, 2.5, 8]), Layout(1, buckets=Buckets(9, window=6))
 >>> members, sizes = batches_by_length(lengths, np.zeros(6, int), ints([1]), layout)
 >>> [lengths[batch].tolist() for batch in np.split(members, sizes.cumsum()[:-1])]
@@ -16,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_sampling.order.integers import Ints, ints
-from lightning_sampling.order.layout import Buckets, Layout
+from lightning_sampling.order.layout import Layout
 
 Floats = NDArray[np.float64]
 LengthsOf = Callable[[Ints, Ints], Floats]
@@ -32,11 +33,7 @@ def batches_by_length(
     there is a `max_total`. Samples that are too few to give every rank one are left out.
     """
     order = np.lexsort((-lengths, groups))
-    ranks, buckets = layout.world_size, layout.buckets or Buckets(None, 0)
-    if buckets.max_total is None:
-        room = global_batches[groups[order]]
-    else:
-        room = ranks * _rows_that_fit(lengths[order], buckets.max_total).clip(1, layout.max_rows)
+    ranks, room = layout.world_size, find_room(lengths, global_batches[groups], layout)[order]
     bounds = [0, *(np.flatnonzero(np.diff(groups[order])) + 1).tolist(), len(order)]
     is_kept, sizes = np.ones(len(order), bool), []
     for begin, end in pairwise(bounds):
@@ -44,6 +41,14 @@ def batches_by_length(
         sizes += of_group
         is_kept[begin + sum(of_group) : end] = False
     return order[is_kept], ints(sizes)
+
+
+def find_room(lengths: Floats, global_batches: Ints, layout: Layout) -> Ints:
+    """Return the size of a global batch in which each sample is the longest."""
+    if not (layout.buckets and layout.buckets.max_total):
+        return global_batches
+    rows = _rows_that_fit(lengths, layout.buckets.max_total)
+    return ints(layout.world_size * rows.clip(1, layout.max_rows))
 
 
 def _rows_that_fit(lengths: Floats, max_total: float) -> Ints:

@@ -25,6 +25,8 @@ class SourceSpec(NamedTuple):
             if it takes more than subsets. They let a lookup name rows once the source is gone.
         parent: The source of which this one is a partition.
         seed_name: The name that it had when the run began, if that was another. It seeds shuffles.
+        row_order: The digest of its `RowOrder`, if it has row weights or is drawn by class. Its
+            `size` is then that order's.
     """
 
     size: int | None
@@ -34,6 +36,12 @@ class SourceSpec(NamedTuple):
     subsets: tuple[tuple[int, int, int, bool], ...] | None = None
     parent: str | None = None
     seed_name: str | None = None
+    row_order: str | None = None
+
+    @property
+    def order_identity(self) -> str:
+        """A digest that stays the same for as long as the source's progress means the same."""
+        return f"{self.identity} {self.row_order}" if self.row_order else self.identity
 
     @classmethod
     def from_plain(cls, plain: Iterable[Any]) -> "SourceSpec":

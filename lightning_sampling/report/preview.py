@@ -23,6 +23,7 @@ from lightning_sampling.order.buckets import BucketBatcher
 from lightning_sampling.order.history import History
 from lightning_sampling.order.integers import MAX_SIZE
 from lightning_sampling.order.layout import Layout
+from lightning_sampling.order.row_weights import WeightedOrder
 from lightning_sampling.order.stage_sizes import StagedBatcher
 from lightning_sampling.report.plot import draw
 from lightning_sampling.report.run import summarize_run
@@ -116,6 +117,7 @@ def make_preview(
         steps, note = mixed
         notes.append(note)
     notes += waiting_notes + _describe_missing_samples(mixture, position, epoch, samples)
+    notes += _describe_undrawn_samples(mixture)
     if layout.repeats > 1:
         notes.append(f"Each sample comes {layout.repeats:,} times in a row, and is counted once.")
     notes += [*mixture.notes, *mixture.counts.problems, *mixture.counts.notes]
@@ -234,6 +236,15 @@ def _describe_missing_samples(
     ]
 
 
+def _describe_undrawn_samples(mixture: Mixture) -> list[str]:
+    """Return a note for each source in which some training samples have a weight of 0."""
+    counts = Counter[str]()
+    for source in (opened.sources.get("train") for opened in mixture.opened.values()):
+        if source and isinstance(source.row_order, WeightedOrder):
+            counts[source.parent] += len(source.row_order.weights) - source.row_order.size
+    return [f"Left out of {name}. Samples of weight 0: {n:,}." for name, n in counts.items() if n]
+
+
 def _list_stages(plan: TrainingPlan, history: History, max_changes: int) -> list[dict[str, Any]]:
     """List the stages that a run has had and will have, each with its start and its counts.
 
@@ -261,6 +272,8 @@ def _measure_bucketing(batcher: TrainingBatcher) -> dict[str, Any] | None:
     if isinstance(batcher, StagedBatcher):
         batcher = batcher.parts[0]
     if not (isinstance(batcher, BucketBatcher) and (buckets := batcher.layout.buckets)):
+        return None
+    if batcher.layout.rule and not batcher.layout.rule.is_sorted:
         return None
     padding = batcher.padding(1 + max(_PADDING_SAMPLES // buckets.window, 1))._asdict()
     padding["padding"] = padding.pop("share")
@@ -341,6 +354,9 @@ def _count_epochs_by_source(plan: TrainingPlan, layout: Layout) -> dict[str, int
         has_uneven_lanes = name in streams and not streams[name].has_whole_passes(readers)
         if not size or may_drop_rows or has_uneven_lanes:
             epochs[name] = None
+        elif row_order := opened.sources["train"].row_order:
+            is_sure = isinstance(row_order, WeightedOrder) and row_order.has_all_in(counts[0])
+            epochs[name] = 1 if is_sure else None
         else:
             epochs[name] = _count_epochs_to_see_all(size, counts, opened.config.resample)
     return epochs

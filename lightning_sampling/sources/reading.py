@@ -157,14 +157,14 @@ def look_up_samples(
 
 def first_samples(source: Source, count: int) -> Samples:
     """Return a source's first samples, in its own order."""
-    numbers = np.arange(count if source.size is None else min(count, source.size))
+    numbers = source.first_numbers(count)
     return look_up_samples(source, Request(source.locate(numbers), numbers))
 
 
 def read_one_by_one(source: Source, count: int) -> Iterator[tuple[Any, int]]:
     """Yield the value or `BadRow` of each of a source's first samples, with its row's number."""
     read = source.reader()
-    for number in np.arange(count).reshape(-1, 1):
+    for number in source.first_numbers(count).reshape(-1, 1):
         sample = avoid_barred_rows(source, read(Request(source.locate(number), number)))
         values = attempt(type(sample).load, sample)
         yield values if isinstance(values, BadRow) else values[0], sample.row_ids().rows[0]

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from lightning_sampling.cache.rows import ArrowView
 from lightning_sampling.order.integers import Ints, below, ints, make_key
 from lightning_sampling.order.permutation import permute
+from lightning_sampling.order.row_weights import WeightedOrder
 from lightning_sampling.order.sorting import Floats
 from lightning_sampling.sources.bad_rows import BadRows
 from lightning_sampling.sources.duplicates import HeldOutDigests
@@ -53,6 +55,13 @@ class SizedSource(Source):
     def arrow(self) -> ArrowView | None:  # type: ignore[override]
         return self.view.arrow
 
+    @cached_property
+    def weighted_stats(self) -> Counter[str] | None:
+        """The stats of the samples as row weights draw them, where that makes a difference."""
+        if isinstance(self.row_order, WeightedOrder) and self.row_order.size:
+            return self.view.weigh_stats(self.row_order.weights)
+        return None
+
     def locate(self, numbers: Ints) -> Ints:
         return self.view.locate(numbers)
 
@@ -63,7 +72,7 @@ class SizedSource(Source):
         return lambda request: _SizedSamples(request=request, source=self, for_collate=for_collate)
 
     def peek(self, count: int) -> Iterator[tuple[Any, int]]:
-        return read_one_by_one(self, min(count, self.size))
+        return read_one_by_one(self, count)
 
     def signature(self, loaded_rows: int | None) -> dict[str, Any]:
         return self.view.signature(loaded_rows)
@@ -110,10 +119,15 @@ class _SizedSamples(Samples):
             wanted,
             lambda candidates: accepts(replace(self, request=candidates)),
         )
-        for chosen, numbers in source.view.neighbourhoods(wanted.addresses):
-            search.among(source, numbers, chosen)
-        for pool in filter(None, (source, source.fallback)):
-            search.anywhere_in(pool)
+        if source.row_order:
+            lost_numbers = _numbers_at(source, wanted.addresses)
+            for chosen, allowed in source.row_order.find_replacements(lost_numbers):
+                search.at_any_length(source, allowed, chosen)
+        else:
+            for chosen, numbers in source.view.neighbourhoods(wanted.addresses):
+                search.among(source, numbers, chosen)
+            for pool in filter(None, (source, source.fallback)):
+                search.at_any_length(pool, range(pool.size), search.waiting)
         if search.waiting.any():
             return None
         addresses = self.request.addresses.copy()
@@ -141,11 +155,11 @@ class _ReplacementSearch:
         """Which lost samples have no replacement yet."""
         return self.found < 0
 
-    def anywhere_in(self, source: SizedSource) -> None:
-        """Search all of a source's samples, and allow longer ones if none is short enough."""
+    def at_any_length(self, source: SizedSource, numbers: range | Ints, chosen: Flags) -> None:
+        """Search as `among` does, and allow longer samples if none is short enough."""
         longest = self._longest
-        while self.waiting.any():
-            self._search(source, range(source.size), self.waiting, longest)
+        while (chosen & self.waiting).any():
+            self._search(source, numbers, chosen, longest)
             if longest is None or source.lengths is None or not self.waiting.any():
                 return
             lengths = source.lengths.values
@@ -157,7 +171,7 @@ class _ReplacementSearch:
         self._search(source, numbers, chosen, self._longest)
 
     def _search(
-        self, source: SizedSource, numbers: range, chosen: Flags, longest: Floats | None
+        self, source: SizedSource, numbers: range | Ints, chosen: Flags, longest: Floats | None
     ) -> None:
         """Try candidates in growing chunks, until each chosen sample has one or none is left."""
         lost, size, tried = self._lost, len(numbers), 0
@@ -165,7 +179,8 @@ class _ReplacementSearch:
         while tried < size and len(waiting := np.flatnonzero(chosen & self.waiting)):
             steps = np.arange(tried, min(tried + min(tried + 1, _MOST_CANDIDATES), size))
             places = (below(size, key, lost.draws[waiting])[:, None] + steps) % size
-            candidates = numbers.start + permute(places.ravel(), size, key)
+            indices = permute(places.ravel(), size, key)
+            candidates = numbers.start + indices if isinstance(numbers, range) else numbers[indices]
             addresses, draws = source.locate(candidates), lost.draws[waiting].repeat(len(steps))
             request = lost._replace(addresses=addresses, draws=draws)
             is_fit = self._accepts(request)
@@ -185,9 +200,13 @@ def _longest_replacements(source: SizedSource, addresses: Ints) -> Floats | None
     """Return how long each sample's replacement may be, since its batch is planned already."""
     if source.lengths is None:
         return None
+    return np.maximum(source.lengths.values[_numbers_at(source, addresses)], source.lengths.short)
+
+
+def _numbers_at(source: SizedSource, addresses: Ints) -> Ints:
+    """Return the numbers of the samples at some addresses."""
 
     def address_of(number: int) -> int:
         return int(source.locate(ints([number]))[0])
 
-    numbers = [bisect_left(range(source.size), at, key=address_of) for at in addresses.tolist()]
-    return np.maximum(source.lengths.values[numbers], source.lengths.short)
+    return ints([bisect_left(range(source.size), at, key=address_of) for at in addresses.tolist()])

@@ -30,6 +30,7 @@ from lightning_sampling.order.batchers import Batcher
 from lightning_sampling.order.blocks import BlockOrder
 from lightning_sampling.order.integers import Ints, Keys, ints
 from lightning_sampling.order.layout import Readers
+from lightning_sampling.order.shuffles import RowOrder
 from lightning_sampling.sources.bad_rows import BadRows
 from lightning_sampling.sources.duplicates import HeldOutDigests
 from lightning_sampling.sources.lengths import Lengths
@@ -199,6 +200,8 @@ class Source(ABC):
     """The length of each sample, under `bucketing`."""
     order: BlockOrder | None = None
     """The order by blocks, under `on_demand`."""
+    row_order: RowOrder | None = None
+    """The order by weights or by classes, under `row_weights` or `class_batches`."""
     arrow: ArrowView | None = None
     """The samples by address, if they are the rows of an Arrow table."""
     subsets: tuple[tuple[int, int, int, bool], ...] | None = None
@@ -250,6 +253,12 @@ class Source(ABC):
     @abstractmethod
     def signature(self, loaded_rows: int | None) -> dict[str, Any]:
         """Return the plain values on which the order depends. Checkpoints hold these keys."""
+
+    def first_numbers(self, count: int) -> Ints:
+        """Return the numbers of the first samples that can be drawn, up to `count` of them."""
+        if self.row_order:
+            return self.row_order.drawable[:count]
+        return np.arange(count if self.size is None else min(count, self.size))
 
     def start(self, saved: Any, readers: Readers) -> Any:
         """Return a rank's share of a stream's position. A sized source has none."""

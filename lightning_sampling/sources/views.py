@@ -10,6 +10,7 @@ from dataclasses import astuple
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lightning_sampling.cache.rows import ArrowView
 from lightning_sampling.order.blocks import BlockOrder
@@ -87,6 +88,10 @@ class RowView:
     def first_rows(self) -> Ints:
         """Return the number of the row with which each sample begins."""
         return self.selection.origin_rows(self.selection.addresses())
+
+    def weigh_stats(self, weights: NDArray[np.float32]) -> Counter[str] | None:
+        """Return the stats with each sample counted by its weight, or None if all are alike."""
+        return None
 
     def measure(self, measurer: LengthMeasurer | None, bad_rows: BadRows) -> Lengths:
         """Return the length of each sample: by the measurer, or without one in tokens."""

@@ -1,8 +1,8 @@
-"""Check that every rank makes the same `reweight` call at the same batch, with no collective.
+"""Check that every rank makes the same call, such as `reweight`, at the same batch.
 
-A rank that has not made the call may only be late. Or it may have gone on without it, and be
-waiting for this rank in the model's next collective. So after a timeout this rank goes on too, and
-checks again some batches later. By then a rank that was only late has made its call.
+A collective will not do. A rank that has not made the call may only be late. Or it may have gone on
+without it, and be waiting for this rank in the model's next collective. So after a timeout this
+rank goes on too, and checks again some batches later. By then a late rank has made its call.
 """
 
 import textwrap
@@ -28,6 +28,7 @@ class _Vote:
     """One call, for which each rank says what it is about to do."""
 
     store: RankStore
+    method: str
     batches_until_recheck: int
 
     def cast(self, description: str) -> None:
@@ -47,8 +48,8 @@ class _Vote:
         conflict = self.store.set_default("conflict", _NO_CONFLICT)
         if conflict not in (_NO_CONFLICT, None):
             raise SamplingError(
-                f"reweight: the ranks disagree. {conflict}. Make the same call at the same batch "
-                "on every rank: reduce or broadcast what the weights are made from."
+                f"{self.method}: the ranks disagree. {conflict}. Make the same call at the same "
+                "batch on every rank: reduce or broadcast what the weights are made from."
             )
         return conflict is not None
 
@@ -57,16 +58,17 @@ unconfirmed_votes: list[_Vote] = []
 """The votes that a rank was missing from, oldest first."""
 
 
-def agree_on_change(work: Callable[[], tuple[T, str]], batches: int) -> T:
+def agree_on_change(method: str, work: Callable[[], tuple[T, str]], batches: int) -> T:
     """Prepare a change, check that all ranks have prepared the same one, and return it.
 
     Args:
+        method: The name of the method that the user has called.
         work: Returns the change, and a description that must be equal on all ranks.
         batches: A number of batches within which all ranks are sure to pass a collective.
     """
     if not is_distributed():
         return work()[0]
-    vote = _Vote(RankStore.open("changes", _VOTE_TIMEOUT), batches)
+    vote = _Vote(RankStore.open("changes", _VOTE_TIMEOUT), method, batches)
     try:
         change, description = work()
     except Exception as error:
@@ -84,6 +86,7 @@ def count_unconfirmed_batch() -> None:
     vote.batches_until_recheck -= 1
     if vote.batches_until_recheck < 0 and not unconfirmed_votes.pop(0).confirm():
         raise SamplingError(
-            f"reweight: was called on rank {dist.get_rank()} but not on all, so the last batches "
-            "came from different orders. Call it on every rank, and resume from before the call."
+            f"{vote.method}: was called on rank {dist.get_rank()} but not on all, so the last "
+            "batches came from different orders. Call it on every rank, and resume from before "
+            "the call."
         )

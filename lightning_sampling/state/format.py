@@ -161,7 +161,7 @@ class StateCodec:
             state["reload"] = self.options_digest
         if self._mixture.config.lm:
             state["encoding"] = ENCODING
-        return state | self.bad_row_logs.save()
+        return state | self._mixture.given_weights.to_state() | self.bad_row_logs.save()
 
 
 def dump_history(history: History, position: Position) -> str:

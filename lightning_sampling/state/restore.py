@@ -277,7 +277,7 @@ class _Resume:
             order = self._plan.order_since_change(replace(cursor, position=place))
             name = order.names[number]
             before, now = order.spec.sources[name], spec.sources.get(name)
-            if now and before.identity == now.identity and not has_quotas:
+            if now and before.order_identity == now.order_identity and not has_quotas:
                 kept.append(place)
             else:
                 dropped[name] += 1
@@ -326,7 +326,7 @@ class _Resume:
                 group = self._mixture.config.groups.get(name)
                 if group and group.weight is not None and before[name] != now[name]:
                     return True
-            elif order.spec.sources[name].identity == spec.sources[name].identity:
+            elif order.spec.sources[name].order_identity == spec.sources[name].order_identity:
                 if before[name] != now[name]:
                     return True
             # A weight in samples moves with a source's size and with its tokens in a sample. So for
@@ -376,7 +376,7 @@ class _Resume:
             if name in self._saved_streams:
                 return name in position.streams
             before = progress.get(self._mixture.renamed.get(name, name))
-            return bool(before and before.identity == spec.sources[name].identity)
+            return bool(before and before.identity == spec.sources[name].order_identity)
 
         drawn = self._plan.sources_at(position.cursor).values()
         return [source.name for source in drawn if not keep_going(source.name)]

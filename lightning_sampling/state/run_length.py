@@ -100,7 +100,7 @@ def has_uneven_epochs(plan: TrainingPlan, layout: Layout) -> bool:
     if layout.stage_sizes:
         return True
     if layout.buckets:
-        return bool(layout.buckets.max_total) or plan.mixture.config.batching == "per_source"
+        return layout.has_varying_steps or plan.mixture.config.batching == "per_source"
     return len({plan.steps(layout, Cursor(at)) for at in _list_boundary_epochs(plan, layout)}) > 1
 
 

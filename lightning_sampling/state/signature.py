@@ -33,10 +33,12 @@ _MODULE_OPTIONS = (
     "epoch_size",
     "temperature",
     "weigh_by",
+    "class_batches",
 )
 _LM_OPTIONS = "max_length", "packing", "overflow", "train_on", "prompts_only"
 _DIGEST_MEANINGS = {
     "selection": "other rows are trained on (the data, limit, filter or a hold-out changed)",
+    "row order": "its rows have other weights, or class_batches draws them otherwise",
     "blocks": "its files have other blocks, or on_demand was switched",
     "files": "the stream's files have other sizes",
 }
@@ -58,6 +60,8 @@ def make_signature(mixture: Mixture) -> dict[str, Any]:
             "options": {key: _to_plain(getattr(opened.config, key)) for key in _SOURCE_OPTIONS},
             **mixture.signature(source),
         }
+        if source.row_order:
+            sources[source.name]["row order"] = source.row_order.digest
     return {
         "seed": config.seed,
         "shuffle": config.shuffle,
@@ -72,7 +76,7 @@ def make_signature(mixture: Mixture) -> dict[str, Any]:
 
 def extract_source_signature(entry: Mapping[str, Any]) -> dict[str, Any]:
     """Return a source's entry in a mixture's signature, without what the mixture added to it."""
-    added = "samples per epoch", "resample", "options"
+    added = "samples per epoch", "resample", "options", "row order"
     return {key: value for key, value in entry.items() if key not in added}
 
 
