@@ -15,7 +15,6 @@ from collections.abc import Callable
 import numpy as np
 
 from lightning_sampling.config.lm import LanguageModelConfig
-from lightning_sampling.errors import SamplingError
 from lightning_sampling.lm.documents import (
     DocumentKind,
     Documents,
@@ -38,7 +37,7 @@ TRUNCATED = -1
 
 
 def cut_into_pieces(
-    documents: Documents, lm: LanguageModelConfig, make_error: Callable[[], SamplingError]
+    documents: Documents, lm: LanguageModelConfig, make_error: Callable[[], Exception]
 ) -> tuple[Ints, Counter[str]]:
     """Return the pieces to pack, and the stats of what was kept and lost.
 

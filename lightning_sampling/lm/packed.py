@@ -5,18 +5,19 @@ stream is packed one shuffle buffer at a time by `WindowPacker`. Both use the sa
 """
 
 import json
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import accumulate, chain, groupby
+from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_sampling.cache.entries import CachedArray, cached
+from lightning_sampling.cache.entries import CachedArray, cached, cached_value
 from lightning_sampling.cache.failures import BadRow
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.config.lm import LanguageModelConfig
@@ -32,7 +33,6 @@ from lightning_sampling.lm.documents import (
     masked_sample,
     name_document,
     open_documents,
-    view_sample,
 )
 from lightning_sampling.lm.encoder import Encoder
 from lightning_sampling.lm.kept import KeptColumns
@@ -41,21 +41,15 @@ from lightning_sampling.lm.long_rows import (
     too_long_error,
     unstated_overflow_error,
 )
-from lightning_sampling.lm.overflow import (
-    TRUNCATED,
-    choose_packing,
-    cut_into_pieces,
-    truncate_document,
-)
-from lightning_sampling.lm.packing import PACKINGS, BestFit, Concat, PackingPlan, Unpacked
+from lightning_sampling.lm.packing import PackingPlan
+from lightning_sampling.lm.remainders import Ranges, all_tokens, keep_ungiven, keep_within
 from lightning_sampling.lm.row_warnings import RowWarningLog
 from lightning_sampling.lm.sample import (
     LanguageModelSample,
-    Piece,
     Pieces,
     join_pieces,
-    make_padding,
 )
+from lightning_sampling.lm.sequences import Sequences, add_sequence_stats, make_plan
 from lightning_sampling.lm.tokenized import SplitTokenizer
 from lightning_sampling.lm.tokenizer import choose_pad_id
 from lightning_sampling.order.integers import Ints, ints, make_key
@@ -70,81 +64,6 @@ from lightning_sampling.sources.views import RowView
 
 _WEIGHT_STEPS = 1 << 20
 """Weights are rounded to this many steps, so that all ranks get the same sums of them."""
-
-
-class _Sequences:
-    """Some documents, and the plan that packs them into sequences."""
-
-    def __init__(
-        self,
-        documents: Documents,
-        lm: LanguageModelConfig,
-        plan: PackingPlan,
-        stats: Counter[str],
-        keeps_tail: bool,
-    ) -> None:
-        self._documents, self._lm, self.pieces = documents, lm, plan["pieces"]
-        self.packing: Unpacked | Concat | BestFit = _packing_class(lm, stats)(
-            plan, lm.max_length, keeps_tail
-        )
-
-    def documents_in(self, numbers: Ints, seed: int) -> list[list[int]]:
-        """Return the documents in each of these sequences, under a packing seed."""
-        layout = self.packing.layout(numbers, seed)
-        return layout.by_sequence(self.pieces[0, layout.pieces].tolist())
-
-    def read(self, numbers: Ints, seed: int, padded: Sequence[Entries] = ()) -> list[Pieces]:
-        """Return the pieces of each of these sequences, under a packing seed.
-
-        `padded` lists for each sequence the pieces that become padding. Those are never read.
-        """
-        layout = self.packing.layout(numbers, seed)
-        documents, firsts = self.pieces[:2].take(layout.pieces, 1)
-        ranges = np.array([documents, firsts + layout.begins, firsts + layout.ends])
-        made: dict[int, Piece] = {}
-        for start, entries in zip(accumulate(layout.widths, initial=0), padded, strict=False):
-            for place in (int(start + entry) for entry in entries):
-                length = int(layout.ends[place] - layout.begins[place])
-                made[place] = make_padding(length, self._lm.pad_id or 0)
-        for place in set((firsts == TRUNCATED).nonzero()[0].tolist()) - made.keys():
-            (document,) = self._documents.read(documents[[place]])
-            begin, end = int(layout.begins[place]), int(layout.ends[place])
-            made[place] = view_sample(truncate_document(document, self._lm)).crop(begin, end)
-        if made:
-            ranges = np.delete(ranges, list(made), 1)
-        pieces = self._documents.pieces(*ranges) if ranges.size else []
-        for place in sorted(made):
-            pieces.insert(place, made[place])
-        return layout.by_sequence(pieces)
-
-
-def _packing_class(lm: LanguageModelConfig, stats: Counter[str]) -> Any:
-    return PACKINGS[choose_packing(lm, stats)]
-
-
-def _make_plan(
-    documents: Documents,
-    lm: LanguageModelConfig,
-    key: int | None,
-    make_error: Callable[[], SamplingError],
-) -> tuple[PackingPlan | None, Counter[str]]:
-    """Return the plan for some documents and its stats. There is no plan if no token is left."""
-    pieces, stats = cut_into_pieces(documents, lm, make_error)
-    stats["kept_tokens"] = int(pieces[2].sum())
-    if not pieces.size:
-        return None, stats
-    return _packing_class(lm, stats).plan(pieces, lm.max_length, key), stats
-
-
-def _add_sequence_stats(stats: Counter[str], count: int, lm: LanguageModelConfig) -> None:
-    """Add the number of sequences to the stats, and take off the tokens that fill none."""
-    kept = stats["kept_tokens"]
-    stats["rows"], stats["tail_tokens"] = count, max(kept - count * lm.max_length, 0)
-    stats["kept_tokens"] -= stats["tail_tokens"]
-    if _packing_class(lm, stats) is Concat and kept:
-        # The cuts move with the packing seed, so the labels that they cost are an expectation.
-        unlabelled = stats["tail_tokens"] + max(count - 1, 0)
-        stats["trained_tokens"] -= round(stats["trained_tokens"] * unlabelled / kept)
 
 
 def stats_of_equal_rows(rows: int, length: int) -> Counter[str]:
@@ -176,26 +95,78 @@ class PackedView(RowView):
         keeps_tail: bool,
     ) -> None:
         super().__init__(selection)
-        self._documents, self._folder, self._keeps_tail = documents, folder, keeps_tail
-        self._kept = kept
+        self._documents, self._kept, self._keeps_tail = documents, kept, keeps_tail
+        self._folders, self._first_addresses = [folder], [0]
+        """The plan and any remainders, and the address at which each begins, and then the end."""
+        self._opened: dict[Path, Sequences] = {}
         # The tokenizer's work is done, and a worker need not be sent it.
         self._lm = replace(lm, tokenizer=None)
         self.stats = Counter(json.loads((folder / "stats.json").read_text()))
         self.size = self._sequences.packing.count() if self.stats["kept_tokens"] else 0
         self.needs_arguments, self.is_seeded = is_reshuffled, lm.packing != "none"
-        _add_sequence_stats(self.stats, self.size, lm)
+        add_sequence_stats(self.stats, self.size, lm)
+        self._first_addresses.append(self.size)
 
-    @cached_property
-    def _sequences(self) -> _Sequences:
-        plan = {path.stem: CachedArray(path).values for path in self._folder.glob("*.npy")}
-        documents = self._documents
-        if self._kept:
-            documents = DocumentsWithColumns(documents, self.selection, self._kept)
-        return _Sequences(documents, self._lm, plan, self.stats, self._keeps_tail)
+    @property
+    def _sequences(self) -> Sequences:
+        return self._open(self._folders[0])
+
+    @property
+    def has_file_rows(self) -> bool:
+        """Whether the documents are rows of token files, which may have needed no plan before."""
+        return isinstance(self._documents, FileDocuments)
+
+    def _open(self, folder: Path) -> Sequences:
+        if folder not in self._opened:
+            plan = {path.stem: CachedArray(path).values for path in folder.glob("*.npy")}
+            documents, keeps_tail = self._documents, self._keeps_tail or folder != self._folders[0]
+            if self._kept:
+                documents = DocumentsWithColumns(documents, self.selection, self._kept)
+            self._opened[folder] = Sequences(documents, self._lm, plan, self.stats, keeps_tail)
+        return self._opened[folder]
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out the plan, which each process maps from the cache."""
-        return {key: value for key, value in vars(self).items() if key != "_sequences"}
+        """Leave out the plans, which each process maps from the cache."""
+        return {**vars(self), "_opened": {}}
+
+    def add_remainder(self, key: str, find_left: Callable[[Documents], Ranges]) -> Ints:
+        """Return the numbers of samples that hold the tokens which an earlier packing has left.
+
+        Packed ones get a plan of their own, and numbers beyond `size`. `key` names the tokens.
+        """
+        where, documents, lm = self.selection.where, self._documents, self._lm
+        key = fingerprint(self._folders[0].name, key)
+        if lm.packing == "none":
+
+            def find_samples() -> Ints:
+                left, measures = find_left(documents), documents.measure()
+                return keep_within(self._sequences.pieces, left, measures, lm.packing)[1]
+
+            return ints(cached_value(where, "remainder", key, find_samples))
+
+        def build(folder: Path) -> None:
+            _save_plan(folder, *make_plan(documents, lm, None, left=find_left(documents)))
+
+        folder = cached(where, "packed", key, build)
+        if folder not in self._folders:
+            count = self._open(folder).packing.count() if any(folder.glob("*.npy")) else 0
+            self._folders.append(folder)
+            self._first_addresses.append(self._first_addresses[-1] + count)
+        number = self._folders.index(folder)
+        return np.arange(*self._first_addresses[number : number + 2])
+
+    def _split_request(self, request: Request) -> Iterator[tuple[slice, Sequences, Ints, int]]:
+        """Yield each run of samples of one plan and packing seed, with their numbers in that plan.
+
+        A batch may span two passes. A remainder is given once, and so needs no seed.
+        """
+        begin, seeds = 0, request.arguments
+        plans = (bisect_right(self._first_addresses, at) - 1 for at in request.addresses.tolist())
+        pairs = zip(plans, request.draws.tolist(), strict=True)
+        for (plan, seed), run in groupby((n, seeds[d] if seeds and not n else 0) for n, d in pairs):
+            some = slice(begin, begin := begin + len(list(run)))
+            numbers = request.addresses[some] - self._first_addresses[plan]
+            yield some, self._open(self._folders[plan]), numbers, seed
 
     def locate(self, numbers: Ints) -> Ints:
         return numbers
@@ -208,8 +179,8 @@ class PackedView(RowView):
     def row_ids(self, request: Request) -> RowIds:
         by_sample = [
             documents
-            for some, seed in _runs_of_one_seed(request)
-            for documents in self._sequences.documents_in(request.addresses[some], seed)
+            for _, sequences, numbers, seed in self._split_request(request)
+            for documents in sequences.documents_in(numbers, seed)
         ]
         rows = self.selection.numbers_at(ints(list(chain.from_iterable(by_sample))))
         return RowIds.unsharded(rows.tolist(), list(map(len, by_sample)))
@@ -217,8 +188,8 @@ class PackedView(RowView):
     def load(self, request: Request, padded: Sequence[Entries], for_collate: bool) -> list[Any]:
         samples = [
             pieces
-            for some, seed in _runs_of_one_seed(request)
-            for pieces in self._sequences.read(request.addresses[some], seed, padded[some])
+            for some, sequences, numbers, seed in self._split_request(request)
+            for pieces in sequences.read(numbers, seed, padded[some])
         ]
         return samples if for_collate else list(map(join_pieces, samples))
 
@@ -245,7 +216,7 @@ class PackedView(RowView):
     def measure(self, measurer: LengthMeasurer | None, bad_rows: BadRows) -> Lengths:
         """Return the samples' lengths. Bucketing needs `packing: none`, so each is one piece."""
         where, (documents, _, tokens) = self.selection.where, self._sequences.pieces
-        identity = fingerprint(self.selection.identity, self._folder.name)
+        identity = fingerprint(self.selection.identity, self._folders[0].name)
         if measurer is None:
             return token_lengths(where, identity, lambda: tokens, self._lm)
         of_rows = super().measure(measurer, bad_rows)
@@ -307,14 +278,10 @@ def _signature_of(stats: Mapping[str, int]) -> dict[str, int]:
     return {"tokens": stats["tokens"], "packed rows": stats["rows"]}
 
 
-def _runs_of_one_seed(request: Request) -> Iterator[tuple[slice, int]]:
-    """Yield each run of samples that share a packing seed. A batch may span two passes."""
-    seeds = [request.arguments[d] if request.arguments else 0 for d in request.draws.tolist()]
-    begin = 0
-    for seed, run in groupby(seeds):
-        end = begin + len(list(run))
-        yield slice(begin, end), seed
-        begin = end
+def _save_plan(folder: Path, plan: PackingPlan | None, stats: Counter[str]) -> None:
+    (folder / "stats.json").write_text(json.dumps(stats))
+    for name, array in (plan or {}).items():
+        np.save(folder / f"{name}.npy", np.ascontiguousarray(array))
 
 
 def pack(
@@ -348,10 +315,7 @@ def pack(
         return too_long_error(parts, lm)
 
     def build(folder: Path) -> None:
-        plan, stats = _make_plan(documents, lm, key, make_error)
-        (folder / "stats.json").write_text(json.dumps(stats))
-        for array_name, array in (plan or {}).items():
-            np.save(folder / f"{array_name}.npy", np.ascontiguousarray(array))
+        _save_plan(folder, *make_plan(documents, lm, key, make_error))
 
     rules = lm.packing, lm.overflow, lm.cuts_masked_rows, lm.truncates_the_rest
     settings = fingerprint(identity, lm.max_length, rules, key)
@@ -398,6 +362,7 @@ class WindowPacker:
         places: list[str],
         key: int | None,
         pass_over: Callable[[int, BadRow], object] | None,
+        packed_before: Sequence[tuple[str, int, int]] = (),
     ) -> tuple[list[tuple[Any, list[int]]], Mapping[str, int], list[int]]:
         """Return a window's samples with their rows' indices, its stats, and its duplicates.
 
@@ -406,6 +371,8 @@ class WindowPacker:
             places: What an error calls each row.
             key: The seed that shuffles the samples, or None to keep their order.
             pass_over: Is told the index of each bad row. Without it, a bad row is an error.
+            packed_before: For each earlier packing of the window, its options and the range of
+                its samples that were not given. Only their tokens are packed.
         """
         encoded, notes = self.encoder(values, places, keep_going=pass_over is not None)
         for index, sample in enumerate(encoded):
@@ -413,18 +380,37 @@ class WindowPacker:
                 pass_over(index, sample)
         documents = ListedDocuments(blank_bad_rows(encoded), notes)
         named = [(documents, lambda at: f"{self.encoder.where}, row {places[at]}")]
-        plan, stats = _make_plan(documents, self.lm, None, lambda: too_long_error(named, self.lm))
-        if plan is None:
+
+        def arrange(lm: LanguageModelConfig, left: Ranges | None) -> tuple[Any, Ints, Counter[str]]:
+            plan, stats = make_plan(documents, lm, None, lambda: too_long_error(named, lm), left)
+            if plan is None:
+                return None, ints([]), stats
+            sequences = Sequences(documents, lm, plan, stats, keeps_tail=True)
+            add_sequence_stats(stats, count := sequences.packing.count(), lm)
+            if key is None:
+                return sequences, np.arange(count), stats
+            return sequences, full_permutation(count, make_key(key, "rows")), stats
+
+        left = None
+        for settings, begin, end in packed_before:
+            sequences, order, _ = arrange(self.with_settings(settings).lm, left)
+            everything, ungiven = (
+                all_tokens(documents.measure()),
+                sequences.ranges_in(order[begin:end], 0),
+            )
+            left = keep_ungiven(everything if left is None else left, everything, ungiven)
+        sequences, order, stats = arrange(self.lm, left)
+        if sequences is None:
             return [], stats, []
-        sequences = _Sequences(documents, self.lm, plan, stats, keeps_tail=True)
-        count = sequences.packing.count()
-        _add_sequence_stats(stats, count, self.lm)
-        order = np.arange(count) if key is None else full_permutation(count, make_key(key, "rows"))
         samples = map(join_pieces, sequences.read(order, 0))
         duplicates = []
         if self.held_out:
             duplicates = np.flatnonzero(self.held_out.find(map(digest_tokens, encoded))).tolist()
         return list(zip(samples, sequences.documents_in(order, 0), strict=True)), stats, duplicates
+
+    def with_settings(self, settings: str) -> "WindowPacker":
+        """Return a packer under other options of `lm`, which are given as JSON."""
+        return replace(self, lm=replace(self.lm, **json.loads(settings)))
 
     def check_overflow(self, examples: list[Any]) -> None:
         """Raise if `lm.overflow` is unset, and rows like these encoded ones are never split."""

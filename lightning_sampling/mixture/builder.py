@@ -17,6 +17,7 @@ import numpy as np
 
 from lightning_sampling.cache.failures import BadRow, Failure
 from lightning_sampling.cache.rows import Rows
+from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.source import TRANSFORMS, SourceConfig
 from lightning_sampling.errors import SamplingError, join_names
@@ -328,6 +329,13 @@ class SourceBuilder:
         """Return the name that seeds the shuffles of the source, or of one of its partitions."""
         return self.seed_name + name.removeprefix(self.source.name)
 
+    def packing_key(
+        self, name: str, lm: LanguageModelConfig, seed: int, shuffles: bool
+    ) -> int | None:
+        """Return the key that shuffles a source's or a partition's documents before packing."""
+        is_shuffled = shuffles and lm.packing != "none"
+        return make_key(seed, "pack", self.seed_name_of(name)) if is_shuffled else None
+
     def _pack(
         self,
         parts: Mapping[str, Selection],
@@ -338,9 +346,9 @@ class SourceBuilder:
         """Return a source of packed samples for each partition of one role's rows."""
         lm, trains = self.lm, role == "train"
         assert lm is not None
-        shuffles, views = trains and self.config.shuffle and lm.packing != "none", {}
+        views = {}
         for name, part in parts.items():
-            key = make_key(self.config.seed, "pack", self.seed_name_of(name)) if shuffles else None
+            key = self.packing_key(name, lm, self.config.seed, trains and self.config.shuffle)
             views[name] = pack(
                 name, part, tokenizing, lm, key, keeps_tail=not trains, of_all_roles=of_all_roles
             )
@@ -368,15 +376,21 @@ class SourceBuilder:
     def _make_source(self, name: str, view: RowView, role: str) -> SizedSource:
         return SizedSource(name, self.source.name, self.postprocesses[role], self.bad_rows, view)
 
+    def find_window(self, lm: LanguageModelConfig) -> int:
+        """Return how many rows of the training stream are shuffled and packed together."""
+        if lm.packing == "none":
+            return self._shuffle_buffer
+        # A window's last sequence is not full, so even short documents must fill several.
+        return max(self._shuffle_buffer, _SMALLEST_PACKING_WINDOW, lm.max_length // 2)
+
     def make_stream_source(
         self, stream: Stream, size: int | None, first_row: list[Any], is_table: bool
     ) -> Source:
         """Return the training source of a stream. `first_row` is empty unless setup read one."""
         source, lm = self.source, self.lm
+        self._shuffle_buffer = stream.window
         if lm and lm.packing != "none":
-            # A window's last sequence is not full, so even short documents must fill several.
-            window = max(stream.window, _SMALLEST_PACKING_WINDOW, lm.max_length // 2)
-            stream, size = replace(stream, window=window), None
+            stream, size = replace(stream, window=self.find_window(lm)), None
         if lm:
             encoder = self.encoder(is_table)
             # A row of no known form fails now, and not in a worker. A bad one is counted there.

@@ -114,6 +114,7 @@ def add_change(
     keeps_steps: bool = False,
     ends_epoch: bool = False,
     is_coming: bool = False,
+    remainders: Mapping[str, int] = {},
 ) -> Cursor:
     """Return the cursor under the config's mixture spec from there on.
 
@@ -127,6 +128,7 @@ def add_change(
             a trainer has read it.
         ends_epoch: Whether to give up the rest of the epoch, and go on with the next.
         is_coming: Whether the cursor lies ahead of the run, so an earlier change replaces this one.
+        remainders: The key of the remainder with which each repacked source is to begin.
     """
     batcher, spec = plan.batcher(layout, cursor), plan.mixture.spec
     known = set(spec.weighted_names)
@@ -141,6 +143,7 @@ def add_change(
         weights,
         ends_epoch=ends_epoch,
         renamed=plan.mixture.renamed,
+        remainders=remainders,
     )
     # The change comes after an open window, whose samples have been drawn.
     window = cursor.window._replace(left=None) if cursor.window and not ends_epoch else None

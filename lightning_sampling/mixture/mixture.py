@@ -32,7 +32,7 @@ from lightning_sampling.mixture.token_counts import convert_token_counts
 from lightning_sampling.mixture.used_split import UsedSplit
 from lightning_sampling.on_demand.windows import describe_windows
 from lightning_sampling.order.counts import Counts
-from lightning_sampling.order.integers import make_key
+from lightning_sampling.order.integers import Ints, make_key
 from lightning_sampling.order.log import pack_ascending
 from lightning_sampling.order.schedule import Schedule
 from lightning_sampling.order.shuffles import RowOrder
@@ -66,6 +66,8 @@ class Mixture:
         """The config as it was written, before its tokens and shares of steps were converted."""
         self.total_steps: int | None = None
         """The optimizer steps of the run, once a stage at a share of them has been placed."""
+        self.remainders: dict[int, Ints] = {}
+        """The samples with which repacked sources finish a pass, by key. A resume adds these."""
         keys = "collate_fn", "eval_collate_fn"
         collate_fns = {key: resolve(getattr(config, key), key) for key in keys}
         self.tokenizer = open_tokenizer(config.lm) if config.lm else None
@@ -215,7 +217,9 @@ class Mixture:
         for source in self.trainable.values():
             seed_name = self.uses[source.parent][0].builder.seed_name_of(source.name)
             identities[source.name] = {
-                "identity": identify_source(source, self.signature(source), self.settings),
+                "identity": identify_source(
+                    self.signature(source), self.settings, source.is_seeded
+                ),
                 "subsets": None if source.row_order else source.subsets,
                 "seed_name": None if seed_name == source.name else seed_name,
                 "row_order": source.row_order.digest if source.row_order else None,
@@ -351,8 +355,8 @@ def duplicates_entry(source: Source) -> str:
 
 
 def identify_source(
-    source: Source, signature: Mapping[str, Any], settings: Mapping[str, Any]
+    signature: Mapping[str, Any], settings: Mapping[str, Any], is_seeded: bool
 ) -> str:
     """Return a digest that changes when a source's samples do. `settings` are a mixture's."""
-    seeding = (settings["seed"], settings["shuffle"]) if source.is_seeded else ()
+    seeding = (settings["seed"], settings["shuffle"]) if is_seeded else ()
     return f"{make_key(json.dumps([signature, settings['lm'], *seeding], sort_keys=True)):x}"

@@ -174,7 +174,8 @@ class TrainingPlan(Plan):
                     row_orders[number] = row_order
                 elif source.order and not then.row_order:
                     in_blocks[number] = source.order
-        return OrderSinceChange(spec, change, names, SourceOrders(in_blocks, row_orders))
+        own_orders = SourceOrders(in_blocks, row_orders, self.mixture.remainders)
+        return OrderSinceChange(spec, change, names, own_orders)
 
     def _new_batcher(self, layout: Layout, cursor: Cursor) -> TrainingBatcher:
         if layout.stage_sizes:

@@ -58,6 +58,8 @@ class ShuffleSpec(NamedTuple):
             arrangement. Only whole passes get another. In a partial one, a document could move
             into a sample that has been drawn already, or out of one that has not.
         later_key: The key of the passes that follow the base permutation. With 0 they are in order.
+        remainder: The key of the samples that hold what an earlier packing left of its pass, or 0.
+            Those come before the spec begins, and so while `offset` and a draw add up to below 0.
     """
 
     offset: int
@@ -68,6 +70,7 @@ class ShuffleSpec(NamedTuple):
     base_key: int
     packing_seed: int
     later_key: int = 0
+    remainder: int = 0
 
 
 NO_SHUFFLE = ShuffleSpec(0, Kind.IN_ORDER, 0, 0, 0, 0, 0)
@@ -107,6 +110,8 @@ class SourceOrders(NamedTuple):
     in_blocks: Mapping[int, BlockOrder] = {}
     """The sources that are read on demand."""
     row_orders: Mapping[int, RowOrder] = {}
+    remainders: Mapping[int, Ints] = {}
+    """The samples of each `ShuffleSpec.remainder` in their order, by that key."""
 
 
 def shuffle_for_epoch(
@@ -161,6 +166,23 @@ def continue_shuffle(shuffle: ShuffleSpec, spec: MixtureSpec, name: str, drawn: 
     return shuffle._replace(later_key=later_key(shuffle.pass_key))
 
 
+def find_rest_of_pass(shuffle: ShuffleSpec, drawn: int, size: int) -> tuple[Ints, int]:
+    """Return the samples that the pass under way has yet to give, and its packing seed."""
+    taken, whole_passes = shuffle.offset + drawn, shuffle.size // size * size
+    end = shuffle.size + int(_rest_of_base(ints(shuffle.start), ints(shuffle.size), ints(size)))
+    if taken < whole_passes:
+        count = -taken % size
+    elif taken < shuffle.size and shuffle.start + shuffle.size % size > size:
+        count = (
+            shuffle.size - taken
+        )  # The slice holds the end of one pass and the next one's start.
+    else:
+        count = end - taken if taken < end else (end - taken) % size
+    shuffles = Shuffles([shuffle], [size], SourceOrders())
+    samples, seeds = shuffles.locate(np.zeros(count, np.int64), drawn + np.arange(count))
+    return samples, int(seeds[0]) if count else 0
+
+
 class Shuffles:
     """The shuffle specs of all sources, which map many draws to samples at once.
 
@@ -175,22 +197,30 @@ class Shuffles:
         sizes: Sequence[int | None],
         own_orders: SourceOrders,
     ) -> None:
-        self._shuffles, (self._in_blocks, self._row_orders) = shuffles, own_orders
+        self._shuffles, (self._in_blocks, self._row_orders, self._remainders) = shuffles, own_orders
         columns = list(zip(*shuffles, strict=True))
         self._offsets, self._kinds, self._starts, self._covered = map(ints, columns[:4])
-        self._pass_keys, self._base_keys, self._seeds, self._later_keys = map(_keys, columns[4:])
+        self._pass_keys, self._base_keys, self._seeds, self._later_keys = map(_keys, columns[4:8])
+        self._has_remainder = any(columns[8])
         self._sizes = ints([size or MAX_SIZE for size in sizes])
         self._rests = _rest_of_base(self._starts, self._covered, self._sizes)
 
     def locate(self, sources: Ints, draws: Ints) -> tuple[Ints, Keys]:
         """Return each draw's number among its source's training samples, and its packing seed."""
-        if not self._row_orders:
+        if not (self._row_orders or self._has_remainder):
             return self._locate_in_passes(sources, draws)
         rows, seeds = np.empty_like(draws), np.zeros(len(draws), np.uint64)
         is_usual = np.ones(len(draws), bool)
         for source in self._row_orders.keys() & set(np.unique(sources).tolist()):
             chosen = sources == source
             rows[chosen] = self._row_orders[source].locate(self._shuffles[source], draws[chosen])
+            is_usual &= ~chosen
+        taken = draws + self._offsets[sources]
+        for source in np.unique(sources[is_usual & (taken < 0)]).tolist():
+            chosen = (sources == source) & (taken < 0)
+            # The remainder of a source that has changed since is gone, and a lookup refuses it.
+            samples = self._remainders.get(self._shuffles[source].remainder)
+            rows[chosen] = 0 if samples is None else samples[taken[chosen]]
             is_usual &= ~chosen
         rows[is_usual], seeds[is_usual] = self._locate_in_passes(sources[is_usual], draws[is_usual])
         return rows, seeds

@@ -175,7 +175,7 @@ def _compute_identity(saved_signature: Mapping[str, Any], name: str, mixture: Mi
     if source is None:
         return ""
     source_signature = extract_source_signature(saved_signature["sources"][name])
-    return identify_source(source, source_signature, saved_signature)
+    return identify_source(source_signature, saved_signature, source.is_seeded)
 
 
 def _infer_spec(

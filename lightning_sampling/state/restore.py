@@ -28,6 +28,7 @@ from lightning_sampling.state.data_changes import find_changes, find_refusals
 from lightning_sampling.state.format import StateCodec, read_position, read_stream
 from lightning_sampling.state.migrations import Caveats, upgrade
 from lightning_sampling.state.position import Position
+from lightning_sampling.state.repacking import Repacking, restore_remainders
 from lightning_sampling.state.signature import (
     describe_resharding,
     list_differences,
@@ -73,6 +74,8 @@ class _Resume:
         for name, before in self._mixture.renamed.items():
             if before in self._saved_streams:
                 self._saved_streams[name] = self._saved_streams.pop(before)
+        restore_remainders(self._mixture, self._saved.timeline)
+        self._repacking, self._repacked = Repacking(self._plan, state["mixture"]), set[str]()
         self._caveats: Caveats = state.get("caveats", Caveats())
         changes = find_changes(state, self._mixture)
         self._mismatches = changes.mismatches + [
@@ -140,7 +143,8 @@ class _Resume:
     def _restore_streams(self) -> Position:
         """Return the saved position, with the streams that can go on where they were.
 
-        A stream that has left the config stays paused. One that has changed will start afresh.
+        A stream that has left the config stays paused. One in which more than the packing has
+        changed will start afresh.
         """
         sources, streams, paused = self._mixture.spec.sources, {}, {}
         for name, saved in self._saved_streams.items():
@@ -150,6 +154,12 @@ class _Resume:
                 self._mismatches.append(resharding)
             elif saved["identity"] == sources[name].identity:
                 streams[name] = self._restore_stream(name, saved)
+            elif self._mixture.config.on_mismatch != "error":
+                stream = self._restore_stream(name, saved)
+                if name not in self._stale_buffers:
+                    if repacked := self._repacking.repack_stream(name, saved["identity"], stream):
+                        streams[name] = repacked
+                        self._repacked.add(name)
         return replace(self._saved, streams=streams, paused_streams=paused)
 
     def _restore_stream(self, name: str, saved: Mapping[str, Any]) -> StreamPosition:
@@ -238,8 +248,22 @@ class _Resume:
         if not weights:
             for stage in stages:
                 weights |= to_sample_weights(self._mixture, stage.weights, f"{stage.where}.weights")
+        intact = [
+            source.name
+            for source in self._mixture.trainable.values()
+            if source.parent not in self._stale_buffers
+        ]
+        position = replace(position, timeline=timeline)
+        timeline, remainders = self._repacking.repack_sized(position, steering.layout, intact)
+        self._repacked |= remainders.keys()
         cursor = add_change(
-            self._plan, steering.layout, cursor, weights, "sources", ends_epoch=ends_epoch
+            self._plan,
+            steering.layout,
+            cursor,
+            weights,
+            "sources",
+            ends_epoch=ends_epoch,
+            remainders=remainders,
         )
         position = replace(position, cursor=self._keep_batch_idx(cursor), timeline=timeline)
         return self._drop_unreadable_samples(position)
@@ -352,6 +376,10 @@ class _Resume:
             )
         if names := [f"sources.{name}" for name in self._find_restarted_sources(position)]:
             sentences.append(f"These are new or changed, and start afresh: {join_names(names)}.")
+        if names := [f"sources.{name}" for name in sorted(self._repacked)]:
+            sentences.append(
+                f"These are packed anew, and first give what they have not: {join_names(names)}."
+            )
         if names := [f"sources.{name}" for name in position.streams if name in self._stale_buffers]:
             sentences.append(
                 f"These go on after the rest of their shuffle buffers: {join_names(names)}."
@@ -375,6 +403,8 @@ class _Resume:
         def keep_going(name: str) -> bool:
             if name in self._saved_streams:
                 return name in position.streams
+            if name in self._repacked:
+                return True
             before = progress.get(self._mixture.renamed.get(name, name))
             return bool(before and before.identity == spec.sources[name].order_identity)
 

@@ -148,6 +148,8 @@ class Timeline:
         gaps: The batches that were passed over.
         skipped: The number of batches that skips have passed over.
         exclusions: A batch, a source, and the packed rows that it excluded from that batch on.
+        remainders: Each source that was repacked in mid-pass, its identity from then on, and a text
+            that says how far the pass had come (see `repacking.py`).
         first_layout: The layout of a checkpoint of format 1, for the batches that `starts` lacks.
     """
 
@@ -161,6 +163,7 @@ class Timeline:
     gaps: tuple[Gap, ...] = ()
     skipped: int = 0
     exclusions: tuple[tuple[int, str, str], ...] = ()
+    remainders: tuple[tuple[str, str, str], ...] = ()
     first_layout: tuple[Any, ...] | None = None
 
     def in_epoch(self, epoch: int, batches: int) -> list[tuple[SegmentStart, int]]:
@@ -242,6 +245,7 @@ class Timeline:
             "stages": tuple(map(tuple, plain.get("stages", ()))),
             "skips": tuple(map(tuple, plain.get("skips", ()))),
             "exclusions": tuple(map(tuple, plain.get("exclusions", ()))),
+            "remainders": tuple(map(tuple, plain.get("remainders", ()))),
             "first_layout": tuple(plain.get("first_layout", ())) or None,
             "gaps": tuple(map(Gap._make, plain.get("gaps", ()))),
         }

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -93,6 +93,12 @@ class LaneReader:
         """Return a window's rows after `filter` and `map`, and before any packing."""
         return list(self._stream.map_items(self._items_in(window)))
 
+    def samples_in(self, window: Window) -> Items:
+        """Return all samples that a window's rows give, whatever its `size` says."""
+        return self._shuffle_and_pack(window.slices, self._items_in(window), window.packed_before)[
+            0
+        ]
+
     def _items_in(self, window: Window) -> Items:
         return Items.join([self._read(start, size)[0] for start, size in window.slices])
 
@@ -154,7 +160,7 @@ class LaneReader:
 
     def _replay(self, window: Window) -> Items:
         """Return the samples of a window that a saved state describes."""
-        samples = self._shuffle_and_pack(window.slices, self._items_in(window))[0]
+        samples = self.samples_in(window)
         if len(samples) != window.size:
             raise SamplingError(
                 f"{self._stream.where}: rows that gave {window.size} samples when the checkpoint "
@@ -186,7 +192,10 @@ class LaneReader:
         return items, after
 
     def _shuffle_and_pack(
-        self, slices: tuple[tuple[Place, int], ...], items: Items
+        self,
+        slices: tuple[tuple[Place, int], ...],
+        items: Items,
+        packed_before: Sequence[tuple[str, int, int]] = (),
     ) -> tuple[Items, Mapping[str, int]]:
         """Return a window's samples, and the stats of packing them."""
         stream = self._stream
@@ -204,6 +213,7 @@ class LaneReader:
             stream.name_rows(items),
             key,
             pass_over if stream.pipeline.max_bad_rows else None,
+            packed_before,
         )
         self._duplicates = frozenset((items.shards[at], items.rows[at]) for at in duplicates)
         shards = [[items.shards[index] for index in held] for _, held in packed]

@@ -38,6 +38,9 @@ class Window(NamedTuple):
     begin: int
     end: int
     """Of the window's `size` samples, those from `begin` up to `end` belong to this lane."""
+    packed_before: tuple[tuple[str, int, int], ...] = ()
+    """The options of each other packing that the window has had, with the `begin` and `end` of the
+    samples that were left under it. The window holds only what those held."""
 
     @property
     def pass_index(self) -> int:
@@ -65,6 +68,15 @@ class LaneState:
     def end(self) -> int:
         """The offset that follows the current window."""
         return self.offset + (self.current.end - self.current.begin if self.current else 0)
+
+    def windows_left(self, offset: int) -> list[Window]:
+        """Return what is left of the lane's windows, if `offset` is that of its next sample."""
+        if not (self.current and offset < self.end):
+            return list(self.waiting)
+        return [
+            self.current._replace(begin=self.current.begin + offset - self.offset),
+            *self.waiting,
+        ]
 
     def to_plain(self) -> dict[str, Any]:
         """Return the state as a checkpoint holds it. The keys are part of the saved format."""
@@ -94,7 +106,9 @@ class LaneState:
             return Place(saved[0], saved[1], saved[2], Bookmark(*saved[3]))
 
         def window(saved: list[Any]) -> Window:
-            return Window(tuple((place(start), size) for start, size in saved[0]), *saved[1:])
+            slices = tuple((place(start), size) for start, size in saved[0])
+            packed_before = tuple(map(tuple, saved[4])) if len(saved) > 4 else ()
+            return Window(slices, saved[1], saved[2], saved[3], packed_before)
 
         return cls(
             offset=plain["serial"],
@@ -141,11 +155,7 @@ def reassign(stream: Stream, old: list[tuple[LaneState, int]], lanes: int) -> li
     windows: list[Window] = []
     places: list[Place] = []
     for lane, (state, offset) in enumerate(old):
-        if state.current and offset < state.end:
-            windows.append(
-                state.current._replace(begin=state.current.begin + offset - state.offset)
-            )
-        windows += state.waiting
+        windows += state.windows_left(offset)
         places += state.places
         for pass_index in range(state.pass_index, last_pass + 1):
             shards = stream.shards_of(pass_index, lane, len(old))[

@@ -131,3 +131,27 @@ def divide_position(
     return StreamPosition(
         lanes, own, generation, known, lanes < readers.ranks, saved.replaces_in_turn
     )
+
+
+def repack_position(
+    position: StreamPosition, before: Stream, settings: str, stream: Stream
+) -> StreamPosition:
+    """Return a saved position for a stream that packs otherwise than it did `before`.
+
+    Each lane first gives what is left of its windows, packed anew. `settings` are the old options.
+    """
+    known = {}
+    for lane, (state, offset) in position.known.items():
+        # Other ranks may have gone on past the last window that the one which saved knew of.
+        reader = LaneReader(before, lane, position.lanes, state)
+        reader.reach(offset - 1)
+        waiting, new_reader = [], LaneReader(stream, lane, position.lanes, LaneState())
+        for left in reader.state.windows_left(offset):
+            window = left._replace(
+                packed_before=(*left.packed_before, (settings, left.begin, left.end))
+            )
+            if size := len(new_reader.samples_in(window)):
+                waiting.append(window._replace(size=size, begin=0, end=size))
+        state = replace(reader.state, offset=offset, current=None, waiting=tuple(waiting))
+        known[lane] = state, offset
+    return replace(position, known=known).branch(settings)

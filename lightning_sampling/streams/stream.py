@@ -70,11 +70,13 @@ class Packer(Protocol):
         places: list[str],
         key: int | None,
         pass_over: Callable[[int, BadRow], object] | None,
+        packed_before: Sequence[tuple[str, int, int]],
     ) -> tuple[list[tuple[Any, list[int]]], Mapping[str, int], list[int]]:
         """Return the samples, each with the indices of the values in it, the packing's stats, and
         the indices of the values that are duplicates of held-out rows.
 
         `pass_over` is told the index of each bad value. Without it, a bad value is an error.
+        `packed_before` is the window's.
         """
 
     def with_padding(self, sample: Any, entries: Entries) -> Any:

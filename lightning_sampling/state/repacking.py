@@ -1,0 +1,226 @@
+"""Go on with the documents that have not been given, when a resume packs a source otherwise.
+
+A stream packs what is left of its open windows anew, and then reads on. A sized source gets a
+remainder: samples that hold the tokens which its pass has not given, and come before its next pass.
+A checkpoint holds no list of those tokens. It holds the old options and how far the pass had come,
+from which the old sequences are planned again.
+"""
+
+import copy
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_sampling.config.lm import LanguageModelConfig
+from lightning_sampling.lm.documents import Documents
+from lightning_sampling.lm.packed import PackedView, WindowPacker
+from lightning_sampling.lm.remainders import Ranges, all_tokens, keep_ungiven, keep_within
+from lightning_sampling.lm.sequences import Sequences, make_plan
+from lightning_sampling.mixture.mixture import Mixture, identify_source
+from lightning_sampling.mixture.plans import TrainingPlan
+from lightning_sampling.order.batchers import Cursor
+from lightning_sampling.order.integers import Ints, ints, make_key
+from lightning_sampling.order.layout import Layout
+from lightning_sampling.order.log import pack_ascending, unpack_ascending
+from lightning_sampling.order.permutation import full_permutation
+from lightning_sampling.order.shuffles import ShuffleSpec, find_rest_of_pass
+from lightning_sampling.sources.sized import SizedSource
+from lightning_sampling.sources.source import Source
+from lightning_sampling.state.position import Position
+from lightning_sampling.state.timeline import Timeline
+from lightning_sampling.streams.position import StreamPosition, repack_position
+from lightning_sampling.streams.source import StreamedSource
+
+_PACKING_OPTIONS = "max_length", "packing", "overflow", "cuts_masked_rows"
+
+
+class _Stop(NamedTuple):
+    """How far a pass had come under one packing. A checkpoint holds the fields in this order.
+
+    Attributes:
+        options: The options of `lm` that decide the packing.
+        packing_key: The key that shuffled the documents, if any did.
+        is_shuffled: The option `shuffle`.
+        shuffle: The source's shuffle spec, of which it had had `drawn` draws.
+        waiting: The samples that were drawn, and still waited in an open window.
+    """
+
+    options: Mapping[str, Any]
+    packing_key: int | None
+    is_shuffled: bool
+    shuffle: Sequence[int]
+    drawn: int
+    waiting: str
+
+
+class Repacking:
+    """Carries the progress of one state's sources over to the packing of the current config.
+
+    Args:
+        saved: The state's signature.
+    """
+
+    def __init__(self, plan: TrainingPlan, saved: Mapping[str, Any]) -> None:
+        self._plan, self._mixture, self._saved = plan, plan.mixture, saved
+
+    def repack_stream(self, name: str, identity: str, at: StreamPosition) -> StreamPosition | None:
+        """Return a stream's position under the new packing, or None if more than that changed."""
+        opened = self._mixture.opened[name]
+        source, options = opened.sources["train"], self._find_saved_options(name)
+        if not (isinstance(source, StreamedSource) and opened.lm and options):
+            return None
+        stream, text = source.stream, json.dumps(options)
+        assert isinstance(stream.packer, WindowPacker)
+        packer = stream.packer.with_settings(text)
+        window = self._mixture.uses[name][0].builder.find_window(packer.lm)
+        signature = self._mixture.signature(source)
+        signature["stream"] = signature["stream"] | {"shuffle_buffer": window}
+        settings = self._mixture.settings | {"lm": self._saved["lm"]}
+        # Only its own reader can read a lane of a stream that shards itself.
+        if stream.self_sharding or self._identify(name, signature, settings, True) != identity:
+            return None
+        return repack_position(at, replace(stream, window=window, packer=packer), text, stream)
+
+    def repack_sized(
+        self, position: Position, layout: Layout, names: Sequence[str]
+    ) -> tuple[Timeline, dict[str, int]]:
+        """Return the timeline with a remainder for each of these sources that is repacked.
+
+        Also return the keys of those remainders, by source.
+        """
+        timeline, keys = position.timeline, {}
+        for name in names:
+            if stops := self._list_stops(name, position, layout):
+                spec = self._mixture.spec.sources[name]
+                entry = spec.seed_name or name, spec.identity, json.dumps(stops)
+                timeline = replace(timeline, remainders=(*timeline.remainders, entry))
+                keys[name] = _add_remainder(self._mixture, name, entry[2])
+        return timeline, keys
+
+    def _list_stops(self, name: str, position: Position, layout: Layout) -> list[Any]:
+        """Return the stops of the pass under way, or none if a source has no pass to finish."""
+        mixture, cursor = self._mixture, position.cursor
+        source, opened = mixture.opened[name].sources["train"], mixture.opened[name]
+        order, before = self._plan.order_since_change(cursor), mixture.renamed.get(name, name)
+        then, options = order.spec.sources.get(before), self._find_saved_options(name)
+        if not (then and options and opened.lm and _has_documents(source)):
+            return []
+        if (
+            then.identity == mixture.spec.sources[name].identity
+            or then.row_order
+            or source.row_order
+        ):
+            return []
+        lm = replace(opened.lm, **options)
+        signature = mixture.signature(source) | {"packed rows": then.size}
+        if self._identify(name, signature, self._saved, lm.packing != "none") != then.identity:
+            return []
+        number, shuffle = (
+            order.names.index(before),
+            order.epoch_order(cursor.epoch).progress[before].shuffle,
+        )
+        drawn = int(self._plan.batcher(layout, cursor).drawn(0)[number])
+        is_shuffled, builder = self._saved["shuffle"], mixture.uses[source.parent][0].builder
+        key = builder.packing_key(name, lm, self._saved["seed"], is_shuffled)
+        waiting = self._find_waiting(cursor, number)
+        stop = _Stop(options, key, is_shuffled, shuffle, drawn, pack_ascending(waiting))
+        if shuffle.offset + drawn < 0:
+            texts = (text for *_, text in position.timeline.remainders)
+            earlier = next(t for t in texts if _key_of(then.identity, t) == shuffle.remainder)
+            return [*json.loads(earlier), stop]
+        left = len(find_rest_of_pass(shuffle, drawn, then.size or 1)[0]) + len(waiting)
+        return [stop] if left and left != then.size else []
+
+    def _find_waiting(self, cursor: Cursor, number: int) -> Ints:
+        places = unpack_ascending(cursor.window.positions if cursor.window else "")
+        samples = self._plan.positions(cursor).locate(places)
+        return np.unique(samples.rows[samples.sources == number])
+
+    def _find_saved_options(self, name: str) -> dict[str, Any] | None:
+        """Return the options by which a source was packed, or None if the run had no `lm`."""
+        if not self._saved["lm"]:
+            return None
+        options = {"cuts_masked_rows": False, **self._saved["lm"], **self._find_saved_own_lm(name)}
+        return {key: options[key] for key in _PACKING_OPTIONS}
+
+    def _find_saved_own_lm(self, name: str) -> Mapping[str, Any]:
+        """Return the `lm` in a source's saved signature. One that was turned on later has none."""
+        saved = self._saved["sources"].get(self._mixture.renamed.get(name, name))
+        present = self._mixture.signature(self._mixture.opened[name].sources["train"])
+        return dict((present if saved is None else saved).get("lm", {}))
+
+    def _identify(
+        self, name: str, signature: dict[str, Any], settings: Mapping[str, Any], is_seeded: bool
+    ) -> str:
+        """Return the identity that a source's present rows would have under the saved packing."""
+        own = self._find_saved_own_lm(name)
+        others = {key: value for key, value in signature.items() if key != "lm"}
+        return identify_source(others | {"lm": own} if own else others, settings, is_seeded)
+
+
+def restore_remainders(mixture: Mixture, timeline: Timeline) -> None:
+    """Give the mixture each remainder of a run whose source still has the same samples."""
+    for seed_name, identity, text in timeline.remainders:
+        for name, spec in mixture.spec.sources.items():
+            if (seed_name, identity) == (spec.seed_name or name, spec.identity):
+                _add_remainder(mixture, name, text)
+
+
+def _has_documents(source: Source) -> bool:
+    """Return whether a source is packed from documents, and not cut from rows of a fixed length."""
+    view = source.view if isinstance(source, SizedSource) else None
+    return isinstance(view, PackedView) and not view.has_file_rows
+
+
+def _key_of(identity: str, text: str) -> int:
+    return make_key("remainder", identity, text) or 1
+
+
+def _add_remainder(mixture: Mixture, name: str, text: str) -> int:
+    """Give the mixture the samples that follow some stops, and return their key."""
+    key, number = _key_of(mixture.spec.sources[name].identity, text), mixture.names.index(name)
+    if key not in mixture.remainders:
+        source, lm = mixture.trainable[number], mixture.opened[name].lm
+        assert isinstance(source, SizedSource) and isinstance(source.view, PackedView) and lm
+        stops = [_Stop(*stop) for stop in json.loads(text)]
+        samples = source.view.add_remainder(text, partial(_find_left, stops, lm))
+        mixture.remainders[key] = _in_order(samples, stops, mixture.config.shuffle)
+        # A loader starts its workers anew for another object. Running ones lack the new plan.
+        mixture.trainable[number] = copy.copy(source)
+    return key
+
+
+def _in_order(samples: Ints, stops: Sequence[_Stop], is_shuffled: bool) -> Ints:
+    """Return the samples of the remainder that follows some stops, in the order that they come."""
+    key = make_key("remainder", json.dumps(stops))
+    return samples[full_permutation(len(samples), key)] if is_shuffled else samples
+
+
+def _find_left(stops: Sequence[_Stop], lm: LanguageModelConfig, documents: Documents) -> Ranges:
+    """Return the tokens that a pass has not given, under any of the packings that it has had."""
+    measures = documents.measure()
+    left = all_tokens(measures)
+    for index, stop in enumerate(stops):
+        old, shuffle = replace(lm, **stop.options), ShuffleSpec(*stop.shuffle)
+        has_own_plan = index > 0 and old.packing != "none"
+        key, within = (None, left) if has_own_plan else (stop.packing_key, None)
+        plan, stats = make_plan(documents, old, key, left=within)
+        assert plan is not None
+        sequences = Sequences(documents, old, plan, stats, keeps_tail=has_own_plan)
+        samples, seed = np.arange(sequences.packing.count()), 0
+        if index:
+            if not has_own_plan:
+                samples = keep_within(plan["pieces"], left, measures, old.packing)[1]
+            samples = _in_order(samples, stops[:index], stop.is_shuffled)
+            ungiven = samples[shuffle.offset + stop.drawn :]
+        else:
+            ungiven, seed = find_rest_of_pass(shuffle, stop.drawn, len(samples))
+            seed = 0 if stop.packing_key is None else seed
+        ungiven = np.union1d(ungiven, unpack_ascending(stop.waiting))
+        given = np.setdiff1d(samples, ungiven)
+        left = keep_ungiven(left, *(sequences.ranges_in(ints(n), seed) for n in (given, ungiven)))
+    return left

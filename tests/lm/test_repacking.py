@@ -1,0 +1,172 @@
+"""A resume under another `max_length` or packing goes on with the tokens that it has not given.
+
+REPACKING_SEEDS=500 runs that many random cases, and REPACKING_SEEDS=120:121 one of them.
+"""
+
+import json
+import os
+import random
+from collections import Counter
+from itertools import chain, count, islice
+
+import pytest
+
+from lightning_sampling import SamplingDataModule, SamplingError
+
+from support.data import flat, write_jsonl
+from support.ranks import on_ranks
+from support.training import Recorder, fit
+
+SEEDS = range(*map(int, os.environ.get("REPACKING_SEEDS", "16").split(":")))
+
+pytestmark = pytest.mark.filterwarnings("ignore:The mixture changed")
+
+
+def documents(rng, rows, longest):
+    """Rows in which no token comes twice, and none is 0."""
+    ids = count(1)
+    return [{"input_ids": list(islice(ids, rng.randint(2, longest)))} for _ in range(rows)]
+
+
+def module(source, max_length, packing, batch_size=1, **options):
+    lm = {"max_length": max_length, "packing": packing, "pad_id": 0}
+    options = {"on_mismatch": "continue"} | options
+    return SamplingDataModule({"s": source}, batch_size, lm=lm, **options)
+
+
+def samples(data, state=None):
+    """Return a loader that goes on from a state, and its samples' tokens for ever."""
+    loader = data.train_dataloader()
+    if state:
+        loader.load_state_dict(json.loads(json.dumps(state)))
+    batches = chain.from_iterable(loader for _ in count())
+    return loader, ([n for n in batch["input_ids"].ravel().tolist() if n] for batch in batches)
+
+
+def until_a_repeat(later, given):
+    """Return the tokens of the samples before the first that repeats one."""
+    seen = set(given)
+    for tokens in later:
+        if not seen.isdisjoint(tokens):
+            return seen - set(given)
+        seen.update(tokens)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_repackings_give_each_token_once_before_any_again(seed):
+    rng = random.Random(seed)
+    is_stream, shuffle = seed % 2 == 1, rng.random() < 0.8
+    packings = ["concat", "best_fit"] if seed % 4 < 2 else ["best_fit", "none"]
+    # An unpacked sample is given whole, so those documents are kept from being split.
+    rows = documents(rng, 400, 8 if "none" in packings else 40)
+    source = {"path": write_jsonl("a.jsonl", rows), "streaming": is_stream}
+    source |= {"max_samples": rng.choice([15, 40, 500])} if is_stream or rng.random() < 0.5 else {}
+    source |= {"shuffle_buffer": 50} if is_stream and shuffle else {}
+    given, state = [], None
+    for _ in range(rng.randint(2, 4)):
+        settings = rng.choice([8, 16, 24]), rng.choice(packings)
+        options = {"shuffle": shuffle, "seed": 0 if is_stream else rng.randrange(2)}
+        loader, later = samples(module(source, *settings, **options), state)
+        given += flat(islice(later, rng.randint(1, 20)))
+        state = loader.state_dict()
+    assert len(given) == len(set(given))
+    rest = list(islice(later, 2000))
+    again = samples(module(source, *settings, **options, on_mismatch="error"), state)[1]
+    assert list(islice(again, 30)) == rest[:30]
+    missing = set(flat(row["input_ids"] for row in rows)) - set(given) - until_a_repeat(rest, given)
+    # Only a token that is cut off alone is left out, since it has nothing to predict.
+    starts = {row["input_ids"][0] for row in rows}
+    assert all(token + 1 not in missing or token + 1 in starts for token in missing)
+    assert not missing or "concat" in packings or len(missing) < 20
+
+
+ROWS = documents(random.Random(0), 300, 12)
+TOKENS = set(flat(row["input_ids"] for row in ROWS))
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("on_mismatch", ["continue", "next_epoch"])
+def test_a_longer_context_goes_on_with_the_other_documents(streaming, on_mismatch):
+    source = {"path": write_jsonl("a.jsonl", ROWS), "streaming": streaming, "max_samples": 1000}
+    loader, later = samples(module(source, 16, "best_fit"))
+    given, state = flat(islice(later, 50)), loader.state_dict()
+    with pytest.raises(SamplingError, match=r"lm.max_length was 16, now 64"):
+        samples(module(source, 64, "best_fit", on_mismatch="error"), state)
+    with pytest.warns(UserWarning, match=r"first give what they have not: sources.s"):
+        later = samples(module(source, 64, "best_fit", on_mismatch=on_mismatch), state)[1]
+    assert until_a_repeat(later, given) == TOKENS - set(given)
+
+
+def test_documents_that_were_too_long_are_given_too_and_past_steps_are_named():
+    source = {"dataset": ROWS, "lm": {"overflow": "drop"}}
+    loader, later = samples(module(source, 8, "best_fit"))
+    given = flat(islice(later, 20))
+    data = module(source, 16, "best_fit")
+    loader, later = samples(data, loader.state_dict())
+    rows = []
+    for tokens in islice(later, 5):
+        given += tokens
+        rows.append(data.origin.rows)
+    (fresh := module(source, 16, "best_fit")).load_state_dict(loader.state_dict())
+    assert [fresh.origin_at_step(step).rows for step in range(20, 25)] == rows
+    assert until_a_repeat(later, given) == TOKENS - set(given)
+
+
+def test_samples_that_wait_in_a_window_are_not_lost():
+    options = {"bucketing": {"window": 60}, "batch_size": 4}
+    loader, later = samples(module({"dataset": ROWS}, 16, "none", **options))
+    given = flat(islice(later, 20))
+    later = samples(module({"dataset": ROWS}, 32, "best_fit"), loader.state_dict())[1]
+    assert until_a_repeat(later, given) == TOKENS - set(given)
+
+
+def test_a_source_that_a_stage_has_turned_on_goes_on_too():
+    def annealed(max_length):
+        sources = {"old": {"dataset": [{"input_ids": [9999] * 8}] * 99, "weight": 1}}
+        sources["s"] = {"dataset": ROWS, "weight": 0}
+        schedule = [{"from_step": 2, "weights": {"old": 0, "s": 1}}]
+        lm = {"max_length": max_length, "packing": "best_fit", "pad_id": 0}
+        return SamplingDataModule(sources, lm=lm, schedule=schedule, on_mismatch="continue")
+
+    loader, later = samples(annealed(16))
+    given = flat(islice(later, 2, 30))
+    later = samples(annealed(32), loader.state_dict())[1]
+    assert until_a_repeat(later, given) == TOKENS - set(given)
+
+
+def test_other_data_starts_afresh():
+    loader, later = samples(module({"dataset": ROWS}, 16, "best_fit"))
+    next(later)
+    with pytest.warns(UserWarning, match=r"start afresh: sources.s"):
+        samples(module({"dataset": ROWS[1:]}, 32, "best_fit"), loader.state_dict())
+
+
+class OnTokens(Recorder):
+    def forward(self, batch):
+        return super().forward({"ids": batch["input_ids"]})
+
+
+def in_shards(streaming, max_length):
+    source = {"path": "shards", "streaming": streaming, "max_samples": 1000}
+    return module(source, max_length, "best_fit", num_workers=1)
+
+
+def train_on_a_rank(streaming, max_length, steps, ckpt_path):
+    options = {"max_steps": steps, "devices": 2, "strategy": "ddp"}
+    model = fit(in_shards(streaming, max_length), OnTokens(), ckpt_path, **options)
+    model.trainer.save_checkpoint(f"{max_length}.ckpt")
+    return flat(flat(step["values"] for step in model.steps))
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_two_ranks_with_workers_lengthen_the_context_and_one_goes_on(streaming):
+    os.mkdir("shards")
+    for number in range(10):
+        write_jsonl(f"shards/{number}.jsonl", ROWS[number::10])
+    given = flat(on_ranks(2, train_on_a_rank, streaming, 16, 15, None))
+    given += flat(on_ranks(2, train_on_a_rank, streaming, 32, 20, "16.ckpt"))
+    given = [token for token in given if token]
+    assert max(Counter(given).values()) == 1
+    steps = fit(in_shards(streaming, 32), OnTokens(), "32.ckpt", max_steps=90).steps
+    later = ([token for token in flat(step["values"]) if token] for step in steps)
+    assert until_a_repeat(later, given) == TOKENS - set(given)
