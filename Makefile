@@ -26,7 +26,8 @@ test-quick: .venv/installed-dev
 # The tests of random mixtures, with ten to twenty times as many seeds.
 test-random: .venv/installed-dev
 	BATCH_SEEDS=100 COLUMN_SEEDS=180 EDIT_SEEDS=400 LOOKUP_SEEDS=200 MIXTURE_SEEDS=200 \
-		STEERING_SEEDS=60 $(BIN)/python -m pytest -n 2 -k random $(ARGS)
+		REPACKING_SEEDS=100 SAMPLING_SEEDS=150 STEERING_SEEDS=60 \
+		$(BIN)/python -m pytest -n 2 -k random $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -48,6 +49,7 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.partitions
 	.venv-bench/bin/python -m benchmarks.hold_outs
 	.venv-bench/bin/python -m benchmarks.bucketing
+	.venv-bench/bin/python -m benchmarks.sampling
 	.venv-bench/bin/python -m benchmarks.on_demand
 	.venv-bench/bin/python -m benchmarks.grpo_batches
 

@@ -142,6 +142,19 @@ def test_the_adaptive_experiment_logs_its_shares(command):
 
 
 @pytest.mark.slow
+def test_the_planned_experiment_goes_on_with_a_longer_context(command):
+    run = json.loads(command(preview, "experiment=planned", "format=json"))["run"]
+    assert [stage["batch_size"] for stage in run["stages"]] == [8, 16, 32, 32]
+    assert run["tokens"] == pytest.approx(400_000, rel=0.02)
+    assert run["stages"][-1]["steps"] == run["steps"] // 5
+    short = "experiment=planned", "trainer.limit_val_batches=0", *SMALL
+    command(train, *short, "trainer.max_steps=5")
+    longer = "data.lm.max_length=256", "data.on_mismatch=continue", "trainer.max_steps=7"
+    with pytest.warns(UserWarning, match="have not: sources.code, sources.digits, sources.prose"):
+        command(train, *short, *longer, f"ckpt_path='{next(Path().rglob('*.ckpt'))}'")
+
+
+@pytest.mark.slow
 def test_a_sweep_gives_each_job_its_own_ranks():
     sweep = "trainer=ddp,fsdp", "data.sources.code.max_samples=96", *SHORT, *SMALL, "--multirun"
     output = run("-m", "lightning_sampling.train", *sweep)

@@ -23,6 +23,7 @@ from PIL import Image
 from lightning_sampling import SamplingDataModule, preview
 from lightning_sampling.cache.__main__ import main as cache_command
 from lightning_sampling.config import Config, LanguageModelConfig, SourceConfig, load
+from lightning_sampling.config.batch_rules import ClassBatchesConfig
 from lightning_sampling.config.batches import BucketingConfig
 from lightning_sampling.config.schedule import SkipConfig, StageConfig
 
@@ -129,7 +130,10 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize(
     ("headings", "declaring"),
     [
-        (["The first five", "Module"], [Config, BucketingConfig, StageConfig, SkipConfig]),
+        (
+            ["The first five", "Module"],
+            [Config, BucketingConfig, ClassBatchesConfig, StageConfig, SkipConfig],
+        ),
         (["The first five", "Source"], [SourceConfig]),
         (["Load"], [kind for kind in vars(load).values() if is_dataclass(kind)]),
         (["Language models"], [LanguageModelConfig]),

@@ -1,7 +1,8 @@
 """What the docs promise, on mixtures whose features are drawn at random.
 
-MIXTURE_SEEDS=500 runs that many seeds, and MIXTURE_SEEDS=120:121 one of them. A property is a
-function under `@promise`.
+MIXTURE_SEEDS=500 runs that many seeds, and MIXTURE_SEEDS=120:121 one of them. SAMPLING_SEEDS does
+the same for the cases that also have row weights, batch rules and stages' batch sizes. A property
+is a function under `@promise`.
 """
 
 import os
@@ -26,6 +27,7 @@ from support.mixtures import (
 )
 
 SEEDS = range(*map(int, os.environ.get("MIXTURE_SEEDS", "12").split(":")))
+SAMPLING_SEEDS = range(*map(int, os.environ.get("SAMPLING_SEEDS", "8").split(":")))
 QUICK_SEEDS = range(2)
 PROMISES = []
 
@@ -228,3 +230,61 @@ def test_a_random_mixture_keeps_the_promises(seed, tmp_path):
 @pytest.mark.parametrize("seed", SEEDS[::15])
 def test_a_random_mixture_keeps_the_promises_on_real_ranks(seed, tmp_path):
     check(draw(seed, tmp_path, has_real_ranks=True))
+
+
+def check_rule(case, step):
+    def values_of(sample, column):
+        row = sample.pieces[0][0]
+        own = case.sources[sample.source].rows[row]
+        return (parent_of(sample.source), row) if column == "row" else own[column]
+
+    if columns := case.options.get("distinct_by"):
+        columns = [columns] if isinstance(columns, str) else columns
+        values = flat({values_of(sample, column) for column in columns} for sample in step.samples)
+        assert len(values) == len(set(values))
+    if "class_batches" in case.options:
+        for samples in step.by_rank:
+            assert set(Counter(values_of(sample, "group") for sample in samples).values()) == {2}
+
+
+def check_sampling(case):
+    print(case)
+    runs, sized = Runs(case), names(case, streams=False)
+    # The smallest batches meet any rule, and leave nothing out.
+    has_classes, stages = "class_batches" in case.options, case.options.get("schedule", [])
+    schedule = [stage | {"batch_size": None} for stage in stages if "weights" in stage]
+    runs.plain = run(case, [Layout(batch_size=1 + has_classes)], drop_last=False, schedule=schedule)
+    oracle = Oracle(case, runs.held_out)
+    batches_hold_the_rows_that_origin_names(case, runs, oracle)
+    no_held_out_or_filtered_row_is_trained_on(case, runs, oracle)
+    ranks_share_a_step_evenly(case, runs, oracle)
+    resumes_on_one_layout_equal_the_unbroken_run(case, runs, oracle)
+    any_layouts_keep_the_order_of_one_lane(case, runs, oracle)
+    for each in runs:
+        for step in each.steps:
+            check_rule(case, step)
+        for name in sized:
+            weights = case.sources[name].options.get("row_weights")
+            assert not weights or all(weights[row] for row in rows_in(each.samples(), name))
+    for each, epoch in product([runs.unbroken, runs.moved], range(EPOCHS)):
+        given, whole = (
+            Counter(sample for sample in r.samples(epoch) if sample.source in sized)
+            for r in (each, runs.plain)
+        )
+        most = 18 if has_classes or case.options["drop_last"] else 4
+        assert given <= whole
+        assert (whole - given).total() <= most * (
+            3 * len(case.sources) if case.is_per_source else 1
+        )
+    if len(sized) == len(case.sources):
+        (data := case.module(runs.layout)).load_state_dict(runs.moved.states[0])
+        for number, step in enumerate(runs.moved.steps):
+            origin = data.origin_at_step(number)
+            assert origin.rows == [row for sample in step.samples for row, _ in sample.pieces]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(200)
+@pytest.mark.parametrize("seed", SAMPLING_SEEDS)
+def test_random_weights_rules_and_batch_sizes_keep_the_promises(seed, tmp_path):
+    check_sampling(draw(seed, tmp_path, may_stream=seed % 3 == 0, with_sampling=True))

@@ -111,11 +111,6 @@ class PackedView(RowView):
     def _sequences(self) -> Sequences:
         return self._open(self._folders[0])
 
-    @property
-    def has_file_rows(self) -> bool:
-        """Whether the documents are rows of token files, which may have needed no plan before."""
-        return isinstance(self._documents, FileDocuments)
-
     def _open(self, folder: Path) -> Sequences:
         if folder not in self._opened:
             plan = {path.stem: CachedArray(path).values for path in folder.glob("*.npy")}

@@ -27,6 +27,7 @@ from lightning_sampling.order.integers import Ints, Keys
 from lightning_sampling.order.layout import Layout, global_batches
 from lightning_sampling.order.shuffles import Mask, SourceOrders
 from lightning_sampling.order.sorting import Floats
+from lightning_sampling.order.spec import MixtureSpec
 from lightning_sampling.order.stage_sizes import StagedBatcher, list_batch_sizes
 from lightning_sampling.sources.source import Source
 
@@ -162,12 +163,10 @@ class TrainingPlan(Plan):
     def _new_order(self, history: History, changes: int) -> OrderSinceChange:
         change = history.changes[changes - 1] if changes else None
         spec = history.specs[change.spec_number if change else 0]
-        # Sources that have left the config are numbered after the others.
-        known = (name for each in history.specs for name in each.sources)
-        names = list(dict.fromkeys([*self.mixture.names, *known]))
+        names = self._number_sources(history, spec)
         in_blocks, row_orders = {}, {}
         for number, source in self.mixture.trainable.items():
-            then, now = spec.sources.get(source.name), self.mixture.spec.sources[source.name]
+            then, now = spec.sources.get(names[number]), self.mixture.spec.sources[source.name]
             # A source that has changed since has other blocks, and a lookup refuses its steps.
             if then and then.identity == now.identity:
                 if row_order := self.mixture.find_row_order(source, then.row_order):
@@ -176,6 +175,26 @@ class TrainingPlan(Plan):
                     in_blocks[number] = source.order
         own_orders = SourceOrders(in_blocks, row_orders, self.mixture.remainders)
         return OrderSinceChange(spec, change, names, own_orders)
+
+    def _number_sources(self, history: History, spec: MixtureSpec) -> list[str]:
+        """Return the names of all sources that a run has had, by their numbers under one spec.
+
+        Those that have left the config come last. One that has only been renamed has its present
+        number, so that the samples which it has in an open window can still be read.
+        """
+        known = (name for each in history.specs for name in each.sources)
+        names = list(dict.fromkeys([*self.mixture.names, *known]))
+        later_names = {
+            (now.seed_name or name, now.identity): name
+            for name, now in self.mixture.spec.sources.items()
+            if name not in spec.sources
+        }
+        for name, then in spec.sources.items():
+            later = later_names.get((then.seed_name or name, then.identity))
+            if later and name not in self.mixture.opened:
+                old, new = names.index(name), names.index(later)
+                names[old], names[new] = later, name
+        return names
 
     def _new_batcher(self, layout: Layout, cursor: Cursor) -> TrainingBatcher:
         if layout.stage_sizes:

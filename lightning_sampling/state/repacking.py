@@ -29,7 +29,6 @@ from lightning_sampling.order.log import pack_ascending, unpack_ascending
 from lightning_sampling.order.permutation import full_permutation
 from lightning_sampling.order.shuffles import ShuffleSpec, find_rest_of_pass
 from lightning_sampling.sources.sized import SizedSource
-from lightning_sampling.sources.source import Source
 from lightning_sampling.state.position import Position
 from lightning_sampling.state.timeline import Timeline
 from lightning_sampling.streams.position import StreamPosition, repack_position
@@ -107,7 +106,8 @@ class Repacking:
         source, opened = mixture.opened[name].sources["train"], mixture.opened[name]
         order, before = self._plan.order_since_change(cursor), mixture.renamed.get(name, name)
         then, options = order.spec.sources.get(before), self._find_saved_options(name)
-        if not (then and options and opened.lm and _has_documents(source)):
+        has_plan = isinstance(source, SizedSource) and isinstance(source.view, PackedView)
+        if not (then and options and opened.lm and has_plan):
             return []
         if (
             then.identity == mixture.spec.sources[name].identity
@@ -117,7 +117,10 @@ class Repacking:
             return []
         lm = replace(opened.lm, **options)
         signature = mixture.signature(source) | {"packed rows": then.size}
-        if self._identify(name, signature, self._saved, lm.packing != "none") != then.identity:
+        if self._identify(name, signature, self._saved, False) == then.identity:
+            # Each row was a sample, as it is in token files of full rows under any packing.
+            options, lm = options | {"packing": "none"}, replace(lm, packing="none")
+        elif self._identify(name, signature, self._saved, True) != then.identity:
             return []
         number, shuffle = (
             order.names.index(before),
@@ -168,12 +171,6 @@ def restore_remainders(mixture: Mixture, timeline: Timeline) -> None:
         for name, spec in mixture.spec.sources.items():
             if (seed_name, identity) == (spec.seed_name or name, spec.identity):
                 _add_remainder(mixture, name, text)
-
-
-def _has_documents(source: Source) -> bool:
-    """Return whether a source is packed from documents, and not cut from rows of a fixed length."""
-    view = source.view if isinstance(source, SizedSource) else None
-    return isinstance(view, PackedView) and not view.has_file_rows
 
 
 def _key_of(identity: str, text: str) -> int:

@@ -300,7 +300,8 @@ class _Resume:
         for place, number in zip(places.tolist(), numbers, strict=True):
             order = self._plan.order_since_change(replace(cursor, position=place))
             name = order.names[number]
-            before, now = order.spec.sources[name], spec.sources.get(name)
+            source = self._mixture.trainable.get(number)
+            before, now = order.spec.sources[name], source and spec.sources[source.name]
             if now and before.order_identity == now.order_identity and not has_quotas:
                 kept.append(place)
             else:

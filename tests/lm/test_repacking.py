@@ -9,6 +9,7 @@ import random
 from collections import Counter
 from itertools import chain, count, islice
 
+import numpy as np
 import pytest
 
 from lightning_sampling import SamplingDataModule, SamplingError
@@ -17,7 +18,7 @@ from support.data import flat, write_jsonl
 from support.ranks import on_ranks
 from support.training import Recorder, fit
 
-SEEDS = range(*map(int, os.environ.get("REPACKING_SEEDS", "16").split(":")))
+SEEDS = range(*map(int, os.environ.get("REPACKING_SEEDS", "8").split(":")))
 
 pytestmark = pytest.mark.filterwarnings("ignore:The mixture changed")
 
@@ -132,6 +133,17 @@ def test_a_source_that_a_stage_has_turned_on_goes_on_too():
     given = flat(islice(later, 2, 30))
     later = samples(annealed(32), loader.state_dict())[1]
     assert until_a_repeat(later, given) == TOKENS - set(given)
+
+
+@pytest.mark.parametrize("load", [{"documents": True, "eos_id": 60000}, {"row_length": 16}])
+def test_token_files_go_on_with_their_documents_or_rows(load):
+    tokens = flat([*row["input_ids"], 60000] for row in ROWS)[:1600]
+    np.save("tokens.npy", np.array(tokens, np.uint16))
+    source = {"path": "tokens.npy", "load": load}
+    loader, later = samples(module(source, 16, "best_fit"))
+    given = {*flat(islice(later, 30)), 60000}
+    later = samples(module(source, 64, "best_fit"), loader.state_dict())[1]
+    assert until_a_repeat((set(each) - {60000} for each in later), given) == set(tokens) - given
 
 
 def test_other_data_starts_afresh():

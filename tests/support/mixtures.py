@@ -115,7 +115,7 @@ def parent_of(name):
 
 # Features, in the order in which they are drawn.
 
-FEATURES = []
+FEATURES, SAMPLING_FEATURES = [], []
 
 
 def feature(function):
@@ -123,9 +123,15 @@ def feature(function):
     return function
 
 
-def draw(seed, folder, has_real_ranks=False, may_stream=True):
+def sampling_feature(function):
+    """Add a feature that the oracle cannot count for, and so only some cases have."""
+    SAMPLING_FEATURES.append(function)
+    return function
+
+
+def draw(seed, folder, has_real_ranks=False, may_stream=True, with_sampling=False):
     case = Case(seed, folder, has_real_ranks, may_stream)
-    for function in FEATURES:
+    for function in FEATURES + SAMPLING_FEATURES if with_sampling else FEATURES:
         function(case, random.Random(f"{seed} {function.__name__}"))
     return case
 
@@ -391,6 +397,52 @@ def on_demand(case, rng):
         source.options |= {"path": str(path), "on_demand": True}
         if case.options["shuffle"]:
             source.options["shuffle_blocks"] = rng.choice([1, 3, 16])
+
+
+@sampling_feature
+def batch_rules(case, rng):
+    """Add a rule. A step then has at most 4 rows, which any source has the values for."""
+    if any(source.is_stream for source in case.sources.values()):
+        return
+    if case.packing:
+        case.options["lm"]["packing"] = "none"
+    is_on_demand = any("on_demand" in source.options for source in case.sources.values())
+    if rng.random() < 0.6 or is_on_demand:
+        case.options["distinct_by"] = rng.choice(["row", "group", ["id", "group"]])
+        sizes = [rng.randint(1, 4 // layout.ranks) for layout in case.layouts]
+    else:
+        case.options["class_batches"] = {"by": "group", "rows": 2}
+        case.options["batching"] = "mixed"
+        sizes = [rng.choice([2, 4]) for _ in case.layouts]
+    case.layouts = [
+        each._replace(batch_size=n) for each, n in zip(case.layouts, sizes, strict=True)
+    ]
+
+
+@sampling_feature
+def row_weights(case, rng):
+    if case.packing in (None, "none") and "class_batches" not in case.options:
+        for source in some_sized(case, rng, 0.6):
+            source.options["row_weights"] = [rng.choice([0, 2, 2, 3, 3, 3]) for _ in source.rows]
+
+
+@sampling_feature
+def stage_sizes(case, rng):
+    """Add stages with a batch size that is no larger than any layout's may be."""
+    if rng.random() < 0.6:
+        sizes = (
+            [2, 4]
+            if "class_batches" in case.options
+            else [1]
+            if "distinct_by" in case.options
+            else [1, 2]
+        )
+        stages = case.options.setdefault("schedule", [])
+        for stage in stages:
+            stage |= {"batch_size": rng.choice(sizes)} if rng.random() < 0.5 else {}
+        if not stages:
+            stages.append({"from_sample": rng.randint(1, 60), "batch_size": rng.choice(sizes)})
+        stages.append({"from_step": rng.randint(1, 20), "batch_size": rng.choice(sizes)})
 
 
 # Running a case.
