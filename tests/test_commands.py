@@ -20,6 +20,7 @@ from lightning_sampling import prepare, preview, train
 from lightning_sampling.cache import progress
 from lightning_sampling.command import CONF
 from lightning_sampling.demo.data import library_code
+from lightning_sampling.integrations.datamodule import core_of
 
 from support.data import ROOT, write_jsonl
 from support.ranks import on_ranks, run
@@ -111,6 +112,8 @@ def test_every_config_gives_a_batch_of_its_sources(path, hub):
     with initialize_config_dir(str(CONF), version_base="1.3"):
         config = compose("config", overrides)
     data = instantiate(config.data)
+    # A trainer would tell a stage at a share of the steps how many there are.
+    core_of(data).mixture.place_stages(100)
     batch = next(iter(data.train_dataloader()))
     assert len(next(iter(batch.values()))) == config.data.batch_size
     assert set(data.origin.sources) <= set(config.data.sources) == set(data.preview().counts)

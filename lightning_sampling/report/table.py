@@ -19,7 +19,7 @@ from lightning_sampling.lm.row_warnings import describe_warnings
 WIDTH = 80
 _COLUMN_GAP = 2
 _MAX_NOTES, _MAX_PARTITIONS = 8, 10
-_MAX_STAGES, _MAX_STAGE_COLUMNS = 12, 5
+_MAX_STAGES, _MAX_STAGE_COLUMNS = 8, 5
 
 Figures = Mapping[str, Any]
 """The result of `Preview.to_dict`, or a part of it."""

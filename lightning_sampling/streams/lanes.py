@@ -127,6 +127,8 @@ def _from_json(text: str) -> LaneState:
 
 
 def _as_lists(value: Any) -> Any:
+    if isinstance(value, Window) and not value.packed_before:
+        value = value[:-1]
     return [_as_lists(item) for item in value] if isinstance(value, tuple) else value
 
 

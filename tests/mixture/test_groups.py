@@ -435,7 +435,7 @@ def test_lightning_cli_keeps_the_bare_path_of_a_member():
 def test_a_moved_source_keeps_the_samples_of_an_open_window():
     rows, options = [{"id": n} for n in range(60)], {"bucketing": {"by": "id", "window": 40}}
     before = SamplingDataModule({"a": rows[:30], "b": rows[30:]}, 4, **options).train_dataloader()
-    given = [batch["id"].tolist() for batch, _ in zip(before, range(3), strict=False)]
+    given = [batch["id"].tolist() for batch in islice(before, 3)]
     sources = {"a": rows[:30], "web": {"sources": {"b": rows[30:]}}}
     data = SamplingDataModule(sources, 4, on_mismatch="continue", **options)
     data.load_state_dict(before.state_dict())
@@ -444,4 +444,4 @@ def test_a_moved_source_keeps_the_samples_of_an_open_window():
         given.append(batch["id"].tolist())
         origins.append(data.origin)
     assert sorted(flat(given)) == list(range(60))
-    assert [data.origin_at_step(4 + n) for n in range(len(origins))] == origins
+    assert [data.origin_at_step(3 + n) for n in range(len(origins))] == origins
