@@ -44,7 +44,7 @@ from lightning_sampling.report.samples import ShownSamples, show_samples
 from lightning_sampling.sources.bad_rows import BadRowLog
 from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
-from lightning_sampling.state.agreement import agree_on_change
+from lightning_sampling.state.agreement import agree_on_change, confirm_votes_of
 from lightning_sampling.state.data_changes import find_refusals, is_open_for, read_record
 from lightning_sampling.state.format import VERSION, StateCodec, check_format
 from lightning_sampling.state.position import Position
@@ -66,7 +66,7 @@ from lightning_sampling.streams.source import streams_among
 _MIN_WINDOW = 10_000
 _WINDOW_SAMPLES_PER_RANK = 2_000
 _WINDOW_STEPS = 100
-# A rule alone gives the same batches from any window, and a small one lets a reweight act soon.
+# A rule alone gives the same batches from any window, so these only spread NumPy's overhead thin.
 _MIN_RULE_WINDOW = 1024
 _RULE_WINDOW_STEPS = 4
 
@@ -210,6 +210,7 @@ class Data:
         """
         if "mixture" not in vars(self):
             return {}
+        confirm_votes_of("reweight_rows")
         # One rank may still be writing a file, or posting where its streams have come.
         gather(None)
         state = run.state_dict() | {"reload": self.codec.options_digest} if run else {}
@@ -367,11 +368,33 @@ class Data:
 
     def resume_run(self, state: Mapping[str, Any], steering: Steering) -> LoopRun:
         """Return a run that goes on from a state, under that state's seed if ours is unset."""
-        self.adopt(state)
-        if steering.plan.mixture is not self.mixture:
+
+        def make_steering() -> Steering:
+            if steering.plan.mixture is self.mixture:
+                return steering
             layout = self._add_batching(steering.layout, trains=True, has_own_sizes=True)
-            steering = replace(steering, plan=self.plan, layout=layout, probe=self.codec.probe)
-        return LoopRun(steering, self.codec, restore_position(state, self.codec, steering))
+            return replace(steering, plan=self.plan, layout=layout, probe=self.codec.probe)
+
+        position = self.restore(state, make_steering)
+        return LoopRun(make_steering(), self.codec, position)
+
+    def restore(self, state: Mapping[str, Any], make_steering: Callable[[], Steering]) -> Position:
+        """Open the sources for a state, and return the position from which its run goes on.
+
+        A waiting call of `reweight_rows` then takes effect, unless that run has made it already.
+        """
+        self.adopt(state)
+        steering, calls = make_steering(), self.pending.row_weights
+        position, self.pending.row_weights = restore_position(state, self.codec, steering), {}
+        given = self.mixture.given_weights
+        if not (calls := {name: each for name, each in calls.items() if not given.has(each)}):
+            return position
+        for name, weights in calls.items():
+            self._keep_row_weights(name, weights)
+        self.codec.is_reload_due = True
+        if position.cursor.position:
+            return position
+        return self.restore(self.codec.save(position, steering.layout), make_steering)
 
     def present(self, layout: Layout) -> Position:
         """Return the position of the next batch that the module would train on."""
@@ -417,11 +440,6 @@ class Data:
 
     def reweight_rows(self, name: str, given: Any, layout: Layout) -> None:
         """Keep new row weights for the next opening of the sources, once all ranks have agreed."""
-        if self.awaits_resume:
-            raise SamplingError(
-                "reweight_rows: comes between the loading of a state and its run. Make the "
-                "training loader first, or make the call in a hook of the Trainer."
-            )
         mixture = self.mixture
 
         def prepare() -> tuple[RowWeights, str]:
@@ -430,9 +448,13 @@ class Data:
 
         batches = _count_agreeing_batches(self.present(layout))
         weights = agree_on_change("reweight_rows", prepare, batches)
-        mixture.given_weights = self._given_weights = mixture.given_weights.with_coming(
-            name, weights
-        )
+        self._keep_row_weights(name, weights)
+        if self.awaits_resume or not (self.run and self.run.is_active and self.run.yielded):
+            self.pending.row_weights = {**self.pending.row_weights, name: weights}
+
+    def _keep_row_weights(self, name: str, weights: RowWeights) -> None:
+        self._given_weights = self.mixture.given_weights.with_coming(name, weights)
+        self.mixture.given_weights = self._given_weights
 
     def state_dict(self, layout: Layout) -> dict[str, Any]:
         """Return the state of the module's run, or else the state that the next run would have."""
@@ -446,7 +468,7 @@ class Data:
         """Keep a state for the next run. Unless a trainer loads it, move the latest loader too."""
         self.adopt(state)
         if is_for_trainer:
-            self.pending = Pending(state, weights=self.pending.weights)
+            self.pending = replace(self.pending, state=state, lookup_state=None)
             return
         self.pending, self.trainer_run = Pending(state), None
         if self.latest_sampler:

@@ -154,7 +154,7 @@ def test_the_planned_experiment_goes_on_with_a_longer_context(command):
     command(train, *short, "trainer.max_steps=5")
     longer = "data.lm.max_length=256", "data.on_mismatch=continue", "trainer.max_steps=7"
     with pytest.warns(UserWarning, match="have not: sources.code, sources.digits, sources.prose"):
-        command(train, *short, *longer, f"ckpt_path='{next(Path().rglob('*.ckpt'))}'")
+        command(train, *short, *longer, "ckpt_path=outputs/planned/last.ckpt")
 
 
 @pytest.mark.slow

@@ -25,3 +25,8 @@ model:
 
 trainer:
   max_epochs: 1
+  callbacks:
+    _target_: lightning.pytorch.callbacks.ModelCheckpoint
+    dirpath: outputs/planned
+    filename: last
+    enable_version_counter: false

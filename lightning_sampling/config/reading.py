@@ -311,7 +311,7 @@ ROW_WEIGHTS = Feature(
             "Remove streaming: true, or make sources of the rows that are to weigh more.",
         )
     },
-    _any_of("row_weights"),
+    lambda source, config: None if source.row_weights is None else f"{source.where}.row_weights:",
 )
 _NO_VALUES = {
     Reading.STREAMED: Refusal(

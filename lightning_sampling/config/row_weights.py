@@ -16,14 +16,14 @@ RowWeightsOption = str | int | Path | NDArray[np.float32]
 """A column, a file, or the weights themselves."""
 
 _FILE_SUFFIXES = ".npy", ".txt"
+_OTHER_SUFFIXES = ".csv", ".tsv", ".jsonl", ".npz", ".parquet", ".pt"
 
 
 def read_row_weights(options: Options, key: str) -> RowWeightsOption:
     """Read the option. A text names a file if it has such a file's suffix, and else a column."""
     value = options.get(key)
-    if isinstance(value, os.PathLike) or (
-        isinstance(value, str) and value.endswith(_FILE_SUFFIXES)
-    ):
+    is_file = isinstance(value, str) and value.endswith((*_FILE_SUFFIXES, *_OTHER_SUFFIXES))
+    if isinstance(value, os.PathLike) or is_file:
         if not os.fspath(value).endswith(_FILE_SUFFIXES):
             options.fail(
                 key, "is no file of weights. Give a .npy, or a .txt with one on each line."

@@ -55,8 +55,11 @@ def read_schedule(options: Options, tree: SourceTree) -> list[StageConfig]:
             raise SamplingError(
                 f"{where}: {short_repr(value)} needs either from_epoch or from_sample or from_step."
             )
-        has_weights = "weights" in stage_options or "batch_size" not in stage_options
-        weights = read_weights(stage_options, "weights", tree) if has_weights else {}
+        if "weights" not in stage_options and "batch_size" not in stage_options:
+            stage_options.fail(
+                "weights", "is missing. Give the stage weights, a batch_size or both."
+            )
+        weights = read_weights(stage_options, "weights", tree) if "weights" in stage_options else {}
         share = _read_share_of_steps(stage_options, "from_step")
         unknown_step = {} if share is None else {"from_step": UNKNOWN_STEP}
         stage = stage_options.read(

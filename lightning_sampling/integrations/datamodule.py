@@ -253,8 +253,9 @@ class SamplingDataModule(LightningDataModule):
     ) -> Preview:
         """Return what an epoch held or will hold, and what is left out. It prints as a table.
 
-        With a `schedule`, it also shows the whole run by stage. The last three arguments are the
-        Trainer's. Without them, that run ends with the epoch in which its last stage starts.
+        With a `schedule`, it also shows the run by stage, from where it stands. The last three
+        arguments are the Trainer's. Without them, that table ends with the epoch in which the last
+        stage starts, and it is left out if a stage is at a share of the steps.
         """
         if self._global_seed and not (self._core.latest_sampler or self._running_trainer):
             self._use_seed(self._global_seed.read_if_changed())

@@ -255,10 +255,9 @@ class ExactResume(Callback):
     def _load_state(self, trainer: Trainer, state: Mapping[str, Any]) -> Position:
         """Take a state's seed, counters and hold-outs, and return its position."""
         data = self._data
-        data.adopt(state)
+        position = data.restore(state, self._make_steering)
         self._signature, self._record = _make_signature(data), data.mixture.record
         self._replace_stale_loader(trainer)
-        position = restore_position(state, data.codec, self._make_steering())
         self._counters = Counters(**state["trainer"]) if "trainer" in state else None
         return position
 
@@ -333,7 +332,8 @@ class ExactResume(Callback):
             return
         cursor, self._is_starting_epoch = self.run.committed.cursor, False
         if sampler := self._find_sampler(trainer):
-            sampler.run.steering.place_stages(trainer.global_step, partial(_count_run, trainer))
+            steering, self._data.pending.row_weights = sampler.run.steering, {}
+            steering.place_stages(trainer.global_step, partial(_count_run, trainer, steering))
             run = self._start_epoch(trainer, sampler)
             if weights := self._data.pending.take_weights():
                 run.prepare_reweight(weights)()
@@ -443,19 +443,27 @@ def estimate_steps(trainer: Trainer) -> int | None:
     resume = ExactResume.find(trainer)
     if not (resume and resume.module is internals.datamodule_of(trainer)):
         return None
-    plan, layout = (steering := resume.steering()).plan, steering.layout
-    length, steering = RunLength.of(trainer), Steering(plan, layout)
-    if plan.repeats_first_epoch or not length.max_epochs or not has_uneven_epochs(plan, layout):
+    if not _must_count(trainer, steering := resume.steering()):
         return None
     # A model asks before training starts, and the count depends on where the stages start.
     step = resume.run.committed.step if resume.run else 0
-    steering.place_stages(step, lambda where: count_steps(length, steering))
-    return count_steps(length, steering)
+    steering.place_stages(step, partial(_count_run, trainer, steering))
+    return count_steps(RunLength.of(trainer), steering)
 
 
-def _count_run(trainer: Trainer, where: str) -> int:
-    """Return the optimizer steps that a learning-rate schedule would be given for the run."""
-    steps = trainer.estimated_stepping_batches
+def _must_count(trainer: Trainer, steering: Steering) -> bool:
+    """Return whether Lightning's own estimate of a run's steps would be wrong."""
+    if steering.plan.repeats_first_epoch or not RunLength.of(trainer).max_epochs:
+        return False
+    return has_uneven_epochs(steering.plan, steering.layout)
+
+
+def _count_run(trainer: Trainer, steering: Steering, where: str) -> int:
+    """Return the optimizer steps of the run, with its stages where they are placed now."""
+    if _must_count(trainer, steering):
+        steps: float = count_steps(RunLength.of(trainer), steering)
+    else:
+        steps = trainer.estimated_stepping_batches
     # Under manual optimization, Lightning cannot tell how many steps an epoch makes.
     is_counted = trainer.lightning_module.automatic_optimization or steps == trainer.max_steps
     if not (is_counted and 0 <= steps < math.inf):

@@ -389,11 +389,11 @@ class WindowPacker:
         left = None
         for settings, begin, end in packed_before:
             sequences, order, _ = arrange(self.with_settings(settings).lm, left)
-            everything, ungiven = (
-                all_tokens(documents.measure()),
-                sequences.ranges_in(order[begin:end], 0),
-            )
-            left = keep_ungiven(everything if left is None else left, everything, ungiven)
+            everything = all_tokens(documents.measure())
+            # Rows that the old options dropped go to the lane that has the window's last samples.
+            given = sequences.ranges_in(order[:begin], 0) if end == len(order) else everything
+            ungiven = sequences.ranges_in(order[begin:end], 0)
+            left = keep_ungiven(everything if left is None else left, given, ungiven)
         sequences, order, stats = arrange(self.lm, left)
         if sequences is None:
             return [], stats, []

@@ -1,6 +1,7 @@
 """The tokens that a pass has not given yet, from which a resume under another packing goes on.
 
-All documents are laid end to end, so a set of tokens is a list of ranges of that line.
+All documents are laid end to end, so a set of tokens is some ranges of that line. An array holds
+the ranges' begins in its first row, and their ends in its second.
 
 >>> left = keep_ungiven(ints([[0], [10]]), given=ints([[2, 6], [4, 8]]), ungiven=ints([[7], [8]]))
 >>> left.T.tolist()
@@ -15,7 +16,6 @@ from lightning_sampling.order.integers import Ints, ints
 from lightning_sampling.order.layout import join_ranges
 
 Ranges = Ints
-"""An array of two rows: where each range begins, and where it ends."""
 
 
 def all_tokens(measures: Measures) -> Ranges:
@@ -31,7 +31,10 @@ def ranges_of(pieces: Ints, measures: Measures) -> Ranges:
 
 
 def keep_ungiven(left: Ranges, given: Ranges, ungiven: Ranges) -> Ranges:
-    """Return the tokens of `left` that are not `given`, or are `ungiven` too, in order."""
+    """Return `left` without the tokens of the samples that were given, as ascending ranges.
+
+    A truncated document that lies in two samples is in both `given` and `ungiven`, and then stays.
+    """
     edges = np.unique(np.concatenate([left, given, ungiven], axis=1))
 
     def covers(ranges: Ranges) -> Ints:

@@ -5,6 +5,7 @@ A `StepSampler` serves evaluation, where every iteration is the same. A `Trainin
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -144,10 +145,14 @@ class TrainingSampler(StepSampler):
             conditions = f"world size {layout.world_size}"
             if layout.drop_last:
                 conditions += " and drop_last"
+            size = plan.batch_size_at(layout, run.segment_start.cursor.in_epoch(epoch))
+            if size != layout.batch_size:
+                conditions += f", and the batch_size {size * layout.repeats:,} from schedule"
+            smallest = replace(layout, batch_size=size).smallest_batch
             names = join_names(source.name for source in plan.sources.values())
             raise SamplingError(
                 f"sources: an epoch of {names} has no batch. With {conditions}, a batch needs "
-                f"{layout.smallest_batch} samples, and there are {plan.size:,} in all. Use fewer "
+                f"{smallest} samples, and there are {plan.size:,} in all. Use fewer "
                 "ranks or a smaller batch_size, or raise epoch_size."
             )
         return count

@@ -1,9 +1,11 @@
 """Read the values that `distinct_by` or `class_batches` goes by, and check that it can be met."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +28,7 @@ from lightning_sampling.sources.fields import pick_column
 from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.sized import SizedSource
 
-_CHECKED_VALUES = 16
+_CHECKED_VALUES = 128
 """This many of each source's most frequent values are counted over all sources."""
 
 
@@ -65,9 +67,8 @@ class BatchRule:
         self, config: Config, uses: Mapping[str, Sequence[UsedSplit]], names: Sequence[str]
     ) -> None:
         self._config, self._option = config, config.batch_rule or ""
-        self._columns = (
-            (config.class_batches.by,) if config.class_batches else config.distinct_by or ()
-        )
+        by_class = config.class_batches
+        self._columns = (by_class.by,) if by_class else config.distinct_by or ()
         self._numbers = {name: number for number, name in enumerate(names)}
         self._sources: dict[int, _SourceValues] = {}
         trained = [own[0] for own in uses.values() if own[0].is_trained and own[0].rows["train"]]
@@ -79,14 +80,14 @@ class BatchRule:
             self._read_values(use, own)
         orders = [each.source.row_order for each in self._sources.values()]
         counts = [each.class_count for each in orders if isinstance(each, ClassOrder) and each.size]
-        rows = config.class_batches.rows if config.class_batches else 0
+        rows = by_class.rows if by_class else 0
         self.rule = Rule(bool(config.bucketing), rows, min(counts, default=0))
 
     def values_of(self, numbers: Ints, rows: Ints) -> tuple[Keys, Mask]:
         """Return the values of some samples, and whether each may be given.
 
-        Those of a source that has changed or left the config are wrong, and a lookup refuses the
-        steps that depend on them.
+        The values that a source had before it changed or left the config are unknown. Its samples
+        get arbitrary ones here, and a lookup refuses the past steps that they were in.
         """
         values = np.arange(len(rows), dtype=np.uint64)[:, None].repeat(len(self._columns), 1)
         is_kept = np.ones(len(rows), bool)
@@ -105,41 +106,46 @@ class BatchRule:
         if layout.buckets and layout.buckets.max_total:
             rows = int(layout.buckets.max_total / self._mean_length)
             layout = replace(layout, batch_size=max(min(rows, layout.max_rows or rows), 1))
-        numbers = [self._numbers.get(name) for name in schedule.ceilings.names]
-        parents = [each.source.parent for each in self._sources.values()]
         widest = replace(layout, batch_size=max(layout.batch_sizes))
-        sizes = global_batches(widest.sizes_key, parents)
-        frequent, shares = self._frequent_values
+        parents = [each.source.parent for each in self._sources.values()]
+        sizes, frequent = global_batches(widest.sizes_key, parents), self._frequent_values
+        option = "batch_size" if widest == layout else "the largest batch_size in schedule"
+        numbers = [self._numbers.get(name) for name in schedule.ceilings.names]
         for stage in range(len(schedule.starts)):
             by_number = dict(zip(numbers, schedule.exact_counts(stage), strict=True))
-            counts = np.array([float(by_number.get(number, 0)) for number in self._sources])
-            if self._config.batching == "per_source":
-                for count, own, size in zip(counts, shares, sizes.tolist(), strict=True):
-                    self._check_counts(frequent, count * own, count, size, layout)
-            elif len(counts):
-                self._check_counts(frequent, counts @ shares, counts.sum(), int(sizes[0]), layout)
+            counts = [float(by_number.get(number, 0)) for number in self._sources]
+            together: Any = Counter()
+            for count, shares, size in zip(counts, frequent, sizes.tolist(), strict=True):
+                own = {value: count * share for value, share in shares.items() if count}
+                together.update(own)
+                if self._config.batching == "per_source":
+                    self._check_counts(own, count, size, layout.world_size, option)
+            if self._config.batching != "per_source":
+                self._check_counts(
+                    together, sum(counts), widest.global_batch, layout.world_size, option
+                )
 
     def _check_counts(
-        self, values: Keys, counts: Floats, total: float, global_batch: int, layout: Layout
+        self, counts: Mapping[int, float], total: float, global_batch: int, ranks: int, option: str
     ) -> None:
         """Raise if one of some values has too high a count among `total` samples."""
-        most, rows = counts.max(initial=0), self.rule.class_rows
-        if rows:
-            classes = global_batch // layout.world_size // rows
+        value, most = max(counts.items(), key=itemgetter(1), default=(0, 0))
+        if rows := self.rule.class_rows:
+            classes = global_batch // ranks // rows
             if most * classes > total * (1 + 1e-9):
                 raise SamplingError(
-                    f"class_batches: a batch needs {classes:,} different classes, but the class of "
-                    f"{self._name_row(values[counts.argmax()])} is 1 in {total / most:.3g} of "
-                    "those drawn. Lower batch_size, raise rows, or give a source with few "
-                    "classes a smaller share."
+                    f"class_batches: a batch needs {classes:,} different classes, but there are "
+                    f"too few. That of {self._name_row(value)} is 1 in {total / most:.3g} of those "
+                    f"drawn. Lower {option}, raise rows, or give a source with few classes a "
+                    "smaller share."
                 )
         # A single step more than there would be leaves only the last batches short.
         elif round(most) > (steps := math.ceil(total / global_batch)) + 1:
             raise SamplingError(
-                f"distinct_by: a value of {self._name_row(values[counts.argmax()])} comes "
-                f"{round(most):,} times in an epoch of {steps:,} steps, and each step may hold it "
-                f"once. Use a global batch of at most {int(total / most):,} rows, draw that source "
-                "less often, or drop such rows with filter."
+                f"distinct_by: a value of {self._name_row(value)} comes {round(most):,} times in "
+                f"an epoch of {steps:,} steps, and each step may hold it once. Lower {option} so "
+                f"that all ranks together have at most {int(total / most):,} rows, draw that "
+                "source less often, or drop such rows with filter."
             )
 
     @cached_property
@@ -149,21 +155,18 @@ class BatchRule:
         return max((float(own.values.mean()) for own in lengths if own), default=0) or math.inf
 
     @cached_property
-    def _frequent_values(self) -> tuple[Keys, Floats]:
-        """The most frequent values, and for each source the share of its draws that has each."""
-        counted = [each.count_shares() for each in self._sources.values()]
-        tops = (values[np.argsort(-shares)[:_CHECKED_VALUES]] for values, shares in counted)
-        frequent = np.unique(np.concatenate([np.zeros(0, np.uint64), *tops]))
-        table = np.zeros((len(counted), len(frequent)))
-        for own, (values, shares) in zip(table, counted, strict=True):
-            places = values.searchsorted(frequent).clip(max=len(values) - 1)
-            own += np.where(values[places] == frequent, shares[places], 0)
-        return frequent, table
+    def _frequent_values(self) -> list[dict[int, float]]:
+        """For each source, its most frequent values with the share of its draws that has each."""
+        frequent = []
+        for values, shares in (each.count_shares() for each in self._sources.values()):
+            top = np.argsort(-shares, kind="stable")[:_CHECKED_VALUES]
+            frequent.append(dict(zip(values[top].tolist(), shares[top].tolist(), strict=True)))
+        return frequent
 
-    def _name_row(self, value: np.uint64) -> str:
+    def _name_row(self, value: int) -> str:
         """Name the first training row that has a value."""
         for source, values, _ in self._sources.values():
-            if len(found := np.flatnonzero((values == value).any(axis=1))):
+            if len(found := np.flatnonzero((values == np.uint64(value)).any(axis=1))):
                 return f"{source.where}, row {source.view.first_rows()[found[0]]},"
         raise AssertionError("every frequent value is some row's")
 
@@ -233,12 +236,8 @@ def _read_first_value(use: UsedSplit, option: str, column: str | int) -> Any:
     """Return a column's value in the first training row, or raise if it has no such column."""
     if column == FILE_COLUMN or (column == ROW and option == "distinct_by"):
         return None
-    where, rows, column = (
-        f"{option} on {use.source.where}",
-        use.rows["train"],
-        _source_column(use, column),
-    )
-    rows = rows.with_column(where, column)
+    where, column = f"{option} on {use.source.where}", _source_column(use, column)
+    rows = use.rows["train"].with_column(where, column)
     with fork_generators(0):
         (row,) = rows.read_tolerantly(rows.locate(ints([0])))
     # A row that cannot be read is reported when the whole column is.

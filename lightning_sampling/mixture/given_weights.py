@@ -25,13 +25,14 @@ _KEY = "row_weights"
 
 @dataclass(frozen=True)
 class GivenWeights:
-    """The calls of a run. A weights' digest stands for them everywhere but in `packed`.
+    """The row weights of all calls in a run.
 
     Attributes:
         packed: The compressed weights of every call, by their digest.
-        now: The weights in force, by source.
-        replaced: The weights that each of those sources had from its option, or an empty text.
-        coming: The weights that hold from the next epoch on, by source.
+        now: For each source, the digest of the weights that are in force.
+        replaced: For each of those sources, the digest that its option `row_weights` had when the
+            call replaced it. It is empty if the source had no such option.
+        coming: For each source, the digest of the weights that hold from the next epoch on.
     """
 
     packed: Mapping[str, str] = field(default_factory=dict)
@@ -53,9 +54,10 @@ class GivenWeights:
         return cls(given.packed, {**given.now, **given.coming}, replaced)
 
     def to_state(self) -> dict[str, Any]:
-        """Return the entries that a state gets. A sharded save leaves a tuple whole."""
+        """Return the entries that a state gets."""
         if not self.packed:
             return {}
+        # `torch.distributed.checkpoint` takes a list or a dict apart, but saves a tuple whole.
         header = json.dumps(vars(self) | {"packed": list(self.packed)})
         return {_KEY: (header, *self.packed.values())}
 
@@ -69,6 +71,10 @@ class GivenWeights:
         }
         return replace(self, packed=packed, coming={**self.coming, name: weights.digest})
 
+    def has(self, weights: RowWeights) -> bool:
+        """Return whether some call has given these weights."""
+        return weights.digest in self.packed
+
     def unpack(self, digest: str) -> RowWeights:
         planes = np.frombuffer(zlib.decompress(base64.b64decode(self.packed[digest])), np.uint8)
         return RowWeights(planes.reshape(4, -1).T.copy().view("<f4").ravel(), digest)
@@ -76,7 +82,10 @@ class GivenWeights:
     def choose(
         self, use: UsedSplit, configured: RowWeights | None
     ) -> tuple[RowWeights | None, "GivenWeights"]:
-        """Return the weights of a training split that is being opened, and the calls after that."""
+        """Choose between a call's weights and the option's, for a split that is being opened.
+
+        Return the chosen weights, and a copy of this object that records the choice.
+        """
         name, before = use.source.name, use.recall.saved_name or use.source.name
         if (digest := self.now.get(before)) is None:
             return configured, self

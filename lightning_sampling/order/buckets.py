@@ -21,6 +21,9 @@ from lightning_sampling.order.log import pack_ascending, unpack_ascending
 from lightning_sampling.order.rules import ValuesOf, batches_by_class, batches_by_values
 from lightning_sampling.order.sorting import Floats, LengthsOf, batches_by_length
 
+_STEPS_OF_LAST_WINDOW = 8
+"""A rule arranges this many steps together at an epoch's end, so that few of them are short."""
+
 
 class _WindowStart(NamedTuple):
     """All that a window needs to know of the windows before it."""
@@ -81,6 +84,8 @@ class BucketBatcher(TrainingBatcher):
         super().__init__(order_at(cursor.position), layout, cursor)
         self._positions, self._lengths_of = Positions(order_at), lengths_of
         self._values_of = values_of
+        self._is_in_order = bool(layout.rule and not layout.rule.is_sorted)
+        """Whether batches come as they fill up, so that it does not matter where windows end."""
         self._buckets = layout.buckets or Buckets(None, layout.global_batch)
         self._per_source = self.order.order_since_change.spec.per_source
         self._sizes = self._global_batches(layout.sizes_key)
@@ -170,8 +175,13 @@ class BucketBatcher(TrainingBatcher):
         if not done:
             return self._starts[0].position, self._starts[0].carried
         number = self._window_of(done - 1)
-        window = self._window(number)
-        return window.end, window.waiting(done - self._starts[number].step)
+        window, (step, begin, _) = self._window(number), self._starts[number]
+        end, waiting = window.end, window.waiting(done - step)
+        if self._is_in_order and end < self.order.size:
+            # Later samples have had no effect yet, so a change can take effect before them.
+            last = window.members[: window.sizes[: done - step].sum()].max()
+            end = max(int(window.positions[last]) + 1, begin)
+        return end, waiting[waiting < end]
 
     @cached_property
     def _end(self) -> _WindowStart:
@@ -203,7 +213,10 @@ class BucketBatcher(TrainingBatcher):
         if self._latest is None or self._latest[0] != number:
             _, begin, carried = self._starts[number]
             end, width = begin, self._buckets.window
-            if number:
+            if number and self._is_in_order:
+                last_begin = self.order.size - _STEPS_OF_LAST_WINDOW * int(self._sizes.max())
+                end = min(begin + width, last_begin) if begin < last_begin else self.order.size
+            elif number:
                 end += width
                 # A short last window joins the one before it.
                 if self.order.size - end < width // 2:
@@ -238,7 +251,7 @@ class BucketBatcher(TrainingBatcher):
             members, sizes, fixed = batches_by_values(
                 values, lengths, groups, self._sizes, layout, is_last
             )
-        if is_sorted or not layout.rule:
+        if not self._is_in_order:
             members, sizes = self._shuffle_batches(positions, members, sizes, fixed)
         return _Window(end, positions, samples, lengths, members, sizes)
 

@@ -17,7 +17,10 @@ Batch = list[int]
 
 
 def first_fit(values: Values, room: Sequence[int], indices: Iterable[int]) -> list[Batch]:
-    """Return batches of the samples with these indices. A batch has its first sample's room."""
+    """Return batches of the samples with these indices.
+
+    `room` has, for each sample, the size of a full batch that begins with that sample.
+    """
     batches: list[Batch] = []
     # These are sets of batches, as integers with a bit for each.
     full, holding = 0, defaultdict[Hashable, int](int)

@@ -209,7 +209,8 @@ def _continue_sources(
         identity, shuffle, drawn = progress.pop(name, None) or (None, NO_SHUFFLE, 0)
         rotates = source.resample == "rotate"
         if identity != source.order_identity:
-            shuffle = shuffle_for_epoch(spec, name, epoch, 0, 0)._replace(offset=-drawn)
+            offset = shuffle.offset if source.row_order else -drawn
+            shuffle = shuffle_for_epoch(spec, name, epoch, 0, 0)._replace(offset=offset)
         if source.row_order:
             progress[name] = SourceProgress(source.order_identity, shuffle, drawn)
             continue

@@ -7,11 +7,14 @@
 
 This is systematic sampling. The samples are laid along a line in a random order, each as long as
 its weight, and an epoch takes evenly spaced points of that line. So a sample is drawn its expected
-number of times, rounded up or down. From one epoch to the next, the points move on by the golden
-ratio of their spacing, which evens the rounding out.
+number of times, rounded up or down.
 
-An epoch with more points than samples takes them in passes, of which the first has every second
-point, say, and the next the others. Any part of the epoch then repeats as little as it can.
+From epoch to epoch all points are shifted, which evens the rounding out. An epoch that takes a
+quarter of the samples shifts them by a quarter of their spacing, so equal weights rotate through
+the source. Each time that adds up to the whole, a shift by the golden ratio breaks the cycle.
+
+An epoch with more points than samples goes along the line in several passes. With three, the first
+takes the points 0, 3, 6 and so on, and the second 1, 4, 7. So a sample's repeats lie far apart.
 """
 
 from functools import cached_property, lru_cache
@@ -55,7 +58,7 @@ class WeightedOrder(RowOrder):
         return bool(float(weights.min()) * count >= weights.sum(dtype=np.float64))
 
     def locate(self, shuffle: ShuffleSpec, draws: Ints) -> Ints:
-        # A change in mid-epoch may ask for more draws than were planned. They start another round.
+        # A round is the draws that were planned for the epoch. A change may ask for further rounds.
         count = shuffle.size or self.size
         passes = -(-count // self.size)
         rounds, inside = np.divmod(draws, count)
@@ -76,11 +79,16 @@ class WeightedOrder(RowOrder):
         return rows
 
     def _find_samples(self, shuffle: ShuffleSpec, rounds: Ints, points: Ints) -> Ints:
-        """Return the sample on which each point of each round falls."""
+        """Return the sample on which each point falls, given the round that the point is in."""
         (samples, ends), count = self._line(shuffle.base_key), shuffle.size or self.size
         total, (numbers, inverse) = int(ends[-1]), np.unique(rounds, return_inverse=True)
-        keys = (advance_key(shuffle.base_key, shuffle.start + n) for n in numbers.tolist())
-        shifts = ints([key * total >> 64 for key in keys])[inverse]
+
+        def find_shift(round_number: int) -> int:
+            cycles, taken = divmod(shuffle.offset + round_number * count, self.size)
+            golden = advance_key(shuffle.base_key, cycles) * total >> 64
+            return (golden + taken * total // self.size) % total
+
+        shifts = ints(list(map(find_shift, numbers.tolist())))[inverse]
         places, remainders = muldiv(points, total, count)
         return samples[ends.searchsorted(places + (remainders + shifts) // count, "right")]
 

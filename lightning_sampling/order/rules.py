@@ -24,11 +24,17 @@ arguments are the samples' sources and their numbers in those."""
 def batches_by_values(
     values: Keys, lengths: Floats, groups: Ints, global_batches: Ints, layout: Layout, is_last: bool
 ) -> tuple[Ints, Ints, int]:
-    """Cut batches in which no value comes twice. The arguments are as for `batches_by_length`.
+    """Cut batches in which no value comes twice, with the longest samples first.
+
+    Args:
+        groups: A number for each sample, such that no batch may hold two. It is the sample's source
+            under `batching: per_source`, and otherwise 0.
+        global_batches: The batch size for each of those numbers.
+        is_last: Whether this is the epoch's last window, after which no sample can wait.
 
     Returns:
         The samples' indices batch by batch, the batches' sizes, and how many of the first batches
-        must keep their places. The others are in the order of their first samples.
+        must keep their places. The others are in the order in which they fill up.
     """
     of_samples, room = values.tolist(), find_room(lengths, global_batches[groups], layout).tolist()
     first, others = list[Batch](), list[Batch]()
@@ -40,7 +46,7 @@ def batches_by_values(
         else:
             batches = first_fit(of_samples, room, indices.tolist())
             others += (batch for batch in batches if len(batch) == room[batch[0]])
-    batches = first + sorted(others)
+    batches = first + sorted(others, key=max)
     return ints(list(chain.from_iterable(batches))), ints(list(map(len, batches))), len(first)
 
 
@@ -57,9 +63,9 @@ def batches_by_class(
         # With enough classes for a whole step, the steps do not depend on the number of ranks.
         parts = 1 if size <= layout.rule.fewest_classes else ranks
         batches = first_fit(of_runs, [size // parts] * len(runs), indices.tolist())
-        full = [batch for batch in batches if len(batch) == size // parts]
+        full = sorted((batch for batch in batches if len(batch) == size // parts), key=max)
         steps += (list(chain(*full[at - parts : at])) for at in range(parts, len(full) + 1, parts))
-    steps.sort()
+    steps.sort(key=max)
     return runs[list(chain.from_iterable(steps))].ravel(), ints(list(map(len, steps))) * rows
 
 

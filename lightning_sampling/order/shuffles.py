@@ -80,7 +80,7 @@ class RowOrder(ABC):
     """An order that draws some samples more often than others, by their weights or their classes.
 
     It gets a shuffle spec for each epoch, whose `size` is the source's count. Under `resample:
-    rotate`, its `start` is the epoch, and its `offset` the source's samples in all earlier epochs.
+    rotate`, its `offset` is the number of the source's samples in all earlier epochs.
 
     Attributes:
         digest: A text that changes when the order does.
@@ -135,9 +135,7 @@ def shuffle_for_epoch(
         base_key=make_key(seed, "subset", name, cycle),
         packing_seed=0 if count % size else make_key(seed, "deal", name, epoch) or 1,
     )
-    return (
-        shuffle._replace(offset=earlier, start=epoch) if source.row_order and rotates else shuffle
-    )
+    return shuffle._replace(offset=earlier) if source.row_order and rotates else shuffle
 
 
 def continue_shuffle(shuffle: ShuffleSpec, spec: MixtureSpec, name: str, drawn: int) -> ShuffleSpec:

@@ -105,6 +105,6 @@ class StagedBatcher(TrainingBatcher):
         return replace(part.cursor_within(inside), steps=self._steps_before + done)
 
     def _find_part(self, done: int) -> tuple[TrainingBatcher, int]:
-        """Return the part that has the last of the first `done` steps, and how many it has."""
+        """Return the part that is under way after `done` steps, and the steps done in that part."""
         number = max(bisect_left(self._first_steps, done) - 1, 0)
         return self.parts[number], done - int(self._first_steps[number])

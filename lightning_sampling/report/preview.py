@@ -102,6 +102,7 @@ def make_preview(
     The list of stages shows at most `max_changes` of the changes in the run's history.
     """
     plan, layout, mixture = steering.plan, steering.layout, steering.plan.mixture
+    run = summarize_run(steering, position, length)
     position, waiting_notes = _apply_step_events(steering, position, epoch)
     history = plan.history(position.cursor)
     samples, steps, batcher = _count_epoch(plan, layout, position, epoch)
@@ -110,7 +111,7 @@ def make_preview(
     notes = list(plan.describe_untrained_sources(layout).values())
     if len(history.changes) > max_changes:
         notes.append(
-            f"The run has had {len(history.changes):,} changes. The stages are those of "
+            f"The run has had {len(history.changes):,} changes. The shares are listed for "
             f"{max_changes:,} of them."
         )
     if mixed := _count_steps_over_layouts(plan, layout, position, epoch):
@@ -146,7 +147,7 @@ def make_preview(
         "partitioned": parents,
         "groups": groups,
         "stages": stages,
-        "run": summarize_run(steering, length),
+        "run": run,
         "notes": list(dict.fromkeys(notes)),
     }
     return Preview(dict(samples), steps, figures)

@@ -1,18 +1,19 @@
 """Work out the preview's figures for a whole run, stage by stage.
 
-The run is the one that the config plans: unbroken, and with no `reweight`. It is simulated, so no
-row is read. A stage's figures begin with the first optimizer step that lies wholly within it.
+The run is simulated from where it stands, so no row is read. A stage's figures begin with the first
+optimizer step that lies wholly within it.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from lightning_sampling.config.schedule import UNKNOWN_STEP, StageConfig
+from lightning_sampling.config.schedule import UNKNOWN_STEP
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.order.integers import Ints
+from lightning_sampling.order.spec import StageSpec
 from lightning_sampling.state.position import Position
 from lightning_sampling.state.run_length import MAX_COUNTED_EPOCHS, MAX_COUNTED_SAMPLES, RunLength
 from lightning_sampling.state.steering import Steering
@@ -30,8 +31,8 @@ class _StageTotals:
     steps: int = 0
 
 
-def summarize_run(steering: Steering, length: RunLength) -> dict[str, Any] | None:
-    """Return the figures of each stage and of the whole run, or None if there are none to show."""
+def summarize_run(steering: Steering, start: Position, length: RunLength) -> dict[str, Any] | None:
+    """Return the figures of a run from a position on, or None if it has no stages to show."""
     plan, mixture = steering.plan, steering.plan.mixture
     stages = mixture.config.stages
     if not stages or any(stage.from_step == UNKNOWN_STEP for stage in stages):
@@ -39,12 +40,13 @@ def summarize_run(steering: Steering, length: RunLength) -> dict[str, Any] | Non
     most_epochs = MAX_COUNTED_EPOCHS
     if steering.layout.buckets:
         most_epochs = min(max(MAX_COUNTED_SAMPLES // plan.size, 1), most_epochs)
-    position, totals, max_steps = Position(), list[_StageTotals](), length.max_steps or math.inf
-    for epoch in range(most_epochs + 1):
-        is_over = epoch == length.max_epochs or position.step >= max_steps
+    position, totals = replace(start, streams={}), list[_StageTotals]()
+    last_epoch, max_steps = start.cursor.epoch + most_epochs, length.max_steps or math.inf
+    for epoch in range(start.cursor.epoch, last_epoch + 1):
+        is_over = epoch >= (length.max_epochs or math.inf) or position.step >= max_steps
         if not length.has_end:
             is_over = bool(totals) and len(totals[-1].begun) == len(stages)
-        if is_over or epoch == most_epochs:
+        if is_over or epoch == last_epoch:
             break
         if not plan.steps(steering.layout, position.cursor):
             return None
@@ -55,7 +57,8 @@ def summarize_run(steering: Steering, length: RunLength) -> dict[str, Any] | Non
         return None
     whole = np.sum([each.samples for each in totals], axis=0)
     return {
-        **_describe(mixture, position.step, whole),
+        "from_step": start.step,
+        **_describe(mixture, position.step - start.step, whole),
         "is_whole": is_over,
         "stages": [
             {"from_step": each.from_step, "batch_size": each.batch_size}
@@ -73,23 +76,28 @@ def _count_until_next_stage(
     position = steering.apply_due(position, step)
     if position.cursor.epoch > epoch:
         return position  # A skip has taken the rest of the epoch.
-    first, stages = epoch * plan.size, plan.mixture.config.stages
-
-    def has_begun(stage: StageConfig) -> bool:
-        is_reached = stage.start(plan.size) <= first + position.cursor.given
-        return is_reached and (stage.from_step or 0) <= step
-
+    schedule, now = (
+        plan.order_since_change(position.cursor).schedule,
+        (epoch, position.cursor.given),
+    )
+    stages = plan.mixture.config.stages
+    starts = [
+        schedule.start_of(StageSpec(each.from_epoch, each.from_sample, {})) for each in stages
+    ]
     batcher, (group, _) = plan.batcher(layout, position.cursor), position.timeline.rate
     ends = [max_steps, steering.next_due(position) or math.inf]
-    starts = (stage.start(plan.size) - first for stage in stages)
-    if ahead := [start for start in starts if position.cursor.given < start < plan.size]:
+    if ahead := [start[1] for start in starts if now < start < (epoch + 1, 0)]:
         ends.append(step + math.ceil(batcher.count_steps_until(min(ahead)) / group))
     after = steering.simulate(
         position, epoch + 1, None if min(ends) == math.inf else int(min(ends))
     )
 
     samples = batcher.given(after.batch - position.batch) - batcher.given(0)
-    begun = frozenset(stage.where for stage in stages if has_begun(stage))
+    samples = samples[: len(plan.mixture.names)]  # The others have left the config.
+    pairs = zip(stages, starts, strict=True)
+    begun = frozenset(
+        each.where for each, at in pairs if at <= now and (each.from_step or 0) <= step
+    )
     if not totals or totals[-1].begun != begun:
         size = plan.batch_size_at(layout, position.cursor) * layout.repeats
         totals.append(_StageTotals(step, size, np.zeros_like(samples), begun))

@@ -162,14 +162,14 @@ def _make_run_tables(figures: Figures) -> list[Table]:
     """Return the table of a run's stages, and that of each source's repeats in them."""
     run, has_batch_size = figures["run"], not (figures["bucketing"] or {}).get("max_total")
     parts = {f"stage {n}": stage for n, stage in enumerate(run["stages"][:_MAX_STAGES], 1)}
-    parts["whole run" if run["is_whole"] else "so far"] = run
+    parts["whole run" if run["is_whole"] and not run["from_step"] else "together"] = run
     unit = "samples" if run["tokens"] is None else "tokens"
     stages = [["run", "from step", "steps", "batch size", unit]]
     for label, part in parts.items():
         size = part.get("batch_size") if has_batch_size else None
         amount = sum(part["counts"].values()) if run["tokens"] is None else part["tokens"]
         stages.append(
-            [label, *map(_format_count, (part.get("from_step", 0), part["steps"], size, amount))]
+            [label, *map(_format_count, (part["from_step"], part["steps"], size, amount))]
         )
     columns = dict(list(parts.items())[:-1][:_MAX_STAGE_COLUMNS] + list(parts.items())[-1:])
     repeats = [["repeats", *columns]]
@@ -233,7 +233,7 @@ def _make_notes(figures: Figures) -> list[str]:
         if len(run["stages"]) > _MAX_STAGE_COLUMNS:
             notes.append(f"The run has {len(run['stages']):,} stages, and to_dict() has them all.")
         if not run["is_whole"]:
-            notes.append(f"The run goes on beyond step {run['steps']:,}, where its table ends.")
+            notes.append(f"The run goes on after the {run['steps']:,} steps in its table.")
     if sizes := figures["batch_sizes"]:
         by_source = join_names(f"{name} {size:,}" for name, size in sizes.items())
         notes.append(f"Samples in a rank's batch: {by_source}.")

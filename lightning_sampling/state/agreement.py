@@ -84,9 +84,20 @@ def count_unconfirmed_batch() -> None:
     """Count a batch that is yielded while a vote is unconfirmed, and recheck the vote when due."""
     vote = unconfirmed_votes[0]
     vote.batches_until_recheck -= 1
-    if vote.batches_until_recheck < 0 and not unconfirmed_votes.pop(0).confirm():
+    if vote.batches_until_recheck < 0:
+        _recheck(vote)
+
+
+def confirm_votes_of(method: str) -> None:
+    """Recheck a method's votes before a collective, which would hang unless all have called."""
+    for vote in [vote for vote in unconfirmed_votes if vote.method == method]:
+        _recheck(vote)
+
+
+def _recheck(vote: _Vote) -> None:
+    unconfirmed_votes.remove(vote)
+    if not vote.confirm():
         raise SamplingError(
-            f"{vote.method}: was called on rank {dist.get_rank()} but not on all, so the last "
-            "batches came from different orders. Call it on every rank, and resume from before "
-            "the call."
+            f"{vote.method}: was called on rank {dist.get_rank()} but not on all, so the ranks "
+            "have different orders. Call it on every rank, and resume from before the call."
         )

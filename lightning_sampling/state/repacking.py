@@ -44,7 +44,8 @@ class _Stop(NamedTuple):
         options: The options of `lm` that decide the packing.
         packing_key: The key that shuffled the documents, if any did.
         is_shuffled: The option `shuffle`.
-        shuffle: The source's shuffle spec, of which it had had `drawn` draws.
+        shuffle: The source's shuffle spec.
+        drawn: The number of the source's draws in the epoch so far.
         waiting: The samples that were drawn, and still waited in an open window.
     """
 
@@ -101,7 +102,7 @@ class Repacking:
         return timeline, keys
 
     def _list_stops(self, name: str, position: Position, layout: Layout) -> list[Any]:
-        """Return the stops of the pass under way, or none if a source has no pass to finish."""
+        """Return how far a source's pass came under each packing, if it has one to finish."""
         mixture, cursor = self._mixture, position.cursor
         source, opened = mixture.opened[name].sources["train"], mixture.opened[name]
         order, before = self._plan.order_since_change(cursor), mixture.renamed.get(name, name)
@@ -109,12 +110,10 @@ class Repacking:
         has_plan = isinstance(source, SizedSource) and isinstance(source.view, PackedView)
         if not (then and options and opened.lm and has_plan):
             return []
-        if (
-            then.identity == mixture.spec.sources[name].identity
-            or then.row_order
-            or source.row_order
-        ):
+        if then.identity == mixture.spec.sources[name].identity:
             return []
+        if then.row_order or source.row_order:
+            return []  # Weights and classes are drawn anew in each epoch, and make no passes.
         lm = replace(opened.lm, **options)
         signature = mixture.signature(source) | {"packed rows": then.size}
         if self._identify(name, signature, self._saved, False) == then.identity:
@@ -122,10 +121,8 @@ class Repacking:
             options, lm = options | {"packing": "none"}, replace(lm, packing="none")
         elif self._identify(name, signature, self._saved, True) != then.identity:
             return []
-        number, shuffle = (
-            order.names.index(before),
-            order.epoch_order(cursor.epoch).progress[before].shuffle,
-        )
+        number = order.names.index(before)
+        shuffle = order.epoch_order(cursor.epoch).progress[before].shuffle
         drawn = int(self._plan.batcher(layout, cursor).drawn(0)[number])
         is_shuffled, builder = self._saved["shuffle"], mixture.uses[source.parent][0].builder
         key = builder.packing_key(name, lm, self._saved["seed"], is_shuffled)
@@ -151,7 +148,10 @@ class Repacking:
         return {key: options[key] for key in _PACKING_OPTIONS}
 
     def _find_saved_own_lm(self, name: str) -> Mapping[str, Any]:
-        """Return the `lm` in a source's saved signature. One that was turned on later has none."""
+        """Return the options of `lm` that a source had for itself.
+
+        A source that only a reweight turned on is in no signature, and is taken to have kept them.
+        """
         saved = self._saved["sources"].get(self._mixture.renamed.get(name, name))
         present = self._mixture.signature(self._mixture.opened[name].sources["train"])
         return dict((present if saved is None else saved).get("lm", {}))
@@ -178,7 +178,7 @@ def _key_of(identity: str, text: str) -> int:
 
 
 def _add_remainder(mixture: Mixture, name: str, text: str) -> int:
-    """Give the mixture the samples that follow some stops, and return their key."""
+    """Give the mixture the remainder that a list of `_Stop` in JSON leaves. Return its key."""
     key, number = _key_of(mixture.spec.sources[name].identity, text), mixture.names.index(name)
     if key not in mixture.remainders:
         source, lm = mixture.trainable[number], mixture.opened[name].lm
@@ -192,7 +192,7 @@ def _add_remainder(mixture: Mixture, name: str, text: str) -> int:
 
 
 def _in_order(samples: Ints, stops: Sequence[_Stop], is_shuffled: bool) -> Ints:
-    """Return the samples of the remainder that follows some stops, in the order that they come."""
+    """Return the samples of a remainder in the order in which they are given."""
     key = make_key("remainder", json.dumps(stops))
     return samples[full_permutation(len(samples), key)] if is_shuffled else samples
 

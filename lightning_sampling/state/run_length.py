@@ -43,7 +43,7 @@ class RunLength(NamedTuple):
         return min(batches, limit) if isinstance(limit, int) else int(batches * limit)
 
     def start_epoch(self, steering: Steering, position: Position, step: int) -> Position:
-        """Return the position at an epoch's start as the trainer would note it, at its `step`."""
+        """Return a position that knows the trainer's step, accumulation and limit of batches."""
         limit: int | None = None
         if isinstance(self.limit_train_batches, int):
             limit = self.limit_train_batches
@@ -73,6 +73,7 @@ def count_steps(length: RunLength, steering: Steering) -> int:
     if length.max_epochs is None:
         return length.max_steps or 0
     plan, layout, position = steering.plan, steering.layout, Position()
+    steering = Steering(plan, layout)  # No stream needs to be followed.
     counted_epochs = min(MAX_COUNTED_SAMPLES // plan.size, MAX_COUNTED_EPOCHS)
     boundaries = _list_boundary_epochs(plan, layout)
     # Epochs are alike if they have the same stages, and wait for the same stage or skip.

@@ -25,6 +25,7 @@ from fractions import Fraction
 from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
+from lightning_sampling.mixture.row_weights import RowWeights
 from lightning_sampling.state.format import StateCodec
 from lightning_sampling.state.position import EpochSegment, Position, Progress
 from lightning_sampling.state.steering import Steering
@@ -56,6 +57,8 @@ class Pending:
     """A loaded state that answers questions about the past, and from which nothing resumes."""
     weights: Mapping[str, Fraction] = field(default_factory=dict)
     """Weights from `reweight`, with which the next `fit` starts."""
+    row_weights: Mapping[str, RowWeights] = field(default_factory=dict)
+    """Weights from `reweight_rows`, which are to hold even if the next run is a resume."""
 
     def take_state(self) -> Mapping[str, Any] | None:
         state, self.state = self.state, None

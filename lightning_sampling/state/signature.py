@@ -38,7 +38,7 @@ _MODULE_OPTIONS = (
 _LM_OPTIONS = "max_length", "packing", "overflow", "train_on", "prompts_only"
 _DIGEST_MEANINGS = {
     "selection": "other rows are trained on (the data, limit, filter or a hold-out changed)",
-    "row order": "its rows have other weights, or class_batches draws them otherwise",
+    "row order": "its rows have other weights or classes (row_weights or class_batches changed)",
     "blocks": "its files have other blocks, or on_demand was switched",
     "files": "the stream's files have other sizes",
 }

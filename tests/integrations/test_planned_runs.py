@@ -268,6 +268,23 @@ def test_a_share_counts_the_steps_that_its_own_batch_size_gives(size, step, tota
     assert [len(each["origin"]) for each in steps] == [2] * step + [size] * (total - step)
 
 
+@pytest.mark.parametrize(("rows", "sizes"), [(42, {"30%": 8, "70%": 2}), (74, {"86%": 1})])
+def test_the_estimate_holds_where_a_share_lowers_the_batch_size(rows, sizes):
+    schedule = [{"from_step": share, "batch_size": size} for share, size in sizes.items()]
+    data = numbered({"a": rows}, batch_size=4, schedule=schedule)
+    trainer = fit(data, Recorder(scheduled=True), max_epochs=3).trainer
+    assert trainer.lr_scheduler_configs[0].scheduler.total_iters == trainer.global_step
+    assert trainer.estimated_stepping_batches == trainer.global_step
+
+
+def test_the_table_of_a_run_that_has_begun_starts_at_its_step():
+    loader = numbered({"a": 14, "b": 10}, batch_size=1).train_dataloader()
+    list(islice(loader, 8))
+    (data := ramped({"from_step": 10})).load_state_dict(loader.state_dict())
+    run = data.preview(max_epochs=1).to_dict()["run"]
+    assert [(stage["from_step"], stage["steps"]) for stage in run["stages"]] == [(8, 2), (10, 3)]
+
+
 def test_a_ramp_may_be_added_edited_and_removed_on_resume():
     def go_on(data, state, steps=None):
         loader = data.train_dataloader()

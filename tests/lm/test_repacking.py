@@ -113,6 +113,15 @@ def test_documents_that_were_too_long_are_given_too_and_past_steps_are_named():
     assert until_a_repeat(later, given) == TOKENS - set(given)
 
 
+def test_a_stream_gives_the_rows_of_its_window_that_were_too_long():
+    source = {"path": write_jsonl("a.jsonl", ROWS), "streaming": True, "max_samples": 999}
+    source["lm"] = {"overflow": "drop"}
+    loader, later = samples(module(source, 8, "best_fit"))
+    given = flat(islice(later, 20))
+    later = samples(module(source, 16, "best_fit"), loader.state_dict())[1]
+    assert until_a_repeat(later, given) == TOKENS - set(given)
+
+
 def test_samples_that_wait_in_a_window_are_not_lost():
     options = {"bucketing": {"window": 60}, "batch_size": 4}
     loader, later = samples(module({"dataset": ROWS}, 16, "none", **options))

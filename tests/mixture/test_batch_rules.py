@@ -1,7 +1,9 @@
-"""`distinct_by` and `class_batches`. Their random mixtures are in test_sampling_options.py."""
+"""`distinct_by` and `class_batches`. Their random mixtures are in test_mixtures.py."""
 
+import os
+import random
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice
 
 import pytest
 
@@ -207,18 +209,63 @@ def test_a_replacement_is_of_the_same_class():
 @pytest.mark.parametrize(
     ("source", "module", "message"),
     [
-        ({}, {"batch_size": 44}, "needs 11 different classes.* is 1 in 10"),
+        ({}, {"batch_size": 44}, "needs 11 different classes, but there are too few.* is 1 in 10"),
         ({}, {"batch_size": 10}, "batch_size: 10 is no multiple of 4.*Use 12"),
         ({}, {"class_batches": {"by": "label"}}, "needs both by and rows"),
         ({}, {"class_batches": {"by": "name", "rows": 2}}, "class_batches on sources.s.*'name'"),
         ({}, {"distinct_by": "row"}, "conflicts with class_batches"),
         ({"row_weights": "id"}, {}, "conflicts with class_batches"),
-        ({}, {"schedule": [{"from_step": 9, "batch_size": 48}]}, "needs 12 different classes"),
+        (
+            {},
+            {"schedule": [{"from_step": 9, "batch_size": 48}]},
+            "needs 12 .*batch_size in schedule",
+        ),
     ],
 )
 def test_classes_that_cannot_be_met_are_an_error_at_setup(source, module, message):
     with pytest.raises(SamplingError, match=message):
         people(source, **module).setup("fit")
+
+
+@pytest.mark.parametrize(
+    "rule", [{"distinct_by": "id"}, {"class_batches": {"by": "id", "rows": 2}}]
+)
+def test_new_weights_hold_from_the_next_batch(rule):
+    sources = {
+        "a": {"dataset": Numbers(900), "weight": 1},
+        "b": {"dataset": Numbers(900), "weight": 0},
+    }
+    schedule = [{"from_step": 40, "weights": {"a": 0, "b": 1}}]
+    data = SamplingDataModule(sources, 8, epoch_size=400, schedule=schedule, **rule)
+    steps = drawn(data, data.train_dataloader())
+    assert [{name for name, _ in step} for step in steps] == [{"a"}] * 40 + [{"b"}] * 10
+    assert [data.origin_at_step(n).rows for n in range(50)] == [
+        [row for _, row in s] for s in steps
+    ]
+
+
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("BATCH_SEEDS", "4").split(":"))))
+def test_random_reweights_resume_and_are_looked_up_under_a_rule(seed):
+    rng = random.Random(seed)
+    rows = [{"id": n, "q": rng.randrange(40), "a": rng.randrange(80)} for n in range(90)]
+    sources = {name: {"dataset": rows, "weight": 1} for name in "xy"}
+    rule = {"class_batches": {"by": "q", "rows": 2}} if seed % 2 else {"distinct_by": ["q", "a"]}
+    options = rule | {"epoch_size": 120, "batching": rng.choice(["mixed", "per_source"])}
+    reweights = {step: {"x": rng.randrange(4)} for step in rng.sample(range(50), 12)}
+
+    def play(stops):
+        steps, state = [], {}
+        for stop in [*stops, 55]:
+            (data := SamplingDataModule(sources, 4, **options)).load_state_dict(state)
+            loader = data.train_dataloader()
+            for _ in islice(chain(loader, loader, loader), stop - len(steps)):
+                steps.append(data.origin)
+                data.reweight(reweights.get(len(steps), {"y": 1}))
+            state = loader.state_dict()
+        assert [data.origin_at_step(step) for step in range(55)] == steps
+        return steps
+
+    assert play(sorted(rng.sample(range(1, 55), 6))) == play([])
 
 
 # Under a Trainer

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from lightning_sampling import SamplingDataModule, SamplingError
+from lightning_sampling.state import agreement
 
 from support.data import Numbers, batches, drawn, flat, order, rows_of, write_jsonl
 from support.ranks import on_ranks
@@ -61,6 +62,14 @@ def test_the_rounding_evens_out_unless_the_subset_is_fixed():
     assert all(abs(given[row] - (4 if row < 50 else 36)) <= 2 for row in range(100))
     never = weighted([1] * 100, {"max_samples": 20, "resample": "never"}, batch_size=20)
     assert counts(never, 0) == counts(never, 1) and order(never, 0) != order(never, 1)
+
+
+@pytest.mark.parametrize("epochs", [2, 4, 10])
+@pytest.mark.parametrize("seed", range(3))
+def test_equal_weights_rotate_through_all_rows(epochs, seed):
+    data = weighted([0, 1] * 100, {"max_samples": 100 // epochs}, batch_size=50, seed=seed)
+    given = sum((counts(data, epoch) for epoch in range(epochs)), Counter())
+    assert given == dict.fromkeys(range(1, 200, 2), 1)
 
 
 def test_rows_that_alternate_in_the_file_are_not_drawn_in_turns():
@@ -124,6 +133,7 @@ def test_a_bad_weight_is_an_error_that_names_its_row(bad, kind):
         ({"row_weights": [1, 2]}, {}, "has 2 weights, and sources.s has 10 rows"),
         ({"row_weights": [0] * 10}, {}, "is 0 for all 10 training rows"),
         ({"row_weights": [[1]] * 10}, {}, "not one number for each row"),
+        ({"row_weights": "w.csv"}, {}, r"Give a \.npy"),
         ({"row_weights": "none.npy"}, {}, "is no local file"),
         ({"row_weights": "weight"}, {}, "row_weights.*weight"),
         ({"dataset": iter(range(3))}, {}, "stream|iterator"),
@@ -249,6 +259,35 @@ def test_each_fit_of_an_active_learning_loop_has_its_round():
         running.fit(model, data)
         given = flat(step["values"] for step in model.steps[: labelled // 2])
         assert sorted(given) == list(range(labelled))
+
+
+@pytest.mark.parametrize(("steps", "rest"), [(2, []), (1, [2])])
+def test_a_call_before_a_resume_holds_unless_the_run_has_made_it(steps, rest):
+    def epoch_sizes(labelled, **options):
+        data = weighted(pool(2), batch_size=2)
+        data.reweight_rows("s", pool(labelled))
+        model = fit(data, **options)
+        model.trainer.save_checkpoint("a.ckpt")
+        return [*Counter(flat([s["at"][0]] * len(s["values"]) for s in model.steps)).values()]
+
+    epoch_sizes(4, max_steps=steps)
+    assert epoch_sizes(8, ckpt_path="a.ckpt", max_epochs=2) == [*rest, 8]
+    assert epoch_sizes(4, ckpt_path="a.ckpt", max_epochs=3) == [8]
+
+
+def call_on_one_rank():
+    agreement._VOTE_TIMEOUT = 0.5
+    torch.distributed.init_process_group("gloo")
+    (data := weighted(pool(4))).train_dataloader()
+    if torch.distributed.get_rank() == 0:
+        with pytest.raises(
+            SamplingError, match="reweight_rows: was called on rank 0 but not on all"
+        ):
+            data.reweight_rows("s", pool(8))
+
+
+def test_a_call_on_one_rank_is_an_error_and_no_hang():
+    on_ranks(2, call_on_one_rank, timeout=30)
 
 
 def label_on_a_rank(steps):
