@@ -26,7 +26,7 @@ test-quick: .venv/installed-dev
 # The tests of random mixtures, with ten to twenty times as many seeds.
 test-random: .venv/installed-dev
 	BATCH_SEEDS=100 COLUMN_SEEDS=180 EDIT_SEEDS=400 LOOKUP_SEEDS=200 MIXTURE_SEEDS=200 \
-		REPACKING_SEEDS=100 SAMPLING_SEEDS=150 STEERING_SEEDS=60 \
+		LAYOUT_SEEDS=100 REPACKING_SEEDS=100 SAMPLING_SEEDS=150 STEERING_SEEDS=60 \
 		$(BIN)/python -m pytest -n 2 -k random $(ARGS)
 
 lint: .venv/installed-dev
@@ -51,6 +51,7 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.bucketing
 	.venv-bench/bin/python -m benchmarks.sampling
 	.venv-bench/bin/python -m benchmarks.on_demand
+	.venv-bench/bin/python -m benchmarks.raw_text
 	.venv-bench/bin/python -m benchmarks.grpo_batches
 
 chat-matrix: .venv-bench/installed

@@ -18,8 +18,8 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from lightning_sampling import SamplingDataModule
-from lightning_sampling.state.position import Progress
 from lightning_sampling.state.shared_lanes import SharedLanes
+from lightning_sampling.state.slots import Slots
 
 LAYOUTS = (8, 32), (64, 32), (1024, 8), (256, 128)
 STEP_SECONDS, STEPS, SAVES = 0.005, 300, 9
@@ -54,7 +54,7 @@ def timed(owner: type, name: str, seconds: list[float], clock: Callable[[], floa
 def counting(folder: Path) -> None:
     for ranks, batch_size in LAYOUTS:
         loader, seconds = module(folder, batch_size).train_dataloader(0, ranks), list[float]()
-        with timed(Progress, "advance_lanes", seconds, time.process_time):
+        with timed(Slots, "take", seconds, time.process_time):
             steps = sum(1 for _ in islice(loader, 512))
         print(
             f"Counting, {ranks} ranks of {batch_size}: {sum(seconds) / steps * 1e3:.2f} ms a step"

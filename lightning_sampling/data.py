@@ -47,6 +47,7 @@ from lightning_sampling.sources.source import Source
 from lightning_sampling.state.agreement import agree_on_change, confirm_votes_of
 from lightning_sampling.state.data_changes import find_refusals, is_open_for, read_record
 from lightning_sampling.state.format import VERSION, StateCodec, check_format
+from lightning_sampling.state.migrations import read_stream_layout
 from lightning_sampling.state.position import Position
 from lightning_sampling.state.ranks import agree_on, gather, join_store
 from lightning_sampling.state.restore import restore_position
@@ -97,6 +98,8 @@ class Data:
         """What a loaded state remembers of the data, under which the sources are opened."""
         self._given_weights = GivenWeights()
         """The row weights from `reweight_rows`, under which they are opened too."""
+        self._stream_layout = config.stream_layout
+        """The option, or else that of a loaded state. With None it is the real layout."""
         self._loaded: Mapping[str, Any] | None = None
         """That state."""
         self._latest_origin = LatestOrigin()
@@ -155,9 +158,11 @@ class Data:
     def adopt(self, state: Mapping[str, Any]) -> None:
         """Check a state's format, and take from it what the config leaves open.
 
-        That is the seed unless the config gives one, the held-out rows and the classes' numbers.
+        That is the seed and the `stream_layout` unless the config gives them, the held-out rows and
+        the classes' numbers.
         """
         check_format(state)
+        self._stream_layout = self.config.stream_layout or read_stream_layout(state)
         if self._is_seed_unset:
             self.set_seed(state["mixture"]["seed"])
         self._adopt_record(state)
@@ -246,6 +251,7 @@ class Data:
             for stage in self.config.step_stages:
                 self._check_weights(stage.weights, f"{stage.where}.weights")
             check_step_stages(self.plan)
+            self._check_stream_layout()
         if layout:
             check_batch_rule(self.plan, layout, Cursor())
 
@@ -254,10 +260,18 @@ class Data:
 
         A run that has a state goes on as it began, since it must resume at its exact sample.
         """
+        self._check_stream_layout()
         if self._loaded is None:
             untrained = plan.describe_untrained_sources(layout).values()
             for message in chain(plan.mixture.counts.problems, untrained):
                 raise SamplingError(message)
+
+    def _check_stream_layout(self) -> None:
+        if self.config.stream_layout and not self.mixture.has_divided_streams:
+            raise SamplingError(
+                "stream_layout: has no stream to divide. Remove it: other sources give the same "
+                "steps on any layout, and a stream under self_sharding divides itself."
+            )
 
     def summary(self, trains: bool) -> dict[str, Any]:
         """Return everything about the data that all ranks must agree on."""
@@ -277,6 +291,7 @@ class Data:
                 (stage.start(1), stage.batch_size) for stage in self.config.stages_with_batch_size
             ]
             summary["skip"] = [(skip.at_step, skip.steps) for skip in self.config.skip]
+            summary["stream_layout"] = self._stream_layout
             summary["repeat_each"] = self.config.repeat_each
             summary["weights"] = dict(self.pending.weights)
         for role in ("val", "test", "predict"):
@@ -301,6 +316,8 @@ class Data:
     def _add_batching(self, given: Layout, trains: bool, has_own_sizes: bool) -> Layout:
         """Do the work of `layout`, for one whose `batch_size` no longer counts any repeats."""
         config, bucketing, repeats = self.config, self.config.bucketing, given.repeats
+        if trains:
+            given = replace(given, stream_layout=self._stream_layout)
         if config.quotas and (trains or (has_own_sizes and given.batch_size == 1)):
             size = sum(config.quotas.values())
             return replace(given, batch_size=size if trains else size * config.repeat_each)
@@ -314,6 +331,8 @@ class Data:
                 for stage in self.mixture.config.stages_with_batch_size
             )
             given = replace(given, stage_sizes=tuple(stage_sizes))
+        if trains:
+            given = replace(given, stream_ranks=self._find_stream_ranks(given))
         largest_batch = max([*given.batch_sizes, *dict(given.own_sizes).values()])
         if trains and config.batch_rule:
             if config.class_batches and config.uses_batch_size:
@@ -334,6 +353,15 @@ class Data:
         window = bucketing.window or max(_MIN_WINDOW, per_rank * given.world_size)
         digests = self.mixture.digests_of_lengths if trains else ()
         return replace(given, buckets=Buckets(max_total, window, digests))
+
+    def _find_stream_ranks(self, layout: Layout) -> int | None:
+        """Return the ranks of another `stream_layout`, if the run can have that layout's steps."""
+        ranks, _ = layout.stream_layout or (layout.world_size, 1)
+        if ranks == layout.world_size or any(size % ranks for size in layout.step_sizes):
+            return None
+        # A stream that shards itself has rows only for the real ranks.
+        is_tied = any(source.self_sharding for source in self.config.sources.values())
+        return None if is_tied or self.config.has_windows else ranks
 
     # Runs
 
@@ -370,9 +398,9 @@ class Data:
         """Return a run that goes on from a state, under that state's seed if ours is unset."""
 
         def make_steering() -> Steering:
-            if steering.plan.mixture is self.mixture:
-                return steering
             layout = self._add_batching(steering.layout, trains=True, has_own_sizes=True)
+            if steering.plan.mixture is self.mixture:
+                return replace(steering, layout=layout)
             return replace(steering, plan=self.plan, layout=layout, probe=self.codec.probe)
 
         position = self.restore(state, make_steering)

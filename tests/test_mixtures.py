@@ -12,6 +12,7 @@ from itertools import islice, product
 import pytest
 
 from support.data import flat
+from support.lanes import finish_passes
 from support.mixtures import (
     EPOCHS,
     MAX_LENGTH,
@@ -124,7 +125,10 @@ def ranks_share_a_step_evenly(case, runs, oracle):
     """That the ranks ran equally many steps has been checked by `run`."""
     for step in flat(each.steps for each in runs):
         sizes = [len(samples) for samples in step.by_rank]
-        assert min(sizes) >= max(max(sizes) - 1, 1)
+        # With a stream, a later layout shares out a short batch as the first one did.
+        is_short = (len(sizes), sum(sizes) / len(sizes)) not in [each[:2] for each in case.layouts]
+        if step in runs.unbroken.steps or not (is_short and names(case, streams=True)):
+            assert min(sizes) >= max(max(sizes) - 1, 1)
         assert not case.is_per_source or len({sample.source for sample in step.samples}) == 1
 
 
@@ -189,25 +193,21 @@ def any_layouts_keep_the_order_of_sized_sources(case, runs, oracle):
 @promise
 def any_layouts_keep_the_order_of_one_lane(case, runs, oracle):
     for each in (runs.unbroken, runs.moved):
-        for name in set(names(case, streams=True)) - case.with_lanes(*each.layouts):
+        for name in set(names(case, streams=True)) - case.with_lanes(each.layouts[0]):
             seen = each.samples(source=name)
             assert seen == runs.plain.samples(source=name)[: len(seen)]
 
 
 @promise
 def lanes_lose_and_repeat_nothing(case, runs, oracle):
-    """Lanes may be in different passes. One reader that goes on from them finishes those in order,
-    and so comes to a point where every row has been given equally often."""
     for each in (runs.unbroken, runs.moved):
-        for name in case.with_lanes(*each.layouts):
+        for name in case.with_lanes(each.layouts[0]):
             everything = oracle.units(name, oracle.training_rows(name))
-            given = everything + units_in(each.samples(source=name))
-            most = max(given.values()) + 3
-            _, batches = resumed(case, Layout(batch_size=6), 0, each.states[-1], epochs=1000)
+            _, batches = resumed(case, Layout(batch_size=1), 0, each.states[-1], epochs=1000)
             later = (s for _, samples in batches for s in samples if s.source == name)
-            while min(given.values()) < max(given.values()):
-                given.update(next(later).units)
-                assert max(given.values()) <= most, f"{name} never comes out even"
+            rest, passes = finish_passes(later, each.states[-1], name)
+            given = units_in(each.samples(source=name) + rest)
+            assert given == {unit: passes * times for unit, times in everything.items()}
 
 
 def check(case):

@@ -208,7 +208,7 @@ def the_past_is_known(script, run):
 
 def without_lanes(case, layouts, run):
     """Return a run's steps, with the samples of streams that have lanes cut to their source."""
-    lanes = case.with_lanes(*layouts.values())
+    lanes = set().union(*map(case.with_lanes, layouts.values()))
     return [
         (step[:2], [s.source if s.source in lanes else s for s in step.samples])
         for step in run.steps
@@ -242,6 +242,8 @@ def test_a_random_history_keeps_the_promises(seed, tmp_path):
     expected = play(script, alone, **more) if case.is_per_source else unbroken
     run = play(script, moved, **more)
     assert without_lanes(case, moved, run) == without_lanes(case, moved, expected)
+    as_it_began = play(script, {0: moved[0]}, **more)
+    assert [step.samples for step in run.steps] == [step.samples for step in as_it_began.steps]
     the_past_is_known(script, run)
 
     same = dict.fromkeys(stops, moved[0])

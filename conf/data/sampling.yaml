@@ -24,6 +24,7 @@ distinct_by: null
 class_batches: null
 drop_last: false
 eval_loaders: combined
+stream_layout: null
 on_mismatch: error
 duplicates: null
 classes: null

@@ -65,6 +65,14 @@ def _read_classes(options: Options, key: str) -> dict[str | None, list[str]]:
     return by_key
 
 
+def _read_stream_layout(module: Options, key: str) -> tuple[int, int]:
+    """Return the ranks, and the readers on each. Without workers, a rank is its own reader."""
+    options = Options(module.get(key), key, ("ranks", "workers"))
+    if "ranks" not in options or "workers" not in options:
+        module.fail(key, "needs both ranks and workers. Write it as {ranks: 64, workers: 4}.")
+    return options.whole("ranks", least=1) or 1, options.whole("workers") or 1
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoaderConfig:
     """The options that may change between one loader and the next."""
@@ -104,6 +112,7 @@ class Config(LoaderConfig):
     distinct_by: tuple[str | int, ...] | None = option(read_distinct_by)
     class_batches: ClassBatchesConfig | None = option(read_class_batches)
     eval_loaders: str = choice("combined", "per_source")
+    stream_layout: tuple[int, int] | None = option(_read_stream_layout)
     on_mismatch: str = choice("error", "next_epoch", "continue")
     duplicates: str | None = option(Options.choice, choices=("drop", "keep"))
     """None means `drop`, except in a run that began on a release which kept them."""

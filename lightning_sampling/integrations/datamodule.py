@@ -90,6 +90,7 @@ class SamplingDataModule(LightningDataModule):
         class_batches: Nested | None = None,
         drop_last: bool = False,
         eval_loaders: str = "combined",
+        stream_layout: Nested | None = None,
         on_mismatch: str = "error",
         duplicates: str | None = None,
         classes: Any = None,

@@ -262,9 +262,12 @@ class ExactResume(Callback):
         return position
 
     def _replace_stale_loader(self, trainer: Trainer) -> None:
-        """Have Lightning ask for a new loader, if the sources were opened again since its last."""
-        if any(each.plan.mixture is not self._data.mixture for each in training_samplers(trainer)):
-            internals.reload_train_loader(trainer)
+        """Have Lightning ask for a new loader, if its last has other sources or streams' lanes."""
+        for sampler in training_samplers(trainer):
+            readers, now = sampler.layout.readers(0), self._make_steering().layout.readers(0)
+            is_same_layout = readers.stream_layout == now.stream_layout
+            if sampler.plan.mixture is not self._data.mixture or not is_same_layout:
+                internals.reload_train_loader(trainer)
 
     def _resume_at(self, trainer: Trainer, position: Position) -> tuple[int, bool]:
         """Start the run at a position. Return its epoch, and whether that epoch has begun."""

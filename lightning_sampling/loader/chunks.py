@@ -36,15 +36,15 @@ class ChunkSampler:
     Persistent workers keep this object, so `chunks` is replaced for each iteration.
     """
 
-    def __init__(self, workers: int, min_steps: int, max_steps: int) -> None:
-        self.workers, self.min_steps, self.max_steps = workers, min_steps, max_steps
+    def __init__(self, workers: int, max_steps: int) -> None:
+        self.workers, self.max_steps = workers, max_steps
         self.chunks: Iterator[Chunk] = iter(())
 
     def __iter__(self) -> Iterator[Chunk]:
         return self.chunks
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ChunkSampler, (self.workers, self.min_steps, self.max_steps)
+        return ChunkSampler, (self.workers, self.max_steps)
 
 
 class ChunkDispatcher:
@@ -126,7 +126,7 @@ class _ChunkSizer:
         workers = self._sampler.workers
         # A change drops what has been read ahead, so that must stay a small share of the work.
         steps = min(self._affordable_steps, self.steps_since_change // (8 * workers))
-        taken = last = list(islice(tasks, workers * self._sampler.min_steps))
+        taken = last = list(islice(tasks, workers))
         # A round ends at a source that has not come back yet, whose batches may be of any size.
         while (
             last and len(taken) < workers * steps and all(map(self._has_measured_sources_of, last))

@@ -51,6 +51,9 @@ class ReadAheadQueue:
         return self.feed is not None and self.feed.is_stale()
 
 
+_STREAM_CHUNKS_AHEAD = 8
+
+
 class SamplingLoader(DataLoader[Any]):
     """Yields the batches of a `StepSampler`, and keeps `data.origin` and the run up to date.
 
@@ -81,9 +84,9 @@ class SamplingLoader(DataLoader[Any]):
         persists = has_streams if config.persistent_workers is None else config.persistent_workers
         may_chunk = config.num_workers > 0 and not config.prefetch_factor
         # A stream gives its samples a window at a time, so its workers must be further ahead.
-        min_steps = 4 if has_streams and may_chunk else 1
+        chunks_ahead = _STREAM_CHUNKS_AHEAD if has_streams and may_chunk else config.prefetch_factor
         max_steps = MAX_CHUNK_STEPS if may_chunk else 1
-        self._chunks = ChunkSampler(max(config.num_workers, 1), min_steps, max_steps)
+        self._chunks = ChunkSampler(max(config.num_workers, 1), max_steps)
         self._persistent_guard = _WorkerGuard()
         super().__init__(
             dataset,
@@ -93,7 +96,7 @@ class SamplingLoader(DataLoader[Any]):
             num_workers=config.num_workers,
             pin_memory=config.pin_memory,
             persistent_workers=persists and config.num_workers > 0,
-            prefetch_factor=config.prefetch_factor,
+            prefetch_factor=chunks_ahead,
             # Without one, each iteration would draw the workers' seed from the global generator.
             generator=torch.Generator(),
         )

@@ -66,18 +66,16 @@ def origin_of(
     for number, indices, request in task.requests():
         source = sources[number]
         if state := reader_states.get(number):
-            # A stream fills a short batch with new rows, where a sized source repeats some.
-            repeats = task.fillers if state.lane is None else ()
             row_ids, replaced = state.row_ids, state.replaced
         else:
             if failures is None:
                 sync_log(source.bad_rows.log)
             met = None if failures is None else failures.get(number, ())
             given = look_up_samples(source, request, met)
-            row_ids, replaced, repeats = given.given_row_ids(), given.replaced, task.fillers
+            row_ids, replaced = given.given_row_ids(), given.replaced
         draws = request.draws.tolist()
         for index, draw, rows in zip(indices, draws, row_ids.by_sample(), strict=True):
-            samples[index] = rows, index in repeats or draw in replaced
+            samples[index] = rows, index in task.fillers or draw in replaced
     drawn = [sources[number] for number in task.sources.tolist()]
     entries = [
         (source.name, row, samples[index][1], source.file_of(shard))

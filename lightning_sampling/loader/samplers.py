@@ -26,9 +26,6 @@ from lightning_sampling.state.run_state import Accumulator, LoopRun, RunState, T
 from lightning_sampling.state.steering import Steering
 from lightning_sampling.streams.source import StreamedSource
 
-_MAX_UNCOUNTED_SAMPLES = 1 << 15
-"""Other ranks' stream samples are counted in blocks of this size. A save counts the rest."""
-
 
 class StepSampler(DistributedSampler[Any]):
     """Yields the tasks of an evaluation loader.
@@ -258,20 +255,20 @@ class TrainingTaskFeed(TaskFeed):
     def record_batch(self, task: Task, reader_states: ReaderStates) -> None:
         if unconfirmed_votes:
             count_unconfirmed_batch()
-        segment, done, streams, counted = self._iteration.progress
-        for number, reader_state in reader_states.items():
-            if reader_state.lane is None:
-                continue
-            source, request = segment.sources[number], task.request(number, task.sources == number)
-            streams = {**streams, source.name: streams[source.name].after(request, reader_state)}
-            cast(StreamedSource, source).report_progress(reader_state.lane, self._sampler.rank)
-        progress = Progress(segment, done + 1, streams, counted)
-        if streams and any(stream.others for stream in streams.values()):
-            uncounted = (progress.done - counted) * segment.batcher.layout.global_batch
-            if uncounted >= _MAX_UNCOUNTED_SAMPLES:
-                progress = progress.advance_lanes()
-            self._store.post(streams, at_once=progress.done == segment.steps)
-        self._run.record_batch(self._iteration, progress)
+        segment, done, streams = self._iteration.progress
+        if task.offsets:
+            states = {}
+            for number, reader_state in reader_states.items():
+                if reader_state.lanes:
+                    source = cast(StreamedSource, segment.sources[number])
+                    states[source.name] = reader_state.lanes
+                    for state in reader_state.lanes.values():
+                        source.report_progress(state, self._sampler.rank)
+            streams = dict(streams)
+            for name, offsets in task.offsets.items():
+                streams[name] = streams[name].after(offsets, states.get(name, {}))
+            self._store.post(streams, at_once=done + 1 == segment.steps)
+        self._run.record_batch(self._iteration, Progress(segment, done + 1, streams))
 
     def is_stale(self) -> bool:
         self._run.finish_batch(self._iteration)

@@ -8,13 +8,9 @@ import numpy as np
 
 from lightning_sampling.order.batchers import Batcher, StepSamples
 from lightning_sampling.order.integers import Ints
-from lightning_sampling.order.layout import Layout
 from lightning_sampling.sources.source import ReadContext, ReaderState, Request, Source
 from lightning_sampling.state.position import Position
-
-_BLOCK_SAMPLES = 8192
-"""The order is computed for this many samples at once. That spreads NumPy's overhead thin, and
-still fits the processor's cache."""
+from lightning_sampling.state.slots import BLOCK_SAMPLES, Slots, take_rank
 
 ReaderStates = Mapping[int, ReaderState]
 """What the sources of a batch reported of their reads, by source."""
@@ -33,6 +29,8 @@ class Task(NamedTuple):
     """The indices of the samples that are only there so that every rank has a batch."""
     repeats: int = 1
     """How often each of the samples comes in a row, under `repeat_each`."""
+    offsets: Mapping[str, Ints] = {}
+    """The offsets of each stream's lanes after the step. They stay on the rank."""
 
     @property
     def size(self) -> int:
@@ -61,7 +59,7 @@ class Task(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # One string of bytes pickles several times faster than three arrays.
-        return _unpack, (b"".join(array.tobytes() for array in self[:3]), *self[3:])
+        return _unpack, (b"".join(array.tobytes() for array in self[:3]), *self[3:-1])
 
 
 def _unpack(packed: bytes, *rest: Any) -> Task:
@@ -77,35 +75,37 @@ def make_tasks(
     steps: range,
 ) -> Iterator[Task]:
     """Yield a rank's tasks for some steps after a position. No rank means whole global batches."""
-    streams = dict(position.streams)
+    layout, streams = batcher.layout, position.streams
+    slots = (
+        Slots(batcher, sources, streams, position.turn) if streams or layout.stream_ranks else None
+    )
     with_arguments = {number for number, source in sources.items() if source.needs_arguments}
-    for numbers in _blocks(steps, batcher.layout):
-        block = batcher.step_samples(numbers, rank)
-        addresses, turn = _locate(block, sources), position.turn + int(numbers[0])
+    for numbers in _blocks(steps, layout.global_batch if slots else layout.batch_size):
+        block, offsets = slots.take(numbers) if slots else (batcher.step_samples(numbers, rank), {})
+        if slots and rank is not None:
+            block = take_rank(block, layout, rank)
+        addresses = _locate(block, sources)
         for step, (begin, end) in enumerate(pairwise([0, *np.cumsum(block.sizes).tolist()])):
             arguments: dict[int, Any] = {}
             batch = block.sources[begin:end], addresses[begin:end], block.draws[begin:end]
             fillers = tuple(at - begin for at in block.fillers if begin <= at < end)
-            task = Task(*batch, batcher.epoch, arguments, fillers, batcher.layout.repeats)
+            after = {name: rows[step] for name, rows in offsets.items()}
+            task = Task(*batch, batcher.epoch, arguments, fillers, layout.repeats, after)
             for number in sorted(with_arguments and with_arguments & set(task.sources.tolist())):
-                source, chosen = sources[number], task.sources == number
-                seeds = (
-                    None if block.packing_seeds is None else block.packing_seeds[begin:end][chosen]
-                )
-                context = ReadContext(batcher, number, turn + step, streams.get(source.name), seeds)
+                source, chosen, seeds = sources[number], task.sources == number, block.packing_seeds
+                seeds = None if seeds is None else seeds[begin:end][chosen]
+                context = ReadContext(batcher, number, streams.get(source.name), seeds)
                 request = source.add_arguments(task.request(number, chosen), context)
-                task.addresses[chosen], arguments[number] = request.addresses, request.arguments
-                if context.position:
-                    streams[source.name] = context.position.after(request, None)
+                arguments[number] = request.arguments
             yield task
 
 
-def _blocks(steps: range, layout: Layout) -> Iterator[Ints]:
+def _blocks(steps: range, batch_size: int) -> Iterator[Ints]:
     """Yield step numbers in growing blocks, so that the first batch waits for no others."""
     begin, size = steps.start, 1
     while begin < steps.stop:
         yield np.arange(begin, min(begin + size, steps.stop))
-        begin, size = begin + size, min(16 * size, max(_BLOCK_SAMPLES // layout.batch_size, 1))
+        begin, size = begin + size, min(16 * size, max(BLOCK_SAMPLES // batch_size, 1))
 
 
 def _locate(block: StepSamples, sources: Mapping[int, Source]) -> Ints:

@@ -94,7 +94,7 @@ def _scan(source: Source, most: int) -> tuple[dict[RowId, bool], bool]:
         samples = read(Request(source.locate(numbers), numbers))
         rows = chain.from_iterable(samples.row_ids().by_sample())
         found.update(zip(rows, samples.find_duplicates(source.held_out).tolist(), strict=True))
-        is_whole = samples.lane.current.pass_index > 0 if samples.lane else end == source.size
+        is_whole = samples.lanes[0].current.pass_index > 0 if samples.lanes else end == source.size
         begin = end
     return found, is_whole
 

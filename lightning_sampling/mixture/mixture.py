@@ -43,6 +43,7 @@ from lightning_sampling.sources.functions import resolve
 from lightning_sampling.sources.preprocessing import Passes
 from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
+from lightning_sampling.streams.source import streams_among
 
 
 class Mixture:
@@ -167,6 +168,12 @@ class Mixture:
             for number, opened in enumerate(self.opened.values())
             if not opened.config.is_off and opened.training_samples != 0
         }
+
+    @cached_property
+    def has_divided_streams(self) -> bool:
+        """Whether `stream_layout` applies to any source."""
+        streams = streams_among(self.trainable.values()).values()
+        return any(not source.stream.self_sharding for source in streams)
 
     @cached_property
     def exclusions(self) -> dict[str, str]:

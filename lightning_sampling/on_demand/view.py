@@ -108,7 +108,7 @@ class BlockView(RowView):
         """Find the blocks of the next draws, up to the epoch's end, since it may be the last."""
         rows, block_size = self.selection.rows, self.size / len(self.selection.runs.sizes)
         most = int(max(2 * self.order.window, _BLOCKS_AHEAD) * block_size)
-        lead = _LEAD * int(batcher.since_cursor(source, ints([draw]))[0])
+        lead = _LEAD * (draw - batcher.first_draw(source))
         count = max(min(lead, most, int(batcher.samples[source]) - draw), 0)
         probes = min(count, int(_PROBES_PER_BLOCK * (count / block_size + self.order.window)))
         draws = draw + np.arange(probes) * count // max(probes, 1)

@@ -120,9 +120,9 @@ class Batcher(ABC):
     def step_samples(self, steps: Ints, rank: int | None) -> StepSamples:
         """Return a rank's samples in some ascending steps, or with None those of all ranks."""
 
-    def since_cursor(self, source: int, draws: Ints) -> Ints:
-        """Return how many of a source's samples all ranks get from step 0 up to each draw."""
-        return draws
+    def first_draw(self, source: int) -> int:
+        """Return a source's number of draws in the epoch before step 0."""
+        return 0
 
     def rows_at(self, source: int, draws: Ints) -> Ints:
         """Return which of a source's samples these draws are, unless a change comes first."""
@@ -164,9 +164,8 @@ class TrainingBatcher(Batcher):
         wanted = samples - self.cursor.given + self.given(0).sum()
         return bisect_left(range(self.count + 1), wanted, key=lambda done: self.given(done).sum())
 
-    def since_cursor(self, source: int, draws: Ints) -> Ints:
-        first = self._without_left_out(source, self.drawn_at_cursor[[source]])
-        return self._without_left_out(source, draws) - first
+    def first_draw(self, source: int) -> int:
+        return int(self._drawn_at_cursor[source])
 
     def rows_at(self, source: int, draws: Ints) -> Ints:
         return self.order.shuffles.locate(np.full_like(draws, source), draws)[0]
@@ -181,13 +180,8 @@ class TrainingBatcher(Batcher):
         return global_batches(key, since_change.spec.parents(since_change.names))
 
     @cached_property
-    def drawn_at_cursor(self) -> Ints:
-        """Each source's number of draws in the epoch before step 0."""
+    def _drawn_at_cursor(self) -> Ints:
         return self.drawn(0)
-
-    def _without_left_out(self, source: int, draws: Ints) -> Ints:
-        """Renumber a source's draws so that those in left-out batches take no number."""
-        return draws
 
 
 class MixedBatcher(TrainingBatcher):
@@ -245,7 +239,6 @@ class PerSourceBatcher(TrainingBatcher):
 
         tails = self._left % self._sizes
         self._too_short = np.where(tails < layout.smallest_of(self._sizes), tails, 0)
-        self._too_short_before = sums_before(self._too_short)
         self._short_slots_by_stage: dict[int, Ints] = {}
         # These two count steps from the start of the batch-size segment, and not from the cursor.
         self._step_starts = self._slots.starts - sums_before((self._too_short > 0).sum(axis=1))
@@ -268,10 +261,6 @@ class PerSourceBatcher(TrainingBatcher):
         stage, batches = self._slots.before(self._slots_passed(done))
         draws = np.minimum(batches * self._sizes, self._left[stage])
         return ints(self._first_draws[stage] + draws)
-
-    def _without_left_out(self, source: int, draws: Ints) -> Ints:
-        stages = self._ends[:, source].searchsorted(draws, "right")
-        return ints(draws - self._too_short_before[stages, source])
 
     def cursor_within(self, done: int) -> Cursor:
         segment = self.layout.sizes_key, self._slots_passed(done)

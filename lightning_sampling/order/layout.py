@@ -59,6 +59,10 @@ class Readers(NamedTuple):
     ranks: int
     workers: int
     """The readers on each rank. Without workers, the rank's own process counts as one."""
+    stream_layout: tuple[int, int]
+    """The ranks and workers among which a stream that starts now is divided."""
+    step_sizes: tuple[int, ...]
+    """The sizes that a whole global batch may have."""
 
 
 @dataclass(frozen=True)
@@ -67,11 +71,15 @@ class Layout:
 
     Attributes:
         batch_size: The number of different samples in one rank's batch.
-        workers: The number of workers on each rank. It decides a stream's lanes, and no step.
+        workers: The number of workers on each rank. It decides no step.
         own_sizes: The name and `batch_size` of each source that has its own, under `per_source`.
         repeats: How often each sample comes in a row. The order is the same for any number.
         max_rows: The most different samples in one rank's batch, under `buckets.max_total`.
         stage_sizes: The batch sizes that take the place of `batch_size` in the course of the run.
+        rule: How `distinct_by` or `class_batches` cuts the windows.
+        stream_ranks: The ranks of `stream_layout`, if they are not the real ones and decide which
+            short batches run.
+        stream_layout: The ranks and workers that streams are divided among, if not the real ones.
     """
 
     batch_size: int
@@ -84,14 +92,16 @@ class Layout:
     max_rows: int | None = None
     stage_sizes: tuple[StageSize, ...] = ()
     rule: Rule | None = None
+    stream_ranks: int | None = None
+    stream_layout: tuple[int, int] | None = field(default=None, compare=False)
 
     @property
     def plain(self) -> tuple[Any, ...]:
         """The layout without its workers, as values that `json` can write."""
         extras: tuple[Any, ...] = self.own_sizes, self.buckets
-        extras += self.repeats, self.max_rows, self.stage_sizes, self.rule
+        extras += self.repeats, self.max_rows, self.stage_sizes, self.rule, self.stream_ranks
         # Checkpoints of earlier releases are compared with this, and hold fewer values.
-        if extras[2:] == (1, None, (), None):
+        if extras[2:] == (1, None, (), None, None):
             extras = extras[:2] if self.own_sizes or self.buckets else ()
         return self.batch_size, self.world_size, self.drop_last, *extras
 
@@ -133,14 +143,35 @@ class Layout:
     @property
     def smallest_batch(self) -> int:
         """The fewest samples that a global batch needs. A shorter one is left out."""
-        return self.global_batch if self.drop_last else self.world_size
+        return self.global_batch if self.drop_last else self.stream_ranks or self.world_size
 
     def smallest_of(self, global_batches: Ints) -> Ints:
         """Return the fewest samples that a batch needs, for each of these global batch sizes."""
-        return global_batches if self.drop_last else np.full_like(global_batches, self.world_size)
+        return (
+            global_batches if self.drop_last else np.full_like(global_batches, self.smallest_batch)
+        )
 
     def readers(self, rank: int) -> Readers:
-        return Readers(rank, self.world_size, max(self.workers, 1))
+        real = self.world_size, max(self.workers, 1)
+        return Readers(rank, *real, self.stream_layout or real, self.step_sizes)
+
+    @property
+    def step_sizes(self) -> tuple[int, ...]:
+        """All sizes that a whole global batch may have."""
+        sizes = *self.batch_sizes, *dict(self.own_sizes).values()
+        return tuple(size * self.world_size for size in sizes)
+
+    def split(self, sizes: Ints) -> Ints:
+        """Return how many samples of each global batch each rank gets, as a row for each batch.
+
+        Where the real ranks and `stream_ranks` divide each other, a short batch is first split
+        among the latter. A rank thus keeps to the lanes that it has open, but may get no sample.
+        """
+        ranks, among = self.world_size, self.stream_ranks or self.world_size
+        if ranks % among == 0:
+            return sizes_by_rank(sizes_by_rank(sizes, among), ranks // among).reshape(-1, ranks)
+        parts = sizes_by_rank(sizes, ranks if among % ranks else among)
+        return ints(parts.reshape(len(sizes), ranks, -1).sum(axis=2))
 
     def steps(self, samples: int) -> int:
         """Return the number of steps that this many samples make."""

@@ -92,14 +92,6 @@ class StagedBatcher(TrainingBatcher):
         part, inside = self._find_part(done)
         return part.given(inside)
 
-    def since_cursor(self, source: int, draws: Ints) -> Ints:
-        counts, earlier = self.parts[0].since_cursor(source, draws), 0
-        for before, part in pairwise(self.parts):
-            first = part.drawn_at_cursor[[source]]
-            earlier += before.since_cursor(source, first).item()
-            counts = np.where(draws < first, counts, earlier + part.since_cursor(source, draws))
-        return counts
-
     def cursor_within(self, done: int) -> Cursor:
         part, inside = self._find_part(done)
         return replace(part.cursor_within(inside), steps=self._steps_before + done)

@@ -146,6 +146,7 @@ def make_preview(
         "sources": sources,
         "partitioned": parents,
         "groups": groups,
+        "stream_layout": _describe_stream_layout(plan, layout, position),
         "stages": stages,
         "run": run,
         "notes": list(dict.fromkeys(notes)),
@@ -266,6 +267,23 @@ def _list_stages(plan: TrainingPlan, history: History, max_changes: int) -> list
                     "counts": dict.fromkeys(plan.mixture.names, 0) | counts,
                 })  # fmt: skip
     return stages
+
+
+def _describe_stream_layout(
+    plan: TrainingPlan, layout: Layout, position: Position
+) -> dict[str, Any] | None:
+    """Return the layout that streams are divided for, their lanes, and a real rank's memory."""
+    if not plan.mixture.has_divided_streams:
+        return None
+    real, lanes, memory = layout.readers(0), {}, 0
+    for name, source in streams_among(plan.sources_at(position.cursor).values()).items():
+        if not source.stream.self_sharding:
+            started = position.streams.get(name)
+            division = started.division if started else source.stream.divide(real)
+            lanes[name] = division.lanes
+            memory += division.count_open_lanes(real) * source.estimate_lane_bytes()
+    ranks, workers = real.stream_layout
+    return {"ranks": ranks, "workers": workers, "lanes": lanes, "bytes_per_rank": memory}
 
 
 def _measure_bucketing(batcher: TrainingBatcher) -> dict[str, Any] | None:

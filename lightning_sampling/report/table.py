@@ -229,6 +229,13 @@ def _make_notes(figures: Figures) -> list[str]:
     """Return the sentences that stand under the tables."""
     notes = _limit_notes(figures["notes"], "notes")
     notes += _limit_notes([_describe_stage(stage) for stage in figures["stages"][1:]], "stages")
+    if (streams := figures["stream_layout"]) and streams["lanes"]:
+        lanes = join_names(f"{name} {count:,}" for name, count in streams["lanes"].items())
+        layout, megabytes = "ranks: {ranks}, workers: {workers}", streams["bytes_per_rank"] / 1e6
+        notes.append(
+            f"stream_layout is {{{layout.format_map(streams)}}}. Lanes: {lanes}. They take about "
+            f"{megabytes:,.0f} MB on a rank."
+        )
     if run := figures["run"]:
         if len(run["stages"]) > _MAX_STAGE_COLUMNS:
             notes.append(f"The run has {len(run['stages']):,} stages, and to_dict() has them all.")

@@ -59,11 +59,11 @@ class SourceReader:
         failures: Sequence[Failure] = ()
         if self._keep_going:
             values, failures = self._replace_failed(drawn, given, list(values))
-        if drawn.lane is None and not self._source.bars_by_content:
+        if drawn.lanes is None and not self._source.bars_by_content:
             return ReadResult(values, None, failures)
         if failures:
             given = avoid_barred_rows(self._source, drawn, failures)
-        state = ReaderState(drawn.lane, given.given_row_ids(), given.replaced)
+        state = ReaderState(drawn.lanes, given.given_row_ids(), given.replaced)
         return ReadResult(values, state, failures)
 
     def _load(self, samples: Samples) -> Sequence[Any]:

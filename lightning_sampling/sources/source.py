@@ -51,7 +51,7 @@ class Request(NamedTuple):
     """The samples that one batch needs from one source."""
 
     addresses: Ints
-    """Where each sample is: a row of a table, a packed sequence, or an offset in a lane."""
+    """Where each sample is: a row of a table, a packed sequence, or a place in a lane."""
     draws: Ints
     """How many samples the source gave in this epoch before each of these."""
     epoch: int = 0
@@ -69,8 +69,6 @@ class ReadContext(NamedTuple):
     batcher: Batcher
     source: int
     """The source's number in the batcher."""
-    turn: int
-    """A count of batches, which decides whose turn it is among a rank's lanes."""
     position: Any
     """A stream's position. It is None for a sized source."""
     packing_seeds: Keys | None
@@ -101,8 +99,8 @@ class RowIds(NamedTuple):
 class ReaderState(NamedTuple):
     """What only the worker that read a batch knows. It returns with the batch."""
 
-    lane: Any
-    """The state of a stream's lane after the batch. It is None for a sized source."""
+    lanes: Any
+    """The states of a stream's lanes after the batch, by number. It is None for a sized source."""
     row_ids: RowIds
     replaced: frozenset[int]
     """The draws that hold a replacement."""
@@ -117,8 +115,8 @@ class Samples(ABC):
     """The draws that hold another sample than the one that was drawn."""
     padded: Mapping[int, Entries] = field(default_factory=dict)
     """The documents that become padding, by draw."""
-    lane: Any = None
-    """The state of a stream's lane after these samples."""
+    lanes: Any = None
+    """The states of a stream's lanes after these samples, by number."""
     failures: Sequence[Failure] = ()
     """The bad rows that a stream left out on its way to these samples."""
 

@@ -12,6 +12,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from lightning_sampling.errors import SamplingError, join_names, short_repr
 from lightning_sampling.lm.encoder import ENCODING
 from lightning_sampling.mixture.mixture import Mixture
@@ -24,6 +26,7 @@ from lightning_sampling.state.position import Position
 from lightning_sampling.state.shared_lanes import SharedLanes
 from lightning_sampling.state.signature import digest_options, make_signature
 from lightning_sampling.state.timeline import Timeline
+from lightning_sampling.streams.division import Division
 from lightning_sampling.streams.lanes import LaneState
 from lightning_sampling.streams.position import StreamPosition
 from lightning_sampling.streams.probe import Probe, probe
@@ -155,6 +158,8 @@ class StateCodec:
             "history": dump_history(history, position),
             "data": self._record,
         }
+        if self._mixture.has_divided_streams or position.paused_streams:
+            state["stream_layout"] = list(layout.readers(0).stream_layout)
         if self._mixture.total_steps:
             state["total_steps"] = self._mixture.total_steps
         if self.is_reload_due:
@@ -200,10 +205,15 @@ def read_position(state: Mapping[str, Any]) -> Position:
 
 
 def _dump_stream(stream: StreamPosition) -> dict[str, Any]:
-    lanes = sorted({**stream.others, **stream.known}.items())
-    known = [[lane, offset, state.to_plain()] for lane, (state, offset) in lanes]
-    plain = {"lanes": stream.lanes, "known": known, "replaces in turn": stream.replaces_in_turn}
-    if not stream.others:
+    offsets, lanes = stream.offsets.tolist(), sorted(stream.states.items())
+    known = [[lane, offsets[lane], state.to_plain()] for lane, state in lanes]
+    plain = {
+        "lanes": stream.division.lanes,
+        "division": list(stream.division),
+        "known": known,
+        "replaces in turn": stream.replaces_in_turn,
+    }
+    if stream.own is None:
         return plain
     # Ranks hold lane states of different ages. `torch.distributed.checkpoint` could take each field
     # in a list from another rank, but takes a tuple whole.
@@ -212,8 +222,9 @@ def _dump_stream(stream: StreamPosition) -> dict[str, Any]:
 
 def read_stream(saved: Mapping[str, Any]) -> StreamPosition:
     """Return the position in one entry of a state's `streams`."""
-    known = {lane: (LaneState.from_plain(state), offset) for lane, offset, state in saved["known"]}
-    generation = int(saved["lineage"], 16) if "lineage" in saved else make_key(repr(known))
-    return StreamPosition(
-        saved["lanes"], known, generation, replaces_in_turn=saved["replaces in turn"]
-    )
+    states, offsets = {}, np.zeros(saved["lanes"], np.int64)
+    for lane, offset, state in saved["known"]:
+        states[lane], offsets[lane] = LaneState.from_plain(state), offset
+    generation = int(saved["lineage"], 16) if "lineage" in saved else make_key(repr(saved["known"]))
+    division = Division(*saved["division"])
+    return StreamPosition(division, offsets, states, generation, saved["replaces in turn"])

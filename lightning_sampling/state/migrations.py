@@ -6,8 +6,8 @@
 | The second release | 2, or 1 while the first release could read the state | |
 
 Neither has `data`, which is needed before the sources are opened (see `release_data.py`). Neither
-says of a stream that it `replaces in turn`, which both did. Under a Trainer, both saved
-`plateau` in place of `due` and `monitored`.
+says of a stream that it `replaces in turn`, which both did, or has its `division`. Under a Trainer,
+both saved `plateau` in place of `due` and `monitored`.
 
 What the first release did not save is worked out from the counts that it did save, and from the
 sources as they are now.
@@ -52,6 +52,7 @@ from lightning_sampling.state.signature import (
 )
 from lightning_sampling.state.steering import Steering
 from lightning_sampling.state.timeline import Pace, Timeline
+from lightning_sampling.streams.division import Division
 from lightning_sampling.streams.lane_reader import LaneReader
 from lightning_sampling.streams.position import StreamPosition
 from lightning_sampling.streams.shards import FileShard
@@ -98,7 +99,7 @@ def upgrade(state: Mapping[str, Any], steering: Steering) -> Mapping[str, Any]:
     `steering` is that of the run which loads the state. The given state is not modified.
     """
     check_format(state)
-    state = _add_stream_identities(state, steering.plan.mixture)
+    state = _add_stream_fields(state, steering.plan.mixture)
     if "history" not in state:
         state = _add_history(state, steering)
     state = _upgrade_streams(state, steering.plan.mixture)
@@ -108,11 +109,26 @@ def upgrade(state: Mapping[str, Any], steering: Steering) -> Mapping[str, Any]:
     return state
 
 
-def _add_stream_identities(state: Mapping[str, Any], mixture: Mixture) -> dict[str, Any]:
+def read_stream_layout(state: Mapping[str, Any]) -> tuple[int, int] | None:
+    """Return the `stream_layout` of a state's run, or None if it has none to keep."""
+    if "stream_layout" in state:
+        return tuple(state["stream_layout"])
+    lanes = max((stream["lanes"] for stream in state["streams"].values()), default=1)
+    return _infer_division(state, lanes)[:2] if lanes > 1 and state["version"] < 3 else None
+
+
+def _infer_division(state: Mapping[str, Any], lanes: int) -> Division:
+    """Return the division of an earlier release: a lane for each reader, for each rank, or one."""
+    ranks = math.gcd(state["layout"]["world_size"], lanes)
+    return Division(ranks, lanes // ranks, lanes, lanes)
+
+
+def _add_stream_fields(state: Mapping[str, Any], mixture: Mixture) -> dict[str, Any]:
     streams = {name: dict(stream) for name, stream in state["streams"].items()}
     for name, stream in streams.items():
         if "identity" not in stream:
             stream["identity"] = _compute_identity(state["mixture"], name, mixture)
+        stream.setdefault("division", _infer_division(state, stream["lanes"]))
     return {**state, "streams": streams}
 
 
@@ -122,6 +138,7 @@ def _upgrade_streams(state: Mapping[str, Any], mixture: Mixture) -> dict[str, An
     streams = {name: dict(stream) for name, stream in state["streams"].items()}
     changed = dict(caveats.changed_sources)
     for name, stream in (*streams.items(), *history["parked"].items()):
+        stream.setdefault("division", _infer_division(state, stream["lanes"]))
         if "replaces in turn" not in stream:
             stream["replaces in turn"] = True
             if reason := _describe_widened_column(name, mixture):
@@ -295,11 +312,11 @@ def _read_open_windows(stream: Stream, position: StreamPosition) -> Iterator[Any
     """Yield the rows of a stream that are partly trained on. Later rows are not packed yet."""
     windows = (
         (lane, state, window)
-        for lane, (state, _) in position.known.items()
+        for lane, state in position.states.items()
         for window in filter(None, (state.current, *state.waiting))
     )
     for lane, state, window in islice(windows, _MAX_CHECKED_WINDOWS):
-        yield from LaneReader(stream, lane, position.lanes, state).rows_in(window)
+        yield from LaneReader(stream, lane, position.division, state).rows_in(window)
 
 
 def _has_new_tokens(source: SizedSource, encoder: Encoder, saved_entry: Mapping[str, Any]) -> bool:

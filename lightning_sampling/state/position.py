@@ -8,10 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lightning_sampling.order.batchers import Cursor, TrainingBatcher
-from lightning_sampling.order.layout import sizes_by_rank
 from lightning_sampling.sources.source import Source
 from lightning_sampling.state.timeline import Pace, Timeline
 from lightning_sampling.streams.position import StreamPosition
@@ -80,51 +77,12 @@ class Progress(NamedTuple):
     segment: EpochSegment
     done: int
     streams: Mapping[str, StreamPosition]
-    counted: int = 0
-    """The number of steps that the offsets of other ranks' lanes include so far."""
-
-    def advance_lanes(self, *, with_own: bool = False) -> "Progress":
-        """Advance other ranks' lanes by what the order has given them in the uncounted steps.
-
-        This rank's lanes advance as they are read. For steps that are skipped, pass `with_own`.
-        """
-        segment, streams = self.segment, dict(self.streams)
-        lagging = {
-            name
-            for name, stream in streams.items()
-            if stream.others or (with_own and not stream.is_shared)
-        }
-        if self.counted < self.done and lagging:
-            steps = np.arange(self.counted, self.done)
-            world_size = segment.batcher.layout.world_size
-            block = segment.batcher.step_samples(steps, None)
-            # For each sample, these are the rank that gets it and the number of its batch.
-            ranks = np.repeat(
-                np.tile(np.arange(world_size), len(steps)), sizes_by_rank(block.sizes, world_size)
-            )
-            turns = np.repeat(segment.start.turn + steps, block.sizes)
-            for number, source in segment.sources.items():
-                if source.name in lagging:
-                    stream = streams[source.name]
-                    samples, per_rank = np.flatnonzero(block.sources == number), len(stream.known)
-                    lanes = ranks[samples] * per_rank + turns[samples] % per_rank
-                    counts = np.bincount(lanes, minlength=stream.lanes)
-                    streams[source.name] = stream.advance_lanes(counts.tolist(), with_own)
-        return Progress(segment, self.done, streams, self.done)
 
     @property
     def position(self) -> Position:
         """The position after the steps that are done."""
-        start, batcher = self.segment.start, self.segment.batcher
+        start = self.segment.start
         if not self.done:
             return start
-        streams = dict(self.advance_lanes().streams)
-        # A lane that all ranks read has advanced by the samples of all of them.
-        if any(stream.is_shared for stream in streams.values()):
-            drawn = batcher.drawn(self.done)
-            for number, source in self.segment.sources.items():
-                if source.name in streams and streams[source.name].is_shared:
-                    passed = int(batcher.since_cursor(number, drawn[[number]])[0])
-                    streams[source.name] = streams[source.name].advance_shared(passed)
-        cursor = batcher.cursor_after(self.done)
-        return replace(start, cursor=cursor, turn=start.turn + self.done, streams=streams)
+        cursor = self.segment.batcher.cursor_after(self.done)
+        return replace(start, cursor=cursor, turn=start.turn + self.done, streams=self.streams)

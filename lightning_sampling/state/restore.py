@@ -26,7 +26,7 @@ from lightning_sampling.order.log import pack_ascending, unpack_ascending
 from lightning_sampling.order.schedule import Schedule
 from lightning_sampling.state.data_changes import find_changes, find_refusals
 from lightning_sampling.state.format import StateCodec, read_position, read_stream
-from lightning_sampling.state.migrations import Caveats, upgrade
+from lightning_sampling.state.migrations import Caveats, read_stream_layout, upgrade
 from lightning_sampling.state.position import Position
 from lightning_sampling.state.repacking import Repacking, restore_remainders
 from lightning_sampling.state.signature import (
@@ -92,6 +92,7 @@ class _Resume:
         self._compare_step_stages()
         self._compare_sources_turned_on()
         self._compare_quotas()
+        self._compare_stream_layouts()
         self._mismatches = list(dict.fromkeys(self._mismatches))
         self._check_held_out_rows()
         if not self._mismatches:
@@ -220,6 +221,14 @@ class _Resume:
             before = spec.stages[0].weights.get(name)
             if before and before != now:
                 self._mismatches.append(f"sources.{name}.batch_size was {before}, now {now}")
+
+    def _compare_stream_layouts(self) -> None:
+        saved, given = read_stream_layout(self._state), self._mixture.config.stream_layout
+        if saved and given and saved != given:
+            before, now = (f"{{ranks: {r}, workers: {w}}}" for r, w in (saved, given))
+            self._mismatches.append(
+                f"stream_layout was {before}, now {now}, which only streams that start afresh take"
+            )
 
     def _compare_sources_turned_on(self) -> None:
         """Compare the sources that only a reweight has turned on, which no signature holds."""

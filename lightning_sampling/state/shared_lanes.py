@@ -84,10 +84,8 @@ class SharedLanes:
         if not is_distributed():
             return
         for name, stream in streams.items():
-            if not stream.others:
-                continue
-            for lane, (state, _) in stream.known.items():
-                key = _make_lane_key(name, stream, lane)
+            for lane in stream.own or ():
+                key, state = _make_lane_key(name, stream, lane), stream.states[lane]
                 if state != self._own[key].latest:
                     self._own[key].add(state)
                     self._unsent.add(key)
@@ -102,23 +100,22 @@ class SharedLanes:
         A state is usable if its window begins before the lane's offset in this position.
         """
         outdated = {
-            _make_lane_key(name, stream, lane): (name, lane, offset)
+            _make_lane_key(name, stream, lane): (name, lane, int(stream.offsets[lane]))
             for name, stream in position.streams.items()
-            for lane, (state, offset) in stream.others.items()
-            if state.end < offset
+            for lane in stream.others
+            if stream.states[lane].end < stream.offsets[lane]
         }
-        others = {name: dict(stream.others) for name, stream in position.streams.items()}
+        states = {name: dict(stream.states) for name, stream in position.streams.items()}
         posted = self._read(list(outdated))
         for key, (name, lane, offset) in outdated.items():
             newly_read = _find_state_before(offset, posted.get(key) or "")
-            candidates = others[name][lane][0], self._last_read.get(key), newly_read
+            candidates = states[name][lane], self._last_read.get(key), newly_read
             usable = (state for state in candidates if state and state.offset < offset)
-            self._last_read[key] = max(usable, key=lambda state: state.end)
-            others[name][lane] = self._last_read[key], offset
+            states[name][lane] = self._last_read[key] = max(usable, key=lambda state: state.end)
         if missing := {f"sources.{outdated[key][0]}" for key, text in posted.items() if not text}:
             self._warn_once(sorted(missing))
         streams = {
-            name: replace(stream, others=others[name]) for name, stream in position.streams.items()
+            name: replace(stream, states=states[name]) for name, stream in position.streams.items()
         }
         return replace(position, streams=streams)
 

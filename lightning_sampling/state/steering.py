@@ -23,6 +23,7 @@ from lightning_sampling.order.batchers import Cursor
 from lightning_sampling.order.integers import make_key
 from lightning_sampling.order.layout import Layout
 from lightning_sampling.state.position import EpochSegment, Position, Progress
+from lightning_sampling.state.slots import Slots
 from lightning_sampling.state.timeline import Gap, Pace, Timeline
 
 _MOST_EPOCHS_AHEAD = 10_000
@@ -268,7 +269,8 @@ class Steering:
         """Pass over the optimizer steps that are to be skipped, up to the end of the epoch."""
         segment, timeline = self.segment(position, position.cursor.epoch), position.timeline
         batches, steps = _count_batches(segment, timeline.owed)
-        moved = Progress(segment, batches, position.streams).advance_lanes(with_own=True).position
+        slots = Slots(segment.batcher, segment.sources, position.streams, position.turn)
+        moved = Progress(segment, batches, slots.skip(batches)).position
         if batches == segment.steps:
             moved = moved.at_epoch(segment.epoch + 1)
         timeline = replace(

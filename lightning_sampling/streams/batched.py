@@ -5,7 +5,8 @@ is drawn, so that readers who share a lane each map only their own rows.
 
 A batched function runs as the rows are read. Its batch is a fixed run of one shard's rows, whoever
 reads it and from where, so even a function that looks at a row's neighbours gives one result on
-any layout. `filter_rows` and `map_rows` then only look up what it gave.
+any layout. Where lanes take turns at a shard's rows, a batch has one lane's rows of a longer run.
+`filter_rows` and `map_rows` then only look up what it gave.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,7 +18,7 @@ from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.order.integers import make_key
 from lightning_sampling.sources.pipeline import BATCH_ROWS, RowPipeline
 from lightning_sampling.sources.randomness import fork_generators
-from lightning_sampling.streams.shards import Shard, ShardReader
+from lightning_sampling.streams.shards import WHOLE, Part, Shard, ShardReader
 
 
 class _Processed(NamedTuple):
@@ -59,11 +60,12 @@ def open_shard(
     end: int | None,
     pipeline: RowPipeline,
     number: int,
+    part: Part = WHOLE,
 ) -> ShardReader:
     """Return a reader of a shard from `row` up to `end`. `number` is the shard's in its split."""
     if pipeline.batched:
-        return _BatchedReader(shard, pass_index, row, bookmark, end, pipeline, number)
-    return ShardReader(shard, pass_index, row, bookmark, end)
+        return _BatchedReader(shard, pass_index, row, bookmark, end, pipeline, number, part)
+    return ShardReader(shard, pass_index, row, bookmark, end, part)
 
 
 class _BatchedReader(ShardReader):
@@ -78,33 +80,37 @@ class _BatchedReader(ShardReader):
         end: int | None,
         pipeline: RowPipeline,
         number: int,
+        part: Part,
     ) -> None:
-        self._first = row - row % BATCH_ROWS
+        self.part, self._run = part, BATCH_ROWS * part.stride
+        self._first = row - row % self._run
         # A run without `batched` may have saved a later bookmark.
         self.row, self.bookmark = row, bookmark if bookmark.row <= self._first else Bookmark()
-        self._loaded = ShardReader(shard, pass_index, self._first, self.bookmark, end)
+        self._loaded = ShardReader(shard, pass_index, self._first, self.bookmark, end, part)
         self._shard, self._pipeline, self._number = shard, pipeline, number
         self._batch: list[_Processed] = []
 
     def take(self, wanted: int) -> list[Any]:
         rows: list[Any] = []
-        while len(rows) < wanted:
-            if (begin := self.row - self._first) >= len(self._batch):
+        end = self.row + wanted
+        while self.row < end:
+            if self.row >= self._loaded.row:
                 first, bookmark = self._loaded.row, self._loaded.bookmark
-                if not (loaded := self._loaded.take(BATCH_ROWS)):
+                loaded = self._loaded.take(self._run)
+                if self._loaded.row == first:
                     break
                 self._first, self.bookmark = first, bookmark
-                self._batch = self._process(loaded)
+                self._batch = self._process(loaded) if loaded else []
                 continue
-            taken = self._batch[begin : begin + wanted - len(rows)]
-            rows += taken
-            self.row += len(taken)
+            edges = self.row, min(end, self._loaded.row)
+            rows += self._batch[slice(*(len(self.part.among(self._first, at)) for at in edges))]
+            self.row = edges[1]
         return rows
 
     def _process(self, rows: list[Any]) -> list[_Processed]:
-        pipeline = self._pipeline
-        names = [f"{self._first + at} of {self._shard.name}" for at in range(len(rows))]
-        key = make_key("batch", pipeline.where, self._number, self._first)
+        pipeline, numbers = self._pipeline, self.part.among(self._first, self._loaded.row)
+        names = [f"{number} of {self._shard.name}" for number in numbers]
+        key = make_key("batch", pipeline.where, self._number, numbers[0])
         if not (self._number or self._first):
             self._check_filter(rows, names, key)
         return list(map(_Processed, *pipeline.run_batch(rows, names, key), rows))

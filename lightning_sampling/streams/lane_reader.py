@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 from lightning_sampling.cache.failures import BadRow, Failures
 from lightning_sampling.errors import SamplingError
-from lightning_sampling.order.integers import make_key
+from lightning_sampling.order.integers import advance_key, make_key
 from lightning_sampling.order.permutation import full_permutation
 from lightning_sampling.sources.randomness import forbid_draws
+from lightning_sampling.streams.division import Division
 from lightning_sampling.streams.lanes import LaneState, Place, Window
-from lightning_sampling.streams.shards import ShardReader
+from lightning_sampling.streams.shards import Part, ShardReader
 from lightning_sampling.streams.stream import MOST_ROWS_SEARCHED, Items, Stream
 
-_OPEN_SHARDS = 4
+OPEN_SHARDS = 4
 """A shuffled window takes its rows from this many shards. The order depends on it."""
 _LEAST_FOR_COLUMNS = 32
 """Fewer rows than this are quicker to read as rows."""
@@ -35,12 +36,19 @@ class LaneReader:
     """Goes forward through one lane, from a saved state."""
 
     def __init__(
-        self, stream: Stream, lane: int, lanes: int, state: LaneState, *, as_columns: bool = False
+        self,
+        stream: Stream,
+        lane: int,
+        division: Division,
+        state: LaneState,
+        *,
+        as_columns: bool = False,
     ) -> None:
         """With `as_columns` the values may be `Columns`, if no function has to see their rows."""
         self.state, pipeline = state, stream.pipeline
         self._as_columns = as_columns and not (pipeline.filter or pipeline.map or stream.packer)
-        self._stream, self._lane, self._lanes = stream, lane, lanes
+        self._stream, self._division = stream, division
+        self._group, self._share = division.find_group(lane)
         self._readers: dict[tuple[int, int, int], ShardReader] = {}
         self._assigned: tuple[int, list[int]] = (-1, [])
         self._samples: Items | None = None
@@ -49,7 +57,7 @@ class LaneReader:
         # These say what has been read since the last window that had a sample.
         self._fruitless_rows = 0
         self._begun_shards: set[int] = set()
-        self._empty_shards: set[int] = set()
+        self._empty_parts: set[tuple[int, int]] = set()
 
     def take(self, offsets: list[int]) -> Iterator[tuple[Items, FilledWindow]]:
         """Yield the samples at some offsets, in one run for each window that they lie in.
@@ -111,26 +119,28 @@ class LaneReader:
         # A window keeps to one pass, so a row cannot come again before the others have come.
         window_pass = places[0].pass_index if places else pass_index
         unopened = self._shards_of(pass_index) if window_pass == pass_index else []
-        width = 1 if stream.seed is None else _OPEN_SHARDS
+        width = 1 if stream.seed is None else OPEN_SHARDS
         runs: dict[int, tuple[Place, int, list[Items]]] = {}
         held = read = 0
         while held < stream.window and read < MOST_ROWS_SEARCHED:
             while len(places) < width and opened < len(unopened):
                 shard = unopened[opened]
-                places.append(Place(pass_index, shard, stream.start_of(shard)))
+                part = self._find_part(shard, pass_index)
+                places.append(Place(pass_index, shard, part.begin, part.bookmark))
                 self._begun_shards.add(shard)
                 opened += 1
             active = sum(place.pass_index == window_pass for place in places[:width])
             if not active:
                 break
             place, wanted = places.pop(0), min(-(-stream.window // active), stream.window - held)
-            items, after = self._read(place, wanted)
+            stride = self._find_part(place.shard, place.pass_index).stride
+            items, after = self._read(place, wanted * stride)
             start, size, kept = runs.get(place.shard, (place, 0, []))
             if items:
                 kept.append(items)
             runs[place.shard] = start, size + after.row - place.row, kept
-            held, read = held + len(items), read + after.row - place.row
-            if after.row - place.row == wanted:
+            held, read = held + len(items), read + (after.row - place.row) // stride
+            if after.row - place.row == wanted * stride:
                 places.insert(active - 1, after)
 
         slices = tuple((start, size) for start, size, kept in runs.values() if kept)
@@ -145,16 +155,19 @@ class LaneReader:
             opened=opened,
             stats=dict(Counter(state.stats) + Counter(stats)) if stats else state.stats,
         )
-        self._check_not_empty(read, set(runs) - {place.shard for place in places})
+        self._check_not_empty(read, window_pass, set(runs) - {place.shard for place in places})
 
-    def _check_not_empty(self, rows_read: int, finished_shards: set[int]) -> None:
-        """Raise once every shard has given no sample. One lane's shards may all be empty."""
+    def _check_not_empty(self, rows_read: int, pass_index: int, finished: set[int]) -> None:
+        """Raise once no part of any shard has given a sample. One lane's may all be empty."""
         if self._samples:
-            self._fruitless_rows, self._begun_shards, self._empty_shards = 0, set(), set()
+            self._fruitless_rows, self._begun_shards, self._empty_parts = 0, set(), set()
             return
         self._fruitless_rows += rows_read
-        self._empty_shards |= finished_shards & self._begun_shards
-        all_are_empty = len(self._empty_shards) == len(self._stream.shards)
+        parts = self._share.lanes
+        self._empty_parts |= {
+            (shard, pass_index % parts) for shard in finished & self._begun_shards
+        }
+        all_are_empty = len(self._empty_parts) == len(self._stream.shards) * parts
         if all_are_empty or self._fruitless_rows >= MOST_ROWS_SEARCHED:
             raise self._stream.empty_error()
 
@@ -176,13 +189,17 @@ class LaneReader:
         """Read rows from a place. Return those that the filter keeps, and the place after them."""
         stream, pipeline = self._stream, self._stream.pipeline
         reader = self._readers.pop(place[:3], None)
-        reader = reader or stream.reader(place.shard, place.pass_index, place.row, place.bookmark)
+        if reader is None:
+            part = self._find_part(place.shard, place.pass_index)
+            reader = stream.reader(place.shard, place.pass_index, place.row, place.bookmark, part)
+        part = reader.part
+        count = wanted if part.end is None else min(wanted, part.end - place.row)
         as_columns = self._as_columns and wanted >= _LEAST_FOR_COLUMNS
-        values = reader.take_columns(wanted) if as_columns else reader.take(wanted)
+        values = reader.take_columns(count) if as_columns else reader.take(count)
         after = place._replace(row=reader.row, bookmark=reader.bookmark)
-        if len(values) == wanted:
+        if after.row - place.row == wanted:
             self._readers[after[:3]] = reader
-        items = Items(values, [place.shard] * len(values), range(place.row, after.row))
+        items = Items(values, [place.shard] * len(values), part.among(place.row, after.row))
         has_bad_rows = type(values) is list and BadRow in map(type, values)
         if pipeline.filter or pipeline.batched or has_bad_rows:
             probed = {} if place.pass_index or pipeline.batched else stream.probed
@@ -201,6 +218,8 @@ class LaneReader:
         stream = self._stream
         key = None if stream.seed is None else make_key(stream.seed, "window", *slices[0][0][:3])
         if key is not None:
+            # Lanes that take turns start their windows at one row, and must not shuffle alike.
+            key = advance_key(key, self._share.index_in_group << 32)
             items = items.only(full_permutation(len(items), key).tolist())
         if stream.packer is None:
             return items, {}
@@ -222,5 +241,11 @@ class LaneReader:
 
     def _shards_of(self, pass_index: int) -> list[int]:
         if self._assigned[0] != pass_index:
-            self._assigned = pass_index, self._stream.shards_of(pass_index, self._lane, self._lanes)
+            self._assigned = (
+                pass_index,
+                self._stream.shards_of(pass_index, self._group, self._division),
+            )
         return self._assigned[1]
+
+    def _find_part(self, shard: int, pass_index: int) -> Part:
+        return self._stream.find_part(shard, pass_index, self._share)

@@ -1,23 +1,18 @@
-"""How a stream is divided among readers, and what a checkpoint keeps of it.
+"""How far one lane of a stream has come, as a checkpoint keeps it.
 
 A lane is an endless sequence of samples from some of a stream's shards, and a sample's offset is
 its number in that sequence. A lane is made one window at a time: take `shuffle_buffer` rows from a
 few open shards, shuffle them, and hand them out. A window is described by where its rows lie, so a
-checkpoint holds no rows, and the rest of a window or a shard can be given to any other lane.
+checkpoint holds no rows.
 """
 
 import json
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from lightning_sampling.files.formats.chunks import Bookmark
-from lightning_sampling.streams.stream import Stream
-
-_SHARDS_PER_READER = 4
-_MANY_SHARDS = 64
 
 
 class Place(NamedTuple):
@@ -55,9 +50,9 @@ class LaneState:
     """The offset of the current window's first sample."""
     current: Window | None = None
     waiting: tuple[Window, ...] = ()
-    """The windows that another layout left unfinished."""
+    """Windows that come before any new one: repacked ones, or those of an earlier release."""
     places: tuple[Place, ...] = ()
-    """The shards that are open, or that another layout left unfinished."""
+    """The shards that are open, or that an earlier release dealt to the lane half read."""
     pass_index: int = 0
     opened: int = 0
     """How many of its shards of this pass the lane has begun."""
@@ -130,70 +125,3 @@ def _as_lists(value: Any) -> Any:
     if isinstance(value, Window) and not value.packed_before:
         value = value[:-1]
     return [_as_lists(item) for item in value] if isinstance(value, tuple) else value
-
-
-def count_lanes(stream: Stream, ranks: int, workers: int) -> int:
-    """Return the number of lanes: one for each reader, one for each rank, or one for all.
-
-    Readers that share a lane each parse all of it and keep their own rows. That costs speed, but a
-    reader with a few small files to itself would come round to them again long before the others.
-    """
-    sizes = [shard.size or 1 for shard in stream.shards]
-    # More lanes than this could not be even, since one shard alone would outweigh the others.
-    most = sum(sizes) // max(sizes)
-    if stream.self_sharding:
-        return ranks * workers
-    # The bytes of a shard that `limit` cuts say nothing of its rows.
-    if stream.seed is None or (stream.last_row is not None and len(sizes) < _MANY_SHARDS):
-        return 1
-    if ranks * workers <= min(len(sizes) // _SHARDS_PER_READER, most):
-        return ranks * workers
-    return ranks if len(sizes) >= _MANY_SHARDS and ranks <= most else 1
-
-
-def reassign(stream: Stream, old: list[tuple[LaneState, int]], lanes: int) -> list[LaneState]:
-    """Share among new lanes what the old ones had left. Each comes with its next offset."""
-    last_pass = max(state.pass_index for state, _ in old)
-    windows: list[Window] = []
-    places: list[Place] = []
-    for lane, (state, offset) in enumerate(old):
-        windows += state.windows_left(offset)
-        places += state.places
-        for pass_index in range(state.pass_index, last_pass + 1):
-            shards = stream.shards_of(pass_index, lane, len(old))[
-                state.opened if pass_index == state.pass_index else 0 :
-            ]
-            places += [Place(pass_index, shard, stream.start_of(shard)) for shard in shards]
-
-    new_windows: list[list[Window]] = [[] for _ in range(lanes)]
-    new_places: list[list[Place]] = [[] for _ in range(lanes)]
-    for pass_index in sorted(
-        {left.pass_index for left in windows} | {left.pass_index for left in places}
-    ):
-        by_shard = {place.shard: place for place in places if place.pass_index == pass_index}
-        cuts = _cut_evenly([window for window in windows if window.pass_index == pass_index], lanes)
-        for lane, shards in enumerate(stream.share(list(by_shard), lanes, pass_index)):
-            new_windows[lane] += cuts[lane]
-            new_places[lane] += [by_shard[shard] for shard in shards]
-    done = LaneState(pass_index=last_pass, opened=len(stream.shards))
-    states = [
-        replace(done, waiting=tuple(waiting), places=tuple(unread))
-        for waiting, unread in zip(new_windows, new_places, strict=True)
-    ]
-    stats = sum((Counter(state.stats) for state, _ in old), Counter[str]())
-    return [replace(states[0], stats=dict(stats)), *states[1:]]
-
-
-def _cut_evenly(windows: list[Window], lanes: int) -> list[list[Window]]:
-    """Cut windows so that each lane gets the same number of their samples."""
-    total = sum(window.end - window.begin for window in windows)
-    cuts: list[list[Window]] = [[] for _ in range(lanes)]
-    passed = 0
-    for window in windows:
-        for lane in range(lanes):
-            begin = window.begin + max(total * lane // lanes - passed, 0)
-            end = min(window.begin + total * (lane + 1) // lanes - passed, window.end)
-            if begin < end:
-                cuts[lane].append(window._replace(begin=begin, end=end))
-        passed += window.end - window.begin
-    return cuts

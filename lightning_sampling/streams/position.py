@@ -1,136 +1,124 @@
 """How far each lane of a stream has come."""
 
-import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from lightning_sampling.errors import SamplingError, escape_controls
-from lightning_sampling.order.integers import make_key
-from lightning_sampling.order.layout import Readers
-from lightning_sampling.sources.source import ReaderState, Request
+import numpy as np
+
+from lightning_sampling.errors import SamplingError
+from lightning_sampling.order.integers import Ints, ints, make_key
+from lightning_sampling.order.layout import Readers, join_ranges
+from lightning_sampling.sources.source import Flags
+from lightning_sampling.streams.division import Division
 from lightning_sampling.streams.lane_reader import LaneReader
-from lightning_sampling.streams.lanes import LaneState, count_lanes, reassign
+from lightning_sampling.streams.lanes import LaneState
 from lightning_sampling.streams.stream import Stream
 
-log = logging.getLogger(__name__)
+OFFSET_BITS = 44
+"""A sample's address has its lane above this many bits, and its offset in that lane below."""
 
 
 class LaneArguments(NamedTuple):
-    """A request's lane, and the lane's state when the iteration began. Any worker can read on."""
+    """The states of a request's lanes when the iteration began, from which any worker reads on."""
 
-    lane: int
-    lanes: int
-    state: LaneState
+    division: Division
+    states: Mapping[int, LaneState]
     generation: int
     replaces_in_turn: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StreamPosition:
-    """One rank's position in a stream."""
+    """A stream's position, as one rank knows it."""
 
-    lanes: int
-    known: Mapping[int, tuple[LaneState, int]]
-    """The state and the next offset of each lane that this rank reads. The state may be that of an
-    earlier window, since a reader goes forward from it."""
+    division: Division
+    offsets: Ints
+    """The offset of each lane's next sample, which every rank works out from the order."""
+    states: Mapping[int, LaneState]
+    """Each lane's state. It may be that of an earlier window, since a reader goes on from it."""
     generation: int
     """Positions of one generation have the same sample at each offset of a lane, on every rank. A
     lane that a worker holds open, or a state that a rank has posted, serves no other generation."""
-    others: Mapping[int, tuple[LaneState, int]] = field(default_factory=dict)
-    """The same for the lanes that other ranks read. Their offsets move with `advance_lanes`."""
-    is_shared: bool = False
-    """Whether all ranks read its one lane. The order then says which sample is whose, and the
-    offset moves only with `advance_shared`."""
     replaces_in_turn: bool = False
     """Whether a bad row's replacement is sought in the window's own order. A run that began on an
     earlier release keeps to that, so that it gives the same samples."""
+    own: range | None = None
+    """The lanes that this rank reads, if other ranks read the rest."""
 
-    def after(self, request: Request, reader_state: ReaderState | None) -> "StreamPosition":
-        """Return the position after a request, with the lane's new state if it has been read."""
-        state, offset = self.known[request.arguments.lane]
-        offset = offset if self.is_shared else int(request.addresses[-1]) + 1
-        known = {
-            **self.known,
-            request.arguments.lane: (reader_state.lane if reader_state else state, offset),
-        }
+    @property
+    def others(self) -> list[int]:
+        """The lanes whose states only other ranks keep up to date."""
+        return [] if self.own is None else [lane for lane in self.states if lane not in self.own]
+
+    def after(self, offsets: Ints, states: Mapping[int, LaneState]) -> "StreamPosition":
+        """Return the position after a step, given the states of the lanes that this rank read."""
+        if any(self.states[lane] is not state for lane, state in states.items()):
+            states = {**self.states, **states}
+        else:
+            states = self.states
         # This runs for every batch, and is quicker than `replace`.
         return StreamPosition(
-            self.lanes, known, self.generation, self.others, self.is_shared, self.replaces_in_turn
+            self.division, offsets, states, self.generation, self.replaces_in_turn, self.own
         )
 
-    def advance_shared(self, samples: int) -> "StreamPosition":
-        """Return the position after all ranks together have taken samples from the shared lane."""
-        state, offset = self.known[0]
-        return replace(self, known={0: (state, offset + samples)})
+    def address(self, is_drawn: Flags, sizes: Ints, turn: int, real: Readers) -> tuple[Ints, Ints]:
+        """Return the addresses of the stream's samples in the next global batches.
 
-    def advance_lanes(self, samples: Sequence[int], with_own: bool) -> "StreamPosition":
-        """Return the position after each lane has given some more samples.
+        Also return all lanes' offsets after each of those batches, as a row for each.
 
-        This rank's own lanes move with `after`, so `with_own` is for samples that are skipped.
+        Args:
+            is_drawn: Whether each slot of the batches has a sample of this stream.
+            sizes: The number of slots in each batch.
+            turn: The number of batches that the run has had before them.
         """
-        known, others = (
-            {lane: (state, at + samples[lane]) for lane, (state, at) in lanes.items()}
-            for lanes in (self.known, self.others)
-        )
-        return replace(self, known=known if with_own else self.known, others=others)
+        division, steps = self.division, np.arange(len(sizes)).repeat(sizes)[is_drawn]
+        lanes = division.find_lanes(sizes, turn, division.is_aligned(real))[is_drawn]
+        cells = np.bincount(steps * division.lanes + lanes, minlength=len(sizes) * division.lanes)
+        after = self.offsets + cells.reshape(len(sizes), -1).cumsum(axis=0)
+        offsets = np.empty_like(lanes)
+        offsets[lanes.argsort(kind="stable")] = join_ranges(self.offsets, after[-1] - self.offsets)
+        return ints(lanes << OFFSET_BITS | offsets), after
 
     def branch(self, reason: str | int) -> "StreamPosition":
         """Return the position in a new generation, since its lanes may now give other samples."""
-        offsets = (offset for _, (_, offset) in sorted(self.known.items()))
-        return replace(self, generation=make_key(self.generation, reason, *offsets))
+        return replace(self, generation=make_key(self.generation, reason, *self.offsets.tolist()))
 
     def without_windows(self) -> "StreamPosition":
         """Return a position that goes on with unread rows, and drops those left in windows."""
-        known = {}
-        for lane, (state, offset) in self.known.items():
+        states = {}
+        for lane, state in self.states.items():
             # From an earlier window's state, the reader still has to pass what was given since.
             end = state.end + sum(window.end - window.begin for window in state.waiting)
-            known[lane] = replace(state, offset=min(offset, end), current=None, waiting=()), offset
-        return replace(self, known=known).branch("without windows")
+            offset = min(int(self.offsets[lane]), end)
+            states[lane] = replace(state, offset=offset, current=None, waiting=())
+        return replace(self, states=states).branch("without windows")
 
     def stats(self, *, with_others: bool = False) -> Counter[str]:
         """Return what tokenizing and packing have made of the rows of this rank's lanes, or all."""
-        lanes = {**self.others, **self.known} if with_others else self.known
-        return sum((Counter(state.stats) for state, _ in lanes.values()), Counter[str]())
+        lanes = self.states if with_others or self.own is None else self.own
+        return sum((Counter(self.states[lane].stats) for lane in lanes), Counter[str]())
 
 
-def divide_position(
-    saved: StreamPosition | None, stream: Stream, readers: Readers
-) -> StreamPosition:
-    """Return a saved position, or the first, divided into lanes for these readers."""
-    lanes = count_lanes(stream, readers.ranks, readers.workers)
-    each = max(lanes // readers.ranks, 1)
-    kept = range(readers.rank * each, (readers.rank + 1) * each) if lanes > 1 else range(1)
-    saved = saved or StreamPosition(lanes, dict.fromkeys(range(lanes), (LaneState(), 0)), lanes)
-    known, generation = {**saved.others, **saved.known}, saved.generation
-    if not all(lane in known for lane in (kept if lanes == saved.lanes else range(saved.lanes))):
+def start_position(saved: StreamPosition | None, stream: Stream, real: Readers) -> StreamPosition:
+    """Return a saved position, or the first, for one real rank."""
+    if saved is None:
+        lanes = (division := stream.divide(real)).lanes
+        states = dict.fromkeys(range(lanes), LaneState())
+        saved = StreamPosition(division, np.zeros(lanes, np.int64), states, lanes)
+    elif stream.self_sharding:
+        division = stream.divide(real)
+        if division.lanes != saved.division.lanes:
+            return start_position(None, stream, real)
+        saved = replace(saved, division=division)
+    own, is_own_layout = saved.division.list_lanes_of(real), real.ranks == saved.division.ranks
+    if not saved.states.keys() >= set(own if is_own_layout else range(saved.division.lanes)):
         raise SamplingError(
             f"{stream.where}: this state holds only one rank's place in the stream. Load it "
             "on that rank and layout."
         )
-    if lanes != saved.lanes:
-        if kept[0] == 0:
-            log.warning(
-                escape_controls(
-                    f"{stream.where}: what is left of the stream is dealt to {lanes} readers, not "
-                    f"{saved.lanes}. No row is lost or repeated in this pass, but the order "
-                    "differs."
-                )
-            )
-        old = []
-        for lane, (state, offset) in sorted(known.items()):
-            # Other ranks may have gone on past the last window that the one which saved knew of.
-            reader = LaneReader(stream, lane, saved.lanes, state)
-            reader.reach(offset - 1)
-            old.append((reader.state, offset))
-        generation = replace(saved, known=known).branch(lanes).generation
-        known = {lane: (state, 0) for lane, state in enumerate(reassign(stream, old, lanes))}
-    own = {lane: known.pop(lane) for lane in kept}
-    return StreamPosition(
-        lanes, own, generation, known, lanes < readers.ranks, saved.replaces_in_turn
-    )
+    return replace(saved, own=own if len(own) < saved.division.lanes else None)
 
 
 def repack_position(
@@ -140,18 +128,16 @@ def repack_position(
 
     Each lane first gives what is left of its windows, packed anew. `settings` are the old options.
     """
-    known = {}
-    for lane, (state, offset) in position.known.items():
+    states = {}
+    for lane, state in position.states.items():
         # Other ranks may have gone on past the last window that the one which saved knew of.
-        reader = LaneReader(before, lane, position.lanes, state)
-        reader.reach(offset - 1)
-        waiting, new_reader = [], LaneReader(stream, lane, position.lanes, LaneState())
+        reader = LaneReader(before, lane, position.division, state)
+        reader.reach((offset := int(position.offsets[lane])) - 1)
+        waiting, new_reader = [], LaneReader(stream, lane, position.division, LaneState())
         for left in reader.state.windows_left(offset):
-            window = left._replace(
-                packed_before=(*left.packed_before, (settings, left.begin, left.end))
-            )
+            packed_before = *left.packed_before, (settings, left.begin, left.end)
+            window = left._replace(packed_before=packed_before)
             if size := len(new_reader.samples_in(window)):
                 waiting.append(window._replace(size=size, begin=0, end=size))
-        state = replace(reader.state, offset=offset, current=None, waiting=tuple(waiting))
-        known[lane] = state, offset
-    return replace(position, known=known).branch(settings)
+        states[lane] = replace(reader.state, offset=offset, current=None, waiting=tuple(waiting))
+    return replace(position, states=states).branch(settings)

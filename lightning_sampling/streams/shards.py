@@ -6,8 +6,9 @@ A shard is a file, one shard of a `datasets.IterableDataset`, or the whole of an
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, count, islice
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import datasets
 from torch.utils.data._utils import worker
@@ -18,8 +19,9 @@ from lightning_sampling.cache.rows import plain_columns
 from lightning_sampling.cache.stored import Batch, features_of, make_row_decoder
 from lightning_sampling.errors import SamplingError, describe_cause, safe_cause
 from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.files.formats import read_chunks
+from lightning_sampling.files.formats import format_of, read_chunks
 from lightning_sampling.files.formats.chunks import Bookmark, Chunk
+from lightning_sampling.files.formats.columnar import count_row_group_rows
 from lightning_sampling.order.integers import make_key
 from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.selection import row_error
@@ -49,6 +51,9 @@ class Shard(Protocol):
     def chunks(self, start: Bookmark, pass_index: int) -> Iterator[Chunk]:
         """Yield the shard's rows in chunks, from a bookmark on."""
 
+    def list_row_groups(self) -> list[int]:
+        """Return the rows in each of the shard's row groups, or nothing if it is not Parquet."""
+
 
 @dataclass(frozen=True)
 class FileShard:
@@ -70,6 +75,13 @@ class FileShard:
 
     def chunks(self, start: Bookmark, pass_index: int) -> Iterator[Chunk]:
         return read_chunks(self.file, start, whole=False)
+
+    def list_row_groups(self) -> list[int]:
+        return self._row_groups
+
+    @cached_property
+    def _row_groups(self) -> list[int]:
+        return count_row_group_rows(self.file) if format_of(self.file) == "parquet" else []
 
 
 @dataclass(frozen=True)
@@ -108,6 +120,9 @@ class IterableShard:
                 return
             done += len(chunk)
             yield Chunk(chunk)
+
+    def list_row_groups(self) -> list[int]:
+        return []
 
     def _rows(self, pass_index: int) -> Iterator[Any]:
         dataset = self.dataset
@@ -162,13 +177,40 @@ def _shards_stand_alone(dataset: datasets.IterableDataset) -> bool:
     return False
 
 
+class Part(NamedTuple):
+    """A lane's rows in one shard: those of a range whose number is `offset` modulo `stride`."""
+
+    begin: int = 0
+    end: int | None = None
+    stride: int = 1
+    offset: int = 0
+    bookmark: Bookmark = Bookmark()
+    """A bookmark at or before `begin`."""
+
+    def among(self, begin: int, end: int) -> range:
+        """Return the numbers of the part's rows in a range that lies within its own."""
+        return range(begin + (self.offset - begin) % self.stride, end, self.stride)
+
+
+WHOLE = Part()
+
+
 class ShardReader:
-    """Reads one shard row by row, and always knows the last bookmark before its next row."""
+    """Reads one shard row by row, and always knows the last bookmark before its next row.
+
+    It gives only the rows of its `part`. Those in between still count among the rows taken.
+    """
 
     def __init__(
-        self, shard: Shard, pass_index: int, row: int, bookmark: Bookmark, end: int | None
+        self,
+        shard: Shard,
+        pass_index: int,
+        row: int,
+        bookmark: Bookmark,
+        end: int | None,
+        part: Part = WHOLE,
     ) -> None:
-        self.row, self.bookmark = row, bookmark
+        self.row, self.bookmark, self.part = row, bookmark, part
         self._shard, self._chunks = shard, shard.chunks(bookmark, pass_index)
         self._end = end
         self._chunk: Any = []
@@ -185,7 +227,7 @@ class ShardReader:
         )
 
     def _runs(self, wanted: int) -> Iterator[Batch]:
-        """Yield the next rows in runs. While a run is in use, `row` is its first row."""
+        """Yield the next rows in runs. While a run is in use, `row` is where it was taken from."""
         end = self.row + wanted if self._end is None else min(self.row + wanted, self._end)
         while self.row < end:
             begin = self.row - self._chunk_row
@@ -196,7 +238,8 @@ class ShardReader:
                 self._chunk, self.bookmark = chunk.rows, chunk.bookmark or self.bookmark
                 continue
             taken = self._chunk[begin : begin + end - self.row]
-            yield taken
+            if own := self.part.among(self.row, self.row + len(taken)):
+                yield taken[own.start - self.row :: own.step]
             self.row += len(taken)
 
     def _columns_of(self, batch: Batch) -> ColumnarRows | None:
@@ -214,7 +257,8 @@ class ShardReader:
             try:
                 return to_rows(batch[some])
             except Exception as error:
-                row = f"{self.row + (some.start or 0)} of {self._shard.name}"
+                own = self.part.among(self.row, self.row)
+                row = f"{own.start + (some.start or 0) * own.step} of {self._shard.name}"
                 raise row_error(self._shard.where, row, "reading it", error) from safe_cause(error)
 
         return attempt_each(read, len(batch))

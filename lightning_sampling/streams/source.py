@@ -1,16 +1,19 @@
-"""A stream as a source. A sample's address is its offset in a lane."""
+"""A stream as a source. A sample's address is its lane and its offset in that."""
 
 import logging
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
 
+from lightning_sampling.cache.failures import Failure
 from lightning_sampling.errors import SamplingError, escape_controls
+from lightning_sampling.files.formats.chunks import CHUNK_BYTES
 from lightning_sampling.order.integers import Ints, make_key
 from lightning_sampling.order.layout import Readers
 from lightning_sampling.order.permutation import permute
@@ -30,14 +33,22 @@ from lightning_sampling.sources.source import (
     Source,
 )
 from lightning_sampling.streams.batched import unmapped_rows
-from lightning_sampling.streams.lane_reader import FilledWindow, LaneReader
-from lightning_sampling.streams.lanes import LaneState, count_lanes
-from lightning_sampling.streams.position import LaneArguments, StreamPosition, divide_position
+from lightning_sampling.streams.division import Division
+from lightning_sampling.streams.lane_reader import OPEN_SHARDS, FilledWindow, LaneReader
+from lightning_sampling.streams.lanes import LaneState
+from lightning_sampling.streams.position import (
+    OFFSET_BITS,
+    LaneArguments,
+    StreamPosition,
+    start_position,
+)
+from lightning_sampling.streams.probe import first_items
 from lightning_sampling.streams.stream import MOST_ROWS_SEARCHED, Items, Stream, take_from
 
 log = logging.getLogger(__name__)
 
-_FROM_THE_START = LaneArguments(0, 1, LaneState(), 0)
+_FROM_THE_START = LaneArguments(Division(), {0: LaneState()}, 0)
+_MEASURED_ROWS = 32
 _SPARE_SAMPLES = 1024
 """A window that has no replacement takes one from among this many of the stream's first samples."""
 
@@ -71,29 +82,23 @@ class StreamedSource(Source):
         self.stream, self._first_row, self._rows_to_estimate = stream, first_row, rows_to_estimate
         self.size = self.rows = size
         self.stats = Counter() if stream.packer else None
-        self._has_logged_end = False
+        self._has_logged_end, self._logged_copies = False, 1.0
 
     def locate(self, numbers: Ints) -> Ints:
         return numbers
 
     def add_arguments(self, request: Request, context: ReadContext) -> Request:
-        """Return the request for the next samples of the lane whose turn it is."""
+        """Return the request with the states of its lanes."""
         position: StreamPosition | None = context.position
         if position is None:
             raise SamplingError(
                 f"{self.where}: a stream has no random access, so this step's rows cannot be "
                 "looked up. Record data.origin while training."
             )
-        lane = list(position.known)[context.turn % len(position.known)]
-        state, offset = position.known[lane]
-        if position.is_shared:
-            ahead = context.batcher.since_cursor(context.source, request.draws)
-        else:
-            ahead = np.arange(len(request.draws))
-        arguments = LaneArguments(
-            lane, position.lanes, state, position.generation, position.replaces_in_turn
-        )
-        return Request(offset + ahead, request.draws, request.epoch, arguments)
+        lanes = set(map(_lane_of, request.addresses.tolist()))
+        states = {lane: position.states[lane] for lane in lanes}
+        arguments = position.division, states, position.generation, position.replaces_in_turn
+        return request._replace(arguments=LaneArguments(*arguments))
 
     def reader(self, *, for_collate: bool = False) -> Callable[[Request], Samples]:
         open_lanes: dict[int, tuple[int, LaneReader]] = {}
@@ -104,17 +109,26 @@ class StreamedSource(Source):
         first_samples = cache(lambda: list(islice(_first_pass(self.stream), _SPARE_SAMPLES)))
 
         def read(request: Request) -> Samples:
-            wanted, offsets = request.arguments or _FROM_THE_START, request.addresses.tolist()
-            generation, lane = open_lanes.pop(wanted.lane, (None, None))
-            if lane is None or generation != wanted.generation or lane.state.offset > offsets[0]:
-                lane = LaneReader(self.stream, *wanted[:3], as_columns=as_columns)
-            runs = list(lane.take(offsets))
-            # The lane is put back only now, so that one which failed half-way is not used again.
-            open_lanes[wanted.lane] = wanted.generation, lane
+            wanted, runs = request.arguments or _FROM_THE_START, list[tuple[Items, FilledWindow]]()
+            states, failures = {}, list[Failure]()
+            for number, addresses in groupby(request.addresses.tolist(), _lane_of):
+                offsets = [address - (number << OFFSET_BITS) for address in addresses]
+                generation, lane = open_lanes.pop(number, (None, None))
+                if (
+                    lane is None
+                    or generation != wanted.generation
+                    or lane.state.offset > offsets[0]
+                ):
+                    start = wanted.division, wanted.states[number]
+                    lane = LaneReader(self.stream, number, *start, as_columns=as_columns)
+                runs += lane.take(offsets)
+                # A lane is put back only now, so that one which failed is not used again.
+                open_lanes[number], states[number] = (wanted.generation, lane), lane.state
+                failures += lane.take_failures()
             return _StreamSamples(
                 request=request,
-                lane=lane.state,
-                failures=list(lane.take_failures()),
+                lanes=states,
+                failures=failures,
                 stream=self.stream,
                 items=Items.join([items for items, _ in runs]),
                 windows=list(chain.from_iterable([window] * len(items) for items, window in runs)),
@@ -146,13 +160,40 @@ class StreamedSource(Source):
     def estimate_stats(self) -> Counter[str] | None:
         return self._stats_of_first_windows
 
+    def estimate_lane_bytes(self) -> int:
+        """Return about how much memory an open lane takes, going by the stream's first rows."""
+        rows = first_items(self.stream, self.excluded, _MEASURED_ROWS).values
+        row_bytes = sum(map(_count_bytes, unmapped_rows(self.stream.pipeline, rows))) / (
+            len(rows) or 1
+        )
+        chunks = min(len(self.stream.shards), OPEN_SHARDS) * CHUNK_BYTES
+        # A chunk is held both as bytes and as rows, and a window's tokens outweigh its text.
+        return int(2 * (chunks + self.stream.window * row_bytes))
+
     def file_of(self, shard: int) -> str:
         return self.stream.name_of(shard - self.stream.first_shard)
 
     def start(self, saved: StreamPosition | None, readers: Readers) -> StreamPosition:
-        if readers.ranks * readers.workers > 1:
+        position = start_position(saved, self.stream, readers)
+        if readers.ranks * readers.workers * position.division.lanes > 1:
             self.check_repeatable()
-        return divide_position(saved, self.stream, readers)
+        copies = position.division.count_copies(readers)
+        # Readers of one lane share its parsing by design, unless they must tokenize it too.
+        is_costly = position.division.lanes > 1 or self.stream.packer
+        if copies > 1 and is_costly and not readers.rank and copies != self._logged_copies:
+            self._logged_copies = copies
+            log.warning(escape_controls(self._describe_copies(position.division, readers)))
+        return position
+
+    def _describe_copies(self, division: Division, real: Readers) -> str:
+        cause = f"is divided for {division.ranks:,} ranks x {division.workers:,} workers"
+        fix = "Ranks and workers that divide those numbers repeat no work."
+        if self.stream.seed is None:
+            cause, fix = "is one lane under shuffle: false", "A shuffled stream is divided."
+        return (
+            f"{self.where}: {cause}, so {real.ranks:,} x {real.workers:,} read each row "
+            f"{division.count_copies(real):.3g} times. The samples are the same. {fix}"
+        )
 
     def check_repeatable(self) -> str:
         """Raise if an iterable's first rows differ between readings, and return their digest."""
@@ -160,7 +201,7 @@ class StreamedSource(Source):
 
     def has_whole_passes(self, readers: Readers) -> bool:
         """Return whether no row comes again before all rows have come."""
-        return count_lanes(self.stream, readers.ranks, readers.workers) == 1
+        return self.stream.divide(readers).lanes == 1
 
     def report_progress(self, lane: LaneState, rank: int) -> None:
         """Tell the user what a lane's state shows, as its batch is handed out."""
@@ -179,7 +220,7 @@ class StreamedSource(Source):
         """The stats of whole windows with enough rows, or of one pass if that has fewer."""
         if self.stream.packer is None or self.stream.self_sharding:
             return None
-        reader, stats = LaneReader(self.stream, *_FROM_THE_START[:3]), Counter[str]()
+        reader, stats = LaneReader(self.stream, 0, Division(), LaneState()), Counter[str]()
         while stats["documents"] < self._rows_to_estimate:
             reader.reach(reader.state.end)
             if stats and reader.state.current and reader.state.current.pass_index:
@@ -187,6 +228,17 @@ class StreamedSource(Source):
             stats = Counter(reader.state.stats)
         self.stream.packer.warn_of(stats)
         return stats
+
+
+def _count_bytes(value: Any) -> int:
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return sys.getsizeof(value) + sum(map(_count_bytes, items))
+    return int(getattr(value, "nbytes", sys.getsizeof(value)))
+
+
+def _lane_of(address: int) -> int:
+    return address >> OFFSET_BITS
 
 
 def streams_among(sources: Iterable[Source]) -> dict[str, StreamedSource]:
@@ -294,7 +346,7 @@ def _shuffled(size: int, key: int) -> Iterator[int]:
 
 def _first_pass(stream: Stream) -> Iterator[tuple[Items, FilledWindow]]:
     """Yield the samples of a stream's first pass, one at a time."""
-    lane = LaneReader(stream, *_FROM_THE_START[:3])
+    lane = LaneReader(stream, 0, Division(), LaneState())
     for offset in range(MOST_ROWS_SEARCHED):
         ((items, window),) = lane.take([offset])
         if window.pass_index:

@@ -6,21 +6,28 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Protocol
 
+import numpy as np
+
 from lightning_sampling.cache.failures import BadRow, Failures
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.files.formats.chunks import Bookmark
 from lightning_sampling.order.integers import Ints, below, ints, make_key
+from lightning_sampling.order.layout import Readers
 from lightning_sampling.order.permutation import full_permutation
-from lightning_sampling.sources.pipeline import RowPipeline
+from lightning_sampling.sources.pipeline import BATCH_ROWS, RowPipeline
 from lightning_sampling.sources.replacements import exclusion_keys
 from lightning_sampling.sources.source import Entries
 from lightning_sampling.streams.batched import filter_rows, map_rows, open_shard
 from lightning_sampling.streams.columns import ColumnarRows, concatenate_rows
-from lightning_sampling.streams.shards import IterableShard, Shard, ShardReader
+from lightning_sampling.streams.division import Division, Share
+from lightning_sampling.streams.shards import WHOLE, IterableShard, Part, Shard, ShardReader
 
 MOST_ROWS_SEARCHED = 1_000_000
 """An endless stream cannot be told from a long one, so a search through it stops here."""
+_SHARDS_PER_GROUP = 4
+_MANY_SHARDS = 64
+"""With this many shards, a single one is enough for a rank."""
 
 
 @dataclass(slots=True)
@@ -115,33 +122,76 @@ class Stream:
     """What the filter said of each shard and row on which it was probed. The first pass keeps what
     it kept then, or a filter that leaves out what it has seen before would lose those rows."""
 
-    def shards_of(self, pass_index: int, lane: int, lanes: int) -> list[int]:
-        """Return a lane's shards in one pass, in the order that it reads them."""
+    def divide(self, real: Readers) -> Division:
+        """Return how the stream is divided when it starts.
+
+        A group needs a few files, or it would come round to them again long before the others.
+        """
         if self.self_sharding:
-            return [lane]
+            return Division(real.ranks, real.workers, *[real.ranks * real.workers] * 2)
+        (ranks, workers), sizes = real.stream_layout, [shard.size or 1 for shard in self.shards]
+        if self.seed is None or ranks * workers == 1:
+            return Division()
+        groups = min(len(sizes) // _SHARDS_PER_GROUP, ranks * workers)
+        if len(sizes) >= _MANY_SHARDS:
+            groups = max(groups, min(ranks, len(sizes)))
+        elif self.last_row is not None:
+            groups = 1  # The bytes of a shard that `limit` cuts say nothing of its rows.
+        # More groups than this could not be even, since one shard alone would outweigh the others.
+        groups = max(min(groups, sum(sizes) // max(sizes)), 1)
+        # Readers of one lane can each map just their own rows, but cannot so pack or map a batch.
+        is_costly = self.packer or (self.pipeline.batched and self.pipeline.map)
+        if groups < ranks * workers and (is_costly or self._has_row_groups_for(ranks * workers)):
+            return Division(ranks, workers, ranks * workers, groups)
+        return Division(ranks, workers, groups, groups) if groups > 1 else Division()
+
+    def _has_row_groups_for(self, readers: int) -> bool:
+        """Return whether each reader could fetch only its own share, going by the first file."""
+        row_groups = len(self.shards[0].list_row_groups()) * len(self.shards)
+        return row_groups >= _SHARDS_PER_GROUP * readers
+
+    def shards_of(self, pass_index: int, group: int, division: Division) -> list[int]:
+        """Return a group's shards in one pass, in the order in which they are read.
+
+        They are shared out evenly by bytes, since a group that runs out begins a new pass. Large
+        ones are placed first, with enough noise that each pass has other shares.
+        """
+        if self.self_sharding:
+            return [group]
         if self.seed is None:
             return list(range(len(self.shards)))
-        order = full_permutation(len(self.shards), make_key(self.seed, pass_index)).tolist()
-        return self.share(order, lanes, pass_index)[lane]
-
-    def share(self, shards: list[int], lanes: int, pass_index: int) -> list[list[int]]:
-        """Share shards among lanes evenly by bytes, since a lane that runs out begins a new pass.
-
-        Large shards are placed first, with enough noise that each pass has other shares.
-        """
-        noise = below(1 << 16, make_key(self.seed or 0, "share", pass_index), ints(shards)) + (
-            1 << 16
-        )
+        shards = full_permutation(len(self.shards), make_key(self.seed, pass_index)).tolist()
+        noise = below(1 << 16, make_key(self.seed, "share", pass_index), ints(shards)) + (1 << 16)
         sizes = {shard: self.shards[shard].size or 1 for shard in shards}
         ranked = sorted(zip(shards, noise.tolist(), strict=True), key=lambda p: -sizes[p[0]] * p[1])
-        loads, lane_of = [(0, lane) for lane in range(lanes)], {}
+        readers, group_of = division.readers_by_group, {}
+        loads = [(0.0, number, 0) for number in range(division.groups)]
         for shard, _ in ranked:
-            load, lane_of[shard] = loads[0]
-            heapq.heapreplace(loads, (load + sizes[shard], lane_of[shard]))
-        shares: list[list[int]] = [[] for _ in range(lanes)]
-        for shard in shards:
-            shares[lane_of[shard]].append(shard)
-        return shares
+            _, least, load = loads[0]
+            group_of[shard], load = least, load + sizes[shard]
+            heapq.heapreplace(loads, (load / readers[least], least, load))
+        return [shard for shard in shards if group_of[shard] == group]
+
+    def find_part(self, shard: int, pass_index: int, share: Share) -> Part:
+        """Return the rows of a shard that one of the lanes of its group takes in a pass.
+
+        In a file that can be entered anywhere, that is a range. In any other, lanes take turns.
+        """
+        first = self.start_of(shard)
+        end = self.last_row if shard == len(self.shards) - 1 else None
+        if share.lanes == 1:
+            return Part(first, end)
+        # The parts go round, so that even a lane of a tiny stream gets rows in some pass.
+        index = (share.index_in_group + shard + pass_index) % share.lanes
+        if not (row_groups := self.shards[shard].list_row_groups()):
+            return Part(first, end, share.lanes, index)
+        edges = np.cumsum([0, *row_groups])
+        rows = max((int(edges[-1]) if end is None else end) - first, 0)
+        begin, end = (first + rows * number // share.lanes for number in (index, index + 1))
+        # A batched function's batch may begin before the range does.
+        start = begin - begin % BATCH_ROWS if self.pipeline.batched else begin
+        number = int(edges.searchsorted(start, "right")) - 1
+        return Part(begin, end, bookmark=Bookmark(int(edges[number]), number))
 
     def start_of(self, shard: int) -> int:
         """Return a shard's first training row."""
@@ -157,7 +207,9 @@ class Stream:
         edges = exclusion_keys(*ints([(self.first_shard, self.first_row), end]).T)
         return rows[slice(*rows.searchsorted(edges))]
 
-    def reader(self, shard: int, pass_index: int, row: int, bookmark: Bookmark) -> ShardReader:
+    def reader(
+        self, shard: int, pass_index: int, row: int, bookmark: Bookmark, part: Part = WHOLE
+    ) -> ShardReader:
         number = self.first_shard + shard
         if self.self_sharding:
             whole = self.shards[0]
@@ -165,7 +217,9 @@ class Stream:
             seeded = replace(whole, seed=make_key(whole.seed, pass_index, shard))
             return open_shard(seeded, pass_index, row, bookmark, None, self.pipeline, number)
         end = self.last_row if shard == len(self.shards) - 1 else None
-        return open_shard(self.shards[shard], pass_index, row, bookmark, end, self.pipeline, number)
+        return open_shard(
+            self.shards[shard], pass_index, row, bookmark, end, self.pipeline, number, part
+        )
 
     def filter_items(self, items: Items, failures: Failures) -> list[bool]:
         """Return which items the filter keeps. Bad rows are added to `failures` instead."""

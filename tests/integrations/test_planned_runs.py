@@ -304,12 +304,12 @@ def test_a_ramp_may_be_added_edited_and_removed_on_resume():
     assert flat(given + rest) == order(numbered({"a": 14, "b": 10}))
 
 
-def planned_run(batch_size):
+def planned_run(batch_size, **module):
     schedule = [
         {"from_sample": "240 tokens", "batch_size": 2 * batch_size},
         {"from_step": "80%", "weights": {"long": 0, "short": 1}},
     ]
-    module = {"epoch_size": "1200 tokens", "schedule": schedule, "num_workers": 1}
+    module |= {"epoch_size": "1200 tokens", "schedule": schedule, "num_workers": 1}
     data = planned("concat", {"weight": 1, "streaming": True}, {"weight": 0}, **module)
     data.batch_size = batch_size
     return data
@@ -329,7 +329,8 @@ def run_the_plan_on_a_rank():
 
 
 def test_a_planned_run_goes_on_from_two_ranks_on_one():
-    whole = [step["values"] for step in fit(planned_run(2), OnTokens(), max_epochs=1).steps]
+    rehearsal = planned_run(2, stream_layout={"ranks": 2, "workers": 1})
+    whole = [step["values"] for step in fit(rehearsal, OnTokens(), max_epochs=1).steps]
     assert list(map(len, whole)) == [2] * 6 + [4] * 12
     ranks = on_ranks(2, run_the_plan_on_a_rank)
     rest = fit(planned_run(2), OnTokens(), "a.ckpt", max_epochs=1).steps

@@ -11,10 +11,12 @@ from itertools import chain, count, islice
 
 import numpy as np
 import pytest
+import torch
 
 from lightning_sampling import SamplingDataModule, SamplingError
 
 from support.data import flat, write_jsonl
+from support.lanes import finish_passes
 from support.ranks import on_ranks
 from support.training import Recorder, fit
 
@@ -167,9 +169,9 @@ class OnTokens(Recorder):
         return super().forward({"ids": batch["input_ids"]})
 
 
-def in_shards(streaming, max_length):
+def in_shards(streaming, max_length, workers=1):
     source = {"path": "shards", "streaming": streaming, "max_samples": 1000}
-    return module(source, max_length, "best_fit", num_workers=1)
+    return module(source, max_length, "best_fit", num_workers=workers)
 
 
 def train_on_a_rank(streaming, max_length, steps, ckpt_path):
@@ -188,6 +190,11 @@ def test_two_ranks_with_workers_lengthen_the_context_and_one_goes_on(streaming):
     given += flat(on_ranks(2, train_on_a_rank, streaming, 32, 20, "16.ckpt"))
     given = [token for token in given if token]
     assert max(Counter(given).values()) == 1
+    if streaming:
+        data, state = in_shards(True, 32, 0), torch.load("32.ckpt")["SamplingDataModule"]
+        rest, passes = finish_passes(samples(data, state)[1], state, "s")
+        assert passes == 1 and sorted(given + flat(rest)) == sorted(TOKENS)
+        return
     steps = fit(in_shards(streaming, 32), OnTokens(), "32.ckpt", max_steps=90).steps
     later = ([token for token in flat(step["values"]) if token] for step in steps)
     assert until_a_repeat(later, given) == TOKENS - set(given)

@@ -75,6 +75,7 @@ def test_a_document_with_held_out_tokens_is_treated_as_by_exclude(way, packing, 
     assert b"held" in decoded(steps(kept, kept.train_dataloader()))
     source = {"path": "web.parquet", **WAYS[way], "exclude": DUPLICATES}
     excluding = SamplingDataModule({"web": source}, 4, lm=data._given["lm"])
+    excluding.num_workers = num_workers
     assert given == steps(excluding, excluding.train_dataloader())
 
 

@@ -186,6 +186,7 @@ def test_a_streams_batches_do_not_depend_on_the_layout_or_a_hold_out():
 
     def steps(ranks, workers, **source):
         module = {"batch_size": 60 // ranks, "num_workers": workers}
+        module["stream_layout"] = {"ranks": 2, "workers": 1}
         loaders = (
             streamed({"max_samples": 540, **source}, **module).train_dataloader(rank, ranks)
             for rank in range(ranks)

@@ -6,6 +6,7 @@ import pytest
 
 from lightning_sampling import SamplingDataModule
 from lightning_sampling.integrations.datamodule import core_of
+from lightning_sampling.streams.division import Division
 from lightning_sampling.streams.lane_reader import LaneReader
 from lightning_sampling.streams.lanes import LaneState
 
@@ -23,7 +24,7 @@ def as_first_release(mapping):
         assert mapping["version"] == 3
         mapping["version"] = 1
     newer = "encoding", "trained_tokens", "probe", "lineage", "identity", "history"
-    newer += ("replaces in turn", "data")
+    newer += ("replaces in turn", "data", "division", "stream_layout")
     return {key: mapping[key] for key in mapping if key not in newer}
 
 
@@ -33,13 +34,18 @@ def bring_forward(name, by_rank):
     for rank, result in enumerate(by_rank):
         for source, saved in result["state"]["streams"].items():
             stream, lanes = mixture.opened[source].sources["train"].stream, saved["lanes"]
+            division = Division(*saved["division"])
             for entry in saved["known"]:
                 lane, serial, plain = entry
                 if lanes > 1 and lane * len(by_rank) // lanes != rank:
-                    reader = LaneReader(stream, lane, lanes, LaneState.from_plain(plain))
+                    reader = LaneReader(stream, lane, division, LaneState.from_plain(plain))
                     reader.reach(serial - 1)
                     entry[2] = reader.state.to_plain()
     return by_rank
+
+
+def count_lanes(state):
+    return [stream["lanes"] for stream in state["streams"].values()]
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -50,5 +56,11 @@ def test_each_recorded_state_leads_to_the_recorded_batches_and_the_next_state(na
         recorded = RECORDED[f"{name}/{number}"]
         by_rank = bring_forward(name, stint(name, number, state))
         found = json.loads(json.dumps(by_rank), object_hook=as_first_release)
-        assert found == recorded, f"stint {number}"
+        # On other readers that release dealt the lanes anew, where they are now kept.
+        is_dealt_anew = state and count_lanes(state) != count_lanes(recorded[0]["state"])
+        if is_dealt_anew:
+            assert count_lanes(found[0]["state"]) == count_lanes(state)
+            assert found[0]["validation"] == recorded[0]["validation"]
+        else:
+            assert found == recorded, f"stint {number}"
         state = recorded[0]["state"]

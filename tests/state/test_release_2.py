@@ -22,7 +22,9 @@ RARE = json.loads((FOLDER / "rare.json").read_text())
 def check_stage(names, number, states):
     found = run_stage(names, number, states)
     for name in names:
-        for key in ("batches", "validation"):
+        # On one rank that release dealt this stream's lanes anew, where they are now kept.
+        is_dealt_anew = name == "a reweighted stream" and STAGES[number][0] == 1
+        for key in ["validation"] if is_dealt_anew else ["batches", "validation"]:
             expected = [of_rank[key] for of_rank in RECORDED[f"{name}/{number}"]]
             assert [of_rank[key] for of_rank in found[name]] == expected, (name, number, key)
     return {name: found[name][0]["state"] for name in names}
@@ -55,7 +57,14 @@ def test_a_fresh_run_has_the_recorded_order_through_its_own_states():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_each_recorded_checkpoint_resumes_with_the_recorded_steps(ranks):
     write_data()
-    assert resume_fits(FOLDER, ranks) == {name: RECORDED[f"{name}/fit on {ranks}"] for name in FITS}
+    found, name = resume_fits(FOLDER, ranks), "a reweighted stream"
+    expected = {name: RECORDED[f"{name}/fit on {ranks}"] for name in FITS}
+    if ranks == 1:
+        # The lanes are kept, so one rank gives what the release gave on the two that saved.
+        on_two = zip(*RECORDED[f"{name}/fit on 2"], strict=True)
+        expected[name] = [first["values"] + second["values"] for first, second in on_two]
+        found[name] = [step["values"] for step in found[name][0]]
+    assert found == expected
 
 
 def test_a_plateau_step_that_a_release_left_due_is_taken_on_resume():

@@ -19,7 +19,6 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 from lightning_sampling import SamplingDataModule, SamplingError
-from lightning_sampling.loader import samplers
 from lightning_sampling.state import ranks as rank_exchange
 from lightning_sampling.state import shared_lanes
 from lightning_sampling.streams.lanes import LaneState
@@ -64,10 +63,8 @@ def behind(state):
     return sum(max(at - LaneState.from_plain(plain).end, 0) for _, at, plain in lanes(state))
 
 
-@pytest.mark.parametrize("uncounted", [1, 40, 10**6])
 @pytest.mark.parametrize("batching", ["mixed", "per_source"])
-def test_every_rank_knows_the_serials_of_all_lanes(batching, uncounted, monkeypatch):
-    monkeypatch.setattr(samplers, "_MAX_UNCOUNTED_SAMPLES", uncounted)
+def test_every_rank_knows_the_serials_of_all_lanes(batching):
     write_shards("set", SIZES)
     results = [simulated(rank, 3, steps=17, batching=batching) for rank in range(3)]
     given = [sum(row < 1000 for row in flat(steps)) for steps, _ in results]
@@ -273,27 +270,6 @@ def side_by_side():
 def test_two_modules_with_one_signature_keep_their_own_lanes():
     for size, state in zip((20, 34), on_ranks(2, side_by_side, timeout=60)[0], strict=True):
         assert lanes(state)[1] == lanes(simulated(1, steps=11, source=sharding(size, 1))[1])[1]
-
-
-def after_two_changes_of_layout(states):
-    start_rank()
-    data, saved = module(), []
-    for state, steps in zip(states, (30, 4), strict=True):
-        loader = data.train_dataloader()
-        loader.load_state_dict(state)
-        list(islice(steps_of(loader), steps))
-        settle()
-        saved.append(loader.state_dict())
-        dist.barrier()
-    return saved[1]
-
-
-@pytest.mark.slow
-def test_lanes_that_were_dealt_anew_are_not_taken_for_earlier_ones():
-    write_shards("set", SIZES)
-    states = [simulated(0, ranks, steps=6 // ranks)[1] for ranks in (1, 3)]
-    state = on_ranks(2, after_two_changes_of_layout, states, timeout=60)[0]
-    assert lanes(state)[1] == lanes(simulated(1, 2, states[1], steps=4)[1])[1]
 
 
 def through_a_distributed_checkpoint():

@@ -16,6 +16,7 @@ from lightning_sampling.files.formats import text
 from lightning_sampling.streams import head, lane_reader, shards, stream
 
 from support.data import Numbers, flat, ids, write_jsonl, write_shards
+from support.lanes import finish_passes
 from support.ranks import on_ranks
 from support.training import Recorder, check_every_resume, fit
 
@@ -100,8 +101,8 @@ def test_with_many_files_each_has_one_reader(files, workers, server):
     server.requests.clear()
     rows = flat(steps_of(make, 2))
     assert len(set(rows)) == 200
-    # Nine workers are too many for 32 files, so each rank's workers share its files.
-    assert max(Counter(server.requests).values()) == (1 if workers == 2 else workers)
+    # 64 files make 16 groups for 18 readers, so two of the groups have two readers.
+    assert max(Counter(server.requests).values()) == (1 if workers == 2 else 2)
 
 
 class Counting(torch.utils.data.IterableDataset):
@@ -301,24 +302,25 @@ def changing_layouts(workers, steps, state):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layouts", [(2, 3, 0), (0, 3, 0), (3, 9, 2, 0), (9, 2, 0)], ids=str)
-def test_a_resume_with_other_workers_loses_and_repeats_nothing(layouts, caplog):
+def test_a_resume_with_other_workers_gives_the_unbroken_run(layouts):
     write_shards("set", MANY)
     seen, state = [], None
     for workers in layouts[:-1]:
         rows, state = changing_layouts(workers, 31, state)
         seen += rows
-    rows, _ = changing_layouts(layouts[-1], sum(MANY), state)
-    assert sorted((seen + rows)[: sum(MANY)]) == list(range(sum(MANY)))
-    assert "but the order differs" in caplog.text
+    seen += changing_layouts(layouts[-1], 300, state)[0]
+    assert seen == changing_layouts(layouts[0], len(seen) // 2, None)[0]
 
 
 @pytest.mark.slow
-def test_readers_in_different_passes_are_dealt_anew_without_loss():
+def test_readers_in_different_passes_lose_and_repeat_nothing():
     write_shards("set", MANY)
     seen, state = changing_layouts(4, sum(MANY) // 2, None)
     assert len(set(seen)) < len(seen)
-    rest, _ = changing_layouts(0, sum(MANY), state)
-    assert Counter((seen + rest)[: 2 * sum(MANY)]) == Counter([*range(sum(MANY))] * 2)
+    data = streaming(source={"max_samples": 4000}, batch_size=1)
+    data.load_state_dict(state)
+    rest, passes = finish_passes(data.train_dataloader(), state, "s")
+    assert Counter(seen + ids(rest)) == dict.fromkeys(range(sum(MANY)), passes)
 
 
 def over_http(paths, ranks, workers, options):

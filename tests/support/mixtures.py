@@ -97,15 +97,17 @@ class Case:
     def smallest_batch(self, layout):
         return layout.ranks * (layout.batch_size if self.options["drop_last"] else 1)
 
-    def with_lanes(self, *layouts):
-        """Return the streams that may have several lanes on one of these layouts."""
+    def with_lanes(self, layout):
+        """Return the streams that may have several lanes in a run that starts on this layout."""
+        readers = layout.ranks * max(layout.workers, 1)
         return {
             name
             for name, source in self.sources.items()
-            for ranks, _, workers in layouts
-            if source.is_stream and self.options["shuffle"]
-            if 4 < 4 * ranks * max(workers, 1) <= len(source.starts)
-            or (ranks > 1 and len(source.starts) >= 64)
+            if source.is_stream and self.options["shuffle"] and readers > 1
+            if self.packing
+            or len(source.starts) >= 8
+            or "parquet" in str(source.options)
+            or source.options.get("batched")
         }
 
 

@@ -81,6 +81,7 @@ MAPS = {
 RUNS = {
     "lanes of workers": (LANES, [(1, 4, 2, 5), (1, 4, 2, 4), (1, 3, 3, 4), (1, 5, 0, None)]),
     "lanes of two ranks": (LANES, [(2, 2, 2, 5), (2, 2, 2, 3), (1, 4, 0, 2), (2, 3, 1, None)]),
+    "lanes dealt anew": (LANES, [(1, 4, 2, 5), (1, 3, 3, 2), (1, 3, 3, None)]),
     "legs": (STAGES | {"batching": "per_source"}, [(1, 4, 0, 3), (1, 3, 0, 4), (1, 5, 0, None)]),
     "a shared lane": (IN_ORDER, [(2, 3, 0, 4), (1, 4, 0, None)]),
     "a schedule": (STAGES, [(1, 6, 0, 4), (1, 5, 0, None)]),

@@ -127,6 +127,13 @@ def count_parquet_rows(file: DataFile) -> int:
         return int(parquet.metadata.num_rows)
 
 
+def count_row_group_rows(file: DataFile) -> list[int]:
+    """Return the number of rows in each row group of a Parquet file, from its footer."""
+    with open_parquet(file) as (parquet, _):
+        metadata = parquet.metadata
+        return [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
+
+
 @contextmanager
 def open_arrow(file: DataFile) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
     """Give the schema and the batches of a file in Arrow's file format or its stream format."""
