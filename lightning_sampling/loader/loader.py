@@ -52,6 +52,7 @@ class ReadAheadQueue:
 
 
 _STREAM_CHUNKS_AHEAD = 8
+"""A stream's worker stops to fill each window, so it must be further ahead than others."""
 
 
 class SamplingLoader(DataLoader[Any]):
@@ -83,7 +84,6 @@ class SamplingLoader(DataLoader[Any]):
         # A worker that lives on keeps its streams open for the next epoch.
         persists = has_streams if config.persistent_workers is None else config.persistent_workers
         may_chunk = config.num_workers > 0 and not config.prefetch_factor
-        # A stream gives its samples a window at a time, so its workers must be further ahead.
         chunks_ahead = _STREAM_CHUNKS_AHEAD if has_streams and may_chunk else config.prefetch_factor
         max_steps = MAX_CHUNK_STEPS if may_chunk else 1
         self._chunks = ChunkSampler(max(config.num_workers, 1), max_steps)

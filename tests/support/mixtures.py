@@ -106,7 +106,7 @@ class Case:
             if source.is_stream and self.options["shuffle"] and readers > 1
             if self.packing
             or len(source.starts) >= 8
-            or "parquet" in str(source.options)
+            or "parquet" in str(source.starts)
             or source.options.get("batched")
         }
 
