@@ -5,6 +5,7 @@ only knows which run the module answers for, and what is pending for the next on
 """
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -355,9 +356,12 @@ class Data:
         return replace(given, buckets=Buckets(max_total, window, digests))
 
     def _find_stream_ranks(self, layout: Layout) -> int | None:
-        """Return the ranks of another `stream_layout`, if the run can have that layout's steps."""
+        """Return the ranks that decide which short batches run, if they are not the real ones.
+
+        They are those of `stream_layout`, or as many of them as whole batches divide among.
+        """
         ranks, _ = layout.stream_layout or (layout.world_size, 1)
-        if ranks == layout.world_size or any(size % ranks for size in layout.step_sizes):
+        if (ranks := math.gcd(ranks, *layout.step_sizes)) == layout.world_size:
             return None
         # A stream that shards itself has rows only for the real ranks.
         is_tied = any(source.self_sharding for source in self.config.sources.values())

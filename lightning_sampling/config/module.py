@@ -65,12 +65,19 @@ def _read_classes(options: Options, key: str) -> dict[str | None, list[str]]:
     return by_key
 
 
+_MOST_READERS = 2**19
+"""A lane's number must fit in a sample's address."""
+
+
 def _read_stream_layout(module: Options, key: str) -> tuple[int, int]:
     """Return the ranks, and the readers on each. Without workers, a rank is its own reader."""
     options = Options(module.get(key), key, ("ranks", "workers"))
     if "ranks" not in options or "workers" not in options:
         module.fail(key, "needs both ranks and workers. Write it as {ranks: 64, workers: 4}.")
-    return options.whole("ranks", least=1) or 1, options.whole("workers") or 1
+    ranks, workers = options.whole("ranks", least=1) or 1, options.whole("workers") or 1
+    if ranks * workers > _MOST_READERS:
+        module.fail(key, f"has {ranks * workers:,} readers. Give at most {_MOST_READERS:,}.")
+    return ranks, workers
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ in nothing. `logged_values` corrects `self.log`, and `metric_states` corrects to
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -73,6 +73,7 @@ class ExactMetrics(Callback):
         self.resumed_totals: Totals = {}
         """What the training epoch had logged before a resume. Only one rank holds it."""
         self._synced: dict[int, Metric] = {}
+        self._filler_step = ExitStack()
         for loop in internals.evaluation_loops(trainer):
             watcher = _EvaluationWatcher(trainer, loop, self._ranks, self._sync_metrics)
             internals.watch_evaluation(loop, watcher)
@@ -96,7 +97,14 @@ class ExactMetrics(Callback):
         _set_batch_size(trainer, batch)
         sampler = self._follow_training()
         task = sampler.last_task if sampler else None
-        self.training.batch = RunningBatch(task.size) if task else None
+        is_filler = bool(task and len(task.fillers) == len(task.sources))
+        self.training.batch = RunningBatch(task.size, is_filler) if task else None
+        self._filler_step.close()
+        if is_filler:
+            self._filler_step.enter_context(discard_updates(partial(_metrics_of, trainer)))
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._filler_step.close()
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any
@@ -106,6 +114,7 @@ class ExactMetrics(Callback):
     on_test_batch_start = on_validation_batch_start
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._filler_step.close()
         resumed_totals, self.resumed_totals = self.resumed_totals, {}
         self.training.batch = None
         if self._follow_training():
@@ -113,6 +122,7 @@ class ExactMetrics(Callback):
             _report(trainer, self.training, self._ranks, resumed_totals)
 
     def teardown(self, *_: Any, **__: Any) -> None:
+        self._filler_step.close()
         self.training.batch = None
         while self._synced:
             sync_natively(self._synced.popitem()[1])

@@ -230,7 +230,7 @@ def _make_notes(figures: Figures) -> list[str]:
     notes = _limit_notes(figures["notes"], "notes")
     notes += _limit_notes([_describe_stage(stage) for stage in figures["stages"][1:]], "stages")
     if (streams := figures["stream_layout"]) and streams["lanes"]:
-        lanes = join_names(f"{name} {count:,}" for name, count in streams["lanes"].items())
+        lanes = join_names(f"{count:,} in {name}" for name, count in streams["lanes"].items())
         layout, megabytes = "ranks: {ranks}, workers: {workers}", streams["bytes_per_rank"] / 1e6
         notes.append(
             f"stream_layout is {{{layout.format_map(streams)}}}. Lanes: {lanes}. They take about "

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lightning_sampling.order.batchers import Batcher, StepSamples
+from lightning_sampling.order.batchers import Batcher, QuotaBatcher, StepSamples
 from lightning_sampling.order.integers import Ints
 from lightning_sampling.order.layout import Layout, join_ranges
 from lightning_sampling.sources.source import Source
@@ -20,9 +20,10 @@ still fits the processor's cache."""
 
 
 class Slots:
-    """Goes through the steps of a batcher in order, from where the streams stand before step 0.
+    """Goes through the steps of a batcher in order, and counts the samples that each lane gives.
 
     Args:
+        streams: The streams' positions before the batcher's first step.
         turn: The number of batches that the run has had before that step.
 
     Attributes:
@@ -40,15 +41,22 @@ class Slots:
         self._names = {n: source.name for n, source in sources.items() if source.name in streams}
 
     def take(self, steps: Ints) -> tuple[StepSamples, dict[str, Ints]]:
-        """Return the next global batches, in which a stream's `rows` are its addresses.
+        """Return the next global batches, and each stream's lane offsets after each of them.
 
-        Also return each stream's offsets after each of those steps.
+        For a stream's sample, `rows` holds its lane and its offset there, as one number.
         """
         block, offsets = self._batcher.step_samples(steps, None), {}
         turn, real = self._turn + int(steps[0]), self._batcher.layout.readers(0)
         for number, name in self._names.items():
             is_drawn, stream = block.sources == number, self.streams[name]
-            block.rows[is_drawn], offsets[name] = stream.address(is_drawn, block.sizes, turn, real)
+            slots = is_drawn, block.sizes, turn, real
+            if isinstance(self._batcher, QuotaBatcher):
+                # A source's slots lie together in each real rank's batch, so only they are divided.
+                # Otherwise the lanes of the other slots would never be read.
+                quota = int(is_drawn.sum()) // len(steps)
+                sizes = np.full(len(steps), quota)
+                slots = is_drawn[is_drawn], sizes, turn, real._replace(step_sizes=(quota,))
+            block.rows[is_drawn], offsets[name] = stream.address(*slots)
             self.streams[name] = stream.after(offsets[name][-1], {})
         # A stream fills a quota's last step with new rows, where a sized source repeats some.
         fillers = [at for at in block.fillers if block.sources[at] not in self._names]
@@ -65,8 +73,8 @@ class Slots:
 def take_rank(block: StepSamples, layout: Layout, rank: int) -> StepSamples:
     """Return one rank's part of some global batches.
 
-    Under another `stream_layout`, a short batch may have no sample for the rank. It then repeats
-    that of the rank before it, as a filler.
+    If `stream_layout` has fewer ranks than the real run, a short batch may have no sample for this
+    rank. The rank then repeats the last sample of the ranks before it, as a filler.
     """
     parts = layout.split(block.sizes)
     begins = block.sizes.cumsum() - block.sizes + parts[:, :rank].sum(axis=1)

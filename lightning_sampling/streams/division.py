@@ -10,12 +10,15 @@ The files are dealt to groups. With enough files, each reader has a group and a 
 fewer, several readers have one group. If their rows are costly, each still has its own lane, which
 takes its share of the rows of every file in the group. Otherwise they read one lane together.
 
+Here two ranks take two slots each of three batches, and their two workers alternate by batch:
+
 >>> division = Division(ranks=2, workers=2, lanes=4, groups=1)
 >>> division.find_lanes(sizes=ints([4, 4, 3]), turn=0, is_aligned=True).tolist()
 [0, 0, 2, 2, 1, 1, 3, 3, 0, 0, 2]
 """
 
 import math
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -25,10 +28,20 @@ from lightning_sampling.order.layout import Readers, sizes_by_rank
 
 
 class Share(NamedTuple):
-    """Which of the lanes in a group one lane is, and how many those are."""
+    """A lane's number within its group, and the number of lanes in that group."""
 
     index_in_group: int = 0
     lanes: int = 1
+
+    def find_part(self, turn: int) -> int:
+        """Return which part of a file the lane reads. In `lanes` turns, it reads each part once.
+
+        A file may have fewer rows than there are lanes. Long strides, in the golden ratio, bring a
+        lane to a part with a row soon, and keep all lanes from coming to the same row first.
+        """
+        strides = count(round(0.618 * self.lanes))
+        stride = next(stride for stride in strides if math.gcd(stride, self.lanes) == 1)
+        return (self.index_in_group + turn * stride) % self.lanes
 
 
 class Division(NamedTuple):
@@ -56,9 +69,13 @@ class Division(NamedTuple):
         return group, Share(lane - first, end - first)
 
     def find_lanes(self, sizes: Ints, turn: int, is_aligned: bool) -> Ints:
-        """Return the lane of each slot of some global batches, which begin at the run's `turn`.
+        """Return the lane of each slot of some global batches.
 
-        Unless whole batches divide evenly among the ranks, the ranks take turns at having more.
+        Args:
+            sizes: The number of slots in each batch.
+            turn: The number of batches that the run has had before them.
+            is_aligned: Whether whole batches divide evenly among the ranks. If not, the ranks take
+                turns at the slots that are left over, so that all lanes advance equally.
         """
         ranks = np.tile(np.arange(self.ranks), len(sizes)).repeat(sizes_by_rank(sizes, self.ranks))
         rounds, workers = np.divmod((turn + np.arange(len(sizes))).repeat(sizes), self.workers)

@@ -1,4 +1,4 @@
-"""How far each lane of a stream has come."""
+"""How far each lane of a stream has come. `lanes.py` explains lanes, offsets and windows."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from lightning_sampling.streams.lanes import LaneState
 from lightning_sampling.streams.stream import Stream
 
 OFFSET_BITS = 44
-"""A sample's address has its lane above this many bits, and its offset in that lane below."""
+"""A sample's address is one number, with its lane above this many bits and its offset below."""
 
 
 class LaneArguments(NamedTuple):
@@ -96,7 +96,7 @@ class StreamPosition:
         return replace(self, states=states).branch("without windows")
 
     def stats(self, *, with_others: bool = False) -> Counter[str]:
-        """Return what tokenizing and packing have made of the rows of this rank's lanes, or all."""
+        """Return the packing stats of this rank's lanes, or `with_others` those of all lanes."""
         lanes = self.states if with_others or self.own is None else self.own
         return sum((Counter(self.states[lane].stats) for lane in lanes), Counter[str]())
 
@@ -126,7 +126,8 @@ def repack_position(
 ) -> StreamPosition:
     """Return a saved position for a stream that packs otherwise than it did `before`.
 
-    Each lane first gives what is left of its windows, packed anew. `settings` are the old options.
+    Each lane first gives what is left of its windows, packed anew. `before` is the stream with the
+    old packing, and `settings` is the text of that packing's options, which the windows record.
     """
     states = {}
     for lane, state in position.states.items():

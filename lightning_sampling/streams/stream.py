@@ -125,7 +125,9 @@ class Stream:
     def divide(self, real: Readers) -> Division:
         """Return how the stream is divided when it starts.
 
-        A group needs a few files, or it would come round to them again long before the others.
+        There are as many groups as the files allow, up to one for each reader. A group needs a few
+        files, or it would come round to them again long before the others. The readers of a group
+        have a lane each if that saves them work, and otherwise share one.
         """
         if self.self_sharding:
             return Division(real.ranks, real.workers, *[real.ranks * real.workers] * 2)
@@ -175,14 +177,14 @@ class Stream:
     def find_part(self, shard: int, pass_index: int, share: Share) -> Part:
         """Return the rows of a shard that one of the lanes of its group takes in a pass.
 
-        In a file that can be entered anywhere, that is a range. In any other, lanes take turns.
+        In a file that can be entered anywhere, that is a range. In any other, the lanes take a
+        row each in turn.
         """
         first = self.start_of(shard)
         end = self.last_row if shard == len(self.shards) - 1 else None
         if share.lanes == 1:
             return Part(first, end)
-        # The parts go round, so that even a lane of a tiny stream gets rows in some pass.
-        index = (share.index_in_group + shard + pass_index) % share.lanes
+        index = share.find_part(shard + pass_index)
         if not (row_groups := self.shards[shard].list_row_groups()):
             return Part(first, end, share.lanes, index)
         edges = np.cumsum([0, *row_groups])

@@ -16,6 +16,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from torchmetrics import SumMetric
 
 from lightning_sampling import SamplingDataModule, SamplingError
 
@@ -190,6 +191,38 @@ def test_a_stream_with_fewer_rows_than_lanes_gives_them_all():
     assert set(Counter(sample[0] for sample in flat(steps)).values()) == {16}
 
 
+def test_many_more_lanes_than_rows_begin_with_other_rows():
+    source, layout = write_documents(1, 50) | {"max_samples": 400}, {"ranks": 400, "workers": 1}
+    make = maker({"s": source}, lm=LM | {"packing": "none"}, stream_layout=layout)
+    times = Counter(sample[0] for sample in play(make, 1, 0, 400, 1)[0][0])
+    assert len(times) == 50 and max(times.values()) <= 16
+
+
+@pytest.mark.parametrize(("ranks", "quota"), [(1, 4), (2, 2), (1, 1), (3, 1)])
+def test_quotas_draw_on_all_lanes(ranks, quota):
+    write_shards("set", [15] * 16)
+
+    def steps(ranks, quota):
+        stream = {"path": "set", "streaming": True, "max_samples": 240, "fields": {"id": "id"}}
+        sources = {"s": stream, "t": {"dataset": Numbers(240, 9000)}}
+        sources = {name: source | {"batch_size": quota} for name, source in sources.items()}
+        make = maker(sources, batching="quota", stream_layout=layout)
+        loaders = (make().train_dataloader(rank, ranks) for rank in range(ranks))
+        by_rank = ([batch["id"].tolist() for batch in loader] for loader in loaders)
+        return [sorted(flat(step)) for step in zip(*by_rank, strict=True)]
+
+    layout = {"ranks": 4, "workers": 1}
+    given = steps(ranks, quota)
+    assert sorted(flat(given))[:240] == list(range(240))
+    assert ranks * quota != 4 or given == steps(4, 1)
+
+
+def test_a_layout_that_does_not_divide_the_batch_has_the_same_short_batches_on_any_ranks():
+    source, layout = write_documents(1, 99) | {"max_samples": 19}, {"ranks": 6, "workers": 1}
+    make = maker({"s": source}, lm=LM, stream_layout=layout)
+    assert play(make, 1, 0, 8, 7)[0] == play(make, 4, 0, 8, 7)[0] == play(make, 8, 0, 8, 7)[0]
+
+
 def test_one_reader_in_the_option_gives_the_order_of_one_reader():
     source = write_documents(3, 300) | {"max_samples": 60}
     make = maker({"s": source}, lm=LM, stream_layout={"ranks": 1, "workers": 1})
@@ -218,7 +251,7 @@ def test_the_preview_states_the_layout_and_its_memory():
     data = SamplingDataModule({"s": source}, 8, lm=LM, stream_layout=layout)
     one, eight = (data.preview(0, n).to_dict()["stream_layout"] for n in (1, 8))
     assert (one["lanes"], one["bytes_per_rank"]) == ({"s": 16}, 8 * eight["bytes_per_rank"])
-    assert "stream_layout is {ranks: 8, workers: 2}. Lanes: s 16." in str(data.preview())
+    assert "stream_layout is {ranks: 8, workers: 2}. Lanes: 16 in s." in str(data.preview())
 
 
 def test_another_layout_in_the_option_is_a_mismatch():
@@ -233,6 +266,7 @@ def test_another_layout_in_the_option_is_a_mismatch():
     [
         ({"ranks": 2}, "needs both ranks and workers"),
         ({"ranks": 0, "workers": 1}, "ranks: 0 is too small"),
+        ({"ranks": 2, "workers": 10**6}, "has 2,000,000 readers"),
         ({"ranks": 2, "workers": 1}, "has no stream to divide"),
     ],
 )
@@ -291,3 +325,29 @@ def test_a_run_that_two_ranks_saved_goes_on_the_same_on_one_three_and_four():
     assert len(unbroken) == 18
     for ranks, workers in ((1, 3), (3, 0), (4, 1)):
         assert steps_on(ranks, workers, "a.ckpt") == unbroken[4:]
+
+
+class Logging(Recorder):
+    def __init__(self):
+        super().__init__()
+        self.total = SumMetric()
+
+    def training_step(self, batch, batch_idx):
+        self.log("rows", float(len(batch["id"])), on_step=False, on_epoch=True, reduce_fx="sum")
+        self.log("mean", batch["id"].float().mean(), on_epoch=True, batch_size=len(batch["id"]))
+        self.total.update(batch["id"])
+        self.log("total", self.total, on_step=False, on_epoch=True)
+        return super().training_step(batch, batch_idx)
+
+
+def logged_on_two_ranks():
+    source = {"path": "set", "streaming": True, "max_samples": 9, "fields": {"id": "id"}}
+    data = SamplingDataModule({"s": source}, 2, stream_layout={"ranks": 1, "workers": 1})
+    metrics = fit(data, Logging(), max_epochs=1, devices=2, strategy="ddp").trainer.callback_metrics
+    return [float(metrics[name]) for name in ("rows", "mean_epoch", "total")]
+
+
+@pytest.mark.slow
+def test_a_rank_without_a_sample_in_a_short_batch_counts_in_no_metric():
+    write_shards("set", [9])
+    assert on_ranks(2, logged_on_two_ranks, timeout=60) == [[9, 4, 36]] * 2
