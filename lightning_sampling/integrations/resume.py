@@ -17,9 +17,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_sampling.data import Data
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.integrations import lightning_internals as internals
-from lightning_sampling.integrations.epoch_length import (
-    EpochLength,
-)
+from lightning_sampling.integrations.epoch_length import EpochLength
 from lightning_sampling.integrations.lightning_internals import Counters, DueWork
 from lightning_sampling.integrations.namespaces import Callback, LightningDataModule
 from lightning_sampling.integrations.wrappers import loaders_in, training_samplers

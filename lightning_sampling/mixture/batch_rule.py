@@ -197,7 +197,7 @@ class BatchRule:
             if column == ROW and self._config.distinct_by:
                 by_column.append(hashed(make_key("row", use.builder.seed_name), numbers))
                 continue
-            keys = use.read_column(rows, self._option, _source_column(use, column))
+            keys = use.read_column(rows, self._option, use.find_column(column))
             use.builder.leave_out(keys.failures)
             by_column.append(keys.hashes[indices := keys.numbers(rows)])
             is_read &= indices >= 0
@@ -227,16 +227,11 @@ class BatchRule:
         self._sources[self._numbers[source.name]] = _SourceValues(source, values, is_kept)
 
 
-def _source_column(use: UsedSplit, column: str | int) -> Any:
-    """Return the column that a name stands for, which may be a key in the source's `fields`."""
-    return (use.source.fields or {}).get(str(column), column)
-
-
 def _read_first_value(use: UsedSplit, option: str, column: str | int) -> Any:
     """Return a column's value in the first training row, or raise if it has no such column."""
     if column == FILE_COLUMN or (column == ROW and option == "distinct_by"):
         return None
-    where, column = f"{option} on {use.source.where}", _source_column(use, column)
+    where, column = f"{option} on {use.source.where}", use.find_column(column)
     rows = use.rows["train"].with_column(where, column)
     with fork_generators(0):
         (row,) = rows.read_tolerantly(rows.locate(ints([0])))

@@ -66,7 +66,7 @@ def read_configured_weights(use: UsedSplit) -> RowWeights | None:
         given = _read_file(where, given)
     elif isinstance(given, str | int):
         values, rows = np.zeros(use.loaded_rows or 0), use.rows["train"]
-        column = (use.source.fields or {}).get(str(given), given)
+        column = use.find_column(given)
         values[rows.numbers()] = _read_column(where, rows.with_column(where, column), column, use)
         given = to_row_weights(where, values)
     weights = RowWeights.of(given)

@@ -136,6 +136,10 @@ class UsedSplit(ABC):
         # A shard from which no row was kept counts as empty.
         return np.minimum.accumulate(firsts[::-1])[::-1]
 
+    def find_column(self, name: str | int) -> Any:
+        """Return the column that a name stands for, which may be a key in the source's `fields`."""
+        return (self.source.fields or {}).get(str(name), name)
+
     def find_file_names(self, where: str) -> FileNames:
         """Return the rows' `__file__`, or raise an error that names the option `where`."""
         names = [each.name for each in self.content.ranges if each.name is not None]

@@ -227,11 +227,8 @@ class BucketBatcher(TrainingBatcher):
 
     def _cut(self, positions: Ints, end: int) -> _Window:
         """Cut the samples at some positions into batches, in the order in which they are given."""
-        samples, layout, is_last = (
-            self._positions.locate(positions),
-            self.layout,
-            end == self.order.size,
-        )
+        samples, layout = self._positions.locate(positions), self.layout
+        is_last = end == self.order.size
         if layout.rule:
             # An excluded sample is passed over, since its replacement could break the rule.
             values, is_kept = self._values_of(samples.sources, samples.rows)

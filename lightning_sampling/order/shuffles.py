@@ -171,9 +171,8 @@ def find_rest_of_pass(shuffle: ShuffleSpec, drawn: int, size: int) -> tuple[Ints
     if taken < whole_passes:
         count = -taken % size
     elif taken < shuffle.size and shuffle.start + shuffle.size % size > size:
-        count = (
-            shuffle.size - taken
-        )  # The slice holds the end of one pass and the next one's start.
+        # The slice holds the end of one pass and the next one's start.
+        count = shuffle.size - taken
     else:
         count = end - taken if taken < end else (end - taken) % size
     shuffles = Shuffles([shuffle], [size], SourceOrders())

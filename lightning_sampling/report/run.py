@@ -76,10 +76,8 @@ def _count_until_next_stage(
     position = steering.apply_due(position, step)
     if position.cursor.epoch > epoch:
         return position  # A skip has taken the rest of the epoch.
-    schedule, now = (
-        plan.order_since_change(position.cursor).schedule,
-        (epoch, position.cursor.given),
-    )
+    schedule = plan.order_since_change(position.cursor).schedule
+    now = epoch, position.cursor.given
     stages = plan.mixture.config.stages
     starts = [
         schedule.start_of(StageSpec(each.from_epoch, each.from_sample, {})) for each in stages

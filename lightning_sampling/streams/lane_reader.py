@@ -103,9 +103,8 @@ class LaneReader:
 
     def samples_in(self, window: Window) -> Items:
         """Return all samples that a window's rows give, whatever its `size` says."""
-        return self._shuffle_and_pack(window.slices, self._items_in(window), window.packed_before)[
-            0
-        ]
+        items = self._items_in(window)
+        return self._shuffle_and_pack(window.slices, items, window.packed_before)[0]
 
     def _items_in(self, window: Window) -> Items:
         return Items.join([self._read(start, size)[0] for start, size in window.slices])
@@ -241,10 +240,8 @@ class LaneReader:
 
     def _shards_of(self, pass_index: int) -> list[int]:
         if self._assigned[0] != pass_index:
-            self._assigned = (
-                pass_index,
-                self._stream.shards_of(pass_index, self._group, self._division),
-            )
+            shards = self._stream.shards_of(pass_index, self._group, self._division)
+            self._assigned = pass_index, shards
         return self._assigned[1]
 
     def _find_part(self, shard: int, pass_index: int) -> Part:

@@ -163,9 +163,8 @@ class StreamedSource(Source):
     def estimate_lane_bytes(self) -> int:
         """Return about how much memory an open lane takes, going by the stream's first rows."""
         rows = first_items(self.stream, self.excluded, _MEASURED_ROWS).values
-        row_bytes = sum(map(_count_bytes, unmapped_rows(self.stream.pipeline, rows))) / (
-            len(rows) or 1
-        )
+        sizes = [_count_bytes(row) for row in unmapped_rows(self.stream.pipeline, rows)]
+        row_bytes = sum(sizes) / (len(sizes) or 1)
         chunks = min(len(self.stream.shards), OPEN_SHARDS) * CHUNK_BYTES
         # A chunk is held both as bytes and as rows, and a window's tokens outweigh its text.
         return int(2 * (chunks + self.stream.window * row_bytes))

@@ -180,8 +180,7 @@ class Stream:
         In a file that can be entered anywhere, that is a range. In any other, the lanes take a
         row each in turn.
         """
-        first = self.start_of(shard)
-        end = self.last_row if shard == len(self.shards) - 1 else None
+        first, end = self.start_of(shard), self._end_of(shard)
         if share.lanes == 1:
             return Part(first, end)
         index = share.find_part(shard + pass_index)
@@ -198,6 +197,10 @@ class Stream:
     def start_of(self, shard: int) -> int:
         """Return a shard's first training row."""
         return self.first_row if shard == 0 else 0
+
+    def _end_of(self, shard: int) -> int | None:
+        """Return the row at which `limit` ends a shard, or None if the shard is read whole."""
+        return self.last_row if shard == len(self.shards) - 1 else None
 
     def training_rows_among(self, rows: Ints) -> Ints:
         """Return those of some rows that are neither held out nor beyond `limit`.
@@ -218,7 +221,7 @@ class Stream:
             assert isinstance(whole, IterableShard)
             seeded = replace(whole, seed=make_key(whole.seed, pass_index, shard))
             return open_shard(seeded, pass_index, row, bookmark, None, self.pipeline, number)
-        end = self.last_row if shard == len(self.shards) - 1 else None
+        end = self._end_of(shard)
         return open_shard(
             self.shards[shard], pass_index, row, bookmark, end, self.pipeline, number, part
         )
