@@ -173,6 +173,11 @@ class Layout:
         parts = sizes_by_rank(sizes, ranks if among % ranks else among)
         return ints(parts.reshape(len(sizes), ranks, -1).sum(axis=2))
 
+    def first_rank_with(self, rank: int) -> int:
+        """Return the first of the real ranks that `split` has share samples with this one."""
+        each, rest = divmod(self.world_size, self.stream_ranks or self.world_size)
+        return 0 if rest else rank - rank % each
+
     def steps(self, samples: int) -> int:
         """Return the number of steps that this many samples make."""
         whole, rest = divmod(samples, self.global_batch)

@@ -74,12 +74,16 @@ def take_rank(block: StepSamples, layout: Layout, rank: int) -> StepSamples:
     """Return one rank's part of some global batches.
 
     If `stream_layout` has fewer ranks than the real run, a short batch may have no sample for this
-    rank. The rank then repeats the last sample of the ranks before it, as a filler.
+    rank. The rank then repeats a sample as a filler. It takes one of those that the same rank of
+    `stream_layout` had, so that the mean over the ranks weighs the samples as it did there.
     """
     parts = layout.split(block.sizes)
-    begins = block.sizes.cumsum() - block.sizes + parts[:, :rank].sum(axis=1)
     is_empty, sizes = parts[:, rank] == 0, np.maximum(parts[:, rank], 1)
-    slots = join_ranges(begins - is_empty, sizes)
+    first = layout.first_rank_with(rank)
+    before = parts[:, first:rank].sum(axis=1)
+    before = np.where(is_empty, (rank - first) % np.maximum(before, 1), before)
+    begins = block.sizes.cumsum() - block.sizes + parts[:, :first].sum(axis=1) + before
+    slots = join_ranges(begins, sizes)
     fillers = np.flatnonzero(np.isin(slots, list(block.fillers)) | is_empty.repeat(sizes)).tolist()
     seeds = None if block.packing_seeds is None else block.packing_seeds[slots]
     columns = block.sources[slots], block.draws[slots], block.rows[slots]

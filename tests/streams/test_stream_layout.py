@@ -327,6 +327,20 @@ def test_a_run_that_two_ranks_saved_goes_on_the_same_on_one_three_and_four():
         assert steps_on(ranks, workers, "a.ckpt") == unbroken[4:]
 
 
+@pytest.mark.parametrize(("ranks", "last_batch"), [(4, 2), (4, 3), (8, 3), (8, 4)])
+def test_fillers_leave_the_mean_over_the_ranks_as_it_was(ranks, last_batch):
+    """DDP averages the ranks' gradients, each of which is a mean over that rank's batch."""
+    source = {"path": write_jsonl("a.jsonl", [{"id": 3**n} for n in range(14)]), "streaming": True}
+    source["max_samples"] = 8 + last_batch
+
+    def last_mean(ranks):
+        make = maker({"s": source}, batch_size=8 // ranks, stream_layout={"ranks": 2, "workers": 1})
+        batches = [list(make().train_dataloader(rank, ranks))[-1] for rank in range(ranks)]
+        return sum(batch["id"].double().mean().item() for batch in batches) / ranks
+
+    assert last_mean(ranks) == last_mean(2)
+
+
 class Logging(Recorder):
     def __init__(self):
         super().__init__()
