@@ -242,6 +242,17 @@ class TokenRowView(RowView):
         ]
         return samples if for_collate else list(map(join_pieces, samples))
 
+    def add_remainder(self, key: str, find_left: Callable[[Documents], Ranges]) -> Ints:
+        """Return the rows that hold any of the tokens which an earlier packing has left."""
+
+        def find_rows() -> Ints:
+            rows = np.arange(self.size)
+            pieces = ints([rows, 0 * rows, np.full(self.size, self._ids.length)])
+            return keep_within(pieces, find_left(self._ids), self._ids.measure(), "none")[1]
+
+        key = fingerprint(self.selection.identity, key)
+        return ints(cached_value(self.selection.where, "remainder", key, find_rows))
+
     def read_documents(self, indices: Ints) -> list[Any]:
         return list(self._ids.read(indices))
 

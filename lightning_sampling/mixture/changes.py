@@ -114,7 +114,7 @@ def add_change(
     keeps_steps: bool = False,
     ends_epoch: bool = False,
     is_coming: bool = False,
-    remainders: Mapping[str, int] = {},
+    remainders: Mapping[str, int | None] = {},
 ) -> Cursor:
     """Return the cursor under the config's mixture spec from there on.
 
@@ -128,7 +128,7 @@ def add_change(
             a trainer has read it.
         ends_epoch: Whether to give up the rest of the epoch, and go on with the next.
         is_coming: Whether the cursor lies ahead of the run, so an earlier change replaces this one.
-        remainders: The key of the remainder with which each repacked source is to begin.
+        remainders: How each repacked source goes on, as `make_change` takes it.
     """
     batcher, spec = plan.batcher(layout, cursor), plan.mixture.spec
     known = set(spec.weighted_names)

@@ -111,7 +111,7 @@ class OrderSinceChange:
         *,
         ends_epoch: bool = False,
         renamed: Mapping[str, str] = {},
-        remainders: Mapping[str, int] = {},
+        remainders: Mapping[str, int | None] = {},
     ) -> Change:
         """Return the change that goes on from a point under another spec or other weights.
 
@@ -119,7 +119,8 @@ class OrderSinceChange:
             drawn: How many draws each source has had in the epoch up to that point.
             ends_epoch: Whether to give up the rest of the epoch, and go on with the next.
             renamed: The earlier name of each source that is to go on under another.
-            remainders: The key of the remainder with which each repacked source is to begin.
+            remainders: The key of the remainder with which each repacked source is to begin, or
+                None for one whose samples are the same rows as before, and which keeps its place.
         """
         progress, owed = dict(self.epoch_order(epoch).progress), self._owed_after(epoch, drawn)
         for name, count in zip(self.names, drawn.tolist(), strict=True):
@@ -145,6 +146,9 @@ class OrderSinceChange:
             left = self.epoch_order(epoch).counts_left(drawn, stages)
             start = start._replace(kept_counts=[_rename(counts, new_names) for counts in left])
         for name, key in remainders.items():
+            if key is None:
+                progress[name] = progress[name]._replace(identity=spec.sources[name].order_identity)
+                continue
             count, size = progress[name].drawn, len(self.own_orders.remainders[key])
             shuffle = shuffle_for_epoch(spec, name, epoch, 0, 0)
             shuffle = shuffle._replace(offset=-count - size, remainder=key)

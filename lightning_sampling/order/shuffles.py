@@ -164,17 +164,21 @@ def continue_shuffle(shuffle: ShuffleSpec, spec: MixtureSpec, name: str, drawn: 
     return shuffle._replace(later_key=later_key(shuffle.pass_key))
 
 
-def find_rest_of_pass(shuffle: ShuffleSpec, drawn: int, size: int) -> tuple[Ints, int]:
-    """Return the samples that the pass under way has yet to give, and its packing seed."""
+def count_rest_of_pass(shuffle: ShuffleSpec, drawn: int, size: int) -> int:
+    """Return how many samples the pass under way has yet to give."""
     taken, whole_passes = shuffle.offset + drawn, shuffle.size // size * size
     end = shuffle.size + int(_rest_of_base(ints(shuffle.start), ints(shuffle.size), ints(size)))
     if taken < whole_passes:
-        count = -taken % size
-    elif taken < shuffle.size and shuffle.start + shuffle.size % size > size:
+        return -taken % size
+    if taken < shuffle.size and shuffle.start + shuffle.size % size > size:
         # The slice holds the end of one pass and the next one's start.
-        count = shuffle.size - taken
-    else:
-        count = end - taken if taken < end else (end - taken) % size
+        return shuffle.size - taken
+    return end - taken if taken < end else (end - taken) % size
+
+
+def find_rest_of_pass(shuffle: ShuffleSpec, drawn: int, size: int) -> tuple[Ints, int]:
+    """Return the samples that the pass under way has yet to give, and its packing seed."""
+    count = count_rest_of_pass(shuffle, drawn, size)
     shuffles = Shuffles([shuffle], [size], SourceOrders())
     samples, seeds = shuffles.locate(np.zeros(count, np.int64), drawn + np.arange(count))
     return samples, int(seeds[0]) if count else 0

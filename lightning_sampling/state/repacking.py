@@ -3,12 +3,13 @@
 A stream packs what is left of its open windows anew, and then reads on. A sized source gets a
 remainder: samples that hold the tokens which its pass has not given, and come before its next pass.
 A checkpoint holds no list of those tokens. It holds the old options and how far the pass had come,
-from which the old sequences are planned again.
+from which the old sequences are planned again. A source whose samples are still the same rows, as
+on demand, keeps its place. Where none of that can be done, the resume stops.
 """
 
 import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,18 +17,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_sampling.config.lm import LanguageModelConfig
+from lightning_sampling.errors import SamplingError
+from lightning_sampling.files.formats.tokens import TokenRows
 from lightning_sampling.lm.documents import Documents
-from lightning_sampling.lm.packed import PackedView, WindowPacker
+from lightning_sampling.lm.packed import PackedView, TokenRowView, WindowPacker
 from lightning_sampling.lm.remainders import Ranges, all_tokens, keep_ungiven, keep_within
 from lightning_sampling.lm.sequences import Sequences, make_plan
 from lightning_sampling.mixture.mixture import Mixture, identify_source
 from lightning_sampling.mixture.plans import TrainingPlan
+from lightning_sampling.on_demand.tokens import TokenBlocks
 from lightning_sampling.order.batchers import Cursor
 from lightning_sampling.order.integers import Ints, ints, make_key
 from lightning_sampling.order.layout import Layout
 from lightning_sampling.order.log import pack_ascending, unpack_ascending
 from lightning_sampling.order.permutation import full_permutation
-from lightning_sampling.order.shuffles import ShuffleSpec, find_rest_of_pass
+from lightning_sampling.order.shuffles import ShuffleSpec, count_rest_of_pass, find_rest_of_pass
+from lightning_sampling.order.spec import SourceSpec
 from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.state.position import Position
 from lightning_sampling.state.timeline import Timeline
@@ -35,6 +40,7 @@ from lightning_sampling.streams.position import StreamPosition, repack_position
 from lightning_sampling.streams.source import StreamedSource
 
 _PACKING_OPTIONS = "max_length", "packing", "overflow", "cuts_masked_rows"
+_Repackable = PackedView | TokenRowView
 
 
 class _Stop(NamedTuple):
@@ -80,40 +86,101 @@ class Repacking:
         signature = self._mixture.signature(source)
         signature["stream"] = signature["stream"] | {"shuffle_buffer": window}
         settings = self._mixture.settings | {"lm": self._saved["lm"]}
-        # Only its own reader can read a lane of a stream that shards itself.
-        if stream.self_sharding or self._identify(name, signature, settings, True) != identity:
+        if self._identify(name, signature, settings, True) != identity:
+            return None
+        if stream.self_sharding:
+            # Only its own reader can read a lane of such a stream, and so find what is left.
+            if at.offsets.any():
+                self._refuse_restart(name, "it has self_sharding", "Restore the options of lm")
             return None
         return repack_position(at, replace(stream, window=window, packer=packer), text, stream)
 
     def repack_sized(
-        self, position: Position, layout: Layout, names: Sequence[str]
-    ) -> tuple[Timeline, dict[str, int]]:
-        """Return the timeline with a remainder for each of these sources that is repacked.
+        self, position: Position, layout: Layout, changed: Collection[str]
+    ) -> tuple[Timeline, dict[str, int | None]]:
+        """Return the timeline with a remainder for each sized source that is repacked.
 
-        Also return the keys of those remainders, by source.
+        Also return the keys of those remainders by source, with None for one that needs none.
+        `changed` names the sources that have other rows than they had.
         """
-        timeline, keys = position.timeline, {}
-        for name in names:
-            if stops := self._list_stops(name, position, layout):
-                spec = self._mixture.spec.sources[name]
-                entry = spec.seed_name or name, spec.identity, json.dumps(stops)
+        timeline, keys, mixture = position.timeline, dict[str, int | None](), self._mixture
+        before = self._plan.order_since_change(position.cursor).spec.sources
+        for source in mixture.trainable.values():
+            now = mixture.spec.sources[name := source.name]
+            then = before.get(mixture.renamed.get(name, name))
+            is_packed = self._saved["lm"] and mixture.opened[name].lm
+            if not (then and is_packed and isinstance(source, SizedSource)):
+                continue
+            if then.identity == now.identity:
+                continue
+            if source.parent in changed:
+                self._check_cuts(source, then, position.cursor, layout)
+            elif self._keeps_samples(source, then, position.cursor, layout):
+                keys[name] = None
+            elif stops := self._list_stops(source, then, position, layout):
+                entry = now.seed_name or name, now.identity, json.dumps(stops)
                 timeline = replace(timeline, remainders=(*timeline.remainders, entry))
-                keys[name] = _add_remainder(self._mixture, name, entry[2])
+                keys[name] = _add_remainder(mixture, name, entry[2])
         return timeline, keys
 
-    def _list_stops(self, name: str, position: Position, layout: Layout) -> list[Any]:
+    def _keeps_samples(
+        self, source: SizedSource, then: SourceSpec, cursor: Cursor, layout: Layout
+    ) -> bool:
+        """Return whether a source's samples are the same rows as under the old packing."""
+        if then.row_order != self._mixture.spec.sources[source.name].row_order:
+            return False
+        shuffle, drawn = self._find_progress(source.name, cursor, layout)
+        # Weights and classes are drawn anew in each epoch, so they leave no pass to plan.
+        has_plan = isinstance(source.view, PackedView) or shuffle.offset + drawn < 0
+        if has_plan and not then.row_order:
+            return False
+        signature = self._mixture.signature(source)
+        return self._identify(source.name, signature, self._saved, False) == then.identity
+
+    def _check_cuts(
+        self, source: SizedSource, then: SourceSpec, cursor: Cursor, layout: Layout
+    ) -> None:
+        """Refuse to cut token files at another length in the middle of a pass.
+
+        Most new rows would hold tokens that were given. The tokens that are left lie in short
+        runs, which would teach nothing of a longer context. So the user has to choose.
+        """
+        name, rows, length = source.name, source.selection.rows, self._saved["lm"]["max_length"]
+        opened, now = self._mixture.opened[name], self._mixture.settings["lm"]["max_length"]
+        is_cut = isinstance(rows, TokenRows | TokenBlocks) and rows.length == now != length
+        if not is_cut or opened.config.load.get("row_length"):
+            return
+        shuffle, drawn = self._find_progress(name, cursor, layout)
+        if then.row_order or count_rest_of_pass(shuffle, drawn, then.size or 1) in (0, then.size):
+            return
+        fix = f"Restore lm.max_length: {length}"
+        if not opened.config.load.get("documents"):
+            fix = f"Set sources.{opened.config.name}.load.row_length: {length} to keep its rows"
+        self._refuse_restart(name, "its files are cut into rows at lm.max_length", fix)
+
+    def _refuse_restart(self, name: str, reason: str, fix: str) -> None:
+        """Raise, unless a new name says that the source is meant to start again."""
+        if name not in self._mixture.renamed:
+            raise SamplingError(
+                f"sources.{name}: cannot go on under another packing, since {reason}. It would "
+                f"repeat what it has given. {fix}, or give the source a new name to start it again."
+            )
+
+    def _find_progress(self, name: str, cursor: Cursor, layout: Layout) -> tuple[ShuffleSpec, int]:
+        """Return a source's shuffle spec, and the number of its draws in the epoch so far."""
+        order, before = self._plan.order_since_change(cursor), self._mixture.renamed.get(name, name)
+        drawn = self._plan.batcher(layout, cursor).drawn(0)[order.names.index(before)]
+        return order.epoch_order(cursor.epoch).progress[before].shuffle, int(drawn)
+
+    def _list_stops(
+        self, source: SizedSource, then: SourceSpec, position: Position, layout: Layout
+    ) -> list[Any]:
         """Return how far a source's pass came under each packing, if it has one to finish."""
-        mixture, cursor = self._mixture, position.cursor
-        source, opened = mixture.opened[name].sources["train"], mixture.opened[name]
-        order, before = self._plan.order_since_change(cursor), mixture.renamed.get(name, name)
-        then, options = order.spec.sources.get(before), self._find_saved_options(name)
-        has_plan = isinstance(source, SizedSource) and isinstance(source.view, PackedView)
-        if not (then and options and opened.lm and has_plan):
+        if then.row_order or source.row_order or not isinstance(source.view, _Repackable):
             return []
-        if then.identity == mixture.spec.sources[name].identity:
-            return []
-        if then.row_order or source.row_order:
-            return []  # Weights and classes are drawn anew in each epoch, and make no passes.
+        mixture, cursor, name = self._mixture, position.cursor, source.name
+        opened, options = mixture.opened[name], self._find_saved_options(name)
+        assert options and opened.lm
         lm = replace(opened.lm, **options)
         signature = mixture.signature(source) | {"packed rows": then.size}
         if self._identify(name, signature, self._saved, False) == then.identity:
@@ -121,21 +188,22 @@ class Repacking:
             options, lm = options | {"packing": "none"}, replace(lm, packing="none")
         elif self._identify(name, signature, self._saved, True) != then.identity:
             return []
-        number = order.names.index(before)
-        shuffle = order.epoch_order(cursor.epoch).progress[before].shuffle
-        drawn = int(self._plan.batcher(layout, cursor).drawn(0)[number])
+        shuffle, drawn = self._find_progress(name, cursor, layout)
         is_shuffled, builder = self._saved["shuffle"], mixture.uses[source.parent][0].builder
         key = builder.packing_key(name, lm, self._saved["seed"], is_shuffled)
-        waiting = self._find_waiting(cursor, number)
+        waiting = self._find_waiting(name, cursor)
         stop = _Stop(options, key, is_shuffled, shuffle, drawn, pack_ascending(waiting))
         if shuffle.offset + drawn < 0:
             texts = (text for *_, text in position.timeline.remainders)
             earlier = next(t for t in texts if _key_of(then.identity, t) == shuffle.remainder)
             return [*json.loads(earlier), stop]
-        left = len(find_rest_of_pass(shuffle, drawn, then.size or 1)[0]) + len(waiting)
+        left = count_rest_of_pass(shuffle, drawn, then.size or 1) + len(waiting)
         return [stop] if left and left != then.size else []
 
-    def _find_waiting(self, cursor: Cursor, number: int) -> Ints:
+    def _find_waiting(self, name: str, cursor: Cursor) -> Ints:
+        """Return a source's samples that were drawn, and still wait in an open window."""
+        names = self._plan.order_since_change(cursor).names
+        number = names.index(self._mixture.renamed.get(name, name))
         places = unpack_ascending(cursor.window.positions if cursor.window else "")
         samples = self._plan.positions(cursor).locate(places)
         return np.unique(samples.rows[samples.sources == number])
@@ -182,7 +250,7 @@ def _add_remainder(mixture: Mixture, name: str, text: str) -> int:
     key, number = _key_of(mixture.spec.sources[name].identity, text), mixture.names.index(name)
     if key not in mixture.remainders:
         source, lm = mixture.trainable[number], mixture.opened[name].lm
-        assert isinstance(source, SizedSource) and isinstance(source.view, PackedView) and lm
+        assert isinstance(source, SizedSource) and isinstance(source.view, _Repackable) and lm
         stops = [_Stop(*stop) for stop in json.loads(text)]
         samples = source.view.add_remainder(text, partial(_find_left, stops, lm))
         mixture.remainders[key] = _in_order(samples, stops, mixture.config.shuffle)

@@ -257,13 +257,10 @@ class _Resume:
         if not weights:
             for stage in stages:
                 weights |= to_sample_weights(self._mixture, stage.weights, f"{stage.where}.weights")
-        intact = [
-            source.name
-            for source in self._mixture.trainable.values()
-            if source.parent not in self._stale_buffers
-        ]
         position = replace(position, timeline=timeline)
-        timeline, remainders = self._repacking.repack_sized(position, steering.layout, intact)
+        timeline, remainders = self._repacking.repack_sized(
+            position, steering.layout, self._stale_buffers
+        )
         self._repacked |= remainders.keys()
         cursor = add_change(
             self._plan,

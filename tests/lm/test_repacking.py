@@ -10,6 +10,8 @@ from collections import Counter
 from itertools import chain, count, islice
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -155,6 +157,64 @@ def test_token_files_go_on_with_their_documents_or_rows(load):
     given = {*flat(islice(later, 30)), 60000}
     later = samples(module(source, 64, "best_fit"), loader.state_dict())[1]
     assert until_a_repeat((set(each) - {60000} for each in later), given) == set(tokens) - given
+
+
+def token_file(**options):
+    np.save("tokens.npy", np.arange(1, 1601, dtype=np.uint16))
+    return {"path": "tokens.npy", **options}
+
+
+def stop_after(steps, data):
+    loader, later = samples(data)
+    return set(flat(islice(later, steps))), loader.state_dict()
+
+
+@pytest.mark.filterwarnings("ignore:.*too few blocks")
+@pytest.mark.parametrize("on_demand", [False, True])
+def test_token_files_are_not_cut_anew_in_the_middle_of_a_pass(on_demand):
+    source = token_file(on_demand=on_demand)
+    given, state = stop_after(30, module(source, 16, "none"))
+    with pytest.raises(SamplingError, match=r"Set sources.s.load.row_length: 16 to keep its rows"):
+        samples(module(source, 64, "none"), state)
+    later = samples(module(source | {"load": {"row_length": 16}}, 64, "none"), state)[1]
+    assert until_a_repeat(later, given) == set(range(1, 1601)) - given
+
+    lm = {"max_length": 64, "packing": "none"}
+    renamed = SamplingDataModule({"long": source}, lm=lm, on_mismatch="continue")
+    assert len(next(samples(renamed, state)[1])) == 64
+    state = stop_after(100, module(source, 16, "none"))[1]
+    assert len(next(samples(module(source, 64, "none"), state)[1])) == 64
+
+
+def test_rows_of_token_files_go_on_when_they_are_packed_no_longer():
+    source = token_file(load={"row_length": 16})
+    given, state = stop_after(10, module(source, 64, "best_fit"))
+    loader, later = samples(module(source, 16, "best_fit"), state)
+    given |= set(flat(islice(later, 10)))
+    later = samples(module(source, 32, "none"), loader.state_dict())[1]
+    assert len(given) == 800 and until_a_repeat(later, given) == set(range(1, 1601)) - given
+
+
+@pytest.mark.parametrize("options", [{"on_demand": True}, {"row_weights": [1, 2, 3] * 100}])
+def test_a_source_whose_samples_are_the_same_rows_keeps_its_place(options):
+    pq.write_table(pa.Table.from_pylist(ROWS), "rows.parquet", row_group_size=10)
+    source = {"path": "rows.parquet", "lm": {"overflow": "truncate"}, **options}
+    loader, later = samples(module(source, 16, "none"))
+    list(islice(later, 50))
+    resumed = samples(module(source, 32, "none"), loader.state_dict())[1]
+    assert list(islice(resumed, 250)) == list(islice(later, 250))
+
+
+class OwnShards(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(ROWS)
+
+
+def test_a_stream_that_shards_itself_is_not_started_again_unasked():
+    source = {"dataset": OwnShards(), "self_sharding": True, "max_samples": 50}
+    state = stop_after(5, module(source, 16, "best_fit"))[1]
+    with pytest.raises(SamplingError, match=r"sources.s: cannot go on .* it has self_sharding"):
+        samples(module(source, 32, "best_fit"), state)
 
 
 def test_other_data_starts_afresh():
