@@ -30,3 +30,16 @@ def test_a_wheel_built_from_the_sdist_runs_outside_the_checkout():
     script = "import hydra; hydra.initialize(version_base='1.3')\n"
     script += "print(hydra.compose(None, ['+data=sampling']))"
     assert "SamplingDataModule" in run("-S", "-c", script, PYTHONPATH=path)
+
+
+def test_importing_the_package_loads_no_library_that_a_run_may_not_need():
+    script = """
+import sys, lightning.pytorch
+before = set(sys.modules)
+import torch, lightning_sampling
+dataset = torch.utils.data.TensorDataset(torch.arange(9))
+sources = {"a": {"dataset": dataset, "val_split": 2}}
+list(lightning_sampling.SamplingDataModule(sources).train_dataloader())
+print(sorted({"aiohttp", "datasets", "hydra", "pandas"} & (sys.modules.keys() - before)))
+"""
+    assert run("-c", script) == "[]\n"

@@ -198,7 +198,8 @@ def the_past_is_known(script, run):
             sources = [
                 case.sources[sample.source] for sample in step.samples + latest[step[:2]].samples
             ]
-            assert "no random access" in str(error) or "has changed or gone" in str(error)
+            reasons = "no random access", "has changed or gone", "of other held-out rows"
+            assert any(reason in str(error) for reason in reasons)
             assert case.packing or any(s.is_stream or "filter" in s.options for s in sources)
             continue
         found = [list(zip(origin.sources, origin.rows, strict=True)) for origin in origins]

@@ -8,8 +8,6 @@ import pickle
 from dataclasses import dataclass
 from typing import Any
 
-import datasets
-
 
 def is_media_file(value: object) -> bool:
     """Return whether a value is a picture, a sound or a film that has not been decoded."""
@@ -18,6 +16,8 @@ def is_media_file(value: object) -> bool:
 
 def decode_media(feature: str, content: bytes) -> Any:
     """Decode a file's bytes with the feature of `datasets` that has this name, such as `Image`."""
+    import datasets
+
     return getattr(datasets, feature)().decode_example(_keep_encoded(feature, content))
 
 

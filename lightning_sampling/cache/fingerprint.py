@@ -41,7 +41,6 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-import datasets
 import numpy as np
 import torch
 from omegaconf import Container, OmegaConf
@@ -50,6 +49,7 @@ from tqdm import tqdm
 
 from lightning_sampling.cache.packages import is_installed, release_of
 from lightning_sampling.cache.references import cell_contents, find_references
+from lightning_sampling.config.datasets import is_instance_of
 from lightning_sampling.errors import describe_cause, join_names, warn
 
 ONE_RUN = "one_run_only_"
@@ -312,7 +312,7 @@ def _describe_special(obj: Any) -> object:
     if isinstance(obj, torch.Tensor):
         raw = obj.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8)
         return str(obj.dtype), tuple(obj.shape), raw.numpy()
-    if isinstance(obj, datasets.Dataset):
+    if is_instance_of(obj, "datasets.Dataset"):
         return obj._fingerprint, obj.format
     if Container in type(obj).__mro__:
         # A config that cannot be resolved is pickled as it is written, with the config around it.

@@ -9,8 +9,6 @@ import os
 import stat
 from pathlib import Path
 
-import datasets
-
 from lightning_sampling.errors import SamplingError
 
 _TRUST_VARIABLE = "LIGHTNING_SAMPLING_TRUST_CACHE"
@@ -18,6 +16,8 @@ _TRUST_VARIABLE = "LIGHTNING_SAMPLING_TRUST_CACHE"
 
 def cache_root() -> Path:
     """Return the cache's folder, which need not exist yet."""
+    import datasets
+
     if chosen := os.environ.get("LIGHTNING_SAMPLING_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(datasets.config.HF_DATASETS_CACHE).absolute() / "lightning_sampling"

@@ -19,6 +19,9 @@ from lightning_sampling.order.integers import Ints
 
 _FEW_FILES = 16
 
+_Stat = tuple[int | None, int | None, int | None]
+"""A file's inode, size and modification time. For a missing file, each is None."""
+
 
 def map_array(path: Path, dtype: Any, count: int = -1, offset: int = 0) -> NDArray[Any]:
     """Return `count` values of a file from the byte `offset` on, as a memory-mapped array."""
@@ -64,19 +67,22 @@ class FileWatcher:
         if rows is not None and self.has_blocks:
             blocks = set(self._block_ends.searchsorted(rows, "right").tolist())
         for block in blocks:
-            for path, (inode, version) in self._versions[block].items():
-                inode_now, version_now = _look_up(path)
-                if self._is_mapped_for_good and inode_now != inode:
-                    continue
-                if change := version.describe_change(version_now):
-                    change = "it is gone" if inode_now is None else change
-                    raise SamplingError(f"{self._where}: {path} {changed_file_problem(change)}")
+            for path, then in self._versions[block].items():
+                if (now := _look_up(path)) != then:
+                    self._refuse_change(path, then, now)
+
+    def _refuse_change(self, path: str, then: _Stat, now: _Stat) -> None:
+        if self._is_mapped_for_good and now[0] != then[0]:
+            return
+        before, after = (FileVersion(size, str(time)) for _, size, time in (then, now))
+        if change := before.describe_change(after):
+            change = "it is gone" if now[0] is None else change
+            raise SamplingError(f"{self._where}: {path} {changed_file_problem(change)}")
 
 
-def _look_up(path: str) -> tuple[int | None, FileVersion]:
-    """Return a file's inode and version. The inode of a missing file is None."""
+def _look_up(path: str) -> _Stat:
     try:
         stat = os.stat(path)
     except FileNotFoundError:
-        return None, FileVersion(None, "")
-    return stat.st_ino, FileVersion.from_stat(stat)
+        return None, None, None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns

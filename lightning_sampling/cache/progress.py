@@ -28,8 +28,10 @@ def is_first_rank() -> bool:
     return next(ranks, "0") == "0"
 
 
-def progress_bar(label: str, total: int | None = None) -> "tqdm.tqdm[Any]":
-    """Return a display of the rows that are done. It shows only on the first rank."""
+def progress_bar(label: str, total: int | None = None, step: int = 0) -> "tqdm.tqdm[Any]":
+    """Return a display of the rows that are done, `step` at a time, on the first rank."""
+    if total and total <= step:
+        return tqdm.tqdm(disable=True)
     is_disabled = os.environ.get("TQDM_DISABLE", "").lower() not in ("", "0", "false")
     options = {"desc": escape_controls(label), "total": total, "unit": " rows"}
     options["disable"] = is_disabled or not is_first_rank()

@@ -1,16 +1,19 @@
 """Random access to rows, whatever holds them."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-import datasets
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
 import pyarrow as pa
-from datasets.features.features import require_decoding
 
 from lightning_sampling.cache.mapped import FileWatcher
 from lightning_sampling.order.integers import Ints
+
+if TYPE_CHECKING:
+    import datasets
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,10 @@ class Rows(ABC):
         """Return rows with one type for each column, so that all batches have one dtype."""
         return self.read(indices)
 
+    def read_for_collate(self, indices: Ints) -> Sequence[Any] | None:
+        """Return rows that are held as columns for the default collate, if these rows can be."""
+        return None
+
     def read_stored(self, indices: Ints) -> list[Any]:
         """Return rows to compare: with media as their files, and with no user's code run."""
         return self.read(indices)
@@ -89,4 +96,6 @@ class Rows(ABC):
 
 def plain_columns(features: datasets.Features) -> list[str]:
     """Return the columns that hold no images, audio or other encoded values."""
+    from datasets.features.features import require_decoding
+
     return [name for name, feature in features.items() if not require_decoding(feature)]

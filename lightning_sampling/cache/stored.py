@@ -4,14 +4,15 @@ Rows are written in parts, each a cache entry of its own, which `join_rows` then
 table. Values that Arrow cannot hold are pickled.
 """
 
+from __future__ import annotations
+
 import json
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import datasets
 import pyarrow as pa
 
 from lightning_sampling.cache.arrow import ArrowReader
@@ -30,6 +31,9 @@ from lightning_sampling.cache.merging import merge_schemas, merge_tables
 from lightning_sampling.cache.rows import ArrowView, Rows, StoredShard, plain_columns
 from lightning_sampling.errors import SamplingError, describe_cause
 from lightning_sampling.order.integers import Ints
+
+if TYPE_CHECKING:
+    import datasets
 
 Batch: TypeAlias = list[Any] | pa.RecordBatch
 
@@ -148,6 +152,8 @@ def make_row_decoder(schema: pa.Schema) -> Callable[[Any], list[Any]]:
 
 def features_of(schema: pa.Schema) -> datasets.Features | None:
     """Return the Hugging Face features that a schema carries, if it has any."""
+    import datasets
+
     has_features = b"huggingface" in (schema.metadata or {})
     return datasets.Features.from_arrow_schema(schema) if has_features else None
 

@@ -49,6 +49,8 @@ def list_sized_objects(dataset: object) -> list[Sized]:
     """Return what a user could resize: a map-style dataset, or the lists in a mapping."""
     if isinstance(dataset, Mapping):
         return [each for each in dataset.values() if isinstance(each, list)]
+    if is_instance_of(dataset, "datasets.Dataset"):
+        return []
     return [dataset] if isinstance(dataset, Sized) and not is_stream(dataset) else []
 
 

@@ -7,9 +7,8 @@ from dataclasses import replace
 from lightning_sampling.config.source import SourceConfig
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.files.data_file import DataFile
-from lightning_sampling.files.remote import find_error_response
+from lightning_sampling.files.remote import find_error_response, is_web
 from lightning_sampling.files.remote_listing import list_remote
-from lightning_sampling.files.web import is_web
 
 
 class Companions:

@@ -21,9 +21,8 @@ from lightning_sampling.errors import SamplingError, safe_cause
 from lightning_sampling.files import compression
 from lightning_sampling.files.hub import HubFile, OfflineError, Repository
 from lightning_sampling.files.raw import FileChangedError, LocalFile, NoRangesError, RawFile
-from lightning_sampling.files.remote import FsspecFile, describe_error
+from lightning_sampling.files.remote import FsspecFile, describe_error, is_web
 from lightning_sampling.files.spans import SpanFile
-from lightning_sampling.files.web import WebFile, is_web, make_session
 
 T = TypeVar("T", bound=FileOptions)
 
@@ -196,6 +195,8 @@ class DataFile:
             repository = Repository.parse(f"hf://{self.pinned_path}", options.storage_options)
             path = self.pinned_path.removeprefix(f"{repository.spelling}/")
             return HubFile(repository, path, version, label, options.retries)
+        from lightning_sampling.files.web import WebFile
+
         kind = WebFile if is_web(self.url) else FsspecFile
         fs, _ = open_file_system(self.url, options)
         return kind(fs, self.path, version, label, options.retries)
@@ -219,6 +220,8 @@ class Listing(NamedTuple):
 
 def open_file_system(url: str, options: FileOptions) -> tuple[Any, str]:
     """Return the fsspec file system of a URL, and the URL's path on it."""
+    from lightning_sampling.files.web import make_session
+
     defaults = {"get_client": make_session} if is_web(url) else {}
     fs, path = fsspec.core.url_to_fs(url, **{**defaults, **options.storage_options})
     return fs, path

@@ -1,6 +1,8 @@
 """Read the Hugging Face features that Parquet and Arrow files carry in their schemas."""
 
-import datasets
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from lightning_sampling.cache.stored import features_of
 from lightning_sampling.config.load import ColumnarOptions
@@ -9,9 +11,14 @@ from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import format_of
 from lightning_sampling.files.formats.columnar import open_arrow, open_parquet
 
+if TYPE_CHECKING:
+    import datasets
+
 
 def read_features(file: DataFile) -> datasets.Features:
     """Return the features of the columns that are read from a Parquet or Arrow file."""
+    import datasets
+
     if format_of(file) == "parquet":
         with open_parquet(file) as (parquet, _):
             schema = parquet.schema_arrow

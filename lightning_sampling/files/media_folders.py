@@ -10,10 +10,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from datasets.packaged_modules.audiofolder.audiofolder import AudioFolder
-from datasets.packaged_modules.imagefolder.imagefolder import ImageFolder
-from datasets.packaged_modules.videofolder.videofolder import VideoFolder
-
 from lightning_sampling.config.load import MediaOptions
 from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.files.formats import SUFFIXES
@@ -23,7 +19,6 @@ from lightning_sampling.files.split_names import SPLIT_OF, is_split_name, words_
 Steps = tuple[str, ...]
 """The folders and the file's name that make up a path."""
 
-_KINDS = {"image": ImageFolder, "video": VideoFolder, "audio": AudioFolder}
 _PLAIN_FOLDERS = frozenset(
     "all audio clip data file frame image img jpegimage photo pic picture raw sample sound unknown"
     " unlabeled unlabelled video wav".split()
@@ -47,9 +42,14 @@ def is_metadata(entry: FoundFile) -> bool:
 
 def select_media(found: Sequence[FoundFile]) -> tuple[str, list[FoundFile], list[FoundFile]]:
     """Return the kind of media that most files are, those files, and all others that hold data."""
+    from datasets.packaged_modules.audiofolder.audiofolder import AudioFolder
+    from datasets.packaged_modules.imagefolder.imagefolder import ImageFolder
+    from datasets.packaged_modules.videofolder.videofolder import VideoFolder
+
+    kinds = {"image": ImageFolder, "video": VideoFolder, "audio": AudioFolder}
     suffix = Counter(e.file.suffix for e in found if e.file.suffix in MEDIA_SUFFIXES).most_common(1)
-    kind = next(kind for kind, folder in _KINDS.items() if suffix[0][0] in folder.EXTENSIONS)
-    suffixes = set(_KINDS[kind].EXTENSIONS) - {".pdf", ".h5", ".hdf"}
+    kind = next(kind for kind, folder in kinds.items() if suffix[0][0] in folder.EXTENSIONS)
+    suffixes = set(kinds[kind].EXTENSIONS) - {".pdf", ".h5", ".hdf"}
     media = [entry for entry in found if entry.file.suffix in suffixes]
     others = [entry for entry in found if entry.file.suffix not in suffixes]
     return kind, media, [entry for entry in others if not (is_metadata(entry) or is_notice(entry))]

@@ -217,3 +217,7 @@ class FsspecFile(RemoteFile):
         if file is not None:
             with suppress(Exception):
                 file.close()
+
+
+def is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))

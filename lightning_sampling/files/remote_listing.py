@@ -23,9 +23,9 @@ from lightning_sampling.files.remote import (
     describe_error,
     find_error_response,
     is_rate_limit,
+    is_web,
 )
 from lightning_sampling.files.threads import map_in_threads
-from lightning_sampling.files.web import fetch_web_info, is_web
 
 T = TypeVar("T")
 
@@ -171,6 +171,8 @@ def _list_shared_folder(source: SourceConfig, repository: Repository, path: str)
 
 
 def _list_web(fs: Any, root: str) -> Infos:
+    from lightning_sampling.files.web import fetch_web_info
+
     if "*" not in root.partition("?")[0]:
         return {root: fetch_web_info(fs, root)}
     names = [name for name, info in _glob(fs, root).items() if info.get("type") != "directory"]

@@ -22,10 +22,6 @@ _BLOCK = 1 << 20
 _BUSY_STATUSES = 429, 503
 
 
-def is_web(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
-
-
 def _parse_verbatim(url: str) -> URL:
     """Return a URL in which only the characters that cannot be sent as they are get quoted."""
 

@@ -14,6 +14,7 @@ from lightning_sampling.integrations.namespaces import Callback
 from lightning_sampling.integrations.resume import ExactResume
 from lightning_sampling.lm.row_warnings import describe_warnings
 from lightning_sampling.report.table import describe_left_out, format_preview_text, join_sentence
+from lightning_sampling.report.waiting import WaitMeter
 from lightning_sampling.state.run_length import RunLength
 
 _MAX_PRINTED_SOURCES = 40
@@ -22,10 +23,11 @@ log = logging.getLogger(__name__)
 
 
 class Announce(Callback):
-    """Prints the preview, logs each source's count and share, and reports what streams lose."""
+    """Prints the preview, logs counts, shares and waits, and reports what streams lose."""
 
     def __init__(self, resume: ExactResume, data: Data) -> None:
         self._resume, self._data, self._last_step = resume, data, 0
+        self._wait = WaitMeter()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._last_step, run = trainer.global_step, self._resume.run
@@ -47,20 +49,35 @@ class Announce(Callback):
         for logger in trainer.loggers:
             logger.log_hyperparams(hyperparameters)
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._wait.start_epoch()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._wait.restart_clock()
+
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        """Log the sources' shares on the logger's steps, once a run has a schedule or a change."""
-        has_stepped, self._last_step = trainer.global_step != self._last_step, trainer.global_step
-        run, interval = self._resume.run, getattr(trainer, "log_every_n_steps", 0)
-        logger_step = read_counters(trainer).logger_step
-        if not (run and has_stepped and interval and trainer.loggers):
+        """On the logger's steps, log the wait, and the shares if they may have changed."""
+        step, run = trainer.global_step, self._resume.run
+        has_stepped, self._last_step = step != self._last_step, step
+        if run is None:
             return
+        self._wait.end_step(run.times.take_waited())
+        advice = self._wait.advise_once(run.times.by_stage, run.layout.workers)
+        if advice and trainer.is_global_zero:
+            log.warning(escape_controls(advice))
+        interval = getattr(trainer, "log_every_n_steps", 0)
+        if not (has_stepped and interval and trainer.loggers):
+            return
+        logger_step = read_counters(trainer).logger_step
         if (logger_step + 1) % interval:
             return
+        metrics = {"data/wait": self._wait.take_share()}
         history, config = run.segment_start.cursor.history, self._data.config
         if config.schedule or config.step_stages or (history and history.changes):
             shares = self._data.weights(run.present)
-            for logger in trainer.loggers:
-                logger.log_metrics({f"share/{name}": shares[name] for name in shares}, logger_step)
+            metrics |= {f"share/{name}": share for name, share in shares.items()}
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, logger_step)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Report the rows and tokens that streams have lost, which no preview can know ahead."""

@@ -156,9 +156,11 @@ class LanguageModelBatch(MutableMapping[str, Any]):
             return torch.from_numpy(ints(spans).reshape(-1, 3))
 
         origin_index, unscored = flat.origin_index(), flat.unscored_mask()
-        listed = join_columns(list(chain.from_iterable(rows)))
-        columns = {name: stack_column(name, values) for name, values in listed.items()}
-        token_columns = {name: to_rows(values) for name, values in flat.token_columns().items()}
+        columns = {}
+        if flat.has_columns:
+            listed = join_columns(list(chain.from_iterable(rows)))
+            columns = {name: stack_column(name, values) for name, values in listed.items()}
+            columns |= {name: to_rows(values) for name, values in flat.token_columns().items()}
         return cls(
             input_ids=to_rows(flat.tokens),
             labels=to_rows(flat.labels()),
@@ -170,7 +172,7 @@ class LanguageModelBatch(MutableMapping[str, Any]):
             rejected_spans=to_row_spans("rejected_spans"),
             origin_index=to_rows(origin_index),
             unscored=None if unscored is None else to_rows(unscored),
-            kept=_KeptValues(columns | token_columns),
+            kept=_KeptValues(columns),
             sequences=len(rows),
             is_for_generation=is_for_generation,
             extras={} if is_for_generation else {"use_cache": False},
@@ -340,6 +342,10 @@ class _FlatBatch:
         self.offsets = list(accumulate(self.lengths, initial=0))
         """Where each document begins, and where the last one ends."""
         self.tokens: Ints = np.concatenate(self._arrays, dtype=np.int64, casting="unsafe")
+
+    @property
+    def has_columns(self) -> bool:
+        return any(sample.columns or sample.token_columns for _, sample in self._samples)
 
     def spans(self, name: str) -> list[Span]:
         """Return the spans in one field of the samples, counted from the start of the batch."""

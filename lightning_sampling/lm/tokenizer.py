@@ -190,8 +190,16 @@ class TransformersTokenizer:
                 Encoded(*self._encode_in_pieces(text, spans), frozenset(warnings))
                 for text, spans, warnings in rendered
             ]
-        encoded = self._call([chat.text for chat in rendered], False)
-        results = zip(encoded["input_ids"], encoded.encodings, rendered, strict=True)
+        texts = [chat.text for chat in rendered]
+        if self._can_use_backend():
+            encodings = self._tokenizer.backend_tokenizer.encode_batch(
+                texts, add_special_tokens=False
+            )
+            all_ids = [encoding.ids for encoding in encodings]
+        else:
+            encoded = self._call(texts, False)
+            all_ids, encodings = encoded["input_ids"], encoded.encodings
+        results = zip(all_ids, encodings, rendered, strict=True)
         return [
             Encoded(ids, _to_token_spans(chat.spans, encoding), frozenset(chat.warnings))
             for ids, encoding, chat in results

@@ -19,6 +19,7 @@ from torch._utils import ExceptionWrapper
 
 from lightning_sampling.loader.tasks import Task
 from lightning_sampling.loader.transport import MAX_PIPED_BYTES, Reply
+from lightning_sampling.sources.timing import ReadTimes
 
 MAX_CHUNK_STEPS = 64
 """The most steps that a chunk ever holds."""
@@ -50,11 +51,14 @@ class ChunkSampler:
 class ChunkDispatcher:
     """Sends one iteration's tasks to the workers, in rounds of one chunk for each worker.
 
-    `start` returns a new iterator of the `DataLoader` that draws from `sampler`.
+    `start` returns a new iterator of the `DataLoader` that draws from `sampler`. The workers' times
+    are added to `times`.
     """
 
-    def __init__(self, sampler: ChunkSampler, start: Callable[[], Iterator[Reply]]) -> None:
-        self._sampler, self._start = sampler, start
+    def __init__(
+        self, sampler: ChunkSampler, start: Callable[[], Iterator[Reply]], times: ReadTimes
+    ) -> None:
+        self._sampler, self._start, self._times = sampler, start, times
         self._replies: Iterator[Reply] = iter(())
         self._sizer = _ChunkSizer(sampler)
         self._queue = _TaskQueue(iter(()), is_closed=True)
@@ -98,6 +102,7 @@ class ChunkDispatcher:
         if (reply := next(self._replies, None)) is None:
             return None
         self._sizer.record_reply(reply)
+        self._times.add(reply.by_stage)
         return reply.results[::-1]
 
 

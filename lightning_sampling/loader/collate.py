@@ -34,20 +34,28 @@ from lightning_sampling.loader.pictures import (
 )
 from lightning_sampling.loader.transport import MAX_PIPED_BYTES
 from lightning_sampling.sources.fields import as_mapping
+from lightning_sampling.sources.tensors import TensorRows
 from lightning_sampling.streams.columns import ColumnarRows
 
 _PYTHON_NUMBERS = {int, float, bool}
 
 
-def collate(rows: list[Any] | ColumnarRows, columns: Sequence[str] | None = None) -> Any:
+def collate(rows: Sequence[Any], columns: Sequence[str] | None = None) -> Any:
     """Return the batch of some rows.
 
     If `columns` is given, the batch has just those keys, with None where a row lacks one.
     """
-    if isinstance(rows, ColumnarRows):
+    if type(rows) is TensorRows:
+        if rows.keys is None and columns is None:
+            return rows.tensors
+        if rows.keys and set(rows.keys).issuperset(columns or ()):
+            tensors = dict(zip(rows.keys, rows.tensors, strict=True))
+            return tensors if columns is None else {key: tensors[key] for key in columns}
+    if type(rows) is ColumnarRows:
         arrays, nulls = rows.arrays(), [None] * len(rows)
         names = arrays if columns is None else columns
         return {name: collate_column(arrays.get(name, nulls), name) for name in names}
+    rows = list(rows)
     if columns is not None:
         mappings = [as_mapping(row) or {} for row in rows]
         has_one_type = len(set(map(type, rows))) == 1
@@ -159,7 +167,7 @@ def _collate_values(values: list[Any], path: str) -> Any:
         return _in_class_of(values[0], batch) if len(types) == 1 else batch
     if types == {list} and (tensor := _from_list(values)) is not None:
         return tensor
-    if isinstance(values[0], np.generic) and (tensor := _from_typed_items(values)) is not None:
+    if (tensor := _from_numpy_values(values, types)) is not None:
         return tensor
     if all(map(is_image, values)):
         values = in_one_mode(values)
@@ -247,10 +255,19 @@ def _from_list(values: list[Any]) -> torch.Tensor | None:
     return _from_python_numbers(array, in_lists=True)
 
 
+def _from_numpy_values(items: list[Any], types: set[type]) -> torch.Tensor | None:
+    """Return NumPy numbers or arrays of one dtype and shape as one tensor, and else None."""
+    if types != {np.ndarray} and not (len(types) == 1 and isinstance(items[0], np.generic)):
+        return None
+    if len({(item.dtype, item.shape) for item in items}) > 1 or items[0].dtype.kind not in "biufc":
+        return None
+    return torch.from_numpy(np.array(items, order="C"))
+
+
 def _from_typed_items(items: list[Any]) -> torch.Tensor | None:
     """Stack tensors or NumPy values in their own dtype. Return None if their shapes differ."""
-    if isinstance(items[0], np.generic) and len(set(map(type, items))) == 1:
-        return to_tensor(np.array(items))
+    if (tensor := _from_numpy_values(items, set(map(type, items)))) is not None:
+        return tensor
     tensors = [tensor for tensor in map(to_tensor, items) if tensor is not None]
     if len(tensors) < len(items) or len({tensor.shape for tensor in tensors}) > 1:
         return None

@@ -5,9 +5,10 @@ a checkpoint. After a reweight or a skip, the loader drops what was read ahead a
 """
 
 import os
+import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -32,6 +33,7 @@ from lightning_sampling.loader.tasks import ReaderStates, Task
 from lightning_sampling.loader.transport import pickle_reply
 from lightning_sampling.order.integers import make_key
 from lightning_sampling.sources.source import Source
+from lightning_sampling.sources.timing import ReadTimes
 
 
 @dataclass
@@ -117,7 +119,7 @@ class SamplingLoader(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # This is a generator because Lightning calls `iter` before `set_epoch`, and the workers
         # must start after that.
-        sampler = self.step_sampler
+        sampler, asked_at = self.step_sampler, time.perf_counter()
         read_ahead, self.read_ahead = self.read_ahead, None
         sampler.check_ranks()
         feed = read_ahead.feed if read_ahead and read_ahead.feed else sampler.begin_iteration()
@@ -125,24 +127,29 @@ class SamplingLoader(DataLoader[Any]):
         self._seed_workers()
         record = self._make_recorder(feed)
         guard = self._persistent_guard if self.persistent_workers else _WorkerGuard()
-        start_workers = partial(self._start_workers, guard)
-        rounds, is_stale = ChunkDispatcher(self._chunks, start_workers), True
+        times, start_workers = feed.times, partial(self._start_workers, guard)
+        # A worker starts with a copy of these, and must report only its own.
+        self.dataset.times = ReadTimes() if self.num_workers else times
+        rounds, is_stale = ChunkDispatcher(self._chunks, start_workers, times), True
         while is_stale:
             tasks = feed.remaining_tasks()
             if self.dataset.admit(feed.sources, self.config):
                 # A source was turned on, and the workers that are running do not have it.
-                rounds, self._iterator = ChunkDispatcher(self._chunks, start_workers), None
+                rounds, self._iterator = ChunkDispatcher(self._chunks, start_workers, times), None
             is_stale = False
             check_lengths = self._watch_lengths(feed.sources)
-            check_lengths()
+            check_lengths(feed.sources)
             for task, (batch, reader_states, failures) in self._read(tasks, rounds, feed.turn):
-                check_lengths()
+                check_lengths(task.sources.tolist())
                 if read_ahead is None:
                     record(task, reader_states, failures)
                 else:
                     read_ahead.feed = feed
                     read_ahead.unrecorded.append(partial(record, task, reader_states, failures))
-                yield self.finish_batch(batch)
+                batch = self.finish_batch(batch)
+                times.waited += time.perf_counter() - asked_at
+                yield batch
+                asked_at = time.perf_counter()
                 if self.persistent_workers and iteration != self._iterations_begun:
                     raise SamplingError(
                         "This loader was iterated again while in use, which took its persistent "
@@ -154,23 +161,23 @@ class SamplingLoader(DataLoader[Any]):
                     break
         feed.finish()
 
-    def _watch_lengths(self, sources: Mapping[int, Source]) -> Callable[[], None]:
-        """Return a check that no dataset has been resized, which could move its held-out rows."""
-        lengths = {each.parent: each.object_lengths for each in sources.values()}
+    def _watch_lengths(self, sources: Mapping[int, Source]) -> Callable[[Iterable[int]], None]:
+        """Return a check that some sources' datasets are not resized, which moves held-out rows."""
         configs = self.config.sources
-        watched = [
-            (configs[name].where, list_sized_objects(configs[name].dataset), then)
-            for name, then in lengths.items()
-            if then
-        ]
+        watched = {
+            number: list_sized_objects(configs[source.parent].dataset)
+            for number, source in sources.items()
+            if source.object_lengths
+        }
 
-        def check() -> None:
-            for where, objects, then in watched:
-                if (now := tuple(map(len, objects))) != then:
+        def check(numbers: Iterable[int]) -> None:
+            for number in watched and watched.keys() & numbers:
+                now, then = tuple(map(len, watched[number])), sources[number].object_lengths
+                if now != then:
                     raise SamplingError(
-                        f"{where}.dataset: had {max(then):,} rows when it was opened, and now "
-                        f"has {max(now):,}. Change it only between epochs, such as in "
-                        "on_train_epoch_end, and then call data.reload()."
+                        f"{configs[sources[number].parent].where}.dataset: had {max(then):,} rows "
+                        f"when it was opened, and now has {max(now):,}. Change it only between "
+                        "epochs, such as in on_train_epoch_end, and then call data.reload()."
                     )
 
         return check

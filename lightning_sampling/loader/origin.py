@@ -74,7 +74,7 @@ def origin_of(
             given = look_up_samples(source, request, met)
             row_ids, replaced = given.given_row_ids(), given.replaced
         draws = request.draws.tolist()
-        for index, draw, rows in zip(indices, draws, row_ids.by_sample(), strict=True):
+        for index, draw, rows in zip(indices.tolist(), draws, row_ids.by_sample(), strict=True):
             samples[index] = rows, index in task.fillers or draw in replaced
     drawn = [sources[number] for number in task.sources.tolist()]
     entries = [

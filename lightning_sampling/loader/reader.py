@@ -1,5 +1,6 @@
 """Turn a task into a batch: read, transform, pick fields, collate. This runs in the workers."""
 
+import time
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from multiprocessing.reduction import ForkingPickler
@@ -24,6 +25,8 @@ from lightning_sampling.sources.in_memory import copy_row
 from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.reading import SourceReader, look_up_samples
 from lightning_sampling.sources.source import Source
+from lightning_sampling.sources.tensors import interleave_rows
+from lightning_sampling.sources.timing import ReadTimes
 
 _MOST_COPIED_BYTES = 64 << 20
 
@@ -36,6 +39,7 @@ class BatchReader(Dataset[Any]):
     def __init__(self, mixture: Mixture, plan: Plan, columns: list[str] | None) -> None:
         config, lm = mixture.config, mixture.config.lm
         self._sources, self._size, self._columns = plan.sources, plan.size, columns
+        self.times = ReadTimes()
         self._trains = plan.role == "train"
         self._seed = config.seed if self._trains else make_key(config.split_seed, plan.role)
         self._per_source = config.batching == "per_source"
@@ -93,10 +97,14 @@ class BatchReader(Dataset[Any]):
 
     def read(self, task: Task) -> Result:
         """Return a task's batch, what its streams reported, and the rows that failed."""
+        seconds, start = self.times.by_stage, time.perf_counter()
         table_reader = self.table_reader_for(int(task.sources[0]) if self._per_source else None)
         if table_reader:
-            wanted = (each.repeat(task.repeats) for each in (task.sources, self._addresses(task)))
-            if (batch := table_reader(*wanted)) is not None:
+            sources, addresses = task.sources, self._addresses(task)
+            if task.repeats > 1:
+                sources, addresses = sources.repeat(task.repeats), addresses.repeat(task.repeats)
+            if (batch := table_reader(sources, addresses)) is not None:
+                seconds[table_reader.source, "read"] += time.perf_counter() - start
                 return self._fill_nulls(batch), {}, {}
         rows, reader_states, failures = self.rows(task)
         if failures and not self._trains:
@@ -105,27 +113,27 @@ class BatchReader(Dataset[Any]):
         if task.repeats > 1:
             # A collate_fn may edit each row in place.
             rows = [copy_row(row) for row in rows for _ in range(task.repeats)]
-        return self._collate(rows, task), reader_states, failures
+        start, batch = time.perf_counter(), self._collate(rows, task)
+        seconds["", "collate"] += time.perf_counter() - start
+        return batch, reader_states, failures
 
     def rows(self, task: Task) -> tuple[Any, ReaderStates, BatchFailures]:
         """Return what `read` does, but with the samples not yet collated."""
-        rows: list[Any] = [None] * len(task.sources)
-        reader_states, failures = {}, {}
+        parts, places, reader_states, failures, seconds = [], [], {}, {}, self.times.by_stage
         for number, indices, request in task.requests():
-            if number not in self._readers:
-                self._readers[number] = SourceReader(
-                    self._sources[number], self._seed, self._columns
-                )
-            values, state, failed = self._readers[number](request)
+            source, start = self._sources[number], time.perf_counter()
+            if (reader := self._readers.get(number)) is None:
+                reader = self._readers[number] = SourceReader(source, self._seed, self._columns)
+            values, state, failed = reader(request)
+            parts.append(values)
+            places.append(indices)
             if state:
                 reader_states[number] = state
             if failed:
                 failures[number] = failed
-            if len(indices) == len(rows):
-                return values, reader_states, failures
-            for index, value in zip(indices, values, strict=True):
-                rows[index] = value
-        return rows, reader_states, failures
+            seconds[source.parent, "read"] += time.perf_counter() - start - reader.transform_seconds
+            seconds[source.parent, "transform"] += reader.transform_seconds
+        return interleave_rows(parts, places), reader_states, failures
 
     def table_reader_for(self, source: int | None) -> TableBatchReader | None:
         """Return the reader of whole columns for one source's batches or mixed ones, if any."""

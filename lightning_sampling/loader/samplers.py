@@ -19,6 +19,7 @@ from lightning_sampling.mixture.plans import Plan, TrainingPlan
 from lightning_sampling.order.batchers import Cursor
 from lightning_sampling.order.layout import Layout
 from lightning_sampling.rank_store import is_distributed
+from lightning_sampling.sources.timing import ReadTimes
 from lightning_sampling.state.agreement import count_unconfirmed_batch, unconfirmed_votes
 from lightning_sampling.state.format import LEFT_TO_TRAINER
 from lightning_sampling.state.position import EpochSegment, Position, Progress
@@ -220,6 +221,7 @@ class TaskFeed:
 
     def __init__(self, sampler: StepSampler) -> None:
         self._sampler, self.sources = sampler, sampler.plan.sources
+        self.times = ReadTimes()
 
     def remaining_tasks(self) -> Iterator[Task]:
         """Return the tasks that are still to come, and set `turn` and `sources` to match."""
@@ -242,7 +244,7 @@ class TrainingTaskFeed(TaskFeed):
     def __init__(self, sampler: TrainingSampler) -> None:
         super().__init__(sampler)
         self._run, self._store = sampler.run, sampler.run.codec.shared_lanes
-        self._iteration = self._run.begin_iteration()
+        self._iteration, self.times = self._run.begin_iteration(), self._run.times
         self._segment = self._iteration.progress.segment
 
     def remaining_tasks(self) -> Iterator[Task]:

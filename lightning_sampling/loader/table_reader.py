@@ -40,6 +40,9 @@ class TableBatchReader:
         max_copied_bytes: How much memory may hold copies of columns, which are quicker to read.
     """
 
+    source = ""
+    """The name of the source that it reads, if it reads only one."""
+
     def __init__(
         self,
         views: Mapping[int, ArrowView],
@@ -87,7 +90,9 @@ class TableBatchReader:
         if len(distinct_keys) != 1:
             return None
         view_of_source = {n: first_of_parent[source.parent] for n, source in sources.items()}
-        return cls(views, view_of_source, distinct_keys.pop(), max_copied_bytes)
+        reader = cls(views, view_of_source, distinct_keys.pop(), max_copied_bytes)
+        reader.source = next(iter(first_of_parent)) if len(first_of_parent) == 1 else ""
+        return reader
 
     def __call__(self, sources: Ints, rows: Ints) -> dict[str, Any] | None:
         """Return the batch of these rows of these sources, or None if it must be read as rows."""
@@ -109,13 +114,13 @@ class TableBatchReader:
     def _locate(self, sources: Ints, rows: Ints) -> Ints:
         """Return the reader's number for each row, and raise if a row's file has changed."""
         views = self._view_of_source[sources]
-        used = set(views.tolist())
         rows = rows.copy()
-        for view in used & self._indices.keys():
-            rows[views == view] = self._indices[view][rows[views == view]]
-        for view in used & self._files.keys():
-            files = self._files[view]
-            files.check(rows[views == view] if files.has_blocks else None)
+        for view in set(views.tolist()):
+            if (indices := self._indices.get(view)) is not None:
+                chosen = views == view
+                rows[chosen] = indices[rows[chosen]]
+            if files := self._files.get(view):
+                files.check(rows[views == view] if files.has_blocks else None)
         return rows + self._first_rows[views]
 
 

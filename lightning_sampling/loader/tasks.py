@@ -37,14 +37,11 @@ class Task(NamedTuple):
         """The number of samples in the batch, with their repeats."""
         return len(self.sources) * self.repeats
 
-    def requests(self) -> Iterator[tuple[int, list[int], Request]]:
+    def requests(self) -> Iterator[tuple[int, Ints, Request]]:
         """Yield each source's number, the indices that it fills in the batch, and its request."""
-        numbers = self.sources.tolist()
-        indices: dict[int, list[int]] = {source: [] for source in dict.fromkeys(numbers)}
-        for index, source in enumerate(numbers):
-            indices[source].append(index)
-        for source, filled in indices.items():
-            yield source, filled, self.request(source, filled if len(indices) > 1 else slice(None))
+        for source in dict.fromkeys(self.sources.tolist()):
+            (filled,) = (self.sources == source).nonzero()
+            yield source, filled, self.request(source, filled)
 
     def request(self, source: int, chosen: Any) -> Request:
         """Return one source's request for the samples that a NumPy index chooses."""
@@ -88,7 +85,7 @@ def make_tasks(
         for step, (begin, end) in enumerate(pairwise([0, *np.cumsum(block.sizes).tolist()])):
             arguments: dict[int, Any] = {}
             batch = block.sources[begin:end], addresses[begin:end], block.draws[begin:end]
-            fillers = tuple(at - begin for at in block.fillers if begin <= at < end)
+            fillers = tuple([at - begin for at in block.fillers if begin <= at < end])
             after = {name: rows[step] for name, rows in offsets.items()}
             task = Task(*batch, batcher.epoch, arguments, fillers, layout.repeats, after)
             for number in sorted(with_arguments and with_arguments & set(task.sources.tolist())):

@@ -6,16 +6,18 @@ more than copying a small one, and a batch of tokens is several small ones.
 
 import pickle
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch._utils import ExceptionWrapper
+
+from lightning_sampling.sources.timing import Stage
 
 MAX_PIPED_BYTES = 1 << 20
 """A tensor larger than this goes through shared memory."""
@@ -32,6 +34,8 @@ class Reply(NamedTuple):
     """How long the worker took."""
     max_bytes: int = 0
     """The size of the largest result. A tensor in shared memory counts as `MAX_PIPED_BYTES`."""
+    by_stage: Mapping[Stage, float] = {}
+    """Where the worker's time went."""
 
 
 def pickle_reply(results: Iterable[Any]) -> Any:
@@ -51,7 +55,8 @@ def pickle_reply(results: Iterable[Any]) -> Any:
         where = f"in DataLoader worker process {worker.id}"
         pickles.append(_pickle(ExceptionWrapper(where=where)))  # type: ignore[no-untyped-call]
     max_bytes = max((size for _, size in pickles), default=0)
-    return _PickledReply([data for data, _ in pickles], time.perf_counter() - start, max_bytes)
+    seconds, by_stage = time.perf_counter() - start, cast(Any, worker.dataset).times.take_stages()
+    return _PickledReply([data for data, _ in pickles], seconds, max_bytes, by_stage)
 
 
 def _pickle(value: Any) -> tuple[bytes, int]:
@@ -71,8 +76,8 @@ class _PickledReply(Reply):
         return _load_reply, tuple(self)
 
 
-def _load_reply(results: list[bytes], seconds: float, max_bytes: int) -> Reply:
-    return Reply(list(map(pickle.loads, results)), seconds, max_bytes)
+def _load_reply(results: list[bytes], *measures: Any) -> Reply:
+    return Reply(list(map(pickle.loads, results)), *measures)
 
 
 class _Pickler(ForkingPickler):

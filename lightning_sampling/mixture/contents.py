@@ -5,15 +5,16 @@ own readers open, a folder of media (`media.py`), or something that Hugging Face
 (`hugging_face.py`).
 """
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import datasets
 from torch.utils.data import Subset
 
 from lightning_sampling.cache.shards import ShardRunner
@@ -21,6 +22,7 @@ from lightning_sampling.config.datasets import (
     check_dataset,
     has_columns,
     is_frame,
+    is_instance_of,
     is_series,
     is_split_mapping,
     is_stream,
@@ -72,6 +74,9 @@ from lightning_sampling.sources.stored_rows import PLAIN_CONTAINERS
 from lightning_sampling.sources.tables import TableRows
 from lightning_sampling.streams.shards import FileShard, iterable_shards
 
+if TYPE_CHECKING:
+    import datasets
+
 Openers = dict[str, Callable[[], Split]]
 """For each split's name, a function that opens the split."""
 
@@ -119,7 +124,7 @@ class Contents:
         source, classes = self._source, partial(find_classes, dataset)
         if is_frame(dataset) or is_series(dataset) or has_columns(dataset):
             return SizedSplit(TableRows(where or source.where, dataset), is_table=is_frame(dataset))
-        if isinstance(dataset, datasets.Dataset):
+        if is_instance_of(dataset, "datasets.Dataset"):
             table = HuggingFaceRows(source.where, dataset)
             is_custom = dataset.format["type"] == "custom"
             return SizedSplit(table, is_table=True, is_custom=is_custom, classes=classes)
@@ -134,7 +139,7 @@ class Contents:
         size = len(dataset) if hasattr(dataset, "__len__") and not source.self_sharding else None
         if is_by_name and (info := (dataset.info.splits or {}).get(str(dataset.split))):
             size = info.num_examples or None
-        is_table = isinstance(dataset, datasets.IterableDataset)
+        is_table = is_instance_of(dataset, "datasets.IterableDataset")
         return StreamedSplit(parts, partial(_constant, size), is_table=is_table, classes=classes)
 
     def open_found(self, found: list[FoundFile]) -> Split:
@@ -220,7 +225,7 @@ class Contents:
         """
         dataset, files = self._instantiate(given, where), []
         check_dataset(dataset, where)
-        if isinstance(dataset, datasets.Dataset):
+        if is_instance_of(dataset, "datasets.Dataset"):
             place, files = dataset._fingerprint, fully_used_files(dataset)
         elif not place:
             if is_target(given):

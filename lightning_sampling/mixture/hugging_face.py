@@ -13,8 +13,6 @@ from functools import partial
 from multiprocessing.util import register_after_fork
 from typing import Any, NamedTuple
 
-import datasets
-
 from lightning_sampling.cache.fingerprint import fingerprint
 from lightning_sampling.config.options import Options
 from lightning_sampling.config.reading import FORMATS_WITHOUT_BLOCKS, Reading
@@ -36,6 +34,8 @@ _READER_OPTIONS = ("columns", "retries", "max_row_bytes")
 
 def load_saved(source: SourceConfig, path: str) -> Any:
     """Return the `Dataset` or `DatasetDict` that `save_to_disk` wrote to a folder."""
+    import datasets
+
     Options(source.load, f"{source.where}.load", ["storage_options"])
     try:
         return datasets.load_from_disk(os.path.expanduser(path), **source.load)
@@ -48,6 +48,8 @@ def load_saved(source: SourceConfig, path: str) -> Any:
 
 def load_by_name(source: SourceConfig, path: str, **options: Any) -> Any:
     """Return what `datasets.load_dataset` makes of a Hub name or a local folder."""
+    import datasets
+
     if "split" in source.load or "streaming" in source.load:
         raise SamplingError(
             f"{source.where}.load: {dict(source.load)} sets split or streaming. Put those on "
@@ -65,6 +67,8 @@ def load_splits(source: SourceConfig, path: str) -> Mapping[str, Any]:
     `load_dataset` calls the Hub's API even if it has all the data, so a Hub name's Arrow files are
     remembered for each commit, and opened directly.
     """
+    import datasets
+
     if not (repository := _find_repository(source, path)):
         return dict(load_by_name(source, path))
     pinned = replace(source, load={**source.load, "revision": repository.revision})
@@ -104,6 +108,8 @@ def _load_streams(source: SourceConfig, path: str, repository: Repository) -> Ma
 
 def _find_repository(source: SourceConfig, path: str) -> Repository | None:
     """Return the repository of a Hub name at its present commit, or None if the Hub gives none."""
+    import datasets
+
     if os.path.exists(path) or "/" not in path:
         return None
     access = {"endpoint": datasets.config.HF_ENDPOINT, "token": source.load.get("token")}
@@ -116,6 +122,8 @@ def _find_repository(source: SourceConfig, path: str) -> Repository | None:
 
 
 def _load_key(source: SourceConfig) -> str:
+    import datasets
+
     load = sorted((k, v) for k, v in source.load.items() if k not in ("token", "storage_options"))
     return fingerprint(load, datasets.__version__, str(datasets.config.HF_DATASETS_CACHE))
 
@@ -151,6 +159,8 @@ def _ask_builder(
     source: SourceConfig, path: str, given: Mapping[str, Any]
 ) -> tuple[dict[str, list[str]], Any, Classes]:
     """Return the Parquet files of each split, the columns to read and the classes."""
+    import datasets
+
     with _explain_load_errors(source, path):
         arguments = {key: given[key] for key in _BUILDER_OPTIONS if key in given}
         builder = datasets.load_dataset_builder(path, **arguments)
@@ -168,6 +178,8 @@ def _ask_builder(
 
 def list_parquet_files(source: SourceConfig, dataset: ParquetDataset, split: str) -> list[DataFile]:
     """Return the files of one split, with their sizes and versions."""
+    import datasets
+
     urls, load = dataset.urls[split], dataset.load
     if all(url.startswith("hf://") for url in urls):
         given = load.get("storage_options", {})
@@ -193,6 +205,8 @@ def list_parquet_files(source: SourceConfig, dataset: ParquetDataset, split: str
 
 def local_files_by_split(source: SourceConfig, folder: str) -> dict[str, list[str]]:
     """Return the files that `datasets` reads of a local folder. It finds them by its own rules."""
+    import datasets
+
     selectors = {key: source.load[key] for key in FILE_SELECTORS if key in source.load}
     listed = datasets.load_dataset_builder(folder, **selectors).config.data_files or {}
     return {str(name): list(filter(os.path.isfile, files)) for name, files in listed.items()}

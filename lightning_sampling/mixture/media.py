@@ -4,15 +4,16 @@ A row has the file and its class, or else what a `metadata.csv`, `.jsonl` or `.p
 The rows are in the order of the paths or of the metadata, as in the folder builders of `datasets`.
 """
 
+from __future__ import annotations
+
 import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import datasets
 import pyarrow as pa
 
 from lightning_sampling.cache.fingerprint import fingerprint
@@ -30,6 +31,9 @@ from lightning_sampling.files.media_folders import (
 from lightning_sampling.files.paths import FoundFile, drop_duplicate_files
 from lightning_sampling.sources.media import EIGHT_BIT_MODES
 from lightning_sampling.sources.selection import evenly_spaced
+
+if TYPE_CHECKING:
+    import datasets
 
 _PROBED_PICTURES = 256
 
@@ -180,6 +184,8 @@ def _make_dataset(
     table: pa.Table, kind: str, columns: list[str], labels: dict[str, str], files: list[FoundFile]
 ) -> datasets.Dataset:
     """Return a table as a dataset that decodes the paths in `columns`. `labels` are by path."""
+    import datasets
+
     paths = table[columns[0]].to_pylist()
     features = datasets.Features.from_arrow_schema(table.schema.remove_metadata())
     for column in columns:

@@ -8,20 +8,25 @@ in any other split that reads that file.
 [('a.csv', 2, 1), ('b.csv', 0, 1)]
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import Hashable, Sequence
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-import datasets
 import numpy as np
 import pyarrow.compute as pc
 from torch.utils.data import Subset
 
 from lightning_sampling.cache.rows import plain_columns
+from lightning_sampling.config.datasets import is_instance_of
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.local_listing import identify_file
 from lightning_sampling.order.integers import Ints
+
+if TYPE_CHECKING:
+    import datasets
 
 
 class RowRange(NamedTuple):
@@ -113,7 +118,8 @@ def ranges_of_subset(subset: Subset[Any]) -> list[RowRange]:
     while type(dataset) is Subset:
         numbers = np.asarray(dataset.indices, np.int64)[numbers]
         dataset = cast(Any, dataset.dataset)
-    place = dataset._fingerprint if isinstance(dataset, datasets.Dataset) else id(dataset)
+    is_table = is_instance_of(dataset, "datasets.Dataset")
+    place = vars(dataset)["_fingerprint"] if is_table else id(dataset)
     return [RowRange((place, 0, 1), None, len(subset), numbers=numbers)]
 
 

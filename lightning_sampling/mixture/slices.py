@@ -7,14 +7,15 @@ joined splits count on in the order in which they are first named.
 [Slice(split='train', begin=0, end=40), Slice(split='validation', begin=0, end=7)]
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, combinations
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import datasets
 import numpy as np
 
 from lightning_sampling.cache.fingerprint import fingerprint
@@ -25,6 +26,9 @@ from lightning_sampling.mixture.row_ranges import RowRange, cut_ranges
 from lightning_sampling.mixture.split import SizedSplit, Split, StreamedSplit
 from lightning_sampling.order.integers import Ints
 from lightning_sampling.streams.shards import IterableShard
+
+if TYPE_CHECKING:
+    import datasets
 
 _HOW_TO_WRITE = (
     "Write it as train[:80%], train[100:200] or train[:-10]+validation, in whole numbers."
@@ -48,6 +52,8 @@ def split_names(spec: str) -> list[str]:
 
 def parse_slices(spec: str, where: str, sizes: Mapping[str, int]) -> list[Slice]:
     """Return the rows that each term stands for, given the size of each split."""
+    import datasets
+
     slices = []
     for term in spec.split("+"):
         name, bracket, bounds = term.strip().partition("[")
@@ -97,6 +103,8 @@ def slice_tables(
     tables: Mapping[str, datasets.Dataset], slices: Sequence[Slice]
 ) -> datasets.Dataset:
     """Return the slices of some Hugging Face datasets as one, in the order written."""
+    import datasets
+
     parts = [tables[name].select(range(begin, end)) for name, begin, end in slices if begin < end]
     return datasets.concatenate_datasets(parts or [tables[slices[0].split].select([])])
 

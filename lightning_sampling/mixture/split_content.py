@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
-import xxhash
 
 from lightning_sampling.cache.encoded import is_media_file
 from lightning_sampling.cache.entries import CacheError, cached_value
@@ -32,6 +31,7 @@ T = TypeVar("T")
 _INSPECTED_ROWS, _CHECKSUM_ROWS = 32, 1024
 _CHUNK_ROWS, _CHUNK_PLACES = 512, 1 << 22
 _MOST_UNCACHED_ROWS = 1024
+_PATHS = str, os.PathLike
 _NAMES_OF_PLACES = {"__key__", "__url__", "column_0", "Unnamed: 0", "__index_level_0__"}
 """WebDataset's names of files and pandas' row numbers, which change when a row merely moves."""
 
@@ -86,8 +86,8 @@ class SplitContent:
         """Return a checksum of evenly spaced rows, unless files stand for the rows."""
         if self.files or self.split.size is None:
             return ""
-        digests = self.digest(evenly_spaced(self.split.size, _CHECKSUM_ROWS), rule)
-        return xxhash.xxh3_64_hexdigest(digests.astype("<u8").tobytes())
+        rows = self.read(evenly_spaced(self.split.size, _CHECKSUM_ROWS))
+        return f"{RowDigester(rule.columns, rule.root).digest_together(rows):x}"
 
     def digest(self, numbers: Ints, rule: DigestRule) -> Keys:
         """Return the digest of each of some rows."""
@@ -147,7 +147,7 @@ class SplitContent:
         if self._blocks or self.split.size is None:
             # A stream is read from its start for each chunk.
             step = _CHUNK_PLACES
-        with progress_bar(f"{self.where}: recognising rows", len(numbers)) as bar:
+        with progress_bar(f"{self.where}: recognising rows", len(numbers), step) as bar:
             for begin in range(0, len(numbers), step):
                 some = numbers[begin : begin + step]
                 chunk = np.arange(some.start, some.stop) if isinstance(some, range) else some
@@ -189,7 +189,7 @@ def _find_root(rows: list[Any]) -> str:
         row if isinstance(row, list | tuple) else (as_mapping(row) or {0: row}).values()
         for row in rows
     )
-    cells = (cell for row in by_row for cell in row if isinstance(cell, str | os.PathLike))
+    cells = (cell for row in by_row for cell in row if isinstance(cell, _PATHS))
     folders = [os.path.dirname(cell) for cell in cells if os.path.isabs(cell)]
     folders = list(filter(os.path.isdir, set(folders)))
     return os.path.join(os.path.commonpath(folders), "") if folders else ""

@@ -1,12 +1,13 @@
 """Open the splits that a source's options name, keep them apart, and note what is left over."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import compress
-
-import datasets
+from typing import TYPE_CHECKING
 
 from lightning_sampling.cache.shards import ShardRunner
 from lightning_sampling.config.module import Config
@@ -43,6 +44,9 @@ from lightning_sampling.mixture.slices import (
 from lightning_sampling.mixture.split import SizedSplit, Split, StreamedSplit
 from lightning_sampling.sources.file_names import no_files_error
 
+if TYPE_CHECKING:
+    import datasets
+
 
 class Splits:
     """The splits of one source. Each is opened once, however many options or slices name it."""
@@ -66,9 +70,11 @@ class Splits:
     def hold_out(self, role: str) -> HoldOut:
         """Return what a role is to get. A whole number is a name if there is such a split."""
         held = self._source.hold_out(role)[0]
+        if held is None:
+            return None
         numeric = (name for name in self.names if re.fullmatch(r"\d+(_\d+)*", name))
         held = next((name for name in numeric if int(name) == held), held)
-        if held is not None and held == self._source.split:
+        if held == self._source.split:
             raise SamplingError(
                 f"{self._source.where}.{role}_split: {held} is also the training split. Name "
                 "another, or a share."

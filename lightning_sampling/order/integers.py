@@ -29,7 +29,7 @@ def keys(values: ArrayLike) -> Keys:
 
 def make_key(*labels: int | str) -> int:
     """Hash a seed, a purpose and whatever else sets one random choice apart to 64 bits."""
-    text = "".join(f"{len(str(label))}:{label}" for label in labels)
+    text = "".join([f"{len(label)}:{label}" for label in map(str, labels)])
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 

@@ -9,11 +9,11 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import datasets
 import numpy as np
 import torch
 from torch.utils.data import Subset
 
+from lightning_sampling.config.datasets import is_instance_of
 from lightning_sampling.errors import SamplingError, short_repr
 from lightning_sampling.sources.randomness import fork_generators
 
@@ -30,7 +30,7 @@ Classes = dict[Column, list[str]]
 
 def classes_in_features(feature: Any, column: Column = ()) -> Classes:
     """Return the classes that the features of a Hugging Face dataset declare, at any depth."""
-    if isinstance(feature, datasets.ClassLabel):
+    if is_instance_of(feature, "datasets.ClassLabel"):
         return {column: list(feature.names)}
     if isinstance(feature, Mapping):
         inner = (classes_in_features(child, (*column, key)) for key, child in feature.items())
@@ -40,7 +40,7 @@ def classes_in_features(feature: Any, column: Column = ()) -> Classes:
 
 def find_classes(dataset: Any) -> Classes:
     """Return the classes that a Hugging Face or torchvision dataset names."""
-    if isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
+    if is_instance_of(dataset, "datasets.Dataset", "datasets.IterableDataset"):
         declared = classes_in_features(dataset.features).items()
         return {
             column: names
@@ -60,7 +60,7 @@ def find_classes(dataset: Any) -> Classes:
 
 def _transform_changes_labels(dataset: Any, column: Column) -> bool:
     """Return whether the dataset's own `with_transform` gives the column other numbers."""
-    if not isinstance(dataset, datasets.Dataset) or dataset.format["type"] != "custom":
+    if not is_instance_of(dataset, "datasets.Dataset") or dataset.format["type"] != "custom":
         return False
     indices = list(range(0, len(dataset), max(len(dataset) // _PROBED_ROWS, 1)))
     stored = dataset.with_format(None, columns=[column[0]]).__getitems__(indices)

@@ -1,13 +1,14 @@
 """Read a map-style dataset or a Hugging Face `Dataset` as rows."""
 
+from __future__ import annotations
+
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import datasets
 import numpy as np
 import pyarrow as pa
 from torch import Tensor
@@ -21,6 +22,10 @@ from lightning_sampling.cache.versions import local_stamp
 from lightning_sampling.order.integers import Ints, ints
 from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.stored_rows import stored_row_reader
+from lightning_sampling.sources.tensors import can_gather, gather
+
+if TYPE_CHECKING:
+    import datasets
 
 _PROBED_LABELS = 32
 _MOST_FILES = 10_000
@@ -32,7 +37,7 @@ class DatasetRows(Rows):
 
     def __init__(self, where: str, dataset: Any, is_custom: bool = False) -> None:
         self._dataset, self._where = dataset, where
-        self._size = len(dataset)
+        self._size, self._has_tensors = len(dataset), can_gather(dataset)
         self.custom_dataset = dataset if is_custom else None
         self._files = watch_memmaps(where, [dataset, *getattr(dataset, "__dict__", {}).values()])
 
@@ -43,7 +48,18 @@ class DatasetRows(Rows):
         if self._files:
             self._files.check(indices)
 
+    def read_for_collate(self, indices: Ints) -> Sequence[Any] | None:
+        if self._has_tensors and len(indices):
+            # A `Subset` may hold a wrong index. Reading row by row then names it.
+            try:
+                return gather(self._dataset, indices)
+            except (IndexError, RuntimeError):
+                return None
+        return None
+
     def read(self, indices: Ints) -> list[Any]:
+        if (columns := self.read_for_collate(indices)) is not None:
+            return list(columns)
         read_many = getattr(self._dataset, "__getitems__", None)
         if not read_many:
             return [self._dataset[index] for index in indices.tolist()]
@@ -150,6 +166,8 @@ class HuggingFaceRows(DatasetRows):
 
     @cached_property
     def arrow(self) -> ArrowView | None:
+        import datasets
+
         dataset = self._dataset
         shown = dataset.format["columns"] or []
         is_plain = dataset.format["type"] is None and set(shown) == set(dataset.column_names)

@@ -52,9 +52,18 @@ class RowDigester:
         """Whether some value's content could not be seen, so that two rows may share a digest."""
 
     def __call__(self, row: Any) -> int:
-        if self._columns is not None and (columns := as_mapping(row)) is not None:
-            row = {key: value for key, value in columns.items() if str(key) in self._columns}
-        return _hash_text(self._write(row))
+        return _hash_text(self._write(self._keep_columns(row)))
+
+    def digest_together(self, rows: list[Any]) -> int:
+        """Return one digest of some rows in their order."""
+        return _hash_text(
+            self._write(list(map(self._keep_columns, rows)) if self._columns else rows)
+        )
+
+    def _keep_columns(self, row: Any) -> Any:
+        if self._columns is None or (columns := as_mapping(row)) is None:
+            return row
+        return {key: value for key, value in columns.items() if str(key) in self._columns}
 
     def _write(self, value: Any) -> str:
         """Return the text that a value counts as. That of a missing value is empty."""

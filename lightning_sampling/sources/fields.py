@@ -22,10 +22,13 @@ Fields = Mapping[str, str | int | tuple[str | int, ...]]
 
 LARGEST_EXACT_FLOAT32 = 1 << 24
 _NUMBER_OR_NULL = {float, int, bool, type(None)}
+_PLAIN_VALUES = _NUMBER_OR_NULL | {str, bytes, list, tuple}
 
 
 def as_mapping(row: Any) -> Mapping[Any, Any] | None:
     """Return the columns of a mapping, dataclass or named tuple, and None for any other row."""
+    if type(row) in _PLAIN_VALUES:
+        return None
     if isinstance(row, Mapping):
         return row
     if dataclasses.is_dataclass(row) and not isinstance(row, type):

@@ -9,8 +9,6 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hydra.utils import instantiate
-
 from lightning_sampling.config.options import is_target
 from lightning_sampling.errors import SamplingError, describe_cause, safe_cause, short_repr
 
@@ -22,6 +20,8 @@ def build(value: Any, where: str, **overrides: Any) -> Any:
     """Instantiate a `_target_` config, unless Hydra has done so already."""
     if not is_target(value):
         return value
+    from hydra.utils import instantiate
+
     if isinstance(value["_target_"], str):
         _import(value["_target_"], f"{where}._target_")
     try:

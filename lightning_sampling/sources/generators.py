@@ -29,12 +29,24 @@ _MAX_ITEMS = 256
 """The most items that are searched in a list or dict. A longer one holds rows, and searching those
 would take as long as reading them."""
 _ATOMS = str, int, float, bool, bytes, type(None)
+_STATE_READERS = {"initial_seed", "fork_rng", "get_rng_state", "get_state", "getstate"}
 _FRAMEWORKS = "lightning", "pytorch_lightning", "lightning_sampling"
 
 
 def find_generators(*roots: object) -> list[Generator]:
     """List the generators that objects refer to, apart from the global ones, in a fixed order."""
-    found: list[Generator] = []
+    found = (value for value in _walk(roots) if issubclass(type(value), Generator))
+    return [value for value in found if not isinstance(value, random.SystemRandom)]
+
+
+def may_read_states(*roots: object) -> bool:
+    """Return whether some objects' code may read a generator's state and leave it as it was."""
+    functions = (value for value in _walk(roots) if type(value) is FunctionType)
+    return any(_STATE_READERS.intersection(_names_in(each.__code__)) for each in functions)
+
+
+def _walk(roots: Iterable[object]) -> Iterator[Any]:
+    """Yield each object that the roots lead to once, in a fixed order."""
     # The values keep the objects alive, so that no id is used twice.
     seen: dict[int, object] = dict.fromkeys(GLOBAL_GENERATOR_IDS)
     waiting = list(roots)
@@ -43,14 +55,12 @@ def find_generators(*roots: object) -> list[Generator]:
         if id(value) in seen:
             continue
         seen[id(value)] = value
+        yield value
         kind = type(value)  # `isinstance` would wake a lazy proxy.
         if issubclass(kind, np.random.Generator):
             waiting.append(value.bit_generator)  # type: ignore[attr-defined]
         elif not issubclass(kind, Generator):
             waiting += _referents(value)
-        elif not issubclass(kind, random.SystemRandom):
-            found.append(value)  # type: ignore[arg-type]
-    return found
 
 
 def _referents(value: Any) -> Iterable[object]:

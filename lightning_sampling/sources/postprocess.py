@@ -81,7 +81,7 @@ class Postprocess:
                 key: file if column == FILE_COLUMN else pick(row, {key: column})[key]
                 for key, column in self.fields.items()
             }
-        else:
+        elif self.fields is not None:
             row = pick(row, self.fields)
         for renumbering in self.renumberings:
             row = renumbering(row)

@@ -10,13 +10,15 @@ True
 True
 """
 
+import ctypes
 import pickle
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import starmap
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -50,6 +52,11 @@ class HeldGenerators:
             self._searches += 1
         return self._found
 
+    @property
+    def has_any(self) -> bool:
+        """Whether the objects hold a generator, or may still turn out to."""
+        return bool(self._found) or self._searches < 2
+
     def call(self, key: int, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function with the held generators seeded by `key`.
 
@@ -67,26 +74,99 @@ class HeldGenerators:
                 generators.set_state(generator, state)
 
 
-def _reseed(key: int) -> None:
-    random.seed(key)
-    np.random.seed([key & 0xFFFFFFFF, key >> 32])
-    # `torch.manual_seed` would reseed the GPUs' generators too, which `fork_generators` does not
-    # restore.
-    torch.default_generator.manual_seed(key)
+class _NumPyState:
+    """Gets and sets the state of NumPy's global generator, as bytes that can be compared.
+
+    NumPy takes as long to copy that state out as we take to make a small batch. So the last copy is
+    used again while the generator's memory is the same.
+    """
+
+    _MERSENNE_BYTES = 625 * 4
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes | None, bytes] = None, b""
+
+    def get(self) -> bytes:
+        memory, (last_memory, pickled) = self._read_memory(), self._last
+        if memory is None or memory != last_memory:
+            state = np.random.get_state(legacy=False)
+            self._remember(state, pickled := pickle.dumps(state))
+        return pickled
+
+    def set(self, pickled: bytes) -> None:
+        np.random.set_state(state := pickle.loads(pickled))
+        self._remember(state, pickled)
+
+    def _remember(self, state: dict[str, Any], pickled: bytes) -> None:
+        # The second of a pair of normal draws waits outside that memory.
+        self._last = None if state["has_gauss"] else self._read_memory(), pickled
+
+    def _read_memory(self) -> bytes | None:
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(bits) is not np.random.MT19937:
+            return None
+        return ctypes.string_at(bits.ctypes.state_address, self._MERSENNE_BYTES)
+
+
+class _GlobalGenerator(NamedTuple):
+    seed: Callable[[int], object]
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+
+
+_numpy_state = _NumPyState()
+_PYTHON = _GlobalGenerator(random.seed, random.getstate, random.setstate)
+_NUMPY = _GlobalGenerator(
+    lambda key: np.random.seed([key & 0xFFFFFFFF, key >> 32]), _numpy_state.get, _numpy_state.set
+)
+# `torch.manual_seed` would reseed the GPUs' generators too, which nothing here restores.
+_TORCH = _GlobalGenerator(
+    torch.default_generator.manual_seed,
+    lambda: torch.get_rng_state().numpy().tobytes(),
+    lambda state: torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+)
+_GLOBAL = _PYTHON, _NUMPY, _TORCH
+
+
+class GeneratorUse:
+    """Learns which global generators a function draws from, since seeding outweighs a cheap one.
+
+    The first rows have all generators seeded, and later ones those that were used so far. A use
+    shows in a generator's state. So code that names a way to read a state, as `torch.initial_seed`
+    is, always has all seeded.
+
+    Attributes:
+        has_missed: Whether a generator was used that had not been seeded. The caller must then drop
+            the results and make them again, from rows that are loaded anew.
+    """
+
+    def __init__(self, *functions: object) -> None:
+        self.unused = [] if generators.may_read_states(*functions) else list(_GLOBAL)
+        self.is_known = self.has_missed = False
+
+    def watch(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function, and take the generators that it draws from off `unused`."""
+        before = [(generator, generator.get_state()) for generator in self.unused]
+        try:
+            return function(*arguments)
+        finally:
+            self.unused = [
+                generator for generator, state in before if generator.get_state() == state
+            ]
 
 
 @contextmanager
 def fork_generators(key: int | None = None) -> Iterator[None]:
     """Restore the global generators after a block. With a `key`, seed them for that block."""
-    python, numpy, tensor = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    states = generator_states()
     try:
         if key is not None:
-            _reseed(key)
+            for generator in _GLOBAL:
+                generator.seed(key)
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(tensor)
+        for generator, state in zip(_GLOBAL, states, strict=True):
+            generator.set_state(state)
 
 
 @contextmanager
@@ -105,25 +185,39 @@ def map_seeded(
     values: Iterable[Any],
     keys: Iterable[int] | None,
     held: HeldGenerators,
+    use: GeneratorUse | None = None,
 ) -> list[T]:
-    """Call `function(index, value)` on each value, with all generators seeded by that value's key.
+    """Call `function(index, value)` on each value, with the generators seeded by that value's key.
 
-    Nothing is seeded if `keys` is None.
+    Nothing is seeded if `keys` is None. With a `use`, see its `has_missed` afterwards.
     """
     if keys is None:
         return list(starmap(function, enumerate(values)))
-    results = []
-    with fork_generators():
+    skipped = use.unused if use and use.is_known else []
+    seeders = [generator.seed for generator in _GLOBAL if generator not in skipped]
+    if use and not use.is_known:
+        function, use.is_known = partial(use.watch, function), True
+    results, states = [], generator_states()
+    try:
+        if not (seeders or held.has_any):
+            return list(starmap(function, enumerate(values)))
         for index, (value, key) in enumerate(zip(values, keys, strict=False)):
-            _reseed(key)
+            for seed in seeders:
+                seed(key)
             results.append(held.call(key, function, index, value))
+    finally:
+        for generator, state in zip(_GLOBAL, states, strict=True):
+            if use and generator in skipped:
+                if generator.get_state() == state:
+                    continue
+                use.unused, use.has_missed = [g for g in use.unused if g is not generator], True
+            generator.set_state(state)
     return results
 
 
 def generator_states() -> tuple[object, ...]:
     """Return the global generators' states, which change whenever a number is drawn."""
-    tensor = torch.get_rng_state().numpy()
-    return random.getstate(), pickle.dumps((np.random.get_state(), tensor))
+    return tuple([generator.get_state() for generator in _GLOBAL])
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Read a request from any source: replace barred rows, load the samples, and transform them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from lightning_sampling.config.conditions import FILE_COLUMN
 from lightning_sampling.errors import SamplingError, safe_cause
 from lightning_sampling.order.integers import make_key
 from lightning_sampling.sources.batch_types import conform, fill_unseen, fits, template_of_values
-from lightning_sampling.sources.randomness import HeldGenerators, map_seeded
+from lightning_sampling.sources.randomness import GeneratorUse, HeldGenerators, map_seeded
 from lightning_sampling.sources.replacements import avoid_barred_rows, find_bad_rows
 from lightning_sampling.sources.selection import row_error
 from lightning_sampling.sources.source import ReaderState, Request, Samples, Source
@@ -32,6 +33,9 @@ class ReadResult(NamedTuple):
 class SourceReader:
     """Answers one loader's requests to one source, in one process."""
 
+    transform_seconds = 0.0
+    """How much of the last request's time went to the transforms."""
+
     def __init__(self, source: Source, seed: int, columns: Sequence[str] | None) -> None:
         """`columns` are those that a batch keeps, by default all."""
         self._source, self._seed = source, seed
@@ -40,20 +44,26 @@ class SourceReader:
         self._learn_types([])
         self._read = source.reader(for_collate=not (functions.changes_rows or functions.collate_fn))
         self._dataset_generators = HeldGenerators(source.custom_dataset)
+        self._generator_use = GeneratorUse(*functions.transforms.values())
         # A mixture of many sources makes a request for nearly every sample, so these are kept.
         self._keep_going, self._excludes = bool(source.bad_rows.limit), source.has_barred_rows
         self._transforms = bool(functions.changes_rows or functions.fields)
 
     def __call__(self, request: Request) -> ReadResult:
-        if self._source.custom_dataset is None:
-            return self._answer(request)
-        # No other batch of the epoch, on any rank, begins with this draw.
-        first_draw = int(request.draws[0])
-        key = make_key(self._seed, "dataset", self._source.name, request.epoch, first_draw)
-        return self._dataset_generators.call(key, self._answer, request)
+        drawn, use, self.transform_seconds = self._read(request), self._generator_use, 0.0
+        while True:
+            use.has_missed = False
+            if self._source.custom_dataset is None or not self._dataset_generators.has_any:
+                result = self._answer(drawn)
+            else:
+                # No other batch of the epoch, on any rank, begins with this draw.
+                labels = self._source.name, request.epoch, int(request.draws[0])
+                key = make_key(self._seed, "dataset", *labels)
+                result = self._dataset_generators.call(key, self._answer, drawn)
+            if not use.has_missed:
+                return result
 
-    def _answer(self, request: Request) -> ReadResult:
-        drawn = self._read(request)
+    def _answer(self, drawn: Samples) -> ReadResult:
         given = avoid_barred_rows(self._source, drawn) if self._excludes else drawn
         values = self._load(given)
         failures: Sequence[Failure] = ()
@@ -75,9 +85,11 @@ class SourceReader:
         else:
             values = samples.load()
         if self._transforms:
+            start, source, use = time.perf_counter(), self._source, self._generator_use
             values = transform_samples(
-                self._source, samples, values, self._seed, keep_going=self._keep_going
+                source, samples, values, self._seed, keep_going=self._keep_going, use=use
             )
+            self.transform_seconds += time.perf_counter() - start
         if fits(values, self._template):
             return values
         self._learn_types(values)
@@ -120,14 +132,20 @@ class SourceReader:
 
 
 def transform_samples(
-    source: Source, samples: Samples, values: Sequence[Any], seed: int, *, keep_going: bool = False
+    source: Source,
+    samples: Samples,
+    values: Sequence[Any],
+    seed: int,
+    *,
+    keep_going: bool = False,
+    use: GeneratorUse | None = None,
 ) -> Sequence[Any]:
     """Return the samples' values after `transform` and `fields`.
 
     With `keep_going`, a value that fails becomes a `BadRow`, and otherwise its error is raised.
     """
     postprocess = source.postprocess
-    # A stream may hand over whole columns, if no function has to see its rows.
+    # A source may hand over whole columns, if no function has to see its rows.
     if hasattr(values, "pick_fields") and (columns := values.pick_fields(postprocess.fields)):
         return columns  # type: ignore[no-any-return]
 
@@ -137,15 +155,21 @@ def transform_samples(
         files = list(starmap(postprocess.file_names.name_of, firsts))
 
     def transform_one(index: int, value: Any) -> Any:
-        name_rows = partial(_name_rows, source, samples, index)
-        if keep_going:
-            return attempt(_transform, value, source, name_rows, files[index])
-        return _transform(value, source, name_rows, files[index])
+        try:
+            return postprocess(value, files[index])
+        except Exception as error:
+            raise _transform_error(
+                source, _name_rows(source, samples, index), error
+            ) from safe_cause(error)
+
+    def attempt_one(index: int, value: Any) -> Any:
+        return attempt(partial(transform_one, index), value)
 
     keys = None
     if postprocess.transforms:
         keys = (make_key(seed, "transform", source.name, *draw) for draw in samples.seeds())
-    return map_seeded(transform_one, values, keys, postprocess.generators)
+    function = attempt_one if keep_going else transform_one
+    return map_seeded(function, values, keys, postprocess.generators, use)
 
 
 def look_up_samples(
@@ -184,7 +208,7 @@ def example_of(source: Source) -> list[Any]:
             return [dict.fromkeys(fields or source.known_columns)]
 
     for value, row in source.peek(min(limit + 1, _MOST_EXAMPLES)):
-        result = attempt(_transform, value, source, partial(str, row))
+        result = attempt(_transform, value, source, row)
         if not isinstance(result, BadRow):
             return [conform(result, postprocess.template)]
         if not limit:
@@ -196,9 +220,13 @@ def _name_rows(source: Source, samples: Samples, index: int) -> str:
     return source.name_rows(samples.only([index]).given_row_ids().by_sample()[0])
 
 
-def _transform(value: Any, source: Source, name_rows: Callable[[], str], file: str = "") -> Any:
+def _transform(value: Any, source: Source, row: int) -> Any:
     try:
-        return source.postprocess(value, file)
+        return source.postprocess(value)
     except Exception as error:
-        doing = " or ".join(source.postprocess.transforms or ["fields"])
-        raise row_error(source.where, name_rows(), doing, error) from safe_cause(error)
+        raise _transform_error(source, row, error) from safe_cause(error)
+
+
+def _transform_error(source: Source, row: int | str, error: Exception) -> SamplingError:
+    doing = " or ".join(source.postprocess.transforms or ["fields"])
+    return row_error(source.where, row, doing, error)

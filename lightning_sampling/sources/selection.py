@@ -244,7 +244,8 @@ def evenly_spaced(total: int, most: int) -> Ints:
     [0, 2, 5, 7]
     """
     count = min(total, most)
-    return np.array([index * total // count for index in range(count)], np.int64)
+    step, rest = divmod(total, count or 1)
+    return ints(np.arange(count) * step + np.arange(count) * rest // (count or 1))
 
 
 def row_error(where: str, row: int | str, doing: str, error: Exception) -> SamplingError:

@@ -26,6 +26,7 @@ from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 from lightning_sampling.mixture.row_weights import RowWeights
+from lightning_sampling.sources.timing import ReadTimes
 from lightning_sampling.state.format import StateCodec
 from lightning_sampling.state.position import EpochSegment, Position, Progress
 from lightning_sampling.state.steering import Steering
@@ -108,6 +109,7 @@ class RunState(ABC):
         self._committed: Position | Progress = start
         self._step_log = start.timeline
         """The timeline whose paces record the optimizer steps up to the last commit."""
+        self.times = ReadTimes()
         self._iterations = PicklableWeakSet[Iteration]()
 
     @property

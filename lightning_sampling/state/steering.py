@@ -163,7 +163,7 @@ class Steering:
         config, timeline = self.plan.mixture.config, position.timeline
         if timeline.owed:
             return 0
-        if not self.is_timed:
+        if not (self.is_timed and (config.step_stages or config.skip)):
             return None
         stages = {stage.from_step or 0 for stage in config.step_stages}
         stages -= {step for step, _ in timeline.stages}

@@ -3,20 +3,22 @@
 A shard is a file, one shard of a `datasets.IterableDataset`, or the whole of any other iterable.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count, islice
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import datasets
 from torch.utils.data._utils import worker
 
 from lightning_sampling.cache.failures import attempt_each
 from lightning_sampling.cache.mapped import FileWatcher
 from lightning_sampling.cache.rows import plain_columns
 from lightning_sampling.cache.stored import Batch, features_of, make_row_decoder
+from lightning_sampling.config.datasets import is_instance_of
 from lightning_sampling.errors import SamplingError, describe_cause, safe_cause
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.formats import format_of, read_chunks
@@ -26,6 +28,9 @@ from lightning_sampling.order.integers import make_key
 from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.selection import row_error
 from lightning_sampling.streams.columns import ColumnarRows, concatenate_rows
+
+if TYPE_CHECKING:
+    import datasets
 
 _CHUNK_ROWS = 64
 _ROW_BY_ROW = {
@@ -147,7 +152,7 @@ def iterable_shards(
 ) -> list[Shard]:
     """Return the shards of a user's iterable. `paths` are the local files that it reads."""
     files = FileWatcher(where, [(0, paths)], is_mapped_for_good=False) if paths else None
-    if isinstance(dataset, datasets.IterableDataset) and not self_sharding:
+    if is_instance_of(dataset, "datasets.IterableDataset") and not self_sharding:
         if getattr(dataset, "_distributed", None):
             raise SamplingError(
                 f"{where}.dataset: is already split by node, and would be split again. Pass the "

@@ -104,8 +104,10 @@ class StreamedSource(Source):
         open_lanes: dict[int, tuple[int, LaneReader]] = {}
         may_replace = bool(self.bad_rows.limit or self.has_barred_rows)
         as_columns = for_collate and not may_replace
-        # A function may edit a row in place, and a replacement must be the row as it was read.
+        # A function may edit a row in place. A replacement must be the row as it was read, and so
+        # must a row that is transformed again with one more generator seeded.
         copies_rows = may_replace and (not for_collate or self.stream.pipeline.map is not None)
+        copies_rows |= bool(self.postprocess.transforms)
         first_samples = cache(lambda: list(islice(_first_pass(self.stream), _SPARE_SAMPLES)))
 
         def read(request: Request) -> Samples:

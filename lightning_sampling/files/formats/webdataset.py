@@ -12,11 +12,10 @@ import tarfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import groupby
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
-
-from datasets.packaged_modules.webdataset.webdataset import WebDataset, base_plus_ext
 
 from lightning_sampling.cache.encoded import EncodedMedia, decode_media
 from lightning_sampling.cache.failures import BadRow
@@ -28,17 +27,23 @@ from lightning_sampling.files.formats.chunks import CHUNK_BYTES, Bookmark, Chunk
 
 _HIDDEN = re.compile(r"(^|/)\.[^/]*$|^(\./)?__[^/]*__(/|$)")
 _NOTICE = re.compile(r"(^|/)(readme|licen[sc]e|notice|copying)$", re.I)
-_MEDIA = {
-    **dict.fromkeys(WebDataset.VIDEO_EXTENSIONS, "Video"),
-    **dict.fromkeys(WebDataset.AUDIO_EXTENSIONS, "Audio"),
-    **dict.fromkeys(WebDataset.IMAGE_EXTENSIONS, "Image"),
-}
 
 
-class _Reader(WebDataset):  # type: ignore[misc]
-    # A .pth file is a pickle, and nothing in a data file is unpickled.
-    DECODERS = {key: decode for key, decode in WebDataset.DECODERS.items() if key != "pth"} | {
-        "npz": lambda data: dict(WebDataset.DECODERS["npz"](data))
+@cache
+def _load_reader() -> tuple[Any, dict[str, str]]:
+    """Return the class of `datasets` that decodes a sample, and the feature for each extension."""
+    from datasets.packaged_modules.webdataset.webdataset import WebDataset
+
+    class Reader(WebDataset):  # type: ignore[misc]
+        # A .pth file is a pickle, and nothing in a data file is unpickled.
+        DECODERS = {key: decode for key, decode in WebDataset.DECODERS.items() if key != "pth"} | {
+            "npz": lambda data: dict(WebDataset.DECODERS["npz"](data))
+        }
+
+    return Reader, {
+        **dict.fromkeys(WebDataset.VIDEO_EXTENSIONS, "Video"),
+        **dict.fromkeys(WebDataset.AUDIO_EXTENSIONS, "Audio"),
+        **dict.fromkeys(WebDataset.IMAGE_EXTENSIONS, "Image"),
     }
 
 
@@ -122,6 +127,8 @@ def _read_samples(file: DataFile, start: Bookmark) -> Iterator[list[_Member]]:
 def _read_members(file: DataFile, offset: int) -> Iterator[_Member]:
     """Yield the files in a tar shard from an offset on, without hidden ones."""
     options, nameless = file.options(ColumnarOptions), []
+    from datasets.packaged_modules.webdataset.webdataset import base_plus_ext
+
     last_key, size, wanted, keys = None, 0, _wanted_columns(file), set[str]()
     with file.open(offset) as stream:
         tar: Any = tarfile.open(fileobj=stream, mode="r|", tarinfo=_Header, encoding="utf-8")
@@ -196,9 +203,10 @@ def _decode_sample(
         return file.bad_row(error("has two files of one name. Give each sample a key of its own."))
     files = ((f"{key}.{member.column}", io.BytesIO(member.content or b"")) for member in wanted)
     try:
-        row: dict[str, Any] = next(_Reader._get_pipeline_from_tar(shard_name(file), files), {})
+        reader, media = _load_reader()
+        row: dict[str, Any] = next(reader._get_pipeline_from_tar(shard_name(file), files), {})
         for column, value in row.items():
-            if isinstance(value, bytes) and (kind := _MEDIA.get(column.split(".")[-1].lower())):
+            if isinstance(value, bytes) and (kind := media.get(column.split(".")[-1].lower())):
                 row[column] = (EncodedMedia if whole else decode_media)(kind, value)
     except (ImportError, MemoryError) as reason:
         fix = "Install what is missing, or leave that file out of load.columns."

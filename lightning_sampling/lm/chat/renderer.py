@@ -160,7 +160,8 @@ class _AnswerFinder:
         self._aligned, self._stop_tokens = aligned, stop_tokens
         self._text, self._turns = aligned.text, aligned.chat.turns
         # The text between two turns recurs. These remember how much of it is a header or a closing,
-        # so that a long conversation costs few renderings.
+        # so that a long conversation costs few renderings. They serve no other one, since a
+        # template may choose its generation prompt by what the turns say.
         self._header_sizes: dict[tuple[str, str], int] = {}
         self._closing_sizes: dict[str, int] = {}
 
