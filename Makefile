@@ -69,11 +69,10 @@ notebooks: .venv/installed-dev
 	$(BIN)/pip install -q $(if $(pinned),-r $(PINS),-r $(TOOLS) -e ".[transformers,plot,dask]")
 	touch $@
 
-# litdata asks for torchvision, which no benchmark uses and which does not load beside every
-# build of torch. Mosaic Streaming would bring older NumPy and transformers, and every cloud's client.
-.venv-bench/installed: pyproject.toml $(PINS)
+# The pins are left out, since torchvision needs its own build of torch. Mosaic Streaming would bring
+# older NumPy and transformers, and every cloud's client.
+.venv-bench/installed: pyproject.toml
 	$(python) -m venv .venv-bench
-	.venv-bench/bin/pip install -q $(if $(pinned),-c $(PINS)) -e ".[bench]"
+	.venv-bench/bin/pip install -q -e ".[bench]"
 	.venv-bench/bin/pip install -q --no-deps mosaicml-streaming
-	.venv-bench/bin/pip uninstall -q -y torchvision
 	touch $@

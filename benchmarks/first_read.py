@@ -3,7 +3,6 @@
 import csv
 import json
 import tempfile
-import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -13,18 +12,17 @@ import datasets
 import numpy as np
 
 from benchmarks import corpus
-from benchmarks.measure import Result, medians
+from benchmarks.measure import Result, against_quickest, medians, seconds_of
 from lightning_sampling import SamplingDataModule
 
 BATCH = 64
-CASES = [
-    ("csv", 1, 220_000, None),
-    ("csv", 1, 1_100_000, 100),
-    ("csv", 8, 220_000, None),
-    ("jsonl", 1, 220_000, None),
-    ("jsonl", 1, 900_000, 100),
-]
-"""The format, the files, the rows of them all, and the most characters in a text."""
+CASES = (
+    ("csv", 22_000, None),
+    ("csv", 110_000, 100),
+    ("jsonl", 22_000, None),
+    ("jsonl", 90_000, 100),
+)
+"""The format, the rows, and the most characters in a text. Each makes about 14 MB."""
 
 
 def rows_of(count: int, length: int | None, seed: int) -> Iterator[dict[str, Any]]:
@@ -46,34 +44,22 @@ def write(path: Path, rows: Iterator[dict[str, Any]]) -> None:
             file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def ours(paths: list[str]) -> float:
-    start = time.perf_counter()
-    next(iter(SamplingDataModule({"a": {"path": paths}}, BATCH).train_dataloader()))
-    return time.perf_counter() - start
+def ours(path: Path) -> None:
+    next(iter(SamplingDataModule({"a": str(path)}, BATCH).train_dataloader()))
 
 
-def peer(paths: list[str]) -> float:
-    # Or it would report the load to a server, and wait for that.
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    builder = "csv" if paths[0].endswith(".csv") else "json"
+def peer(path: Path) -> None:
+    builder = "csv" if path.suffix == ".csv" else "json"
     with tempfile.TemporaryDirectory() as cache:
-        start = time.perf_counter()
-        datasets.load_dataset(builder, data_files=paths, cache_dir=cache, split="train")[:BATCH]
-        return time.perf_counter() - start
+        datasets.load_dataset(builder, data_files=str(path), cache_dir=cache, split="train")[:BATCH]
 
 
-def results(folder: Path) -> Iterator[Result]:
-    for suffix, files, rows, length in CASES:
-        paths = [folder / f"first-{files}-{rows}-{number}.{suffix}" for number in range(files)]
-        for seed, path in enumerate(paths):
-            write(path, rows_of(rows // files, length, seed))
-        names = list(map(str, paths))
-        seconds = medians({"ours": partial(ours, names), "datasets": partial(peer, names)})
-        size = sum(path.stat().st_size for path in paths) / 1e6
-        kind = ("CSV" if suffix == "csv" else "JSON Lines") + f" in {files} files" * (files > 1)
-        yield Result(
-            f"First read, {size:.0f} MB of {kind}, {'short' if length else 'long'} texts",
-            f"{seconds['ours']:.2f} s",
-            f"datasets {seconds['datasets']:.2f} s",
-            seconds["datasets"] / seconds["ours"],
+def results(folder: Path, scale: int) -> Iterator[Result]:
+    for suffix, rows, length in CASES:
+        write(path := folder / f"first-{rows}.{suffix}", rows_of(rows * scale, length, 0))
+        runs = {"ours": partial(ours, path), "datasets": partial(peer, path)}
+        seconds = medians({name: partial(seconds_of, run) for name, run in runs.items()})
+        kind = "CSV" if suffix == "csv" else "JSON Lines"
+        yield against_quickest(
+            f"A first read of {kind}, {'short' if length else 'long'} texts", seconds
         )

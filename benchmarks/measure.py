@@ -1,17 +1,26 @@
-"""Timing and memory, each run in a fresh fork so that no contender warms another's caches."""
+"""CPU time and memory. Each turn has a fresh process, so that none warms another's caches."""
 
+import gc
+import logging
 import multiprocessing
 import os
+import pickle
 import statistics
+import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice
+from multiprocessing.connection import Connection
 from typing import Any
 
+import cloudpickle
+import datasets
 import psutil
+import torch
 
 
 @dataclass(frozen=True)
@@ -24,17 +33,52 @@ class Result:
     ratio: float
 
 
-def forked(function: Callable[[], Any]) -> Any:
-    """Run with an empty cache of ours."""
-    context = multiprocessing.get_context("fork")
+def cpu_seconds() -> float:
+    """Return the CPU time of this process and its workers, whether those run or have ended."""
+    seconds = time.process_time() + os.times().children_user + os.times().children_system
+    for child in multiprocessing.active_children():
+        times = psutil.Process(child.pid).cpu_times()
+        seconds += times.user + times.system
+    return seconds
+
+
+def seconds_of(function: Callable[[], object]) -> float:
+    """Return the CPU time that a call takes."""
+    start = cpu_seconds()
+    function()
+    return cpu_seconds() - start
+
+
+def quieten() -> None:
+    """Give the process one thread, as a rank that shares its cores has, and silence it."""
+    os.environ.update(TOKENIZERS_PARALLELISM="false", TQDM_DISABLE="1")
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    datasets.disable_progress_bars()
+    # Or each load would be reported to a server.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+
+
+def _run_turn(pickled: bytes, cache: str, sender: Connection) -> None:
+    os.environ["LIGHTNING_SAMPLING_CACHE"] = cache
+    multiprocessing.set_start_method("fork", force=True)
+    quieten()
+    # The imported modules are shared with the server, and a collection would copy their pages.
+    gc.freeze()
+    sender.send(pickle.loads(pickled)())
+
+
+def in_fresh_process(function: Callable[[], Any]) -> Any:
+    """Run in a process that has an empty cache of ours, and has done nothing but its imports."""
+    context = multiprocessing.get_context("forkserver")
+    main = sys.modules["__main__"].__spec__
+    context.set_forkserver_preload([main.name] if main else [])
     receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as cache:
-
-        def run() -> None:
-            os.environ["LIGHTNING_SAMPLING_CACHE"] = cache
-            sender.send(function())
-
-        process = context.Process(target=run)
+        process = context.Process(
+            target=_run_turn, args=(cloudpickle.dumps(function), cache, sender)
+        )
         process.start()
         sender.close()
         try:
@@ -45,12 +89,14 @@ def forked(function: Callable[[], Any]) -> Any:
 
 def medians(contenders: dict[str, Callable[[], float]], repeats: int = 3) -> dict[str, float]:
     """The contenders take turns, so that a slow spell of the machine falls on all of them."""
-    rounds = [{name: forked(run) for name, run in contenders.items()} for _ in range(repeats)]
+    rounds = [
+        {name: in_fresh_process(run) for name, run in contenders.items()} for _ in range(repeats)
+    ]
     return {name: statistics.median(figures[name] for figures in rounds) for name in contenders}
 
 
 def cost(function: Callable[[], Any]) -> tuple[float, float]:
-    """Seconds, and the peak growth in MB of memory that is not a mapped file."""
+    """CPU seconds, and the peak growth in MB of memory that is not a mapped file."""
 
     def held() -> int:
         memory = psutil.Process().memory_info()
@@ -64,33 +110,39 @@ def cost(function: Callable[[], Any]) -> tuple[float, float]:
                 readings.append(held())
 
         threading.Thread(target=watch, daemon=True).start()
-        start = time.perf_counter()
+        start = cpu_seconds()
         kept = function()
-        seconds = time.perf_counter() - start
+        seconds = cpu_seconds() - start
         done.set()
         readings.append(held())
         del kept
         return seconds, (max(readings) - readings[0]) / 1e6
 
-    return forked(run)  # type: ignore[no-any-return]
+    return in_fresh_process(run)  # type: ignore[no-any-return]
 
 
-def rate(batches: Iterable[Any], size: Callable[[Any], int], seconds: float = 2.0) -> float:
-    """Items per second once under way, until the time or the batches run out."""
+def rate(batches: Iterable[Any], size: Callable[[Any], int], seconds: float = 1.0) -> float:
+    """Items per CPU second once under way, until the time or the batches run out."""
     iterator, count = iter(batches), 0
     list(islice(iterator, 20))
-    start = time.perf_counter()
+    start, end = cpu_seconds(), time.perf_counter() + seconds
     for batch in iterator:
         count += size(batch)
-        if time.perf_counter() - start > seconds:
+        if time.perf_counter() > end:
             break
-    return count / (time.perf_counter() - start)
+    return count / (cpu_seconds() - start)
 
 
 def against_best(work: str, rates: dict[str, float], unit: str) -> Result:
     ours = rates.pop("ours")
     peers = ", ".join(f"{name} {short(value)}" for name, value in rates.items())
     return Result(work, f"{short(ours)} {unit}", peers, ours / max(rates.values()))
+
+
+def against_quickest(work: str, seconds: dict[str, float]) -> Result:
+    ours = seconds.pop("ours")
+    peers = ", ".join(f"{name} {value:.3g} s" for name, value in seconds.items())
+    return Result(work, f"{ours:.3g} s", peers, min(seconds.values()) / ours)
 
 
 def short(number: float) -> str:

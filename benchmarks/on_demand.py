@@ -23,7 +23,7 @@ import torch
 from aiohttp import web
 
 from benchmarks.corpus import labelled
-from benchmarks.measure import cost, forked, medians, short
+from benchmarks.measure import cost, in_fresh_process, medians, short
 from lightning_sampling import SamplingDataModule
 
 LATENCY = 0.05
@@ -82,7 +82,7 @@ def reading(folder: Path, url: str) -> None:
         rates = medians({str(root): partial(epoch, root, names) for root in (folder, url)})
         for fraction in (1, 0.1):
             sent.value = 0
-            forked(partial(epoch, url, names, fraction=fraction))
+            in_fresh_process(partial(epoch, url, names, fraction=fraction))
             shares.append(f"{sent.value / size:.1%}")
         local, remote = rates.values()
         cells = f"{short(local)} samples/s", f"{short(remote)} samples/s", f"{remote / local:.2f}"

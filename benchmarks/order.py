@@ -1,6 +1,10 @@
 """The order by itself: time to the first batch, and positions per second."""
 
+import statistics
+import subprocess
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import grain
@@ -23,40 +27,40 @@ def first_batch(sources: dict[str, Any], done: float = 0.0) -> tuple[float, floa
             )
         return next(iter(loader)), loader
 
-    return sorted(cost(run) for _ in range(5))[2]
+    return sorted(cost(run) for _ in range(3))[1]
 
 
-def results() -> Iterator[Result]:
-    rows: Any = range(10**8)
+def import_seconds() -> tuple[float, float]:
+    """Return the CPU time of importing Lightning, and then that of importing this package."""
+    steps = "import lightning.pytorch", "import lightning_sampling"
+    code = "; ".join(["import time", *(f"{step}; print(time.process_time())" for step in steps)])
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
+    first, second = map(float, printed.split())
+    return first, second - first
+
+
+def results(folder: Path, scale: int) -> Iterator[Result]:
+    rows: Any = range(10**7 * scale)
 
     def stock() -> Any:
         batches = iter(DataLoader(rows, BATCH, sampler=DistributedSampler(rows, 8, 0)))
         return next(batches), batches
 
-    def with_grain() -> Any:
-        return grain.MapDataset.range(10**8).shuffle(0)[::8].batch(BATCH)[0]
-
     seconds, memory = cost(stock)
     peer = f"DistributedSampler {seconds:.1f} s, {memory:,.0f} MB"
-    grains = sorted(cost(with_grain)[0] for _ in range(5))[2]
-    for work, (ours_seconds, ours_memory) in (
-        ("First batch, 10^8 rows, 8 ranks", first_batch({"a": rows})),
-        ("First batch, 10^12 rows", first_batch({"a": range(10**12)})),
-        ("First batch, 10^12 rows, resumed at 90%", first_batch({"a": range(10**12)}, 0.9)),
-        (
-            "First batch, 2,500 sources",
-            first_batch({f"s{n}": range(40_000) for n in range(2500)}),
-        ),
+    many = {f"s{n}": range(40_000) for n in range(250 * scale)}
+    for work, (own, own_memory) in (
+        ("First batch on 8 ranks", first_batch({"a": rows})),
+        ("The same, resumed at 90%", first_batch({"a": rows}, 0.9)),
+        ("The same, from sources of 40,000 rows", first_batch(many)),
     ):
-        peers = f"{peer}; Grain {1000 * grains:.1f} ms" if "10^8" in work else "as above"
-        yield Result(
-            work,
-            f"{1000 * ours_seconds:.1f} ms, {ours_memory:.0f} MB",
-            peers,
-            seconds / ours_seconds,
-        )
+        yield Result(work, f"{own:.2g} s, {own_memory:.0f} MB", peer, seconds / own)
 
-    sizes = 10**8, 3 * 10**8, 6 * 10**8
+    lightning, own = map(statistics.median, zip(*(import_seconds() for _ in range(3)), strict=True))
+    peer = f"Lightning's own {lightning:.2g} s"
+    yield Result("Import, after Lightning's", f"{own:.2g} s", peer, lightning / own)
+
+    sizes = [tenths * 10**7 * scale for tenths in (1, 3, 6)]
 
     def ours(ranks: int) -> float:
         data = SamplingDataModule({f"s{n}": range(size) for n, size in enumerate(sizes)}, BATCH)

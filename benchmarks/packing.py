@@ -1,7 +1,7 @@
 """Best-fit packing beside TRL's."""
 
-import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,14 @@ from trl import pack_dataset
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from benchmarks import corpus
-from benchmarks.measure import Result, against_best, forked, medians, rate
+from benchmarks.measure import Result, against_best, in_fresh_process, medians, rate, seconds_of
 from lightning_sampling import SamplingDataModule
 
 LENGTH, BATCH = 2048, 8
 
 
-def results(folder: Path) -> Iterator[Result]:
-    rows = corpus.on_disk(corpus.documents(200_000), folder / "documents")
+def results(folder: Path, scale: int) -> Iterator[Result]:
+    rows = corpus.on_disk(corpus.documents(20_000 * scale), folder / "documents")
     tokens = pc.sum(pc.list_value_length(rows.data.table["input_ids"])).as_py()
 
     def ours() -> Any:
@@ -31,18 +31,13 @@ def results(folder: Path) -> Iterator[Result]:
         return DataLoader(packed, BATCH, shuffle=True, collate_fn=collate)
 
     def to_first_batch(make: Callable[[], Any]) -> Callable[[], float]:
-        def run() -> float:
-            start = time.perf_counter()
-            next(iter(make()))
-            return time.perf_counter() - start
-
-        return run
+        return partial(seconds_of, lambda: next(iter(make())))
 
     makers = {"ours": ours, "TRL": theirs, "TRL in one batch": lambda: theirs(batch_size=None)}
     seconds = medians({name: to_first_batch(make) for name, make in makers.items()})
 
     def fill(make: Callable[[], Any]) -> float:
-        return float(tokens / LENGTH / forked(lambda: len(make().dataset)))
+        return float(tokens / LENGTH / in_fresh_process(lambda: len(make().dataset)))
 
     shown = {name: f"{seconds[name]:.2f} s, {fill(make):.3%} full" for name, make in makers.items()}
     ours_shown, ratio = (
@@ -50,7 +45,7 @@ def results(folder: Path) -> Iterator[Result]:
         min(seconds["TRL"], seconds["TRL in one batch"]) / seconds["ours"],
     )
     peers = "; ".join(f"{name} {text}" for name, text in shown.items())
-    yield Result("Best fit of 200,000 documents, to the first batch", ours_shown, peers, ratio)
+    yield Result("Best-fit packing, to the first batch", ours_shown, peers, ratio)
 
     def count(batch: Any) -> int:
         return int(batch["input_ids"].numel())

@@ -19,9 +19,9 @@ from lightning_sampling import SamplingDataModule
 LENGTH, BATCH, EOS, PASSES = 2048, 8, 50_000, 50
 
 
-def written(prefix: Path) -> None:
+def written(prefix: Path, count: int) -> None:
     builder = IndexedDatasetBuilder(f"{prefix}.bin", np.uint16)
-    for ids in corpus.documents(200_000)["input_ids"].to_numpy():
+    for ids in corpus.documents(count)["input_ids"].to_numpy():
         builder.add_document(np.append(ids[:-1], EOS), [len(ids)])
     builder.finalize(f"{prefix}.idx")
 
@@ -57,8 +57,8 @@ def gather(prefix: Path) -> float:
     return rate((rows[numbers].astype(np.int64) for numbers in order), np.size)
 
 
-def results(folder: Path) -> Iterator[Result]:
-    written(prefix := folder / "megatron")
+def results(folder: Path, scale: int) -> Iterator[Result]:
+    written(prefix := folder / "megatron", 20_000 * scale)
     rates = medians({
         "ours": partial(ours, prefix, documents=True),
         "resets": partial(megatron, prefix, resets=True),

@@ -26,7 +26,7 @@ from zephon import Pipeline
 from zephon.io import Dataset
 from zephon.work import StaticMixtureWorkSource
 
-from benchmarks.measure import forked, short
+from benchmarks.measure import in_fresh_process, short
 from lightning_sampling import SamplingDataModule
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -110,7 +110,9 @@ def save(open_loader: Opener, steps: int) -> Any:
 
 
 def in_turns(openers: list[Opener], steps: int) -> list[list[float]]:
-    turns = [[forked(partial(measure, each, steps)) for each in openers] for _ in range(TURNS)]
+    turns = [
+        [in_fresh_process(partial(measure, each, steps)) for each in openers] for _ in range(TURNS)
+    ]
     return [list(map(median, zip(*own, strict=True))) for own in zip(*turns, strict=True)]
 
 
@@ -122,7 +124,7 @@ def main() -> None:
     texts = list(islice(read_texts(), CHARACTERS // ROW_CHARACTERS))
     assert len(texts) * ROW_CHARACTERS == CHARACTERS
     tokens = sum(map(len, tokenizer(texts[::100])["input_ids"])) * 100
-    rate = median(forked(partial(alone, texts, tokenizer)) for _ in range(TURNS))
+    rate = median(in_fresh_process(partial(alone, texts, tokenizer)) for _ in range(TURNS))
     print(f"{short(tokens)} tokens. The tokenizer alone: {short(rate)} for each CPU second")
     with tempfile.TemporaryDirectory() as root:
         for name in ("JSON Lines", "Parquet"):
@@ -140,7 +142,9 @@ def main() -> None:
                 )
             for contender in (ours, zephon):
                 opener = partial(contender, folder, tokenizer, 1)
-                state = forked(partial(save, opener, int(0.85 * tokens / LENGTH / BATCH_SIZE)))
+                state = in_fresh_process(
+                    partial(save, opener, int(0.85 * tokens / LENGTH / BATCH_SIZE))
+                )
                 ((seconds, *_),) = in_turns([partial(opener, state)], 1)
                 size = len(pickle.dumps(state)) / 1e3
                 print(f"{name}, {contender.__name__}, at 85%: {seconds:.2f} s, {size:.1f} kB")

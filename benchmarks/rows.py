@@ -1,30 +1,24 @@
-"""Shuffled rows per second from three sources, and from a plain dataset in memory."""
+"""Shuffled rows per second from three sources on disk."""
 
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import datasets
 import grain
 import litdata
 import numpy as np
+import streaming as mosaic
 import torch
 from litdata.streaming.cache import Cache
-from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, RandomSampler, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from benchmarks import corpus
 from benchmarks.measure import Result, against_best, medians, rate
 from lightning_sampling import SamplingDataModule
 
-# Mosaic imports torchvision for its picture datasets, which no benchmark uses.
-sys.modules["streaming.vision"] = ModuleType("streaming.vision")
-import streaming as mosaic  # noqa: E402
-
-BATCH, ROWS = 64, 200_000
+BATCH, ROWS = 64, 20_000
 
 
 def size(batch: Any) -> int:
@@ -70,9 +64,9 @@ def to_mosaic(dataset: datasets.Dataset, folder: Path) -> str:
     return str(folder)
 
 
-def contenders(kind: str, folder: Path, workers: int) -> dict[str, Callable[[], Any]]:
+def contenders(kind: str, folder: Path, workers: int, rows: int) -> dict[str, Callable[[], Any]]:
     parts = [
-        corpus.on_disk(corpus.labelled(kind, ROWS, n), folder / f"{kind}{n}") for n in range(3)
+        corpus.on_disk(corpus.labelled(kind, rows, n), folder / f"{kind}{n}") for n in range(3)
     ]
     converted = [to_litdata(part, folder / f"lit-{kind}{n}") for n, part in enumerate(parts)]
 
@@ -81,10 +75,6 @@ def contenders(kind: str, folder: Path, workers: int) -> dict[str, Callable[[], 
     def ours() -> Any:
         sources = {f"s{n}": {"dataset": part, "fraction": 10} for n, part in enumerate(parts)}
         return SamplingDataModule(sources, BATCH, num_workers=workers).train_dataloader()
-
-    def concat() -> Any:
-        rows: Any = ConcatDataset([part.with_format("torch") for part in parts])
-        return DataLoader(rows, BATCH, shuffle=True, num_workers=workers)
 
     def with_litdata() -> Any:
         mixed = [litdata.StreamingDataset(path, shuffle=True) for path in converted]
@@ -106,33 +96,22 @@ def contenders(kind: str, folder: Path, workers: int) -> dict[str, Callable[[], 
 
     return {
         "ours": ours,
-        "concatenate_datasets": lambda: by_batch(datasets.concatenate_datasets(parts), workers),
-        "interleave_datasets": lambda: by_batch(datasets.interleave_datasets(parts), workers),
+        "datasets": lambda: by_batch(datasets.concatenate_datasets(parts), workers),
         "litdata": with_litdata,
         "Mosaic": with_mosaic,
-        "ConcatDataset": concat,
         **({} if workers else {"Grain": with_grain}),
     }
 
 
-def results(folder: Path) -> Iterator[Result]:
+def results(folder: Path, scale: int) -> Iterator[Result]:
     def timed(make: Callable[[], Any], count: Callable[[Any], int] = size) -> float:
         return rate(make(), count)
 
-    for workers, kind in product((0, 2), ("tokens", "text")):
+    for workers, kind in (0, "tokens"), (0, "text"), (2, "tokens"):
         runs = {
-            name: partial(timed, make) for name, make in contenders(kind, folder, workers).items()
+            name: partial(timed, make)
+            for name, make in contenders(kind, folder, workers, ROWS * scale).items()
         }
         rows = "256 tokens" if kind == "tokens" else "text"
         work = f"Arrow rows of {rows}, {'2 workers' if workers else 'no workers'}"
         yield against_best(work, medians(dict(runs)), "rows/s")
-
-    plain = TensorDataset(torch.randn(10**6, 32), torch.arange(10**6))
-    loaders = {
-        "ours": lambda: SamplingDataModule({"a": plain}, BATCH).train_dataloader(),
-        "DataLoader": lambda: DataLoader(plain, BATCH, shuffle=True),
-    }
-    rates = medians(
-        {n: partial(timed, make, lambda b: len(b[1])) for n, make in loaders.items()}, 5
-    )
-    yield against_best("A TensorDataset in memory", rates, "rows/s")

@@ -13,7 +13,7 @@ import psutil
 from datasets import load_from_disk
 
 from benchmarks import corpus
-from benchmarks.measure import cost, forked
+from benchmarks.measure import cost, in_fresh_process
 from lightning_sampling import SamplingDataModule
 
 PACKED = {"max_length": 2048, "packing": "best_fit"}
@@ -63,9 +63,11 @@ def table(folder: Path) -> Iterator[str]:
         jsonl = repeated(scaled / "rows.jsonl", "", lines, 100 * scale)
         csv = repeated(scaled / "rows.csv", "text,label\n", cells, 100 * scale)
         count = 200_000 * scale
-        # In a fork, or what is measured later would reuse this memory and seem to need none.
-        forked(lambda: len(corpus.on_disk(corpus.labelled("tokens", count, 0), scaled / "tokens")))
-        forked(lambda: len(corpus.on_disk(corpus.documents(count), scaled / "documents")))
+        # This keeps the memory that it takes out of the process that starts the others.
+        in_fresh_process(
+            lambda: len(corpus.on_disk(corpus.labelled("tokens", count, 0), scaled / "tokens"))
+        )
+        in_fresh_process(lambda: len(corpus.on_disk(corpus.documents(count), scaled / "documents")))
         tokens, documents = (load_from_disk(scaled / name) for name in ("tokens", "documents"))
         os.sync()
         stream = {"path": jsonl, "streaming": True, "max_samples": 150_000 * scale}
@@ -77,9 +79,11 @@ def table(folder: Path) -> Iterator[str]:
             "Best fit, 0.2M and 2M documents": partial(
                 cost, partial(first_batch, documents, lm=PACKED)
             ),
-            "A worker's own memory, Arrow rows": partial(forked, partial(worker_memory, tokens)),
+            "A worker's own memory, Arrow rows": partial(
+                in_fresh_process, partial(worker_memory, tokens)
+            ),
             "A worker's own memory, best fit": partial(
-                forked, partial(worker_memory, documents, lm=PACKED)
+                in_fresh_process, partial(worker_memory, documents, lm=PACKED)
             ),
         }
 

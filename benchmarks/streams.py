@@ -13,7 +13,7 @@ from benchmarks import corpus
 from benchmarks.measure import Result, against_best, medians, rate
 from lightning_sampling import SamplingDataModule
 
-BATCH, BUFFER, FILES, ROWS = 64, 1000, 16, 25_000
+BATCH, BUFFER, FILES, ROWS = 64, 1000, 16, 2_500
 
 
 def ours(paths: list[str], workers: int) -> Any:
@@ -21,7 +21,7 @@ def ours(paths: list[str], workers: int) -> Any:
         "path": paths,
         "streaming": True,
         "shuffle_buffer": BUFFER,
-        "max_samples": FILES * ROWS,
+        "max_samples": 10**7,
     }
     return SamplingDataModule({"a": source}, BATCH, num_workers=workers).train_dataloader()
 
@@ -40,14 +40,14 @@ def timed(make: Any, *arguments: Any) -> float:
     return rate(make(*arguments), lambda batch: len(torch.as_tensor(batch["label"])))
 
 
-def results(folder: Path) -> Iterator[Result]:
+def results(folder: Path, scale: int) -> Iterator[Result]:
     for suffix, name in (("jsonl", "JSON Lines"), ("parquet", "Parquet")):
-        paths = corpus.shards(folder / suffix, suffix, FILES, ROWS)
+        paths = corpus.shards(folder / suffix, suffix, FILES, ROWS * scale)
         for workers in (0, 2):
             runs = {
                 "ours": partial(timed, ours, paths, workers),
                 "datasets": partial(timed, theirs, paths, workers, False),
-                "with .batch()": partial(timed, theirs, paths, workers, True),
+                "with `.batch()`": partial(timed, theirs, paths, workers, True),
             }
             work = f"Streamed {name}, {'2 workers' if workers else 'no workers'}"
             yield against_best(work, medians(dict(runs)), "rows/s")

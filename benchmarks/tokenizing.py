@@ -3,7 +3,6 @@
 import ast
 import random
 import sysconfig
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,13 +13,13 @@ import pyarrow as pa
 from transformers import AutoTokenizer
 
 from benchmarks import corpus
-from benchmarks.measure import Result, medians
+from benchmarks.measure import Result, against_quickest, medians, seconds_of
 from lightning_sampling import SamplingDataModule
 from lightning_sampling.demo.data import help_topics
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH, BATCH, CALL_ROWS = 2048, 8, 1000
-DOCUMENTS, ALL_TURNS, TURNS = 20_000, 24_000, (2, 10, 40, 160)
+DOCUMENTS, ALL_TURNS, TURNS = 2_000, 2_400, (2, 40)
 
 
 def natural_texts() -> tuple[list[str], list[str]]:
@@ -38,31 +37,28 @@ def natural_texts() -> tuple[list[str], list[str]]:
     return prose, code
 
 
-def documents(prose: list[str], code: list[str]) -> list[dict[str, Any]]:
-    return [{"text": text} for text in random.Random(0).choices(prose + code, k=DOCUMENTS)]
+def documents(prose: list[str], code: list[str], count: int) -> list[dict[str, Any]]:
+    return [{"text": text} for text in random.Random(0).choices(prose + code, k=count)]
 
 
-def chats(prose: list[str], code: list[str], turns: int) -> list[dict[str, Any]]:
-    """As many turns in all, whatever a chat's length."""
+def chats(prose: list[str], code: list[str], turns: int, all_turns: int) -> list[dict[str, Any]]:
     generator, texts = random.Random(turns), {"user": prose, "assistant": prose + code}
 
     def chat() -> list[dict[str, str]]:
         roles = list(texts) * (turns // 2)
         return [{"role": role, "content": generator.choice(texts[role])} for role in roles]
 
-    return [{"messages": chat()} for _ in range(ALL_TURNS // turns)]
+    return [{"messages": chat()} for _ in range(all_turns // turns)]
 
 
 def seconds(work: Callable[[Any], object]) -> float:
     """Loading the tokenizer is not timed."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    start = time.perf_counter()
-    work(tokenizer)
-    return time.perf_counter() - start
+    return seconds_of(partial(work, tokenizer))
 
 
 def ours(rows: datasets.Dataset, tokenizer: Any) -> None:
-    lm = {"tokenizer": tokenizer, "max_length": LENGTH, "packing": "concat"}
+    lm = {"tokenizer": tokenizer, "max_length": LENGTH, "packing": "concat", "overflow": "split"}
     next(iter(SamplingDataModule({"a": rows}, BATCH, lm=lm).train_dataloader()))
 
 
@@ -72,10 +68,9 @@ def in_batches(values: list[Any], call: Callable[[list[Any]], object]) -> None:
 
 
 def compared(work: str, contenders: dict[str, Callable[[Any], object]]) -> Result:
-    times = medians({name: partial(seconds, run) for name, run in contenders.items()})
-    own = times.pop("ours")
-    peers = ", ".join(f"{name} {value:.2f} s" for name, value in times.items())
-    return Result(work, f"{own:.2f} s", peers, min(times.values()) / own)
+    return against_quickest(
+        work, medians({n: partial(seconds, run) for n, run in contenders.items()})
+    )
 
 
 def text_contenders(rows: datasets.Dataset) -> dict[str, Callable[[Any], object]]:
@@ -98,20 +93,20 @@ def chat_contenders(rows: datasets.Dataset) -> dict[str, Callable[[Any], object]
     options = {"tokenizer_kwargs": {"return_attention_mask": False, "verbose": False}}
     return {
         "ours": partial(ours, rows),
-        "apply_chat_template with no mask, in batches": lambda tokenizer: in_batches(
+        "apply_chat_template with no masks": lambda tokenizer: in_batches(
             messages, partial(tokenizer.apply_chat_template, **options)
         ),
     }
 
 
-def results(folder: Path) -> Iterator[Result]:
+def results(folder: Path, scale: int) -> Iterator[Result]:
     def stored(rows: list[dict[str, Any]], name: str) -> datasets.Dataset:
         return corpus.on_disk(pa.Table.from_pylist(rows), folder / name)
 
     texts = natural_texts()
-    work = f"Tokenizing {DOCUMENTS:,} texts, to the first packed batch"
-    yield compared(work, text_contenders(stored(documents(*texts), "texts")))
+    work = "Tokenizing texts, to the first packed batch"
+    yield compared(work, text_contenders(stored(documents(*texts, DOCUMENTS * scale), "texts")))
     for turns in TURNS:
-        rows = stored(chats(*texts, turns), f"chats{turns}")
-        work = f"Tokenizing {len(rows):,} chats of {turns} turns, with masks"
+        rows = stored(chats(*texts, turns, ALL_TURNS * scale), f"chats{turns}")
+        work = f"Tokenizing chats of {turns} turns, with masks"
         yield compared(work, chat_contenders(rows))
