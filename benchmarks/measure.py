@@ -72,8 +72,9 @@ def _run_turn(pickled: bytes, cache: str, sender: Connection) -> None:
 def in_fresh_process(function: Callable[[], Any]) -> Any:
     """Run in a process that has an empty cache of ours, and has done nothing but its imports."""
     context = multiprocessing.get_context("forkserver")
-    main = sys.modules["__main__"].__spec__
-    context.set_forkserver_preload([main.name] if main else [])
+    # The process runs the main module again, and finds all that it imports in the server.
+    libraries = (name for name in sys.modules if "." not in name and not name.startswith("_"))
+    context.set_forkserver_preload([*libraries, *(n for n in sys.modules if "benchmarks." in n)])
     receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as cache:
         process = context.Process(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,6 +31,16 @@ class ArrowView:
     """The NumPy dtypes of the columns that `read` gives as arrays or tensors."""
 
 
+class TensorView(NamedTuple):
+    """Some `Rows` as a dataset of tensors, from which `sources.tensors.gather` can read."""
+
+    dataset: Any
+    columns: tuple[Any, ...]
+    """The dtype and the shape of each column."""
+    names: list[str] | None = None
+    """The columns' names. Without them, a row is a tuple."""
+
+
 class StoredShard(NamedTuple):
     """Consecutive rows that are known by a key, whatever rows come before or after them."""
 
@@ -43,6 +53,7 @@ class Rows(ABC):
 
     custom_dataset: Any = None
     """The user's object, if reading a row runs its code."""
+    tensors: TensorView | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -53,10 +64,6 @@ class Rows(ABC):
     def read_uniform(self, indices: Ints) -> list[Any]:
         """Return rows with one type for each column, so that all batches have one dtype."""
         return self.read(indices)
-
-    def read_for_collate(self, indices: Ints) -> Sequence[Any] | None:
-        """Return rows that are held as columns for the default collate, if these rows can be."""
-        return None
 
     def read_stored(self, indices: Ints) -> list[Any]:
         """Return rows to compare: with media as their files, and with no user's code run."""

@@ -19,7 +19,7 @@ def good_samples(task: Task, sources: Mapping[int, Source], failures: BatchFailu
     good = []
     for number, indices, request in task.requests():
         replaced = look_up_samples(sources[number], request, failures.get(number, ())).replaced
-        draws = zip(indices.tolist(), request.draws.tolist(), strict=True)
+        draws = zip(indices, request.draws.tolist(), strict=True)
         good += [index for index, draw in draws if draw not in replaced]
     return sorted(good)
 

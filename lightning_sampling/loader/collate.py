@@ -34,28 +34,20 @@ from lightning_sampling.loader.pictures import (
 )
 from lightning_sampling.loader.transport import MAX_PIPED_BYTES
 from lightning_sampling.sources.fields import as_mapping
-from lightning_sampling.sources.tensors import TensorRows
 from lightning_sampling.streams.columns import ColumnarRows
 
 _PYTHON_NUMBERS = {int, float, bool}
 
 
-def collate(rows: Sequence[Any], columns: Sequence[str] | None = None) -> Any:
+def collate(rows: list[Any] | ColumnarRows, columns: Sequence[str] | None = None) -> Any:
     """Return the batch of some rows.
 
     If `columns` is given, the batch has just those keys, with None where a row lacks one.
     """
-    if type(rows) is TensorRows:
-        if rows.keys is None and columns is None:
-            return rows.tensors
-        if rows.keys and set(rows.keys).issuperset(columns or ()):
-            tensors = dict(zip(rows.keys, rows.tensors, strict=True))
-            return tensors if columns is None else {key: tensors[key] for key in columns}
-    if type(rows) is ColumnarRows:
+    if isinstance(rows, ColumnarRows):
         arrays, nulls = rows.arrays(), [None] * len(rows)
         names = arrays if columns is None else columns
         return {name: collate_column(arrays.get(name, nulls), name) for name in names}
-    rows = list(rows)
     if columns is not None:
         mappings = [as_mapping(row) or {} for row in rows]
         has_one_type = len(set(map(type, rows))) == 1

@@ -1,7 +1,7 @@
 """Turn a task into a batch: read, transform, pick fields, collate. This runs in the workers."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -17,6 +17,7 @@ from lightning_sampling.loader.collate import collate, to_floats
 from lightning_sampling.loader.pickling import label_user_objects, reduce_for_worker
 from lightning_sampling.loader.table_reader import TableBatchReader
 from lightning_sampling.loader.tasks import ReaderStates, Task
+from lightning_sampling.loader.tensor_reader import TensorBatchReader
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.nulls import find_keys_with_nulls
 from lightning_sampling.mixture.plans import Plan
@@ -25,11 +26,12 @@ from lightning_sampling.sources.in_memory import copy_row
 from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.reading import SourceReader, look_up_samples
 from lightning_sampling.sources.source import Source
-from lightning_sampling.sources.tensors import interleave_rows
 from lightning_sampling.sources.timing import ReadTimes
 
 _MOST_COPIED_BYTES = 64 << 20
 
+ColumnReader = Callable[[Ints, Ints], Any]
+"""Returns the batch of some sources' rows, or None if it must be read as rows."""
 Result = tuple[Any, ReaderStates, BatchFailures]
 
 
@@ -58,7 +60,7 @@ class BatchReader(Dataset[Any]):
                 is_packed = config.is_packed([source]) if self._per_source else is_any_packed
                 self._lengths[name] = lm.max_length if is_packed else None
         self._find_keys_of_numbers()
-        self._table_readers: dict[str | None, TableBatchReader | None] = {}
+        self._table_readers: dict[str | None, ColumnReader | None] = {}
         self._readers: dict[int, SourceReader] = {}
         self._excluding = {n for n, source in plan.sources.items() if len(source.excluded)}
         self._user_objects = label_user_objects(plan.sources.values(), config)
@@ -104,7 +106,9 @@ class BatchReader(Dataset[Any]):
             if task.repeats > 1:
                 sources, addresses = sources.repeat(task.repeats), addresses.repeat(task.repeats)
             if (batch := table_reader(sources, addresses)) is not None:
-                seconds[table_reader.source, "read"] += time.perf_counter() - start
+                is_alone = self._per_source or len(self._sources) == 1
+                name = self._sources[int(sources[0])].parent if is_alone else ""
+                seconds[name, "read"] += time.perf_counter() - start
                 return self._fill_nulls(batch), {}, {}
         rows, reader_states, failures = self.rows(task)
         if failures and not self._trains:
@@ -119,23 +123,26 @@ class BatchReader(Dataset[Any]):
 
     def rows(self, task: Task) -> tuple[Any, ReaderStates, BatchFailures]:
         """Return what `read` does, but with the samples not yet collated."""
-        parts, places, reader_states, failures, seconds = [], [], {}, {}, self.times.by_stage
+        rows: list[Any] = [None] * len(task.sources)
+        reader_states, failures, seconds = {}, {}, self.times.by_stage
         for number, indices, request in task.requests():
             source, start = self._sources[number], time.perf_counter()
             if (reader := self._readers.get(number)) is None:
                 reader = self._readers[number] = SourceReader(source, self._seed, self._columns)
             values, state, failed = reader(request)
-            parts.append(values)
-            places.append(indices)
             if state:
                 reader_states[number] = state
             if failed:
                 failures[number] = failed
             seconds[source.parent, "read"] += time.perf_counter() - start - reader.transform_seconds
             seconds[source.parent, "transform"] += reader.transform_seconds
-        return interleave_rows(parts, places), reader_states, failures
+            if len(indices) == len(rows):
+                return values, reader_states, failures
+            for index, value in zip(indices, values, strict=True):
+                rows[index] = value
+        return rows, reader_states, failures
 
-    def table_reader_for(self, source: int | None) -> TableBatchReader | None:
+    def table_reader_for(self, source: int | None) -> ColumnReader | None:
         """Return the reader of whole columns for one source's batches or mixed ones, if any."""
         parent = None if source is None else self._sources[source].parent
         if parent not in self._table_readers:
@@ -143,7 +150,10 @@ class BatchReader(Dataset[Any]):
                 n: each for n, each in self._sources.items() if parent in (None, each.parent)
             }
             max_bytes = _MOST_COPIED_BYTES * len(sources) // len(self._sources)
-            self._table_readers[parent] = TableBatchReader.of(sources, self._columns, max_bytes)
+            reader: ColumnReader | None = TableBatchReader.of(sources, self._columns, max_bytes)
+            if reader is None and self._padding is None:
+                reader = TensorBatchReader.of(sources, self._columns)
+            self._table_readers[parent] = reader
         return self._table_readers[parent]
 
     def _addresses(self, task: Task) -> Ints:

@@ -40,9 +40,6 @@ class TableBatchReader:
         max_copied_bytes: How much memory may hold copies of columns, which are quicker to read.
     """
 
-    source = ""
-    """The name of the source that it reads, if it reads only one."""
-
     def __init__(
         self,
         views: Mapping[int, ArrowView],
@@ -90,9 +87,7 @@ class TableBatchReader:
         if len(distinct_keys) != 1:
             return None
         view_of_source = {n: first_of_parent[source.parent] for n, source in sources.items()}
-        reader = cls(views, view_of_source, distinct_keys.pop(), max_copied_bytes)
-        reader.source = next(iter(first_of_parent)) if len(first_of_parent) == 1 else ""
-        return reader
+        return cls(views, view_of_source, distinct_keys.pop(), max_copied_bytes)
 
     def __call__(self, sources: Ints, rows: Ints) -> dict[str, Any] | None:
         """Return the batch of these rows of these sources, or None if it must be read as rows."""

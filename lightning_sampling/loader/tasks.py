@@ -1,6 +1,6 @@
 """Turn the order into tasks, each of which tells a worker how to make one batch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -37,11 +37,15 @@ class Task(NamedTuple):
         """The number of samples in the batch, with their repeats."""
         return len(self.sources) * self.repeats
 
-    def requests(self) -> Iterator[tuple[int, Ints, Request]]:
+    def requests(self) -> Iterator[tuple[int, Sequence[int], Request]]:
         """Yield each source's number, the indices that it fills in the batch, and its request."""
-        for source in dict.fromkeys(self.sources.tolist()):
-            (filled,) = (self.sources == source).nonzero()
-            yield source, filled, self.request(source, filled)
+        numbers = dict.fromkeys(self.sources.tolist())
+        for source in numbers:
+            if len(numbers) == 1:
+                yield source, range(len(self.sources)), self.request(source, slice(None))
+            else:
+                (filled,) = (self.sources == source).nonzero()
+                yield source, filled.tolist(), self.request(source, filled)
 
     def request(self, source: int, chosen: Any) -> Request:
         """Return one source's request for the samples that a NumPy index chooses."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -17,12 +17,12 @@ from torch.utils.data import Dataset
 from lightning_sampling.cache.encoded import is_media_file
 from lightning_sampling.cache.fingerprint import fingerprint, fingerprint_user_code
 from lightning_sampling.cache.mapped import FileWatcher
-from lightning_sampling.cache.rows import ArrowView, Rows, plain_columns
+from lightning_sampling.cache.rows import ArrowView, Rows, TensorView, plain_columns
 from lightning_sampling.cache.versions import local_stamp
 from lightning_sampling.order.integers import Ints, ints
 from lightning_sampling.sources.randomness import fork_generators
 from lightning_sampling.sources.stored_rows import stored_row_reader
-from lightning_sampling.sources.tensors import can_gather, gather
+from lightning_sampling.sources.tensors import GATHER_ERRORS, describe_columns, gather
 
 if TYPE_CHECKING:
     import datasets
@@ -37,7 +37,9 @@ class DatasetRows(Rows):
 
     def __init__(self, where: str, dataset: Any, is_custom: bool = False) -> None:
         self._dataset, self._where = dataset, where
-        self._size, self._has_tensors = len(dataset), can_gather(dataset)
+        self._size = len(dataset)
+        if columns := describe_columns(dataset):
+            self.tensors = TensorView(dataset, columns)
         self.custom_dataset = dataset if is_custom else None
         self._files = watch_memmaps(where, [dataset, *getattr(dataset, "__dict__", {}).values()])
 
@@ -48,18 +50,10 @@ class DatasetRows(Rows):
         if self._files:
             self._files.check(indices)
 
-    def read_for_collate(self, indices: Ints) -> Sequence[Any] | None:
-        if self._has_tensors and len(indices):
-            # A `Subset` may hold a wrong index. Reading row by row then names it.
-            try:
-                return gather(self._dataset, indices)
-            except (IndexError, RuntimeError):
-                return None
-        return None
-
     def read(self, indices: Ints) -> list[Any]:
-        if (columns := self.read_for_collate(indices)) is not None:
-            return list(columns)
+        if self.tensors and len(indices):
+            with suppress(*GATHER_ERRORS):
+                return list(zip(*map(Tensor.unbind, gather(self._dataset, indices)), strict=True))
         read_many = getattr(self._dataset, "__getitems__", None)
         if not read_many:
             return [self._dataset[index] for index in indices.tolist()]

@@ -145,7 +145,7 @@ def transform_samples(
     With `keep_going`, a value that fails becomes a `BadRow`, and otherwise its error is raised.
     """
     postprocess = source.postprocess
-    # A source may hand over whole columns, if no function has to see its rows.
+    # A stream may hand over whole columns, if no function has to see its rows.
     if hasattr(values, "pick_fields") and (columns := values.pick_fields(postprocess.fields)):
         return columns  # type: ignore[no-any-return]
 

@@ -21,17 +21,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from torch.utils.data import TensorDataset
 
 from lightning_sampling.cache.arrow import ArrowReader
 from lightning_sampling.cache.columns import ARROW_ERRORS, is_number
 from lightning_sampling.cache.fingerprint import fingerprint, fingerprint_user_code
-from lightning_sampling.cache.rows import ArrowView, Rows
+from lightning_sampling.cache.rows import ArrowView, Rows, TensorView
 from lightning_sampling.config.datasets import is_column, is_instance_of, is_series
 from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.order.integers import Ints
 from lightning_sampling.sources.datasets import watch_memmaps
 from lightning_sampling.sources.randomness import fork_generators
-from lightning_sampling.sources.tensors import TensorRows, can_select, select_rows
+from lightning_sampling.sources.tensors import describe_columns
 
 _IF_SPLITS = "If these are splits, name the one to train on in split."
 _PYTHON_DTYPES = np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_)
@@ -54,7 +55,10 @@ class TableRows(Rows):
         self._other_columns = {
             n: c for n, c in columns.items() if not isinstance(c, pa.ChunkedArray)
         }
-        self._has_tensors = not self._is_series and can_select(list(columns.values()))
+        if not self._is_series and all(type(c) is torch.Tensor for c in columns.values()):
+            dataset = TensorDataset(*columns.values())
+            if described := describe_columns(dataset):
+                self.tensors = TensorView(dataset, described, self._names)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("arrow", "_reader")}
@@ -65,11 +69,6 @@ class TableRows(Rows):
     def check_files(self, indices: Ints | None) -> None:
         if self._files:
             self._files.check(indices)
-
-    def read_for_collate(self, indices: Ints) -> TensorRows | None:
-        if not self._has_tensors:
-            return None
-        return select_rows(list(self._other_columns.values()), indices, self._names)
 
     def read(self, indices: Ints) -> list[Any]:
         if not len(indices):

@@ -65,10 +65,8 @@ class RowView:
         rows = self.selection.origin_rows(request.addresses).tolist()
         return RowIds.unsharded(rows, [1] * len(rows))
 
-    def load(self, request: Request, padded: Sequence[Entries], for_collate: bool) -> Sequence[Any]:
+    def load(self, request: Request, padded: Sequence[Entries], for_collate: bool) -> list[Any]:
         """Return the requested samples. `padded` is empty unless a packed sample has padding."""
-        if for_collate and (rows := self.selection.rows.read_for_collate(request.addresses)):
-            return rows
         return self.selection.read(request.addresses, is_uniform=self._is_uniform)
 
     def has_label(self, sample: Any) -> bool:
