@@ -1,4 +1,4 @@
-"""Bucketing beside Lhotse's and transformers' samplers. Prints the first table of docs/batches.md.
+"""Bucketing beside Lhotse's and transformers' samplers. Prints a table of docs/benchmarks.md.
 
 python -m benchmarks.bucketing
 """

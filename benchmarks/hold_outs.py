@@ -1,4 +1,4 @@
-"""What it costs a checkpoint to remember its held-out rows. Prints the table of docs/resume.md.
+"""What a checkpoint pays to remember its held-out rows. Prints a table of docs/benchmarks.md.
 
 python -m benchmarks.hold_outs
 """

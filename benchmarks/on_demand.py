@@ -1,4 +1,4 @@
-"""Reading on demand from a slow server. Prints the tables of docs/large-data.md.
+"""Reading on demand from a slow server. Prints the tables of docs/benchmarks.md.
 
 python -m benchmarks.on_demand
 """

@@ -1,4 +1,4 @@
-"""What 1,000 partitions of 10 million rows cost. Prints the table of docs/partitions.md.
+"""What 1,000 partitions of 10 million rows cost. Prints the table of docs/benchmarks.md.
 
 python -m benchmarks.partitions
 """

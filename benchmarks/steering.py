@@ -1,4 +1,4 @@
-"""What a long history costs. Prints the table of docs/steering.md.
+"""What a long history costs. Prints the table of docs/benchmarks.md.
 
 python -m benchmarks.steering
 """

@@ -12,6 +12,8 @@ from lightning_sampling.loader.pad_collate import PadCollate
 from lightning_sampling.report.metric import SourceMean
 from lightning_sampling.report.preview import Preview
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AdaptiveMixing",
     "LanguageModelBatch",

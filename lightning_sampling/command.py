@@ -6,7 +6,7 @@ import operator
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,20 @@ from hydra.utils import instantiate
 from lightning.pytorch import seed_everything
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_sampling.errors import SamplingError
+from lightning_sampling.errors import SamplingError, join_names
+from lightning_sampling.integrations.datamodule import SamplingDataModule
 from lightning_sampling.redaction import redact, redact_known_secrets, register_secrets
+from lightning_sampling.root_config import rewrite_arguments
 
 _PACKAGE = Path(__file__).parent
 # The configs lie inside the package when it came from a wheel, and beside it in a checkout.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_NO_FOLDER = (
+    "hydra.run.dir=.",
+    "hydra.output_subdir=null",
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+)
 
 OmegaConf.register_new_resolver("lightning_sampling.product", operator.mul, replace=True)
 
@@ -37,8 +45,16 @@ def _redact_log_record(record: logging.LogRecord) -> bool:
 logging.getLogger("hydra._internal.core_plugins.basic_launcher").addFilter(_redact_log_record)
 
 
-def command(config_name: str) -> Callable[[Callable[[DictConfig], None]], Callable[[], None]]:
-    """Decorate a function as `hydra.main` does, but print a `SamplingError` with no traceback."""
+def command(
+    config_name: str, own_keys: Collection[str] = (), *, leaves_folder: bool = False
+) -> Callable[[Callable[[DictConfig], None]], Callable[[], None]]:
+    """Decorate a function as `hydra.main` does, but print a `SamplingError` with no traceback.
+
+    Args:
+        config_name: Our root config, in place of which the user may name one.
+        own_keys: The arguments that only our root config declares.
+        leaves_folder: Whether Hydra is to make a folder with the job's logs and configs.
+    """
 
     def decorate(run: Callable[[DictConfig], None]) -> Callable[[], None]:
         @functools.wraps(run)
@@ -59,7 +75,15 @@ def command(config_name: str) -> Callable[[Callable[[DictConfig], None]], Callab
                     sys.exit(redact(traceback.format_exc()))
                 raise
 
-        main: Callable[[], None] = hydra.main(str(CONF), config_name, version_base="1.3")(run_job)
+        @functools.wraps(run)
+        def main() -> None:
+            given, settings = sys.argv, () if leaves_folder else _NO_FOLDER
+            sys.argv = [given[0], *rewrite_arguments(given[1:], CONF, own_keys, settings)]
+            try:
+                hydra.main(str(CONF), config_name, version_base="1.3")(run_job)()
+            finally:
+                sys.argv = given
+
         return main
 
     return decorate
@@ -70,8 +94,24 @@ def seed_and_create_data(config: DictConfig) -> Any:
 
     Every command starts this way, so that `preview` and `prepare` see the data that `train` does.
     """
-    seed_everything(config.seed, verbose=False)
-    return instantiate(config.data)
+    if config.get("seed") is not None:
+        seed_everything(config.seed, verbose=False)
+    if not isinstance(options := config.get("data", config.get("datamodule")), DictConfig):
+        raise SamplingError(
+            f"data: the config has no such mapping, only {join_names(map(str, config))}. Put the "
+            "module's options under data or datamodule."
+        )
+    if "_target_" not in options:
+        return SamplingDataModule(**{str(key): options[key] for key in options})
+    try:
+        return instantiate(options)
+    except InstantiationException as error:
+        if options.get("_recursive_", True) and "required positional" in str(error.__cause__):
+            raise SamplingError(
+                f"data: Hydra has called a function of a row with no row ({error.__cause__}). Set "
+                "_recursive_: false beside data._target_."
+            ) from error
+        raise
 
 
 def _redact_saved_configs(config: DictConfig) -> None:

@@ -20,7 +20,19 @@ _collected_warnings: ContextVar[list[str] | None] = ContextVar("collected_warnin
 
 
 class SamplingError(ValueError):
-    """A config, a source or a checkpoint cannot be used. The message says where, and a fix."""
+    """A config, a source or a checkpoint cannot be used. The message says where, and a fix.
+
+    Args:
+        message: The text. Secrets and control characters are taken out of it.
+
+    Examples:
+        >>> from lightning_sampling import SamplingDataModule
+        >>> try:
+        ...     SamplingDataModule({"web": {"dataset": range(9), "max_samples": 0.5}})
+        ... except SamplingError as error:
+        ...     print(str(error).partition(":")[0])
+        sources.web.max_samples
+    """
 
     is_fault_of_row = False
     """Whether `max_bad_rows` may skip the row that the error names."""

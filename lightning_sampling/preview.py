@@ -1,5 +1,6 @@
 """Show what a config would train on: `python -m lightning_sampling.preview [overrides]`.
 
+`--config-name` names the root config of your own project, in place of the demo's.
 By default the command prints an epoch's mixture. With `step`, `global_step` or `ckpt_path` it
 prints the rows of one step, and with `show` a source's first samples with their trained tokens.
 """
@@ -21,6 +22,7 @@ from lightning_sampling.loader.lookup import FoundBatch, Lookup
 from lightning_sampling.order.layout import Layout
 from lightning_sampling.report.excerpts import format_rows_html, format_rows_text
 from lightning_sampling.report.preview import Preview
+from lightning_sampling.root_config import COMMAND_NODE
 from lightning_sampling.state.format import find_state
 from lightning_sampling.state.position import Position
 from lightning_sampling.state.run_length import RunLength, count_steps, read_limits
@@ -50,9 +52,12 @@ class _Selection(NamedTuple):
         return cls(epoch, step, global_step, world_size, options.get("ckpt_path") or None)
 
 
-@command("preview")
+@command("preview", _KEYS)
 def main(config: DictConfig) -> None:
-    options = Options({key: config[key] for key in _KEYS}, "", _KEYS)
+    # In a user's own config, a key such as `epoch` or `format` means something else.
+    declared = _KEYS if all(key in config for key in _KEYS) else ["ckpt_path"]
+    given = {key: config.get(key) for key in declared} | dict(config.get(COMMAND_NODE, {}))
+    options = Options(given, "", _KEYS)
     output_format = options.choice("format", ("table", "json", "html"))
     data = seed_and_create_data(config)
     if source := options.text("show"):

@@ -11,17 +11,17 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, read_write
 
 from lightning_sampling.command import command, seed_and_create_data
+from lightning_sampling.root_config import split_config_flags
 
-_CONFIG_FLAGS = ("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd")
 _SWEEP_KEYS = ("hydra.mode", "hydra.sweep", "hydra/sweeper", "hydra.launcher", "hydra/launcher")
 
 
-@command("config")
+@command("config", leaves_folder=True)
 def main(config: DictConfig) -> None:
     with _isolate_job():
         data = seed_and_create_data(config)
         model = instantiate(config.model)
-        instantiate(config.trainer).fit(model, datamodule=data, ckpt_path=config.ckpt_path)
+        instantiate(config.trainer).fit(model, datamodule=data, ckpt_path=config.get("ckpt_path"))
 
 
 @contextmanager
@@ -49,10 +49,7 @@ def _isolate_job() -> Iterator[None]:
 
 def _single_job_arguments(arguments: list[str]) -> list[str]:
     """Return a command line that runs only the current job of the given one."""
-    flags = []
-    for argument, following in zip(arguments, [*arguments[1:], ""], strict=True):
-        if argument.partition("=")[0] in _CONFIG_FLAGS:
-            flags += [argument] if "=" in argument else [argument, following]
+    flags = [f"--config-{key}={value}" for key, value in split_config_flags(arguments)[0].items()]
     overrides = HydraConfig.get().overrides
     settings = [item for item in overrides.hydra if not item.lstrip("+").startswith(_SWEEP_KEYS)]
     return [arguments[0], *flags, *overrides.task, *settings]

@@ -13,10 +13,10 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from lightning_sampling.config.datasets import is_bare_table
-from lightning_sampling.config.options import Options, option, option_names, to_builtin
+from lightning_sampling.config.options import Options, is_target, option, option_names, to_builtin
 from lightning_sampling.config.source import SourceConfig, config_path, read_source
 from lightning_sampling.config.tokens import read_tokens
-from lightning_sampling.errors import SamplingError
+from lightning_sampling.errors import SamplingError, join_names
 
 
 def _read_max_samples(options: Options, key: str) -> int | None:
@@ -27,7 +27,7 @@ def _read_max_samples(options: Options, key: str) -> int | None:
 
 @dataclass(frozen=True, kw_only=True)
 class GroupConfig:
-    """The options of one group. docs/groups.md says what each means."""
+    """The options of one group. docs/mixing.md says what each means."""
 
     name: str
     groups: tuple[str, ...]
@@ -95,6 +95,7 @@ def _walk(options: Options, path: tuple[str, ...]) -> Iterator[tuple[str, tuple[
         options.fail("sources", "is not a mapping. Name each source: {web: {path: web.jsonl}}.")
     if path and not given:
         options.fail("sources", "has no source. Add one, or remove the group.")
+    _refuse_nameless_source(options.where("sources"), given)
     for key, value in given.items():
         if not isinstance(key, str) or not key:
             raise SamplingError(
@@ -109,6 +110,20 @@ def _walk(options: Options, path: tuple[str, ...]) -> Iterator[tuple[str, tuple[
         own = Options(value, where, ["sources", *option_names(GroupConfig)], hints)
         yield name, path, own.read(GroupConfig, name=name, groups=path)
         yield from _walk(own, (*path, name))
+
+
+def _refuse_nameless_source(where: str, given: Mapping[Any, Any]) -> None:
+    """Raise if a source's options stand among the sources, as from a file that lacks its name."""
+    known = option_names(SourceConfig)
+    stray = {key: value for key, value in given.items() if key in known and value is not None}
+    has_path = "path" in stray and not isinstance(stray["path"], Mapping)
+    has_dataset = "dataset" in stray and is_target(stray["dataset"])
+    if has_path or has_dataset or any(isinstance(value, int | float) for value in stray.values()):
+        lines = "".join(f"\n      {key}: ..." for key in stray)
+        raise SamplingError(
+            f"{where}: has the options {join_names(stray)} where the names of sources belong. Put "
+            f"them under a name, also in a file of the config group data/sources:\n    web:{lines}"
+        )
 
 
 def _is_group(value: object) -> bool:

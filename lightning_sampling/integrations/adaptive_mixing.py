@@ -32,12 +32,35 @@ _LARGEST_WEIGHT = 10**100
 
 
 class AdaptiveMixing(Callback):
-    """Moves weight to the sources whose training loss falls fastest. See docs/adaptive.md.
+    """A callback that moves weight to the sources whose training loss falls fastest.
+
+    It follows Adaptive Data Optimization (ADO, arXiv 2410.11820), and needs no validation data:
+
+    1. Each source's losses are fitted to `E + B * n**-a`, where `n` counts all samples so far.
+    2. Its score is its starting share, times the root of its recent share, times that curve's fall.
+    3. The scores become shares, of at least 1%, or a tenth of the starting share if that is less.
+    4. The new shares are a tenth of those, and nine tenths of their mean so far.
+
+    ADO moves the shares at every step and bounds `E` from below, and this does neither. A weight
+    that you set becomes the source's starting weight. A weight of 0, `fraction` and `max_samples`
+    hold. All ranks get the same weights, for one small all-reduce a step, and a resume equals the
+    unbroken run.
 
     Args:
         every_n_steps: The optimizer steps of an interval. Each gives a point of every source's loss
             curve, and from the fifth point on ends with a reweight.
         warmup_steps: The first optimizer steps, whose losses are left out.
+
+    Examples:
+        >>> class Model(LightningModule):
+        ...     def configure_callbacks(self):
+        ...         self.adaptive = AdaptiveMixing(every_n_steps=50, warmup_steps=100)
+        ...         return self.adaptive
+        ...
+        ...     def training_step(self, batch):
+        ...         losses = (self(batch["x"]) - batch["y"]).square()
+        ...         self.adaptive.update(losses, self.trainer.datamodule.origin)
+        ...         return losses.mean()
     """
 
     def __init__(self, *, every_n_steps: int = 100, warmup_steps: int = 500) -> None:
@@ -61,10 +84,20 @@ class AdaptiveMixing(Callback):
         their weights, and the number of losses that were not finite."""
 
     def update(self, losses: Tensor, origin: Origin, weights: Tensor | None = None) -> None:
-        """Add a training batch's losses, one for each entry of `origin`.
+        """Add a training batch's losses. Call this in every `training_step`.
 
-        `weights` says how much each loss counts, for example by its number of tokens. Fillers,
-        losses that are not finite, and calls outside a training step are left out.
+        Replacements, losses that are not finite, and calls outside a training step are left out.
+
+        Args:
+            losses: One loss for each entry of `origin`.
+            origin: The batch's `data.origin`.
+            weights: How much each loss counts, such as its tokens. By default all count once.
+
+        Examples:
+            ```python
+            losses, tokens = batch.document_losses(logits)
+            self.adaptive.update(losses, self.trainer.datamodule.origin, tokens)
+            ```
         """
         if not self._is_attached:
             raise SamplingError("AdaptiveMixing: is not among a Trainer's callbacks. Add it there.")

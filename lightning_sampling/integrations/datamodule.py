@@ -49,14 +49,60 @@ merge_overrides()
 class SamplingDataModule(LightningDataModule):
     """Mixes named sources, samples each anew every epoch, shards by itself and resumes exactly.
 
-    >>> data = SamplingDataModule(
-    ...     sources={"big": {"dataset": range(1000), "fraction": 0.1}, "small": range(20)},
-    ...     batch_size=8,
-    ... )
-    >>> data.preview().counts
-    {'big': 100, 'small': 20}
+    Pass it to `Trainer.fit(model, datamodule=data)`, on any number of devices. A batch is a dict of
+    the rows' columns. The constructor checks the options and reads nothing. The Options page of the
+    manual lists all options of a source.
 
-    The constructor checks the options and reads nothing. docs/options.md describes each one.
+    Examples:
+        >>> rows = [{"x": number} for number in range(1000)]
+        >>> data = SamplingDataModule(
+        ...     sources={
+        ...         "big": {"dataset": rows, "fraction": 0.1, "val_split": 200},
+        ...         "small": [{"x": -1}] * 20,
+        ...     },
+        ...     batch_size=8,
+        ... )
+        >>> data.preview().counts
+        {'big': 80, 'small': 20}
+        >>> next(iter(data.train_dataloader()))["x"].shape
+        torch.Size([8])
+
+    Args:
+        sources: The sources by name. Each has a `path` (files, a folder, a URL or a Hub name) or a
+            `dataset` (any dataset, table or iterable). `fraction`, `max_samples` or `weight` says
+            how much of it an epoch takes, and `val_split` how much is kept for validation.
+            `filter`, `map` and `transform` are functions of a row, and `fields` renames columns.
+        batch_size: The samples in one rank's batch.
+        eval_batch_size: The same in evaluation, by default `batch_size`.
+        repeat_each: How often each training sample comes in a row.
+        seed: Fixes the order. By default it is the checkpoint's, else that of `seed_everything`.
+        split_seed: Fixes the held-out rows.
+        shuffle: Whether to shuffle each source.
+        epoch_size: The samples that weights share out in an epoch, over all ranks.
+        temperature: Weighs each source by its size to the power `1 / temperature`.
+        schedule: Stages such as `{"from_epoch": 2, "weights": {"web": 1}}`.
+        skip: Steps to pass over, as in `[{"at_step": 28, "steps": 5}]`.
+        weigh_by: What weights are shares of: `samples`, `tokens` or `trained_tokens`.
+        batching: `mixed`, `per_source` for one source in a batch, or `quota` for set rows of each.
+        bucketing: Puts like lengths in a batch, as in `{"by": "duration", "max_total": 200}`.
+        distinct_by: The columns of which no value may come twice in a batch.
+        class_batches: Gives a batch a few rows of each class, as in `{"by": "label", "rows": 4}`.
+        drop_last: Whether to leave out a short last batch.
+        eval_loaders: `combined` for one loader, or `per_source` for a dict of them.
+        stream_layout: The `ranks` and `workers` among which streams are divided.
+        on_mismatch: What a resume under another config does: `error`, `continue` or `next_epoch`.
+        duplicates: Whether to `drop` (default) or `keep` training copies of held-out rows.
+        classes: The names of the classes, in the order of their numbers.
+        lm: Tokenizes and packs, as in `{"tokenizer": "gpt2", "max_length": 1024}`.
+        collate_fn: Makes a batch of a list of rows.
+        eval_collate_fn: Does so in evaluation, by default as `collate_fn` does.
+        executor: A `concurrent.futures.Executor` or a Dask client that prepares the sources.
+        cache_limit: A node's disk for sources that are read on demand, such as `50GB`.
+        num_workers: The processes that make batches for each rank, as in a `DataLoader`.
+        pin_memory: Whether batches are put in pinned memory.
+        persistent_workers: Whether workers outlive an epoch. By default they do with a stream.
+        prefetch_factor: How many batches each worker makes ahead.
+        **unknown: Any other option is an error that suggests the nearest name.
     """
 
     batch_size: int
@@ -170,25 +216,51 @@ class SamplingDataModule(LightningDataModule):
 
     @property
     def source_names(self) -> list[str]:
-        """The sorted names of the sources. If any has partitions, finding them reads the data."""
+        """The sorted names of the sources. If any has partitions, finding them reads the data.
+
+        Examples:
+            >>> SamplingDataModule({"web": range(9), "code": range(9)}).source_names
+            ['code', 'web']
+        """
         sources = self._core.config.sources
         is_partitioned = any(source.partition_by is not None for source in sources.values())
         return list(self._core.mixture.names if is_partitioned else sources)
 
     @property
     def origin(self) -> Origin:
-        """The origin of this rank's latest batch. Inside a `*_step`, that is the step's batch."""
+        """Where this rank's latest batch came from. Inside a `*_step`, that is the step's batch.
+
+        Examples:
+            >>> data = SamplingDataModule({"numbers": [10, 20, 30]}, 2, shuffle=False)
+            >>> [data.origin.rows for _ in data.train_dataloader()]
+            [[0, 1], [2]]
+        """
         return self._core.origin
 
     @property
     def weights(self) -> dict[str, float]:
-        """Each training source's share of the batches to come, after any ceilings."""
+        """Each training source's share of the batches to come, after `fraction` and `max_samples`.
+
+        Examples:
+            >>> SamplingDataModule({"web": range(30), "code": range(10)}).weights
+            {'code': 0.25, 'web': 0.75}
+        """
         return self._core.weights(self._present())
 
     def reweight(self, weights: Mapping[str, float]) -> None:
-        """Start a stage with the next batch. A source that is not named keeps its weight.
+        """Give sources new weights from the next batch on.
 
-        Every rank must make the same call at the same batch.
+        Every rank must make the same call at the same batch. The checkpoint remembers it. Under
+        `bucketing`, the weights start with the next window.
+
+        Args:
+            weights: The weights by name. A source that is not named keeps its own.
+
+        Examples:
+            >>> data = SamplingDataModule({"web": range(30), "code": range(10)})
+            >>> data.reweight({"web": 1, "code": 1})
+            >>> data.weights
+            {'code': 0.5, 'web': 0.5}
         """
         self._core.reweight(weights, self._own_layout())
         trainer, resume = self._running_trainer, self._resume
@@ -201,8 +273,15 @@ class SamplingDataModule(LightningDataModule):
         The sources are opened again for that, as by `reload`. Every rank must make the same call.
 
         Args:
+            source: The source's name.
             weights: A list, an array or a tensor, with a number of 0 or more for each row as
                 loaded. So `origin.rows` are indices into it. A row of weight 0 is not drawn.
+
+        Examples:
+            >>> data = SamplingDataModule({"pool": range(4)}, 4)
+            >>> data.reweight_rows("pool", [0, 1, 0, 1])
+            >>> sorted(next(iter(data.train_dataloader())).tolist())
+            [1, 3]
         """
         self._core.reweight_rows(source, weights, self._own_layout())
         self.reload()
@@ -211,7 +290,16 @@ class SamplingDataModule(LightningDataModule):
         """Open the sources again before the next epoch, to train on what they hold by then.
 
         Unchanged sources go on where they were, and held-out rows stay held out. Every rank must
-        make the call in the same epoch.
+        make the call in the same epoch. They wait for each other, so one rank may write the files.
+
+        Examples:
+            >>> rows = [0, 1]
+            >>> data = SamplingDataModule({"pool": rows})
+            >>> data.setup()
+            >>> rows.append(2)
+            >>> data.reload()
+            >>> data.preview().counts
+            {'pool': 3}
         """
         core, resume = self._core, self._resume
         if core.run is None or core.awaits_resume:
@@ -224,7 +312,17 @@ class SamplingDataModule(LightningDataModule):
             core.latest_sampler.reload_if_due()
 
     def origin_at(self, epoch: int, batch_idx: int, world_size: int | None = None) -> Origin:
-        """Return the origin of a global training batch, rank by rank, without reading any row."""
+        """Return the origin of a past or future training batch, over all ranks.
+
+        Args:
+            epoch: The batch's epoch.
+            batch_idx: Its number in that epoch.
+            world_size: The number of ranks. By default it is the one that the run had then, or 1.
+
+        Examples:
+            >>> SamplingDataModule({"s": range(9)}, 2, shuffle=False).origin_at(0, 1).rows
+            [2, 3]
+        """
         layout, present = self._layout(1 if world_size is None else world_size), self._present()
         found = self._core.lookup(present).batch(
             layout,
@@ -235,7 +333,17 @@ class SamplingDataModule(LightningDataModule):
         return self._core.origin_of(present, [found])
 
     def origin_at_step(self, global_step: int) -> Origin:
-        """Return the origin of a past or future optimizer step, batch by batch and rank by rank."""
+        """Return the origin of a past or future optimizer step, batch by batch and rank by rank.
+
+        On a fresh module, first give `load_state_dict` the checkpoint's `SamplingDataModule` entry.
+
+        Args:
+            global_step: The optimizer step, up to 10,000 epochs ahead.
+
+        Examples:
+            >>> SamplingDataModule({"s": range(9)}, 2, shuffle=False).origin_at_step(2).rows
+            [4, 5]
+        """
         present, run = self._present(), self._core.run
         layout = run.layout if run else self._layout(1)
         found = self._core.lookup(present).step(
@@ -254,9 +362,19 @@ class SamplingDataModule(LightningDataModule):
     ) -> Preview:
         """Return what an epoch held or will hold, and what is left out. It prints as a table.
 
-        With a `schedule`, it also shows the run by stage, from where it stands. The last three
-        arguments are the Trainer's. Without them, that table ends with the epoch in which the last
-        stage starts, and it is left out if a stage is at a share of the steps.
+        With a `schedule`, it also shows the run by stage, from where it stands. Without a length
+        for the run, that table ends with the epoch in which the last stage starts.
+
+        Args:
+            epoch: The epoch to show.
+            world_size: The number of data-parallel ranks.
+            max_epochs: The Trainer's argument of that name.
+            max_steps: The Trainer's argument of that name.
+            accumulate_grad_batches: The Trainer's argument of that name.
+
+        Examples:
+            >>> SamplingDataModule({"s": range(100)}, 5).preview(world_size=4).steps
+            5
         """
         if self._global_seed and not (self._core.latest_sampler or self._running_trainer):
             self._use_seed(self._global_seed.read_if_changed())
@@ -267,15 +385,46 @@ class SamplingDataModule(LightningDataModule):
         return self._core.preview(layout, epoch, self._present(), length)
 
     def show(self, source: str, n: int = 3) -> ShownSamples:
-        """Return a source's first samples, as text or HTML that marks what is trained on."""
+        """Return a language-model source's first samples, as text or HTML that marks the labels.
+
+        Args:
+            source: The source's name.
+            n: The number of samples.
+
+        Examples:
+            >>> rows = [{"prompt": "1+1=", "completion": "2"}]
+            >>> data = SamplingDataModule({"s": rows}, lm={"tokenizer": "bytes", "max_length": 8})
+            >>> data.show("s").split()[-1]
+            '1+1=⟦2<eos>⟧'
+        """
         return self._core.show(source, check_whole_number("n", n, least=1))
 
     def class_names(self, source: str | None = None, column: str | None = None) -> list[str]:
-        """Return the class names in the order of their numbers. Name a source if sources differ."""
+        """Return the names of the classes, in the order of their numbers in a batch.
+
+        Args:
+            source: The source to ask, if the sources have classes of their own.
+            column: The key of the labels, if there are several.
+
+        Examples:
+            >>> SamplingDataModule({"s": [{"label": "dog"}]}, classes=["cat", "dog"]).class_names()
+            ['cat', 'dog']
+        """
         return self._evaluation_core.mixture.numbering.names(source, column)
 
     def attach(self, trainer: Any) -> None:
-        """Make a `transformers.Trainer` train and evaluate on this module, and resume exactly."""
+        """Make a `transformers.Trainer` train and evaluate on this module, and resume exactly.
+
+        Args:
+            trainer: The trainer. It needs no `train_dataset`.
+
+        Examples:
+            ```python
+            trainer = transformers.Trainer(model, arguments, eval_dataset=data.val_dataloader())
+            data.attach(trainer)
+            trainer.train()
+            ```
+        """
         from lightning_sampling.integrations.hugging_face.attach import attach
 
         data_seed = getattr(getattr(trainer, "args", None), "data_seed", None)
@@ -286,7 +435,11 @@ class SamplingDataModule(LightningDataModule):
         self._add_varlen_keys.follow(trainer)
 
     def prepare_data(self) -> None:
-        """Download and fill the cache. Lightning calls this on one rank of each node."""
+        """Download and fill the cache. Lightning calls this on one rank of each node.
+
+        Examples:
+            >>> SamplingDataModule({"s": range(9)}).prepare_data()
+        """
         try:
             if self._global_seed and self._running_trainer:
                 self._seed_fit(self._global_seed.read_own)
@@ -298,7 +451,16 @@ class SamplingDataModule(LightningDataModule):
             self._prepare_error = error
 
     def setup(self, stage: str | None = None) -> None:
-        """Open and check the sources on every rank, and add our callbacks to the Trainer."""
+        """Open and check the sources on every rank, and add our callbacks to the Trainer.
+
+        Lightning calls this. Without a Trainer, the first loader opens the sources.
+
+        Args:
+            stage: `fit`, `validate`, `test` or `predict`.
+
+        Examples:
+            >>> SamplingDataModule({"s": range(9)}).setup("fit")
+        """
         trainer, trains = self._running_trainer, stage == "fit"
         if trains:
             self._checkpoint_core = None
@@ -348,7 +510,17 @@ class SamplingDataModule(LightningDataModule):
     ) -> SamplingLoader:
         """Return a training loader for one rank.
 
-        The rank and world size default to the Trainer's, or else to those of `torch.distributed`.
+        Each pass over it is the next epoch, or the one given to its `set_epoch`. Its `state_dict`
+        and `load_state_dict` save and restore the position.
+
+        Args:
+            rank: The data-parallel rank. By default the Trainer's, or `torch.distributed`'s.
+            world_size: The number of such ranks, with the same default.
+
+        Examples:
+            >>> data = SamplingDataModule({"s": range(8)}, 2, shuffle=False)
+            >>> [batch.tolist() for batch in data.train_dataloader(rank=1, world_size=2)]
+            [[2, 3], [6, 7]]
         """
         core, trainer, seed = self._core, self._running_trainer, self._global_seed
         if seed and not (trainer or self._resume):
@@ -367,26 +539,79 @@ class SamplingDataModule(LightningDataModule):
         return core.training_loader(FrameworkSampler(run, core), self._make_loader_factory())
 
     def val_dataloader(self, rank: int | None = None, world_size: int | None = None) -> Any:
-        """Return a loader, a dict of them under `eval_loaders: per_source`, or `[]` if no rows."""
+        """Return a loader of the validation rows, or `[]` if there are none.
+
+        Under `eval_loaders: per_source`, it returns a dict of loaders by name.
+
+        Args:
+            rank: The data-parallel rank, as for `train_dataloader`.
+            world_size: The number of such ranks.
+
+        Examples:
+            >>> data = SamplingDataModule({"s": {"dataset": range(9), "val_split": 3}}, 2)
+            >>> [len(batch) for batch in data.val_dataloader()]
+            [2, 1]
+        """
         return self._make_evaluation_loaders("val", rank, world_size)
 
     def test_dataloader(self, rank: int | None = None, world_size: int | None = None) -> Any:
-        """Return the loaders of the test rows, in the same form as `val_dataloader`."""
+        """Return the loaders of the test rows, in the same form as `val_dataloader`.
+
+        Args:
+            rank: The data-parallel rank, as for `train_dataloader`.
+            world_size: The number of such ranks.
+
+        Examples:
+            >>> data = SamplingDataModule({"s": {"dataset": range(9), "test_split": 4}}, 2)
+            >>> len(data.test_dataloader())
+            2
+        """
         return self._make_evaluation_loaders("test", rank, world_size)
 
     def predict_dataloader(self, rank: int | None = None, world_size: int | None = None) -> Any:
-        """Return loaders of each `predict_split`, or else the test rows, or else `split: null`."""
+        """Return the loaders of each `predict_split`, else of the test rows, else of `split: null`.
+
+        Args:
+            rank: The data-parallel rank, as for `train_dataloader`.
+            world_size: The number of such ranks.
+
+        Examples:
+            >>> data = SamplingDataModule({"s": {"dataset": range(3), "split": None}}, 4)
+            >>> [batch.tolist() for batch in data.predict_dataloader()]
+            [[0, 1, 2]]
+        """
         return self._make_evaluation_loaders("predict", rank, world_size)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position of the module's run as plain data."""
+        """Return the position of the module's run as plain data. Lightning puts it in a checkpoint.
+
+        Any one rank can call this at any moment, and its state serves all ranks. It is empty
+        before a run has begun.
+
+        Examples:
+            >>> data = SamplingDataModule({"s": range(9)}, 4)
+            >>> _ = next(iter(data.train_dataloader()))
+            >>> data.state_dict()["position"]
+            4
+        """
         resume = self._resume
         if self.trainer and resume and resume.run and resume.run is self._core.trainer_run:
             return resume.make_state(self.trainer)
         return self._core.state_dict(self._own_layout())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Have the next `fit`, or else the latest and the next training loader, go on from here."""
+        """Have the next `fit`, or else the latest and the next training loader, go on from a state.
+
+        Args:
+            state_dict: What `state_dict` returned, in this release or an earlier one.
+
+        Examples:
+            >>> data, fresh = (SamplingDataModule({"s": range(6)}, 2, shuffle=False) for _ in "12")
+            >>> _ = next(iter(data.train_dataloader()))
+            >>> fresh.load_state_dict(data.state_dict())
+            >>> [batch.tolist() for batch in fresh.train_dataloader()]
+            [[2, 3], [4, 5]]
+        """
         trainer = self._running_trainer
         if not state_dict:
             return
@@ -399,7 +624,17 @@ class SamplingDataModule(LightningDataModule):
 
     @classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Any:
-        """Rebuild a module from a checkpoint's options. Only `fit(ckpt_path=...)` resumes."""
+        """Rebuild a module from a checkpoint's options. Only `fit(ckpt_path=...)` resumes.
+
+        Args:
+            *args: The checkpoint's path, and Lightning's other arguments.
+            **kwargs: Options that replace the saved ones. Objects and secrets are not saved.
+
+        Examples:
+            ```python
+            data = SamplingDataModule.load_from_checkpoint("last.ckpt", num_workers=0)
+            ```
+        """
         try:
             data = super().load_from_checkpoint(*args, **kwargs)
         except SamplingError as error:

@@ -20,13 +20,21 @@ from lightning_sampling.lm.sample import IGNORE_INDEX
 
 
 class StepMean(Callback):
-    """Makes a step's gradient the same for any split into ranks and accumulated batches.
+    """A callback that makes a step's gradient the same for any ranks and accumulated batches.
 
-    `training_step` must return its batch's mean loss, as `model(**batch).loss` is.
+    `training_step` must return its batch's mean loss, as `model(**batch).loss` is. The gradients
+    are scaled before clipping. Manual optimization and DeepSpeed take the step themselves, and are
+    refused.
 
     Args:
         count: Returns how many terms a batch's loss is the mean of. By default, the labels other
             than -100 are counted.
+
+    Examples:
+        ```python
+        trainer = Trainer(accumulate_grad_batches=8, callbacks=[StepMean()])
+        for_pairs = StepMean(count=lambda batch: len(batch.chosen_spans))
+        ```
     """
 
     def __init__(self, count: Callable[[Any], int | Tensor] | None = None) -> None:

@@ -89,6 +89,11 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         is_for_generation: Whether the keys are only `input_ids` and `attention_mask`, as under
             `lm.prompts_only`.
         extras: The other inputs of the model, such as `use_cache` and the `varlen` keys.
+
+    Examples:
+        >>> batch = LanguageModelBatch.from_samples([LanguageModelSample([5, 6, 7], [2, 1])])
+        >>> batch["labels"].tolist(), batch["position_ids"].tolist()
+        ([[-100, 6, -100]], [[0, 1, 0]])
     """
 
     input_ids: Tensor
@@ -125,9 +130,19 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         pad_to_multiple_of: int = 1,
         length: int | None = None,
     ) -> "LanguageModelBatch":
-        """Make a batch of samples, padded to the longest of them or to `length`.
+        """Make a batch of samples, as a `collate_fn` of your own may want to.
 
-        With a `length`, the batch never has an `attention_mask`.
+        Args:
+            samples: The samples, one for each row of the batch.
+            pad_id: The token to pad with.
+            pad_side: `right` or `left`.
+            pad_to_multiple_of: Rounds the width up.
+            length: The width, by default that of the longest sample. With it, the batch never has
+                an `attention_mask`.
+
+        Examples:
+            >>> LanguageModelBatch.from_samples([LanguageModelSample([5, 6])], length=3).input_ids
+            tensor([[5, 6, 0]])
         """
         pieces: list[Pieces] = [[sample] for sample in samples]
         return cls._from_pieces(pieces, pad_id, pad_side, pad_to_multiple_of, length)
@@ -233,7 +248,14 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         return self.origin_index[self.chosen_spans[:, 0], self.chosen_spans[:, 1]]
 
     def as_one_row(self) -> "LanguageModelBatch":
-        """Return a packed batch with its sequences laid end to end, in the shape `[1, tokens]`."""
+        """Return a packed batch with its sequences laid end to end, in the shape `[1, tokens]`.
+
+        Examples:
+            >>> sample = LanguageModelSample([5, 6, 7], [2, 1])
+            >>> batch = LanguageModelBatch.from_samples([sample, sample])
+            >>> batch.as_one_row().input_ids
+            tensor([[5, 6, 7, 5, 6, 7]])
+        """
         if self.attention_mask is not None:
             raise SamplingError("as_one_row: this batch is not packed, and has an attention_mask.")
         shape = self.input_ids.shape
@@ -250,14 +272,32 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         return joined.with_keys(self.extras.keys() & {"seq_idx"})
 
     def with_keys(self, keys: Iterable[str]) -> "LanguageModelBatch":
-        """Return a batch with more keys, out of `cu_seq_lens_q/k`, `max_length_q/k`, `seq_idx`."""
+        """Return a batch with more of the keys that flash attention and recurrent layers take.
+
+        Args:
+            keys: Any of `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q`, `max_length_k` and
+                `seq_idx`.
+
+        Examples:
+            >>> sample = LanguageModelSample([5, 6, 7], [2, 1])
+            >>> batch = LanguageModelBatch.from_samples([sample, sample])
+            >>> batch.with_keys(["cu_seq_lens_q"])["cu_seq_lens_q"].tolist()
+            [0, 2, 3, 5, 6]
+        """
         added = {key: getattr(self, _ATTRIBUTE_OF_KEY[key]) for key in keys}
         return replace(self, extras=self.extras | added) if added else self
 
     def to(self, device: Any, non_blocking: bool | None = None) -> "LanguageModelBatch":
-        """Return a copy on a device.
+        """Return a copy on a device, with its attributes and columns.
 
-        By default the copy of a pinned batch does not block, except on MPS, where that is not safe.
+        Args:
+            device: The device.
+            non_blocking: As in `Tensor.to`. By default the copy of a pinned batch does not block,
+                except on MPS, where that is not safe.
+
+        Examples:
+            >>> LanguageModelBatch.from_samples([LanguageModelSample([5])]).to("cpu").labels.device
+            device(type='cpu')
         """
         if non_blocking is None:
             is_safe = not str(getattr(device, "device", device)).startswith("mps")
@@ -265,11 +305,26 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         return self._map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "LanguageModelBatch":
-        """Return a copy in pinned memory."""
+        """Return a copy in pinned memory, as the module's `pin_memory: true` does.
+
+        Examples:
+            ```python
+            on_gpu = batch.pin_memory().to("cuda")
+            ```
+        """
         return self._map_tensors(Tensor.pin_memory)
 
     def document_losses(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean cross-entropy and the trained tokens of each entry of `data.origin`."""
+        """Return the mean cross-entropy and the trained tokens of each entry of `data.origin`.
+
+        Args:
+            logits: The model's output, in the shape `[batch, length, vocabulary]`.
+
+        Examples:
+            >>> batch = LanguageModelBatch.from_samples([LanguageModelSample([0, 1, 1])])
+            >>> batch.document_losses(torch.zeros(1, 3, 2))
+            (tensor([0.6931]), tensor([2]))
+        """
         trained = self.labels != IGNORE_INDEX
         entries, size = self.origin_index[trained], int(self.origin_index.max()) + 1
         losses = -self._log_probs(logits, trained)
@@ -277,7 +332,17 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         return losses.new_zeros(size).index_add(0, entries, losses) / counts.clamp(min=1), counts
 
     def pair_log_probs(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the summed log-probabilities of each pair's chosen and rejected answer."""
+        """Return the summed log-probabilities of each pair's chosen and rejected answer.
+
+        Args:
+            logits: The model's output, in the shape `[batch, length, vocabulary]`.
+
+        Examples:
+            >>> spans = {"chosen_spans": [(1, 2)], "rejected_spans": [(3, 5)]}
+            >>> pair = LanguageModelSample([0, 1, 0, 0, 1], [2, 3], **spans)
+            >>> LanguageModelBatch.from_samples([pair]).pair_log_probs(torch.zeros(1, 5, 2))
+            (tensor([-0.6931]), tensor([-1.3863]))
+        """
         spans = torch.cat([self.chosen_spans, self.rejected_spans])
         answer = torch.full_like(self.input_ids, -1)
         for number, (row, begin, end) in enumerate(spans.tolist()):

@@ -22,12 +22,16 @@ def check_packing(model: Callable[..., Any], *, varlen: bool | str = "auto") -> 
     """Run short documents packed and alone, and raise if the model lets one see another.
 
     Call it with the model on its device and in its precision, since kernels differ. Under FSDP,
-    every rank must call it. The model's weights and mode stay as they are.
+    every rank must call it. The model's weights and mode stay as they are. In 16 bits, it can miss
+    a leak that is as faint as rounding, as in an untrained model.
 
     Args:
         model: A transformers model, or anything that takes a batch's keys, or those of them that
             it names, and gives `[rows, length, ...]` logits, alone or first in its output.
         varlen: As `lm.varlen`. `auto` adds the keys that it would add under a Trainer.
+
+    Examples:
+        >>> check_packing(lambda input_ids: input_ids[..., None].float())
     """
     if not (varlen == "auto" or isinstance(varlen, bool)):
         raise SamplingError(f"varlen: {varlen!r} is not a choice. Use 'auto', True or False.")

@@ -35,10 +35,12 @@ class LanguageModelSample:
 
     Spans are half-open, `[begin, end)`.
 
-    >>> first = LanguageModelSample([5, 6, 7], loss_spans=[(1, 3)])
-    >>> row = LanguageModelSample.join([first, LanguageModelSample([8, 9])]).crop(2, 5).pad(4, 0)
-    >>> row.tokens.tolist(), row.lengths, row.loss_spans, row.padding_spans
-    ([7, 8, 9, 0], (1, 2, 1), ((0, 1), (1, 3)), ((3, 4),))
+    Examples:
+        >>> first = LanguageModelSample([5, 6, 7], loss_spans=[(1, 3)])
+        >>> joined = LanguageModelSample.join([first, LanguageModelSample([8, 9])])
+        >>> row = joined.crop(2, 5).pad(4, 0)
+        >>> row.tokens.tolist(), row.lengths, row.loss_spans, row.padding_spans
+        ([7, 8, 9, 0], (1, 2, 1), ((0, 1), (1, 3)), ((3, 4),))
 
     Args:
         tokens: The token ids.
@@ -127,7 +129,16 @@ class LanguageModelSample:
         )
 
     def crop(self, begin: int, end: int) -> "LanguageModelSample":
-        """Return the tokens in `[begin, end)`, with documents and spans counted from `begin`."""
+        """Return a range of the tokens, with documents and spans counted from its start.
+
+        Args:
+            begin: The first token's position.
+            end: The position after the last.
+
+        Examples:
+            >>> LanguageModelSample([5, 6, 7]).crop(1, 3).tokens
+            tensor([6, 7])
+        """
         if not 0 <= begin <= end <= len(self):
             raise SamplingError(f"Cannot crop [{begin}, {end}) from {len(self)} tokens.")
 
@@ -157,7 +168,15 @@ class LanguageModelSample:
 
     @staticmethod
     def join(samples: Sequence["LanguageModelSample"]) -> "LanguageModelSample":
-        """Concatenate samples. Each keeps its documents and its spans."""
+        """Concatenate samples. Each keeps its documents and its spans.
+
+        Args:
+            samples: The samples, in order.
+
+        Examples:
+            >>> LanguageModelSample.join([LanguageModelSample([5, 6])] * 2).lengths
+            (2, 2)
+        """
         if len(samples) <= 1:
             return samples[0] if samples else LanguageModelSample([])
         starts = list(accumulate(map(len, samples[:-1]), initial=0))
@@ -178,7 +197,17 @@ class LanguageModelSample:
         )
 
     def pad(self, length: int, pad_id: int, side: str = "right") -> "LanguageModelSample":
-        """Fill up to `length` with tokens that are marked as padding and never trained on."""
+        """Fill the sample up with tokens that are marked as padding and never trained on.
+
+        Args:
+            length: The number of tokens that it is to have.
+            pad_id: The token to fill it with.
+            side: `right` or `left`.
+
+        Examples:
+            >>> LanguageModelSample([5, 6]).pad(3, 0, "left").tokens
+            tensor([0, 5, 6])
+        """
         check_padding(len(self), length, side)
         if not (missing := length - len(self)):
             return self
@@ -187,11 +216,26 @@ class LanguageModelSample:
         return self.join([self, padding] if side == "right" else [padding, self])
 
     def to(self, *args: Any, **kwargs: Any) -> "LanguageModelSample":
-        """Return a copy whose tokens and `token_columns` have gone through `Tensor.to`."""
+        """Return a copy whose tokens and `token_columns` have gone through `Tensor.to`.
+
+        Args:
+            *args: The arguments of `Tensor.to`, such as a device.
+            **kwargs: Its named arguments.
+
+        Examples:
+            >>> LanguageModelSample([5, 6]).to("cpu").tokens.device
+            device(type='cpu')
+        """
         return self._map_tensors(lambda tensor: tensor.to(*args, **kwargs))
 
     def pin_memory(self) -> "LanguageModelSample":
-        """Return a copy whose tokens and `token_columns` are in pinned memory."""
+        """Return a copy whose tokens and `token_columns` are in pinned memory.
+
+        Examples:
+            ```python
+            on_gpu = sample.pin_memory().to("cuda", non_blocking=True)
+            ```
+        """
         return self._map_tensors(lambda tensor: tensor.pin_memory())
 
     def _map_tensors(

@@ -14,7 +14,9 @@ from lightning_sampling.state.bad_rows import sync_log
 
 @dataclass(frozen=True)
 class Origin:
-    """One entry for each sample of a batch, or with packing for each document piece, in order.
+    """Where a batch came from, as `data.origin` gives it.
+
+    Each list has an entry for each sample, or with packing for each piece of a document, in order.
 
     Attributes:
         sources: The source's name.
@@ -22,6 +24,11 @@ class Origin:
         is_filler: Whether it replaces a row that is excluded, a duplicate or bad, or only repeats
             a row so that every rank has a batch.
         files: For a stream's training row, its file or shard. Otherwise None.
+
+    Examples:
+        >>> from lightning_sampling import SamplingDataModule
+        >>> SamplingDataModule({"web": range(9)}, 2, shuffle=False).origin_at(0, 0)
+        Origin(sources=['web', 'web'], rows=[0, 1], is_filler=[False, False], files=[None, None])
     """
 
     sources: list[str] = field(default_factory=list)
@@ -74,7 +81,7 @@ def origin_of(
             given = look_up_samples(source, request, met)
             row_ids, replaced = given.given_row_ids(), given.replaced
         draws = request.draws.tolist()
-        for index, draw, rows in zip(indices.tolist(), draws, row_ids.by_sample(), strict=True):
+        for index, draw, rows in zip(indices, draws, row_ids.by_sample(), strict=True):
             samples[index] = rows, index in task.fillers or draw in replaced
     drawn = [sources[number] for number in task.sources.tolist()]
     entries = [

@@ -14,12 +14,16 @@ from lightning_sampling.sources.fields import as_mapping
 
 
 class PadCollate:
-    """Pad lists, arrays and tensors at the end of every axis, and collate all else by default.
+    """A `collate_fn` that pads lists, arrays and tensors at the end of every axis.
 
-    >>> rows = [{"ids": [5, 6, 7], "labels": [1]}, {"ids": [8], "labels": [2, 3]}]
-    >>> batch = PadCollate({"labels": -100}, lengths=True)(rows)
-    >>> batch["ids"].tolist(), batch["labels"].tolist(), batch["ids_lengths"].tolist()
-    ([[5, 6, 7], [8, 0, 0]], [[1, -100], [2, 3]], [3, 1])
+    All other columns are collated as usual. In YAML, write
+    `collate_fn: {_target_: lightning_sampling.PadCollate, values: {labels: -100}}`.
+
+    Examples:
+        >>> rows = [{"ids": [5, 6, 7], "labels": [1]}, {"ids": [8], "labels": [2, 3]}]
+        >>> batch = PadCollate({"labels": -100}, lengths=True)(rows)
+        >>> batch["ids"].tolist(), batch["labels"].tolist(), batch["ids_lengths"].tolist()
+        ([[5, 6, 7], [8, 0, 0]], [[1, -100], [2, 3]], [3, 1])
 
     Args:
         values: What to pad with in place of 0, by key, dotted path or tuple position.

@@ -14,20 +14,23 @@ OVERALL = "overall"
 
 
 class SourceMean(Metric):
-    """The mean of per-sample values for each source and `overall`, with fillers ignored.
+    """A torchmetrics metric that gives the mean of your values for each source, and `overall`.
 
-    >>> metric = SourceMean(["code", "prose"])
-    >>> origin = Origin(["code", "prose", "prose"], [7, 0, 0], [False, False, True])
-    >>> metric.update(torch.tensor([1.0, 4.0, 4.0]), origin, weights=torch.tensor([2, 1, 1]))
-    >>> {name: mean.item() for name, mean in metric.compute().items()}
-    {'code': 1.0, 'prose': 4.0, 'overall': 2.0}
+    Examples:
+        >>> metric = SourceMean(["code", "prose"])
+        >>> origin = Origin(["code", "prose", "prose"], [7, 0, 0], [False, False, True])
+        >>> metric.update(torch.tensor([1.0, 4.0, 4.0]), origin, weights=torch.tensor([2, 1, 1]))
+        >>> {name: mean.item() for name, mean in metric.compute().items()}
+        {'code': 1.0, 'prose': 4.0, 'overall': 2.0}
 
-    A source with no samples since the last reset is left out of the result.
+    It leaves out the samples that `origin.is_filler` marks. A source with no samples since the last
+    reset is left out of the result.
 
     Args:
         sources: The names to report, such as `data.source_names`. The name of a group or of a
             partitioned source stands for all that it holds together.
         prefix: A text to put before every key of the result, such as `val_loss/`.
+        **options: The arguments of any torchmetrics `Metric`.
     """
 
     full_state_update = False
@@ -53,7 +56,16 @@ class SourceMean(Metric):
         self.add_state("doubled", torch.zeros(2, dtype=dtype), dist_reduce_fx="sum")
 
     def update(self, values: Tensor, origin: Origin, weights: Tensor | None = None) -> None:
-        """Add one value for each entry of `origin`. `weights` may give each one's tokens, say."""
+        """Add the values of one batch.
+
+        Args:
+            values: One number for each entry of `origin`, such as a loss with `reduction="none"`.
+            origin: The batch's `data.origin`.
+            weights: How much each value counts, such as its tokens. By default all count once.
+
+        Examples:
+            >>> SourceMean(["web"]).update(torch.tensor([0.5]), Origin(["web"], [7], [False]))
+        """
         weights = check_weights("SourceMean", values, origin, weights)
         known, device = self._numbers, self.sums.device
         # An entry counts for its own source, its parent and its groups, where they are known.
@@ -82,7 +94,14 @@ class SourceMean(Metric):
         return super()._apply(lambda tensor: tensor.to(device), *args, **kwargs)
 
     def compute(self) -> dict[str, Tensor]:
-        """Return the means by source name, and the mean over all sources as `overall`."""
+        """Return the means by source name, and the mean over all sources as `overall`.
+
+        Examples:
+            >>> metric = SourceMean(["web"], prefix="loss/")
+            >>> metric.update(torch.tensor([0.5]), Origin(["web"], [7], [False]))
+            >>> metric.compute()
+            {'loss/web': tensor(0.5000), 'loss/overall': tensor(0.5000)}
+        """
         sums = torch.cat([self.sums, self.sums.sum() - self.doubled[:1]])
         weights = torch.cat([self.weights, self.weights.sum() - self.doubled[1:]])
         columns = zip(

@@ -55,11 +55,17 @@ _LM_STATS = (
 
 @dataclass(frozen=True, repr=False)
 class Preview:
-    """The figures of one epoch on one layout. It prints as a table, and is HTML in a notebook.
+    """What one epoch holds, as `data.preview()` gives it. It prints as a table, or as HTML.
 
     Attributes:
         counts: The number of samples that each source gives in the epoch.
         steps: The number of batches that each rank gets in the epoch.
+
+    Examples:
+        >>> from lightning_sampling import SamplingDataModule
+        >>> preview = SamplingDataModule({"web": range(20)}, 8).preview()
+        >>> preview.counts, preview.steps
+        ({'web': 20}, 3)
     """
 
     counts: dict[str, int]
@@ -67,11 +73,23 @@ class Preview:
     _figures: dict[str, Any]
 
     def to_dict(self) -> dict[str, Any]:
-        """Return every figure, as values that `json` can write."""
+        """Return every figure, as values that `json` can write.
+
+        Examples:
+            >>> from lightning_sampling import SamplingDataModule
+            >>> SamplingDataModule({"web": range(20)}).preview().to_dict()["counts"]
+            {'web': 20}
+        """
         return dict(asdict(self)["_figures"])
 
     def plot(self) -> "Figure":
-        """Plot each source's size against its share, and the mix over training, with matplotlib."""
+        """Plot each source's size against its share, and the mix over training, with matplotlib.
+
+        Examples:
+            ```python
+            data.preview().plot().savefig("mix.png")
+            ```
+        """
         return draw(self._figures)
 
     def __repr__(self) -> str:
