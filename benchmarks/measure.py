@@ -96,8 +96,10 @@ def medians(contenders: dict[str, Callable[[], float]], repeats: int = 3) -> dic
     return {name: statistics.median(figures[name] for figures in rounds) for name in contenders}
 
 
-def cost(function: Callable[[], Any]) -> tuple[float, float]:
-    """CPU seconds, and the peak growth in MB of memory that is not a mapped file."""
+def cost(
+    function: Callable[[], Any], clock: Callable[[], float] = cpu_seconds
+) -> tuple[float, float]:
+    """Seconds, and the peak growth in MB of memory that is not a mapped file."""
 
     def held() -> int:
         memory = psutil.Process().memory_info()
@@ -111,9 +113,9 @@ def cost(function: Callable[[], Any]) -> tuple[float, float]:
                 readings.append(held())
 
         threading.Thread(target=watch, daemon=True).start()
-        start = cpu_seconds()
+        start = clock()
         kept = function()
-        seconds = cpu_seconds() - start
+        seconds = clock() - start
         done.set()
         readings.append(held())
         del kept

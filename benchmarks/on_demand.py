@@ -22,8 +22,9 @@ import pyarrow.parquet as pq
 import torch
 from aiohttp import web
 
+from benchmarks import measure
 from benchmarks.corpus import labelled
-from benchmarks.measure import cost, in_fresh_process, medians, short
+from benchmarks.measure import in_fresh_process, medians, short
 from lightning_sampling import SamplingDataModule
 
 LATENCY = 0.05
@@ -50,6 +51,10 @@ def served(folder: Path) -> Iterator[str]:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"
         finally:
             server.kill()
+
+
+# Most of a setup here is spent waiting for the server, which is no CPU time.
+cost = partial(measure.cost, clock=time.perf_counter)
 
 
 def module(root: object, names: list[str], **source: Any) -> SamplingDataModule:

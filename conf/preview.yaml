@@ -20,6 +20,21 @@ plot: null
 
 # A preview leaves no folder behind.
 hydra:
+  help:
+    template: |
+      Show what a config would train on. For your own project, add --config-name NAME, and
+      --config-dir if it is not in conf, configs or this folder. Any override of it may follow.
+
+        epoch=2 world_size=8      another epoch, or another number of ranks
+        step=7 | global_step=300  the rows of one batch, or of one optimizer step
+        ckpt_path=last.ckpt       the run in a checkpoint
+        show=SOURCE               a language-model source's first samples
+        format=json | html        another form
+        plot=mix.png              a picture
+
+      The demo's config groups are:
+
+      $APP_CONFIG_GROUPS
   output_subdir: null
   run:
     dir: .

@@ -21,7 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.integrations.datamodule import SamplingDataModule
 from lightning_sampling.redaction import redact, redact_known_secrets, register_secrets
-from lightning_sampling.root_config import rewrite_arguments
+from lightning_sampling.root_config import refuse_unnamed_root, rewrite_arguments
 
 _PACKAGE = Path(__file__).parent
 # The configs lie inside the package when it came from a wheel, and beside it in a checkout.
@@ -46,14 +46,15 @@ logging.getLogger("hydra._internal.core_plugins.basic_launcher").addFilter(_reda
 
 
 def command(
-    config_name: str, own_keys: Collection[str] = (), *, leaves_folder: bool = False
+    config_name: str, own_keys: Collection[str] = (), *, trains: bool = False
 ) -> Callable[[Callable[[DictConfig], None]], Callable[[], None]]:
     """Decorate a function as `hydra.main` does, but print a `SamplingError` with no traceback.
 
     Args:
         config_name: Our root config, in place of which the user may name one.
         own_keys: The arguments that only our root config declares.
-        leaves_folder: Whether Hydra is to make a folder with the job's logs and configs.
+        trains: Whether the command trains the demo. Any other leaves no folder of logs behind, and
+            is more likely to be meant for the project that it is run in.
     """
 
     def decorate(run: Callable[[DictConfig], None]) -> Callable[[], None]:
@@ -77,7 +78,9 @@ def command(
 
         @functools.wraps(run)
         def main() -> None:
-            given, settings = sys.argv, () if leaves_folder else _NO_FOLDER
+            given, settings = sys.argv, () if trains else _NO_FOLDER
+            if not trains:
+                refuse_unnamed_root(given[1:], config_name)
             sys.argv = [given[0], *rewrite_arguments(given[1:], CONF, own_keys, settings)]
             try:
                 hydra.main(str(CONF), config_name, version_base="1.3")(run_job)()

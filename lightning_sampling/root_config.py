@@ -5,6 +5,7 @@ same name. It would also refuse an argument that the user's config does not decl
 line is rewritten before Hydra reads it.
 """
 
+import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -49,6 +50,12 @@ def rewrite_arguments(
     folders = [flags[key] for key in ("path", "dir") if key in flags] or _USUAL_FOLDERS
     folder = next((each for each in folders if Path(each, f"{name}.yaml").is_file()), None)
     if folder is None:
+        if "path" not in flags and not (our_folder / f"{name}.yaml").is_file():
+            sys.exit(
+                f"error: --config-name: there is no {name}.yaml in {', '.join(folders)}, which "
+                f"hold {', '.join(_list_configs(folders)) or 'no config'}. Check the name, or give "
+                "its folder as --config-dir."
+            )
         return list(arguments)
 
     keys = [argument.lstrip("+").partition("=")[0] for argument in others]
@@ -62,6 +69,20 @@ def rewrite_arguments(
     further = flags["dir"] if flags.get("dir", folder) != folder else our_folder
     root = f"--config-path={Path(folder).absolute()}", f"--config-name={name}"
     return [*root, f"--config-dir={further}", *rewritten]
+
+
+def refuse_unnamed_root(arguments: Sequence[str], our_name: str) -> None:
+    """Stop if the demo's config would be used inside a project that has root configs of its own."""
+    names = _list_configs(_USUAL_FOLDERS[:2])
+    if names and our_name not in names and not split_config_flags(arguments)[0]:
+        sys.exit(
+            f"error: --config-name: is not given, and this project has {', '.join(names)}. Name "
+            f"one of those, or {our_name} for the demo's config."
+        )
+
+
+def _list_configs(folders: Sequence[str]) -> list[str]:
+    return sorted({path.stem for folder in folders for path in Path(folder).glob("*.yaml")})
 
 
 def _is_override(argument: str) -> bool:

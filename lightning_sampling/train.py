@@ -16,7 +16,7 @@ from lightning_sampling.root_config import split_config_flags
 _SWEEP_KEYS = ("hydra.mode", "hydra.sweep", "hydra/sweeper", "hydra.launcher", "hydra/launcher")
 
 
-@command("config", leaves_folder=True)
+@command("config", trains=True)
 def main(config: DictConfig) -> None:
     with _isolate_job():
         data = seed_and_create_data(config)

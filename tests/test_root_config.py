@@ -110,3 +110,13 @@ def test_a_source_may_have_an_options_name():
     assert SamplingDataModule(sources).preview().counts == {"dataset": 2, "path": 3}
     with pytest.raises(SamplingError, match=r"sources.web.sources: has the options weight"):
         SamplingDataModule({"web": {"sources": {"a": range(2), "weight": 3}}})
+
+
+def test_the_demo_is_not_shown_in_place_of_the_users_project(command):
+    write_project()
+    for module, name in (preview, "preview"), (prepare, "prepare"):
+        with pytest.raises(SystemExit, match=f"this project has train. .* or {name} for the demo"):
+            command(module, "data.batch_size=4")
+    assert "digits" in command(preview, "-cn", "preview", "data/sources=[digits]")
+    with pytest.raises(SystemExit, match="no trian.yaml in conf, configs, ., which hold train."):
+        command(preview, "-cn", "trian")

@@ -38,8 +38,8 @@ class AdaptiveMixing(Callback):
 
     1. Each source's losses are fitted to `E + B * n**-a`, where `n` counts all samples so far.
     2. Its score is its starting share, times the root of its recent share, times that curve's fall.
-    3. The scores become shares, of at least 1%, or a tenth of the starting share if that is less.
-    4. The new shares are a tenth of those, and nine tenths of their mean so far.
+    3. The scores give target shares. None is below 1%, or a tenth of its starting share if less.
+    4. Each new share is 0.1 times that target, plus 0.9 times the mean of all targets so far.
 
     ADO moves the shares at every step and bounds `E` from below, and this does neither. A weight
     that you set becomes the source's starting weight. A weight of 0, `fraction` and `max_samples`

@@ -49,9 +49,9 @@ merge_overrides()
 class SamplingDataModule(LightningDataModule):
     """Mixes named sources, samples each anew every epoch, shards by itself and resumes exactly.
 
-    Pass it to `Trainer.fit(model, datamodule=data)`, on any number of devices. A batch is a dict of
-    the rows' columns. The constructor checks the options and reads nothing. The Options page of the
-    manual lists all options of a source.
+    Pass it to `Trainer.fit(model, datamodule=data)`, on any number of devices. Rows that are dicts
+    give a batch that is a dict of tensors, and tuples give a list. The constructor checks the
+    options and reads nothing. The Options page of the manual lists all options of a source.
 
     Examples:
         >>> rows = [{"x": number} for number in range(1000)]
@@ -74,7 +74,7 @@ class SamplingDataModule(LightningDataModule):
             `filter`, `map` and `transform` are functions of a row, and `fields` renames columns.
         batch_size: The samples in one rank's batch.
         eval_batch_size: The same in evaluation, by default `batch_size`.
-        repeat_each: How often each training sample comes in a row.
+        repeat_each: How many copies of each training sample stand side by side in a batch.
         seed: Fixes the order. By default it is the checkpoint's, else that of `seed_everything`.
         split_seed: Fixes the held-out rows.
         shuffle: Whether to shuffle each source.
@@ -125,7 +125,7 @@ class SamplingDataModule(LightningDataModule):
         seed: int | Literal["global"] | None = None,
         split_seed: int = 0,
         shuffle: bool = True,
-        epoch_size: int | None = None,
+        epoch_size: int | str | None = None,
         temperature: float | None = None,
         schedule: Sequence[Mapping[str, Any]] | None = None,
         skip: Sequence[Mapping[str, int]] | None = None,
@@ -600,7 +600,10 @@ class SamplingDataModule(LightningDataModule):
         return self._core.state_dict(self._own_layout())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Have the next `fit`, or else the latest and the next training loader, go on from a state.
+        """Go on from a saved state.
+
+        Under a Trainer, the next `fit` does so. Otherwise the training loader that was made last
+        does, and so does the next one that is made.
 
         Args:
             state_dict: What `state_dict` returned, in this release or an earlier one.

@@ -10,7 +10,7 @@ from functools import wraps
 from importlib.util import find_spec
 from typing import Annotated, Any, get_args
 
-Nested = Annotated[Mapping[str, Any], "overrides are merged at any depth"]
+Nested = Annotated[Mapping[str, Any], "nested"]
 
 
 def merge_overrides() -> None:

@@ -84,7 +84,7 @@ class LanguageModelBatch(MutableMapping[str, Any]):
         origin_index: Each token's entry in `data.origin`, or -1 on padding.
         unscored: The user's and the tools' tokens inside a pair's answers, or None if there are
             none. `scored` leaves these out.
-        kept: Holds `columns`.
+        kept: The storage behind the property `columns`. Read that instead.
         sequences: The number of samples, which `as_one_row` does not change.
         is_for_generation: Whether the keys are only `input_ids` and `attention_mask`, as under
             `lm.prompts_only`.

@@ -15,7 +15,7 @@ from functools import cache, partial
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from lightning_sampling.cache.shards import ShardRunner
 from lightning_sampling.config.datasets import (
@@ -60,7 +60,7 @@ from lightning_sampling.mixture.row_ranges import (
     ranges_of_dataset,
     ranges_of_files,
     ranges_of_folder,
-    ranges_of_subset,
+    ranges_of_object,
 )
 from lightning_sampling.mixture.split import SizedSplit, Split, StreamedSplit
 from lightning_sampling.on_demand.headers import RangedHeaderReader
@@ -80,7 +80,6 @@ if TYPE_CHECKING:
 Openers = dict[str, Callable[[], Split]]
 """For each split's name, a function that opens the split."""
 
-_MOST_LISTED_INDICES = 1 << 27
 _ROWS_CROSS_DOCUMENTS = (
     "Rows run across documents, which so see each other. load.documents: true keeps them apart."
 )
@@ -235,8 +234,8 @@ class Contents:
                 place = tuple(map(id, given.values()))
         place = place or id(given)
         split = self._with_ranges(self.open_dataset(dataset, where=where), place, "", files)
-        if type(dataset) is Subset and len(dataset) <= _MOST_LISTED_INDICES:
-            split = replace(split, list_ranges=partial(ranges_of_subset, dataset))
+        if type(dataset) is Subset or (type(dataset) is ConcatDataset and not is_target(given)):
+            split = replace(split, list_ranges=partial(ranges_of_object, where, dataset))
         return replace(split, extents=[Extent(place, where), *_file_extents(files)])
 
     def _with_ranges(self, split: Split, place: Hashable, folder: str, files: list[str]) -> Split:

@@ -166,7 +166,8 @@ class ClassNumbering:
             changed = [labels.use for labels in renumbered]
             changed += [each.use for each in plain if isinstance(each.example, str)]
             self.notes.append(
-                f"Under {key}, {join_names(dict.fromkeys(uses))} share one numbering of "
+                f"In the column {key!r}, the sources {join_names(dict.fromkeys(uses))} "
+                "share one numbering of "
                 f"{len(shared):,} classes by name: {join_names(shared, 8)}. Renumbered: "
                 f"{join_names(dict.fromkeys(changed))}."
             )

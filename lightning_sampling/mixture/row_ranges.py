@@ -13,20 +13,32 @@ from __future__ import annotations
 import os
 from collections.abc import Hashable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from lightning_sampling.cache.rows import plain_columns
 from lightning_sampling.config.datasets import is_instance_of
 from lightning_sampling.files.data_file import DataFile
 from lightning_sampling.files.local_listing import identify_file
-from lightning_sampling.order.integers import Ints
+from lightning_sampling.order.integers import Ints, ints
+from lightning_sampling.sources.datasets import HuggingFaceRows, fully_used_files
 
 if TYPE_CHECKING:
     import datasets
+
+_MOST_LISTED_INDICES = 1 << 27
+
+
+class Picks(NamedTuple):
+    """Some rows of a `Subset`, and the number that each has in one place."""
+
+    place: Hashable
+    rows: Ints
+    numbers: Ints
 
 
 class RowRange(NamedTuple):
@@ -42,18 +54,22 @@ class RowRange(NamedTuple):
     """The user's files that decide these rows."""
     begin: int | None = None
     """The first row's number in its place, or None if the range has all rows of that place."""
-    numbers: Ints | None = None
-    """Each row's number in its place, if the rows are a `Subset` of it."""
+    picks: tuple[Picks, ...] = ()
+    """The rows of a `Subset`, by the place that they are picked from. `begin` counts in that."""
+
+    def by_place(self) -> list[RowRange]:
+        """Return the range once for each place that it has rows of."""
+        return [self._replace(place=each.place, picks=(each,)) for each in self.picks] or [self]
 
     def to_place(self, rows: Ints) -> Ints:
-        """Return the numbers in the place of some of the range's rows."""
+        """Return the numbers in the place of some rows, for a range that `by_place` gave."""
         rows = rows + (self.begin or 0)
-        return rows if self.numbers is None else self.numbers[rows]
+        return self.picks[0].numbers[np.isin(self.picks[0].rows, rows)] if self.picks else rows
 
     def from_place(self, numbers: Ints) -> Ints:
-        """Return the range's rows that have some numbers in the place."""
-        if self.numbers is not None:
-            numbers = np.flatnonzero(np.isin(self.numbers, numbers))
+        """Return the rows that have some numbers in the place, for a range that `by_place` gave."""
+        if self.picks:
+            numbers = self.picks[0].rows[np.isin(self.picks[0].numbers, numbers)]
         rows = numbers - (self.begin or 0)
         return rows[(rows >= 0) & (rows < (self.size or 0))]
 
@@ -112,15 +128,47 @@ def ranges_of_folder(
     return [ranges[0]._replace(files=(*ranges[0].files, *metadata)), *ranges[1:]]
 
 
-def ranges_of_subset(subset: Subset[Any]) -> list[RowRange]:
-    """Return the range of a `Subset`, whose place is the dataset that it picks rows from."""
-    dataset, numbers = subset, np.arange(len(subset))
-    while type(dataset) is Subset:
-        numbers = np.asarray(dataset.indices, np.int64)[numbers]
-        dataset = cast(Any, dataset.dataset)
-    is_table = is_instance_of(dataset, "datasets.Dataset")
-    place = vars(dataset)["_fingerprint"] if is_table else id(dataset)
-    return [RowRange((place, 0, 1), None, len(subset), numbers=numbers)]
+def ranges_of_object(where: str, dataset: Any) -> list[RowRange]:
+    """Return the ranges of a dataset, with the places of those that it picks from or joins."""
+    if type(dataset) is ConcatDataset:
+        return [each for part in dataset.datasets for each in ranges_of_object(where, part)]
+    if type(dataset) is Subset and 0 < len(dataset) <= _MOST_LISTED_INDICES:
+        inner = ranges_of_object(where, dataset.dataset)
+        indices, starts = ints(dataset.indices), np.cumsum([0, *(each.size or 0 for each in inner)])
+        indices = np.where(indices < 0, indices + starts[-1], indices)
+        order = indices.argsort(kind="stable")
+        edges = pairwise(indices[order].searchsorted(starts))
+        picks = (
+            _pick(part, order[begin:end], indices[order[begin:end]] - start)
+            for each, start, (begin, end) in zip(inner, starts, edges, strict=False)
+            for part in each.by_place()
+        )
+        return [RowRange((id(dataset), 0, 1), None, len(dataset), picks=tuple(picks))]
+    if is_instance_of(dataset, "datasets.Dataset"):
+        files = list(filter(os.path.isfile, fully_used_files(dataset)))
+        sizes = HuggingFaceRows(where, dataset).rows_per_file
+        # A selection has other rows than its tables, and is known by its own fingerprint.
+        sizes = sizes if sum(sizes) == len(dataset) else [len(dataset)]
+        return ranges_of_dataset(where, dataset._fingerprint, "", files, sizes)
+    return [RowRange((id(dataset), 0, 1), None, len(dataset))]
+
+
+def _pick(part: RowRange, rows: Ints, indices: Ints) -> Picks:
+    """Return the rows of a `Subset` that lie in one place. `indices` count in the part's range."""
+    if not part.picks:
+        return Picks(part.place, rows, indices)
+    numbers = np.full(part.size or 0, -1)
+    numbers[part.picks[0].rows] = part.picks[0].numbers
+    is_inside = numbers[indices] >= 0
+    return Picks(part.place, rows[is_inside], numbers[indices][is_inside])
+
+
+def may_repeat_rows(ranges: Sequence[RowRange]) -> bool:
+    """Return whether two rows of some ranges may be one row of a place."""
+    parts = [part for each in ranges for part in each.by_place()]
+    picked = (part.picks[0].numbers for part in parts if part.picks)
+    has_repeats = any(len(np.unique(numbers)) < len(numbers) for numbers in picked)
+    return has_repeats or len({part.place for part in parts}) < len(parts)
 
 
 def cut_ranges(ranges: Sequence[RowRange], begin: int, end: int) -> list[RowRange]:

@@ -14,11 +14,11 @@ from lightning_sampling.errors import SamplingError, join_names
 from lightning_sampling.files.checksums import FileIndex, FileRecord
 from lightning_sampling.files.paths import MEDIA_SUFFIXES
 from lightning_sampling.mixture.overlap import ExtentIndex
-from lightning_sampling.mixture.row_ranges import RowRange
+from lightning_sampling.mixture.row_ranges import RowRange, may_repeat_rows
 from lightning_sampling.mixture.training_split import TrainingSplit
 from lightning_sampling.mixture.training_stream import TrainingStream
 from lightning_sampling.mixture.used_split import UsedSplit
-from lightning_sampling.order.integers import Ints, ints
+from lightning_sampling.order.integers import MAX_SIZE, Ints, ints
 from lightning_sampling.sources.replacements import exclusion_keys
 
 Training = TrainingSplit | TrainingStream
@@ -32,7 +32,10 @@ def withhold_shared_rows(uses: Sequence[UsedSplit]) -> None:
     """Take the rows that any split holds out from the training rows of all others."""
     trained = [use for use in uses if isinstance(use, Training) and use.is_trained]
     evaluated = [use for use in uses if any(map(len, use.held_out.values()))]
-    if not (trained and evaluated) or len({*trained, *evaluated}) < 2:
+    # An object that is joined to itself, to oversample it, shares rows with itself.
+    objects = (use for use in evaluated if use.source.path is None and use.split.size)
+    repeating = {use for use in objects if may_repeat_rows(use.content.ranges)}
+    if not (trained and evaluated) or (len({*trained, *evaluated}) < 2 and not repeating):
         return
     places = _find_places([*dict.fromkeys([*trained, *evaluated])])
     readers, extents = defaultdict(list), ExtentIndex[Training]()
@@ -50,7 +53,7 @@ def withhold_shared_rows(uses: Sequence[UsedSplit]) -> None:
         for training, _ in extents.find_overlaps(use.split.extents):
             pairs.setdefault(training, [])
         for training, shared in pairs.items():
-            if training is not use and not _is_kept_on_purpose(use, training):
+            if (training is not use or use in repeating) and not _is_kept_on_purpose(use, training):
                 covered[training].update(_withhold(use, training, shared))
                 if len(covered[training]) == len(places[training]):
                     raise _no_rows_left_error(use, training)
@@ -67,7 +70,7 @@ def _withhold(use: UsedSplit, training: Training, pairs: Pairs) -> set[int]:
 
     Return the ranges of a training stream that have no row left.
     """
-    own, theirs = use.content.ranges, training.content.ranges
+    own, theirs = use.content.placed_ranges, training.content.placed_ranges
     is_too_large = sum(map(len, use.held_out.values())) > _MOST_COMPARED_ROWS
     has_numbers = _has_own_ranges(use) and _has_own_ranges(training)
     is_numbered_alike = all(_may_be_numbered_alike(own[a], theirs[b]) for a, b in pairs)
@@ -77,7 +80,7 @@ def _withhold(use: UsedSplit, training: Training, pairs: Pairs) -> set[int]:
             "trains on, and the two are read so differently that their rows cannot be compared. "
             "Read it in one way, or give each file to one of them."
         )
-    covered = set()
+    covered, their_firsts = set(), _find_edges(training)[0]
     for role, held in use.held_out.items():
         shared = [ints([])]
         for (number, other), rows in _locate(use, held.numbers(), pairs):
@@ -88,7 +91,7 @@ def _withhold(use: UsedSplit, training: Training, pairs: Pairs) -> set[int]:
                 if len(rows) == own[number].size and own[number].begin is None:
                     covered.add(other)
             else:
-                shared.append(theirs[other].from_place(rows) + training.first_rows[other])
+                shared.append(theirs[other].from_place(rows) + their_firsts[other])
         _withhold_rows(use, role, training, np.unique(np.concatenate(shared)), pairs)
     return covered
 
@@ -118,11 +121,18 @@ def _withhold_rows(use: UsedSplit, role: str, training: Training, rows: Ints, pa
 
 def _locate(use: UsedSplit, numbers: Ints, pairs: Pairs) -> Iterator[tuple[tuple[int, int], Ints]]:
     """Yield each pair of ranges that has some of these rows, with their numbers in the file."""
-    edges = np.append(numbers.searchsorted(use.first_rows), len(numbers))
+    firsts, ends = _find_edges(use)
+    lows, highs = numbers.searchsorted(firsts), numbers.searchsorted(ends)
     for own, theirs in pairs:
-        if edges[own] < edges[own + 1]:
-            rows = numbers[edges[own] : edges[own + 1]] - use.first_rows[own]
-            yield (own, theirs), use.content.ranges[own].to_place(rows)
+        if lows[own] < highs[own]:
+            rows = numbers[lows[own] : highs[own]] - firsts[own]
+            yield (own, theirs), use.content.placed_ranges[own].to_place(rows)
+
+
+def _find_edges(use: UsedSplit) -> tuple[Ints, Ints]:
+    """Return the row at which each of a split's `placed_ranges` begins, and the row after it."""
+    places = [len(each.picks) or 1 for each in use.content.ranges]
+    return use.first_rows.repeat(places), np.append(use.first_rows[1:], MAX_SIZE).repeat(places)
 
 
 def _has_own_ranges(use: UsedSplit) -> bool:
@@ -132,13 +142,13 @@ def _has_own_ranges(use: UsedSplit) -> bool:
 
 def _may_be_numbered_alike(one: RowRange, other: RowRange) -> bool:
     """Return False if two ranges each have all of one file, and yet differ in their sizes."""
-    whole = (each for each in (one, other) if each.begin is None and each.numbers is None)
+    whole = (each for each in (one, other) if each.begin is None and not each.picks)
     return len({each.size for each in whole} - {None}) < 2
 
 
 def _find_places(uses: Sequence[UsedSplit]) -> dict[UsedSplit, list[Hashable]]:
     """Return the place of each range of each split. A file's copies get the place of the first."""
-    places = {use: [each.place for each in use.content.ranges] for use in uses}
+    places = {use: [each.place for each in use.content.placed_ranges] for use in uses}
     # Equal pictures are duplicates, which `duplicates` decides on.
     files = [
         (use, number, each.files[0].size)
@@ -158,7 +168,7 @@ def _find_places(uses: Sequence[UsedSplit]) -> dict[UsedSplit, list[Hashable]]:
 
 
 def _name_data(use: UsedSplit, pairs: Pairs) -> str:
-    ranges = (use.content.ranges[own] for own, _ in pairs)
+    ranges = (use.content.placed_ranges[own] for own, _ in pairs)
     names = [file.name for each in ranges for file in each.files]
     return join_names(dict.fromkeys(names or (extent.name for extent in use.split.extents)), 3)
 

@@ -49,6 +49,11 @@ class SplitContent:
         return self.split.list_ranges()
 
     @cached_property
+    def placed_ranges(self) -> list[RowRange]:
+        """Each range once for each of its places, of which only a `Subset` may have several."""
+        return [part for each in self.ranges for part in each.by_place()]
+
+    @cached_property
     def files(self) -> list[FileRecord]:
         """A record of each file in `ranges`."""
         named = [(file.relative_name, file) for each in self.ranges for file in each.files]

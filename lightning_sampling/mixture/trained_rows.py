@@ -159,5 +159,5 @@ def _share_a_file(use: UsedSplit, record: SplitRecord) -> bool:
 
 
 def _share_a_place(use: UsedSplit, other: UsedSplit) -> bool:
-    places = {each.place for each in other.content.ranges}
-    return any(each.place in places for each in use.content.ranges)
+    places = {each.place for each in other.content.placed_ranges}
+    return any(each.place in places for each in use.content.placed_ranges)

@@ -13,7 +13,7 @@ _LEAST_STEPS, _LEAST_WAITED_SECONDS = 10, 1.0
 """A shorter run, or a few slow batches, say little about what is to come."""
 _FIXES = {
     "read": "Keep the data on a local disk, or store it in a form that is quicker to read",
-    "transform": "Move what is not random from transform into map, whose results are cached",
+    "transform": "Move what is not random from the transforms into map, whose results are cached",
     "collate": "Move the work on single rows from collate_fn into map, whose results are cached",
 }
 
@@ -76,8 +76,8 @@ class WaitMeter:
             needed = math.ceil(total / max(steps.seconds - steps.waited, 1e-9))
             count = min(max(needed, workers + 1), cores)
             fix = f"Set num_workers: {count}. Or {fix[0].lower()}{fix[1:]}"
-        whose = f"of sources.{source}" if source else "of whole batches"
+        work = f"the {stage} stage of sources.{source}" if source else f"the {stage} stage"
         return (
             f"Training waits for data {steps.share:.0%} of the time. Of the time that making a "
-            f"batch takes, {seconds / total:.0%} goes to the {stage} {whose}. {fix}."
+            f"batch takes, {seconds / total:.0%} goes to {work}. {fix}."
         )

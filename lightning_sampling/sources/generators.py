@@ -29,7 +29,6 @@ _MAX_ITEMS = 256
 """The most items that are searched in a list or dict. A longer one holds rows, and searching those
 would take as long as reading them."""
 _ATOMS = str, int, float, bool, bytes, type(None)
-_STATE_READERS = {"initial_seed", "fork_rng", "get_rng_state", "get_state", "getstate"}
 _FRAMEWORKS = "lightning", "pytorch_lightning", "lightning_sampling"
 
 
@@ -39,10 +38,10 @@ def find_generators(*roots: object) -> list[Generator]:
     return [value for value in found if not isinstance(value, random.SystemRandom)]
 
 
-def may_read_states(*roots: object) -> bool:
-    """Return whether some objects' code may read a generator's state and leave it as it was."""
+def list_names_in_code(*roots: object) -> set[str]:
+    """Return the global and attribute names in the functions that some objects lead to."""
     functions = (value for value in _walk(roots) if type(value) is FunctionType)
-    return any(_STATE_READERS.intersection(_names_in(each.__code__)) for each in functions)
+    return {name for function in functions for name in _names_in(function.__code__)}
 
 
 def _walk(roots: Iterable[object]) -> Iterator[Any]:

@@ -13,6 +13,7 @@ True
 import ctypes
 import pickle
 import random
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -112,18 +113,24 @@ class _GlobalGenerator(NamedTuple):
     seed: Callable[[int], object]
     get_state: Callable[[], Any]
     set_state: Callable[[Any], object]
+    names: str
+    """A pattern for the names by which code may reach it."""
 
 
 _numpy_state = _NumPyState()
-_PYTHON = _GlobalGenerator(random.seed, random.getstate, random.setstate)
+_PYTHON = _GlobalGenerator(random.seed, random.getstate, random.setstate, r"\b(random|getstate)\b")
 _NUMPY = _GlobalGenerator(
-    lambda key: np.random.seed([key & 0xFFFFFFFF, key >> 32]), _numpy_state.get, _numpy_state.set
+    lambda key: np.random.seed([key & 0xFFFFFFFF, key >> 32]),
+    _numpy_state.get,
+    _numpy_state.set,
+    r"\b(random|get_state)\b",
 )
 # `torch.manual_seed` would reseed the GPUs' generators too, which nothing here restores.
 _TORCH = _GlobalGenerator(
     torch.default_generator.manual_seed,
     lambda: torch.get_rng_state().numpy().tobytes(),
     lambda state: torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+    r"\brand|normal|uniform|bernoulli|multinomial|initial_seed|_rng|get_state",
 )
 _GLOBAL = _PYTHON, _NUMPY, _TORCH
 
@@ -132,8 +139,8 @@ class GeneratorUse:
     """Learns which global generators a function draws from, since seeding outweighs a cheap one.
 
     The first rows have all generators seeded, and later ones those that were used so far. A use
-    shows in a generator's state. So code that names a way to read a state, as `torch.initial_seed`
-    is, always has all seeded.
+    shows in a generator's state. The names in the function's own code count as a use too, since it
+    may draw only rarely, or read a state and leave it as it was.
 
     Attributes:
         has_missed: Whether a generator was used that had not been seeded. The caller must then drop
@@ -141,7 +148,8 @@ class GeneratorUse:
     """
 
     def __init__(self, *functions: object) -> None:
-        self.unused = [] if generators.may_read_states(*functions) else list(_GLOBAL)
+        names = " ".join(generators.list_names_in_code(*functions))
+        self.unused = [each for each in _GLOBAL if not re.search(each.names, names)]
         self.is_known = self.has_missed = False
 
     def watch(self, function: Callable[..., T], *arguments: Any) -> T:

@@ -34,6 +34,7 @@ from lightning_sampling.order.permutation import full_permutation
 from lightning_sampling.order.shuffles import ShuffleSpec, count_rest_of_pass, find_rest_of_pass
 from lightning_sampling.order.spec import SourceSpec
 from lightning_sampling.sources.sized import SizedSource
+from lightning_sampling.sources.source import Source
 from lightning_sampling.state.position import Position
 from lightning_sampling.state.timeline import Timeline
 from lightning_sampling.streams.position import StreamPosition, repack_position
@@ -90,8 +91,12 @@ class Repacking:
             return None
         if stream.self_sharding:
             # Only its own reader can read a lane of such a stream, and so find what is left.
-            if at.offsets.any():
-                self._refuse_restart(name, "it has self_sharding", "Restore the options of lm")
+            if at.offsets.any() and name not in self._mixture.renamed:
+                raise SamplingError(
+                    f"{source.where}: cannot go on under another packing, since it has "
+                    "self_sharding. Restore the options of lm, or give the source a new name to "
+                    "start it again."
+                )
             return None
         return repack_position(at, replace(stream, window=window, packer=packer), text, stream)
 
@@ -145,26 +150,30 @@ class Repacking:
         Most new rows would hold tokens that were given. The tokens that are left lie in short
         runs, which would teach nothing of a longer context. So the user has to choose.
         """
-        name, rows, length = source.name, source.selection.rows, self._saved["lm"]["max_length"]
-        opened, now = self._mixture.opened[name], self._mixture.settings["lm"]["max_length"]
-        is_cut = isinstance(rows, TokenRows | TokenBlocks) and rows.length == now != length
+        if then.row_order or source.name in self._mixture.renamed:
+            return
+        shuffle, drawn = self._find_progress(source.name, cursor, layout)
+        if count_rest_of_pass(shuffle, drawn, then.size or 1) not in (0, then.size):
+            self.refuse_new_cuts(source)
+
+    def refuse_new_cuts(self, source: Source) -> None:
+        """Raise if a source's token files are now cut into rows of another length."""
+        opened, before = self._mixture.opened[source.name], self._saved["lm"]
+        if not (isinstance(source, SizedSource) and opened.lm and before):
+            return
+        rows, old, new = source.selection.rows, before["max_length"], opened.lm.max_length
+        is_cut = isinstance(rows, TokenRows | TokenBlocks) and rows.length == new != old
         if not is_cut or opened.config.load.get("row_length"):
             return
-        shuffle, drawn = self._find_progress(name, cursor, layout)
-        if then.row_order or count_rest_of_pass(shuffle, drawn, then.size or 1) in (0, then.size):
-            return
-        fix = f"Restore lm.max_length: {length}"
-        if not opened.config.load.get("documents"):
-            fix = f"Set sources.{opened.config.name}.load.row_length: {length} to keep its rows"
-        self._refuse_restart(name, "its files are cut into rows at lm.max_length", fix)
-
-    def _refuse_restart(self, name: str, reason: str, fix: str) -> None:
-        """Raise, unless a new name says that the source is meant to start again."""
-        if name not in self._mixture.renamed:
-            raise SamplingError(
-                f"sources.{name}: cannot go on under another packing, since {reason}. It would "
-                f"repeat what it has given. {fix}, or give the source a new name to start it again."
-            )
+        fix = f"set {opened.config.where}.load.row_length: {old}"
+        if opened.config.load.get("documents"):
+            fix = f"restore lm.max_length: {old}"
+        raise SamplingError(
+            f"{source.where}: its files are cut into rows at lm.max_length, so rows of {new:,} "
+            f"tokens would repeat what it has given. To go on with its other rows, which keep "
+            f"their {old:,} tokens, {fix}. For rows of {new:,}, give the source a new name, which "
+            "starts it again, and validate on other files than those."
+        )
 
     def _find_progress(self, name: str, cursor: Cursor, layout: Layout) -> tuple[ShuffleSpec, int]:
         """Return a source's shuffle spec, and the number of its draws in the epoch so far."""

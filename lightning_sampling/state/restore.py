@@ -129,6 +129,9 @@ class _Resume:
     def _check_held_out_rows(self) -> None:
         """Refuse to go on if rows that the run may have trained on would be evaluated."""
         for refusal in find_refusals(self._state, self._mixture).values():
+            for source in self._mixture.trainable.values():
+                if self._mixture.recalls[source.parent].refusals:
+                    self._repacking.refuse_new_cuts(source)
             changes = join_names(self._mismatches, 10) if self._mismatches else ""
             raise SamplingError(
                 f"The mixture changed since the checkpoint was saved{changes and f': {changes}'}. "

@@ -174,7 +174,9 @@ def stop_after(steps, data):
 def test_token_files_are_not_cut_anew_in_the_middle_of_a_pass(on_demand):
     source = token_file(on_demand=on_demand)
     given, state = stop_after(30, module(source, 16, "none"))
-    with pytest.raises(SamplingError, match=r"Set sources.s.load.row_length: 16 to keep its rows"):
+    with pytest.raises(
+        SamplingError, match=r"keep their 16 tokens, set sources.s.load.row_length: 16"
+    ):
         samples(module(source, 64, "none"), state)
     later = samples(module(source | {"load": {"row_length": 16}}, 64, "none"), state)[1]
     assert until_a_repeat(later, given) == set(range(1, 1601)) - given
@@ -184,6 +186,20 @@ def test_token_files_are_not_cut_anew_in_the_middle_of_a_pass(on_demand):
     assert len(next(samples(renamed, state)[1])) == 64
     state = stop_after(100, module(source, 16, "none"))[1]
     assert len(next(samples(module(source, 64, "none"), state)[1])) == 64
+
+
+def test_the_advice_for_token_files_with_held_out_rows_works():
+    source = token_file(val_split=10)
+    given, state = stop_after(30, module(source, 16, "none"))
+    with pytest.raises(SamplingError, match=r"row_length: 16. For rows of 32, give the source a"):
+        samples(module(source, 32, "none"), state)
+    later = samples(module(source | {"load": {"row_length": 16}}, 32, "none"), state)[1]
+    assert len(until_a_repeat(later, given)) == 60 * 16
+
+    np.save("other.npy", np.arange(2000, 2100, dtype=np.uint16))
+    sources = {"long": "tokens.npy", "held": {"path": "other.npy", "split": None}}
+    data = SamplingDataModule(sources, lm={"max_length": 32}, on_mismatch="continue")
+    assert len(next(samples(data, state)[1])) == 32 and len(data.val_dataloader()) == 3
 
 
 def test_rows_of_token_files_go_on_when_they_are_packed_no_longer():

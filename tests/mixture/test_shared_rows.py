@@ -1,11 +1,12 @@
 """What one source holds out, no other trains on."""
 
 import os
+import random
 import shutil
 
 import datasets
 import pytest
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from lightning_sampling import SamplingError
 
@@ -167,3 +168,27 @@ def test_subsets_of_one_dataset_are_compared_by_their_indices():
     )
     trained, held = sides({"a": {"dataset": rows, "val_split": 9}, "b": Subset(rows, range(50))})
     assert trained == ALL - held
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_subsets_and_joins_of_datasets_leak_no_row(seed):
+    rng = random.Random(seed)
+    parts = [list(map(row_of, range(begin, begin + 20))) for begin in (0, 20, 40)]
+    if seed % 4 == 0:
+        parts[0] = datasets.concatenate_datasets(list(map(datasets.Dataset.from_list, parts[:2])))
+        parts[0] = parts[0].select(range(5, 30)) if seed % 8 else parts[0]
+
+    def nest(depth):
+        if not depth:
+            return rng.choice(parts[::2] if seed % 4 == 0 else parts)
+        if rng.random() < 0.5:
+            return ConcatDataset([nest(depth - 1), nest(rng.randrange(depth))])
+        inner = nest(depth - 1)
+        return Subset(inner, rng.choices(range(-len(inner), len(inner)), k=40))
+
+    objects = {"a": nest(rng.randint(1, 3)), "b": nest(rng.randint(0, 3))}
+    sources = {"a": {"dataset": objects["a"], "val_split": 4}}
+    sources |= {"b": {"dataset": objects["b"]}} if seed % 3 else {}
+    trained, held = sides(sources)
+    everything = {objects[name][n]["id"] for name in sources for n in range(len(objects[name]))}
+    assert held and trained == everything - held

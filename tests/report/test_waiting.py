@@ -55,9 +55,9 @@ def advise_sooner(monkeypatch):
 @pytest.mark.parametrize(
     ("slow", "options", "named"),
     [
-        (SlowRows(), {}, "the read of sources.slow"),
-        ({"dataset": range(20), "transform": slowly}, {}, "the transform of sources.slow"),
-        (range(20), {"collate_fn": lambda rows: slowly(default_collate(rows))}, "the collate of"),
+        (SlowRows(), {}, "read stage of sources.slow"),
+        ({"dataset": range(20), "transform": slowly}, {}, "transform stage of sources.slow"),
+        (range(20), {"collate_fn": lambda rows: slowly(default_collate(rows))}, "collate stage"),
     ],
 )
 def test_the_slow_stage_is_named_once(slow, options, named, workers, caplog):

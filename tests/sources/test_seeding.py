@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,10 +21,11 @@ def draw_in_a_fork():
 
 
 DRAWS = {
+    # No name in the transform's code shows these four.
     "python": random.random,
     "numpy": np.random.rand,
     "a normal of numpy": np.random.randn,
-    "torch": lambda: torch.rand(()).item(),
+    "torch": partial(torch.rand, ()),
     "the seed of torch": lambda: torch.initial_seed() % 2**50 / 2**50,
     "a fork of torch": draw_in_a_fork,
 }
@@ -60,31 +62,41 @@ def test_each_row_draws_from_its_own_key(kind, rows, workers):
     "options", [{}, {"streaming": True, "max_samples": 40}, {"max_bad_rows": 1}]
 )
 def test_a_batch_that_runs_again_is_not_edited_twice(options):
+    draw = DRAWS["python"]
+
     def add_one(row):
-        row["x"][0] += 1 + (0 * random.random() if row["x"][0] == 22 else 0)
+        row["x"][0] += 1 + (0 * draw() if row["x"][0] == 22 else 0)
         return row
 
     path = write_jsonl("a.jsonl", [{"x": [n]} for n in range(40)])
     assert values({"path": path, "transform": add_one, **options}) == list(range(1, 41))
 
 
+def test_a_transform_whose_code_shows_a_rare_draw_edits_the_datasets_rows_once():
+    def add_one(row):
+        row["x"] += 1 + (0 * random.random() * torch.rand(()).item() if row["x"] == 22 else 0)
+        return row
+
+    rows = [{"x": np.array([n], float)} for n in range(40)]
+    assert values({"dataset": rows, "transform": add_one})[1:] == list(range(2, 41))
+
+
 def test_a_transform_that_always_draws_runs_once_on_each_row():
-    calls = Counter()
+    calls, draws = Counter(), [DRAWS["python"], DRAWS["numpy"]]
 
     def transform(row):
         calls[row] += 1
-        return {"x": random.random() + np.random.rand()}
+        return {"x": sum(draw() for draw in draws)}
 
     values({"dataset": range(40), "transform": transform})
     assert [calls[row] for row in range(1, 40)] == [1] * 39
 
 
 def test_a_generator_that_is_not_used_is_seeded_only_for_the_first_batch():
-    seen = set()
+    seen, get_bits = set(), np.random.get_bit_generator
 
     def transform(row):
-        # The bytes of the state are not a way of reading it that would keep it seeded.
-        seen.add(np.random.get_bit_generator().state["state"]["key"].tobytes())
+        seen.add(get_bits().state["state"]["key"].tobytes())
         return {"x": torch.rand(())}
 
     values({"dataset": range(40), "transform": transform})
