@@ -9,7 +9,7 @@ python = $(firstword $(wildcard $(@D)/bin/python) $(PYTHON))
 # The pins are for one Python. Any other gets the newest releases that pyproject.toml admits.
 pinned = $(filter 3.11.%,$(shell $(python) -V))
 
-.PHONY: demo test test-quick test-random lint test-oldest bench chat-matrix notebooks
+.PHONY: demo test test-quick test-random lint test-oldest bench chat-matrix notebooks docs
 
 demo: .venv/installed
 	$(BIN)/python -m lightning_sampling.train $(ARGS)
@@ -34,6 +34,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict $(ARGS)
 
 # Exact resume leans on Lightning's private layout.
 test-oldest: .venv/installed-dev

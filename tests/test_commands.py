@@ -247,7 +247,7 @@ def test_a_users_own_app_gets_the_data_group_and_nothing_else():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint")
 def test_the_loss_spike_routine_of_the_docs(command):
-    page = (ROOT / "docs/steering.md").read_text()
+    page = (ROOT / "docs/resume.md").read_text()
     find, skip, exclude = map(shlex.split, re.findall(r"^python -m \S+ (.*ckpt.*)", page, re.M))
 
     def trained(name, steps, *overrides):

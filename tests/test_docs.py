@@ -1,10 +1,12 @@
 """Every example in the README, the docs and the notebooks is run."""
 
+import inspect
 import re
 import shlex
 import sys
 import wave
 from collections import Counter
+from collections.abc import MutableMapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 
@@ -16,10 +18,12 @@ from accelerate.state import AcceleratorState
 from fsspec.implementations.memory import MemoryFileSystem
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
+from lightning.pytorch import Callback
 from nbclient import NotebookClient
 from omegaconf import OmegaConf
 from PIL import Image
 
+import lightning_sampling
 from lightning_sampling import SamplingDataModule, preview
 from lightning_sampling.cache.__main__ import main as cache_command
 from lightning_sampling.config import Config, LanguageModelConfig, SourceConfig, load
@@ -28,19 +32,47 @@ from lightning_sampling.config.batches import BucketingConfig
 from lightning_sampling.config.schedule import SkipConfig, StageConfig
 
 from support.data import ROOT, write_jsonl, write_shards
+from support.ranks import run
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMAND = r"(?:python -m lightning_sampling\.\w+|lightning-sampling-preview) (?!.*ckpt)(.*)"
+
+
+def save_if_named(text):
+    """Write an example whose first line is a comment with its file's name, and return that."""
+    if name := re.match(r"# (\S+\.(yaml|py))\n", text):
+        Path(name[1]).parent.mkdir(parents=True, exist_ok=True)
+        Path(name[1]).write_text(text)
+        return name[1]
+    return ""
 
 
 def from_yaml(text):
-    if name := re.match(r"# (\S+\.yaml)", text):
-        Path(name[1]).write_text(text)
     config = OmegaConf.create(text)
     if "defaults" in config:
         Path("app.yaml").write_text(text)
         with initialize_config_dir(str(Path.cwd()), version_base="1.3"):
             return instantiate(compose("app").data)
-    return SamplingDataModule(**config)
+    return instantiate(config) if "_target_" in config else SamplingDataModule(**config)
+
+
+def run_commands(text, capsys, monkeypatch):
+    """Run the commands in a block of shell, and return what the last preview printed."""
+    printed = ""
+    for line in text.replace("\\\n", " ").splitlines():
+        if found := re.match(r"python -m lightning_sampling\.cache\b(.*)", line):
+            cache_command(shlex.split(found[1]))
+            assert " in all." in capsys.readouterr().out
+        elif found := re.match(COMMAND, line):
+            # Training and checkpoints have their own tests. Here the data must load.
+            monkeypatch.setattr(sys, "argv", ["preview", *shlex.split(found[1])])
+            preview.main()
+            assert re.search(r'Epoch \d|"epoch"', printed := capsys.readouterr().out)
+        elif line.startswith("python train.py"):
+            # Lightning itself trips over a deprecation in torch, with any data.
+            strict = "-W", "error::UserWarning", "-W", "ignore::FutureWarning"
+            assert "Epoch 0: " in run(*strict, *shlex.split(line)[1:])
+    return printed
 
 
 PETS = [(n, 0, "cat") for n in range(32)] + [(n, 1, "dog") for n in range(8)]
@@ -92,28 +124,23 @@ def test_a_pages_examples_run_and_print_what_it_shows(page, capsys, monkeypatch,
     # The examples start an Accelerator, which outlives a test.
     AcceleratorState._reset_state(reset_partial_state=True)
     Path("docs").symlink_to(ROOT / "docs")
-    namespace = {"__name__": "__main__"}
+    namespace, printed = {"__name__": "__main__"}, ""
     for language, text in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
-        if language == "python":
-            capsys.readouterr()
+        name = save_if_named(text)
+        capsys.readouterr()
+        if language == "python" and not name:
             exec(text, namespace)
+            printed = capsys.readouterr().out
+        elif language == "sh":
+            printed = run_commands(text, capsys, monkeypatch)
         elif language == "text":
-            assert capsys.readouterr().out == text
-        elif language == "yaml":
+            assert printed == text
+        elif language == "yaml" and "sources/" not in name:
             data = from_yaml(text)
             preview_counts, drawn = data.preview().counts, Counter()
             for _ in data.train_dataloader():
                 drawn.update(data.origin.sources)
             assert drawn == +Counter(preview_counts)
-        for line in re.findall(r"^python -m lightning_sampling\.cache\b(.*)", text, re.M):
-            cache_command(shlex.split(line))
-            assert " in all." in capsys.readouterr().out
-        commands = r"^python -m lightning_sampling\.(?!cache)\w+ (?!.*ckpt)(.*)"
-        for line in re.findall(commands, text, re.M):
-            # Training and checkpoints have their own tests. Here the data must load.
-            monkeypatch.setattr(sys, "argv", ["preview", *shlex.split(line)])
-            preview.main()
-            assert re.search(r'Epoch \d|"epoch"', capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -145,6 +172,29 @@ def test_every_option_is_in_its_section_of_the_options_page(headings, declaring)
     tables = "".join(line for section in lines for line in section if line.startswith("|"))
     names = {field.name for kind in declaring for field in fields(kind) if field.metadata}
     assert len(names) > 10 and [name for name in names if f"`{name}`" not in tables] == []
+
+
+def public_members():
+    """Yield each public class and function, and the methods that no base class describes."""
+    for name in lightning_sampling.__all__:
+        yield (public := getattr(lightning_sampling, name))
+        is_hook = issubclass(public, Callback) if isinstance(public, type) else False
+        for key, member in vars(public).items():
+            function = getattr(member, "__func__", member)
+            if inspect.isfunction(function) and not key.startswith("_"):
+                if not (is_hook and hasattr(Callback, key) or hasattr(MutableMapping, key)):
+                    yield function
+
+
+@pytest.mark.parametrize("public", public_members(), ids=lambda public: public.__qualname__)
+def test_a_public_docstring_has_its_arguments_and_an_example(public):
+    if isinstance(public, type) and is_dataclass(public) and "Attributes:" in public.__doc__:
+        arguments = []
+    else:
+        function = public.__init__ if isinstance(public, type) else public
+        arguments = inspect.signature(function).parameters.keys() - {"self", "cls"}
+    assert [name for name in arguments if f"{name}: " not in public.__doc__] == []
+    assert "Examples:" in public.__doc__
 
 
 @pytest.mark.slow

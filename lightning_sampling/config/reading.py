@@ -88,11 +88,9 @@ def markdown_table() -> str:
     for feature in FEATURES:
         cells = [feature.label]
         for reading in Reading:
-            refusal = feature.refusals.get(reading)
-            cells.append(f"No: it {refusal.reason}" if refusal else "Yes")
+            cells.append("No" if reading in feature.refusals else "Yes")
         lines.append(cells)
-    table = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
-    return table.format(source="the source")
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
 def _any_of(*keys: str, when: Callable[[Any], bool] = lambda value: True) -> FindUse:
