@@ -96,7 +96,9 @@ def reading(folder: Path, url: str) -> None:
 
 def start(url: str, names: list[str], cache: Path, reads: bool) -> object:
     os.environ["LIGHTNING_SAMPLING_CACHE"] = str(cache)
-    loader = module(url, names, val_split=1000).train_dataloader(rank=0, world_size=1024)
+    # The files are all alike, so their rows would be left out as copies of the held-out ones.
+    data = module(url, names, val_split=1000, duplicates="keep")
+    loader = data.train_dataloader(rank=0, world_size=1024)
     return (loader, next(iter(loader))) if reads else loader
 
 

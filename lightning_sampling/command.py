@@ -1,5 +1,6 @@
 """Turn a function into a Hydra command that reports bad input briefly and shows no secrets."""
 
+import argparse
 import functools
 import logging
 import operator
@@ -9,6 +10,7 @@ import traceback
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -81,11 +83,13 @@ def command(
             given, settings = sys.argv, () if trains else _NO_FOLDER
             if not trains:
                 refuse_unnamed_root(given[1:], config_name)
-            sys.argv = [given[0], *rewrite_arguments(given[1:], CONF, own_keys, settings)]
-            try:
+            arguments = [given[0], *rewrite_arguments(given[1:], CONF, own_keys, settings)]
+            with (
+                mock.patch.object(sys, "argv", arguments),
+                # From Python 3.14, argparse refuses a help text of Hydra 1.3's that is no string.
+                mock.patch.object(argparse.ArgumentParser, "_check_help", create=True),
+            ):
                 hydra.main(str(CONF), config_name, version_base="1.3")(run_job)()
-            finally:
-                sys.argv = given
 
         return main
 

@@ -23,7 +23,7 @@ from lightning_sampling.demo.data import library_code
 from lightning_sampling.integrations.datamodule import core_of
 
 from support.data import ROOT, write_jsonl
-from support.ranks import on_ranks, run
+from support.ranks import needs_hydra_main, on_ranks, run
 
 SHORT = "trainer.max_epochs=1", "trainer.limit_train_batches=3", "trainer.enable_progress_bar=false"
 SMALL = "model.width=8", "model.layers=1", "model.heads=1"
@@ -229,7 +229,7 @@ main()
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(sys.version_info >= (3, 14), reason="argparse refuses Hydra 1.3's own flags")
+@needs_hydra_main
 def test_a_users_own_app_gets_the_data_group_and_nothing_else():
     Path("app.py").write_text(APP), Path("conf").mkdir()
     Path("conf/config.yaml").write_text(

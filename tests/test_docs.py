@@ -32,10 +32,14 @@ from lightning_sampling.config.batches import BucketingConfig
 from lightning_sampling.config.schedule import SkipConfig, StageConfig
 
 from support.data import ROOT, write_jsonl, write_shards
-from support.ranks import run
+from support.ranks import needs_hydra_main, run
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMAND = r"(?:python -m lightning_sampling\.\w+|lightning-sampling-preview) (?!.*ckpt)(.*)"
+
+
+def has_hydra_main(page):
+    return "\n@hydra.main" in page.read_text()
 
 
 def save_if_named(text):
@@ -118,7 +122,11 @@ def readers_data(hub, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.network
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[needs_hydra_main] * has_hydra_main(page)) for page in PAGES],
+    ids=lambda page: page.name,
+)
 def test_a_pages_examples_run_and_print_what_it_shows(page, capsys, monkeypatch, readers_data):
     monkeypatch.setattr(sys, "argv", ["example.py"])
     # The examples start an Accelerator, which outlives a test.

@@ -10,7 +10,7 @@ import pytest
 import lightning_sampling
 
 from support.data import ROOT
-from support.ranks import run
+from support.ranks import needs_hydra_main, run
 
 pytestmark = pytest.mark.slow
 
@@ -50,6 +50,7 @@ def test_the_wheel_runs_outside_the_checkout(wheel, installed):
     assert "SamplingDataModule" in installed("-c", script)
 
 
+@needs_hydra_main
 def test_the_example_project_runs_on_the_wheel(installed):
     shutil.copytree(ROOT / "examples/classifier", ".", dirs_exist_ok=True)
     installed("make_data.py")

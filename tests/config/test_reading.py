@@ -69,7 +69,9 @@ def raises_from(feature, reading):
 
 def test_the_docs_show_the_table():
     page = Path(ROOT, "docs/large-data.md").read_text()
-    assert f"\n\n{markdown_table()}\n" in page, "Paste what markdown_table() returns into the page."
+    assert f"\n\n{markdown_table()}\n" in page + "\n", (
+        "Paste what markdown_table() returns into the page."
+    )
 
 
 @pytest.mark.mostly_slow

@@ -13,6 +13,7 @@ import time
 import traceback
 from pathlib import Path
 
+import pytest
 import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy
 
@@ -114,6 +115,11 @@ def finish(process, timeout=200, fails=False):
             os.killpg(process.pid, signal.SIGKILL)
     assert bool(process.returncode) == fails, output + errors
     return errors if fails else output
+
+
+needs_hydra_main = pytest.mark.xfail(
+    sys.version_info >= (3, 14), reason="argparse refuses Hydra 1.3's own flags"
+)
 
 
 def run(*arguments, fails=False, **options):
