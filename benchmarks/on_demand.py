@@ -60,7 +60,9 @@ cost = partial(measure.cost, clock=time.perf_counter)
 def module(root: object, names: list[str], **source: Any) -> SamplingDataModule:
     source |= {"path": [f"{root}/{name}" for name in names], "on_demand": True}
     if names[0].endswith(".bin"):
-        return SamplingDataModule({"web": {**source, "load": DOCUMENTS}}, 8, lm=LM)
+        # The documents of a sparse file are all alike, so each repeats a held-out one.
+        sources = {"web": {**source, "load": DOCUMENTS}}
+        return SamplingDataModule(sources, 8, lm=LM, duplicates="keep")
     return SamplingDataModule({"web": source}, 64)
 
 
@@ -96,9 +98,7 @@ def reading(folder: Path, url: str) -> None:
 
 def start(url: str, names: list[str], cache: Path, reads: bool) -> object:
     os.environ["LIGHTNING_SAMPLING_CACHE"] = str(cache)
-    # The files are all alike, so their rows would be left out as copies of the held-out ones.
-    data = module(url, names, val_split=1000, duplicates="keep")
-    loader = data.train_dataloader(rank=0, world_size=1024)
+    loader = module(url, names, val_split=1000).train_dataloader(rank=0, world_size=1024)
     return (loader, next(iter(loader))) if reads else loader
 
 

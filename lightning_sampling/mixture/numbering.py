@@ -166,10 +166,9 @@ class ClassNumbering:
             changed = [labels.use for labels in renumbered]
             changed += [each.use for each in plain if isinstance(each.example, str)]
             self.notes.append(
-                f"In the column {key!r}, the sources {join_names(dict.fromkeys(uses))} "
-                "share one numbering of "
-                f"{len(shared):,} classes by name: {join_names(shared, 8)}. Renumbered: "
-                f"{join_names(dict.fromkeys(changed))}."
+                f"In the column {key!r}, the sources {join_names(dict.fromkeys(uses))} share one "
+                f"numbering of {len(shared):,} classes by name: {join_names(shared, 8)}. "
+                f"Renumbered: {join_names(dict.fromkeys(changed))}."
             )
 
 

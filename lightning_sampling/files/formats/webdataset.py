@@ -126,9 +126,9 @@ def _read_samples(file: DataFile, start: Bookmark) -> Iterator[list[_Member]]:
 
 def _read_members(file: DataFile, offset: int) -> Iterator[_Member]:
     """Yield the files in a tar shard from an offset on, without hidden ones."""
-    options, nameless = file.options(ColumnarOptions), []
     from datasets.packaged_modules.webdataset.webdataset import base_plus_ext
 
+    options, nameless = file.options(ColumnarOptions), []
     last_key, size, wanted, keys = None, 0, _wanted_columns(file), set[str]()
     with file.open(offset) as stream:
         tar: Any = tarfile.open(fileobj=stream, mode="r|", tarinfo=_Header, encoding="utf-8")
