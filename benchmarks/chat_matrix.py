@@ -33,7 +33,7 @@ FAMILY_STOPS = {"glm": ["<|user|>", "<|observation|>"]}
 # What Gemma 4's generation prompts give is context to us, and what they withhold is trained.
 GEMMA_4_HEADERS = {"thought", "model"}
 TAG = re.compile(r"""<[^<>\s'"{}=]+>|\[/?[A-Z_]+\]""")
-DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d [A-Z][a-z]{2} \d{4}")
+DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d [A-Z][a-z]+ \d{4}")
 
 RIGHT, COUNTED = "right", "right, with earlier reasoning dropped and counted"
 ACCEPTED = "stops, and is right with `allow_dropped`"
@@ -70,7 +70,8 @@ def native_renderings(case: Case, tokenizer: PreTrainedTokenizerFast, **options:
 
 
 def is_garbled(text: str) -> bool:
-    return bool(re.search(r"""\{'(type|port)': |\\"port\\"|:\w+\{\{""", text))
+    """SmolLM3 prints its schemas as Python does, but no template means to print a turn so."""
+    return bool(re.search(r"""\{'type': 'text'|\{'port': 'D|\\"port\\"|:\w+\{\{""", text))
 
 
 def marked_by_twin(case: Case, tokenizer: PreTrainedTokenizerFast, twin: str, ids: list[int]):

@@ -40,7 +40,21 @@ class Case:
         shapes = [self.tools, [SCHEMA]] if self.tools else [None]
         versions = filter(None, [self.messages, self.written])
         for messages, tools, *choices in product(versions, shapes, *[(False, True)] * 4):
-            yield [_spelled(message, *choices) for message in messages], tools
+            spelled = [_spelled(message, *choices) for message in messages]
+            yield spelled, tools
+            if any("tool_calls" in message for message in spelled):
+                yield _with_ids(spelled), tools
+
+
+def _with_ids(messages: list[dict]) -> list[dict]:
+    """Mistral's templates want an id of nine characters on each call and on its result."""
+    messages = json.loads(json.dumps(messages))
+    called = (call for message in messages for call in message.get("tool_calls", ()))
+    results = (message for message in messages if message["role"] == "tool")
+    for key, items in (("id", called), ("tool_call_id", results)):
+        for number, item in enumerate(items):
+            item[key] = f"call{number:05}"
+    return messages
 
 
 def _spelled(message: dict, as_parts: bool, as_json: bool, named: bool, apart: bool) -> dict:
