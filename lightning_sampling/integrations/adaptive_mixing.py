@@ -37,7 +37,8 @@ class AdaptiveMixing(Callback):
     It follows Adaptive Data Optimization (ADO, arXiv 2410.11820), and needs no validation data:
 
     1. Each source's losses are fitted to `E + B * n**-a`, where `n` counts all samples so far.
-    2. Its score is its starting share, times the root of its recent share, times that curve's fall.
+    2. Its score is its starting share, times the square root of its share over about the last ten
+       steps, times how steeply that curve now falls.
     3. The scores give target shares. None is below 1%, or a tenth of its starting share if less.
     4. Each new share is 0.1 times that target, plus 0.9 times the mean of all targets so far.
 

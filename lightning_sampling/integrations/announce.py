@@ -27,11 +27,17 @@ class Announce(Callback):
 
     def __init__(self, resume: ExactResume, data: Data) -> None:
         self._resume, self._data, self._last_step = resume, data, 0
-        self._wait = WaitMeter()
+        self._wait, self._is_preview_due = WaitMeter(), False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._last_step, run = trainer.global_step, self._resume.run
-        if run is None or not trainer.is_global_zero:
+        # A resume may first run an epoch's end, whose hooks can change the next epoch.
+        self._is_preview_due = bool(run and self._last_step and not run.committed.cursor.position)
+        if not self._is_preview_due:
+            self._print_preview(trainer)
+
+    def _print_preview(self, trainer: Trainer) -> None:
+        if (run := self._resume.run) is None or not trainer.is_global_zero:
             return
         position = replace(run.committed, streams={})
         epoch, length = trainer.current_epoch, RunLength.of(trainer)
@@ -50,6 +56,9 @@ class Announce(Callback):
             logger.log_hyperparams(hyperparameters)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._is_preview_due:
+            self._is_preview_due = False
+            self._print_preview(trainer)
         self._wait.start_epoch()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

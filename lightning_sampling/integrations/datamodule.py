@@ -254,7 +254,7 @@ class SamplingDataModule(LightningDataModule):
         `bucketing`, the weights start with the next window.
 
         Args:
-            weights: The weights by name. A source that is not named keeps its own.
+            weights: The weights by name. A source that has a weight may be left out, and keeps it.
 
         Examples:
             >>> data = SamplingDataModule({"web": range(30), "code": range(10)})
@@ -336,6 +336,7 @@ class SamplingDataModule(LightningDataModule):
         """Return the origin of a past or future optimizer step, batch by batch and rank by rank.
 
         On a fresh module, first give `load_state_dict` the checkpoint's `SamplingDataModule` entry.
+        A stream's rows cannot be looked up.
 
         Args:
             global_step: The optimizer step, up to 10,000 epochs ahead.

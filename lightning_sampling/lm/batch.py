@@ -238,7 +238,7 @@ class LanguageModelBatch(MutableMapping[str, Any]):
 
     @property
     def scored(self) -> Tensor:
-        """A mask of the tokens that count, among those in `chosen_spans` and `rejected_spans`."""
+        """A mask of the tokens that `pair_log_probs` adds up, where they lie in an answer."""
         predicted = self.position_ids > 0
         return predicted if self.unscored is None else predicted & ~self.unscored
 

@@ -20,7 +20,8 @@ class Origin:
 
     Attributes:
         sources: The source's name.
-        rows: The row's number in the source as loaded. For a stream's training row, in its file.
+        rows: The row's number in the source as loaded. A stream's training rows are numbered
+            within their files.
         is_filler: Whether it replaces a row that is excluded, a duplicate or bad, or only repeats
             a row so that every rank has a batch.
         files: For a stream's training row, its file or shard. Otherwise None.

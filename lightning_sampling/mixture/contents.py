@@ -57,6 +57,7 @@ from lightning_sampling.mixture.media import open_media_folder
 from lightning_sampling.mixture.on_demand import open_token_blocks
 from lightning_sampling.mixture.overlap import Extent
 from lightning_sampling.mixture.row_ranges import (
+    identify_object,
     ranges_of_dataset,
     ranges_of_files,
     ranges_of_folder,
@@ -227,12 +228,7 @@ class Contents:
         if is_instance_of(dataset, "datasets.Dataset"):
             place, files = dataset._fingerprint, fully_used_files(dataset)
         elif not place:
-            if is_target(given):
-                place = repr(given)
-            elif type(given) is dict:
-                # The config holds a copy of the dict, but the columns are the user's own objects.
-                place = tuple(map(id, given.values()))
-        place = place or id(given)
+            place = repr(given) if is_target(given) else identify_object(given)
         split = self._with_ranges(self.open_dataset(dataset, where=where), place, "", files)
         if type(dataset) is Subset or (type(dataset) is ConcatDataset and not is_target(given)):
             split = replace(split, list_ranges=partial(ranges_of_object, where, dataset))

@@ -16,6 +16,7 @@ from lightning_sampling.config.datasets import measure_lengths
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.config.module import Config, check_row_weights
 from lightning_sampling.config.schedule import StageConfig, place_stages
+from lightning_sampling.config.tokens import Tokens
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.tokenizer import open_tokenizer
 from lightning_sampling.mixture.batch_rule import BatchRule
@@ -247,6 +248,16 @@ class Mixture:
         options = config.lm and self.saved.restore_release_rules(config.lm)
         lm = options and {key: getattr(options, key) for key in keys}
         return {"seed": config.seed, "shuffle": config.shuffle, "lm": lm}
+
+    @property
+    def token_stages(self) -> dict[str, tuple[int, int]]:
+        """The tokens and the samples before each stage that starts at tokens, by config path."""
+        starts = {stage.where: stage.from_sample or 0 for stage in self.config.stages}
+        return {
+            stage.where: (int(stage.from_sample), starts[stage.where])
+            for stage in self.given_config.stages
+            if isinstance(stage.from_sample, Tokens)
+        }
 
     def signature(self, source: Source) -> dict[str, Any]:
         """Return the plain values on which a source's order depends."""

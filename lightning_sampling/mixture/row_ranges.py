@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from lightning_sampling.cache.rows import plain_columns
 from lightning_sampling.config.datasets import is_instance_of
@@ -150,7 +150,15 @@ def ranges_of_object(where: str, dataset: Any) -> list[RowRange]:
         # A selection has other rows than its tables, and is known by its own fingerprint.
         sizes = sizes if sum(sizes) == len(dataset) else [len(dataset)]
         return ranges_of_dataset(where, dataset._fingerprint, "", files, sizes)
-    return [RowRange((id(dataset), 0, 1), None, len(dataset))]
+    return [RowRange((identify_object(dataset), 0, 1), None, len(dataset))]
+
+
+def identify_object(dataset: Any) -> Hashable:
+    """Return a place that is equal for objects which hold the same columns, or else their `id`."""
+    if type(dataset) is TensorDataset:
+        return tuple(map(id, dataset.tensors))
+    # The config holds a copy of a dict, but its columns are the user's own objects.
+    return tuple(map(id, dataset.values())) if type(dataset) is dict else id(dataset)
 
 
 def _pick(part: RowRange, rows: Ints, indices: Ints) -> Picks:

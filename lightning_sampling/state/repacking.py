@@ -165,14 +165,19 @@ class Repacking:
         is_cut = isinstance(rows, TokenRows | TokenBlocks) and rows.length == new != old
         if not is_cut or opened.config.load.get("row_length"):
             return
-        fix = f"set {opened.config.where}.load.row_length: {old}"
-        if opened.config.load.get("documents"):
-            fix = f"restore lm.max_length: {old}"
+        where = opened.config.where
+        keep = f"set {where}.load.row_length: {old}"
+        if opened.config.load.get("documents") or new < old:
+            keep = f"restore lm.max_length: {old}"
+        elif isinstance(rows, TokenBlocks) and opened.lm.packing != "none":
+            keep += f" and {where}.lm.packing: none"
+        restart = "give the source a new name, which starts it again"
+        if opened.config.val_split or opened.config.test_split:
+            restart += ", and move its val_split and test_split to files that it has not trained on"
         raise SamplingError(
             f"{source.where}: its files are cut into rows at lm.max_length, so rows of {new:,} "
             f"tokens would repeat what it has given. To go on with its other rows, which keep "
-            f"their {old:,} tokens, {fix}. For rows of {new:,}, give the source a new name, which "
-            "starts it again, and validate on other files than those."
+            f"their {old:,} tokens, {keep}. For rows of {new:,}, {restart}."
         )
 
     def _find_progress(self, name: str, cursor: Cursor, layout: Layout) -> tuple[ShuffleSpec, int]:

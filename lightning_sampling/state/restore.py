@@ -37,6 +37,7 @@ from lightning_sampling.state.signature import (
 )
 from lightning_sampling.state.steering import Steering, describe_stage
 from lightning_sampling.state.timeline import Gap
+from lightning_sampling.state.token_counts import check_token_counts
 from lightning_sampling.streams.position import StreamPosition
 from lightning_sampling.streams.probe import Probe
 
@@ -97,7 +98,8 @@ class _Resume:
         self._check_held_out_rows()
         if not self._mismatches:
             cursor = with_added_stages(self._plan, self._steering.layout, position.cursor)
-            return replace(position, cursor=self._keep_batch_idx(cursor))
+            position = replace(position, cursor=self._keep_batch_idx(cursor))
+            return check_token_counts(self._state, self._plan, position)
 
         if self._is_reload():
             position = self._switch_to_config(position, ends_epoch=False)
@@ -244,7 +246,7 @@ class _Resume:
             if is_raised and name not in self._state["mixture"]["sources"]:
                 if order.spec.sources[name] != self._mixture.spec.sources.get(name):
                     self._mismatches.append(
-                        f"sources.{name}, which was turned on, is not as it was"
+                        f"sources.{name}, which a stage or reweight turned on, has other samples"
                     )
 
     def _switch_to_config(self, position: Position, ends_epoch: bool) -> Position:
@@ -275,7 +277,7 @@ class _Resume:
             remainders=remainders,
         )
         position = replace(position, cursor=self._keep_batch_idx(cursor), timeline=timeline)
-        return self._drop_unreadable_samples(position)
+        return check_token_counts(self._state, self._plan, self._drop_unreadable_samples(position))
 
     def _has_reached(self, step: int) -> bool:
         """Return whether the saved run had come to a stage that starts at this optimizer step."""
@@ -391,9 +393,7 @@ class _Resume:
                 f"These are packed anew, and first give what they have not: {join_names(names)}."
             )
         if names := [f"sources.{name}" for name in position.streams if name in self._stale_buffers]:
-            sentences.append(
-                f"These go on after the rest of their shuffle buffers: {join_names(names)}."
-            )
+            sentences.append(f"These skip the rest of their shuffle buffers: {join_names(names)}.")
         if self._caveats.inexact_history:
             sentences.append(self._caveats.inexact_history)
         return " ".join(sentences)

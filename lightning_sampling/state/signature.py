@@ -39,7 +39,7 @@ _LM_OPTIONS = "max_length", "packing", "overflow", "train_on", "prompts_only"
 _DIGEST_MEANINGS = {
     "selection": "other rows are trained on (the data, limit, filter or a hold-out changed)",
     "row order": "its rows have other weights or classes (row_weights or class_batches changed)",
-    "blocks": "its files have other blocks, or on_demand was switched",
+    "blocks": "it has other blocks (its files, their rows' length or on_demand changed)",
     "files": "the stream's files have other sizes",
 }
 """What to say when a digest differs, since its two values would tell the user nothing."""

@@ -150,6 +150,7 @@ class Timeline:
         exclusions: A batch, a source, and the packed rows that it excluded from that batch on.
         remainders: Each source that was repacked in mid-pass, its identity from then on, and a text
             that says how far the pass had come (see `repacking.py`).
+        is_repacked: Whether the run has had samples of another `max_length` or `packing`.
         first_layout: The layout of a checkpoint of format 1, for the batches that `starts` lacks.
     """
 
@@ -164,6 +165,7 @@ class Timeline:
     skipped: int = 0
     exclusions: tuple[tuple[int, str, str], ...] = ()
     remainders: tuple[tuple[str, str, str], ...] = ()
+    is_repacked: bool = False
     first_layout: tuple[Any, ...] | None = None
 
     def in_epoch(self, epoch: int, batches: int) -> list[tuple[SegmentStart, int]]:

@@ -13,6 +13,7 @@ from support.changing import Model, module, read, trainer
 from support.chats import tokenizer
 from support.data import Numbers, flat, ids, write_jsonl, write_shards
 from support.ranks import on_ranks
+from support.training import fit
 
 
 def growing(**source):
@@ -345,3 +346,21 @@ def test_epochs_that_a_limit_cuts_short_reload():
     data = module({"mined": {"path": write_negatives(1)}})
     epochs = run(data, mine, limit_train_batches=2).epochs
     assert [{n // 1000 for n in rows} for rows in epochs] == [{1}, {2}, {3}]
+
+
+def test_a_resume_prints_the_epoch_that_a_due_reload_gives(capsys):
+    class Label(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.save_checkpoint(f"{trainer.global_step}.ckpt")
+
+        def on_train_epoch_end(self, trainer, _):
+            trainer.datamodule.reweight_rows("pool", [1] * 40)
+
+    def run(ckpt_path=None):
+        pool = {"dataset": Numbers(40), "row_weights": [1, 0] * 20}
+        data = SamplingDataModule({"pool": pool}, 10)
+        fit(data, ckpt_path=ckpt_path, max_epochs=2, callbacks=[Label()])
+        return capsys.readouterr().out
+
+    assert "Epoch 0: 20 samples" in run()
+    assert "Epoch 1: 40 samples in 4 steps" in run("2.ckpt")

@@ -188,6 +188,57 @@ def test_token_files_are_not_cut_anew_in_the_middle_of_a_pass(on_demand):
     assert len(next(samples(module(source, 64, "none"), state)[1])) == 64
 
 
+@pytest.mark.filterwarnings("ignore:.*too few blocks")
+def test_the_advice_for_packed_token_files_on_demand_works():
+    source = token_file(on_demand=True)
+    given, state = stop_after(30, module(source, 16, "concat"))
+    with pytest.raises(SamplingError, match=r"restore lm.max_length: 16. For rows of 8"):
+        samples(module(source, 8, "concat"), state)
+    with pytest.raises(SamplingError, match=r"row_length: 16 and sources.s.lm.packing: none"):
+        samples(module(source, 64, "concat"), state)
+    source |= {"load": {"row_length": 16}, "lm": {"packing": "none"}}
+    later = samples(module(source, 64, "concat"), state)[1]
+    assert until_a_repeat(later, given) == set(range(1, 1601)) - given
+
+
+@pytest.mark.parametrize(
+    ("own", "options", "where"),
+    [
+        ({}, {"epoch_size": "640 tokens"}, "epoch_size"),
+        ({"max_samples": "640 tokens"}, {}, "sources.s.max_samples"),
+    ],
+)
+def test_an_epoch_in_tokens_does_not_keep_its_samples_at_another_length(own, options, where):
+    source = {"dataset": ROWS, **own}
+    state = stop_after(10, module(source, 16, "concat", **options))[1]
+    with pytest.raises(SamplingError, match=f"{where}: is in tokens.*on_mismatch: next_epoch"):
+        samples(module(source, 32, "concat", **options), state)
+    loader = samples(module(source, 32, "concat", on_mismatch="next_epoch", **options), state)[0]
+    assert sum(batch["input_ids"].numel() for batch in loader) == 640
+
+
+def test_a_stage_in_tokens_is_not_misplaced_after_samples_of_another_length():
+    def ramped(max_length, *starts):
+        stages = [{"from_sample": start, "batch_size": 2} for start in starts]
+        return module({"dataset": ROWS}, max_length, "concat", schedule=stages or None)
+
+    state = stop_after(10, ramped(16, "240 tokens"))[1]
+    # At 32 tokens a sample the stage would seem to have passed, and at 8 to be 20 samples away.
+    for max_length in (32, 8):
+        with pytest.raises(SamplingError, match=r"240 tokens cannot be placed.*has had 10\."):
+            samples(ramped(max_length, "240 tokens"), state)
+    loader = samples(ramped(32, 12), state)[0]
+    assert [len(batch["input_ids"]) for batch in islice(loader, 3)] == [1, 1, 2]
+
+    state = stop_after(10, ramped(16, "64 tokens"))[1]
+    loader = samples(ramped(32, "64 tokens"), state)[0]
+    assert next(iter(loader))["input_ids"].shape == (2, 32)
+    state = loader.state_dict()
+    assert next(iter(samples(ramped(32, "64 tokens"), state)[0]))["input_ids"].shape == (2, 32)
+    with pytest.raises(SamplingError, match="900 tokens cannot be placed"):
+        samples(ramped(32, "64 tokens", "900 tokens"), state)
+
+
 def test_the_advice_for_token_files_with_held_out_rows_works():
     source = token_file(val_split=10)
     given, state = stop_after(30, module(source, 16, "none"))

@@ -283,7 +283,7 @@ def test_a_resume_notices_a_change_to_a_member_whose_group_was_turned_on():
     data = web_and_code(web={"weight": 0})
     data.reweight({"web": 1})
     changed = web_and_code(books={"dataset": Numbers(201)}, web={"weight": 0})
-    with pytest.raises(SamplingError, match="web/books, which was turned on, is not as it was"):
+    with pytest.raises(SamplingError, match="web/books, which a stage or reweight turned on"):
         changed.load_state_dict(data.state_dict())
         changed.train_dataloader()
 

@@ -6,9 +6,10 @@ import shutil
 
 import datasets
 import pytest
-from torch.utils.data import ConcatDataset, Subset
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from lightning_sampling import SamplingError
+from lightning_sampling import SamplingDataModule, SamplingError
 
 from support.changing import module, read, resume, row_of, stop, two_epochs, write
 from support.data import flat, write_jsonl
@@ -168,6 +169,15 @@ def test_subsets_of_one_dataset_are_compared_by_their_indices():
     )
     trained, held = sides({"a": {"dataset": rows, "val_split": 9}, "b": Subset(rows, range(50))})
     assert trained == ALL - held
+
+
+@pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: Subset(rows, range(60))])
+def test_two_datasets_of_the_same_tensors_are_the_same_rows(wrap):
+    numbers = torch.arange(60)
+    held = {"dataset": TensorDataset(numbers), "val_split": 10}
+    data = SamplingDataModule({"a": held, "b": wrap(TensorDataset(numbers))}, 200)
+    ((trained,),), ((evaluated,),) = data.train_dataloader(), data.val_dataloader()
+    assert len(evaluated) == 10 and set(trained.tolist()) == ALL - set(evaluated.tolist())
 
 
 @pytest.mark.parametrize("seed", range(20))
