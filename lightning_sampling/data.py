@@ -36,6 +36,7 @@ from lightning_sampling.mixture.numbering import find_moved_classes
 from lightning_sampling.mixture.plans import EvaluationPlan, TrainingPlan
 from lightning_sampling.mixture.record import DataRecord
 from lightning_sampling.mixture.row_weights import RowWeights
+from lightning_sampling.mixture.sample_lengths import PastSamples
 from lightning_sampling.order.batchers import Cursor
 from lightning_sampling.order.integers import make_key
 from lightning_sampling.order.layout import Buckets, Layout, StageSize
@@ -61,6 +62,7 @@ from lightning_sampling.state.run_state import (
     TrainerRun,
 )
 from lightning_sampling.state.steering import Steering, describe_stage
+from lightning_sampling.state.token_counts import read_past_samples
 from lightning_sampling.streams.source import streams_among
 
 # A bucketing window of a few hundred batches leaves about 1% padding, and has enough steps to
@@ -99,6 +101,8 @@ class Data:
         """What a loaded state remembers of the data, under which the sources are opened."""
         self._given_weights = GivenWeights()
         """The row weights from `reweight_rows`, under which they are opened too."""
+        self._past = PastSamples()
+        """The samples of a loaded state's run, after which counts in tokens go on."""
         self._stream_layout = config.stream_layout
         """The option, or else that of a loaded state. With None it is the real layout."""
         self._loaded: Mapping[str, Any] | None = None
@@ -121,7 +125,9 @@ class Data:
     def mixture(self) -> Mixture:
         if self.find_default_seed:
             self.config = replace(self.config, seed=self.find_default_seed())
-        return Mixture(self.config, self._bad_row_logs, self._record, self._given_weights)
+        return Mixture(
+            self.config, self._bad_row_logs, self._record, self._given_weights, self._past
+        )
 
     @cached_property
     def codec(self) -> StateCodec:
@@ -167,6 +173,15 @@ class Data:
         if self._is_seed_unset:
             self.set_seed(state["mixture"]["seed"])
         self._adopt_record(state)
+        self.count_tokens_after(state)
+
+    def count_tokens_after(self, state: Mapping[str, Any] | None) -> None:
+        """Have counts in tokens go on after a state's samples, or start at 0 without one."""
+        self._past = read_past_samples(state, self.config) if state else PastSamples()
+        if "mixture" in vars(self):
+            _, lengths = self.mixture.convert_token_counts(self._past)
+            if lengths != self.mixture.sample_lengths:
+                self._close()
 
     def for_checkpoint(self, state: Mapping[str, Any]) -> "Data":
         """Return a core that evaluates a state's held-out rows, and leave this one as it is."""
@@ -222,6 +237,7 @@ class Data:
         state = run.state_dict() | {"reload": self.codec.options_digest} if run else {}
         record = state or self._state_of(self.mixture.record)
         self._close()
+        self.count_tokens_after(state)
 
         def open_and_summarize() -> dict[str, Any]:
             self._adopt_record(record)
@@ -673,7 +689,9 @@ class Data:
         is_running = bool(self.trainer_run and self.trainer_run.is_active)
         try:
             if length.has_end and not is_running:
-                steering.place_stages(position.step, lambda where: count_steps(length, steering))
+                steering.place_stages(
+                    position.step, lambda where: count_steps(length, steering, position)
+                )
             return make_preview(steering, self._columns, epoch, position, length, max_changes)
         finally:
             # Only a run itself fixes the steps that its stages are shares of.

@@ -105,14 +105,15 @@ def _set_up_run(data: Any, config: DictConfig, selection: _Selection) -> tuple[L
     if (world_size := selection.world_size) is None:
         world_size = state["layout"]["world_size"] if state else _count_ranks(config)
     core = core_of(data)
-    layout = core.layout(Layout(data.batch_size, world_size, data.drop_last, data.num_workers))
     if state:
         data.load_state_dict(state)
-        return layout, core.present(layout)
+    layout = core.layout(Layout(data.batch_size, world_size, data.drop_last, data.num_workers))
     length, steering = _read_run_length(config), Steering(core.plan, layout)
+    position = core.present(layout)
     if length.has_end:
-        steering.place_stages(0, lambda where: count_steps(length, steering))
-    return layout, core.present(layout).with_step_rate(0, (length.accumulate_grad_batches, 1))
+        steering.place_stages(position.step, lambda where: count_steps(length, steering, position))
+    rate = length.accumulate_grad_batches, 1
+    return layout, position if state else position.with_step_rate(0, rate)
 
 
 def _read_run_length(config: DictConfig) -> RunLength:

@@ -165,6 +165,12 @@ class Config(LoaderConfig):
         return [where for where, count in counts.items() if isinstance(count, Tokens)]
 
     @property
+    def has_epochs_in_tokens(self) -> bool:
+        """Whether a count in tokens decides how long an epoch is."""
+        sizes = [self.epoch_size or source.max_samples for source in self.sources.values()]
+        return any(isinstance(size, Tokens) for size in sizes)
+
+    @property
     def needs_mean_lengths(self) -> bool:
         """Whether the counts depend on how many tokens each source's samples have."""
         return self.weigh_by != "samples" or bool(self.counts_in_tokens)

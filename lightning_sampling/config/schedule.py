@@ -91,16 +91,23 @@ def _read_share_of_steps(options: Options, key: str) -> Fraction | None:
     return Fraction(value[:-1].strip()) / 100
 
 
-def place_stages(stages: Sequence[StageConfig], total_steps: int | None) -> tuple[StageConfig, ...]:
-    """Return stages in which each share of the run's optimizer steps has become a step."""
-    if total_steps is None:
-        return tuple(replace(s, from_step=UNKNOWN_STEP) if s.share_of_steps else s for s in stages)
+def place_stages(
+    stages: Sequence[StageConfig], total_steps: int | None, kept_steps: Mapping[str, int]
+) -> tuple[StageConfig, ...]:
+    """Return stages in which each share of the run's optimizer steps has become a step.
+
+    A share that is in `kept_steps` has that step, whatever the total is.
+    """
     placed, step = list(stages), 0
     for index, stage in enumerate(stages):
-        if stage.share_of_steps:
+        if not (share := stage.share_of_steps):
+            continue
+        if str(share) in kept_steps or total_steps is None:
+            step = kept_steps.get(str(share), UNKNOWN_STEP)
+        else:
             # In a very short run, such as a `fast_dev_run`, two shares may fall on one step.
-            step = max(math.ceil(stage.share_of_steps * total_steps), step + 1)
-            placed[index] = replace(stage, from_step=step)
+            step = max(math.ceil(share * total_steps), step + 1)
+        placed[index] = replace(stage, from_step=step)
     return tuple(placed)
 
 

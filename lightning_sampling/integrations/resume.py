@@ -31,7 +31,7 @@ from lightning_sampling.state.ranks import report_failure
 from lightning_sampling.state.restore import accept_inexact, restore_position
 from lightning_sampling.state.run_length import RunLength, count_steps, has_uneven_epochs
 from lightning_sampling.state.run_state import StepRate, TrainerRun
-from lightning_sampling.state.signature import list_differences
+from lightning_sampling.state.signature import digest_options, list_differences
 from lightning_sampling.state.steering import Steering
 from lightning_sampling.state.timeline import Pace
 from lightning_sampling.streams.source import streams_among
@@ -74,6 +74,9 @@ class ExactResume(Callback):
         self._due = DueWork()
         self._is_loop_rewritten = False
 
+        before = earlier.run if earlier else None
+        is_same = before and before.codec.options_digest == digest_options(data.config)
+        data.count_tokens_after(before.state_dict() if before and is_same else data.pending.state)
         if earlier:
             # The model has been trained on the earlier module's rows.
             data.adopt_if_compatible(earlier._record)
@@ -334,7 +337,8 @@ class ExactResume(Callback):
         cursor, self._is_starting_epoch = self.run.committed.cursor, False
         if sampler := self._find_sampler(trainer):
             steering, self._data.pending.row_weights = sampler.run.steering, {}
-            steering.place_stages(trainer.global_step, partial(_count_run, trainer, steering))
+            count_run = partial(_count_run, trainer, steering, self.run.committed)
+            steering.place_stages(trainer.global_step, count_run)
             run = self._start_epoch(trainer, sampler)
             if weights := self._data.pending.take_weights():
                 run.prepare_reweight(weights)()
@@ -444,25 +448,25 @@ def estimate_steps(trainer: Trainer) -> int | None:
     resume = ExactResume.find(trainer)
     if not (resume and resume.module is internals.datamodule_of(trainer)):
         return None
-    if not _must_count(trainer, steering := resume.steering()):
+    steering, position = resume.steering(), resume.run.committed if resume.run else Position()
+    if not _must_count(trainer, steering, position):
         return None
     # A model asks before training starts, and the count depends on where the stages start.
-    step = resume.run.committed.step if resume.run else 0
-    steering.place_stages(step, partial(_count_run, trainer, steering))
-    return count_steps(RunLength.of(trainer), steering)
+    steering.place_stages(position.step, partial(_count_run, trainer, steering, position))
+    return count_steps(RunLength.of(trainer), steering, position)
 
 
-def _must_count(trainer: Trainer, steering: Steering) -> bool:
+def _must_count(trainer: Trainer, steering: Steering, position: Position) -> bool:
     """Return whether Lightning's own estimate of a run's steps would be wrong."""
     if steering.plan.repeats_first_epoch or not RunLength.of(trainer).max_epochs:
         return False
-    return has_uneven_epochs(steering.plan, steering.layout)
+    return position.timeline.is_repacked or has_uneven_epochs(steering.plan, steering.layout)
 
 
-def _count_run(trainer: Trainer, steering: Steering, where: str) -> int:
+def _count_run(trainer: Trainer, steering: Steering, position: Position, where: str) -> int:
     """Return the optimizer steps of the run, with its stages where they are placed now."""
-    if _must_count(trainer, steering):
-        steps: float = count_steps(RunLength.of(trainer), steering)
+    if _must_count(trainer, steering, position):
+        steps: float = count_steps(RunLength.of(trainer), steering, position)
     else:
         steps = trainer.estimated_stepping_batches
     # Under manual optimization, Lightning cannot tell how many steps an epoch makes.

@@ -115,11 +115,12 @@ def add_change(
     ends_epoch: bool = False,
     is_coming: bool = False,
     remainders: Mapping[str, int | None] = {},
+    length: int | None = None,
 ) -> Cursor:
     """Return the cursor under the config's mixture spec from there on.
 
-    An epoch that has begun keeps its number of steps. Under buckets and quotas it does not, and a
-    trainer is told the new number.
+    An epoch that has begun keeps its number of steps. Under buckets, quotas or another `length` it
+    does not, and a trainer is told the new number.
 
     Args:
         weights: Weights that override those of the spec.
@@ -129,6 +130,7 @@ def add_change(
         ends_epoch: Whether to give up the rest of the epoch, and go on with the next.
         is_coming: Whether the cursor lies ahead of the run, so an earlier change replaces this one.
         remainders: How each repacked source goes on, as `make_change` takes it.
+        length: The samples that an epoch which has begun is to have, in place of its own.
     """
     batcher, spec = plan.batcher(layout, cursor), plan.mixture.spec
     known = set(spec.weighted_names)
@@ -144,6 +146,7 @@ def add_change(
         ends_epoch=ends_epoch,
         renamed=plan.mixture.renamed,
         remainders=remainders,
+        length=length,
     )
     # The change comes after an open window, whose samples have been drawn.
     window = cursor.window._replace(left=None) if cursor.window and not ends_epoch else None

@@ -16,7 +16,6 @@ from lightning_sampling.config.datasets import measure_lengths
 from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.config.module import Config, check_row_weights
 from lightning_sampling.config.schedule import StageConfig, place_stages
-from lightning_sampling.config.tokens import Tokens
 from lightning_sampling.errors import SamplingError, warn
 from lightning_sampling.lm.tokenizer import open_tokenizer
 from lightning_sampling.mixture.batch_rule import BatchRule
@@ -29,6 +28,7 @@ from lightning_sampling.mixture.partitions import partition_shares
 from lightning_sampling.mixture.record import DataRecord
 from lightning_sampling.mixture.recording import make_record
 from lightning_sampling.mixture.row_weights import RowWeights, read_configured_weights
+from lightning_sampling.mixture.sample_lengths import PastSamples, SampleLengths
 from lightning_sampling.mixture.token_counts import convert_token_counts
 from lightning_sampling.mixture.used_split import UsedSplit
 from lightning_sampling.on_demand.windows import describe_windows
@@ -56,18 +56,22 @@ class Mixture:
         bad_row_logs: Mapping[str, BadRowLog],
         saved: DataRecord,
         given_weights: GivenWeights,
+        past: PastSamples,
     ) -> None:
         """Open the sources.
 
         Args:
             bad_row_logs: The bad rows that were met while the sources were open before.
             saved: What a checkpoint remembers of the data, which is nothing in a fresh run.
+            past: That checkpoint's samples, after which counts in tokens go on.
         """
         self.config, self.saved, self.given_weights = config, saved, given_weights
         self.given_config = config
         """The config as it was written, before its tokens and shares of steps were converted."""
         self.total_steps: int | None = None
         """The optimizer steps of the run, once a stage at a share of them has been placed."""
+        self.kept_steps: Mapping[str, int] = {}
+        """The steps of the stages at a share that began before the run was repacked, by share."""
         self.remainders: dict[int, Ints] = {}
         """The samples with which repacked sources finish a pass, by key. A resume adds these."""
         keys = "collate_fn", "eval_collate_fn"
@@ -104,8 +108,13 @@ class Mixture:
         # A split by itself has nothing to agree with, and asking it may take a request.
         must_agree = sum(map(len, self.uses.values())) > 1 or config.classes or saved.classes
         self.notes = self.numbering.notes if must_agree else []
-        if config.counts_in_tokens:
-            self.config = convert_token_counts(config, self._make_counts, self._mean_tokens)
+        self.config, self.sample_lengths = self.convert_token_counts(past)
+
+    def convert_token_counts(self, past: PastSamples) -> tuple[Config, SampleLengths]:
+        """Return the config with counts in samples, and the run's lengths if it counts tokens."""
+        if not self.given_config.counts_in_tokens:
+            return self.given_config, SampleLengths()
+        return convert_token_counts(self.given_config, self._make_counts, self._mean_tokens, past)
 
     def _weigh_rows(self, use: UsedSplit) -> None:
         """Give the sources of a training split the order of its row weights, if it has any."""
@@ -249,16 +258,6 @@ class Mixture:
         lm = options and {key: getattr(options, key) for key in keys}
         return {"seed": config.seed, "shuffle": config.shuffle, "lm": lm}
 
-    @property
-    def token_stages(self) -> dict[str, tuple[int, int]]:
-        """The tokens and the samples before each stage that starts at tokens, by config path."""
-        starts = {stage.where: stage.from_sample or 0 for stage in self.config.stages}
-        return {
-            stage.where: (int(stage.from_sample), starts[stage.where])
-            for stage in self.given_config.stages
-            if isinstance(stage.from_sample, Tokens)
-        }
-
     def signature(self, source: Source) -> dict[str, Any]:
         """Return the plain values on which a source's order depends."""
         opened = self.opened[source.name]
@@ -276,7 +275,7 @@ class Mixture:
 
     def place_stages(self, total_steps: int | None) -> None:
         """Give each stage at a share of the optimizer steps its step. None undoes that."""
-        stages = place_stages(self.config.step_stages, total_steps)
+        stages = place_stages(self.config.step_stages, total_steps, self.kept_steps)
         self.config, self.total_steps = replace(self.config, step_stages=stages), total_steps
 
     def with_schedule(self, schedule: tuple[StageConfig, ...]) -> "Mixture":

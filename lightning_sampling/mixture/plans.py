@@ -118,6 +118,11 @@ class TrainingPlan(Plan):
             return batcher.steps_before
         return self.steps(layout, cursor) - batcher.count
 
+    def is_resized(self, cursor: Cursor) -> bool:
+        """Return whether a change has given a cursor's epoch another length than it began with."""
+        then, now = map(self.order_since_change, (cursor.at_epoch(cursor.epoch), cursor))
+        return then.schedule.length(cursor.epoch) != now.schedule.length(cursor.epoch)
+
     def batch_size_at(self, layout: Layout, cursor: Cursor) -> int:
         """Return the batch size of the first step after a cursor, without any repeats."""
         if not layout.stage_sizes:
@@ -199,7 +204,14 @@ class TrainingPlan(Plan):
     def _new_batcher(self, layout: Layout, cursor: Cursor) -> TrainingBatcher:
         if layout.stage_sizes:
             sizes = list_batch_sizes(layout, cursor, self.order_since_change(cursor).schedule)
-            return StagedBatcher(layout, cursor, sizes, self._new_batcher)
+            return StagedBatcher(layout, cursor, sizes, self._new_batcher_of_one_size)
+        batcher = self._new_batcher_of_one_size(layout, cursor)
+        if batcher.steps_before is None and self.is_resized(cursor):
+            # The steps so far no longer follow from those of a whole epoch, so they are counted.
+            return StagedBatcher(layout, cursor, [(0, layout.batch_size)], lambda *_: batcher)
+        return batcher
+
+    def _new_batcher_of_one_size(self, layout: Layout, cursor: Cursor) -> TrainingBatcher:
         order_at = partial(self._order_at, cursor)
         order = order_at(cursor.position)
         batching = order.order_since_change.spec.batching

@@ -1,7 +1,8 @@
 """Turn the counts that a config gives in tokens into samples, by the sources' mean lengths.
 
 Say that samples have 100 tokens until a stage at `600 tokens`, and 50 from there on. That stage
-then starts at sample 6, and an `epoch_size` of `1k tokens` is 6 + 8 samples.
+then starts at sample 6, and an `epoch_size` of `1k tokens` is 6 + 8 samples. After a resume,
+the samples that the run has had count with the lengths that they had then.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from lightning_sampling.config.module import Config
 from lightning_sampling.config.schedule import StageConfig
 from lightning_sampling.config.tokens import Tokens
 from lightning_sampling.errors import SamplingError
+from lightning_sampling.mixture.sample_lengths import PastSamples, SampleLengths
 from lightning_sampling.order.counts import Counts
 
 _MOST_ROUNDS = 16
@@ -25,8 +27,9 @@ def convert_token_counts(
     config: Config,
     count: Callable[[Config], Counts],
     tokens_in: Callable[[str], Fraction],
-) -> Config:
-    """Return a config in which every count is one of samples.
+    past: PastSamples,
+) -> tuple[Config, SampleLengths]:
+    """Return a config in which every count is one of samples, and the run's lengths under it.
 
     Args:
         count: Works out the counts of a config that has none in tokens.
@@ -39,8 +42,11 @@ def convert_token_counts(
         for name, source in config.sources.items()
     }
     config = replace(config, sources=sources)
-    if not config.counts_in_tokens:
-        return config
+    if not config.counts_in_tokens and any(source.self_sharding for source in sources.values()):
+        return (
+            config,
+            SampleLengths(),
+        )  # Such a stream's lengths are unknown, and no stage needs them.
     assert config.lm is not None
     size, tokens = config.epoch_size, config.epoch_size
     if isinstance(tokens, Tokens):
@@ -52,25 +58,30 @@ def convert_token_counts(
             size = counts.epoch_size
             break
         # With the tokens in place of the size, a stage at `from_epoch` starts too late to count.
-        before, size = size, max(_sample_at(tokens, _list_starts(config, means, tokens), means), 1)
+        lengths = _follow_stages(config, means, tokens, PastSamples())
+        before, size = size, max(lengths.sample_at(tokens), 1)
         if size == before:
             break
     assert size is not None
-    starts = _list_starts(config, means, size)
-    schedule = tuple(_start_in_samples(stage, starts, means) for stage in config.schedule)
-    size_stages = tuple(_start_in_samples(stage, starts, means) for stage in config.size_stages)
-    late = [stage for stage in schedule if stage.start(size) >= size and isinstance(tokens, Tokens)]
-    for stage in (*config.step_stages, *late):
-        if stage.weights:
+    fresh = _follow_stages(config, means, size, PastSamples())
+    late = [stage for stage in config.schedule if _in_samples(stage, fresh).start(size) >= size]
+    for stage in (*config.step_stages, *(late if isinstance(tokens, Tokens) else ())):
+        if stage.weights and config.counts_in_tokens:
             _require_equal_lengths(config, stage.where, tokens_in)
-    epoch_size = config.epoch_size and size
-    return replace(config, schedule=schedule, size_stages=size_stages, epoch_size=epoch_size)
+    lengths = _follow_stages(config, means, size, past)
+    converted = replace(
+        config,
+        schedule=tuple(_in_samples(stage, lengths) for stage in config.schedule),
+        size_stages=tuple(_in_samples(stage, lengths) for stage in config.size_stages),
+        epoch_size=config.epoch_size and size,
+    )
+    return converted, lengths
 
 
-def _start_in_samples(stage: StageConfig, starts: list[int], means: list[Fraction]) -> StageConfig:
+def _in_samples(stage: StageConfig, lengths: SampleLengths) -> StageConfig:
     if not isinstance(stage.from_sample, Tokens):
         return stage
-    return replace(stage, from_sample=_sample_at(stage.from_sample, starts, means))
+    return replace(stage, from_sample=lengths.sample_at(stage.from_sample))
 
 
 def _require_equal_lengths(
@@ -101,29 +112,18 @@ def _with_provisional_starts(config: Config, epoch_size: int | None) -> Config:
     return replace(config, schedule=schedule, epoch_size=epoch_size)
 
 
-def _mean_tokens(
-    counts: Counts, samples: list[int], tokens_in: Callable[[str], Fraction]
-) -> Fraction:
+def _mean_tokens(counts: Counts, samples: list[int], tokens_in: Callable[[str], Fraction]) -> float:
     pairs = zip(counts.names, samples, strict=True)
-    return sum((n * tokens_in(name) for name, n in pairs if n), Fraction()) / counts.epoch_size
+    return float(sum(n * tokens_in(name) for name, n in pairs if n) / counts.epoch_size)
 
 
-def _list_starts(config: Config, means: list[Fraction], epoch_size: int) -> list[int]:
-    """Return the sample at which each stage starts, given the mean tokens of its samples."""
-    starts = [0]
-    for stage in config.schedule[len(config.schedule) - len(means) + 1 :]:
-        if isinstance(stage.from_sample, Tokens):
-            starts.append(_sample_at(stage.from_sample, starts, means))
-        else:
-            starts.append(stage.start(epoch_size))
-    return starts
-
-
-def _sample_at(tokens: int, starts: list[int], means: list[Fraction]) -> int:
-    """Return after how many samples a run with these stages has had so many tokens."""
-    left = Fraction(tokens)
-    for stage, (start, mean) in enumerate(zip(starts, means, strict=False)):
-        if stage + 1 == len(starts) or left <= (starts[stage + 1] - start) * mean:
-            return start + round(left / mean)
-        left -= (starts[stage + 1] - start) * mean
-    raise AssertionError("the last stage has no end")
+def _follow_stages(
+    config: Config, means: list[float], epoch_size: int, past: PastSamples
+) -> SampleLengths:
+    """Return the lengths of a run that goes on with each stage's mean, after its past samples."""
+    lengths = past.lengths.then(past.number, means[0])
+    later = config.schedule[len(config.schedule) - len(means) + 1 :]
+    for stage, mean in zip(later, means[1:], strict=True):
+        start = _in_samples(stage, lengths).start(epoch_size)
+        lengths = lengths.then(max(start, past.number), mean)
+    return lengths

@@ -57,7 +57,7 @@ class Cursor:
             batch sizes and the batches passed. Under `per_source` the order depends on them.
         history: The run's changes, or None if it has only had the config's own mixture spec.
         window: The open window, under bucketing.
-        steps: The epoch's steps so far, where stages set the batch size.
+        steps: The epoch's steps so far, where stages set the batch size or the epoch was resized.
     """
 
     epoch: int = 0

@@ -112,6 +112,7 @@ class OrderSinceChange:
         ends_epoch: bool = False,
         renamed: Mapping[str, str] = {},
         remainders: Mapping[str, int | None] = {},
+        length: int | None = None,
     ) -> Change:
         """Return the change that goes on from a point under another spec or other weights.
 
@@ -121,6 +122,7 @@ class OrderSinceChange:
             renamed: The earlier name of each source that is to go on under another.
             remainders: The key of the remainder with which each repacked source is to begin, or
                 None for one whose samples are the same rows as before, and which keeps its place.
+            length: The samples that an epoch which has begun is to have, in place of its own.
         """
         progress, owed = dict(self.epoch_order(epoch).progress), self._owed_after(epoch, drawn)
         for name, count in zip(self.names, drawn.tolist(), strict=True):
@@ -136,7 +138,7 @@ class OrderSinceChange:
             epoch, position = epoch + 1, 0
             progress = {name: each.in_next_epoch() for name, each in progress.items()}
 
-        length = self.schedule.length(epoch) if position else spec.epoch_size
+        length = (length or self.schedule.length(epoch)) if position else spec.epoch_size
         start = ScheduleStart(epoch, position, self.schedule.first_sample(epoch), length)
         schedule = Schedule(spec, start, reweighted)
         weights = schedule.source_weights(0)
@@ -168,6 +170,8 @@ class OrderSinceChange:
         if spec == self.spec or "quota" in (spec.batching, self.spec.batching):
             return False
         point = schedule.start.point
+        if schedule.start.length != self.schedule.length(schedule.start.epoch):
+            return False
         before = self.schedule.shares_from(point)
         return schedule.shares_from(point) == [(at, _rename(of, new_names)) for at, of in before]
 

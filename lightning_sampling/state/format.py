@@ -162,8 +162,10 @@ class StateCodec:
             state["stream_layout"] = list(layout.readers(0).stream_layout)
         if self._mixture.total_steps:
             state["total_steps"] = self._mixture.total_steps
-        if token_stages := self._mixture.token_stages:
-            state["token_stages"] = list(map(list, token_stages.values()))
+        if self._mixture.kept_steps:
+            state["kept_steps"] = dict(self._mixture.kept_steps)
+        if means := self._mixture.sample_lengths.means:
+            state["sample_lengths"] = list(map(list, means))
         if self.is_reload_due:
             state["reload"] = self.options_digest
         if self._mixture.config.lm:

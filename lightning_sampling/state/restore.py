@@ -37,7 +37,7 @@ from lightning_sampling.state.signature import (
 )
 from lightning_sampling.state.steering import Steering, describe_stage
 from lightning_sampling.state.timeline import Gap
-from lightning_sampling.state.token_counts import check_token_counts
+from lightning_sampling.state.token_counts import find_epoch_length, is_repacking, note_repacking
 from lightning_sampling.streams.position import StreamPosition
 from lightning_sampling.streams.probe import Probe
 
@@ -46,9 +46,13 @@ log = logging.getLogger(__name__)
 
 def restore_position(state: Mapping[str, Any], codec: StateCodec, steering: Steering) -> Position:
     """Return the position to go on from, and add the state's bad rows to the sources' logs."""
-    state = upgrade(state, steering)
+    state, mixture = upgrade(state, steering), steering.plan.mixture
+    mixture.kept_steps = state.get("kept_steps", {})
     steering.place_stages_in(state.get("total_steps"))
     position = steering.follow_step_sizes(_Resume(state, codec, steering).find_position())
+    position = note_repacking(state, mixture.given_config, position)
+    if is_repacking(state, mixture.given_config):
+        steering.unplace_coming_stages(position)
     codec.bad_row_logs.load(state)
     codec.is_reload_due = bool(state.get("reload") and state["position"])
     return position
@@ -98,8 +102,7 @@ class _Resume:
         self._check_held_out_rows()
         if not self._mismatches:
             cursor = with_added_stages(self._plan, self._steering.layout, position.cursor)
-            position = replace(position, cursor=self._keep_batch_idx(cursor))
-            return check_token_counts(self._state, self._plan, position)
+            return replace(position, cursor=self._keep_batch_idx(cursor))
 
         if self._is_reload():
             position = self._switch_to_config(position, ends_epoch=False)
@@ -275,18 +278,20 @@ class _Resume:
             "sources",
             ends_epoch=ends_epoch,
             remainders=remainders,
+            length=find_epoch_length(self._state, self._mixture, cursor),
         )
         position = replace(position, cursor=self._keep_batch_idx(cursor), timeline=timeline)
-        return check_token_counts(self._state, self._plan, self._drop_unreadable_samples(position))
+        return self._drop_unreadable_samples(position)
 
     def _has_reached(self, step: int) -> bool:
         """Return whether the saved run had come to a stage that starts at this optimizer step."""
         return step <= self._last_step or step in dict(self._saved.timeline.stages)
 
     def _keep_batch_idx(self, cursor: Cursor) -> Cursor:
-        """Have windows and stages' batch sizes count on from the run's `batch_idx` in mid-epoch."""
+        """Have an epoch with no fixed number of steps count on from the run's `batch_idx`."""
         layout, starts = self._steering.layout, self._saved.timeline.starts
-        if not (cursor.position and (layout.buckets or layout.stage_sizes)):
+        counts_steps = layout.stage_sizes or self._plan.is_resized(cursor)
+        if not (cursor.position and (layout.buckets or counts_steps)):
             return replace(cursor, steps=None)
         steps = cursor.window.steps if cursor.window else cursor.steps
         if steps is None:
@@ -295,7 +300,7 @@ class _Resume:
             )
             steps = self._plan.batch_idx(saved, self._saved.cursor)
         window = cursor.window or (OpenWindow("", steps) if layout.buckets else None)
-        return replace(cursor, window=window, steps=steps if layout.stage_sizes else None)
+        return replace(cursor, window=window, steps=steps if counts_steps else None)
 
     def _drop_unreadable_samples(self, position: Position) -> Position:
         """Remove from an open bucketing window the samples whose source has changed or gone.

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections import defaultdict
+from dataclasses import replace
 from statistics import mean
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from lightning_sampling.config.options import check_whole_number
 from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.order.batchers import Cursor
 from lightning_sampling.order.layout import Layout
+from lightning_sampling.order.spec import StageSpec
 from lightning_sampling.state.position import Position
 from lightning_sampling.state.steering import Steering
 
@@ -68,24 +70,31 @@ def read_limits(
     )
 
 
-def count_steps(length: RunLength, steering: Steering) -> int:
-    """Return the optimizer steps of an unbroken run that has an end, with its stages and skips."""
+def count_steps(length: RunLength, steering: Steering, present: Position) -> int:
+    """Return the optimizer steps of a run that has an end, with its stages and skips.
+
+    They are those of an unbroken run, so that a resume has the same schedule. A run that has been
+    repacked is like no unbroken one, and is counted from its `present` position on.
+    """
     if length.max_epochs is None:
         return length.max_steps or 0
-    plan, layout, position = steering.plan, steering.layout, Position()
+    plan, layout = steering.plan, steering.layout
+    position = replace(present, streams={}) if present.timeline.is_repacked else Position()
     steering = Steering(plan, layout)  # No stream needs to be followed.
-    counted_epochs = min(MAX_COUNTED_SAMPLES // plan.size, MAX_COUNTED_EPOCHS)
-    boundaries = _list_boundary_epochs(plan, layout)
+    first_epoch = position.cursor.epoch
+    counted_epochs = first_epoch + min(MAX_COUNTED_SAMPLES // plan.size, MAX_COUNTED_EPOCHS)
+    boundaries = _list_boundary_epochs(plan, layout, position.cursor)
     # Epochs are alike if they have the same stages, and wait for the same stage or skip.
     lengths_by_kind = defaultdict[tuple[int, int | None], list[int]](list)
-    total = 0.0
-    for epoch in range(length.max_epochs):
+    total = float(position.step)
+    for epoch in range(first_epoch, length.max_epochs):
         due = steering.next_due(position)
         lengths = lengths_by_kind[bisect_right(boundaries, epoch), due]
         is_change_near = bool(lengths) and due is not None and due < total + 2 * max(lengths)
         if epoch < counted_epochs or not lengths or is_change_near:
             step = math.floor(total)
-            position = length.start_epoch(steering, position.at_epoch(epoch), step)
+            position = replace(position, cursor=position.cursor.in_epoch(epoch))
+            position = length.start_epoch(steering, position, step)
             position = steering.simulate(position, epoch + 1)
             lengths.append(position.step - step)
             total += lengths[-1]
@@ -102,13 +111,15 @@ def has_uneven_epochs(plan: TrainingPlan, layout: Layout) -> bool:
         return True
     if layout.buckets:
         return layout.has_varying_steps or plan.mixture.config.batching == "per_source"
-    return len({plan.steps(layout, Cursor(at)) for at in _list_boundary_epochs(plan, layout)}) > 1
+    epochs = _list_boundary_epochs(plan, layout, Cursor())
+    return len({plan.steps(layout, Cursor(epoch)) for epoch in epochs}) > 1
 
 
-def _list_boundary_epochs(plan: TrainingPlan, layout: Layout) -> list[int]:
-    """Return the epochs whose counts or batch sizes may differ from those of the epoch before."""
-    epochs = set(plan.order_since_change(Cursor()).schedule.boundary_epochs)
+def _list_boundary_epochs(plan: TrainingPlan, layout: Layout, start: Cursor) -> list[int]:
+    """Return the epochs whose steps after `start` may differ from those of the epoch before."""
+    schedule = plan.order_since_change(start).schedule
+    epochs = {*schedule.boundary_epochs, start.epoch + 1}
     for stage in layout.stage_sizes:
-        epoch = stage.from_epoch or (stage.from_sample or 0) // plan.size
+        epoch, _ = schedule.start_of(StageSpec(stage.from_epoch, stage.from_sample, {}))
         epochs |= {epoch, epoch + 1}
     return sorted(epochs)

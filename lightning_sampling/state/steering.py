@@ -109,8 +109,8 @@ class Steering:
             count_steps: Returns the steps of the whole run, given a config path for its errors.
         """
         mixture = self.plan.mixture
-        shares = [stage for stage in mixture.config.step_stages if stage.share_of_steps]
-        if not shares or (step and mixture.total_steps):
+        mixture.kept_steps = mixture.kept_steps if step else {}
+        if not (shares := self._list_movable_stages()) or (step and mixture.total_steps):
             return
 
         def count_if_placed_in(total: int | None) -> int:
@@ -124,7 +124,7 @@ class Steering:
                 total *= 2
             total = bisect_left(range(total), True, key=lambda n: count_if_placed_in(n) <= n)
         self.place_stages_in(total)
-        first = next(stage for stage in mixture.config.step_stages if stage.share_of_steps)
+        first = self._list_movable_stages()[0]
         if (first.from_step or 0) < step and mixture.config.on_mismatch == "error":
             raise SamplingError(
                 f"{first.where}.from_step: is step {first.from_step:,}, and the run has come to "
@@ -137,6 +137,24 @@ class Steering:
         self.plan.mixture.place_stages(total_steps)
         if total_steps is not None:
             check_placed_stages(self.plan.mixture.config.step_stages, total_steps)
+
+    def unplace_coming_stages(self, position: Position) -> None:
+        """Have the stages at a share of the steps placed again, unless they have begun.
+
+        Samples of another length change a run's number of steps, so it might never reach them.
+        """
+        mixture, begun = self.plan.mixture, dict(position.timeline.stages)
+        mixture.kept_steps = {
+            str(stage.share_of_steps): stage.from_step
+            for stage in mixture.config.step_stages
+            if stage.share_of_steps and stage.from_step in begun
+        }
+        mixture.place_stages(None)
+
+    def _list_movable_stages(self) -> list[StageConfig]:
+        mixture = self.plan.mixture
+        shares = (stage for stage in mixture.config.step_stages if stage.share_of_steps)
+        return [stage for stage in shares if str(stage.share_of_steps) not in mixture.kept_steps]
 
     def follow_step_sizes(self, position: Position) -> Position:
         """Return the position under the batch size of the last `from_step` stage so far."""

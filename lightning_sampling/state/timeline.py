@@ -151,6 +151,7 @@ class Timeline:
         remainders: Each source that was repacked in mid-pass, its identity from then on, and a text
             that says how far the pass had come (see `repacking.py`).
         is_repacked: Whether the run has had samples of another `max_length` or `packing`.
+        has_uncounted_tokens: Whether it has, and its state did not keep their lengths.
         first_layout: The layout of a checkpoint of format 1, for the batches that `starts` lacks.
     """
 
@@ -166,6 +167,7 @@ class Timeline:
     exclusions: tuple[tuple[int, str, str], ...] = ()
     remainders: tuple[tuple[str, str, str], ...] = ()
     is_repacked: bool = False
+    has_uncounted_tokens: bool = False
     first_layout: tuple[Any, ...] | None = None
 
     def in_epoch(self, epoch: int, batches: int) -> list[tuple[SegmentStart, int]]:

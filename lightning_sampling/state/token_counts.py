@@ -1,47 +1,77 @@
-"""Refuse a resume under another packing where a count in tokens would silently go wrong.
+"""Keep a run's counts in tokens right when a resume gives its samples other lengths.
 
-Such a count becomes one of samples by the samples' present length. That is right only for a part of
-the run that has no samples of another length. To convert the rest anew would change the run's
-steps, on which its learning rate and its `from_step` stages are planned, so the user has to choose.
+A state holds the mean lengths of its run. The samples that the run has had keep those, so a stage
+starts at its tokens, and the epoch under way gets as many samples as make the tokens that it lacks.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from lightning_sampling.config.module import Config
+from lightning_sampling.config.tokens import Tokens
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.mixture.mixture import Mixture
-from lightning_sampling.mixture.plans import TrainingPlan
+from lightning_sampling.mixture.sample_lengths import PastSamples, SampleLengths
+from lightning_sampling.order.batchers import Cursor
+from lightning_sampling.order.schedule import Schedule
+from lightning_sampling.state.format import read_position
 from lightning_sampling.state.position import Position
 
 
-def check_token_counts(
-    state: Mapping[str, Any], plan: TrainingPlan, position: Position
-) -> Position:
-    """Check the counts at the position where a run goes on, and note there if it is repacked."""
-    mixture, cursor, timeline = plan.mixture, position.cursor, position.timeline
-    given = plan.order_since_change(cursor).schedule.first_sample(cursor.epoch) + cursor.position
-    if given and _has_other_lengths(state, mixture):
+def read_past_samples(state: Mapping[str, Any], config: Config) -> PastSamples:
+    """Return the samples that a state's run has had, if both it and a config count tokens."""
+    if not (config.counts_in_tokens and (lengths := _read_lengths(state)).means):
+        return PastSamples()
+    cursor = read_position(state).cursor
+    first, end = _find_epoch(cursor)
+    if not is_repacking(state, config):
+        return PastSamples(first + cursor.position, lengths)
+    if cursor.position and config.on_mismatch == "next_epoch":
+        return PastSamples(end, lengths)
+    # The samples that wait in an open window are given up, and their tokens are still to come.
+    return PastSamples(first + cursor.position, lengths.then(first + cursor.given, 0))
+
+
+def find_epoch_length(state: Mapping[str, Any], mixture: Mixture, cursor: Cursor) -> int | None:
+    """Return the samples with which a state's epoch keeps its tokens, if it is counted in those."""
+    saved = _read_lengths(state)
+    if not (cursor.position and saved.means and mixture.given_config.has_epochs_in_tokens):
+        return None
+    first, end = _find_epoch(cursor)
+    return max(mixture.sample_lengths.sample_at(saved.tokens_before(end)) - first, cursor.position)
+
+
+def is_repacking(state: Mapping[str, Any], config: Config) -> bool:
+    """Return whether a config has another `max_length` or packing than a state's run had."""
+    before, keys = state["mixture"]["lm"], ("max_length", "packing")
+    return bool(before and config.lm) and any(before[k] != getattr(config.lm, k) for k in keys)
+
+
+def note_repacking(state: Mapping[str, Any], config: Config, position: Position) -> Position:
+    """Note in a state's position if it is repacked, and refuse stages whose tokens are unknown."""
+    timeline = position.timeline
+    if position.turn and is_repacking(state, config):
         timeline = replace(timeline, is_repacked=True)
-        counts = mixture.given_config.counts_in_tokens
-        for where in counts if cursor.position else ():
-            if not where.endswith("from_sample"):
-                raise SamplingError(
-                    f"{where}: is in tokens, but the epoch under way would keep its number of "
-                    "samples, which now have another length. Set on_mismatch: next_epoch to start "
-                    "an epoch with that many tokens, or give the count in samples."
-                )
-    saved_starts = dict(state.get("token_stages", ()))
-    for where, (tokens, start) in mixture.token_stages.items() if timeline.is_repacked else ():
-        if max(start, saved_starts.get(tokens, 0)) > given:
+    if timeline.is_repacked and not _read_lengths(state).means:
+        timeline = replace(timeline, has_uncounted_tokens=True)
+    for stage in config.stages if timeline.has_uncounted_tokens else ():
+        if isinstance(stage.from_sample, Tokens) and stage.from_sample:
             raise SamplingError(
-                f"{where}.from_sample: {tokens:,} tokens cannot be placed in a run that has had "
-                "samples of another length. Give it as from_step, or in samples, of which the run "
-                f"has had {given:,}."
+                f"{stage.where}.from_sample: {stage.from_sample:,} tokens cannot be placed, since "
+                "the run has had samples of another length while no count was in tokens. Give it "
+                "in samples, or as from_step."
             )
     return replace(position, timeline=timeline)
 
 
-def _has_other_lengths(state: Mapping[str, Any], mixture: Mixture) -> bool:
-    before, now = state["mixture"]["lm"], mixture.settings["lm"]
-    return bool(before and now) and any(before[k] != now[k] for k in ("max_length", "packing"))
+def _read_lengths(state: Mapping[str, Any]) -> SampleLengths:
+    return SampleLengths(tuple(map(tuple, state.get("sample_lengths", ()))))
+
+
+def _find_epoch(cursor: Cursor) -> tuple[int, int]:
+    """Return the run's samples before a saved cursor's epoch, and those before the next."""
+    assert cursor.history is not None
+    changes = cursor.history.changes
+    schedule = Schedule(cursor.history.specs[-1], changes[-1].start if changes else None)
+    return schedule.first_sample(cursor.epoch), schedule.first_sample(cursor.epoch + 1)

@@ -253,6 +253,33 @@ def test_a_stage_at_a_share_of_the_steps_starts_there_and_resumes():
     assert min(flat(events[10:])) >= 2000 > min(flat(events[8:10]))
 
 
+def test_a_run_in_tokens_keeps_its_tokens_and_its_last_stage_under_a_longer_context():
+    class OnTokens(Net):
+        def forward(self, input_ids, **_):
+            self.events.append((self.origin().sources[0], input_ids.numel()))
+            return {"loss": self.weight.square()}
+
+    def run(max_length, path=None):
+        rows = [{"input_ids": list(range(1, 9))}] * 100
+        data = SamplingDataModule(
+            {"a": {"dataset": rows, "weight": 1}, "b": {"dataset": list(rows), "weight": 0}},
+            2,
+            lm={"max_length": max_length, "packing": "concat", "pad_id": 0, "allow_leaks": True},
+            epoch_size="512 tokens",
+            schedule=[{"from_step": "80%", "weights": {"a": 0, "b": 1}}],
+            on_mismatch="continue",
+        )
+        options = {"num_train_epochs": 1, "save_strategy": "steps", "save_steps": 4}
+        trainer = new_trainer(data, OnTokens(data), **options)
+        trainer.train(path)
+        return trainer.model.events, trainer.state.max_steps
+
+    assert run(16)[1] == 16
+    with pytest.warns(UserWarning, match="packed anew"):
+        assert run(32, "out/checkpoint-4") == ([("a", 64)] * 4 + [("b", 64)] * 2, 10)
+    assert run(32, "out/checkpoint-8") == ([("b", 64)] * 2, 10)
+
+
 @pytest.mark.parametrize("hook", ["on_step_end", "on_epoch_end"])
 def test_a_reload_brings_the_new_rows_with_the_next_epoch(hook):
     def write(version):

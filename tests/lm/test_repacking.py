@@ -201,44 +201,6 @@ def test_the_advice_for_packed_token_files_on_demand_works():
     assert until_a_repeat(later, given) == set(range(1, 1601)) - given
 
 
-@pytest.mark.parametrize(
-    ("own", "options", "where"),
-    [
-        ({}, {"epoch_size": "640 tokens"}, "epoch_size"),
-        ({"max_samples": "640 tokens"}, {}, "sources.s.max_samples"),
-    ],
-)
-def test_an_epoch_in_tokens_does_not_keep_its_samples_at_another_length(own, options, where):
-    source = {"dataset": ROWS, **own}
-    state = stop_after(10, module(source, 16, "concat", **options))[1]
-    with pytest.raises(SamplingError, match=f"{where}: is in tokens.*on_mismatch: next_epoch"):
-        samples(module(source, 32, "concat", **options), state)
-    loader = samples(module(source, 32, "concat", on_mismatch="next_epoch", **options), state)[0]
-    assert sum(batch["input_ids"].numel() for batch in loader) == 640
-
-
-def test_a_stage_in_tokens_is_not_misplaced_after_samples_of_another_length():
-    def ramped(max_length, *starts):
-        stages = [{"from_sample": start, "batch_size": 2} for start in starts]
-        return module({"dataset": ROWS}, max_length, "concat", schedule=stages or None)
-
-    state = stop_after(10, ramped(16, "240 tokens"))[1]
-    # At 32 tokens a sample the stage would seem to have passed, and at 8 to be 20 samples away.
-    for max_length in (32, 8):
-        with pytest.raises(SamplingError, match=r"240 tokens cannot be placed.*has had 10\."):
-            samples(ramped(max_length, "240 tokens"), state)
-    loader = samples(ramped(32, 12), state)[0]
-    assert [len(batch["input_ids"]) for batch in islice(loader, 3)] == [1, 1, 2]
-
-    state = stop_after(10, ramped(16, "64 tokens"))[1]
-    loader = samples(ramped(32, "64 tokens"), state)[0]
-    assert next(iter(loader))["input_ids"].shape == (2, 32)
-    state = loader.state_dict()
-    assert next(iter(samples(ramped(32, "64 tokens"), state)[0]))["input_ids"].shape == (2, 32)
-    with pytest.raises(SamplingError, match="900 tokens cannot be placed"):
-        samples(ramped(32, "64 tokens", "900 tokens"), state)
-
-
 def test_the_advice_for_token_files_with_held_out_rows_works():
     source = token_file(val_split=10)
     given, state = stop_after(30, module(source, 16, "none"))

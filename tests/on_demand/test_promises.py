@@ -180,7 +180,7 @@ def test_a_checkpoint_follows_moved_files_and_refuses_other_blocks():
     write_groups("recut", groups=20, rows=4)
     for other, message in [
         (on_demand("recut", val_split=8), "has other blocks"),
-        (on_demand(val_split=8, on_demand=False), "on_demand was switched"),
+        (on_demand(val_split=8, on_demand=False), "has other blocks .*on_demand changed"),
         (on_demand(val_split=8, shuffle_blocks=3), "shuffle_blocks was 16, now 3"),
     ]:
         with pytest.raises(SamplingError, match=message):

@@ -166,6 +166,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             layouts = {each.layout for each in start.timeline.starts.latest}
             accumulation = max(pace.batches for pace in start.timeline.paces.latest)
             is_same_pace = layouts == {sampler.layout.plain} and accumulation == self._rate[0]
+            is_same_pace &= not start.timeline.is_repacked
             self._start_run(start)
             self._run.start_epoch(start.cursor.epoch, state.global_step)
             # Counting from the run's start, where possible, gives the unbroken run's schedule.
