@@ -76,6 +76,19 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def command(monkeypatch, capsys):
+    """Run a command in this process, which saves importing Lightning again."""
+
+    def call(module, *arguments):
+        monkeypatch.setattr(sys, "argv", ["command", *arguments])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        module.main()
+        return capsys.readouterr().out
+
+    return call
+
+
+@pytest.fixture
 def server(tmp_path):
     from support.server import serve
 

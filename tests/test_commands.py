@@ -38,19 +38,6 @@ def parse_the_library_once(monkeypatch):
     monkeypatch.setattr("lightning_sampling.demo.data.library_code", cached_library_code)
 
 
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Run a command in this process, which saves importing Lightning again."""
-
-    def call(module, *arguments):
-        monkeypatch.setattr(sys, "argv", ["command", *arguments])
-        monkeypatch.setattr(sys, "path", list(sys.path))
-        module.main()
-        return capsys.readouterr().out
-
-    return call
-
-
 def counts(command, *overrides):
     return json.loads(command(preview, "format=json", *overrides))["counts"]
 

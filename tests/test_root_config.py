@@ -1,7 +1,6 @@
 """The preview and prepare commands on the root config of a user's own Hydra project."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -30,17 +29,6 @@ def write_project(folder="conf", name="train"):
     write(f"{folder}/trainer/default.yaml", "devices: 2")
     write(f"{folder}/data/sources/code.yaml", "code: {path: rows.jsonl, fraction: 0.5}")
     write_jsonl("rows.jsonl", [{"x": n} for n in range(40)])
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def call(module, *arguments):
-        monkeypatch.setattr(sys, "argv", ["command", *arguments])
-        monkeypatch.setattr(sys, "path", list(sys.path))
-        module.main()
-        return capsys.readouterr().out
-
-    return call
 
 
 @pytest.mark.parametrize(

@@ -43,10 +43,8 @@ def convert_token_counts(
     }
     config = replace(config, sources=sources)
     if not config.counts_in_tokens and any(source.self_sharding for source in sources.values()):
-        return (
-            config,
-            SampleLengths(),
-        )  # Such a stream's lengths are unknown, and no stage needs them.
+        # Such a stream's lengths are unknown, and no stage needs them.
+        return config, SampleLengths()
     assert config.lm is not None
     size, tokens = config.epoch_size, config.epoch_size
     if isinstance(tokens, Tokens):

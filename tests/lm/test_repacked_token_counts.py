@@ -68,18 +68,17 @@ def test_a_resized_epoch_can_be_looked_up_reweighted_and_moved_to_other_ranks(ma
     loader, rest = data.train_dataloader(), (1920 - 128) // max_length
     assert len(loader) == data.preview().to_dict()["steps"] == 8 + rest
     last = data.origin_at(0, 7 + rest)
-    assert len(list(islice(loader, 4))) == 4
+    batches = iter(loader)
+    assert len(list(islice(batches, 4))) == 4
     state = loader.state_dict()
-    assert len(list(loader)) == rest - 4 and data.origin.rows == last.rows
+    assert len(list(batches)) == rest - 4 and data.origin.rows == last.rows
 
-    data = module(max_length, on_mismatch="error", **options)
-    data.load_state_dict(state)
-    data.reweight({"a": 0})
-    tokens = flat(
-        batch["input_ids"].ravel().tolist()
-        for rank in range(2)
-        for batch in data.train_dataloader(rank, 2)
-    )
+    tokens = []
+    for rank in range(2):
+        data = module(max_length, on_mismatch="error", **options)
+        data.load_state_dict(state)
+        data.reweight({"a": 0})
+        tokens += flat(batch["input_ids"][0].tolist() for batch in data.train_dataloader(rank, 2))
     assert len(tokens) == (rest - 4) * max_length and min(filter(None, tokens)) > 10_000
 
 
