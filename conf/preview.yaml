@@ -7,7 +7,7 @@ defaults:
 # Null takes these from ckpt_path if that is set, else epoch 0 and the trainer's devices.
 epoch: null
 world_size: null
-# Show this step's rows, counted from 0 in its epoch. With ckpt_path, the next step is the default.
+# Show this step's rows, counted from 0 in its epoch. With ckpt_path and no epoch, it is the next.
 step: null
 # Show all the rows of this optimizer step, as the run in ckpt_path had them or would have.
 global_step: null

@@ -1,8 +1,9 @@
 """Show what a config would train on: `python -m lightning_sampling.preview [overrides]`.
 
 `--config-name` names the root config of your own project, in place of the demo's.
-By default the command prints an epoch's mixture. With `step`, `global_step` or `ckpt_path` it
-prints the rows of one step, and with `show` a source's first samples with their trained tokens.
+By default the command prints an epoch's mixture. With `step` or `global_step` it prints the rows
+of one step, and with `show` a source's first samples with their trained tokens. `ckpt_path` follows
+the run in a checkpoint, and by itself prints the rows with which a resume would begin.
 """
 
 import json
@@ -130,7 +131,7 @@ def _select_batches(
     if selection.step is not None:
         is_any_layout = selection.world_size is None
         return [lookup.batch(layout, epoch, selection.step, is_any_layout=is_any_layout)]
-    if selection.ckpt_path and epoch == position.cursor.epoch:
+    if selection.ckpt_path and selection.epoch is None:
         # A checkpoint by itself selects the batch that a resume would begin with.
         return lookup.step(layout, position.step, is_same_layout=False)[:1]
     return []

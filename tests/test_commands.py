@@ -172,6 +172,9 @@ def test_a_step_is_traced_from_the_command_line_or_a_checkpoint(command):
     path = next(Path().rglob("*.ckpt")).rename("stop.ckpt")
     saved = command(preview, *overrides, f"ckpt_path={path}", "format=json")
     assert saved == command(preview, *overrides, "step=2", "format=json")
+    assert counts(command, *overrides, f"ckpt_path={path}", "epoch=0") == counts(
+        command, *overrides
+    )
     assert "epoch 0  train_loss" in command(train, *overrides, f"ckpt_path={path}")
 
 

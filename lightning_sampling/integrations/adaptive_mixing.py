@@ -34,18 +34,20 @@ _LARGEST_WEIGHT = 10**100
 class AdaptiveMixing(Callback):
     """A callback that moves weight to the sources whose training loss falls fastest.
 
+    Call its `update` in each `training_step`, with a loss for each entry of the batch's origin.
     It follows Adaptive Data Optimization (ADO, arXiv 2410.11820), and needs no validation data:
 
     1. Each source's losses are fitted to `E + B * n**-a`, where `n` counts all samples so far.
     2. Its score is its starting share, times the square root of its share over about the last ten
        steps, times how steeply that curve now falls.
-    3. The scores give target shares. None is below 1%, or a tenth of its starting share if less.
+    3. The scores give target shares. Each is at least the smaller of 1% and a tenth of the source's
+       starting share.
     4. Each new share is 0.1 times that target, plus 0.9 times the mean of all targets so far.
 
-    ADO moves the shares at every step and bounds `E` from below, and this does neither. A weight
-    that you set becomes the source's starting weight. A weight of 0, `fraction` and `max_samples`
-    hold. All ranks get the same weights, for one small all-reduce a step, and a resume equals the
-    unbroken run.
+    Unlike ADO, it moves the shares only once in an interval, and puts no lower bound on `E`.
+    A weight that you set becomes the source's starting weight. A weight of 0, `fraction` and
+    `max_samples` hold. All ranks get the same weights, for one small all-reduce a step, and a
+    resume equals the unbroken run.
 
     Args:
         every_n_steps: The optimizer steps of an interval. Each gives a point of every source's loss

@@ -254,7 +254,8 @@ class SamplingDataModule(LightningDataModule):
         `bucketing`, the weights start with the next window.
 
         Args:
-            weights: The weights by name. A source that has a weight may be left out, and keeps it.
+            weights: Relative weights by name, such as `code`, or `web/news` for a group's member.
+                A source that is left out keeps its weight. One that has none yet must be named.
 
         Examples:
             >>> data = SamplingDataModule({"web": range(30), "code": range(10)})
@@ -333,10 +334,11 @@ class SamplingDataModule(LightningDataModule):
         return self._core.origin_of(present, [found])
 
     def origin_at_step(self, global_step: int) -> Origin:
-        """Return the origin of a past or future optimizer step, batch by batch and rank by rank.
+        """Return one origin with all the rows of a past or future optimizer step.
 
+        The rows are in the order of the step's batches, and within a batch in that of the ranks.
         On a fresh module, first give `load_state_dict` the checkpoint's `SamplingDataModule` entry.
-        A stream's rows cannot be looked up.
+        It is an error to look up a stream's rows, or a source that has changed since that step.
 
         Args:
             global_step: The optimizer step, up to 10,000 epochs ahead.

@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning_sampling.integrations import lightning_internals as internals
 from lightning_sampling.integrations.wrappers import training_samplers
 from lightning_sampling.order.batchers import Cursor
+from lightning_sampling.order.integers import MAX_SIZE
 from lightning_sampling.state.run_length import RunLength
 from lightning_sampling.state.run_state import RunState, TrainerRun
 
@@ -37,8 +38,9 @@ class EpochLength:
             if isinstance(run, TrainerRun) and is_running:
                 if self._must_set(trainer, run, position.cursor):
                     whole = run.plan.steps(run.layout, position.cursor)
-                    limit = position.timeline.limit or whole
-                    internals.set_epoch_length(trainer, min(whole, limit))
+                    limit, epoch = position.timeline.limit or MAX_SIZE, position.cursor.epoch
+                    expected = min(run.steering.count_batches(position, epoch), limit)
+                    internals.set_epoch_length(trainer, min(whole, limit), expected)
 
     def update(self, trainer: Trainer, cursor: Cursor) -> None:
         """Update the running epoch, and reload the loader if a cursor's epoch is of another length.

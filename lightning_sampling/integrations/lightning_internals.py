@@ -183,8 +183,13 @@ def reload_validation_loader(trainer: Trainer) -> None:
 # The length of an epoch and of a run
 
 
-def set_epoch_length(trainer: Trainer, batches: int) -> None:
-    """Change the running epoch's length in each place where Lightning has cached it."""
+def set_epoch_length(trainer: Trainer, batches: int, expected: int | None = None) -> None:
+    """Change the running epoch's length in each place where Lightning has cached it.
+
+    Args:
+        expected: The length after the stages that are to come in this epoch. It only spaces the
+            validations. An epoch that ended by it would lose rows if a stage came later than that.
+    """
     loop: Any = trainer.fit_loop
     loop.max_batches = batches
     # The list is changed in place, since the combined loader's iterators hold it too.
@@ -192,7 +197,9 @@ def set_epoch_length(trainer: Trainer, batches: int) -> None:
     fetcher = loop._data_fetcher
     fetcher.length, fetcher.done = batches, fetcher.fetched >= batches
     if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch:
-        trainer.val_check_batch = max(int(batches * trainer.val_check_interval), 1)
+        interval = trainer.val_check_interval
+        spaced = expected if expected and interval < 1 else batches
+        trainer.val_check_batch = max(int(spaced * interval), 1)
 
 
 def is_starting_epoch(trainer: Trainer, loader: object) -> bool:

@@ -28,7 +28,9 @@ class Origin:
 
     Examples:
         >>> from lightning_sampling import SamplingDataModule
-        >>> SamplingDataModule({"web": range(9)}, 2, shuffle=False).origin_at(0, 0)
+        >>> data = SamplingDataModule({"web": range(9)}, 2, shuffle=False)
+        >>> batch = next(iter(data.train_dataloader()))
+        >>> data.origin
         Origin(sources=['web', 'web'], rows=[0, 1], is_filler=[False, False], files=[None, None])
     """
 

@@ -164,24 +164,39 @@ def continue_shuffle(shuffle: ShuffleSpec, spec: MixtureSpec, name: str, drawn: 
     return shuffle._replace(later_key=later_key(shuffle.pass_key))
 
 
-def count_rest_of_pass(shuffle: ShuffleSpec, drawn: int, size: int) -> int:
-    """Return how many samples the pass under way has yet to give."""
+class UnfinishedPass(NamedTuple):
+    """The samples that a pass has yet to give, as some draws of a shuffle spec."""
+
+    shuffle: ShuffleSpec
+    first_draw: int
+    draws: int
+
+    def locate(self, size: int) -> tuple[Ints, int]:
+        """Return those samples of a source of this size, and their packing seed."""
+        draws = self.first_draw + np.arange(self.draws)
+        samples, seeds = Shuffles([self.shuffle], [size], SourceOrders()).locate(0 * draws, draws)
+        return samples, int(seeds[0]) if self.draws else 0
+
+
+def list_unfinished_passes(shuffle: ShuffleSpec, drawn: int, size: int) -> list[UnfinishedPass]:
+    """Return the passes after which a source has given each of its samples equally often.
+
+    There may be two, since a whole pass can begin before the base permutation has come to its end,
+    and so can a slice that lies across that end.
+    """
     taken, whole_passes = shuffle.offset + drawn, shuffle.size // size * size
     end = shuffle.size + int(_rest_of_base(ints(shuffle.start), ints(shuffle.size), ints(size)))
-    if taken < whole_passes:
-        return -taken % size
-    if taken < shuffle.size and shuffle.start + shuffle.size % size > size:
-        # The slice holds the end of one pass and the next one's start.
-        return shuffle.size - taken
-    return end - taken if taken < end else (end - taken) % size
-
-
-def find_rest_of_pass(shuffle: ShuffleSpec, drawn: int, size: int) -> tuple[Ints, int]:
-    """Return the samples that the pass under way has yet to give, and its packing seed."""
-    count = count_rest_of_pass(shuffle, drawn, size)
-    shuffles = Shuffles([shuffle], [size], SourceOrders())
-    samples, seeds = shuffles.locate(np.zeros(count, np.int64), drawn + np.arange(count))
-    return samples, int(seeds[0]) if count else 0
+    if shuffle.kind == Kind.IN_ORDER and taken < shuffle.size:
+        draws, in_base = -(shuffle.start + taken) % size, 0
+    elif taken <= whole_passes:
+        draws, in_base = -taken % size, shuffle.start
+    elif taken < shuffle.size and shuffle.start + shuffle.size % size > size:
+        draws, in_base = shuffle.size - taken, (shuffle.start + shuffle.size) % size
+    else:
+        draws, in_base = (end - taken) % size, 0
+    base = shuffle._replace(offset=0, start=in_base, size=0)
+    passes = [UnfinishedPass(shuffle, drawn, draws), UnfinishedPass(base, 0, -in_base % size)]
+    return [each for each in passes if each.draws]
 
 
 class Shuffles:

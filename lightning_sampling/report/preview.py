@@ -129,8 +129,8 @@ def make_preview(
     notes = list(plan.describe_untrained_sources(layout).values())
     if len(history.changes) > max_changes:
         notes.append(
-            f"The run has had {len(history.changes):,} changes. The shares are listed for "
-            f"{max_changes:,} of them."
+            f"Stages at steps, reweights and resumes change the mixture {len(history.changes):,} "
+            f"times. The shares are listed for {max_changes:,} of those changes."
         )
     if mixed := _count_steps_over_layouts(plan, layout, position, epoch):
         steps, note = mixed
@@ -217,7 +217,17 @@ def _count_epoch(
         if count or name in mixture.opened
     }
     steps = plan.steps(layout, cursor) - sum(gap.batches for gap in gaps)
+    if plan.is_resized(replace(start, position=MAX_SIZE)):
+        steps = _count_recorded_steps(plan, layout, position, epoch)
     return _EpochCounts(samples, steps, batcher)
+
+
+def _count_recorded_steps(
+    plan: TrainingPlan, layout: Layout, position: Position, epoch: int
+) -> int:
+    """Return the steps that a run has had in an epoch, and those that the epoch has left."""
+    left = plan.batcher(layout, position.cursor).count if position.cursor.epoch == epoch else 0
+    return left + sum(count for _, count in position.timeline.in_epoch(epoch, position.batch))
 
 
 def _count_steps_over_layouts(
@@ -232,9 +242,7 @@ def _count_steps_over_layouts(
     # A preview for another world size than the run's asks what the whole epoch would be there.
     if not others or timeline.starts[-1].layout[1] != layout.world_size:
         return None
-    steps = sum(count for _, count in segments)
-    if position.cursor.epoch == epoch:
-        steps += plan.batcher(layout, position.cursor).count
+    steps = _count_recorded_steps(plan, layout, position, epoch)
     earlier = (f"batch size {size:,} at world size {ranks:,}" for size, ranks in sorted(others))
     return steps, f"The steps include those that ran with {join_names(earlier)}."
 

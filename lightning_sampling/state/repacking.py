@@ -1,7 +1,10 @@
 """Go on with the documents that have not been given, when a resume packs a source otherwise.
 
 A stream packs what is left of its open windows anew, and then reads on. A sized source gets a
-remainder: samples that hold the tokens which its pass has not given, and come before its next pass.
+remainder: samples that hold the tokens which it still owes, and come before its next pass. A token
+may be owed more than once, so a remainder has parts that are packed one by one: those that waited
+in an open window, and one for each unfinished pass.
+
 A checkpoint holds no list of those tokens. It holds the old options and how far the pass had come,
 from which the old sequences are planned again. A source whose samples are still the same rows, as
 on demand, keeps its place. Where none of that can be done, the resume stops.
@@ -11,7 +14,7 @@ import copy
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,11 +30,11 @@ from lightning_sampling.mixture.mixture import Mixture, identify_source
 from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.on_demand.tokens import TokenBlocks
 from lightning_sampling.order.batchers import Cursor
-from lightning_sampling.order.integers import Ints, ints, make_key
+from lightning_sampling.order.integers import Ints, make_key
 from lightning_sampling.order.layout import Layout
 from lightning_sampling.order.log import pack_ascending, unpack_ascending
 from lightning_sampling.order.permutation import full_permutation
-from lightning_sampling.order.shuffles import ShuffleSpec, count_rest_of_pass, find_rest_of_pass
+from lightning_sampling.order.shuffles import ShuffleSpec, UnfinishedPass, list_unfinished_passes
 from lightning_sampling.order.spec import SourceSpec
 from lightning_sampling.sources.sized import SizedSource
 from lightning_sampling.sources.source import Source
@@ -51,17 +54,32 @@ class _Stop(NamedTuple):
         options: The options of `lm` that decide the packing.
         packing_key: The key that shuffled the documents, if any did.
         is_shuffled: The option `shuffle`.
+        size: The source's number of samples.
         shuffle: The source's shuffle spec.
         drawn: The number of the source's draws in the epoch so far.
-        waiting: The samples that were drawn, and still waited in an open window.
+        waiting: The samples that were drawn, and still waited in an open window. The second entry
+            has those that waited twice, and so on.
+        waiting_in_remainder: Those of an earlier remainder, each by its distance from the end.
     """
 
     options: Mapping[str, Any]
     packing_key: int | None
     is_shuffled: bool
+    size: int
     shuffle: Sequence[int]
     drawn: int
-    waiting: str
+    waiting: Sequence[str]
+    waiting_in_remainder: Sequence[int]
+
+    @property
+    def taken(self) -> int:
+        """The samples since the shuffle spec began. Below 0, a remainder was under way."""
+        return ShuffleSpec(*self.shuffle).offset + self.drawn
+
+    @property
+    def passes(self) -> list[UnfinishedPass]:
+        shuffle = ShuffleSpec(*self.shuffle)
+        return list_unfinished_passes(shuffle, self.drawn, self.size) if self.taken >= 0 else []
 
 
 class Repacking:
@@ -153,7 +171,7 @@ class Repacking:
         if then.row_order or source.name in self._mixture.renamed:
             return
         shuffle, drawn = self._find_progress(source.name, cursor, layout)
-        if count_rest_of_pass(shuffle, drawn, then.size or 1) not in (0, then.size):
+        if list_unfinished_passes(shuffle, drawn, then.size or 1):
             self.refuse_new_cuts(source)
 
     def refuse_new_cuts(self, source: Source) -> None:
@@ -206,21 +224,25 @@ class Repacking:
         is_shuffled, builder = self._saved["shuffle"], mixture.uses[source.parent][0].builder
         key = builder.packing_key(name, lm, self._saved["seed"], is_shuffled)
         waiting = self._find_waiting(name, cursor)
-        stop = _Stop(options, key, is_shuffled, shuffle, drawn, pack_ascending(waiting))
-        if shuffle.offset + drawn < 0:
+        stop = _Stop(options, key, is_shuffled, then.size or 1, shuffle, drawn, *waiting)
+        if stop.taken < 0 or stop.waiting_in_remainder:
             texts = (text for *_, text in position.timeline.remainders)
             earlier = next(t for t in texts if _key_of(then.identity, t) == shuffle.remainder)
             return [*json.loads(earlier), stop]
-        left = count_rest_of_pass(shuffle, drawn, then.size or 1) + len(waiting)
-        return [stop] if left and left != then.size else []
+        return [stop] if stop.passes or stop.waiting else []
 
-    def _find_waiting(self, name: str, cursor: Cursor) -> Ints:
-        """Return a source's samples that were drawn, and still wait in an open window."""
-        names = self._plan.order_since_change(cursor).names
-        number = names.index(self._mixture.renamed.get(name, name))
+    def _find_waiting(self, name: str, cursor: Cursor) -> tuple[list[str], list[int]]:
+        """Return a source's samples that still wait in an open window, as a `_Stop` holds them."""
+        order, name = self._plan.order_since_change(cursor), self._mixture.renamed.get(name, name)
         places = unpack_ascending(cursor.window.positions if cursor.window else "")
         samples = self._plan.positions(cursor).locate(places)
-        return np.unique(samples.rows[samples.sources == number])
+        is_own = samples.sources == order.names.index(name)
+        shuffle = order.epoch_order(cursor.epoch).progress[name].shuffle
+        taken = samples.draws[is_own] + shuffle.offset
+        is_in_remainder = (taken < 0) & bool(shuffle.remainder)
+        rows, times = np.unique(samples.rows[is_own][~is_in_remainder], return_counts=True)
+        waiting = [pack_ascending(rows[times > fewer]) for fewer in range(times.max(initial=0))]
+        return waiting, (-taken[is_in_remainder]).tolist()
 
     def _find_saved_options(self, name: str) -> dict[str, Any] | None:
         """Return the options by which a source was packed, or None if the run had no `lm`."""
@@ -266,8 +288,14 @@ def _add_remainder(mixture: Mixture, name: str, text: str) -> int:
         source, lm = mixture.trainable[number], mixture.opened[name].lm
         assert isinstance(source, SizedSource) and isinstance(source.view, _Repackable) and lm
         stops = [_Stop(*stop) for stop in json.loads(text)]
-        samples = source.view.add_remainder(text, partial(_find_left, stops, lm))
-        mixture.remainders[key] = _in_order(samples, stops, mixture.config.shuffle)
+        view, find_left = source.view, cache(partial(_find_left, stops, lm))
+
+        def add_part(number: int) -> Ints:
+            samples = view.add_remainder(f"{number} {text}", lambda docs: find_left(docs)[number])
+            return _in_order(samples, stops, mixture.config.shuffle)
+
+        parts = sum(len(stop.waiting) + len(stop.passes) for stop in stops)
+        mixture.remainders[key] = np.concatenate(list(map(add_part, range(parts))))
         # A loader starts its workers anew for another object. Running ones lack the new plan.
         mixture.trainable[number] = copy.copy(source)
     return key
@@ -279,27 +307,49 @@ def _in_order(samples: Ints, stops: Sequence[_Stop], is_shuffled: bool) -> Ints:
     return samples[full_permutation(len(samples), key)] if is_shuffled else samples
 
 
-def _find_left(stops: Sequence[_Stop], lm: LanguageModelConfig, documents: Documents) -> Ranges:
-    """Return the tokens that a pass has not given, under any of the packings that it has had."""
-    measures = documents.measure()
-    left = all_tokens(measures)
-    for index, stop in enumerate(stops):
-        old, shuffle = replace(lm, **stop.options), ShuffleSpec(*stop.shuffle)
-        has_own_plan = index > 0 and old.packing != "none"
-        key, within = (None, left) if has_own_plan else (stop.packing_key, None)
-        plan, stats = make_plan(documents, old, key, left=within)
+def _find_left(
+    stops: Sequence[_Stop], lm: LanguageModelConfig, documents: Documents
+) -> list[Ranges]:
+    """Return the tokens in each part of a remainder, after all the packings that it has had."""
+    whole, parts = all_tokens(documents.measure()), list[Ranges]()
+    for count, stop in enumerate(stops, 1):
+        old = replace(lm, **stop.options)
+        plan, stats = make_plan(documents, old, stop.packing_key)
         assert plan is not None
-        sequences = Sequences(documents, old, plan, stats, keeps_tail=has_own_plan)
-        samples, seed = np.arange(sequences.packing.count()), 0
-        if index:
-            if not has_own_plan:
-                samples = keep_within(plan["pieces"], left, measures, old.packing)[1]
-            samples = _in_order(samples, stops[:index], stop.is_shuffled)
-            ungiven = samples[shuffle.offset + stop.drawn :]
-        else:
-            ungiven, seed = find_rest_of_pass(shuffle, stop.drawn, len(samples))
+        sequences = Sequences(documents, old, plan, stats, keeps_tail=False)
+        parts = _find_left_of_parts(parts, stops[:count], sequences, old, documents)
+        for text in stop.waiting:
+            # A window needs `packing: none`, under which no seed arranges the samples.
+            parts.append(keep_ungiven(whole, whole, sequences.ranges_in(unpack_ascending(text), 0)))
+        for each in stop.passes:
+            undrawn, seed = each.locate(stop.size)
+            halves = np.setdiff1d(np.arange(stop.size), undrawn), np.sort(undrawn)
             seed = 0 if stop.packing_key is None else seed
-        ungiven = np.union1d(ungiven, unpack_ascending(stop.waiting))
-        given = np.setdiff1d(samples, ungiven)
-        left = keep_ungiven(left, *(sequences.ranges_in(ints(n), seed) for n in (given, ungiven)))
+            parts.append(keep_ungiven(whole, *(sequences.ranges_in(n, seed) for n in halves)))
+    return parts
+
+
+def _find_left_of_parts(
+    parts: list[Ranges],
+    stops: Sequence[_Stop],
+    sequences: Sequences,
+    lm: LanguageModelConfig,
+    documents: Documents,
+) -> list[Ranges]:
+    """Return what the last stop had not given of a remainder's parts, which `lm` had packed."""
+    stop, left, later = stops[-1], list(parts), 0
+    for number, part in reversed(list(enumerate(parts))):
+        if lm.packing == "none":
+            samples = keep_within(sequences.pieces, part, documents.measure(), lm.packing)[1]
+        else:
+            plan, stats = make_plan(documents, lm, None, left=part)
+            if plan is None:
+                continue
+            sequences = Sequences(documents, lm, plan, stats, keeps_tail=True)
+            samples = np.arange(sequences.packing.count())
+        samples, later = _in_order(samples, stops[:-1], stop.is_shuffled), later + len(samples)
+        from_end = later - np.arange(len(samples))
+        is_left = (from_end <= -stop.taken) | np.isin(from_end, stop.waiting_in_remainder)
+        halves = np.sort(samples[~is_left]), np.sort(samples[is_left])
+        left[number] = keep_ungiven(part, *(sequences.ranges_in(n, 0) for n in halves))
     return left

@@ -16,6 +16,7 @@ from typing import Any
 from lightning_sampling.config.conditions import Condition
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.schedule import StageConfig
+from lightning_sampling.config.tokens import Tokens
 from lightning_sampling.errors import SamplingError
 from lightning_sampling.mixture.mixture import Mixture
 from lightning_sampling.mixture.plans import TrainingPlan
@@ -166,6 +167,8 @@ def describe_resharding(name: str, saved_lanes: int, steering: Steering) -> str 
 def _to_plain(value: Any) -> Any:
     if isinstance(value, Condition):
         return str(value)
+    if isinstance(value, Tokens):
+        return f"{value:,} tokens"
     return float(value) if isinstance(value, Fraction) else value
 
 

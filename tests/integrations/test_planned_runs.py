@@ -9,7 +9,7 @@ from lightning_sampling import SamplingDataModule, SamplingError
 from lightning_sampling.integrations.namespaces import Callback
 
 from support.chats import tokenizer
-from support.data import batches, drawn, flat, numbered, order, write_jsonl
+from support.data import Numbers, batches, drawn, flat, numbered, order, write_jsonl
 from support.ranks import on_ranks
 from support.training import Recorder, check_every_resume, fit
 
@@ -275,6 +275,17 @@ def test_the_estimate_holds_where_a_share_lowers_the_batch_size(rows, sizes):
     trainer = fit(data, Recorder(scheduled=True), max_epochs=3).trainer
     assert trainer.lr_scheduler_configs[0].scheduler.total_iters == trainer.global_step
     assert trainer.estimated_stepping_batches == trainer.global_step
+
+
+def test_validation_is_spaced_by_the_steps_that_a_coming_stage_leaves():
+    class Validated(Recorder):
+        def on_validation_start(self):
+            at_steps.append(self.global_step)
+
+    schedule, at_steps = [{"from_step": 28, "batch_size": 6}], []
+    data = SamplingDataModule({"a": {"dataset": Numbers(22), "val_split": 2}}, schedule=schedule)
+    fit(data, Validated(), max_epochs=2, val_check_interval=0.5, num_sanity_val_steps=0)
+    assert at_steps == [10, 20, 25, 30]
 
 
 def test_the_table_of_a_run_that_has_begun_starts_at_its_step():

@@ -3,18 +3,18 @@
 REPACKING_SEEDS=100 runs that many random cases.
 """
 
-import json
 import math
 import os
 import random
 from itertools import accumulate, islice
 
 import pytest
+import torch
 from lightning.pytorch import Callback
 
 from lightning_sampling import SamplingDataModule, SamplingError
 
-from support.data import flat, write_jsonl
+from support.data import as_saved, flat, write_jsonl
 from support.ranks import on_ranks
 from support.training import Recorder, fit
 
@@ -39,7 +39,7 @@ def go_on(data, state=None, steps=None):
     """Return the shapes of the next batches, up to the epoch's end, and the state after them."""
     loader = data.train_dataloader()
     if state:
-        loader.load_state_dict(json.loads(json.dumps(state)))
+        loader.load_state_dict(as_saved(state))
     shapes = [tuple(batch["input_ids"].shape) for batch in islice(loader, steps)]
     return shapes, loader.state_dict()
 
@@ -185,6 +185,16 @@ def test_a_planned_run_on_two_ranks_keeps_its_plan_under_a_longer_context(stream
     assert estimates == (50, 50)
     assert [len(step["values"]) for step in after[0]] == [1] * 25 + [2] * 15
     assert [step["origin"][0][0] for step in after[0]] == ["a"] * 30 + ["b"] * 10
+
+
+@pytest.mark.parametrize("max_length", [8, 32])
+def test_the_preview_has_the_steps_of_a_resized_epoch_before_and_after_it(max_length):
+    write_sources()
+    fit(planned(16), OnTokens(), max_epochs=2, callbacks=[SaveAt(20, "a.ckpt")])
+    model = fit(resumed := planned(max_length), OnTokens(), "a.ckpt", max_epochs=2)
+    steps = 20 + sum(step["at"][0] == 0 for step in model.steps)
+    (loaded := planned(max_length)).load_state_dict(torch.load("a.ckpt")["SamplingDataModule"])
+    assert loaded.preview(max_epochs=2).steps == resumed.preview().steps == steps
 
 
 def test_a_stage_at_a_share_that_has_begun_keeps_its_step():

@@ -3,11 +3,10 @@
 REPACKING_SEEDS=500 runs that many random cases, and REPACKING_SEEDS=120:121 one of them.
 """
 
-import json
 import os
 import random
 from collections import Counter
-from itertools import chain, count, islice
+from itertools import chain, count, islice, product
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +16,7 @@ import torch
 
 from lightning_sampling import SamplingDataModule, SamplingError
 
-from support.data import flat, write_jsonl
+from support.data import as_saved, flat, write_jsonl
 from support.lanes import finish_passes
 from support.ranks import on_ranks
 from support.training import Recorder, fit
@@ -43,7 +42,7 @@ def samples(data, state=None):
     """Return a loader that goes on from a state, and its samples' tokens for ever."""
     loader = data.train_dataloader()
     if state:
-        loader.load_state_dict(json.loads(json.dumps(state)))
+        loader.load_state_dict(as_saved(state))
     batches = chain.from_iterable(loader for _ in count())
     return loader, ([n for n in batch["input_ids"].ravel().tolist() if n] for batch in batches)
 
@@ -83,6 +82,25 @@ def test_random_repackings_give_each_token_once_before_any_again(seed):
     starts = {row["input_ids"][0] for row in rows}
     assert all(token + 1 not in missing or token + 1 in starts for token in missing)
     assert not missing or "concat" in packings or len(missing) < 20
+
+
+@pytest.mark.parametrize("seed", range(SEEDS.start * 3, SEEDS.stop * 3))
+def test_random_repackings_in_any_pass_leave_all_tokens_given_equally_often(seed):
+    rng, given, state = random.Random(seed), Counter(), None
+    rows = [{"input_ids": list(range(start, start + 8))} for start in range(1, 321, 8)]
+    source = {"dataset": rows, "fraction": rng.choice([0.3, 0.7, 0.9, 1.3, 2.6])}
+    options = {"shuffle": rng.random() < 0.8, "on_mismatch": rng.choice(["continue", "next_epoch"])}
+    packings = [(8, "none"), (16, "none"), *product([8, 16, 32], ["concat", "best_fit"])]
+    *earlier, last = rng.sample(packings, rng.randint(2, 5))
+    for max_length, packing in earlier:
+        window = {"bucketing": {"window": 6}} if packing == "none" and seed % 2 else {}
+        loader, later = samples(module(source, max_length, packing, **options, **window), state)
+        given.update(flat(islice(later, rng.randint(1, rng.choice([8, 30, 150])))))
+        state = loader.state_dict()
+    loader, later = samples(module(source, *last, **options), state)
+    given.update(flat(islice(later, 300)))
+    counts = [given[token] for token in range(1, 321)]
+    assert max(counts) - min(counts) <= 1
 
 
 ROWS = documents(random.Random(0), 300, 12)

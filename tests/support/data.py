@@ -1,14 +1,23 @@
 import gzip
+import io
 import json
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 
 from lightning_sampling import SamplingDataModule
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = json.loads((ROOT / "tests/fixtures/reference_cases.json").read_text())
+
+
+def as_saved(state):
+    """Return a state after a trip through JSON. `weights_only` must be able to load it too."""
+    torch.save(state, file := io.BytesIO())
+    torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    return json.loads(json.dumps(state))
 
 
 class Numbers:

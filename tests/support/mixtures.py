@@ -28,7 +28,7 @@ import torch
 
 from lightning_sampling import SamplingDataModule
 
-from support.data import flat, write_jsonl
+from support.data import as_saved, flat, write_jsonl
 from support.ranks import on_ranks
 
 EPOCHS, EOS, MAX_LENGTH, NOISE_STEP = 3, 256, 16, 1000
@@ -527,7 +527,7 @@ def resumed(case, layout, rank, state, epochs=EPOCHS, **changes):
 
 def _on_rank(case, layout, rank, state, stop, changes):
     loader, batches = resumed(case, layout, rank, state, **changes)
-    return list(islice(batches, stop)), json.loads(json.dumps(loader.state_dict()))
+    return list(islice(batches, stop)), as_saved(loader.state_dict())
 
 
 def _on_real_rank(case, layout, *arguments):
