@@ -66,9 +66,8 @@ def test_random_repackings_give_each_token_once_before_any_again(seed):
     source = {"path": write_jsonl("a.jsonl", rows), "streaming": is_stream}
     source |= {"max_samples": rng.choice([15, 40, 500])} if is_stream or rng.random() < 0.5 else {}
     source |= {"shuffle_buffer": 50} if is_stream and shuffle else {}
-    given, state = [], None
-    for _ in range(rng.randint(2, 4)):
-        settings = rng.choice([8, 16, 24]), rng.choice(packings)
+    given, state, choices = [], None, list(product([8, 16, 24], packings))
+    for settings in rng.sample(choices, 2) + rng.choices(choices, k=rng.randint(0, 2)):
         options = {"shuffle": shuffle, "seed": 0 if is_stream else rng.randrange(2)}
         loader, later = samples(module(source, *settings, **options), state)
         given += flat(islice(later, rng.randint(1, 20)))
