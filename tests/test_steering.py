@@ -11,6 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 
 import pytest
+import torch
 
 from lightning_sampling import SamplingDataModule, SamplingError
 
@@ -305,6 +306,12 @@ def test_reweights_outlast_all_but_new_weights_in_the_config(before, after, opti
     with pytest.warns(match="The mixture changed") as caught:
         assert changed.weights == pytest.approx(shares)
     assert ("replace what reweight gave to a, b" in str(caught[0].message)) == bool(shares["b"])
+
+
+def test_a_reweight_takes_tensors():
+    data = SamplingDataModule({"a": range(9), "b": range(9)})
+    data.reweight(dict(zip("ab", torch.tensor([3.0, 1.0], requires_grad=True), strict=True)))
+    assert data.weights == {"a": 0.75, "b": 0.25}
 
 
 def test_quotas_replace_what_a_reweight_gave():

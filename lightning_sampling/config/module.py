@@ -221,10 +221,9 @@ class Config(LoaderConfig):
 
     @property
     def may_vary_steps(self) -> bool:
-        """Whether epochs of one size may have different numbers of steps."""
-        return (
-            bool(self.has_windows or self.stages_with_batch_size) or self.batching == "per_source"
-        )
+        """Whether epochs may have different numbers of steps, as they do after a repacking."""
+        is_cut_unevenly = self.has_windows or self.batching == "per_source"
+        return bool(is_cut_unevenly or self.stages_with_batch_size or self.lm)
 
     def has_collate_fn(self, role: str) -> bool:
         """Return whether a function of the user's collates the mixed batches of a role."""

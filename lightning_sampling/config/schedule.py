@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import pairwise
+from numbers import Real
 from typing import Any
 
 from lightning_sampling.config.groups import SourceTree
@@ -160,6 +161,10 @@ def read_weights(options: Options, key: str, tree: SourceTree) -> dict[str, Frac
                 "names every source and no group, but a member's weight counts only within its "
                 f"group. Name {join_names(unnamed)} too.",
             )
+    for name, weight in named.items():
+        # Weights that are worked out from losses are tensors.
+        if getattr(weight, "ndim", None) == 0 and not isinstance(weight, Real):
+            named[name] = weight.item()
     weights = Options(named, options.where(key), named)
     return {name: number for name in named if (number := weights.number(name)) is not None}
 

@@ -45,9 +45,9 @@ class AdaptiveMixing(Callback):
     4. Each new share is 0.1 times that target, plus 0.9 times the mean of all targets so far.
 
     Unlike ADO, it moves the shares only once in an interval, and puts no lower bound on `E`.
-    A weight that you set becomes the source's starting weight. A weight of 0, `fraction` and
-    `max_samples` hold. All ranks get the same weights, for one small all-reduce a step, and a
-    resume equals the unbroken run.
+    A weight from the config, a stage or your own `reweight` becomes the source's starting weight.
+    A source of weight 0 stays off, and `fraction` and `max_samples` remain ceilings. All ranks get
+    the same weights, for one small all-reduce a step, and a resume equals the unbroken run.
 
     Args:
         every_n_steps: The optimizer steps of an interval. Each gives a point of every source's loss
@@ -89,7 +89,8 @@ class AdaptiveMixing(Callback):
     def update(self, losses: Tensor, origin: Origin, weights: Tensor | None = None) -> None:
         """Add a training batch's losses. Call this in every `training_step`.
 
-        Replacements, losses that are not finite, and calls outside a training step are left out.
+        It leaves out the entries that `origin.is_filler` marks, losses that are not finite, and
+        calls outside a training step.
 
         Args:
             losses: One loss for each entry of `origin`.

@@ -251,11 +251,12 @@ class SamplingDataModule(LightningDataModule):
         """Give sources new weights from the next batch on.
 
         Every rank must make the same call at the same batch. The checkpoint remembers it. Under
-        `bucketing`, the weights start with the next window.
+        `bucketing`, `distinct_by` or `class_batches`, samples that are already drawn come first.
 
         Args:
             weights: Relative weights by name, such as `code`, or `web/news` for a group's member.
-                A source that is left out keeps its weight. One that has none yet must be named.
+                A source that is left out keeps its weight. If the config gives no weights, name
+                every source the first time.
 
         Examples:
             >>> data = SamplingDataModule({"web": range(30), "code": range(10)})
@@ -337,7 +338,7 @@ class SamplingDataModule(LightningDataModule):
         """Return one origin with all the rows of a past or future optimizer step.
 
         The rows are in the order of the step's batches, and within a batch in that of the ranks.
-        On a fresh module, first give `load_state_dict` the checkpoint's `SamplingDataModule` entry.
+        For a saved run, first call `data.load_state_dict(torch.load(path)["SamplingDataModule"])`.
         It is an error to look up a stream's rows, or a source that has changed since that step.
 
         Args:

@@ -22,8 +22,8 @@ class Origin:
         sources: The source's name.
         rows: The row's number in the source as loaded. A stream's training rows are numbered
             within their files.
-        is_filler: Whether it replaces a row that is excluded, a duplicate or bad, or only repeats
-            a row so that every rank has a batch.
+        is_filler: Whether the row is there in place of one that is excluded, a duplicate or bad,
+            or only so that every rank has a batch. `rows` names the row that is in the batch.
         files: For a stream's training row, its file or shard. Otherwise None.
 
     Examples:

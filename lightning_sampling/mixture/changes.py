@@ -17,6 +17,7 @@ from lightning_sampling.order.batchers import Cursor
 from lightning_sampling.order.ceilings import ROOT
 from lightning_sampling.order.history import Change
 from lightning_sampling.order.layout import Layout
+from lightning_sampling.order.log import unpack_ascending
 from lightning_sampling.order.schedule import Schedule
 
 
@@ -138,6 +139,10 @@ def add_change(
     if spec.batching == "quota":
         # The quotas alone set the shares, whatever an earlier config was reweighted to.
         weights = {}
+    # A window does not outlast its epoch, a switch to quotas, or the packing of its samples.
+    leaving = {plan.mixture.renamed.get(name, name) for name in remainders}
+    if ends_epoch or spec.batching == "quota":
+        leaving = set(plan.order_since_change(cursor).names)
     change = batcher.order.order_since_change.make_change(
         *cursor.point,
         batcher.drawn(0),
@@ -147,6 +152,7 @@ def add_change(
         renamed=plan.mixture.renamed,
         remainders=remainders,
         length=length,
+        waiting=_list_waiting(plan, cursor, leaving),
     )
     # The change comes after an open window, whose samples have been drawn.
     window = cursor.window._replace(left=None) if cursor.window and not ends_epoch else None
@@ -166,6 +172,16 @@ def add_change(
         start = change.start._replace(kept_steps=(batcher.count, layout.sizes_key))
         return cursor_with(change._replace(start=start))
     return result
+
+
+def _list_waiting(plan: TrainingPlan, cursor: Cursor, wanted: set[str]) -> dict[str, list[int]]:
+    """Return some sources' samples that are drawn, and still wait in a cursor's window."""
+    if not (cursor.window and wanted):
+        return {}
+    sources, _, rows, _ = plan.positions(cursor).locate(unpack_ascending(cursor.window.positions))
+    names = plan.order_since_change(cursor).names
+    found = (number for number in set(sources.tolist()) if names[number] in wanted)
+    return {names[number]: rows[sources == number].tolist() for number in found}
 
 
 def with_added_stages(plan: TrainingPlan, layout: Layout, cursor: Cursor) -> Cursor:

@@ -91,8 +91,8 @@ def _require_equal_lengths(
         raise SamplingError(
             f"{config.counts_in_tokens[0]}: is in tokens, but the sources' samples have from "
             f"{round(min(means)):,} to {round(max(means)):,}, so {where} would change how many "
-            "samples that is. Give it in samples, pack the sources, or start that stage at a "
-            "from_sample within the first epoch."
+            "samples that is. Give it in samples, set lm.packing: concat, or start that stage at "
+            "a from_sample within the first epoch."
         )
 
 

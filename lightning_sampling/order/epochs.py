@@ -113,6 +113,7 @@ class OrderSinceChange:
         renamed: Mapping[str, str] = {},
         remainders: Mapping[str, int | None] = {},
         length: int | None = None,
+        waiting: Mapping[str, Sequence[int]] = {},
     ) -> Change:
         """Return the change that goes on from a point under another spec or other weights.
 
@@ -123,17 +124,24 @@ class OrderSinceChange:
             remainders: The key of the remainder with which each repacked source is to begin, or
                 None for one whose samples are the same rows as before, and which keeps its place.
             length: The samples that an epoch which has begun is to have, in place of its own.
+            waiting: Each source's samples that are drawn, and leave an open window ungiven.
         """
         progress, owed = dict(self.epoch_order(epoch).progress), self._owed_after(epoch, drawn)
+        carried = {}
         for name, count in zip(self.names, drawn.tolist(), strict=True):
             if name in progress:
-                progress[name] = progress[name]._replace(drawn=count)
+                shuffle, carried[name] = progress[name].shuffle.without_carried(count)
+                progress[name] = progress[name]._replace(shuffle=shuffle, drawn=count)
         new_names = {
             before: name
             for name, before in renamed.items()
             if before in self.spec.sources and name not in self.spec.sources
         }
-        progress, owed = _rename(progress, new_names), _rename(owed, new_names)
+        progress, owed, carried, waiting = (
+            _rename(values, new_names) for values in (progress, owed, carried, waiting)
+        )
+        for name, samples in waiting.items():
+            carried[name] = [*samples, *carried[name]]
         if ends_epoch:
             epoch, position = epoch + 1, 0
             progress = {name: each.in_next_epoch() for name, each in progress.items()}
@@ -151,11 +159,13 @@ class OrderSinceChange:
             if key is None:
                 progress[name] = progress[name]._replace(identity=spec.sources[name].order_identity)
                 continue
+            carried[name] = []  # The remainder has them.
             count, size = progress[name].drawn, len(self.own_orders.remainders[key])
             shuffle = shuffle_for_epoch(spec, name, epoch, 0, 0)
             shuffle = shuffle._replace(offset=-count - size, remainder=key)
             progress[name] = SourceProgress(spec.sources[name].identity, shuffle, count)
-        progress = _continue_sources(progress, spec, Schedule(spec, start, reweighted, owed=owed))
+        schedule = Schedule(spec, start, reweighted, owed=owed)
+        progress = _continue_sources(progress, carried, spec, schedule)
         return Change(start, 0, reweighted, progress, owed)
 
     def _keeps_counts(
@@ -203,19 +213,24 @@ def _rename(values: Mapping[str, Any], new_names: Mapping[str, str]) -> dict[str
 
 
 def _continue_sources(
-    before: Mapping[str, SourceProgress], spec: MixtureSpec, schedule: Schedule
+    before: Mapping[str, SourceProgress],
+    carried: Mapping[str, Sequence[int]],
+    spec: MixtureSpec,
+    schedule: Schedule,
 ) -> dict[str, SourceProgress]:
     """Return the progress that a change saves, so that each source goes on where it was.
 
     A source with no saved progress gets a fresh shuffle in each epoch. That is left to happen where
-    it repeats nothing early.
+    it repeats nothing early. `carried` has the samples that each source is to give first.
     """
     epoch, position = schedule.start.point
     in_whole_passes = set() if position else _sources_in_whole_passes(spec, schedule)
-    progress = dict(before)
+    progress, carried = dict(before), dict(carried)
     for name, source in spec.sources.items():
         identity, shuffle, drawn = progress.pop(name, None) or (None, NO_SHUFFLE, 0)
         rotates = source.resample == "rotate"
+        if identity != source.order_identity or source.row_order:
+            carried.pop(name, None)
         if identity != source.order_identity:
             offset = shuffle.offset if source.row_order else -drawn
             shuffle = shuffle_for_epoch(spec, name, epoch, 0, 0)._replace(offset=offset)
@@ -227,10 +242,14 @@ def _continue_sources(
             shuffle = shuffle._replace(size=0)
         taken, size = shuffle.offset + drawn, source.size or MAX_SIZE
         ends_pass = taken >= shuffle.size and not (shuffle.start + taken) % size
+        ends_pass &= not carried.get(name)
         if (position or rotates) and not (ends_pass and name in in_whole_passes):
             shuffle = continue_shuffle(shuffle, spec, name, drawn)
             progress[name] = SourceProgress(source.identity, shuffle, drawn)
-    return progress
+    return {
+        name: each._replace(shuffle=each.shuffle.with_carried(each.drawn, carried.get(name, ())))
+        for name, each in progress.items()
+    }
 
 
 def _sources_in_whole_passes(spec: MixtureSpec, schedule: Schedule) -> set[str]:

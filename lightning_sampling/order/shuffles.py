@@ -60,6 +60,8 @@ class ShuffleSpec(NamedTuple):
         later_key: The key of the passes that follow the base permutation. With 0 they are in order.
         remainder: The key of the samples that hold what an earlier packing left of its pass, or 0.
             Those come before the spec begins, and so while `offset` and a draw add up to below 0.
+        carried: Samples that were drawn into a window that was then given up, and come again first.
+        carried_end: What `offset` and a draw add up to just after the last of those.
     """
 
     offset: int
@@ -71,6 +73,24 @@ class ShuffleSpec(NamedTuple):
     packing_seed: int
     later_key: int = 0
     remainder: int = 0
+    carried: Sequence[int] = ()
+    carried_end: int = 0
+
+    def with_carried(self, drawn: int, samples: Sequence[int]) -> "ShuffleSpec":
+        """Return a spec that gives some samples after `drawn` draws, and then goes on."""
+        if not samples:
+            return self
+        end = self.offset + drawn
+        return self._replace(offset=self.offset - len(samples), carried=samples, carried_end=end)
+
+    def is_carried(self, draw: int) -> bool:
+        return bool(self.carried) and self.offset + draw < self.carried_end
+
+    def without_carried(self, drawn: int) -> tuple["ShuffleSpec", list[int]]:
+        """Undo `with_carried`, and return the samples that `drawn` draws have not reached."""
+        left = self.carried_end - self.offset - drawn if self.is_carried(drawn) else 0
+        rest = list(self.carried[len(self.carried) - left :])
+        return self._replace(offset=self.offset + left, carried=(), carried_end=0), rest
 
 
 NO_SHUFFLE = ShuffleSpec(0, Kind.IN_ORDER, 0, 0, 0, 0, 0)
@@ -160,6 +180,7 @@ def continue_shuffle(shuffle: ShuffleSpec, spec: MixtureSpec, name: str, drawn: 
             pass_key=advance_key(shuffle.later_key, later_pass),
             base_key=shuffle.base_key,
             packing_seed=int(_packing_seeds(_keys([shuffle.later_key]), ints([later_pass]))[0]),
+            remainder=shuffle.remainder,
         )
     return shuffle._replace(later_key=later_key(shuffle.pass_key))
 
@@ -218,12 +239,13 @@ class Shuffles:
         self._offsets, self._kinds, self._starts, self._covered = map(ints, columns[:4])
         self._pass_keys, self._base_keys, self._seeds, self._later_keys = map(_keys, columns[4:8])
         self._has_remainder = any(columns[8])
+        self._carried = {number: ints(rows) for number, rows in enumerate(columns[9]) if rows}
         self._sizes = ints([size or MAX_SIZE for size in sizes])
         self._rests = _rest_of_base(self._starts, self._covered, self._sizes)
 
     def locate(self, sources: Ints, draws: Ints) -> tuple[Ints, Keys]:
         """Return each draw's number among its source's training samples, and its packing seed."""
-        if not (self._row_orders or self._has_remainder):
+        if not (self._row_orders or self._has_remainder or self._carried):
             return self._locate_in_passes(sources, draws)
         rows, seeds = np.empty_like(draws), np.zeros(len(draws), np.uint64)
         is_usual = np.ones(len(draws), bool)
@@ -232,8 +254,13 @@ class Shuffles:
             rows[chosen] = self._row_orders[source].locate(self._shuffles[source], draws[chosen])
             is_usual &= ~chosen
         taken = draws + self._offsets[sources]
+        for source in self._carried.keys() & set(np.unique(sources).tolist()):
+            from_end = taken - self._shuffles[source].carried_end
+            chosen = (sources == source) & (from_end < 0)
+            rows[chosen] = self._carried[source][from_end[chosen]]
+            is_usual &= ~chosen
         for source in np.unique(sources[is_usual & (taken < 0)]).tolist():
-            chosen = (sources == source) & (taken < 0)
+            chosen = is_usual & (sources == source) & (taken < 0)
             # The remainder of a source that has changed since is gone, and a lookup refuses it.
             samples = self._remainders.get(self._shuffles[source].remainder)
             rows[chosen] = 0 if samples is None else samples[taken[chosen]]

@@ -30,7 +30,7 @@ from lightning_sampling.mixture.mixture import Mixture, identify_source
 from lightning_sampling.mixture.plans import TrainingPlan
 from lightning_sampling.on_demand.tokens import TokenBlocks
 from lightning_sampling.order.batchers import Cursor
-from lightning_sampling.order.integers import Ints, make_key
+from lightning_sampling.order.integers import Ints, ints, make_key
 from lightning_sampling.order.layout import Layout
 from lightning_sampling.order.log import pack_ascending, unpack_ascending
 from lightning_sampling.order.permutation import full_permutation
@@ -66,7 +66,7 @@ class _Stop(NamedTuple):
     packing_key: int | None
     is_shuffled: bool
     size: int
-    shuffle: Sequence[int]
+    shuffle: Sequence[Any]
     drawn: int
     waiting: Sequence[str]
     waiting_in_remainder: Sequence[int]
@@ -199,10 +199,16 @@ class Repacking:
         )
 
     def _find_progress(self, name: str, cursor: Cursor, layout: Layout) -> tuple[ShuffleSpec, int]:
-        """Return a source's shuffle spec, and the number of its draws in the epoch so far."""
+        """Return a source's shuffle spec without its carried samples, and its draws so far."""
         order, before = self._plan.order_since_change(cursor), self._mixture.renamed.get(name, name)
-        drawn = self._plan.batcher(layout, cursor).drawn(0)[order.names.index(before)]
-        return order.epoch_order(cursor.epoch).progress[before].shuffle, int(drawn)
+        drawn = int(self._plan.batcher(layout, cursor).drawn(0)[order.names.index(before)])
+        return self._find_shuffle(order.names.index(before), cursor).without_carried(drawn)[
+            0
+        ], drawn
+
+    def _find_shuffle(self, number: int, cursor: Cursor) -> ShuffleSpec:
+        order = self._plan.order_since_change(cursor)
+        return order.epoch_order(cursor.epoch).progress[order.names[number]].shuffle
 
     def _list_stops(
         self, source: SizedSource, then: SourceSpec, position: Position, layout: Layout
@@ -223,7 +229,7 @@ class Repacking:
         shuffle, drawn = self._find_progress(name, cursor, layout)
         is_shuffled, builder = self._saved["shuffle"], mixture.uses[source.parent][0].builder
         key = builder.packing_key(name, lm, self._saved["seed"], is_shuffled)
-        waiting = self._find_waiting(name, cursor)
+        waiting = self._find_waiting(name, cursor, drawn)
         stop = _Stop(options, key, is_shuffled, then.size or 1, shuffle, drawn, *waiting)
         if stop.taken < 0 or stop.waiting_in_remainder:
             texts = (text for *_, text in position.timeline.remainders)
@@ -231,18 +237,23 @@ class Repacking:
             return [*json.loads(earlier), stop]
         return [stop] if stop.passes or stop.waiting else []
 
-    def _find_waiting(self, name: str, cursor: Cursor) -> tuple[list[str], list[int]]:
-        """Return a source's samples that still wait in an open window, as a `_Stop` holds them."""
-        order, name = self._plan.order_since_change(cursor), self._mixture.renamed.get(name, name)
+    def _find_waiting(self, name: str, cursor: Cursor, drawn: int) -> tuple[list[str], list[int]]:
+        """Return a source's samples that wait in a window or are carried, as a `_Stop` has them."""
+        names = self._plan.order_since_change(cursor).names
+        number = names.index(self._mixture.renamed.get(name, name))
         places = unpack_ascending(cursor.window.positions if cursor.window else "")
         samples = self._plan.positions(cursor).locate(places)
-        is_own = samples.sources == order.names.index(name)
-        shuffle = order.epoch_order(cursor.epoch).progress[name].shuffle
-        taken = samples.draws[is_own] + shuffle.offset
-        is_in_remainder = (taken < 0) & bool(shuffle.remainder)
-        rows, times = np.unique(samples.rows[is_own][~is_in_remainder], return_counts=True)
-        waiting = [pack_ascending(rows[times > fewer]) for fewer in range(times.max(initial=0))]
-        return waiting, (-taken[is_in_remainder]).tolist()
+        own = ints([places, samples.draws, samples.rows])[:, samples.sources == number]
+        (_, rows), in_remainder = self._find_shuffle(number, cursor).without_carried(drawn), []
+        for place, draw, row in own.T.tolist():
+            shuffle = self._find_shuffle(number, replace(cursor, position=place))
+            if (taken := shuffle.offset + draw) < 0 and not shuffle.is_carried(draw):
+                in_remainder.append(-taken)
+            else:
+                rows.append(row)
+        unique, times = np.unique(ints(rows), return_counts=True)
+        waiting = [pack_ascending(unique[times > fewer]) for fewer in range(times.max(initial=0))]
+        return waiting, in_remainder
 
     def _find_saved_options(self, name: str) -> dict[str, Any] | None:
         """Return the options by which a source was packed, or None if the run had no `lm`."""

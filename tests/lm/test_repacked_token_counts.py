@@ -197,6 +197,16 @@ def test_the_preview_has_the_steps_of_a_resized_epoch_before_and_after_it(max_le
     assert loaded.preview(max_epochs=2).steps == resumed.preview().steps == steps
 
 
+def count_a_repacked_run():
+    fit(module(16, epoch_size="640 tokens"), OnTokens(), max_epochs=2, callbacks=[SaveAt(8, "a")])
+    model = fit(module(32, epoch_size="640 tokens"), OnTokens(), "a", max_epochs=2)
+    return model.estimate, model.trainer.global_step
+
+
+def test_the_estimate_follows_a_repacking_in_a_process_that_has_had_no_other_module():
+    assert on_ranks(1, count_a_repacked_run) == [(8 + 16 + 20, 8 + 16 + 20)]
+
+
 def test_a_stage_at_a_share_that_has_begun_keeps_its_step():
     write_sources()
     stages = [{"from_step": f"{10 * size}%", "batch_size": size} for size in (2, 7)]

@@ -91,7 +91,9 @@ def test_random_repackings_in_any_pass_leave_all_tokens_given_equally_often(seed
     options = {"shuffle": rng.random() < 0.8, "on_mismatch": rng.choice(["continue", "next_epoch"])}
     packings = [(8, "none"), (16, "none"), *product([8, 16, 32], ["concat", "best_fit"])]
     *earlier, last = rng.sample(packings, rng.randint(2, 5))
-    for max_length, packing in earlier:
+    # Another seed alone repacks no unpacked source.
+    for max_length, packing in sorted(earlier * rng.randint(1, 2), key=earlier.index):
+        options["seed"] = rng.randrange(9)
         window = {"bucketing": {"window": 6}} if packing == "none" and seed % 2 else {}
         loader, later = samples(module(source, max_length, packing, **options, **window), state)
         given.update(flat(islice(later, rng.randint(1, rng.choice([8, 30, 150])))))
