@@ -220,9 +220,10 @@ class BatchRule:
             source.row_order = ClassOrder(ints(classes), options.rows, digest)
             is_kept = np.ones_like(is_kept)
         elif source.bars_by_content:
+            other_fix = "" if source.replaces_unlabelled else ", or set duplicates: keep"
             raise SamplingError(
                 f"distinct_by: cannot hold for {source.where}, which replaces some rows only when "
-                "it has read them. Remove its on_demand, or set duplicates: keep."
+                f"it has read them. Remove its on_demand{other_fix}."
             )
         self._sources[self._numbers[source.name]] = _SourceValues(source, values, is_kept)
 

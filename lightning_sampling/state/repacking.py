@@ -201,10 +201,10 @@ class Repacking:
     def _find_progress(self, name: str, cursor: Cursor, layout: Layout) -> tuple[ShuffleSpec, int]:
         """Return a source's shuffle spec without its carried samples, and its draws so far."""
         order, before = self._plan.order_since_change(cursor), self._mixture.renamed.get(name, name)
-        drawn = int(self._plan.batcher(layout, cursor).drawn(0)[order.names.index(before)])
-        return self._find_shuffle(order.names.index(before), cursor).without_carried(drawn)[
-            0
-        ], drawn
+        number = order.names.index(before)
+        drawn = int(self._plan.batcher(layout, cursor).drawn(0)[number])
+        shuffle, _ = self._find_shuffle(number, cursor).without_carried(drawn)
+        return shuffle, drawn
 
     def _find_shuffle(self, number: int, cursor: Cursor) -> ShuffleSpec:
         order = self._plan.order_since_change(cursor)

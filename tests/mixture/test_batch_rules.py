@@ -5,6 +5,8 @@ import random
 from collections import Counter
 from itertools import chain, islice
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from lightning_sampling import SamplingDataModule, SamplingError
@@ -297,3 +299,11 @@ def test_two_ranks_with_workers_go_on_as_one(rule):
     rest = fit(small(rule, 8), None, "a.ckpt", max_epochs=2).steps
     steps = [flat(step["values"] for step in both) for both in zip(*ranks, strict=True)]
     assert steps + [step["values"] for step in rest] == [step["values"] for step in whole]
+
+
+def test_the_error_for_language_model_rows_on_demand_gives_only_the_fix_that_works():
+    pq.write_table(pa.table({"input_ids": [[n, n] for n in range(9)]}), "rows.parquet")
+    lm = {"max_length": 8, "packing": "none", "overflow": "truncate", "pad_id": 0}
+    source = {"path": "rows.parquet", "on_demand": True}
+    with pytest.raises(SamplingError, match=r"distinct_by: cannot .* Remove its on_demand\.$"):
+        SamplingDataModule({"s": source}, 2, lm=lm, distinct_by="row").train_dataloader()

@@ -8,8 +8,7 @@ import random
 from collections import Counter
 from itertools import chain, count, islice
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+import numpy as np
 import pytest
 
 from lightning_sampling import SamplingDataModule
@@ -78,19 +77,18 @@ def test_random_resumes_in_windows_leave_all_rows_given_equally_often(seed):
         assert max(counts) - min(counts) <= 1
 
 
-def test_rows_on_demand_keep_their_turn_under_another_max_length():
-    table = pa.table({"input_ids": [[number + 1] * 4 for number in range(300)]})
-    pq.write_table(table, "rows.parquet", row_group_size=10)
+def test_rows_of_token_files_keep_their_turn_under_another_max_length():
+    np.save("tokens.npy", np.arange(1, 41, dtype=np.uint16).repeat(4))
 
-    def first_ids(max_length, state, steps):
-        source = {"path": "rows.parquet", "on_demand": True, "lm": {"overflow": "truncate"}}
+    def first_ids(max_length, bucketing, state, steps):
+        source = {"path": "tokens.npy", "load": {"row_length": 4}}
         lm = {"max_length": max_length, "packing": "none", "pad_id": 0}
-        options = {"lm": lm, "distinct_by": "row", "on_mismatch": "continue", "duplicates": "keep"}
+        options = {"lm": lm, "bucketing": bucketing, "on_mismatch": "continue"}
         loader = SamplingDataModule({"s": source}, 2, **options).train_dataloader()
         if state:
             loader.load_state_dict(state)
         batches = islice(chain.from_iterable(loader for _ in count()), steps)
         return flat(batch["input_ids"][:, 0].tolist() for batch in batches), loader.state_dict()
 
-    given, state = first_ids(8, None, 145)
-    assert sorted(given + first_ids(16, state, 5)[0]) == list(range(1, 301))
+    given, state = first_ids(8, {"window": 20}, None, 3)
+    assert sorted(given + first_ids(16, None, state, 17)[0]) == list(range(1, 41))
