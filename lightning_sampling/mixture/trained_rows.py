@@ -129,6 +129,8 @@ def _has_repeats(digests: Keys) -> bool:
 
 def _holds_bare_numbers(use: UsedSplit, rows: Selection) -> bool:
     """Return whether a row is a single number, which unrelated sources may well have in common."""
+    if use.content.digest_rule.kind == "place":
+        return False  # Rows on demand are compared by where they lie, and are not read at setup.
     (row,) = use.content.read(rows.numbers_at(np.arange(1)))
     cells = list(row if isinstance(row, list | tuple) else (as_mapping(row) or {0: row}).values())
     return len(cells) == 1 and (isinstance(cells[0], Number) or getattr(cells[0], "ndim", 1) == 0)

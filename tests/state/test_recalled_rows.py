@@ -55,6 +55,15 @@ def assert_keeps(sources, state, held, present):
     return state
 
 
+def test_another_source_on_demand_may_take_the_place_of_one():
+    options = {"val_split": 5, "on_demand": True}
+    _, _, state = stop({"old": write("parquet", FILES) | options})
+    new = write("parquet", {"x": range(500, 540)}) | options
+    data, loader = resume({"new": new}, state, "continue")
+    held = set(read(data.val_dataloader()))
+    assert len(held) == 5 and two_epochs(loader) == set(range(500, 540)) - held
+
+
 @pytest.mark.mostly_slow
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("kind", KINDS)
