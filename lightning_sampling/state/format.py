@@ -24,7 +24,7 @@ from lightning_sampling.order.layout import Layout
 from lightning_sampling.state.bad_rows import BadRowLogs
 from lightning_sampling.state.position import Position
 from lightning_sampling.state.shared_lanes import SharedLanes
-from lightning_sampling.state.signature import digest_options, make_signature
+from lightning_sampling.state.signature import digest_options, digest_packing, make_signature
 from lightning_sampling.state.timeline import Timeline
 from lightning_sampling.streams.division import Division
 from lightning_sampling.streams.lanes import LaneState
@@ -107,6 +107,7 @@ class StateCodec:
         self._mixture = mixture
         self.options_digest = digest_options(mixture.given_config)
         """A state that awaits a reload holds this, since only its data may differ on a resume."""
+        self._packing_digest = digest_packing(mixture.given_config)
         # This reads rows, so it must not wait for a save, which may come in a signal handler.
         self._record = mixture.record.text
         self._probes: dict[str, Probe] = {}
@@ -169,6 +170,7 @@ class StateCodec:
         if self.is_reload_due:
             state["reload"] = self.options_digest
         if self._mixture.config.lm:
+            state["packing_digest"] = self._packing_digest
             state["encoding"] = ENCODING
         return state | self._mixture.given_weights.to_state() | self.bad_row_logs.save()
 

@@ -14,6 +14,7 @@ from fractions import Fraction
 from typing import Any
 
 from lightning_sampling.config.conditions import Condition
+from lightning_sampling.config.lm import LanguageModelConfig
 from lightning_sampling.config.module import Config
 from lightning_sampling.config.schedule import StageConfig
 from lightning_sampling.config.tokens import Tokens
@@ -96,6 +97,18 @@ def digest_options(config: Config) -> str:
     ]
     module = [getattr(config, key) for key in _MODULE_OPTIONS] + [*config.groups.values()]
     return f"{make_key(json.dumps([module, sources, stages], sort_keys=True, default=str)):x}"
+
+
+def digest_packing(config: Config) -> str:
+    """Return a digest of the options that decide how long samples are, a source's own included."""
+
+    def describe(lm: LanguageModelConfig | None) -> list[Any] | None:
+        return [lm.max_length, lm.packing, lm.overflow] if lm else None
+
+    usual = describe(config.lm)
+    by_source = {name: describe(config.lm_of(source)) for name, source in config.sources.items()}
+    own = {name: options for name, options in by_source.items() if options != usual}
+    return f"{make_key(json.dumps([usual, own], sort_keys=True)):x}"
 
 
 def list_differences(old: Mapping[str, Any], new: Mapping[str, Any], path: str = "") -> list[str]:

@@ -150,7 +150,7 @@ class Timeline:
         exclusions: A batch, a source, and the packed rows that it excluded from that batch on.
         remainders: Each source that was repacked in mid-pass, its identity from then on, and a text
             that says how far the pass had come (see `repacking.py`).
-        is_repacked: Whether the run has had samples of another `max_length` or `packing`.
+        is_repacked: Whether the run has had samples that were packed under other options.
         has_uncounted_tokens: Whether it has, and its state did not keep their lengths.
         first_layout: The layout of a checkpoint of format 1, for the batches that `starts` lacks.
     """

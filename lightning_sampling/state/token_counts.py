@@ -17,6 +17,7 @@ from lightning_sampling.order.batchers import Cursor
 from lightning_sampling.order.schedule import Schedule
 from lightning_sampling.state.format import read_position
 from lightning_sampling.state.position import Position
+from lightning_sampling.state.signature import digest_packing
 
 
 def read_past_samples(state: Mapping[str, Any], config: Config) -> PastSamples:
@@ -43,9 +44,13 @@ def find_epoch_length(state: Mapping[str, Any], mixture: Mixture, cursor: Cursor
 
 
 def is_repacking(state: Mapping[str, Any], config: Config) -> bool:
-    """Return whether a config has another `max_length` or packing than a state's run had."""
-    before, keys = state["mixture"]["lm"], ("max_length", "packing")
-    return bool(before and config.lm) and any(before[k] != getattr(config.lm, k) for k in keys)
+    """Return whether a config, or one of its sources, packs otherwise than a state's run did."""
+    if not ((before := state["mixture"]["lm"]) and config.lm):
+        return False
+    if "packing_digest" in state:
+        return bool(state["packing_digest"] != digest_packing(config))
+    # Formats 1 and 2 have no digest, and their sources had no options of their own.
+    return any(before[key] != getattr(config.lm, key) for key in ("max_length", "packing"))
 
 
 def note_repacking(state: Mapping[str, Any], config: Config, position: Position) -> Position:

@@ -197,6 +197,28 @@ def test_the_preview_has_the_steps_of_a_resized_epoch_before_and_after_it(max_le
     assert loaded.preview(max_epochs=2).steps == resumed.preview().steps == steps
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"packing": "none"}, {"packing": "concat"}),
+        ({"packing": "concat"}, {"packing": "none"}),
+        ({"packing": "none", "overflow": "truncate"}, {"packing": "none", "overflow": "split"}),
+    ],
+)
+def test_the_plan_follows_a_sources_own_packing(before, after):
+    def run(own, ckpt_path=None):
+        sources = {"a": {"dataset": rows(1, 20), "lm": own}}
+        schedule = [{"from_step": "80%", "batch_size": 2}]
+        data = module(16, 1, sources, epoch_size="960 tokens", schedule=schedule)
+        return fit(data, OnTokens(), ckpt_path, max_epochs=2, callbacks=[SaveAt(10, "a.ckpt")])
+
+    run(before)
+    model = run(after, "a.ckpt")
+    assert model.estimate == model.trainer.global_step
+    sizes = [len(step["values"]) for step in model.steps]
+    assert 10 + sizes.index(2) == math.ceil(model.estimate * 0.8)
+
+
 def count_a_repacked_run():
     fit(module(16, epoch_size="640 tokens"), OnTokens(), max_epochs=2, callbacks=[SaveAt(8, "a")])
     model = fit(module(32, epoch_size="640 tokens"), OnTokens(), "a", max_epochs=2)

@@ -24,7 +24,7 @@ def as_first_release(mapping):
         assert mapping["version"] == 3
         mapping["version"] = 1
     newer = "encoding", "trained_tokens", "probe", "lineage", "identity", "history"
-    newer += ("replaces in turn", "data", "division", "stream_layout")
+    newer += ("replaces in turn", "data", "division", "stream_layout", "packing_digest")
     return {key: mapping[key] for key in mapping if key not in newer}
 
 
