@@ -17,7 +17,6 @@ from lightning_sampling.order.batchers import Cursor
 from lightning_sampling.order.ceilings import ROOT
 from lightning_sampling.order.history import Change
 from lightning_sampling.order.layout import Layout
-from lightning_sampling.order.log import unpack_ascending
 from lightning_sampling.order.schedule import Schedule
 
 
@@ -176,9 +175,9 @@ def add_change(
 
 def _list_waiting(plan: TrainingPlan, cursor: Cursor, wanted: set[str]) -> dict[str, list[int]]:
     """Return some sources' samples that are drawn, and still wait in a cursor's window."""
-    if not (cursor.window and wanted):
+    if not wanted:
         return {}
-    sources, _, rows, _ = plan.positions(cursor).locate(unpack_ascending(cursor.window.positions))
+    _, (sources, _, rows, _) = plan.locate_waiting(cursor)
     names = plan.order_since_change(cursor).names
     found = (number for number in set(sources.tolist()) if names[number] in wanted)
     return {names[number]: rows[sources == number].tolist() for number in found}

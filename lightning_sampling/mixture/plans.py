@@ -20,11 +20,12 @@ from lightning_sampling.order.batchers import (
     TrainingBatcher,
 )
 from lightning_sampling.order.buckets import BucketBatcher
-from lightning_sampling.order.epochs import EpochOrder, OrderSinceChange, Positions
+from lightning_sampling.order.epochs import EpochOrder, OrderSinceChange, Positions, Samples
 from lightning_sampling.order.evaluation import BucketedEvaluation, EvaluationBatcher
 from lightning_sampling.order.history import History
 from lightning_sampling.order.integers import Ints, Keys
 from lightning_sampling.order.layout import Layout, global_batches
+from lightning_sampling.order.log import unpack_ascending
 from lightning_sampling.order.shuffles import Mask, SourceOrders
 from lightning_sampling.order.sorting import Floats
 from lightning_sampling.order.spec import MixtureSpec
@@ -87,6 +88,11 @@ class TrainingPlan(Plan):
     def positions(self, cursor: Cursor) -> Positions:
         """Return the samples of a cursor's epoch by their positions."""
         return Positions(partial(self._order_at, cursor))
+
+    def locate_waiting(self, cursor: Cursor) -> tuple[Ints, Samples]:
+        """Return the positions that still wait in a cursor's window, and their samples."""
+        places = unpack_ascending(cursor.window.positions if cursor.window else "")
+        return places, self.positions(cursor).locate(places)
 
     def sources_at(self, cursor: Cursor) -> Mapping[int, Source]:
         """Return the sources that may be drawn on from a cursor on, by their numbers."""

@@ -124,7 +124,7 @@ class OrderSinceChange:
             remainders: The key of the remainder with which each repacked source is to begin, or
                 None for one whose samples are the same rows as before, and which keeps its place.
             length: The samples that an epoch which has begun is to have, in place of its own.
-            waiting: Each source's samples that are drawn, and leave an open window ungiven.
+            waiting: Each source's samples that the change takes out of an open window.
         """
         progress, owed = dict(self.epoch_order(epoch).progress), self._owed_after(epoch, drawn)
         carried = {}

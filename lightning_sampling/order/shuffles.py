@@ -60,7 +60,8 @@ class ShuffleSpec(NamedTuple):
         later_key: The key of the passes that follow the base permutation. With 0 they are in order.
         remainder: The key of the samples that hold what an earlier packing left of its pass, or 0.
             Those come before the spec begins, and so while `offset` and a draw add up to below 0.
-        carried: Samples that were drawn into a window that was then given up, and come again first.
+        carried: The samples that still waited in a window when a resume gave it up. They come
+            before the spec goes on.
         carried_end: What `offset` and a draw add up to just after the last of those.
     """
 
@@ -84,6 +85,7 @@ class ShuffleSpec(NamedTuple):
         return self._replace(offset=self.offset - len(samples), carried=samples, carried_end=end)
 
     def is_carried(self, draw: int) -> bool:
+        """Return whether a draw gives one of the `carried` samples."""
         return bool(self.carried) and self.offset + draw < self.carried_end
 
     def without_carried(self, drawn: int) -> tuple["ShuffleSpec", list[int]]:
@@ -196,7 +198,7 @@ class UnfinishedPass(NamedTuple):
         """Return those samples of a source of this size, and their packing seed."""
         draws = self.first_draw + np.arange(self.draws)
         samples, seeds = Shuffles([self.shuffle], [size], SourceOrders()).locate(0 * draws, draws)
-        return samples, int(seeds[0]) if self.draws else 0
+        return samples, int(seeds[0])
 
 
 def list_unfinished_passes(shuffle: ShuffleSpec, drawn: int, size: int) -> list[UnfinishedPass]:

@@ -241,8 +241,7 @@ class Repacking:
         """Return a source's samples that wait in a window or are carried, as a `_Stop` has them."""
         names = self._plan.order_since_change(cursor).names
         number = names.index(self._mixture.renamed.get(name, name))
-        places = unpack_ascending(cursor.window.positions if cursor.window else "")
-        samples = self._plan.positions(cursor).locate(places)
+        places, samples = self._plan.locate_waiting(cursor)
         own = ints([places, samples.draws, samples.rows])[:, samples.sources == number]
         (_, rows), in_remainder = self._find_shuffle(number, cursor).without_carried(drawn), []
         for place, draw, row in own.T.tolist():

@@ -22,7 +22,7 @@ from lightning_sampling.mixture.changes import (
 from lightning_sampling.order.batchers import Cursor, OpenWindow
 from lightning_sampling.order.integers import ints
 from lightning_sampling.order.layout import Layout
-from lightning_sampling.order.log import pack_ascending, unpack_ascending
+from lightning_sampling.order.log import pack_ascending
 from lightning_sampling.order.schedule import Schedule
 from lightning_sampling.state.data_changes import find_changes, find_refusals
 from lightning_sampling.state.format import StateCodec, read_position, read_stream
@@ -311,9 +311,8 @@ class _Resume:
         if not (window := cursor.window):
             return position
         has_quotas, kept, dropped = spec.batching == "quota", [], Counter[str]()
-        places = unpack_ascending(window.positions)
-        numbers = self._plan.positions(cursor).locate(places)[0].tolist()
-        for place, number in zip(places.tolist(), numbers, strict=True):
+        places, samples = self._plan.locate_waiting(cursor)
+        for place, number in zip(places.tolist(), samples.sources.tolist(), strict=True):
             order = self._plan.order_since_change(replace(cursor, position=place))
             name = order.names[number]
             source = self._mixture.trainable.get(number)

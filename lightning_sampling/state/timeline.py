@@ -151,7 +151,8 @@ class Timeline:
         remainders: Each source that was repacked in mid-pass, its identity from then on, and a text
             that says how far the pass had come (see `repacking.py`).
         is_repacked: Whether the run has had samples that were packed under other options.
-        has_uncounted_tokens: Whether it has, and its state did not keep their lengths.
+        has_uncounted_tokens: Whether the run was repacked at a time when no count was in tokens, so
+            that the lengths of its earlier samples are unknown.
         first_layout: The layout of a checkpoint of format 1, for the batches that `starts` lacks.
     """
 
